@@ -1,0 +1,3 @@
+from ckpt_surgeon.cli.main import main
+
+main()
