@@ -1,0 +1,206 @@
+"""`bench`: speed and draft acceptance of a running server."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.units import counted
+
+PROMPTS = ("prose", "code", "json")
+CASE_HEADINGS = ["prompt", "depth", "streams"]
+# Each metric's heading, and the factor to the heading's unit.
+COLUMNS = {"ttft_s": ("first token ms", 1000), "decode_tok_s": ("decode tok/s", 1), "total_tok_s": ("total tok/s", 1)}
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def _listed(item: Callable[..., Any]) -> Callable[[click.Context, click.Parameter, tuple[str, ...]], list[Any]]:
+    """An option that may be repeated, or hold several values with commas between."""
+    return lambda ctx, param, given: [item(part.strip(), param, ctx) for text in given for part in text.split(",")]
+
+
+def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    try:
+        return None if text is None else {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise click.BadParameter("expected a JSON object, such as '{\"temperature\": 0.7}'.") from None
+
+
+@click.command("bench", short_help="Measure the speed and draft acceptance of a running server.")
+@click.argument("url")
+@click.option("--model", metavar="NAME", help="The served model, if the server has several.")
+@click.option(
+    "--prompts",
+    metavar="KIND,...",
+    multiple=True,
+    callback=_listed(click.Choice(PROMPTS)),
+    help="Of prose, code and json.  [default: all]",
+)
+@click.option(
+    "--concurrency",
+    metavar="N,...",
+    multiple=True,
+    callback=_listed(click.IntRange(1, 512)),
+    help="Streams at a time.  [default: 1]",
+)
+@click.option(
+    "--depth",
+    metavar="N,...",
+    multiple=True,
+    callback=_listed(click.IntRange(0, 10**7)),
+    help="Tokens of context before the task.  [default: 0]",
+)
+@click.option("--max-tokens", metavar="N", type=click.IntRange(2), help="Tokens in a reply.  [default: 256]")
+@click.option("--runs", metavar="N", type=click.IntRange(1), default=5, show_default=True, help="Runs of each case.")
+@click.option("--warmup", metavar="N", type=click.IntRange(0), default=1, show_default=True, help="Untimed runs first.")
+@click.option("--extra", metavar="JSON", callback=_json_object, help="More fields for every request.")
+@click.option("--api-key", metavar="KEY", envvar="VLLM_API_KEY", show_envvar=True, help="Never saved or printed.")
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=click.IntRange(1, 86_400),
+    default=600,
+    show_default=True,
+    help="The longest silence to wait out.",
+)
+@click.option("--label", help="A name for this run.  [default: the served checkpoint]")
+@click.option("--save", "-o", type=FILE, help="Write the run to this file.")
+@click.option("--compare", "earlier", type=FILE, help="Compare with this saved run. Its workload becomes the default.")
+@click.option("--force", is_flag=True, help="Replace an existing saved run.")
+@click.option("--dry-run", is_flag=True, help="List the cases; send and write nothing.")
+@json_option
+def command(
+    url: str,
+    model: str | None,
+    prompts: list[str],
+    concurrency: list[int],
+    depth: list[int],
+    max_tokens: int | None,
+    runs: int,
+    warmup: int,
+    extra: dict[str, Any] | None,
+    api_key: str | None,
+    timeout: int,
+    label: str | None,
+    save: Path | None,
+    earlier: Path | None,
+    force: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Measure time to first token, decode speed and MTP or DFlash acceptance of an OpenAI-compatible server.
+
+    URL is the server's address, or a saved run to show or compare again.
+
+    \b
+    Examples:
+      ckpt-surgeon bench http://localhost:8000 --concurrency 1,8 --depth 0,16000
+      ckpt-surgeon bench http://localhost:8000 --save int4.json
+      ckpt-surgeon bench http://localhost:8000 --save hybrid.json --compare int4.json
+      ckpt-surgeon bench hybrid.json --compare int4.json
+    """
+    from ckpt_surgeon.measure.runs import Case, check_destination, compare, load_run, save_run
+    from ckpt_surgeon.measure.server import Server
+    from ckpt_surgeon.measure.speed import Workload, bench
+
+    before = load_run(earlier) if earlier else None
+    if save:
+        if earlier and save.exists() and save.samefile(earlier):
+            raise SurgeonError(f"--save would replace {earlier}, which --compare reads. Choose another name.")
+        check_destination(save, force)
+    if "://" not in url and (url.endswith(".json") or Path(url).is_file()):
+        if save:
+            raise SurgeonError(f"{url} is already a saved run. --save needs a server's URL.")
+        run = load_run(Path(url))
+    else:
+        server = Server(url, api_key, timeout)
+        usual = list(before.results) if before else [Case(kind, 0, 1) for kind in PROMPTS]
+        axes: tuple[list[Any], ...] = (
+            prompts or [case.prompt for case in usual],
+            depth or [case.depth for case in usual],
+            concurrency or [case.concurrency for case in usual],
+        )
+        cases = [Case(*values) for values in dict.fromkeys(product(*axes))]
+        if before:
+            if before.results.keys().isdisjoint(cases):
+                raise SurgeonError(
+                    f"{earlier} has none of these cases. Leave out --prompts, --depth and --concurrency."
+                )
+            max_tokens, extra = max_tokens or before.max_tokens, before.extra if extra is None else extra
+        workload = Workload(cases, max_tokens or 256, runs, warmup, extra or {})
+        if dry_run:
+            plan = {"url": server.url, "requests": workload.requests, **asdict(workload)}
+            (say_json if as_json else _show_plan)(plan)
+            return
+        with progress("Measuring", workload.requests, unit="request") as advance:
+            run = bench(server, workload, model, label, advance)
+    report = run.report() | ({"comparison": compare(before, run)} if before else {})
+    if save:
+        save_run(run, save, force)
+        note(f"Saved to {save}.")
+    (say_json if as_json else _show)(report)
+    for warning in run.warnings + report.get("comparison", {}).get("warnings", []):
+        note(f"warning: {warning}")
+
+
+def _case(result: dict[str, Any]) -> list[str]:
+    return [result["prompt"], f"{result['depth']:,}", str(result["concurrency"])]
+
+
+def _show_plan(plan: dict[str, Any]) -> None:
+    table([CASE_HEADINGS, *map(_case, plan["cases"])], "<>>")
+    say(f"Would send {counted(plan['requests'], 'request')} for up to {plan['max_tokens']:,} tokens to {plan['url']}.")
+
+
+def _show(report: dict[str, Any]) -> None:
+    results = report["results"]
+    drafting = any(result["acceptance"] for result in results)
+    headings = [*CASE_HEADINGS, "tokens in/out", *(heading for heading, _ in COLUMNS.values())]
+    rows = [headings + (["accepted", "tok/step"] if drafting else [])]
+    for result in results:
+        row = [*_case(result), f"{result['prompt_tokens']:,}/{result['completion_tokens']:,}"]
+        for metric, (_, unit) in COLUMNS.items():
+            spread = result["stdev"][metric]
+            row.append(f"{result[metric] * unit:,.1f}" + ("" if spread is None else f" +-{spread * unit:,.1f}"))
+        if drafting:
+            acceptance = result["acceptance"] or {}
+            row += [_optional(acceptance.get("rate"), ".1%"), _optional(acceptance.get("tokens_per_step"), ".2f")]
+        rows.append(row)
+    say(f"{report['label']} at {report['url']}")
+    say()
+    table(rows, "<" + ">" * (len(rows[0]) - 1))
+    say()
+    say(f"Mean +- standard deviation of {counted(len(results[0]['samples']['ttft_s']), 'run')}. Decode is per stream.")
+    if not drafting:
+        say("No draft acceptance: speculation is off, or the server has no vLLM /metrics.")
+    if "comparison" in report:
+        _show_comparison(report["comparison"])
+
+
+def _show_comparison(comparison: dict[str, Any]) -> None:
+    rows = [[*CASE_HEADINGS, "measure", "before", "now", "change", "95% interval", ""]]
+    for result in comparison["results"]:
+        lines = []
+        for metric, (heading, unit) in COLUMNS.items():
+            change = result[metric]
+            means = [f"{change[side] * unit:,.1f}" for side in ("before", "after")]
+            interval = "{:+.1%} to {:+.1%}".format(*change["interval"]) if change["interval"] else "-"
+            lines.append([heading, *means, f"{change['change']:+.1%}", interval, change["verdict"]])
+        rates = result["acceptance"].values()
+        if any(rate is not None for rate in rates):
+            lines.append(["accepted", *(_optional(rate, ".1%") for rate in rates), "", "", ""])
+        rows += [_case(result) + lines[0], *(["", "", "", *line] for line in lines[1:])]
+    say()
+    say(f"Against {comparison['label']} of {comparison['date']}")
+    say()
+    table(rows, "<>><>>>><")
+
+
+def _optional(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

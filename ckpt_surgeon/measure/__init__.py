@@ -1,0 +1,1 @@
+"""Quality and speed of a model at work. These modules return data and print nothing."""
