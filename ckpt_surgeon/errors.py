@@ -1,4 +1,4 @@
-"""The one exception that callers are meant to catch."""
+"""The exceptions that callers are meant to catch."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class SurgeonError(Exception):
     """A refusal. The message names the cause and, where there is one, the way out."""
+
+
+class TransientError(SurgeonError):
+    """A failure that another try may get past, such as a lost connection. Finished shards are kept for that try."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,0 +1,81 @@
+"""Reading and editing a model's config, whose text settings may lie one level down."""
+
+from typing import Any
+
+Config = dict[str, Any]
+
+# Mistral's params.json calls the same things by other names.
+_NATIVE_KEYS = {
+    "hidden_size": "dim",
+    "num_hidden_layers": "n_layers",
+    "num_attention_heads": "n_heads",
+    "num_key_value_heads": "n_kv_heads",
+    "intermediate_size": "hidden_dim",
+    "tie_word_embeddings": "tied_embeddings",
+    "moe_intermediate_size": "expert_hidden_dim",
+    "n_shared_experts": "num_shared_experts",
+}
+EXPERT_COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
+
+
+def is_native(config: Config) -> bool:
+    return "model_type" not in config and "n_layers" in config and "dim" in config
+
+
+def text_settings(config: Config) -> Config:
+    """The language model's settings, under transformers' names."""
+    if is_native(config):
+        flat = config | (config["moe"] if isinstance(config.get("moe"), dict) else {})
+        return flat | {key: flat[native] for key, native in _NATIVE_KEYS.items() if native in flat}
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def with_setting(config: Config, key: str, value: object) -> Config:
+    """Set one of the language model's settings, or remove it with None."""
+
+    def changed(settings: Config, key: str) -> Config:
+        return {k: v for k, v in settings.items() if k != key} if value is None else settings | {key: value}
+
+    if is_native(config):
+        key = _NATIVE_KEYS.get(key, key)
+        in_moe = isinstance(config.get("moe"), dict) and key in config["moe"]
+        return config | {"moe": changed(config["moe"], key)} if in_moe else changed(config, key)
+    if isinstance(config.get("text_config"), dict):
+        top = changed(config, key) if key in config else config
+        return top | {"text_config": changed(config["text_config"], key)}
+    return changed(config, key)
+
+
+def count(settings: Config, *keys: str) -> int:
+    """The first of these keys that holds a positive integer, or 0."""
+    return next((settings[key] for key in keys if type(settings.get(key)) is int and settings[key] > 0), 0)
+
+
+def is_tied(config: Config) -> bool:
+    return bool(config.get("tie_word_embeddings", text_settings(config).get("tie_word_embeddings", False)))
+
+
+def untied(config: Config) -> Config:
+    if not is_native(config):
+        config = config | {"tie_word_embeddings": False}
+    return (
+        with_setting(config, "tie_word_embeddings", False)
+        if text_settings(config).get("tie_word_embeddings")
+        else config
+    )
+
+
+def quantization_of(config: Config) -> Any:
+    """Engines look at the top level first."""
+    native = config.get("quantization") if is_native(config) else None
+    return config.get("quantization_config") or text_settings(config).get("quantization_config") or native
+
+
+def with_quantization(config: Config, quantization: Config | None) -> Config:
+    """Replace every embedded copy of the quantization config, or remove them with None."""
+    if is_native(config) and "quantization" in config:
+        return with_setting(config, "quantization", quantization)
+    if "quantization_config" in text_settings(config) or quantization is None:
+        return with_setting(config, "quantization_config", quantization)
+    return config | {"quantization_config": quantization}

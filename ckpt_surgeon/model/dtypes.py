@@ -1,0 +1,98 @@
+"""The safetensors dtypes. numpy has no BF16 or FP8, so those travel as their bit patterns."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpt_surgeon.errors import SurgeonError
+
+Array = NDArray[Any]
+
+_BYTE_FLOATS = ("F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+CARRIERS: dict[str, np.dtype[Any]] = {
+    dtype: np.dtype(code)
+    for dtype, code in {
+        **dict.fromkeys((*_BYTE_FLOATS, "BOOL", "U8"), "u1"),
+        **{"I8": "i1", "I16": "<i2", "U16": "<u2", "I32": "<i4", "U32": "<u4", "I64": "<i8", "U64": "<u8"},
+        **{"BF16": "<u2", "F16": "<u2", "F32": "<f4", "F64": "<f8", "C64": "<c8"},
+    }.items()
+}
+BITS = {dtype: 8 * carrier.itemsize for dtype, carrier in CARRIERS.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+FLOATS = frozenset({"BF16", "F16", "F32", "F64"})
+UNDECODABLE = frozenset({"F4", "F6_E2M3", "F6_E3M2", "C64", "F8_E4M3FNUZ", "F8_E5M2FNUZ"})
+TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+FP8_MAX = 448.0
+
+
+def to_float(raw: Array, dtype: str) -> Array:
+    """Stored elements as float32."""
+    if dtype == "BF16":
+        return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+    if dtype in UNDECODABLE:
+        raise SurgeonError(f"{dtype} tensors can be copied, but not decoded.")
+    if dtype == "F16" or dtype in _BYTE_FLOATS:
+        return _values(dtype).take(raw, mode="wrap")
+    return raw.astype(np.float32)
+
+
+def from_float(values: Array, dtype: str) -> Array:
+    """float32 values as stored elements, rounded to nearest even. FP8 saturates."""
+    values = np.ascontiguousarray(values, np.float32)
+    bits = values.view(np.uint32)
+    if dtype == "BF16":
+        rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+        rounded[np.isnan(values)] = 0x7FC0
+        return rounded
+    if dtype == "F8_E4M3":
+        # The upper 16 bits decide the rounding, once their last bit tells whether any lower one is set.
+        key = bits & 0xFFFF
+        key += 0xFFFF
+        key |= bits
+        key >>= 16
+        return _fp8_codes().take(key, mode="wrap")
+    if dtype not in FLOATS:
+        raise SurgeonError(f"Values cannot be written as {dtype}.")
+    with np.errstate(over="ignore"):
+        return values.astype("<f2").view("<u2") if dtype == "F16" else values.astype(CARRIERS[dtype])
+
+
+def cast(raw: Array, source: str, target: str) -> Array:
+    if source == target:
+        return raw
+    if CARRIERS[source].itemsize == 2:
+        return _cast_table(source, target).take(raw, mode="wrap")
+    return from_float(to_float(raw, source), target)
+
+
+@cache
+def _cast_table(source: str, target: str) -> Array:
+    return from_float(to_float(np.arange(1 << 16, dtype=np.uint16), source), target)
+
+
+@cache
+def _values(dtype: str) -> Array:
+    """The value of every bit pattern."""
+    if dtype == "F16":
+        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    codes = np.arange(256)
+    if dtype == "F8_E5M2":
+        return _values("F16")[codes << 8]
+    if dtype == "F8_E8M0":
+        return np.where(codes == 255, np.nan, 2.0 ** (codes - 127)).astype(np.float32)
+    exponent, mantissa = (codes >> 3) & 15, codes & 7
+    magnitude = np.where(exponent > 0, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
+    magnitude[[127, 255]] = np.nan
+    return np.where(codes < 128, magnitude, -magnitude).astype(np.float32)
+
+
+@cache
+def _fp8_codes() -> Array:
+    """The nearest E4M3 code for every BF16 bit pattern."""
+    finite = _values("F8_E4M3")[:127]
+    midpoints = (finite[1:] + finite[:-1]) / 2
+    magnitudes = to_float(np.arange(1 << 15, dtype=np.uint16), "BF16")
+    down, up = np.searchsorted(midpoints, magnitudes, "left"), np.searchsorted(midpoints, magnitudes, "right")
+    codes = np.where(np.isnan(magnitudes), 127, np.where(down % 2 == 0, down, up)).astype(np.uint8)
+    return np.concatenate([codes, codes | 128])

@@ -1,0 +1,65 @@
+"""What a folder or a Hub repository really holds, damage included."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from ckpt_surgeon.model.config import Config
+from ckpt_surgeon.model.finding import Finding
+from ckpt_surgeon.model.tensor import File, Tensor
+
+MANIFEST = "provenance.json"
+
+
+class Source(Protocol):
+    """A place that files are read from."""
+
+    label: str  # as the user wrote it
+    name: str  # without a path: the folder's name or the Hub id
+    files: dict[str, File]
+    path: Path | None  # None on the Hub
+    hub_id: str | None  # also known for a snapshot in the Hub cache
+    commit: str | None
+
+    def fetching(self, tensors: Iterable[Tensor], scratch: Path) -> AbstractContextManager[object]:
+        """Announce, in order, stored tensors of any source that the calling thread is about to read."""
+
+    def confirm_unchanged(self) -> None:
+        """Refuse if a file is no longer what it was when the source was opened."""
+
+
+class Shard(NamedTuple):
+    file: File
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+    header_sha256: str
+
+
+@dataclass(eq=False)
+class Inventory:
+    source: Source
+    native: bool = False  # Mistral's layout: params.json and consolidated*
+    config: Config = field(default_factory=dict)
+    quantization_copies: dict[str, Config] = field(default_factory=dict)
+    manifest: dict[str, Any] | None = None
+    index: dict[str, Any] | None = None
+    shards: dict[str, Shard] = field(default_factory=dict)  # those that hold part of the model
+    loaded: set[str] = field(default_factory=set)  # the shards that an engine reads
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # the model, each name once
+    duplicates: dict[str, list[Tensor]] = field(default_factory=dict)  # further copies of those
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # by file: tensors that are no part of it
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def config_name(self) -> str:
+        return "params.json" if self.native else "config.json"
+
+    @property
+    def stem(self) -> str:
+        return "consolidated" if self.native else "model"
+
+    @property
+    def index_name(self) -> str:
+        return f"{self.stem}.safetensors.index.json"
