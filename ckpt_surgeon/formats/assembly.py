@@ -1,0 +1,76 @@
+"""From a flat dictionary of tensors to modules with roles and schemes."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ckpt_surgeon.formats.dialects.choice import Unquantized, effective_quantization, from_copy, read_dialect
+from ckpt_surgeon.formats.dialects.dialect import Dialect
+from ckpt_surgeon.formats.dialects.patterns import BadConfig
+from ckpt_surgeon.formats.weights import identify
+from ckpt_surgeon.model.blueprint import Unstated
+from ckpt_surgeon.model.config import Config, count, is_native, text_settings
+from ckpt_surgeon.model.expected import expect
+from ckpt_surgeon.model.families import family_of
+from ckpt_surgeon.model.module import Module, split_name
+from ckpt_surgeon.model.roles import locate
+from ckpt_surgeon.model.scheme import COMPRESSED, FLOAT
+from ckpt_surgeon.model.tensor import Tensor
+
+
+def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Config]) -> dict[str, Module]:
+    """Damaged modules come back with a flaw. A config that cannot be read raises BadConfig."""
+    grouped: dict[str, dict[str, Tensor]] = {}
+    for tensor_name, tensor in tensors.items():
+        name, part = split_name(tensor_name)
+        grouped.setdefault(name, {})[part] = tensor
+    dialect = best_dialect(config, copies)
+    first_mtp, native = first_mtp_layer(grouped, config), is_native(config)
+    modules = {}
+    for name, parts in grouped.items():
+        place = locate(name, first_mtp, native)
+        declared = dialect.declared(name, place)
+        if not declared.quantized and len(parts) > 1 + ("bias" in parts):
+            declared = dialect.default if "weight" not in parts or parts["weight"].dtype.startswith("F8") else FLOAT
+        modules[name] = identify(name, parts, place, declared)
+    return modules | _with_true_bits(modules, config) if dialect.name == COMPRESSED else modules
+
+
+def best_dialect(config: Config, copies: dict[str, Config]) -> Dialect:
+    """Where the config says nothing, a stand-alone copy still tells how to read the tensors."""
+    if quantization := effective_quantization(config, copies):
+        return read_dialect(quantization)
+    for name, copy in copies.items():
+        with suppress(BadConfig):
+            return read_dialect(from_copy(name, copy))
+    return Unquantized()
+
+
+def first_mtp_layer(names: Mapping[str, object], config: Config) -> int | None:
+    """Where a trailing MTP head starts: by its tensors if they show it, since the layer count may be wrong."""
+    joins = [locate(name) for name in names if name.endswith((".eh_proj", ".enorm", ".hnorm"))]
+    if layers := [place.layer for place in joins if place.layer is not None and not place.mtp]:
+        return min(layers)
+    family, settings = family_of(config), text_settings(config)
+    if family and family.trailing_mtp and any(name.endswith(".shared_head.norm") for name in names):
+        return count(settings, "num_hidden_layers") or None
+    return None
+
+
+def _with_true_bits(modules: dict[str, Module], config: Config) -> dict[str, Module]:
+    """Packed words do not show their bit width. Where every module is twice or half as wide as the model, it is wrong."""
+    family = family_of(config)
+    try:
+        expected = expect(family, config, 0) if family else None
+    except Unstated:
+        expected = None
+    by_bits: dict[int, list[Module]] = {}
+    for module in modules.values():
+        if module.scheme.kind == "int" and module.scheme.packing == COMPRESSED and len(module.shape) == 2:
+            by_bits.setdefault(module.scheme.bits, []).append(module)
+    corrected = {}
+    for bits, group in by_bits.items() if expected else ():
+        widths = {(m.shape[1], shape[1]) for m in group if expected and (shape := expected.shape(m.place))}
+        fitting = [b for b in (4, 8) if widths and all(found * bits == wanted * b for found, wanted in widths)]
+        for m in group if fitting and fitting != [bits] else ():
+            corrected[m.name] = identify(m.name, m.parts, m.place, m.scheme._replace(bits=fitting[0]))
+    return corrected

@@ -1,0 +1,100 @@
+"""Which dialect a checkpoint speaks, and whether it tells the truth about a module."""
+
+from collections.abc import Sequence
+
+from ckpt_surgeon.formats.dialects import auto_round, modelopt
+from ckpt_surgeon.formats.dialects.awq import Awq
+from ckpt_surgeon.formats.dialects.compressed import Compressed
+from ckpt_surgeon.formats.dialects.dialect import Dialect
+from ckpt_surgeon.formats.dialects.fp8 import Fp8
+from ckpt_surgeon.formats.dialects.gptq import Gptq
+from ckpt_surgeon.formats.dialects.patterns import BadConfig
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.config import Config, quantization_of
+from ckpt_surgeon.model.module import Module
+from ckpt_surgeon.model.roles import Place
+from ckpt_surgeon.model.scheme import COMPRESSED, FLOAT, Scheme
+
+COPIES = ("quantization_config.json", "quantize_config.json", "quant_config.json", modelopt.FILE)
+
+
+class Unquantized:
+    name = "none"
+    default = FLOAT
+
+    def declared(self, name: str, place: Place) -> Scheme:
+        return FLOAT
+
+    def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
+        return False
+
+    def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
+        return {}
+
+
+class Foreign(Unquantized):
+    """A dialect that is carried along unread."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+def effective_quantization(config: Config, copies: dict[str, Config]) -> object:
+    """What engines go by: the embedded config, or else ModelOpt's file."""
+    return quantization_of(config) or copies.get(modelopt.FILE)
+
+
+def from_copy(name: str, copy: Config) -> Config:
+    """Older tools left the method out of their stand-alone file, since its name says it."""
+    method = {"quantize_config.json": "gptq", "quant_config.json": "awq"}.get(name)
+    return copy if "quant_method" in copy or not method else {"quant_method": method} | copy
+
+
+def read_dialect(quantization: object) -> Dialect:
+    if not quantization:
+        return Unquantized()
+    if not isinstance(quantization, dict):
+        raise BadConfig("it is no JSON object")
+    method = str(quantization.get("quant_method", "")).lower().replace("_", "-")
+    if method.startswith("modelopt") or "quant_algo" in quantization or "quantization" in quantization:
+        return modelopt.ModelOpt(quantization)
+    if method in ("auto-round", "intel/auto-round") and auto_round.is_integer(quantization):
+        return auto_round.AutoRound(quantization)
+    if method == "awq" and str(quantization.get("version", "gemm")).lower() == "gemm":
+        return Awq(quantization)
+    if method == "gptq" and quantization.get("checkpoint_format", "gptq") in ("gptq", "gptq_v2"):
+        return Gptq(quantization)
+    if method in ("fp8", COMPRESSED):
+        return Fp8(quantization) if method == "fp8" else Compressed(quantization)
+    return Foreign(method or "unnamed")
+
+
+def is_quantizable(module: Module) -> bool:
+    """Whether engines would apply a declared scheme to this module. They never do to routers, norms and the like."""
+    role = module.role
+    if role == roles.VISION:
+        return len(module.shape) == 2 and "weight" in module.parts and not _is_table(module.place.path)
+    if role == roles.MTP_PROJECTION:
+        return module.place.prefix == "mtp."
+    if role == roles.HEAD:
+        return not module.place.mtp
+    return role in roles.PROJECTIONS or role == roles.RECURRENT_GATE
+
+
+def _is_table(path: str) -> bool:
+    leaf = path.rpartition(".")[2]
+    return "embed" in leaf and "proj" not in leaf
+
+
+def agrees(module: Module, declared: Scheme) -> bool:
+    stored = module.scheme
+    if stored == declared or "other" in (stored.kind, declared.kind) and stored.quantized == declared.quantized:
+        return True
+    if not stored.quantized:
+        return not is_quantizable(module)
+    if stored.kind == "other":
+        # Integer buffers and PLE tables are no business of the quantization config.
+        return module.role not in roles.PROJECTIONS
+    if stored.kind == declared.kind == "nvfp4" and not declared.activations:
+        return stored.packing == declared.packing == "modelopt"
+    return stored._replace(borrows=False) == declared._replace(borrows=False)

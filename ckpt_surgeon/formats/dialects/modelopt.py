@@ -1,0 +1,84 @@
+"""NVIDIA ModelOpt's config: one algorithm or one per layer, and exclusions that are globs or parts of names."""
+
+from collections.abc import Sequence
+from fnmatch import translate
+
+from ckpt_surgeon.formats.dialects.dialect import listed_names, strings, tables, value
+from ckpt_surgeon.formats.dialects.patterns import Rules, experts_of, spellings
+from ckpt_surgeon.model.config import Config
+from ckpt_surgeon.model.module import Module
+from ckpt_surgeon.model.roles import EXPERTS, MTP_PROJECTION, Place
+from ckpt_surgeon.model.scheme import BLOCK, CHANNEL, FLOAT, OTHER, WHOLE, Scheme
+
+FILE = "hf_quant_config.json"
+_ALGORITHMS = {
+    "FP8": Scheme("fp8", 8, "modelopt", WHOLE, activations="static"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", 8, "modelopt", CHANNEL, activations="dynamic"),
+    "NVFP4": Scheme("nvfp4", 4, "modelopt", (1, 16), activations="static"),
+    "W4A16_NVFP4": Scheme("nvfp4", 4, "modelopt", (1, 16)),
+    "FP8_BLOCK_SCALES": Scheme("fp8", 8, "fp8", BLOCK, activations="dynamic"),
+}
+
+
+def _scheme(settings: Config) -> Scheme:
+    algorithm = value(settings, "quant_algo", str, "").upper()
+    return _ALGORITHMS.get(algorithm, OTHER) if algorithm else FLOAT
+
+
+class ModelOpt:
+    name = "modelopt"
+
+    def __init__(self, config: Config) -> None:
+        """The stand-alone file nests its settings, and has another name for the exclusions."""
+        self.config, self.nested = config, "quantization" in config
+        self.settings: Config = value(config, "quantization", dict, config)
+        self.key = "exclude_modules" if self.nested or "exclude_modules" in config else "ignore"
+        self.excluded = strings(self.settings, self.key)
+        self._rules = Rules([translate(f"*{entry}*" if "*" not in entry else entry) for entry in self.excluded])
+        self.layers = tables(self.settings, "quantized_layers")
+        self._schemes = {name: _scheme(entry) for name, entry in self.layers.items()}
+        self.mixed = self.settings.get("quant_algo") == "MIXED_PRECISION"
+        self.default = FLOAT if self.mixed else _scheme(self.settings)
+
+    def declared(self, name: str, place: Place) -> Scheme:
+        names = spellings(name, place)
+        parents = tuple(map(experts_of, names)) if place.role == EXPERTS else ()
+        if place.role == MTP_PROJECTION or self._rules.first(parents or names) is not None:
+            return FLOAT
+        return next((self._schemes[name] for name in (*names, *parents) if name in self._schemes), self.default)
+
+    def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
+        if self.mixed:
+            return scheme.packing == "modelopt" and scheme in _ALGORITHMS.values()
+        return scheme == self.default
+
+    def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
+        quantized = [module for module in wrong if module.scheme.quantized]
+        names = {name for m in quantized for name in (*spellings(m.name, m.place), *listed_names([m]))}
+        rules = zip(self.excluded, self._rules.patterns, strict=True)
+        kept = [entry for entry, pattern in rules if Rules([pattern]).first(names) is None]
+        changed = wrong if kept == self.excluded else modules
+        plain = listed_names([module for module in changed if not module.scheme.quantized and len(module.shape) > 1])
+        parents = tuple(f"{name}." for name in plain if name.endswith("experts"))
+        settings = {self.key: list(dict.fromkeys(kept + [name for name in plain if not name.startswith(parents)]))}
+        amended: Config = self.settings | settings
+        if self.mixed:
+            algorithms = {scheme: algorithm for algorithm, scheme in _ALGORITHMS.items()}
+            layers = {name: entry for name, entry in self.layers.items() if name not in set(plain)}
+            for module in quantized:
+                entry = {"quant_algo": algorithms[module.scheme]} | (
+                    {"group_size": 16} if module.scheme.bits == 4 else {}
+                )
+                layers[listed_names([module])[0]] = entry
+            amended["quantized_layers"] = layers
+        return self.config | {"quantization": amended} if self.nested else amended
+
+
+def as_file(config: Config, old_file: Config) -> Config:
+    """The stand-alone file, brought into line with `config`."""
+    dialect = ModelOpt(config)
+    settings = {"exclude_modules": dialect.excluded, "quant_algo": dialect.settings.get("quant_algo")}
+    if dialect.layers:
+        settings["quantized_layers"] = dialect.layers
+    old = old_file.get("quantization")
+    return old_file | {"quantization": (old if isinstance(old, dict) else {}) | settings}

@@ -1,0 +1,144 @@
+"""Matching a config's patterns against module names, in bounded time, and writing such patterns."""
+
+import re
+import time
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from math import prod
+
+import regex
+
+from ckpt_surgeon import limits
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.model.module import Module
+from ckpt_surgeon.model.roles import EXPERTS, HEAD, LAYER, VISION, Place
+
+
+class BadConfig(SurgeonError):
+    """A quantization config that no engine could read."""
+
+
+def spellings(name: str, place: Place) -> tuple[str, ...]:
+    """The stored name, then what vLLM and transformers call the module."""
+    prefix = place.prefix
+    if place.role == VISION:
+        return name, f"model.{name[len(prefix) :]}", name[len(prefix) :]
+    if place.mtp and "mtp." in prefix:
+        return (name,)
+    if place.layer is None:
+        return (name, "lm_head") if place.role == HEAD else (name,)
+    if not prefix:
+        path = place.path.replace("*", str(place.expert))
+        return name, f"model.layers.{place.layer}.{path}"
+    return (name, *[other + name[len(prefix) :] for other in _other_prefixes(prefix)])
+
+
+def _other_prefixes(prefix: str) -> tuple[str, ...]:
+    wrapped = ("model.language_model.", "language_model.model.", "model.")
+    return tuple(other for other in wrapped if other != prefix and (other == "model." or prefix in wrapped))
+
+
+def experts_of(name: str) -> str:
+    """Engines hold all experts of a layer in one module, under this name."""
+    return name[: name.rfind("experts.") + len("experts")]
+
+
+class Rules:
+    """An ordered list of regular expressions from a config."""
+
+    def __init__(self, patterns: Iterable[str], search: bool = False, lenient: bool = False) -> None:
+        """`lenient` skips what is no regular expression, for lists in which engines do."""
+        self.patterns = list(patterns)
+        self._matchers = [_compiled(pattern, search, lenient) for pattern in self.patterns]
+        # Engines ask about one expert of a layer. So does this, unless a pattern picks out experts by number.
+        self._by_number = any(re.search(r"[0-9]", pattern.partition("experts")[2]) for pattern in self.patterns)
+        self._known: dict[str, int | None] = {}
+        self._seconds = 0.0
+
+    def first(self, names: Iterable[str], expert: int | None = None) -> int | None:
+        """The position of the first pattern that matches any of the names."""
+        if not self.patterns:
+            return None
+        best = None
+        for name in names:
+            if expert and not self._by_number:
+                name = name.replace(f"experts.{expert}.", "experts.0.")
+            if name not in self._known:
+                self._known[name] = self._scan(name)
+            found = self._known[name]
+            if found is not None and (best is None or found < best):
+                best = found
+        return best
+
+    def _scan(self, name: str) -> int | None:
+        started, position = time.thread_time(), 0
+        try:
+            for position, matches in enumerate(self._matchers):
+                if matches and matches(name, timeout=limits.PATTERN_SECONDS):
+                    return position
+                if not position % 64 and self._seconds + time.thread_time() - started > limits.ALL_PATTERNS_SECONDS:
+                    raise TimeoutError
+        except TimeoutError:
+            raise BadConfig(f"the pattern '{self.patterns[position][:80]}' takes too long to match") from None
+        finally:
+            self._seconds += time.thread_time() - started
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _compiled(pattern: str, search: bool, lenient: bool) -> Callable[..., object] | None:
+    # The library unrolls counted repeats while it compiles, where no timeout applies.
+    repeats = prod(max(1, int(count[:9])) for count in re.findall(r"\{\s*([0-9]+)", pattern[: limits.PATTERN_LENGTH]))
+    if len(pattern) > limits.PATTERN_LENGTH or repeats > limits.PATTERN_REPEATS:
+        raise BadConfig(f"the pattern '{pattern[:80]}' is too long, or repeats too often")
+    try:
+        # Searching for a leading .* finds the same names in quadratic time.
+        compiled = regex.compile(re.sub(r"^\.\*(?![?+*{])", "", pattern) if search else pattern)
+    except (regex.error, RecursionError, ValueError, KeyError, OverflowError) as error:
+        if lenient:
+            return None
+        raise BadConfig(f"'{pattern[:80]}' is no regular expression ({error})") from None
+    return compiled.search if search else compiled.match
+
+
+def covering(chosen: Iterable[Module], modules: Iterable[Module], parents: bool = False) -> list[str]:
+    """Patterns that match the chosen modules and none of the others, under any engine's prefix.
+
+    With `parents` they also match the one module that holds a layer's experts.
+    """
+    layers = _layers_by_path(modules)
+    tails: dict[str, list[str]] = {}
+    for (scope, path), numbers in _layers_by_path(chosen).items():
+        if path == "experts":
+            # Engines rename the experts' parent and projections, and never give them different schemes.
+            tail = r"(\w+\.)?experts" + (r"(\..*)?" if parents else r"\.\d+\.\w*")
+        else:
+            tail = path
+        if numbers != {None}:
+            every = numbers >= layers.get((scope, path), set())
+            listed = r"\d+" if every else f"({'|'.join(map(str, sorted(n for n in numbers if n is not None)))})"
+            head = (r"mtp\." if scope == "mtp" else r"(?!mtp\.).*") + rf"layers\.{listed}\."
+        else:
+            head = r"mtp\." if scope == "mtp" else r"(.*\.)?"
+        tails.setdefault(head + ("\0" if path == "experts" else ""), []).append(tail)
+    return [
+        head.rstrip("\0") + (alternatives[0] if len(alternatives) == 1 else f"({'|'.join(sorted(alternatives))})") + "$"
+        for head, alternatives in sorted(tails.items(), key=lambda item: (not item[0].endswith("\0"), item[0]))
+    ]
+
+
+def _layers_by_path(modules: Iterable[Module]) -> dict[tuple[str, str], set[int | None]]:
+    layers: dict[tuple[str, str], set[int | None]] = {}
+    for module in modules:
+        place = module.place
+        scope = "mtp" if "mtp." in place.prefix else "trunk"
+        paths = ["experts"] if place.role == EXPERTS else _paths(module)
+        for path in paths:
+            layers.setdefault((scope, path), set()).add(place.layer)
+    return layers
+
+
+def _paths(module: Module) -> set[str]:
+    place, in_layer = module.place, LAYER.match(module.name)
+    stored = in_layer[3] if in_layer and place.layer is not None else module.name[len(place.prefix) :]
+    return {re.escape(stored), re.escape(place.path.replace("*", str(place.expert)))}

@@ -1,0 +1,150 @@
+"""Bringing all quantized modules into a dialect that can declare them together, and declaring them.
+
+Passes call `unify` at once, so that saving between passes changes no tensor. `declare` runs once, before saving.
+"""
+
+from collections.abc import Sequence
+
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.formats import fp8, gptq, weights
+from ckpt_surgeon.formats.assembly import best_dialect
+from ckpt_surgeon.formats.dialects import compressed
+from ckpt_surgeon.formats.dialects import fp8 as fp8_dialect
+from ckpt_surgeon.formats.dialects.choice import Foreign, agrees, effective_quantization, read_dialect
+from ckpt_surgeon.formats.dialects.dialect import Dialect
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.config import Config, is_native, quantization_of, with_quantization, with_setting
+from ckpt_surgeon.model.dtypes import FLOATS, TORCH_NAMES
+from ckpt_surgeon.model.module import Module
+from ckpt_surgeon.model.operations import casted
+from ckpt_surgeon.model.scheme import COMPRESSED, FP8_BLOCK
+
+
+def dialect_of(checkpoint: Checkpoint) -> Dialect:
+    return read_dialect(effective_quantization(checkpoint.config, checkpoint._base.quantization_copies))
+
+
+def needs_declaring(module: Module) -> bool:
+    """Integer buffers and PLE tables are no business of the quantization config."""
+    kind = module.scheme.kind
+    return kind != "float" and (kind != "other" or module.role in roles.PROJECTIONS)
+
+
+def changed_modules(checkpoint: Checkpoint) -> list[Module]:
+    """Those that the config, as it was opened, knows nothing of."""
+    before = checkpoint._original.modules
+    return [m for name, m in checkpoint.modules.items() if name not in before or before[name].scheme != m.scheme]
+
+
+def unify(checkpoint: Checkpoint, suspects: Sequence[Module] | None = None) -> Checkpoint:
+    """Keep the dialect if it can declare the suspects (by default, what has changed); else go to compressed-tensors."""
+    quantized = [m for m in (changed_modules(checkpoint) if suspects is None else suspects) if needs_declaring(m)]
+    if not quantized:
+        return checkpoint
+    if checkpoint._patched_layout:
+        return _with_qwen_names(checkpoint, quantized)
+    modules, dialect = list(checkpoint.modules.values()), dialect_of(checkpoint)
+    if dialect.name == "none" and (config := _first_config(checkpoint, quantized)):
+        checkpoint = checkpoint._with(config=with_quantization(checkpoint.config, config))
+        dialect = dialect_of(checkpoint)
+    has_place = dialect.name != "fp8" or all(module.role != roles.HEAD for module in quantized)
+    if not has_place or not all(dialect.can_declare(s, modules) for s in {module.scheme for module in quantized}):
+        return to_compressed(checkpoint)
+    return _with_qwen_names(checkpoint, quantized) if dialect.name == "fp8" else checkpoint
+
+
+def _first_config(checkpoint: Checkpoint, quantized: list[Module]) -> Config | None:
+    copy = best_dialect({}, checkpoint._base.quantization_copies)
+    if all(module.scheme.packing == copy.default.packing != "" for module in quantized):
+        return dict(vars(copy)["config"])
+    # transformers decodes block-FP8 experts only under Qwen's config.
+    all_blocks = all(module.scheme._replace(packing=COMPRESSED) == FP8_BLOCK for module in quantized)
+    if (
+        all_blocks
+        and not checkpoint._base.native
+        and any(m.role == roles.EXPERTS and not m.place.mtp for m in quantized)
+    ):
+        return fp8_dialect.NEW_CONFIG
+    return None
+
+
+def _with_qwen_names(checkpoint: Checkpoint, modules: list[Module]) -> Checkpoint:
+    foreign = [m for m in modules if m.scheme.kind == "fp8" and m.scheme.packing != "fp8" and not m.flaw]
+    renamed = {module.name: fp8.renamed(module, "fp8") for module in foreign}
+    return checkpoint._with(modules={**checkpoint.modules, **renamed}) if renamed else checkpoint
+
+
+def to_compressed(checkpoint: Checkpoint) -> Checkpoint:
+    """What cannot be converted stays, in case a later pass replaces it; `declare` refuses it otherwise."""
+    dialect, config, dtype = dialect_of(checkpoint), checkpoint.config, checkpoint._dtype
+    if dialect.name == "modelopt" or isinstance(dialect, Foreign):
+        raise SurgeonError(
+            f"{checkpoint._label}: {dialect.name} checkpoints cannot be converted to compressed-tensors."
+        )
+    if any((quantization_of(config) or {}).get(key) for key in ("rotation_config", "hadamard_config")):
+        raise SurgeonError(f"{checkpoint._label} rotates its activations, which a conversion would lose.")
+    converted, confirmed = {}, set()
+    for name, module in checkpoint.modules.items():
+        scheme = module.scheme
+        if scheme.kind not in ("int", "fp8") or not weights.decodable(module):
+            continue
+        if module.role in roles.ALWAYS_16_BIT:
+            converted[name] = weights.as_floats(module, dtype)
+        elif scheme.packing in gptq.PACKINGS:
+            if scheme not in confirmed:
+                confirmed.add(scheme)
+                gptq.confirm(module)
+            converted[name] = gptq.repack(module, dtype)
+        elif scheme.packing != COMPRESSED:
+            converted[name] = fp8.renamed(module, COMPRESSED)
+        if name in converted and "bias" in module.parts and module.parts["bias"].dtype in FLOATS:
+            # Like the scales, GPTQ tools store it as F16 in any model.
+            parts = {**converted[name].parts, "bias": casted(module.parts["bias"], dtype)}
+            converted[name] = converted[name]._replace(parts=parts)
+    if dialect.name != COMPRESSED:
+        config = with_quantization(config, compressed.NEW_CONFIG)
+        if any(m.place.is_ple_table and m.weight.dtype == "F8_E4M3" for m in checkpoint.modules.values()):
+            # The table is excluded from here on, and this key is vLLM's other way to know that it is FP8.
+            config = with_setting(config, "ple_embedding_dtype", "float8_e4m3fn")
+    return checkpoint._with(modules={**checkpoint.modules, **converted}, config=config)
+
+
+def declare(checkpoint: Checkpoint, suspects: Sequence[Module] | None = None) -> Checkpoint:
+    """Make the config tell the truth about the suspects. Where it does already, it stays as it is."""
+    checkpoint = unify(checkpoint, suspects)
+    modules, dialect = list(checkpoint.modules.values()), dialect_of(checkpoint)
+    changed = changed_modules(checkpoint) + [checkpoint.modules[module.name] for module in suspects or ()]
+    before = checkpoint._original.modules.values()
+    if not any(map(needs_declaring, modules)):
+        if dialect.name != "none" and (suspects or any(map(needs_declaring, before))):
+            return checkpoint._with(config=with_quantization(checkpoint.config, None))
+        return checkpoint
+    if dialect.name == COMPRESSED and (changed or len(modules) != len(before)):
+        wrong = changed
+        if stuck := [m for m in modules if needs_declaring(m) and m.scheme.packing != COMPRESSED]:
+            weights.require_whole(stuck[0])
+            raise SurgeonError(f"{stuck[0].name} is {stuck[0].label}, which cannot be converted to compressed-tensors.")
+    else:
+        wrong = [module for module in changed if not agrees(module, dialect.declared(module.name, module.place))]
+        if not wrong:
+            return checkpoint
+    if isinstance(dialect, Foreign):
+        raise SurgeonError(f"{checkpoint._label}: a {dialect.name} config cannot be amended for {wrong[0].name}.")
+    config = with_quantization(checkpoint.config, dialect.declaring(wrong, modules))
+    return checkpoint._with(config=with_dtype(config, checkpoint._dtype) if dialect.name == COMPRESSED else config)
+
+
+def with_dtype(config: Config, dtype: str) -> Config:
+    """Without a true `dtype` at the top level, transformers loads in FP32 and crashes on CUDA."""
+    if is_native(config):
+        return config
+    stated = {"dtype": TORCH_NAMES[dtype], "torch_dtype": TORCH_NAMES[dtype]}
+
+    def corrected(level: Config) -> Config:
+        nested = {
+            key: corrected(level[key]) for key in ("text_config", "vision_config") if isinstance(level.get(key), dict)
+        }
+        return level | {key: name for key, name in stated.items() if level.get(key)} | nested
+
+    return corrected(config) | {"dtype": TORCH_NAMES[dtype]}
