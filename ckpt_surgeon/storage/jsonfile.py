@@ -1,0 +1,83 @@
+"""JSON within limits."""
+
+import json
+from json.encoder import encode_basestring_ascii
+from typing import Any
+
+from ckpt_surgeon import limits
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.model.tensor import File
+from ckpt_surgeon.units import size
+
+
+class Unreadable(SurgeonError):
+    """A file's content is not what its name promises. The message leaves out the name."""
+
+
+class TooLarge(Unreadable):
+    """A file is past one of the limits."""
+
+
+def content(file: File, limit: int = limits.JSON_BYTES) -> bytes:
+    if file.size > limit:
+        raise TooLarge(f"holds {size(file.size)}, more than the limit of {size(limit)}")
+    return file.read(0, file.size).tobytes()
+
+
+def parse(data: bytes, strict: bool = False) -> dict[str, Any]:
+    """One object. `strict` is for safetensors headers: plain UTF-8, no repeated key, no NaN."""
+    if data.count(b"{") + data.count(b"[") > limits.JSON_CONTAINERS or data.count(b",") > limits.JSON_VALUES:
+        raise TooLarge(
+            f"holds more than the limit of {limits.JSON_VALUES:,} values in {limits.JSON_CONTAINERS:,} lists and objects"
+        )
+    try:
+        value = json.loads(data.decode(), object_pairs_hook=_unique, parse_constant=int) if strict else json.loads(data)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise Unreadable(f"is not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise Unreadable("is not a JSON object")
+    return value
+
+
+def parse_settings(data: bytes) -> dict[str, Any]:
+    """For files whose structure is walked and written back."""
+    level: list[Any] = [value := parse(data)]
+    for _ in range(limits.JSON_DEPTH):
+        items = (item for held in level for item in (held.values() if isinstance(held, dict) else held))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return value
+    raise _too_deep()
+
+
+def _too_deep() -> TooLarge:
+    return TooLarge(f"is nested deeper than the limit of {limits.JSON_DEPTH} levels")
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise Unreadable(f"names '{key[:200]}' twice")
+            seen.add(key)
+    return value
+
+
+def is_plain_utf8(data: bytes) -> bool:
+    """transformers reads nothing else, not even a byte order mark."""
+    return json.detect_encoding(data) == "utf-8"
+
+
+def as_plain_utf8(data: bytes) -> bytes:
+    return data.decode(json.detect_encoding(data), errors="replace").encode()
+
+
+def quote(text: str) -> str:
+    return encode_basestring_ascii(text)
+
+
+def dump(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

@@ -1,0 +1,86 @@
+"""Everything about an output that is known before its first byte is written."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.inventory import Inventory
+from ckpt_surgeon.model.module import split_name
+from ckpt_surgeon.model.names import patterns
+from ckpt_surgeon.model.tensor import Computed, File, Stored, Tensor
+from ckpt_surgeon.storage.shards import PlannedShard
+
+
+@dataclass
+class Plan:
+    checkpoint: Checkpoint
+    shards: list[PlannedShard]
+    files: dict[str, bytes | File]
+    accounts: dict[str, Any]  # for the manifest: what became of each input tensor and file
+    remarks: list[str]
+
+    @property
+    def sources(self) -> tuple[Inventory, ...]:
+        return self.checkpoint._sources
+
+    @property
+    def other_bytes(self) -> int:
+        return sum(len(content) if isinstance(content, bytes) else content.size for content in self.files.values())
+
+    @property
+    def shard_bytes(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    def remote_bytes(self, shard: PlannedShard) -> int:
+        remote = {file for i in self.sources if not i.source.path for file in i.source.files.values()}
+        leaves = {leaf for tensor in shard.content for leaf in tensor.leaves()} if remote else ()
+        return sum(leaf.nbytes for leaf in leaves if isinstance(leaf.origin, Stored) and _fetched(leaf.origin, remote))
+
+
+def _fetched(origin: Stored, remote: set[File]) -> bool:
+    """A Hub file that is in the local cache is read from there."""
+    return origin.file in remote and not hasattr(origin.file, "path")
+
+
+def account(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """The fate of every input tensor, read off the origins of the output's."""
+    used: set[Stored] = set()
+    pending: list[Tensor] = list(checkpoint.tensors.values())
+    while pending:
+        origin = pending.pop().origin
+        if isinstance(origin, Computed):
+            pending += origin.inputs
+        else:
+            used.add(origin)
+    accounts = []
+    for inventory in checkpoint._sources:
+        is_base, fates = inventory is checkpoint._base, dict[str, list[str]]()
+        for name, tensor in inventory.tensors.items():
+            if checkpoint.tensors.get(name) == tensor:
+                fate = "kept" if is_base else "taken"
+            elif tensor.origin in used:
+                fate = "converted" if is_base else "taken"
+            elif not is_base:
+                fate = "unused"
+            else:
+                fate = _fate_of_unread(name, checkpoint, used)
+            fates.setdefault(fate, []).append(name)
+        if is_base and (
+            surplus := [*inventory.duplicates, *(n for names in inventory.left_out.values() for n in names)]
+        ):
+            fates.setdefault("dropped", []).extend(surplus)
+        order = ("kept", "converted", "replaced", "dropped") if is_base else ("taken", "unused")
+        entry = {"source": inventory.source.name} | {fate: len(fates.get(fate, ())) for fate in order}
+        accounts.append(
+            entry | {f"{fate}_tensors": patterns(fates[fate]) for fate in ("replaced", "dropped") if fate in fates}
+        )
+    return accounts
+
+
+def _fate_of_unread(name: str, checkpoint: Checkpoint, used: set[Stored]) -> str:
+    """A tensor such as weight_shape is not read when its module is decoded, and is converted with it all the same."""
+    module = checkpoint._original.modules[split_name(name)[0]]
+    if module.weight.origin in used:
+        return "dropped" if module.flaw else "converted"
+    replaced = module.name in checkpoint.modules or module.place.key in checkpoint._by_place
+    return "replaced" if replaced else "dropped"

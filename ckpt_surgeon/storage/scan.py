@@ -1,0 +1,283 @@
+"""A tolerant look at a source: what it really holds, and what is wrong with its files."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+from posixpath import normpath
+
+from ckpt_surgeon import limits
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.formats.dialects.choice import COPIES
+from ckpt_surgeon.formats.weights import belongs
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.config import Config
+from ckpt_surgeon.model.finding import Finding, Severity
+from ckpt_surgeon.model.inventory import MANIFEST, Inventory, Shard, Source
+from ckpt_surgeon.model.module import WEIGHTS, split_name
+from ckpt_surgeon.model.tensor import Tensor
+from ckpt_surgeon.storage import jsonfile, manifest
+from ckpt_surgeon.storage.header import read_shard
+from ckpt_surgeon.storage.jsonfile import TooLarge, Unreadable
+
+SUFFIX = ".safetensors"
+_OTHER_SETS = ("adapter", "consolidated", "optimizer")
+_NUMBERED = re.compile(r"(.*-)([0-9]{1,5})(-of-([0-9]{1,5})\.safetensors)")
+
+
+def scan(source: Source, only: str | None = None) -> Inventory:
+    """`only` names the one weight file to look at."""
+    names = [name for name in source.files if name.endswith(SUFFIX) and "/" not in name and name[0] != "."]
+    has_model_set = "config.json" in source.files and any(not name.startswith("consolidated") for name in names)
+    inventory = Inventory(source, native="params.json" in source.files and not has_model_set)
+    scanner = _Scanner(inventory)
+    scanner.read_settings()
+    if only:
+        scanner.take_all([only])
+    elif (weight_map := scanner.read_index()) is not None:
+        scanner.take_indexed(weight_map, names)
+    elif names:
+        scanner.take_without_index(names)
+    elif inventory.index_name not in source.files:
+        raise SurgeonError(f"{source.label} holds no {SUFFIX} file.{_hint(source)}")
+    return inventory
+
+
+def _hint(source: Source) -> str:
+    if below := [name for name in source.files if name.endswith(SUFFIX)]:
+        return f" Did you mean its subfolder '{PurePosixPath(below[0]).parent}'?"
+    if any(name.startswith("refs/") for name in source.files):
+        return " In the Hub cache, name a folder under snapshots/, or give the Hub id."
+    pickled = any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in source.files)
+    return " Pickled and GGUF weights are never opened; convert them to safetensors first." * pickled
+
+
+class _Scanner:
+    def __init__(self, inventory: Inventory) -> None:
+        self.inventory, self.files = inventory, inventory.source.files
+        self.tensor_count = 0
+
+    def report(self, severity: Severity, code: str, text: str, *subjects: str) -> None:
+        if subjects:
+            self.inventory.findings.append(Finding(severity, code, text, subjects))
+
+    def read_settings(self) -> None:
+        inventory, name = self.inventory, self.inventory.config_name
+        if name in self.files:
+            inventory.config = self._settings(name, "error") or {}
+        else:
+            self.report("error", "config-missing", "is absent", name)
+        for name in COPIES:
+            if name in self.files and (copy := self._settings(name, "warning")):
+                inventory.quantization_copies[name] = copy
+        if MANIFEST in self.files:
+            try:
+                inventory.manifest = manifest.read(self.files[MANIFEST])
+            except Unreadable as error:
+                self.report("warning", "manifest-unreadable", str(error), MANIFEST)
+
+    def _settings(self, name: str, severity: Severity) -> Config | None:
+        try:
+            data = jsonfile.content(self.files[name])
+            settings = jsonfile.parse_settings(data)
+        except Unreadable as error:
+            self.report(
+                severity, "config-unreadable" if severity == "error" else "config-copies-disagree", str(error), name
+            )
+            return None
+        self._check_encoding(name, data, severity)
+        return settings
+
+    def _check_encoding(self, name: str, data: bytes, severity: Severity) -> None:
+        if not jsonfile.is_plain_utf8(data):
+            self.report(severity, "config-encoding", "starts with a byte order mark, or is not UTF-8", name)
+
+    def read_index(self) -> dict[str, str] | None:
+        name = self.inventory.index_name
+        if name not in self.files:
+            return None
+        try:
+            data = jsonfile.content(self.files[name], limits.INDEX_BYTES)
+            if data.count(b",") > limits.TENSORS:
+                raise TooLarge(f"lists more than the limit of {limits.TENSORS:,} tensors")
+            index = jsonfile.parse(data)
+            weight_map = index.get("weight_map")
+            if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
+                raise Unreadable("has no weight_map from tensors to files")
+        except Unreadable as error:
+            self.report("error", "index-unreadable", str(error), name)
+            return None
+        self._check_encoding(name, data, "error")
+        if not isinstance(index.get("metadata"), dict):
+            self.report("error", "index-metadata", "has no metadata key", name)
+        self.inventory.index = index
+        return weight_map
+
+    def _read(self, names: list[str], severity: Severity = "error") -> dict[str, Shard]:
+        def attempt(name: str) -> Shard | Unreadable:
+            try:
+                shard = read_shard(self.files[name])
+            except Unreadable as error:
+                return error
+            except PermissionError:
+                return Unreadable("cannot be read: permission denied")
+            self.tensor_count += len(shard.tensors)
+            if self.tensor_count > limits.TENSORS:
+                raise SurgeonError(
+                    f"{self.inventory.source.label} holds more than the limit of {limits.TENSORS:,} tensors."
+                )
+            return shard
+
+        # Threads hide the network's latency; on a disk they would only fight over the interpreter.
+        with ThreadPoolExecutor(8) as pool:
+            results = list((map if self.inventory.source.path else pool.map)(attempt, names))
+        for name, result in zip(names, results, strict=True):
+            if isinstance(result, Unreadable):
+                self.report(severity, "file-unreadable" if severity == "error" else "stray-weights", str(result), name)
+        return {name: result for name, result in zip(names, results, strict=True) if isinstance(result, Shard)}
+
+    def take_all(self, names: list[str]) -> None:
+        inventory = self.inventory
+        inventory.loaded.update(names)
+        for name, shard in self._read(names).items():
+            inventory.shards[name] = shard
+            for tensor_name, tensor in shard.tensors.items():
+                if inventory.tensors.setdefault(tensor_name, tensor) is not tensor:
+                    inventory.duplicates.setdefault(tensor_name, []).append(tensor)
+        self.report(
+            "error", "duplicate-tensor", "stored in two files, and no index says which counts", *inventory.duplicates
+        )
+
+    def take_without_index(self, names: list[str]) -> None:
+        inventory, single = self.inventory, f"{self.inventory.stem}{SUFFIX}"
+        own = [name for name in names if not self._is_other_set(name)] or names
+        main = [single] if single in own else own
+        for head, tail, total in {(m[1], m[3], m[4]) for name in main if (m := _NUMBERED.fullmatch(name))}:
+            numbers = {int(m[2]) for name in main if (m := _NUMBERED.fullmatch(name)) and m[3] == tail}
+            absent = set(range(1, int(total) + (0 not in numbers))) - numbers
+            self.report(
+                "error",
+                "file-missing",
+                "absent from a numbered set",
+                *(f"{head}{n:0{len(total)}}{tail}" for n in absent),
+            )
+        if main != [single] and inventory.index_name not in self.files:
+            self.report("error", "index-missing", f"is absent, and there is no {single}", inventory.index_name)
+        self.take_all(main)
+        self._consider_unlisted([name for name in names if name not in main], indexed=False)
+
+    def take_indexed(self, weight_map: dict[str, str], names: list[str]) -> None:
+        inventory = self.inventory
+        spelled = {name: normpath(name.replace("\\", "/")) for name in set(weight_map.values())}
+        outside = {
+            name
+            for name, clean in spelled.items()
+            if clean.startswith(("/", "../")) or clean == ".." or ":" in clean[:2]
+        }
+        self.report("error", "index-outside", "named by the index, but outside the folder", *outside)
+        listed = sorted({spelled[name] for name in spelled.keys() - outside})
+        inventory.loaded.update(listed)
+        shards = self._read([name for name in listed if name in self.files])
+        inventory.shards.update(shards)
+
+        elsewhere: list[tuple[str, str, Tensor]] = []
+        for file_name, shard in shards.items():
+            for name, tensor in shard.tensors.items():
+                if spelled.get(weight_map.get(name, "")) == file_name:
+                    inventory.tensors[name] = tensor
+                else:
+                    elsewhere.append((file_name, name, tensor))
+        for file_name, name, tensor in sorted(elsewhere, key=lambda item: item[1] not in weight_map):
+            self._consider_misplaced(file_name, name, tensor, name in weight_map)
+        self._consider_unlisted([name for name in names if name not in listed], indexed=True)
+
+        lost: dict[str, list[str]] = {}
+        for name in weight_map.keys() - inventory.tensors.keys():
+            lost.setdefault(spelled[weight_map[name]], []).append(name)
+        for name in listed:
+            if name in shards:
+                self.report("error", "index-phantom", "in the index, but in no file", *lost.get(name, ()))
+            elif name in lost and name not in self.files:
+                self.report("error", "file-missing", "named by the index, but absent", name)
+            elif name not in self.files:
+                self.report(
+                    "error", "index-wrong-file", "named by the index and absent; other files hold its tensors", name
+                )
+
+    def _consider_misplaced(self, file_name: str, name: str, tensor: Tensor, is_listed: bool) -> None:
+        inventory = self.inventory
+        if name in inventory.tensors:
+            inventory.duplicates.setdefault(name, []).append(tensor)
+            self.report("error", "duplicate-tensor", f"stored a second time, in {file_name}", name)
+        elif is_listed:
+            inventory.tensors[name] = tensor
+            self.report("error", "index-wrong-file", f"stored in {file_name}, while the index names another file", name)
+        elif self._conflicts(name):
+            inventory.left_out.setdefault(file_name, []).append(name)
+            self.report("error", "stale-tensor", f"left in {file_name} from an earlier form of the module", name)
+        else:
+            inventory.tensors[name] = tensor
+            self.report("warning", "index-unlisted-tensor", f"stored in {file_name}, but not in the index", name)
+
+    def _conflicts(self, name: str) -> bool:
+        """Whether the model has this tensor already, or holds its module in another format."""
+        module, part = split_name(name)
+        tensors = self.inventory.tensors
+        if name in tensors:
+            return True
+        for main in WEIGHTS[:-1]:
+            if part and (weight := tensors.get(f"{module}.{main}")):
+                return not belongs(part, main, weight.dtype)
+        if stacked := re.fullmatch(r"(.*experts)\.([0-9]+\.\w+|gate_up_proj|down_proj)", module):
+            other_forms = ["down_proj"] if part else [f"0.down_proj.{main}" for main in WEIGHTS[:-1]]
+            return any(f"{stacked[1]}.{form}" in tensors for form in other_forms)
+        return False
+
+    def _is_other_set(self, name: str) -> bool:
+        return not name.startswith("consolidated") if self.inventory.native else name.startswith(_OTHER_SETS)
+
+    def _consider_unlisted(self, names: list[str], indexed: bool) -> None:
+        """Such a file is a forgotten part of the model, or a second set of weights."""
+        inventory = self.inventory
+        others = [name for name in names if self._is_other_set(name)]
+        self.report("note", "other-weights", "a separate set of weights, which is not examined", *others)
+        inventory.left_out.update({name: [] for name in others})
+        # A whole second model comes last, so that it cannot stand in for a sidecar.
+        for name in sorted(set(names) - set(others), key=lambda name: (name == f"model{SUFFIX}", name)):
+            overrides = name == f"{inventory.stem}{SUFFIX}" or not indexed
+            shard = self._read([name], "error" if overrides else "warning").get(name)
+            wanted = self._wanted_from(name, shard) if shard else []
+            if shard and wanted:
+                inventory.shards[name] = shard
+                inventory.tensors.update({tensor: shard.tensors[tensor] for tensor in wanted})
+                only_mtp = all(roles.locate(tensor).mtp for tensor in wanted)
+                if indexed or not only_mtp:
+                    what = "the MTP head" if only_mtp else "part of the model"
+                    self.report(
+                        "warning" if only_mtp else "error",
+                        "index-unlisted-file",
+                        f"holds {what}, but no index lists it",
+                        name,
+                    )
+                else:
+                    inventory.loaded.add(name)
+            elif shard:
+                loaded = overrides and any(map(self._conflicts, shard.tensors))
+                text = "a second set of weights, which loaders read although it is no part of the model"
+                self.report(
+                    "error" if loaded else "warning", "stray-weights", text if loaded else "no part of the model", name
+                )
+            if not shard or len(wanted) < len(shard.tensors):
+                inventory.left_out[name] = sorted(shard.tensors.keys() - set(wanted)) if shard else []
+
+    def _wanted_from(self, name: str, shard: Shard) -> list[str]:
+        inventory = self.inventory
+        fresh = [tensor for tensor in shard.tensors if not self._conflicts(tensor)]
+        places = {tensor: roles.locate(split_name(tensor)[0], native=inventory.native) for tensor in fresh}
+        promised = inventory.index["weight_map"] if inventory.index else {}
+        if len(fresh) < len(shard.tensors):
+            # A sidecar may repeat some of the trunk beside its head; a file that is mostly trunk is another export.
+            head = [tensor for tensor in fresh if places[tensor].mtp]
+            whole_head = len(head) == sum(roles.locate(tensor).mtp for tensor in shard.tensors)
+            return head if whole_head and name != f"{inventory.stem}{SUFFIX}" else []
+        sibling = re.sub("[0-9]+", "", name) in {re.sub("[0-9]+", "", listed) for listed in inventory.loaded}
+        return [t for t in fresh if sibling or t in promised or places[t].mtp or places[t].role != roles.UNKNOWN]

@@ -1,0 +1,151 @@
+"""Moving bulk bytes: hashing and writing files front to back, several at a time."""
+
+import fcntl
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from hashlib import sha256
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from ckpt_surgeon.model.dtypes import Array
+from ckpt_surgeon.model.inventory import Inventory
+from ckpt_surgeon.model.tensor import CHUNK_BYTES, File, Tensor
+from ckpt_surgeon.storage import direct
+from ckpt_surgeon.storage.manifest import Digest
+from ckpt_surgeon.storage.shards import whole_file
+
+T = TypeVar("T")
+R = TypeVar("R")
+Advance = Callable[[int], object]
+_FICLONE = 0x40049409
+_REMOTE_JOBS = 2
+
+
+class Cancelled(Exception):
+    """Another thread failed, or the user interrupted."""
+
+
+def default_jobs() -> int:
+    """More than the cores, since each thread also waits for the disk."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores + 2, 12)
+
+
+def job_count(jobs: int | None, sources: Iterable[Inventory] = ()) -> int:
+    """A remote source fetches in parallel by itself, and holds each running job's bytes on the disk."""
+    jobs = jobs or default_jobs()
+    return jobs if all(inventory.source.path for inventory in sources) else min(jobs, _REMOTE_JOBS)
+
+
+def in_parallel(work: Callable[[T, Advance], R], items: Sequence[T], jobs: int, progress: Advance | None) -> list[R]:
+    """The first failure stops the other threads at their next report of progress."""
+    stopped, lock = threading.Event(), threading.Lock()
+
+    def advance(count: int) -> None:
+        if stopped.is_set():
+            raise Cancelled
+        if progress:
+            with lock:
+                progress(count)
+
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        futures = [pool.submit(work, item, advance) for item in items]
+        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+        return [future.result() for future in futures if future in done]
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def fetching(sources: Iterable[Inventory], tensors: Sequence[Tensor], scratch: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        for inventory in sources:
+            stack.enter_context(inventory.source.fetching((leaf for t in tensors for leaf in t.leaves()), scratch))
+        yield
+
+
+def hash_file(file: File, advance: Advance) -> Digest:
+    digest = sha256()
+    for chunk in whole_file(file).chunks():
+        digest.update(chunk.data)
+        advance(len(chunk))
+    return Digest(digest.hexdigest(), file.size)
+
+
+@contextmanager
+def created(path: Path) -> Iterator[int]:
+    """A new file, never an existing one or a link, that is on the disk when the block ends."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        yield descriptor
+        os.fsync(descriptor)
+        direct.drop_pages(descriptor)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, error.filename or str(path)) from None
+    finally:
+        os.close(descriptor)
+
+
+def write_small(path: Path, data: bytes) -> None:
+    with created(path) as descriptor:
+        direct.write_all(descriptor, np.frombuffer(data, np.uint8), 0)
+
+
+def write_stream(path: Path, header: bytes, tensors: Iterable[Tensor], advance: Advance) -> Digest:
+    """While one buffer is on its way to the disk, the next is filled and hashed."""
+    chunks = chain([np.frombuffer(header, np.uint8)], (chunk for tensor in tensors for chunk in tensor.chunks()))
+    digest, offset = sha256(), 0
+    with created(path) as descriptor, ThreadPoolExecutor(1) as disk:
+        direct.set_direct(descriptor, True)
+        writing: Future[None] | None = None
+        for buffer in _filled_buffers(chunks):
+            digest.update(buffer.data)
+            if writing:
+                writing.result()
+            writing = disk.submit(direct.write_all, descriptor, buffer, offset)
+            offset += len(buffer)
+            advance(len(buffer))
+        if writing:
+            writing.result()
+    return Digest(digest.hexdigest(), offset)
+
+
+def _filled_buffers(chunks: Iterable[Array]) -> Iterator[Array]:
+    """Two aligned buffers, in turn."""
+    buffer, spare, filled = direct.aligned(CHUNK_BYTES), direct.aligned(CHUNK_BYTES), 0
+    for chunk in chunks:
+        while filled + len(chunk) >= CHUNK_BYTES:
+            buffer[filled:], chunk = chunk[: CHUNK_BYTES - filled], chunk[CHUNK_BYTES - filled :]
+            yield buffer
+            buffer, spare, filled = spare, buffer, 0
+        buffer[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+    if filled:
+        yield buffer[:filled]
+
+
+def reflink(source: Path, path: Path) -> bool:
+    """Share the blocks until either file is written to, where the file system can."""
+    with source.open("rb") as original, created(path) as descriptor:
+        try:
+            fcntl.ioctl(descriptor, _FICLONE, original.fileno())
+        except OSError:
+            path.unlink()
+            return False
+    return True
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
