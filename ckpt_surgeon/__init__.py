@@ -1,0 +1,63 @@
+"""Surgery on LLM checkpoints: `open` one, apply passes, `save` it. These names are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.version import VERSION
+
+if TYPE_CHECKING:
+    from ckpt_surgeon.build import save
+    from ckpt_surgeon.model.checkpoint import Checkpoint
+    from ckpt_surgeon.model.module import Module
+    from ckpt_surgeon.passes.fp8_dense import fp8_dense
+    from ckpt_surgeon.passes.fp8_lm_head import fp8_lm_head
+    from ckpt_surgeon.passes.general import drop, map_weights, rename, take
+    from ckpt_surgeon.passes.hybrid import hybrid
+    from ckpt_surgeon.passes.int4_experts import int4_experts
+    from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
+    from ckpt_surgeon.passes.quantize import quantize
+    from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
+    from ckpt_surgeon.storage.opening import open_checkpoint as open
+
+__version__ = VERSION
+__all__ = [
+    "Checkpoint",
+    "Module",
+    "SurgeonError",
+    "drop",
+    "drop_mtp",
+    "fp8_dense",
+    "fp8_lm_head",
+    "graft_mtp",
+    "hybrid",
+    "int4_experts",
+    "map_weights",
+    "open",
+    "quantize",
+    "rename",
+    "rescale_conv1d",
+    "save",
+    "take",
+]
+
+# Imported on first use, since the command line imports this package too, and --help must not wait for numpy.
+_HOMES = {
+    "Checkpoint": "model.checkpoint",
+    "Module": "model.module",
+    "open": "storage.opening",
+    "save": "build",
+    **dict.fromkeys(("drop", "map_weights", "rename", "take"), "passes.general"),
+    **dict.fromkeys(("drop_mtp", "graft_mtp"), "passes.mtp"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = import_module(f"{__name__}.{_HOMES.get(name, f'passes.{name}')}")
+        return getattr(module, "open_checkpoint" if name == "open" else name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,4 +1,7 @@
-"""Quantities as people read them."""
+"""Quantities as people read them, and words as a shell reads them."""
+
+import re
+import shlex
 
 
 def size(count: float) -> str:
@@ -7,6 +10,21 @@ def size(count: float) -> str:
         if count >= step:
             return f"{count / step:.2f} {unit}"
     return f"{count:.0f} B"
+
+
+def quantity(count: int) -> str:
+    for unit, step in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= step:
+            return f"{count / step:.1f}{unit}"
+    return str(count)
+
+
+def shell_word(word: str) -> str:
+    """Plain ASCII that a shell takes as one word."""
+    if word.isascii() and word.isprintable():
+        return shlex.quote(word)
+    data = word.encode(errors="surrogateescape")
+    return "$'" + re.sub(rb"[^\w./-]", lambda match: b"\\x%02x" % match[0][0], data).decode() + "'"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """The entry point. Command modules import the library only when they run, which keeps --help instant."""
 
+import gc
 import os
 import signal
 import sys
@@ -56,6 +57,8 @@ def main(args: list[str] | None = None) -> NoReturn:
     """Run a command, and turn every expected failure into one line."""
     args = sys.argv[1:] if args is None else args
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A checkpoint is a million small objects without cycles, and the collector would walk them again and again.
+    gc.set_threshold(1_000_000)
     try:
         sys.exit(cli.main(args, prog_name="ckpt-surgeon", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -64,7 +67,7 @@ def main(args: list[str] | None = None) -> NoReturn:
     except click.UsageError as error:
         message = error.format_message() + (f" See '{error.ctx.command_path} --help'." if error.ctx else "")
     except click.Abort:
-        message = "Interrupted. Run the same command again to continue."
+        message = "Interrupted. A build resumes from its finished shards if it is run again."
     except (SurgeonError, click.ClickException) as error:
         message = str(error)
     except OSError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -35,6 +35,8 @@ class Checkpoint:
     _steps: tuple[Step, ...] = ()
     _remarks: tuple[str, ...] = ()
     _patched_layout: bool = False
+    _strict: bool = False  # the result must be whole, even where the input was not
+    _open_folder: Callable[[], Checkpoint] | None = None  # for a single file: the checkpoint that it lies in
     _vetted: tuple[Inventory, ...] = ()  # sources known to hold the same model
 
     def __repr__(self) -> str:

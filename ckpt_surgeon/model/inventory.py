@@ -35,6 +35,7 @@ class Shard(NamedTuple):
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
     header_sha256: str
+    nbytes: int  # of the tensors
 
 
 @dataclass(eq=False)
@@ -51,6 +52,12 @@ class Inventory:
     duplicates: dict[str, list[Tensor]] = field(default_factory=dict)  # further copies of those
     left_out: dict[str, list[str]] = field(default_factory=dict)  # by file: tensors that are no part of it
     findings: list[Finding] = field(default_factory=list)
+
+    def indexes(self, names: Iterable[str]) -> bool:
+        """Whether every loader finds these tensors."""
+        listed = self.index["weight_map"] if self.index else self.tensors
+        loaded = [shard.tensors for file, shard in self.shards.items() if file in self.loaded]
+        return all(name in listed and any(name in tensors for tensors in loaded) for name in names)
 
     @property
     def config_name(self) -> str:

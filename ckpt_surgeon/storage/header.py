@@ -43,7 +43,9 @@ def read_shard(file: File) -> Shard:
     metadata = entries.pop("__metadata__", None)
     if metadata is not None and not (isinstance(metadata, dict) and all(isinstance(v, str) for v in metadata.values())):
         raise Unreadable("has metadata that is not all text")
-    return Shard(file, _tensors(entries, file, 8 + length), metadata or {}, sha256(data).hexdigest())
+    return Shard(
+        file, _tensors(entries, file, 8 + length), metadata or {}, sha256(data).hexdigest(), file.size - 8 - length
+    )
 
 
 def _tensors(entries: dict[str, Any], file: File, base: int) -> dict[str, Tensor]:

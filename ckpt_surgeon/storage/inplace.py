@@ -8,6 +8,8 @@ A rerun finds the staged files and finishes the renames.
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ckpt_surgeon.errors import SurgeonError
@@ -21,6 +23,7 @@ from ckpt_surgeon.storage.local import LocalFile, LocalSource
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.plan import Plan, account
 from ckpt_surgeon.storage.shards import PlannedShard, aligned_order, free_name, in_source_order, survives
+from ckpt_surgeon.storage.staging import locked
 from ckpt_surgeon.storage.writer import confirm_readable, known_digest
 
 STAGE = ".ckpt-surgeon-graft"
@@ -41,6 +44,7 @@ def target_folder(inventory: Inventory) -> Path:
 
 def plan_addition(checkpoint: Checkpoint, remarks: list[str]) -> Plan:
     base = checkpoint._base
+    folder = target_folder(base)
     if lost := [name for name, tensor in base.tensors.items() if checkpoint.tensors.get(name) != tensor]:
         raise SurgeonError(
             f"This would replace or remove the stored tensor {lost[0]}, and a target is only ever added to. "
@@ -54,7 +58,7 @@ def plan_addition(checkpoint: Checkpoint, remarks: list[str]) -> Plan:
     new = in_source_order([item for item in checkpoint.tensors.items() if item[0] not in weight_map])
     shards = [PlannedShard("", aligned_order([item for items in new.values() for item in items]))] if new else []
     for shard in shards:
-        shard.name = free_name(base.stem, {path.name for path in target_folder(base).iterdir()}, shard)
+        shard.name = free_name(base.stem, {path.name for path in folder.iterdir()}, shard)
         weight_map |= {name: shard.name for name, _ in shard.tensors}
     files: dict[str, bytes | File] = {**extras.quantization_copies(checkpoint)}
     files[base.index_name] = extras.index_bytes(weight_map, checkpoint.nbytes)
@@ -69,7 +73,7 @@ def files_to_hash(plan: Plan) -> list[File]:
 
 
 def add(plan: Plan, jobs: int | None, progress: stream.Advance | None) -> None:
-    """The caller holds the folder's lock, and has called `finish` before opening it."""
+    """The checkpoint must have been opened under `guarded`."""
     checkpoint, base = plan.checkpoint, plan.checkpoint._base
     folder = target_folder(base)
     destination.require_space(
@@ -123,8 +127,17 @@ def _stage_shards(plan: Plan, stage: Path, jobs: int | None, progress: stream.Ad
     return known | {item.name: digest for item, digest in zip(items, digests, strict=True)}
 
 
-def finish(folder: Path) -> bool:
-    """Complete, or clear away, what a killed run staged. True if a graft was completed."""
+@contextmanager
+def guarded(folder: Path | None) -> Iterator[bool]:
+    """Hold the folder's lock, having dealt with what a killed run staged. True if that completed a graft."""
+    if folder is None or not folder.is_dir():
+        yield False
+        return
+    with locked(folder, str(folder)):
+        yield _finish(folder)
+
+
+def _finish(folder: Path) -> bool:
     stage = folder / STAGE
     if stage.is_symlink():
         raise SurgeonError(f"{stage} is a link, which no run left there. Move it away.")

@@ -9,6 +9,8 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.model.tensor import File
 from ckpt_surgeon.units import size
 
+NOT_PLAIN = "starts with a byte order mark, or is not UTF-8"
+
 
 class Unreadable(SurgeonError):
     """A file's content is not what its name promises. The message leaves out the name."""

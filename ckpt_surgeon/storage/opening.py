@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,13 +59,15 @@ def take_inventory(source: str | os.PathLike[str]) -> Inventory:
     if not isinstance(source, str) or not _HUB_ID.fullmatch(label) or label.endswith(".safetensors"):
         raise SurgeonError(f"{label}: no such file or folder.{hint}")
     from ckpt_surgeon.storage.hub import HubSource
+    from ckpt_surgeon.storage.hub_http import UnknownModel
 
     try:
         hub = HubSource(label)
     except SurgeonError as error:
-        if path.parent.is_dir():
-            raise SurgeonError(f"{label}: no such file or folder.{hint} Taken as a Hub id: {error}") from None
-        raise
+        if not path.parent.is_dir():
+            raise
+        as_hub_id = "The Hub has no such model either." if isinstance(error, UnknownModel) else f"As a Hub id: {error}"
+        raise SurgeonError(f"{label}: no such file or folder.{hint} {as_hub_id}") from None
     return scan(hub)
 
 
@@ -77,7 +80,10 @@ def tolerant_checkpoint(inventory: Inventory) -> Checkpoint:
         inventory.findings.append(Finding("error", "config-unreadable", text, (inventory.config_name,)))
         inventory.config, inventory.quantization_copies = with_quantization(inventory.config, None), {}
         modules = assemble(inventory.tensors, inventory.config, {})
-    return Checkpoint(modules, inventory.config, (inventory,))
+    source = inventory.source
+    in_folder = isinstance(source, LocalSource) and source.only and source.folder
+    open_folder = partial(open_checkpoint, in_folder) if in_folder else None
+    return Checkpoint(modules, inventory.config, (inventory,), _open_folder=open_folder)
 
 
 def all_equal(tensor: Tensor, copies: list[Tensor]) -> bool:

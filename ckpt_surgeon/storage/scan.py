@@ -89,7 +89,7 @@ class _Scanner:
 
     def _check_encoding(self, name: str, data: bytes, severity: Severity) -> None:
         if not jsonfile.is_plain_utf8(data):
-            self.report(severity, "config-encoding", "starts with a byte order mark, or is not UTF-8", name)
+            self.report(severity, "config-encoding", jsonfile.NOT_PLAIN, name)
 
     def read_index(self) -> dict[str, str] | None:
         name = self.inventory.index_name

@@ -1,0 +1,104 @@
+"""From a checkpoint to a folder: settle the config, check the result, account for every input, and write."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ckpt_surgeon.diagnose.check import check_model
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.formats.layout import declare
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.finding import Finding, merged
+from ckpt_surgeon.model.names import some
+from ckpt_surgeon.storage import extras, writer
+from ckpt_surgeon.storage.plan import Plan, account
+from ckpt_surgeon.storage.shards import plan_shards
+from ckpt_surgeon.units import counted
+
+_NOT_WHOLE = ("tensor-missing", "module-missing", "mtp-incomplete", "fused-mixed", "stale-tensor", "surplus-prefix")
+
+
+def save(
+    checkpoint: Checkpoint,
+    folder: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    link: bool = False,
+    jobs: int | None = None,
+    progress: Callable[[int], object] | None = None,
+) -> list[str]:
+    """Write the checkpoint to a new folder, and return the notes and warnings that the command line would print.
+
+    `force` replaces an earlier output, `link` allows hard links to unchanged shards, and `progress` is called with
+    each number of bytes written.
+    """
+    planned = plan(checkpoint)
+    return planned.remarks + writer.write(planned, Path(folder), force, link, jobs, progress)
+
+
+def plan(checkpoint: Checkpoint, name_damage: bool = True) -> Plan:
+    checkpoint, remarks = checked(checkpoint, name_damage)
+    shards = plan_shards(checkpoint)
+    files, left_behind = extras.other_files(checkpoint, shards)
+    for reason in dict.fromkeys(left_behind.values()):
+        remarks.append(
+            f"note: Not carried over ({reason}): {some([n for n, why in left_behind.items() if why == reason])}."
+        )
+    return Plan(checkpoint, shards, files, {"tensors": account(checkpoint), "files_left_behind": left_behind}, remarks)
+
+
+def checked(checkpoint: Checkpoint, name_damage: bool = True) -> tuple[Checkpoint, list[str]]:
+    """The checkpoint with its final config, and all remarks. Refuses one that has an error which its input had not."""
+    if not checkpoint.modules:
+        raise SurgeonError("The checkpoint has no tensors left, so there is nothing to save.")
+    result = declare(checkpoint)
+    before, after = check_model(checkpoint._original), check_model(result)
+    inherited = _error_counts(before)
+    for finding in after:
+        if finding.severity != "error" or (result._patched_layout and _is_patch(finding, result)):
+            continue
+        flawed = any(name in result.modules and result.modules[name].flaw for name in finding.subjects)
+        if _error_counts(after)[finding.code] > inherited[finding.code]:
+            raise SurgeonError(f"The result would be broken. {finding.message}")
+        if result._strict and (finding.code in _NOT_WHOLE or flawed):
+            raise SurgeonError(f"{result._label} is damaged. {finding.message} 'ckpt-surgeon check' shows the way out.")
+    remarks = [*_damage(result, before, after)] if name_damage else []
+    if unknown := [name for name, module in result.modules.items() if module.role == roles.UNKNOWN]:
+        remarks.append(f"note: {counted(len(unknown), 'module')} of unknown role, kept as they are: {some(unknown)}.")
+    if result.config and not result._family:
+        remarks.append(
+            f"note: The architecture '{result.config.get('model_type')!s:.60}' is not known; roles go by name."
+        )
+    return result, [*remarks, *result._remarks]
+
+
+def _error_counts(findings: list[Finding]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for finding in findings:
+        counts[finding.code] += len(finding.subjects) * (finding.severity == "error")
+    return counts
+
+
+def _is_patch(finding: Finding, result: Checkpoint) -> bool:
+    return finding.code == "scheme-mismatch" and all(result.modules[n].scheme.kind == "fp8" for n in finding.subjects)
+
+
+def _damage(result: Checkpoint, before: list[Finding], after: list[Finding]) -> Iterator[str]:
+    for inventory in result._sources:
+        for finding in merged(inventory.findings):
+            if finding.severity != "note" and not (finding.code == "config-missing" and inventory is not result._base):
+                level = "note" if finding.code in ("index-unlisted-file", "config-encoding") else "warning"
+                yield f"{level}: In {inventory.source.label}, {finding.message}"
+        if inventory is result._base and (left := [name for names in inventory.left_out.values() for name in names]):
+            yield f"note: {counted(len(left), 'tensor')} that the model has no place for are dropped: {some(left)}."
+    lasting = {finding.code for finding in after}
+    for finding in before:
+        if finding.severity == "error":
+            fate = "The output has this fault too; see 'repair'." if finding.code in lasting else "The output is free of it."
+            yield f"warning: {result._label} is damaged. {finding.message} {fate}"
+    known = {finding.code for finding in before}
+    yield from (
+        f"warning: In the output, {f.message}" for f in after if f.severity == "warning" and f.code not in known
+    )

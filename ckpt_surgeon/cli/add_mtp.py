@@ -1,0 +1,61 @@
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckpt_surgeon.cli.console import note, progress
+from ckpt_surgeon.cli.options import SRC, Writing, different_model_option, writing_options
+
+
+@click.command("add-mtp", short_help="Graft a multi-token-prediction head onto a checkpoint.")
+@click.option("--target", type=SRC, required=True, help="The checkpoint that lacks the head.")
+@click.option(
+    "--source",
+    "--fp8-source",
+    "--fp8-repo",
+    "source",
+    type=SRC,
+    help="Where the head is. [default: the target's own unindexed head]",
+)
+@click.option("--replace", is_flag=True, help="Replace a head that the target has. Needs -o.")
+@different_model_option
+@writing_options("Write a new folder. [default: add to the target]")
+def command(target: str, source: str | None, replace: bool, allow_different_model: bool, **options: Any) -> None:
+    """Give a checkpoint a complete MTP head that its config declares.
+
+    Without -o, the target folder gets one new shard and new JSON files; no stored tensor is touched.
+
+    \b
+    Examples:
+      ckpt-surgeon add-mtp --target ./my-finetune --source Qwen/Qwen3.5-35B-A3B-FP8
+      ckpt-surgeon add-mtp --target ./model-int4      # registers model_extra_tensors.safetensors
+    """
+    from ckpt_surgeon import build
+    from ckpt_surgeon.cli import report
+    from ckpt_surgeon.passes.mtp import add_mtp
+    from ckpt_surgeon.storage import inplace
+    from ckpt_surgeon.storage.opening import open_checkpoint
+
+    writing = Writing(**options)
+    in_place = not writing.output and not writing.dry_run
+    with inplace.guarded(Path(target) if in_place else None) as resumed:
+        if resumed:
+            note("note: Finished a graft that an earlier run had begun.")
+        checkpoint = open_checkpoint(target)
+        result = add_mtp(
+            checkpoint, open_checkpoint(source) if source is not None else None, replace, allow_different_model
+        )
+        if result is None:
+            report.nothing_to_do(f"{target} has a complete MTP head, and its config declares it.", writing)
+        elif writing.output:
+            report.deliver(result, writing)
+        else:
+            plan = inplace.plan_addition(*build.checked(result))
+            facts, started = report.show_plan(plan, Path(target), writing), time.monotonic()
+            if in_place:
+                with progress(
+                    "Adding", plan.shard_bytes + sum(file.size for file in inplace.files_to_hash(plan))
+                ) as advance:
+                    inplace.add(plan, writing.jobs, advance)
+            report.conclude(plan, Path(target), writing, facts, [], started)

@@ -1,0 +1,120 @@
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ckpt_surgeon.cli.console import note, say, say_json, table
+from ckpt_surgeon.cli.options import PATH, SRC, Writing, writing_options
+from ckpt_surgeon.units import counted
+
+if TYPE_CHECKING:
+    from ckpt_surgeon.diagnose.sigma import Audit
+
+_BAR = 30
+
+
+def _layer_list(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    ranges = [re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", piece) for piece in text.replace(",", " ").split()]
+    if not ranges or not all(match and int(match[1]) <= int(match[2] or match[1]) for match in ranges):
+        raise click.BadParameter("expected layer numbers such as 36,37 or 52-54.")
+    return sorted({n for match in ranges if match for n in range(int(match[1]), int(match[2] or match[1]) + 1)})
+
+
+@click.command("audit-sigma", short_help="Report, or rescale, conv1d weights whose sigma is an outlier.")
+@click.argument("source", type=SRC, metavar="SRC")
+@click.option("--threshold", type=float, default=1.5, show_default=True, help="Flag a ratio above this.")
+@click.option("--match", metavar="GLOB", help="Audit these tensors, or this role, instead of conv1d.")
+@click.option("--reference", type=SRC, help="Measure against the same layers of this checkpoint, not the median.")
+@click.option("--plot", type=PATH, metavar="FILE", help="Draw sigma against depth, as .png or .svg.")
+@click.option("--fix", is_flag=True, help="Rescale the flagged tensors. Needs -o.")
+@click.option("--layers", callback=_layer_list, metavar="LIST", help="Rescale these layers instead, such as 36,37.")
+@click.option("--target-sigma", type=float, help="Rescale to this. [default: the median, or the reference's]")
+@writing_options("The folder that --fix writes.")
+def command(
+    source: str,
+    threshold: float,
+    match: str | None,
+    reference: str | None,
+    plot: Path | None,
+    fix: bool,
+    layers: list[int] | None,
+    target_sigma: float | None,
+    **options: Any,
+) -> int:
+    """Measure each conv1d weight's standard deviation, and flag those far above the lower median of their peers.
+
+    Whether rescaling helps is disputed, so it never runs without --fix. Exits 1 if there are outliers and no --fix.
+
+    \b
+    Examples:
+      ckpt-surgeon audit-sigma Qwen/Qwen3.5-35B-A3B --plot sigma.png
+      ckpt-surgeon audit-sigma ./model --fix --link -o ./model-rescaled
+    """
+    writing = Writing(**options)
+    if fix and not writing.output:
+        raise click.UsageError("--fix needs -o OUT, since an input is never changed.")
+    if not fix and (writing.output or layers is not None or target_sigma is not None):
+        raise click.UsageError("-o, --layers and --target-sigma go with --fix.")
+    from ckpt_surgeon.cli import report, sigma_plot
+    from ckpt_surgeon.diagnose import sigma
+    from ckpt_surgeon.passes.rescale_conv1d import rescale
+    from ckpt_surgeon.storage.opening import open_checkpoint
+
+    checkpoint, other = open_checkpoint(source), open_checkpoint(reference) if reference is not None else None
+    if plot:
+        sigma_plot.check_place(plot, [c._base for c in (checkpoint, other) if c], writing.output)
+    audit = sigma.audit(checkpoint, match, threshold, other)
+    result = rescale(checkpoint, audit, target_sigma, layers, other) if fix else checkpoint
+    factors = result._steps[-1].parameters["factors"] if result._steps else {}
+    after = {name: change["sigma_after"] for name, change in factors.items()}
+    if not writing.as_json:
+        _show(audit)
+    flagged = any(entry.flagged for entry in audit.entries)
+    for text in audit.notes + [sigma.DISPUTED] * (flagged and not fix):
+        note(f"note: {text}")
+    if plot:
+        sigma_plot.draw(audit, after, checkpoint._base.source.name, plot)
+    facts = {"threshold": threshold, "tensors": _as_json(audit, after), "audit_notes": audit.notes}
+    if after:
+        report.deliver(result, writing, facts)
+    elif fix:
+        report.nothing_to_do("no sigma is an outlier.", writing, facts)
+    elif writing.as_json:
+        say_json(facts)
+    return int(flagged and not fix)
+
+
+def _as_json(audit: Audit, after: dict[str, float]) -> list[dict[str, Any]]:
+    return [
+        {"name": e.name, "layer": e.layer, "sigma": e.sigma, "ratio": e.ratio, "flagged": e.flagged}
+        | {"borderline": e.borderline, "baseline": e.baseline, "sigma_after": after.get(e.name)}
+        for e in audit.entries
+    ]
+
+
+def _show(audit: Audit) -> None:
+    for family, entries in audit.families.items():
+        against = "the reference" if audit.against_reference else f"the median {entries[0].baseline:.4g}"
+        say(f"{family}: ratio to {against}")
+        longest = max(entry.sigma for entry in entries) or 1
+        rows = [
+            [
+                ".".join(piece for piece in entry.module.name.split(".") if piece.isdecimal()) or "-",
+                f"{entry.sigma:.4f}" if entry.sigma >= 0.01 else f"{entry.sigma:.3e}",
+                f"{entry.ratio:.2f}",
+                "#" * round(_BAR * entry.sigma / longest),
+                "outlier" if entry.flagged else "borderline" * entry.borderline,
+            ]
+            for entry in entries
+        ]
+        table([["Layer", "Sigma", "Ratio", "", ""], *rows], ">>><<")
+        say()
+    flagged = sum(entry.flagged for entry in audit.entries)
+    say(
+        f"{counted(flagged, 'outlier')} among {counted(len(audit.entries), 'tensor')}, at a threshold of {audit.threshold:g}."
+    )

@@ -1,0 +1,45 @@
+import click
+
+from ckpt_surgeon.cli.console import json_option, progress, say, say_json
+from ckpt_surgeon.cli.options import SRC, jobs_option
+
+
+@click.command("check", short_help="Diagnose a checkpoint in seconds, before an engine fails on it.")
+@click.argument("source", type=SRC, metavar="SRC")
+@click.option(
+    "--values", is_flag=True, help="Also stream the data: NaN, zero scales, unwritten stretches, zero points, hashes."
+)
+@click.option(
+    "--tp", type=click.IntRange(1), metavar="N", help="Also check that the shapes divide for N-way tensor parallelism."
+)
+@jobs_option
+@json_option
+def command(source: str, values: bool, tp: int | None, jobs: int | None, as_json: bool) -> int:
+    """Report every fault that headers, index and config show, with its symptom and its fix. Exits 1 on an error.
+
+    \b
+    Examples:
+      ckpt-surgeon check Qwen/Qwen3.5-35B-A3B-FP8 --tp 2
+      ckpt-surgeon check ./model --values
+    """
+    from ckpt_surgeon.cli import findings as rendering
+    from ckpt_surgeon.diagnose.check import check
+    from ckpt_surgeon.diagnose.parallel import parallel_findings
+    from ckpt_surgeon.diagnose.values import check_values, files_to_read
+    from ckpt_surgeon.model.finding import merged
+    from ckpt_surgeon.storage.opening import take_inventory, tolerant_checkpoint
+
+    checkpoint = tolerant_checkpoint(take_inventory(source))
+    findings = check(checkpoint) + list(parallel_findings(checkpoint, tp) if tp else ())
+    if values:
+        with progress("Reading", sum(file.size for file in files_to_read(checkpoint._base))) as advance:
+            findings += check_values(checkpoint, jobs, advance)
+    findings = merged(findings)
+    if as_json:
+        say_json({"findings": rendering.as_json(findings, source)})
+    else:
+        rendering.show(findings, source)
+        if tp and all(finding.code != "tensor-parallel" for finding in findings):
+            say(f"The shapes divide for --tp {tp}.")
+        say(f"{source}: {rendering.tally(findings)}.")
+    return int(any(finding.severity == "error" for finding in findings))

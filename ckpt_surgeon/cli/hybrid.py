@@ -1,0 +1,60 @@
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ckpt_surgeon.cli.options import SRC, Writing, different_model_option, writing_options
+
+_KEEP = click.Choice(["fp8", "keep"])
+
+
+@click.command("hybrid", short_help="Build INT4 experts + FP8 dense layers + MTP, for stock engines.")
+@click.option("--int4", "--gptq-dir", "base", type=SRC, required=True, help="The INT4 checkpoint: the base.")
+@click.option("--fp8", "--fp8-repo", "donor", type=SRC, help="The FP8 or 16-bit release of the same model: the donor.")
+@click.option("--attention", type=_KEEP, default="fp8", show_default=True, help="fp8 for precision, keep for speed.")
+@click.option(
+    "--shared-experts", type=_KEEP, default="fp8", show_default=True, help="keep leaves them as the base has them."
+)
+@click.option("--lm-head", type=_KEEP, default="fp8", show_default=True, help="An FP8 head needs vLLM 0.23 or later.")
+@click.option(
+    "--mtp",
+    type=click.Choice(["auto", "fp8", "none"]),
+    default="auto",
+    show_default=True,
+    help="auto prefers the base's MTP head, fp8 the donor's; none removes it.",
+)
+@click.option("--fix-sigma", is_flag=True, help="Also rescale conv1d outliers, as 'audit-sigma --fix' does. Disputed.")
+@click.option(
+    "--layout",
+    type=click.Choice(["compressed-tensors", "patched-vllm"]),
+    default="compressed-tensors",
+    show_default=True,
+    help="patched-vllm is for the community's patched image only.",
+)
+@different_model_option
+@writing_options("The folder to write. [default: ./<model>-int4fp8]")
+def command(base: str, donor: str | None, **options: Any) -> None:
+    """Build a hybrid: the base's INT4 experts, with FP8 attention, shared experts and LM head, and an MTP head.
+
+    Without a donor, the layers that the base holds in 16 bits are quantized here.
+
+    \b
+    Examples:
+      ckpt-surgeon hybrid --int4 ./model-int4 --fp8 Qwen/Qwen3.5-35B-A3B-FP8
+      ckpt-surgeon hybrid --int4 ./model-int4 --fp8 ./model-fp8 --attention keep --dry-run
+    """
+    from ckpt_surgeon.cli.report import deliver
+    from ckpt_surgeon.passes.hybrid import hybrid
+    from ckpt_surgeon.storage.opening import open_checkpoint
+
+    writing = Writing(**{key: options.pop(key) for key in Writing._fields})
+    checkpoint = open_checkpoint(base)
+    result = hybrid(checkpoint, open_checkpoint(donor) if donor is not None else None, **options)
+    deliver(result, writing._replace(output=writing.output or default_output(checkpoint._base.source.name)))
+
+
+def default_output(source_name: str) -> Path:
+    name = source_name.rpartition("/")[2].removesuffix(".safetensors")
+    model = re.sub(r"([-_.](int4|4bit|w4a16|nvfp4|auto-?round|gptq|awq))+$", "", name, flags=re.IGNORECASE)
+    return Path(f"{model}-int4fp8")

@@ -1,0 +1,93 @@
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from ckpt_surgeon.cli.console import json_option, note, say, say_json, table
+from ckpt_surgeon.cli.options import SRC
+from ckpt_surgeon.units import counted, quantity, size
+
+_LAST_BUILDS = 5
+
+
+@click.command("inspect", short_help="Show what a checkpoint holds, by role and scheme.")
+@click.argument("source", type=SRC, metavar="SRC")
+@click.option("--tensors", "glob", metavar="GLOB", help="List the matching tensors instead.")
+@click.option("--serve", is_flag=True, help="Print the vLLM command instead.")
+@click.option(
+    "--drafter", type=SRC, help="Print the vLLM command for this DFlash drafter, after checking that it fits."
+)
+@json_option
+def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_json: bool) -> None:
+    """Show architecture, schemes, sizes, the MTP head and the history, from the headers alone.
+
+    \b
+    Examples:
+      ckpt-surgeon inspect Qwen/Qwen3.5-35B-A3B-FP8
+      ckpt-surgeon inspect ./model --tensors 'layers.0.linear_attn.*'
+      ckpt-surgeon inspect ./model --serve
+    """
+    from ckpt_surgeon.cli.report import show_serving
+    from ckpt_surgeon.diagnose.serve import serving
+    from ckpt_surgeon.diagnose.summary import overview, tensor_list
+    from ckpt_surgeon.model.finding import merged
+    from ckpt_surgeon.storage.opening import open_checkpoint, refuse_fatal, take_inventory, tolerant_checkpoint
+
+    if glob is not None and (serve or drafter):
+        raise click.UsageError("--tensors does not go with --serve or --drafter.")
+    checkpoint = tolerant_checkpoint(take_inventory(source))
+    if serve or drafter or not checkpoint.modules:
+        refuse_fatal(checkpoint._base)
+    for finding in merged(checkpoint._base.findings)[:3]:
+        if finding.severity != "note":
+            note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
+    facts: dict[str, Any]
+    if glob is not None:
+        facts = {"tensors": tensor_list(checkpoint, glob)}
+        rows = [[t["name"], t["dtype"], str(t["shape"]), size(t["bytes"]), t["file"]] for t in facts["tensors"]]
+        if not as_json:
+            table([["Tensor", "Dtype", "Shape", "Size", "File"], *rows], "<<<><")
+    elif serve or drafter:
+        advice = serving(checkpoint, source, open_checkpoint(drafter) if drafter else None)
+        facts = {"serve": asdict(advice)}
+        if not as_json:
+            show_serving(advice)
+    else:
+        facts = overview(checkpoint)
+        if not as_json:
+            _show(facts)
+    if as_json:
+        say_json(facts)
+
+
+def _show(facts: dict[str, Any]) -> None:
+    mtp = facts["mtp"]
+    head = f"{counted(mtp['tensors'], 'tensor')}, {size(mtp['bytes'])}" if mtp["present"] else "none stored"
+    if mtp["problem"]:
+        head += f"; {mtp['problem']}"
+    layout = [counted(facts["layers"], "layer")] * bool(facts["layers"]) + [f"{facts['experts']} experts"] * bool(
+        facts["experts"]
+    )
+    contents = (
+        f"{quantity(facts['parameters'])} parameters, {size(facts['bytes'])}, {counted(facts['tensors'], 'tensor')}"
+    )
+    lines = [
+        ["Architecture", ", ".join([f"{facts['architecture']:.60} ({facts['family'] or 'unknown family'})", *layout])],
+        ["Weights", f"{contents} in {counted(facts['shards'], 'shard')}"],
+        ["Config dialect", facts["dialect"][:60]],
+        ["MTP head", head],
+        ["Read per token", f"{size(facts['bytes_per_token'])} of weights"],
+    ]
+    table(lines, "<<")
+    say()
+    rows = [
+        [r["role"], r["scheme"], f"{r['modules']:,}", quantity(r["parameters"]), size(r["bytes"])]
+        for r in facts["roles"]
+    ]
+    table([["Role", "Scheme", "Modules", "Parameters", "Size"], *rows], "<<>>>")
+    if history := list(enumerate(facts["history"], 1)):
+        say()
+        say("History")
+        for number, build in history[-_LAST_BUILDS:]:
+            passes, sources = (", ".join(item["name"] for item in build[key]) for key in ("passes", "sources"))
+            say(f"  {number}. {passes or 'copy'} (from {sources})")

@@ -1,0 +1,68 @@
+"""Options that several commands share, so that the same thing has the same name everywhere."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import click
+from click.shell_completion import CompletionItem
+
+from ckpt_surgeon.cli.console import json_option
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Source(click.ParamType):  # type: ignore[type-arg]
+    """Text, since it may be a Hub id; completed as a path."""
+
+    name = "src"
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+        return [CompletionItem(incomplete, type="file")]
+
+
+SRC = _Source()
+PATH = click.Path(path_type=Path, readable=False)
+
+jobs_option = click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="Threads to use. [default: the cores plus 2, at most 12]",
+)
+different_model_option = click.option(
+    "--allow-different-model", is_flag=True, help="Go on although the sources' weights seem unrelated."
+)
+
+
+class Writing(NamedTuple):
+    output: Path | None
+    dry_run: bool
+    force: bool
+    link: bool
+    jobs: int | None
+    as_json: bool
+
+
+def writing_options(output_help: str = "The folder to write.", required: bool = False) -> Callable[[F], F]:
+    """The command gets these as keywords, which fit `Writing`."""
+    options = [
+        click.option("-o", "--output", type=PATH, metavar="OUT", required=required, help=output_help),
+        click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing."),
+        click.option(
+            "--force", is_flag=True, help="Replace an earlier output of ckpt-surgeon, once the new one is complete."
+        ),
+        click.option(
+            "--link", is_flag=True, help="Hard-link unchanged shards. An edit in place then changes both folders."
+        ),
+        jobs_option,
+        json_option,
+    ]
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate

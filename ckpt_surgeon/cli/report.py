@@ -1,0 +1,105 @@
+"""What every writing command prints: the plan before, and the serve command after."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ckpt_surgeon import build
+from ckpt_surgeon.cli.console import note, progress, say, say_json, table
+from ckpt_surgeon.cli.options import Writing
+from ckpt_surgeon.diagnose import serve, summary
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.storage import manifest, writer
+from ckpt_surgeon.storage.plan import Plan
+from ckpt_surgeon.units import counted, size
+
+
+def deliver(
+    checkpoint: Checkpoint, writing: Writing, extra: dict[str, Any] | None = None, name_damage: bool = True
+) -> None:
+    """Plan, show, check and write."""
+    output = writing.output
+    assert output
+    plan = build.plan(checkpoint, name_damage)
+    facts = show_plan(plan, output, writing) | (extra or {})
+    writer.preflight(plan, output, writing.force, writing.link)
+    started, remarks = time.monotonic(), []
+    if not writing.dry_run:
+        with progress("Writing", plan.shard_bytes) as advance:
+            remarks = writer.write(plan, output, writing.force, writing.link, writing.jobs, advance)
+    conclude(plan, output, writing, facts, remarks, started)
+
+
+def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
+    result = plan.checkpoint
+    changes, (version, reason) = summary.changes(result), serve.engine_needed(result)
+    per_token = {"before": summary.bytes_per_token(result._original), "after": summary.bytes_per_token(result)}
+    reused, fetched = sum(bool(shard.reused) for shard in plan.shards), sum(map(plan.remote_bytes, plan.shards))
+    total = plan.shard_bytes + plan.other_bytes
+    if not writing.as_json:
+        rows = [
+            [c.role, " + ".join(c.before) or "-", " + ".join(c.after) or "removed", size(c.bytes), "; ".join(c.source)]
+            for c in changes
+        ]
+        table([["Role", "Before", "After", "Size", "From"], *rows], "<<<><")
+        say()
+        lines = [
+            [
+                "Output",
+                f"{output}: {size(total)}, {counted(len(plan.shards), 'shard')}" + f" ({reused} reused)" * bool(reused),
+            ]
+        ]
+        lines += [["To fetch", size(fetched)]] * bool(fetched)
+        lines.append(["Read per token", f"{size(per_token['before'])} -> {size(per_token['after'])} of weights"])
+        lines.append(["Engine", f"vLLM {version} or later, {reason}"])
+        for account in plan.accounts["tensors"]:
+            fates = ", ".join(f"{number:,} {fate}" for fate, number in account.items() if isinstance(number, int))
+            lines.append(["Tensors", f"{account['source']}: {fates}"])
+        table(lines, "<<")
+    for remark in plan.remarks:
+        note(remark)
+    return {
+        "output": str(output),
+        "roles": [asdict(change) for change in changes],
+        "bytes": total,
+        "shards": len(plan.shards),
+        "shards_reused": reused,
+        "bytes_to_fetch": fetched,
+        "bytes_per_token": per_token,
+        "min_vllm": version,
+        "passes": manifest.passes(result),
+        "inputs": plan.accounts["tensors"],
+    }
+
+
+def conclude(
+    plan: Plan, output: Path, writing: Writing, facts: dict[str, Any], remarks: list[str], started: float
+) -> None:
+    for remark in remarks:
+        note(remark)
+    serving = serve.serving(plan.checkpoint, str(output))
+    if writing.as_json:
+        status = {"written": not writing.dry_run, "dry_run": writing.dry_run}
+        say_json(status | facts | {"notes": plan.remarks + remarks, "serve": asdict(serving)})
+    elif writing.dry_run:
+        note("Dry run: nothing was written.")
+    else:
+        say()
+        say(f"Wrote {output} in {time.monotonic() - started:.1f} s. Serve it with:")
+        show_serving(serving)
+
+
+def show_serving(serving: serve.Serving) -> None:
+    say(f"  {serving.command}")
+    say(f"Needs vLLM {serving.min_vllm} or later, {serving.reason}.")
+    for caution in serving.cautions:
+        say(f"- {caution}")
+
+
+def nothing_to_do(reason: str, writing: Writing, extra: dict[str, Any] | None = None) -> None:
+    text = f"Nothing to do: {reason}" + (f" {writing.output} was not written." if writing.output else "")
+    if writing.as_json:
+        say_json({"written": False, "dry_run": writing.dry_run, "notes": [text]} | (extra or {}))
+    else:
+        say(text)

@@ -1,0 +1,108 @@
+"""Whether two checkpoints hold the same model, judged by shapes and sampled values."""
+
+from concurrent.futures import ThreadPoolExecutor
+from math import hypot
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from ckpt_surgeon.formats import weights
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.module import Module
+from ckpt_surgeon.model.names import natural
+
+_LINEAR = (roles.ATTENTION, roles.LINEAR_ATTENTION, roles.SHARED, roles.MLP)
+# conv1d is left out, since people rescale it; routed experts, since a donor's need not be there at all.
+_SAMPLES = {_LINEAR: 64, (roles.EMBEDDING, roles.HEAD): 2, (roles.ROUTER, roles.RECURRENT_STATE): 12, (roles.NORM,): 16}
+# The most relative error that quantization explains. Tuned INT4 lies at about 0.17, FP8 at 0.027.
+_NOISE = {("int", 4): 0.27, ("int", 8): 0.03, ("nvfp4", 4): 0.2, ("fp8", 8): 0.042}
+_ROUNDING = 2.0**-8
+# llmcompressor moves norm weights, which are stored as offsets from 1, by up to 0.004.
+_NORM_ROUNDING = 0.008
+_RELATED_COSINE = 0.5
+
+
+class Sample(NamedTuple):
+    name: str
+    role: str
+    cosine: float | None  # of matrices; vectors such as norms look alike in any two models
+    differs: bool  # by more than quantization and rounding explain
+    rescaled: bool  # column by column, as AWQ and SmoothQuant do
+
+
+class Lineage(NamedTuple):
+    samples: list[Sample]
+
+    @property
+    def cosine(self) -> float | None:
+        cosines = [sample.cosine for sample in self.samples if sample.cosine is not None]
+        return median(cosines) if cosines else None
+
+    @property
+    def unrelated(self) -> bool:
+        return self.cosine is not None and self.cosine < _RELATED_COSINE
+
+    @property
+    def strangers(self) -> list[Sample]:
+        return [s for s in self.samples if s.role in _LINEAR and s.cosine is not None and s.cosine < _RELATED_COSINE]
+
+    @property
+    def differing(self) -> list[Sample]:
+        return [sample for sample in self.samples if sample.differs]
+
+    @property
+    def smoothed(self) -> list[Sample]:
+        """Scales were moved between the norms and the layers that follow them."""
+        moved = any(sample.role == roles.NORM for sample in self.differing)
+        return [sample for sample in self.samples if sample.rescaled and moved]
+
+
+def shape_conflict(base: Checkpoint, other: Checkpoint) -> str | None:
+    """The first difference in the trunk's shapes or depth."""
+    for module in base.modules.values():
+        twin = other._by_place.get(module.place.key)
+        if twin and twin.shape != module.shape and not module.place.mtp and module.role != roles.VISION:
+            known = not (module.flaw or twin.flaw or "other" in (module.scheme.kind, twin.scheme.kind))
+            if known:
+                return f"{module.name} has shape {list(module.shape)} in the one and {list(twin.shape)} in the other"
+    depths = [len({m.place.layer for m in c.modules.values() if not m.place.mtp} - {None}) for c in (base, other)]
+    return f"they have {depths[0]} and {depths[1]} layers" if depths[1] and depths[0] != depths[1] else None
+
+
+def compare(base: Checkpoint, other: Checkpoint) -> Lineage:
+    pairs: dict[tuple[str, ...], list[tuple[Module, Module]]] = {kinds: [] for kinds in _SAMPLES}
+    by_role = {role: pairs[kinds] for kinds in _SAMPLES for role in kinds}
+    for module in base.modules.values():
+        if module.role in by_role and not module.place.mtp and (twin := other._by_place.get(module.place.key)):
+            usable = weights.decodable(module) and weights.decodable(twin)
+            if usable and twin.shape == module.shape and module.parameters:
+                by_role[module.role].append((module, twin))
+    chosen = [pair for kinds, limit in _SAMPLES.items() for pair in _spread(pairs[kinds], limit)]
+    with ThreadPoolExecutor(8) as pool:
+        return Lineage(list(pool.map(lambda pair: _compare(*pair), chosen)))
+
+
+def _spread(pairs: list[tuple[Module, Module]], limit: int) -> list[tuple[Module, Module]]:
+    """Some of every kind of module, from the first layer to the last."""
+    pairs = sorted(pairs, key=lambda pair: (pair[0].place.path, natural(pair[0].name)))
+    return pairs if len(pairs) <= limit else [pairs[i * (len(pairs) - 1) // (limit - 1)] for i in range(limit)]
+
+
+def _compare(module: Module, twin: Module) -> Sample:
+    ours, theirs = (np.nan_to_num(weights.sample(m), posinf=0, neginf=0).astype(np.float64) for m in (module, twin))
+    sizes = float(np.linalg.norm(ours)), float(np.linalg.norm(theirs))
+    if not max(sizes):
+        return Sample(module.name, module.role, None, False, False)
+    if len(module.shape) < 2:
+        slack = _NORM_ROUNDING * (module.role == roles.NORM) + 2 * _ROUNDING * np.abs(ours)
+        return Sample(module.name, module.role, None, bool((np.abs(ours - theirs) > slack).any()), False)
+    cosine = float((ours * theirs).sum()) / (sizes[0] * sizes[1]) if min(sizes) else 0.0
+    distance = float(np.linalg.norm(ours - theirs))
+    tolerance = hypot(*(_NOISE.get((m.scheme.kind, m.scheme.bits), _ROUNDING) for m in (module, twin)))
+    # One factor for each input explains much of the distance only if the inputs were really rescaled.
+    energy = (theirs**2).sum(axis=0)
+    explained = float(((((ours - theirs) * theirs).sum(axis=0)) ** 2 / np.maximum(energy, 1e-30)).sum())
+    rescaled = len(ours) >= 32 and cosine > _RELATED_COSINE and explained > max(0.05 * sizes[1], 0.35 * distance) ** 2
+    return Sample(module.name, module.role, cosine, distance > tolerance * max(sizes), rescaled)

@@ -1,0 +1,123 @@
+"""The vLLM command for a checkpoint, with the version and the cautions that apply to it."""
+
+import json
+from dataclasses import dataclass
+
+from ckpt_surgeon.diagnose.structure import structure_findings
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.formats.layout import dialect_of
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.config import count
+from ckpt_surgeon.model.scheme import COMPRESSED
+from ckpt_surgeon.units import shell_word
+
+_OLDEST_TRIED = "0.19"
+_MTP_FAULTS = ("mtp-incomplete", "mtp-undeclared")
+
+
+@dataclass
+class Serving:
+    command: str
+    min_vllm: str
+    reason: str
+    cautions: list[str]
+
+
+def engine_needed(checkpoint: Checkpoint) -> tuple[str, str]:
+    """The oldest vLLM that takes these schemes, and why."""
+    if checkpoint._patched_layout or _needs_patch(checkpoint):
+        return _OLDEST_TRIED, "the community's patched image; stock engines cannot run this layout"
+    if dialect_of(checkpoint).name == COMPRESSED:
+        experts = {m.scheme for m in checkpoint.modules.values() if m.role == roles.EXPERTS}
+        if any(scheme.kind == "int" and not scheme.symmetric for scheme in experts):
+            return "0.24", "for asymmetric INT4 experts"
+        if checkpoint._head and checkpoint._head.scheme.quantized:
+            return "0.23", "for the quantized LM head"
+    return _OLDEST_TRIED, "for its schemes; a newer architecture needs a newer release"
+
+
+def _needs_patch(checkpoint: Checkpoint) -> bool:
+    integer_dialect = dialect_of(checkpoint).name in ("auto-round", "gptq", "awq")
+    return integer_dialect and any(module.scheme.kind == "fp8" for module in checkpoint.modules.values())
+
+
+def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None) -> Serving:
+    cautions = _cautions(checkpoint)
+    words = ["vllm", "serve", *_model_words(location, checkpoint)]
+    if checkpoint._base.native:
+        words += ["--tokenizer-mode", "mistral", "--config-format", "mistral", "--load-format", "mistral"]
+    if "vision_config" in checkpoint.config and all(m.role != roles.VISION for m in checkpoint.modules.values()):
+        words.append("--language-model-only")
+    if drafter:
+        words += ["--speculative-config", json.dumps(_dflash(checkpoint, drafter))]
+    elif checkpoint._mtp and (problem := mtp_problem(checkpoint)):
+        cautions.append(f"The command leaves MTP off: {problem}. See 'ckpt-surgeon check'.")
+    elif checkpoint._mtp:
+        words += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2})]
+    return Serving(" ".join(map(shell_word, words)), *engine_needed(checkpoint), cautions)
+
+
+def _model_words(location: str, checkpoint: Checkpoint) -> list[str]:
+    source = checkpoint._base.source
+    if location == source.label and source.path is None and source.hub_id and source.commit:
+        return [source.hub_id, "--revision", source.commit]
+    return [f"./{location}" if location.startswith("-") else location]
+
+
+def mtp_problem(checkpoint: Checkpoint) -> str | None:
+    base, family = checkpoint._base, checkpoint._family
+    if not family or not family.head:
+        return "this architecture's head is not known"
+    if checkpoint._opened is None and not base.indexes(name for module in checkpoint._mtp for name in module.tensors):
+        return "the index does not list the head"
+    if any(m.flaw for m in checkpoint._mtp) or any(f.code in _MTP_FAULTS for f in structure_findings(checkpoint)):
+        return "the head is incomplete, or the config does not declare it"
+    return None
+
+
+def _cautions(checkpoint: Checkpoint) -> list[str]:
+    schemes = {module.scheme for module in checkpoint.modules.values()}
+    cautions = []
+    if any(scheme.kind == "int" and scheme.symmetric for scheme in schemes):
+        cautions.append(
+            "Leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads negative scales, which AutoRound writes."
+        )
+    if any(scheme.kind == "fp8" and scheme.block[0] > 1 for scheme in schemes):
+        cautions.append("On vLLM 0.19 with a Blackwell GPU, set VLLM_USE_DEEP_GEMM=0.")
+    if any(scheme.block[1] > 1 for scheme in schemes):
+        cautions.append(
+            "Before using --tensor-parallel-size N, run 'ckpt-surgeon check --tp N': blocks must not be cut."
+        )
+    if any(m.role == roles.MTP_PROJECTION and m.scheme.quantized for m in checkpoint._mtp):
+        cautions.append("The MTP projection is quantized, which gives 0% acceptance in some engines. See 'add-mtp -o'.")
+    return cautions
+
+
+def _dflash(checkpoint: Checkpoint, drafter: Checkpoint) -> dict[str, object]:
+    model, config = checkpoint._settings, drafter.config
+    nested = config.get("dflash_config")
+    # The speculators library nests the drafter's dimensions, and counts hidden states where DFlash counts layers.
+    inner = config.get("transformer_layer_config")
+    draft = config | (inner if isinstance(inner, dict) else {}) | (nested if isinstance(nested, dict) else {})
+    if (
+        nested is None
+        and "dflash" not in f"{config.get('architectures')}{config.get('speculators_model_type')}".lower()
+    ):
+        raise SurgeonError(f"{drafter._label} is no DFlash drafter: its config has no dflash_config.")
+    depth = count(model, "num_hidden_layers")
+    sizes = {
+        "hidden size": (count(draft, "target_hidden_size", "hidden_size"), count(model, "hidden_size")),
+        "vocabulary": (count(draft, "vocab_size"), count(model, "vocab_size")),
+        "depth": (count(draft, "num_target_layers") or depth, depth),
+    }
+    for what, (theirs, ours) in sizes.items():
+        if theirs != ours:
+            raise SurgeonError(f"The drafter {drafter._label} is for a {what} of {theirs}, but the model's is {ours}.")
+    for key, limit in (("target_layer_ids", depth), ("aux_hidden_state_layer_ids", depth + 1)):
+        layers = draft.get(key) or []
+        if not isinstance(layers, list) or not all(type(layer) is int and 0 <= layer < limit for layer in layers):
+            raise SurgeonError(f"The drafter {drafter._label} reads layers {layers!s:.80}, but the model has {depth}.")
+    source = drafter._base.source
+    location = {"model": source.label} if source.path else {"model": source.hub_id, "revision": source.commit}
+    return {"method": "dflash", **location, "num_speculative_tokens": max(1, (count(draft, "block_size") or 16) - 1)}

@@ -1,0 +1,60 @@
+"""FP8 for the layers that every token passes through."""
+
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.formats import weights
+from ckpt_surgeon.formats.layout import unify
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.module import Module, fused_groups
+from ckpt_surgeon.model.names import some
+from ckpt_surgeon.model.scheme import FP8_BLOCK
+from ckpt_surgeon.passes.encoding import Encoded
+from ckpt_surgeon.passes.vetting import counterpart, vetted
+
+
+def fp8_dense(
+    checkpoint: Checkpoint,
+    donor: Checkpoint | None = None,
+    *,
+    attention: bool = True,
+    shared_experts: bool = True,
+    allow_different_model: bool = False,
+) -> Checkpoint:
+    """Make attention, linear attention and shared experts FP8, and the recurrent gates 16-bit.
+
+    An FP8 donor's modules are taken bit for bit. Those of a 16-bit donor, or without a donor those that the
+    checkpoint holds in 16 bits, are quantized here.
+    """
+    wanted = {roles.ATTENTION: attention, roles.LINEAR_ATTENTION: attention, roles.SHARED: shared_experts}
+    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    dense = [module for module in trunk if wanted.get(module.role)]
+    gates = [module for module in trunk if module.role == roles.RECURRENT_GATE]
+    taken: list[Module] = []
+    if donor:
+        checkpoint = vetted(checkpoint, donor, allow_different_model)
+        taken, plain = _from_donor(dense, donor)
+    else:
+        plain = [m for group in fused_groups(dense) if not any(m.scheme.quantized for m in group) for m in group]
+        staying = {f"{m.role} stays {m.label}" for m in dense if m.scheme.kind in ("int", "nvfp4")}
+        checkpoint = checkpoint._remark(*(f"note: {text} for want of a donor (--fp8)." for text in sorted(staying)))
+    for gate in gates:
+        twin = counterpart(gate, donor) if donor and attention else gate
+        if twin is not gate or gate.scheme.quantized:
+            taken.append(weights.as_floats(twin, checkpoint._dtype))
+    encoded = Encoded(plain, FP8_BLOCK, checkpoint._dtype)
+    if ragged := [m.name for m in taken if m.scheme.block[0] > 1 and m.shape[1] % m.scheme.block[1]]:
+        checkpoint = checkpoint._remark(
+            f"warning: {some(ragged, 2)}: the donor's blocks are ragged, which vLLM may refuse."
+        )
+    parameters = {"donor": donor and donor._base.source.name, "attention": attention, "shared_experts": shared_experts}
+    edited = checkpoint.edit("fp8_dense", put=taken + encoded.modules, parameters=parameters | encoded.parameters)
+    return unify(edited._remark(*encoded.remarks))
+
+
+def _from_donor(dense: list[Module], donor: Checkpoint) -> tuple[list[Module], list[Module]]:
+    """What is taken as it is, and what is yet to be quantized."""
+    twins = [counterpart(module, donor) for module in dense]
+    if wrong := [twin for twin in twins if twin.scheme.kind not in ("fp8", "float")]:
+        raise SurgeonError(f"{donor._label} is no FP8 or 16-bit donor: {wrong[0].name} is {wrong[0].label}.")
+    # What an FP8 release leaves in 16 bits beside FP8 layers, it leaves so on purpose.
+    return (twins, []) if any(twin.scheme.quantized for twin in twins) else ([], twins)

@@ -1,0 +1,105 @@
+"""Passes that work on any modules: take, drop, rename, and a user's own function."""
+
+from collections.abc import Callable, Sequence
+
+from ckpt_surgeon.errors import SurgeonError, suggestion
+from ckpt_surgeon.formats import stacks, weights
+from ckpt_surgeon.formats.assembly import first_mtp_layer
+from ckpt_surgeon.formats.layout import unify
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.config import count, untied, with_setting
+from ckpt_surgeon.model.dtypes import Array
+from ckpt_surgeon.model.expected import mtp_depth
+from ckpt_surgeon.model.module import Module
+from ckpt_surgeon.passes.quantize import widened
+from ckpt_surgeon.passes.vetting import vetted
+
+
+def take(
+    checkpoint: Checkpoint, source: Checkpoint, select: str | Sequence[str], *, allow_different_model: bool = False
+) -> Checkpoint:
+    """Take the selected modules, in whole fused groups, from another checkpoint of the same model."""
+    chosen, remarks = widened(source.select(select), list(source.modules.values()))
+    checkpoint = vetted(checkpoint, source, allow_different_model)
+    groups = {module.group for module in chosen if module.place.fused}
+    replaced = [module for module in checkpoint.modules.values() if module.group in groups]
+    if not any(module.is_stack for module in checkpoint.modules.values()):
+        chosen = stacks.split(chosen, count(checkpoint._settings, "hidden_size"))
+    prefixes = {
+        (m.place.mtp, m.place.layer is None, m.role in (roles.HEAD, roles.VISION)): m.place.prefix
+        for m in checkpoint.modules.values()
+    }
+    taken = []
+    for module in chosen:
+        weights.require_whole(module)
+        place, twin = module.place, checkpoint._by_place.get(module.place.key)
+        outside = module.role in (roles.HEAD, roles.VISION)
+        prefix = (
+            twin.place.prefix
+            if twin
+            else place.prefix
+            if outside
+            else prefixes.get((place.mtp, place.layer is None, False), place.prefix)
+        )
+        moved = module._replace(name=prefix + module.name[len(place.prefix) :], place=place._replace(prefix=prefix))
+        taken.append(weights.as_floats(moved, checkpoint._dtype) if module.role in roles.ALWAYS_16_BIT else moved)
+    has_head = any(module.role == roles.HEAD and not module.place.mtp for module in taken) and not source._tied
+    parameters = {"source": source._base.source.name, "select": _listed(select)}
+    edited = checkpoint.edit(
+        "take", put=taken, drop=replaced, config=untied(checkpoint.config) if has_head else None, parameters=parameters
+    )
+    return unify(_with_true_mtp_key(edited, taken)._remark(*remarks))
+
+
+def drop(checkpoint: Checkpoint, select: str | Sequence[str]) -> Checkpoint:
+    """Remove the selected modules. Saving refuses the result if the config still needs them."""
+    chosen = checkpoint.select(select)
+    return _with_true_mtp_key(checkpoint.edit("drop", drop=chosen, parameters={"select": _listed(select)}), chosen)
+
+
+def _with_true_mtp_key(checkpoint: Checkpoint, touched: list[Module]) -> Checkpoint:
+    family = checkpoint._family
+    if not (family and family.mtp_key and any(module.place.mtp for module in touched)):
+        return checkpoint
+    return checkpoint._with(
+        config=with_setting(checkpoint.config, family.mtp_key, mtp_depth(family, checkpoint._mtp) or None)
+    )
+
+
+def rename(checkpoint: Checkpoint, old: str, new: str) -> Checkpoint:
+    """Replace the prefix `old` of module names with `new`."""
+    names = {name: new + name[len(old) :] for name in checkpoint.modules if name.startswith(old)}
+    if not names:
+        prefixes = {".".join(name.split(".")[:depth]) + "." for name in checkpoint.modules for depth in (1, 2, 3)}
+        raise SurgeonError(f"No module's name starts with '{old}'.{suggestion(old, prefixes)}")
+    return renamed(checkpoint, names, "rename", {"old": old, "new": new})
+
+
+def renamed(checkpoint: Checkpoint, names: dict[str, str], step: str, parameters: dict[str, object]) -> Checkpoint:
+    final: dict[str, str] = {}
+    for name in checkpoint.modules:
+        new = names.get(name, name)
+        if "" in new.split(".") or final.setdefault(new, name) != name:
+            raise SurgeonError(f"{name} cannot be renamed to '{new}': that name is taken, or is no name.")
+    first_mtp = first_mtp_layer(final, checkpoint.config)
+    moved = [
+        checkpoint.modules[old]._replace(name=new, place=roles.locate(new, first_mtp, checkpoint._base.native))
+        for old, new in names.items()
+    ]
+    return checkpoint.edit(step, put=moved, drop=[checkpoint.modules[old] for old in names], parameters=parameters)
+
+
+def map_weights(
+    checkpoint: Checkpoint, select: str | Sequence[str], function: Callable[[Array], Array], *, name: str
+) -> Checkpoint:
+    """Apply `function` to the selected weights while they are saved, and record the pass as `name`.
+
+    It gets float32 bands of whole rows, on any thread, and returns the same shape. Quantized weights end in 16 bits.
+    """
+    modules = [weights.mapped(module, function, checkpoint._dtype) for module in checkpoint.select(select)]
+    return checkpoint.edit(name, put=modules, parameters={"select": _listed(select)})
+
+
+def _listed(select: str | Sequence[str]) -> list[str]:
+    return [select] if isinstance(select, str) else list(select)

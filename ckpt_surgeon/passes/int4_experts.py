@@ -1,0 +1,33 @@
+"""The base's INT4 experts, in the format that can stand beside FP8."""
+
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.formats.layout import to_compressed
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.module import Module
+
+
+def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
+    """The trunk's routed experts, or the MLP of a dense model. Refuses a checkpoint in which they are not INT4."""
+    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    experts = [m for m in trunk if m.role == roles.EXPERTS] or [m for m in trunk if m.role == roles.MLP]
+    if not experts:
+        kind = checkpoint.config.get("model_type", "unknown")
+        raise SurgeonError(f"{checkpoint._label} ({kind!s:.60}) has no modules that are known as experts or an MLP.")
+    if not any(module.scheme.kind in ("int", "nvfp4") for module in experts):
+        raise SurgeonError(
+            f"{checkpoint._label} is no INT4 checkpoint: {experts[0].name} is {experts[0].label}. "
+            "Are --int4 and --fp8 swapped? 'ckpt-surgeon quantize' makes INT4 experts."
+        )
+    return [module for module in experts if module.scheme.quantized]
+
+
+def int4_experts(checkpoint: Checkpoint) -> Checkpoint:
+    """Repack the routed experts (in a dense model, the MLP) for compressed-tensors, with no code changed.
+
+    A config has one dialect, so other INT4 modules are repacked too, and recurrent gates and `mtp.fc` are decoded.
+    """
+    experts, converted = quantized_experts(checkpoint), to_compressed(checkpoint)
+    touched = {name for name, module in converted.modules.items() if module is not checkpoint.modules[name]}
+    touched.update(module.name for module in experts)
+    return converted.edit("int4_experts", put=[module for name, module in converted.modules.items() if name in touched])

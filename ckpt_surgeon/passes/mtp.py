@@ -1,0 +1,182 @@
+"""Grafting and removing the multi-token-prediction head."""
+
+from ckpt_surgeon.diagnose.dimensions import Stock
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.formats import fp8, gptq, stacks, weights
+from ckpt_surgeon.formats.layout import declare, dialect_of
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.blueprint import Unstated
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.config import count, with_setting
+from ckpt_surgeon.model.expected import mtp_depth
+from ckpt_surgeon.model.families import Family
+from ckpt_surgeon.model.module import Module, fused_groups
+from ckpt_surgeon.model.scheme import COMPRESSED
+from ckpt_surgeon.passes.vetting import related
+
+
+def graft_mtp(
+    checkpoint: Checkpoint,
+    source: Checkpoint | None = None,
+    *,
+    replace: bool = False,
+    allow_different_model: bool = False,
+) -> Checkpoint:
+    """Give the checkpoint a complete, declared MTP head: its own if it has one, or else (or with `replace`) the source's.
+
+    The config keeps its dialect, and a scheme that this cannot declare is decoded to 16 bits.
+    """
+    family = _family_with_head(checkpoint)
+    own = checkpoint._mtp
+    if source is None or (own and not replace):
+        if not own:
+            raise SurgeonError(
+                f"{checkpoint._label} has no MTP tensors of its own. Name a checkpoint that has, with --source."
+            )
+        if problem := misfit(checkpoint, own):
+            raise SurgeonError(
+                f"The MTP head of {checkpoint._label} is unusable: {problem}. Use --source SRC --replace -o OUT."
+            )
+        head, name = own, None
+    else:
+        head, name = _head_of(source, checkpoint), source._base.source.name
+        checkpoint = related(checkpoint, source, allow_different_model)
+    fitted = _fitted(head, checkpoint, is_own=head is own)
+    config = checkpoint.config
+    if family.mtp_key and checkpoint._settings.get(family.mtp_key) != (depth := mtp_depth(family, fitted)):
+        config = with_setting(config, family.mtp_key, depth)
+    before = {module.name: module for module in head}
+    decoded = {
+        before[m.name].label
+        for m in fitted
+        if not m.scheme.quantized
+        and m.name in before
+        and before[m.name].scheme.quantized
+        and m.role not in roles.ALWAYS_16_BIT
+    }
+    if decoded:
+        dialect = dialect_of(checkpoint).name
+        why = "the target is not quantized" if dialect == "none" else f"the target's {dialect} config cannot declare it"
+        checkpoint = checkpoint._remark(
+            f"note: The MTP head is decoded from {' and '.join(sorted(decoded))} to 16 bits: {why}."
+        )
+    grafted = checkpoint.edit(
+        "graft_mtp", put=fitted, drop=own, config=config, parameters={"source": name, "replace": replace}
+    )
+    return declare(grafted, fitted)
+
+
+def add_mtp(
+    checkpoint: Checkpoint, source: Checkpoint | None, replace: bool, allow_different_model: bool
+) -> Checkpoint | None:
+    """`graft_mtp`, or None if the stored checkpoint needs nothing."""
+    if replace and source is None:
+        raise SurgeonError("--replace needs a --source to take the new head from.")
+    result = graft_mtp(checkpoint, source, replace=replace, allow_different_model=allow_different_model)
+    names = [name for module in result._mtp for name in module.tensors]
+    if result.config == checkpoint.config and result.tensors == checkpoint.tensors and checkpoint._base.indexes(names):
+        return None
+    if source and source._base not in result._sources:
+        remark = (
+            f"note: {checkpoint._label} has a head of its own, which is used. --replace takes the source's instead."
+        )
+        return result._drawing_on(source)._remark(remark)
+    return result
+
+
+def drop_mtp(checkpoint: Checkpoint) -> Checkpoint:
+    """Remove the MTP head and its config key."""
+    key = checkpoint._family.mtp_key if checkpoint._family else None
+    config = with_setting(checkpoint.config, key, None) if key else checkpoint.config
+    if not checkpoint._mtp and config == checkpoint.config:
+        return checkpoint
+    return checkpoint.edit("drop_mtp", drop=checkpoint._mtp, config=config)
+
+
+def _family_with_head(checkpoint: Checkpoint) -> Family:
+    family = checkpoint._family
+    if not checkpoint.config:
+        raise SurgeonError(
+            f"{checkpoint._label} has no {checkpoint._base.config_name}, so no head can be fitted to it."
+        )
+    if not family or not family.head:
+        name = family.name if family else f"'{checkpoint.config.get('model_type')!s:.60}'"
+        raise SurgeonError(f"{checkpoint._label}: no MTP head is known for {name} models, so none can be grafted.")
+    return family
+
+
+def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
+    """The source's head under the target's names."""
+    if not source._mtp:
+        raise SurgeonError(f"{source._label} holds no MTP tensors. The original BF16 or FP8 release usually does.")
+    trailing = _family_with_head(target).trailing_mtp
+    if trailing == ("mtp." in source._mtp[0].place.prefix):
+        raise SurgeonError(f"The MTP head of {source._label} ({source._mtp[0].name}) is of another model family.")
+    prefixes = (module.place.prefix for module in target.modules.values() if module.place.layer is not None)
+    prefix = next(prefixes, "model.") if trailing else "mtp."
+    head = [
+        m._replace(name=prefix + m.name[len(m.place.prefix) :], place=m.place._replace(prefix=prefix))
+        for m in source._mtp
+    ]
+    if problem := misfit(target, head):
+        raise SurgeonError(f"The MTP head of {source._label} does not fit {target._label}: {problem}.")
+    if not source.config:
+        # Without a config, symmetry is an assumption.
+        for module in [module for module in head if "qzeros" in module.parts][:4]:
+            gptq.confirm(module)
+    return head
+
+
+def misfit(checkpoint: Checkpoint, head: list[Module]) -> str | None:
+    """Why these modules are no complete head for the checkpoint's config, if they are not."""
+    for module in head:
+        if module.flaw:
+            return f"{module.name} {module.flaw.text}"
+    if not checkpoint._family or not checkpoint._family.head:
+        return None
+    stock = Stock(checkpoint._with(modules={module.name: module for module in head}), checkpoint._family)
+    try:
+        faults = sorted((fault for fault in stock.discrepancies(checkpoint.config) if fault.section[0]), key=str)
+    except Unstated as error:
+        return f"the config does not state {error}, which is needed to tell"
+    routed = [any(module.role == roles.EXPERTS for module in head), bool(stock.expected.experts)]
+    if faults and routed[0] != routed[1] and any(module.role in (roles.EXPERTS, roles.MLP) for module in head):
+        return "it is {}, and the model is {}".format(*("MoE" if moe else "dense" for moe in routed))
+    for fault in sorted(faults, key=lambda fault: fault.kind != "shape"):
+        layer = fault.section[1]
+        stem = head[0].place.prefix + ("" if layer is None else f"layers.{layer}.")
+        name = (stem + fault.path).rstrip(".")
+        if fault.kind == "shape":
+            return f"{name} has shape {list(fault.found)}, expected {list(stock.expected.sections[fault.section][fault.path] or ())}"
+        if "*" in fault.path and (numbers := stock.experts.get((fault.section, fault.path))):
+            absent = min(set(range(stock.expected.experts)) - numbers, default=None)
+            example = "" if absent is None else f" ({name.replace('*', str(absent))} is missing)"
+            return f"it has {len(numbers)} experts, and the config says {stock.expected.experts}{example}"
+        return f"{name} is missing" if fault.kind == "missing" else f"the config has no place for {name}"
+    return None
+
+
+def _fitted(head: list[Module], checkpoint: Checkpoint, is_own: bool) -> list[Module]:
+    """In a form that the checkpoint's dialect can declare and its engines can load."""
+    dialect, dtype = dialect_of(checkpoint), checkpoint._dtype
+    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    if not is_own and not any(module.is_stack for module in trunk):
+        head = stacks.split(head, count(checkpoint._settings, "hidden_size"))
+    declarable: dict[object, bool] = {}
+    fitted = {}
+    for group in fused_groups(head):
+        converted = [_converted(module, dialect.name, dtype) for module in group]
+        schemes = {module.scheme for module in converted}
+        scheme = converted[0].scheme
+        if scheme not in declarable:
+            declarable[scheme] = not scheme.quantized or dialect.can_declare(scheme, trunk)
+        stays = len(schemes) == 1 and declarable[scheme] and group[0].role not in (*roles.ALWAYS_16_BIT, roles.HEAD)
+        for module, form in zip(group, converted, strict=True):
+            fitted[module.name] = form if stays or module.scheme.kind == "other" else weights.as_floats(module, dtype)
+    return [fitted[module.name] for module in head]
+
+
+def _converted(module: Module, dialect: str, dtype: str) -> Module:
+    if module.scheme.kind == "fp8" and dialect in ("fp8", COMPRESSED) and module.scheme.packing != dialect:
+        return fp8.renamed(module, dialect)
+    return gptq.repack(module, dtype) if dialect == COMPRESSED and module.scheme.packing in gptq.PACKINGS else module

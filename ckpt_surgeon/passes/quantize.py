@@ -1,0 +1,108 @@
+"""The encoders on their own."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from ckpt_surgeon.errors import SurgeonError, suggestion
+from ckpt_surgeon.formats import stacks, weights
+from ckpt_surgeon.formats.layout import unify
+from ckpt_surgeon.model import roles
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.config import count, untied
+from ckpt_surgeon.model.module import Module
+from ckpt_surgeon.model.names import select as matching
+from ckpt_surgeon.model.names import some
+from ckpt_surgeon.model.scheme import COMPRESSED, FP8_BLOCK, FP8_CHANNEL, Scheme
+from ckpt_surgeon.passes.encoding import Encoded
+
+SchemeName = Literal["fp8-block", "fp8-channel", "int4", "bf16"]
+
+
+def quantize(
+    checkpoint: Checkpoint,
+    select: str | Sequence[str],
+    scheme: SchemeName,
+    *,
+    group_size: int = 128,
+    untie: bool = False,
+) -> Checkpoint:
+    """Round the selected linear layers to nearest, without data, or decode them with `bf16`.
+
+    The selection widens to whole fused groups. Routers, recurrent gates and `mtp.fc` are never quantized, and a
+    tied LM head only with `untie`. A `group_size` of -1 is one group a row.
+    """
+    if group_size != -1 and (group_size < 8 or group_size % 8):
+        raise SurgeonError(f"The group size must be a multiple of 8, or -1 for whole rows, not {group_size}.")
+    int4 = Scheme("int", 4, COMPRESSED, (1, max(0, group_size)))
+    schemes = {"fp8-block": FP8_BLOCK, "fp8-channel": FP8_CHANNEL, "int4": int4, "bf16": None}
+    if scheme not in schemes:
+        raise SurgeonError(f"'{scheme}' is no scheme.{suggestion(scheme, schemes)} Choose from {', '.join(schemes)}.")
+    target = schemes[scheme]
+    parameters: dict[str, object] = {"select": [select] if isinstance(select, str) else list(select), "scheme": scheme}
+    parameters |= {"group_size": group_size} if scheme == "int4" else {}
+    chosen, remarks = _selection(checkpoint, select)
+    if target is None:
+        decoded = [weights.as_floats(m, "BF16") for m in chosen if m.scheme.quantized and not m.place.is_ple_table]
+        if not decoded:
+            raise SurgeonError("None of the selected modules is quantized, so there is nothing to decode.")
+        return checkpoint.edit("quantize", put=decoded, parameters=parameters)._remark(*remarks)
+
+    eligible, left = _eligible(chosen, checkpoint, target, untie)
+    heads = [module for module in eligible if module.role == roles.HEAD]
+    linear = stacks.split([m for m in eligible if m.role != roles.HEAD], count(checkpoint._settings, "hidden_size"))
+    encodings = [
+        Encoded(linear, target, checkpoint._dtype),
+        Encoded(heads, FP8_CHANNEL if target == FP8_BLOCK else target, checkpoint._dtype),
+    ]
+    if heads and target == FP8_BLOCK:
+        remarks.append("note: The LM head is FP8 per channel, since vLLM cannot load one in blocks.")
+    if again := [module.name for module in eligible if module.scheme.quantized]:
+        remarks.append(f"warning: {some(again, 2)}: quantized a second time, which adds to the first error.")
+    edited = checkpoint.edit(
+        "quantize",
+        put=[module for encoded in encodings for module in encoded.modules],
+        drop=[module for module in eligible if module.is_stack],
+        config=untied(checkpoint.config) if heads else None,
+        parameters=parameters | {"relative_error": encodings[0].errors | encodings[1].errors},
+    )
+    return unify(edited._remark(*left, *remarks, *encodings[0].remarks, *encodings[1].remarks))
+
+
+def _selection(checkpoint: Checkpoint, select: str | Sequence[str]) -> tuple[list[Module], list[str]]:
+    """A tied head can be selected although it is not stored, and a stack by the names of its experts."""
+    modules, embedding = list(checkpoint.modules.values()), checkpoint._embedding
+    if checkpoint._tied and embedding:
+        name = checkpoint._head.name if checkpoint._head else "output" if checkpoint._base.native else "lm_head"
+        if not (checkpoint._head and checkpoint._head.scheme.quantized):
+            head = embedding._replace(name=name, place=roles.locate(name, native=checkpoint._base.native))
+            modules = [module for module in modules if module.name != name] + [head]
+    hidden = count(checkpoint._settings, "hidden_size")
+    members = stacks.split([module for module in modules if stacks.splittable(module, hidden)], hidden)
+    return widened(matching(modules + members, select), modules)
+
+
+def widened(matches: list[Module], modules: list[Module]) -> tuple[list[Module], list[str]]:
+    """The whole fused groups of the matches, and a remark if that is more."""
+    groups, names = {module.group for module in matches}, {module.name for module in matches}
+    chosen = [module for module in modules if module.group in groups]
+    added = [module.name for module in chosen if module.name not in names]
+    return chosen, [f"note: The selection widens to whole fused groups: {some(added, 2)}."] * bool(added)
+
+
+def _eligible(
+    chosen: list[Module], checkpoint: Checkpoint, target: Scheme, untie: bool
+) -> tuple[list[Module], list[str]]:
+    eligible, left = [], {}
+    for module in chosen:
+        is_head = module.role == roles.HEAD and not module.place.mtp
+        if is_head and checkpoint._tied and not untie:
+            left["the LM head, which is tied to the embedding (--untie stores a quantized copy)"] = True
+        elif not is_head and module.role not in roles.PROJECTIONS:
+            left[module.place.title] = True
+        elif module.scheme.label == target.label:
+            left[f"what is {target.label} already"] = True
+        else:
+            eligible.append(module)
+    if not eligible:
+        raise SurgeonError(f"Nothing in the selection can be quantized. It holds only: {', '.join(left)}.")
+    return eligible, [f"note: Left alone: {', '.join(left)}."] * bool(left)

@@ -1,0 +1,81 @@
+"""Scaling outliers back to their peers' sigma."""
+
+from collections.abc import Sequence
+from math import isfinite
+
+from ckpt_surgeon.diagnose import sigma
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.formats import weights
+from ckpt_surgeon.model.checkpoint import Checkpoint
+from ckpt_surgeon.model.module import Module
+
+_NUDGE = 1 + 2.0**-12
+
+
+def rescale_conv1d(
+    checkpoint: Checkpoint,
+    *,
+    threshold: float = sigma.THRESHOLD,
+    target_sigma: float | None = None,
+    layers: Sequence[int] | None = None,
+    match: str | None = None,
+    reference: Checkpoint | None = None,
+) -> Checkpoint:
+    """Scale the flagged conv1d weights, or those in `layers`, to their median, the reference's sigma or `target_sigma`.
+
+    This repair is disputed; measure before you rely on it. `match` chooses another family of tensors.
+    """
+    return rescale(checkpoint, sigma.audit(checkpoint, match, threshold, reference), target_sigma, layers, reference)
+
+
+def rescale(
+    checkpoint: Checkpoint,
+    audit: sigma.Audit,
+    target_sigma: float | None,
+    layers: Sequence[int] | None,
+    reference: Checkpoint | None,
+) -> Checkpoint:
+    if target_sigma is not None and not (isfinite(target_sigma) and target_sigma > 0):
+        raise SurgeonError(f"The target sigma must be a positive number, not {target_sigma}.")
+    present = sorted({entry.layer for entry in audit.entries if entry.layer is not None})
+    if unknown := sorted(set(layers or ()) - set(present)):
+        raise SurgeonError(f"Layer {unknown[0]} has no such tensor. These have: {', '.join(map(str, present))}.")
+    chosen = [entry for entry in audit.entries if (entry.flagged if layers is None else entry.layer in layers)]
+    if not chosen:
+        return checkpoint._remark("note: No sigma is an outlier, so nothing is rescaled.")
+    modules, factors, remarks = [], {}, []
+    for entry in chosen:
+        module, factor, reached = _reaching(entry, target_sigma or entry.baseline)
+        modules.append(module)
+        factors[entry.name] = {"factor": factor, "sigma_before": _short(entry.sigma), "sigma_after": _short(reached)}
+        remarks.append(f"note: {entry.name}: sigma {entry.sigma:.4g} -> {reached:.4g} (x {factor:.4f}).")
+    parameters = {
+        "threshold": audit.threshold,
+        "target_sigma": target_sigma,
+        "layers": None if layers is None else sorted(layers),
+        "reference": reference and reference._base.source.name,
+        "factors": factors,
+    }
+    if reference:
+        checkpoint = checkpoint._drawing_on(reference)
+    return checkpoint.edit("rescale_conv1d", put=modules, parameters=parameters)._remark(
+        *remarks, f"note: {sigma.DISPUTED}"
+    )
+
+
+def _reaching(entry: sigma.Entry, target: float) -> tuple[Module, float, float]:
+    """Rounding may leave the result just under the median, which would then move and expose the next peer."""
+    if not (entry.sigma and isfinite(target) and target):
+        raise SurgeonError(f"{entry.name} cannot be scaled from sigma {entry.sigma:g} to {target:g}.")
+    factor = _short(target / entry.sigma)
+    for _ in range(100):
+        module = weights.rescaled(entry.module, factor)
+        if (reached := sigma.sigma_of(module)) >= target and isfinite(reached):
+            return module, factor, reached
+        factor = _short(factor * _NUDGE)
+    raise SurgeonError(f"{entry.name}: its dtype cannot hold a sigma of {target:g}.")
+
+
+def _short(number: float) -> float:
+    """Few enough digits to be the same on every machine."""
+    return float(f"{number:.7g}")
