@@ -122,6 +122,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
         if repo not in hub.repos or (hub.private and not known):
             return self.answer(404, {"X-Error-Code": "RepoNotFound"}) if known else self.answer(401)
+        if action != "resolve" and hub.api_faults:
+            return self.answer(hub.api_faults.pop(0))
         if revision not in (hub.commit, COMMIT, "main", "refs/pr/1"):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if action != "resolve":
@@ -135,8 +137,6 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_api(self, repo, action, cursor):
         hub = self.hub
-        if hub.api_faults:
-            return self.answer(hub.api_faults.pop(0))
         if action == "revision":
             return self.answer(200, body=hub.reply or json.dumps({"id": repo, "sha": hub.commit}).encode())
         entries, end = hub.listing(repo), cursor + hub.page_size

@@ -18,6 +18,8 @@ from huggingface_hub import close_session, constants
 from mock_hub import COMMIT, SIGNATURE, MockHub
 from safetensors.numpy import save_file
 
+import ckpt_surgeon
+from ckpt_surgeon import build
 from ckpt_surgeon.errors import SurgeonError, TransientError
 from ckpt_surgeon.model.tensor import Stored, Tensor
 from ckpt_surgeon.storage import direct, hub_http, hub_listing, hub_spool, hub_windows
@@ -207,6 +209,19 @@ def test_an_endless_listing_is_refused(hub, monkeypatch):
 )
 def test_each_mistake_has_its_message(hub, tmp_path, label, words):
     (tmp_path / "models/qwen").mkdir(parents=True)
+    assert words in refusal(label)
+
+
+@pytest.mark.parametrize(
+    ("label", "status", "words"),
+    [
+        (ID, 404, "nor a model on the Hub"),
+        (f"{ID}@v2", 404, "or its revision 'v2'"),
+        (ID, 403, "refuses it (HTTP 403)"),
+    ],
+)
+def test_a_mirror_that_gives_no_reason_is_not_retried(hub, label, status, words):
+    hub.api_faults = [status]
     assert words in refusal(label)
 
 
@@ -539,3 +554,66 @@ def test_ctrl_c_does_not_wait_for_a_silent_server(hub, monkeypatch, faults):
             assert process.communicate(timeout=120)[1].endswith(b"KeyboardInterrupt\n")
         finally:
             process.kill()
+
+
+# Builds
+
+
+def weights_in(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
+
+
+def without_a_layer(source):
+    return ckpt_surgeon.drop(open_checkpoint(source), "model.layers.33.*")
+
+
+def test_a_build_equals_a_local_one_and_records_the_commit_only(hub, folder, tmp_path, monkeypatch):
+    hub.token, hub.private = TOKEN, True
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    ckpt_surgeon.save(without_a_layer(folder), "local")
+    assert not any("hash" in remark for remark in ckpt_surgeon.save(without_a_layer(ID), "remote"))
+    assert weights_in(tmp_path / "remote") == weights_in(tmp_path / "local") != {}
+    assert (tmp_path / "remote/tokenizer #1.json").read_text() == "{}"
+    manifest = (tmp_path / "remote/provenance.json").read_text()
+    assert f"pkg:huggingface/{ID}@{COMMIT}" in manifest
+    assert not any(secret in manifest for secret in (TOKEN, SIGNATURE, "127.0.0.1"))
+    assert {path.name for path in tmp_path.iterdir()} == {"local", "remote"}
+
+
+def test_the_plan_counts_the_bytes_that_are_not_cached(hub):
+    put_in_cache(hub, [FIRST])
+    plan = build.plan(without_a_layer(ID))
+    assert sum(map(plan.remote_bytes, plan.shards)) == 256 * KB
+
+
+def test_a_lost_connection_keeps_the_finished_shards(hub, folder, tmp_path):
+    checkpoint = without_a_layer(ID)
+    hub.faults = [None] + [503] * 100
+    with pytest.raises(TransientError):
+        ckpt_surgeon.save(checkpoint, "out", jobs=1)
+    assert not (tmp_path / "out").exists()
+    hub.faults, hub.requests = [], []
+    assert any("Resumed: 1 of 2" in remark for remark in ckpt_surgeon.save(without_a_layer(ID), "out"))
+    assert hub.sent < MB
+    ckpt_surgeon.save(without_a_layer(folder), "local")
+    assert weights_in(tmp_path / "out") == weights_in(tmp_path / "local")
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_an_output_is_never_linked_to_the_cache(hub, tmp_path, content, links):
+    put_in_cache(hub, [FIRST], links=links)
+    ckpt_surgeon.save(without_a_layer(ID), "out", link=True)
+    assert (tmp_path / "out" / FIRST).read_bytes() == content
+    assert (tmp_path / "out" / FIRST).stat().st_nlink == 1
+
+
+def test_a_hybrid_of_two_hub_models_equals_a_local_one(hub, tmp_path):
+    import tiny
+
+    for name, dialect in (("int4", "auto-round"), ("fp8", "fp8")):
+        hub.repos[f"org/{name}"] = tiny.make(dialect).write(tmp_path / name)
+    hub.faults = [None, 503, None, "cut", None, 429]
+    for prefix, output in (("", "local"), ("org/", "remote")):
+        sources = open_checkpoint(f"{prefix}int4"), open_checkpoint(f"{prefix}fp8")
+        ckpt_surgeon.save(ckpt_surgeon.hybrid(*sources), output)
+    assert weights_in(tmp_path / "remote") == weights_in(tmp_path / "local") != {}

@@ -198,6 +198,8 @@ class Client:
         if status == 401 and "Invalid credentials" in response.headers.get("x-error-message", ""):
             return TransientError(f"{self.hub_id}: the Hub rejects your token. To replace it, {_LOG_IN}.")
         if status in (401, 404) and "/api/models/" in response.url.path and "/revision/" in response.url.path:
+            if status == 404 and not code and self.revision != "main":  # a mirror does not say which
+                return SurgeonError(f"{self.hub_id}: {self._home.host} lacks it, or its revision '{self.revision}'.")
             return UnknownModel(
                 f"{self.hub_id} is neither a folder nor a model on the Hub. For a private model, {_LOG_IN}."
             )
