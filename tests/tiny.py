@@ -44,7 +44,7 @@ FAMILIES = {
         _COMMON
         | _MOE
         | {"layers_block_type": ["mamba", "moe", "attention"], "head_dim": 64, "n_routed_experts": 4}
-        | {"mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 1, "ssm_state_size": 16, "n_group": 1}
+        | {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 16, "n_group": 1}
         | {"moe_shared_expert_intermediate_size": 128, "topk_group": 1},
     ),
     "gemma4": (
@@ -183,7 +183,7 @@ def integer_parts(weight, packing, bits=4, group=128, symmetric=True):
     if packing == "awq":
         order = [0, 2, 4, 6, 1, 3, 5, 7] if bits == 4 else [0, 2, 1, 3]
         return {"qweight": pack(codes.T, bits, order), "qzeros": pack(zeros.T, bits, order), "scales": scales.T}, values
-    stored = (zeros.T - (packing == "gptq")) % (1 << bits)
+    stored = (zeros.T - int(packing == "gptq")) % (1 << bits)
     return {"qweight": pack(codes, bits).T, "qzeros": pack(stored, bits), "scales": scales.T}, values
 
 

@@ -1,0 +1,76 @@
+import json
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import tiny
+import torch
+
+from ckpt_surgeon.cli.main import main
+
+SHARED = Path(__file__).parents[2] / "shared"
+torch.set_num_threads(1)
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def error(self):
+        """The one line of a refusal."""
+        assert self.status == 2, self
+        (line,) = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        return line
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*args, status=None):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(arg) for arg in args])
+        result = Result(stopped.value.code, *capsys.readouterr())
+        assert status is None or result.status == status, result
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def made(tmp_path_factory):
+    """Checkpoints that are written once and only read."""
+    folders = {}
+
+    def make(dialect="bf16", family="moe", sidecar=None, **options):
+        key = json.dumps([dialect, family, sidecar, options], sort_keys=True)
+        if key not in folders:
+            folder = tmp_path_factory.mktemp("made") / dialect
+            folders[key] = tiny.make(dialect, family, **options).write(folder, sidecar=sidecar)
+        return folders[key]
+
+    return make
+
+
+@pytest.fixture
+def copy(made, tmp_path):
+    """A checkpoint that the test may change."""
+    return lambda dialect="bf16", *args, **options: shutil.copytree(made(dialect, *args, **options), tmp_path / dialect)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "fixtures").is_dir():
+        pytest.skip("the shared fixtures are not beside this checkout")
+    return SHARED
