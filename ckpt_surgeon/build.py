@@ -96,7 +96,11 @@ def _damage(result: Checkpoint, before: list[Finding], after: list[Finding]) -> 
     lasting = {finding.code for finding in after}
     for finding in before:
         if finding.severity == "error":
-            fate = "The output has this fault too; see 'repair'." if finding.code in lasting else "The output is free of it."
+            fate = (
+                "The output has this fault too; see 'repair'."
+                if finding.code in lasting
+                else "The output is free of it."
+            )
             yield f"warning: {result._label} is damaged. {finding.message} {fate}"
     known = {finding.code for finding in before}
     yield from (

@@ -9,7 +9,15 @@ import pytest
 
 from ckpt_surgeon.cli.main import main
 
-STEPS = [(os, "pwrite"), (os, "fsync"), (os, "link"), (Path, "rename"), (Path, "unlink"), (Path, "rmdir"), (os, "rmdir")]
+STEPS = [
+    (os, "pwrite"),
+    (os, "fsync"),
+    (os, "link"),
+    (Path, "rename"),
+    (Path, "unlink"),
+    (Path, "rmdir"),
+    (os, "rmdir"),
+]
 KILLED = 137
 
 

@@ -24,7 +24,9 @@ def editing(path):
 
 
 def contents(folder):
-    return {p.relative_to(folder).as_posix(): sha256(p.read_bytes()).hexdigest() for p in folder.rglob("*") if p.is_file()}
+    return {
+        p.relative_to(folder).as_posix(): sha256(p.read_bytes()).hexdigest() for p in folder.rglob("*") if p.is_file()
+    }
 
 
 def group_for(quantization, name):
@@ -45,7 +47,9 @@ def decompressed(folder):
         state = {n[len(name) + 1 :]: tensors.pop(n) for n in list(tensors) if n.startswith(f"{name}.weight")}
         if state["weight_scale"].dtype != torch.float8_e4m3fn:
             state["weight_scale"] = state["weight_scale"].float()
-        tensors[f"{name}.weight"] = BaseCompressor.get_value_from_registry(group.format).decompress(state, group)["weight"]
+        tensors[f"{name}.weight"] = BaseCompressor.get_value_from_registry(group.format).decompress(state, group)[
+            "weight"
+        ]
     return tensors
 
 

@@ -42,17 +42,33 @@ def test_hybrid_decodes_to_its_sources_and_loads(cli, made, out, family, base, d
 def native(model):
     """The same weights as Mistral ships them."""
     renames = {
-        r"^model\.": "", "embed_tokens": "tok_embeddings", "lm_head": "output", "input_layernorm": "attention_norm",
-        "post_attention_layernorm": "ffn_norm", r"mlp\.(?=\w+_proj)": "feed_forward.", r"mlp\.": "", "self_attn": "attention",
-        "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", "kv_a_proj_with_mqa": "wkv_a_with_mqa",
-        r"(q_a|q_b|kv_b|o)_proj": r"w\1", "_a_layernorm": "_a_norm",
+        r"^model\.": "",
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        r"mlp\.(?=\w+_proj)": "feed_forward.",
+        r"mlp\.": "",
+        "self_attn": "attention",
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
+        "kv_a_proj_with_mqa": "wkv_a_with_mqa",
+        r"(q_a|q_b|kv_b|o)_proj": r"w\1",
+        "_a_layernorm": "_a_norm",
     }
     tensors = {}
     for name, tensor in model.tensors.items():
         for old, new in renames.items():
             name = re.sub(old, new, name)
         tensors[name] = tensor
-    moe = {"num_experts": 4, "num_experts_per_tok": 2, "expert_hidden_dim": 128, "num_shared_experts": 1, "first_k_dense_replace": 1}
+    moe = {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "expert_hidden_dim": 128,
+        "num_shared_experts": 1,
+        "first_k_dense_replace": 1,
+    }
     params = {"dim": 128, "n_layers": 2, "n_heads": 2, "hidden_dim": 256, "vocab_size": 256, "moe": moe} | tiny._LATENT
     quantization = model.config["quantization_config"] | {"ignore": ["lm_head", "re:.*attn.*", "re:.*gate$"]}
     return {n: t for n, t in tensors.items() if "e_score" not in n}, params | {"quantization_config": quantization}
@@ -68,8 +84,13 @@ def test_mistrals_native_layout_stays_native(cli, tmp_path, out):
     assert "--load-format mistral" in cli("hybrid", "--int4", source, "-o", out, status=0).out
     assert {"params.json", "tekken.json", "consolidated.safetensors.index.json"} < {path.name for path in out.iterdir()}
     result, expert = tiny.load(out), "layers.1.experts.2.w1.weight_packed"
-    assert tiny.same(result[expert], tensors[expert]) and result["layers.0.attention.wo.weight"].dtype == torch.float8_e4m3fn
-    quantization = oracles.QuantizationConfig.model_validate(json.loads((out / "params.json").read_text())["quantization_config"])
+    assert (
+        tiny.same(result[expert], tensors[expert])
+        and result["layers.0.attention.wo.weight"].dtype == torch.float8_e4m3fn
+    )
+    quantization = oracles.QuantizationConfig.model_validate(
+        json.loads((out / "params.json").read_text())["quantization_config"]
+    )
     bits = {"model.layers.0.self_attn.o_proj": 8, "model.layers.1.mlp.experts.0.gate_proj": 4, "lm_head": 8}
     assert {name: oracles.group_for(quantization, name).weights.num_bits for name in bits} == bits
     assert "Mistral" in cli("add-mtp", "--target", source, "--source", source).error

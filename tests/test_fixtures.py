@@ -50,15 +50,22 @@ def test_healthy_fixtures_have_no_error(cli, shared):
 
 
 def test_broken_examples_come_out_as_listed(cli, shared, tmp_path):
-    subprocess.run([sys.executable, "-B", shared / "tools/break_checkpoint.py", shared / "fixtures", tmp_path], check=True)
+    subprocess.run(
+        [sys.executable, "-B", shared / "tools/break_checkpoint.py", shared / "fixtures", tmp_path], check=True
+    )
     cases = json.loads((tmp_path / "cases.json").read_text())
     assert len(cases) >= 26
     for name, case in cases.items():
-        folder, flags = tmp_path / case["path"], ["--values"] * (case["shows_in"] == "values" or case["severity"] == "clean")
+        folder, flags = (
+            tmp_path / case["path"],
+            ["--values"] * (case["shows_in"] == "values" or case["severity"] == "clean"),
+        )
         faults = [f for f in cli("check", folder, "--json", *flags).json["findings"] if f["severity"] != "note"]
         assert (faults[0]["severity"] if faults else "clean") in (case["severity"], case["also_accept"]), name
         assert not faults or any(word in f["message"] for f in faults for word in case["names"]), name
         mended = tmp_path / f"{name}-mended"
         cli("repair", folder, "-o", mended, *flags, status=int(bool(faults) and not case["repairable"]))
         if case["repairable"]:
-            assert {f["severity"] for f in cli("check", mended, "--values", "--json").json["findings"]} <= {"note"}, name
+            assert {f["severity"] for f in cli("check", mended, "--values", "--json").json["findings"]} <= {"note"}, (
+                name
+            )

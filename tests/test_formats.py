@@ -68,7 +68,9 @@ def test_gptqmodel_borrows_across_zero_points(tmp_path):
     wanted = weights.decode(surgeon.open(model.write(tmp_path / "v2")).modules[UP]).floats()
     model.tensors[f"{UP}.qzeros"] -= 0x11111111
     model.config["quantization_config"] |= {"checkpoint_format": "gptq", "meta": {"quantizer": ["gptqmodel:7.6.0"]}}
-    np.testing.assert_array_equal(weights.decode(surgeon.open(model.write(tmp_path / "v1")).modules[UP]).floats(), wanted)
+    np.testing.assert_array_equal(
+        weights.decode(surgeon.open(model.write(tmp_path / "v1")).modules[UP]).floats(), wanted
+    )
 
 
 def test_act_order_is_decoded_but_not_repacked(tmp_path, out, cli):
@@ -106,15 +108,30 @@ def test_int4_encoder_is_compressed_tensors_rounding(made, out, small_bands, gro
     weight = tiny.load(made("bf16", "llama"))[f"{UP}.weight"].float()
     settings, groups = QuantizationArgs(num_bits=4, group_size=group), weight.reshape(256, -1, group)
     scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), settings)
-    assert torch.equal(oracles.decompressed(out)[f"{UP}.weight"], fake_quantize(weight, scale.bfloat16().float(), zero, settings))
+    assert torch.equal(
+        oracles.decompressed(out)[f"{UP}.weight"], fake_quantize(weight, scale.bfloat16().float(), zero, settings)
+    )
 
 
 def test_zero_rows_stay_zero_and_nan_is_refused(tmp_path, out, cli):
     model = tiny.make("bf16", "llama")
     model.tensors["lm_head.weight"] = head = model.tensors["lm_head.weight"].clone()
     head[5] = 0
-    cli("quantize", model.write(tmp_path / "zero"), "--select", "lm-head", "--scheme", "fp8-channel", "-o", out, status=0)
+    cli(
+        "quantize",
+        model.write(tmp_path / "zero"),
+        "--select",
+        "lm-head",
+        "--scheme",
+        "fp8-channel",
+        "-o",
+        out,
+        status=0,
+    )
     assert tiny.load(out)["lm_head.weight_scale"].min() > 0 and not oracles.decompressed(out)["lm_head.weight"][5].any()
     head[6, 0] = float("nan")
     source = model.write(tmp_path / "nan")
-    assert "lm_head holds NaN" in cli("quantize", source, "--select", "lm-head", "--scheme", "int4", "-o", tmp_path / "x").error
+    assert (
+        "lm_head holds NaN"
+        in cli("quantize", source, "--select", "lm-head", "--scheme", "int4", "-o", tmp_path / "x").error
+    )

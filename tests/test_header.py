@@ -14,7 +14,28 @@ from ckpt_surgeon.storage.header import read_shard
 from ckpt_surgeon.storage.jsonfile import Unreadable
 from ckpt_surgeon.storage.local import LocalFile
 
-ODD = [None, -1, 0, 1, 3, 1.0, 2**64, True, "F32", "f32", "", [], [0], [1, 2, 3], [-1], [1.0], [True], [[1]], {}, {"a": 1}]
+ODD = [
+    None,
+    -1,
+    0,
+    1,
+    3,
+    1.0,
+    2**64,
+    True,
+    "F32",
+    "f32",
+    "",
+    [],
+    [0],
+    [1, 2, 3],
+    [-1],
+    [1.0],
+    [True],
+    [[1]],
+    {},
+    {"a": 1},
+]
 
 
 def ours(path):
@@ -31,7 +52,9 @@ def random_file(rng):
         dtype, shape = rng.choice(list(BITS)), [rng.choice([0, 1, 4, 8]) for _ in range(rng.randint(0, 3))]
         nbytes = torch.Size(shape).numel() * BITS[dtype] // 8
         header[f"t{number}" + rng.choice(["", "é", '"'])] = {
-            "dtype": dtype, "shape": shape, "data_offsets": [end, end + nbytes]
+            "dtype": dtype,
+            "shape": shape,
+            "data_offsets": [end, end + nbytes],
         }
         end += nbytes
     if header and rng.random() < 0.5:
@@ -43,7 +66,9 @@ def random_file(rng):
         header["__metadata__"] = rng.choice([*ODD, {"format": "pt"}])
     items = rng.sample(list(header.items()), len(header))
     text = json.dumps(dict(items), ensure_ascii=rng.random() < 0.5).encode()
-    data = bytearray(framed(rng.choice([b""] * 9 + [b" "]) + text + rng.choice([b"", b"", b"  ", b"\n", b"\0"]), bytes(end)))
+    data = bytearray(
+        framed(rng.choice([b""] * 9 + [b" "]) + text + rng.choice([b"", b"", b"  ", b"\n", b"\0"]), bytes(end))
+    )
     if rng.random() < 0.15:
         data[rng.randrange(len(data))] = rng.randrange(256)
     return bytes(data[: rng.randrange(len(data))] if rng.random() < 0.05 else data + bytes(rng.random() < 0.05))
@@ -54,7 +79,9 @@ def test_accepts_and_rejects_what_the_library_does(tmp_path):
     for _ in range(3000):
         path.write_bytes(data := random_file(rng))
         try:
-            theirs = {name: (t["dtype"], tuple(t["shape"]), bytes(t["data"])) for name, t in safetensors.deserialize(data)}
+            theirs = {
+                name: (t["dtype"], tuple(t["shape"]), bytes(t["data"])) for name, t in safetensors.deserialize(data)
+            }
         except safetensors.SafetensorError:
             theirs = None
         try:
@@ -69,7 +96,12 @@ def test_accepts_and_rejects_what_the_library_does(tmp_path):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (framed(b'{"a":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},"a":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}}'), "'a' twice"),
+        (
+            framed(
+                b'{"a":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},"a":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}}'
+            ),
+            "'a' twice",
+        ),
         (framed(b'{"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}', b"12"), "cut short"),
         (framed(b'{"\\ud800":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}}'), "Unicode"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
@@ -92,7 +124,9 @@ def test_any_tensors_survive_the_writer_aligned(tmp_path, monkeypatch, seed):
     for number in range(40):
         dtype = rng.choice([torch.uint8, torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.float8_e4m3fn])
         shape = [rng.choice([0, 1, 3, 8, 11]) for _ in range(rng.randint(0, 3))]
-        tensors[f'old.t{number}"é'] = torch.randint(0, 99, shape, generator=torch.Generator().manual_seed(number)).to(dtype)
+        tensors[f'old.t{number}"é'] = torch.randint(0, 99, shape, generator=torch.Generator().manual_seed(number)).to(
+            dtype
+        )
     tiny.save(tmp_path / "in.safetensors", tensors)
     surgeon.save(surgeon.rename(surgeon.open(tmp_path / "in.safetensors"), "old.", "new."), tmp_path / "out")
     written = tiny.load(tmp_path / "out")
@@ -103,8 +137,14 @@ def test_any_tensors_survive_the_writer_aligned(tmp_path, monkeypatch, seed):
 
 
 def test_undecodable_dtypes_are_copied_as_bytes(tmp_path):
-    header = {"a.x": {"dtype": "F4", "shape": [2, 4], "data_offsets": [0, 4]}, "a.y": {"dtype": "F8_E8M0", "shape": [3], "data_offsets": [4, 7]}}
+    header = {
+        "a.x": {"dtype": "F4", "shape": [2, 4], "data_offsets": [0, 4]},
+        "a.y": {"dtype": "F8_E8M0", "shape": [3], "data_offsets": [4, 7]},
+    }
     (tmp_path / "in.safetensors").write_bytes(framed(json.dumps(header).encode(), b"abcdefg"))
     surgeon.save(surgeon.rename(surgeon.open(tmp_path / "in.safetensors"), "a.", "b."), tmp_path / "out")
     (path,) = (tmp_path / "out").glob("*.safetensors")
-    assert {name: bytes(t["data"]) for name, t in safetensors.deserialize(path.read_bytes())} == {"b.x": b"abcd", "b.y": b"efg"}
+    assert {name: bytes(t["data"]) for name, t in safetensors.deserialize(path.read_bytes())} == {
+        "b.x": b"abcd",
+        "b.y": b"efg",
+    }

@@ -30,9 +30,15 @@ def test_each_module_comes_from_where_it_should(build, made, out, cli):
     for name, tensor in base.items():
         module, _, part = name.rpartition(".")
         if name.startswith(LAYERS) and re.search(f"{tiny.SIDE}|{tiny.SHARED}", module):
-            expected[f"{module}.weight"], expected[f"{module}.weight_scale"] = donor[f"{module}.weight"], donor[f"{module}.weight_scale_inv"]
+            expected[f"{module}.weight"], expected[f"{module}.weight_scale"] = (
+                donor[f"{module}.weight"],
+                donor[f"{module}.weight_scale_inv"],
+            )
         elif part == "qweight":
-            expected[f"{module}.weight_packed"], expected[f"{module}.weight_scale"] = tensor.T, base[f"{module}.scales"].T.bfloat16()
+            expected[f"{module}.weight_packed"], expected[f"{module}.weight_scale"] = (
+                tensor.T,
+                base[f"{module}.scales"].T.bfloat16(),
+            )
             expected[f"{module}.weight_shape"] = torch.tensor([tensor.shape[1], tensor.shape[0] * 8])
         elif part not in ("qzeros", "scales") and module != "lm_head":
             expected[name] = tensor
@@ -42,13 +48,19 @@ def test_each_module_comes_from_where_it_should(build, made, out, cli):
     error = oracles.relative_error(oracles.decompressed(out)["lm_head.weight"], base["lm_head.weight"])
     assert report["passes"][2]["parameters"]["relative_error"]["lm-head"] == pytest.approx(error, rel=0.01)
     assert sum(report["inputs"][0][fate] for fate in ("kept", "converted", "replaced", "dropped")) == len(base)
-    assert report["inputs"][0]["kept"] == sum(name in result and tiny.same(result[name], t) for name, t in base.items() if "in_proj_" not in name)
+    assert report["inputs"][0]["kept"] == sum(
+        name in result and tiny.same(result[name], t) for name, t in base.items() if "in_proj_" not in name
+    )
     assert report["bytes"] == sum(path.stat().st_size for path in out.iterdir() if path.name != "provenance.json")
     assert before == [contents(made(dialect)) for dialect in ("auto-round", "fp8")]
-    assert {f["code"] for f in cli("check", out, "--values", "--json", status=0).json["findings"]} == {"negative-scales"}
+    assert {f["code"] for f in cli("check", out, "--values", "--json", status=0).json["findings"]} == {
+        "negative-scales"
+    }
 
 
-@pytest.mark.parametrize("flags", [[], ["--attention", "keep"], ["--shared-experts", "keep", "--lm-head", "keep"], ["--mtp", "fp8"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--attention", "keep"], ["--shared-experts", "keep", "--lm-head", "keep"], ["--mtp", "fp8"]]
+)
 def test_every_linear_layer_is_a_target_or_ignored(build, out, flags):
     build(*flags)
     config, tensors = config_of(out), tiny.load(out)
@@ -73,7 +85,11 @@ def test_same_bytes_for_any_number_of_threads(build, out):
 
 def test_dry_run_shows_the_plan_and_writes_nothing(build, tmp_path):
     shown = build("--dry-run").out
-    assert re.search(r"attention +INT4 g128 +FP8 block .* fp8", shown) and "vLLM 0.23" in shown and "Read per token" in shown
+    assert (
+        re.search(r"attention +INT4 g128 +FP8 block .* fp8", shown)
+        and "vLLM 0.23" in shown
+        and "Read per token" in shown
+    )
     assert not list(tmp_path.iterdir())
 
 
@@ -121,7 +137,9 @@ def test_gates_and_mtp_fc_end_in_16_bits(build, tmp_path, out, flags):
 def test_takes_a_donors_fp8_head(build, made, out):
     donor = made("ct-fp8", block=(1, 0), pattern=f"{tiny.SIDE}|{tiny.SHARED}|lm_head")
     build(donor=donor)
-    assert all(tiny.same(tiny.load(out)[name], tiny.load(donor)[name]) for name in ("lm_head.weight", "lm_head.weight_scale"))
+    assert all(
+        tiny.same(tiny.load(out)[name], tiny.load(donor)[name]) for name in ("lm_head.weight", "lm_head.weight_scale")
+    )
 
 
 def test_leaves_a_tied_head_alone(build, made, out):
@@ -148,7 +166,10 @@ def test_patched_layout(build, made, out, cli):
     assert "Stock engines cannot" in build("--layout", "patched-vllm").err
     result, quantization = tiny.load(out), config_of(out)["quantization_config"]
     expert = f"{LAYERS}.0.mlp.experts.1.up_proj.qweight"
-    assert tiny.same(result[expert], tiny.load(made("auto-round"))[expert]) and result["lm_head.weight"].dtype == torch.bfloat16
+    assert (
+        tiny.same(result[expert], tiny.load(made("auto-round"))[expert])
+        and result["lm_head.weight"].dtype == torch.bfloat16
+    )
     assert tiny.same(result[f"{Q}.weight_scale_inv"], tiny.load(made("fp8"))[f"{Q}.weight_scale_inv"])
     assert quantization["quant_method"] == "auto-round"
     assert quantization["extra_config"][Q]["bits"] == quantization["extra_config"][SHARED_UP]["bits"] == 16
@@ -162,7 +183,9 @@ def test_refuses_an_unrelated_model(build, made, out):
 
 @pytest.mark.parametrize("overrides", [{"num_hidden_layers": 8}, {"vocab_size": 384}])
 def test_refuses_other_shapes_whatever_the_flags(build, made, overrides):
-    assert "different models" in build("--allow-different-model", donor=made("fp8", overrides=overrides), status=2).error
+    assert (
+        "different models" in build("--allow-different-model", donor=made("fp8", overrides=overrides), status=2).error
+    )
 
 
 def test_refuses_swapped_sources(build, made):
@@ -179,7 +202,10 @@ def altered_donor(tmp_path, change):
 
 @pytest.mark.parametrize("tuned", [".", "shared_expert\\.", "layernorm"])
 def test_warns_of_a_fine_tune(build, tmp_path, tuned):
-    donor = altered_donor(tmp_path, lambda name, t: t + torch.randn_like(t) * (0.01 if "norm" in name else 0.002) * bool(re.search(tuned, name)))
+    donor = altered_donor(
+        tmp_path,
+        lambda name, t: t + torch.randn_like(t) * (0.01 if "norm" in name else 0.002) * bool(re.search(tuned, name)),
+    )
     assert "fine-tune" in build(donor=donor).err
 
 
@@ -203,7 +229,11 @@ def test_refuses_layers_that_awq_has_rescaled(build, tmp_path):
 
 @pytest.mark.parametrize(
     ("dialect", "lost"),
-    [("auto-round", "2.mlp.experts.1.up_proj.scales"), ("auto-round", "2.mlp.experts.1."), ("fp8", "3.self_attn.q_proj.weight_scale_inv")],
+    [
+        ("auto-round", "2.mlp.experts.1.up_proj.scales"),
+        ("auto-round", "2.mlp.experts.1."),
+        ("fp8", "3.self_attn.q_proj.weight_scale_inv"),
+    ],
 )
 def test_refuses_a_module_that_lacks_a_tensor(build, tmp_path, out, dialect, lost):
     model = tiny.make(dialect)
@@ -221,7 +251,13 @@ def test_a_mixed_fused_group_must_end_in_one_scheme(build, made):
 def test_carries_what_belongs_and_reports_the_rest(build, copy, out):
     base = copy("auto-round")
     kept = ["tokenizer.model", "chat_template.jinja", "additional_chat_templates/tools.jinja", "NOTICE"]
-    stale = ["pytorch_model.bin", "pytorch_model.bin.index.json", "model.sig", "original/consolidated.pth", "config.json.bak"]
+    stale = [
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+        "model.sig",
+        "original/consolidated.pth",
+        "config.json.bak",
+    ]
     for name in kept + stale:
         (base / name).parent.mkdir(exist_ok=True)
         (base / name).write_text(name)

@@ -16,7 +16,9 @@ TARGETS = ["bf16", "auto-round", "gptq", "awq", "fp8", "ct", "ct-fp8", "modelopt
 
 
 def faults_of(cli, folder):
-    return [f["message"] for f in cli("check", folder, "--values", "--json").json["findings"] if f["severity"] != "note"]
+    return [
+        f["message"] for f in cli("check", folder, "--values", "--json").json["findings"] if f["severity"] != "note"
+    ]
 
 
 @pytest.mark.parametrize("source", ["bf16", "fp8", "auto-round"])
@@ -28,19 +30,28 @@ def test_grafts_in_place_and_keeps_the_dialect(cli, made, copy, target, source):
     after, config, tensors = contents(folder), config_of(folder), tiny.load(folder)
     assert all(after[name] == digest for name, digest in before.items() if not name.endswith(".json"))
     assert after.keys() - before.keys() == {"model-mtp.safetensors", "provenance.json"}
-    assert config.get("quantization_config", {}).get("quant_method") == method and config["text_config"]["mtp_num_hidden_layers"] == 1
+    assert (
+        config.get("quantization_config", {}).get("quant_method") == method
+        and config["text_config"]["mtp_num_hidden_layers"] == 1
+    )
     if "quantization_config.json" in after:
         assert json.loads((folder / "quantization_config.json").read_text()) == config["quantization_config"]
 
     wanted = tiny.make(source).values[f"{EXPERT}.weight"]
-    stays = target.startswith("ct") or (source, target) in (("fp8", "fp8"), ("auto-round", "auto-round"), ("auto-round", "gptq"))
+    stays = target.startswith("ct") or (source, target) in (
+        ("fp8", "fp8"),
+        ("auto-round", "auto-round"),
+        ("auto-round", "gptq"),
+    )
     if source == "bf16" or not stays:
         assert tiny.same(tensors[f"{EXPERT}.weight"], wanted.bfloat16())
     elif target.startswith("ct"):
         assert f"{EXPERT}.weight_scale" in tensors
         assert oracles.relative_error(oracles.decompressed(folder)[f"{EXPERT}.weight"], wanted) < 0.004
     else:
-        assert all(tiny.same(tensors[name], t) for name, t in tiny.load(made(source)).items() if name.startswith("mtp."))
+        assert all(
+            tiny.same(tensors[name], t) for name, t in tiny.load(made(source)).items() if name.startswith("mtp.")
+        )
     assert faults_of(cli, folder) == []
     cli("verify", folder, status=0)
     if target in ("bf16", "fp8", "ct"):
@@ -81,9 +92,14 @@ def test_takes_only_the_head_from_a_sidecar(cli, copy, tmp_path):
     folder = copy("auto-round", mtp=False)
     trunk, other = tiny.load(folder), shutil.copytree(folder, tmp_path / "other")
     for place in (folder, tmp_path):
-        tiny.save(place / "model_extra_tensors.safetensors", head | {"lm_head.weight": torch.ones(3), "junk": torch.ones(3)})
+        tiny.save(
+            place / "model_extra_tensors.safetensors", head | {"lm_head.weight": torch.ones(3), "junk": torch.ones(3)}
+        )
     cli("add-mtp", "--target", folder, status=0)
-    assert "no trunk" in cli("add-mtp", "--target", other, "--source", tmp_path / "model_extra_tensors.safetensors", status=0).err
+    assert (
+        "no trunk"
+        in cli("add-mtp", "--target", other, "--source", tmp_path / "model_extra_tensors.safetensors", status=0).err
+    )
     assert tiny.load(folder).keys() == tiny.load(other).keys() == (trunk | head).keys()
 
 
@@ -108,7 +124,11 @@ def test_never_writes_through_links(cli, made, tmp_path):
 def test_what_needs_an_output(cli, made, copy, tmp_path, out):
     snapshot = shutil.copytree(made("fp8", mtp=False), tmp_path / "models--org--name/snapshots/abc")
     quantized_fc = copy("auto-round", sidecar="unindexed", pattern=f"{tiny.EXPERTS}|mtp.fc")
-    for target, flags in ((snapshot, ["--source", made("bf16")]), (copy("fp8"), ["--source", made("bf16"), "--replace"]), (quantized_fc, [])):
+    for target, flags in (
+        (snapshot, ["--source", made("bf16")]),
+        (copy("fp8"), ["--source", made("bf16"), "--replace"]),
+        (quantized_fc, []),
+    ):
         before = contents(target)
         assert "-o OUT" in cli("add-mtp", "--target", target, *flags).error
         cli("add-mtp", "--target", target, *flags, "-o", out, "--force", status=0)
@@ -133,7 +153,9 @@ def test_refuses_a_head_that_does_not_belong(cli, made, copy, options, words):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("lost", ["mtp.norm", "mtp.layers.0.mlp.experts.3", "mtp.layers.0.self_attn.o_proj.weight_scale_inv"])
+@pytest.mark.parametrize(
+    "lost", ["mtp.norm", "mtp.layers.0.mlp.experts.3", "mtp.layers.0.self_attn.o_proj.weight_scale_inv"]
+)
 def test_refuses_an_incomplete_head(cli, made, tmp_path, out, lost):
     model = tiny.make("fp8")
     model.tensors = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(lost)}
@@ -145,13 +167,19 @@ def test_refuses_an_incomplete_head(cli, made, tmp_path, out, lost):
 def test_a_base_models_head_fits_its_fine_tune(cli, made, tmp_path):
     tensors, config = tiny.model(mtp=False)
     tuned = tiny.Model({name: t + (0.005 * torch.randn(t.shape)).to(t.dtype) for name, t in tensors.items()}, config)
-    assert "warning" not in cli("add-mtp", "--target", tuned.write(tmp_path / "tuned"), "--source", made("fp8"), status=0).err
+    assert (
+        "warning"
+        not in cli("add-mtp", "--target", tuned.write(tmp_path / "tuned"), "--source", made("fp8"), status=0).err
+    )
 
 
 @pytest.mark.parametrize("fault", [faults.kill, faults.disk_full])
 @pytest.mark.parametrize("single_file", [False, True])
 def test_stopped_at_any_step_it_loads_as_before_or_after(cli, made, tmp_path, fault, single_file):
-    original, folder = tiny.make("auto-round", "dense", mtp=False).write(tmp_path / "original", shards=1), tmp_path / "target"
+    original, folder = (
+        tiny.make("auto-round", "dense", mtp=False).write(tmp_path / "original", shards=1),
+        tmp_path / "target",
+    )
     trunk = tiny.load(original).keys()
     if single_file:
         next(original.glob("*.safetensors")).rename(original / "model.safetensors")
@@ -166,7 +194,11 @@ def test_stopped_at_any_step_it_loads_as_before_or_after(cli, made, tmp_path, fa
             break
         assert status in (faults.KILLED, 2)
         has_index = (folder / tiny.INDEX).exists()
-        names = tiny.load(folder).keys() if has_index else {n for p in folder.glob("*.safetensors") for n in tiny.load_file(p)}
+        names = (
+            tiny.load(folder).keys()
+            if has_index
+            else {n for p in folder.glob("*.safetensors") for n in tiny.load_file(p)}
+        )
         assert names in (trunk, whole)
         if names == whole:
             assert config_of(folder)["quantization_config"] == final_config["quantization_config"]

@@ -27,9 +27,13 @@ def test_rounding_is_torchs_at_and_beside_every_tie(dtype):
     exact = np.unique(every_pattern(dtype)[1].double().nan_to_num(0, 0, 0).numpy())
     ties = ((exact[1:] + exact[:-1]) / 2).astype(np.float32)
     noise = np.random.default_rng(0).normal(size=100_000) * 10.0 ** np.random.default_rng(1).uniform(-4, 3, 100_000)
-    values = np.concatenate([exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), noise]).astype(np.float32)
+    values = np.concatenate([exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), noise]).astype(
+        np.float32
+    )
     limit = 448 if dtype == "F8_E4M3" else np.inf
-    np.testing.assert_array_equal(from_float(values, dtype), bits(torch.from_numpy(values).clamp(-limit, limit).to(TORCH[dtype])))
+    np.testing.assert_array_equal(
+        from_float(values, dtype), bits(torch.from_numpy(values).clamp(-limit, limit).to(TORCH[dtype]))
+    )
 
 
 def test_f16_scales_become_torchs_bf16():

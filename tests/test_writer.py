@@ -135,7 +135,11 @@ def test_same_bytes_where_direct_io_is_refused(cli, command, out, monkeypatch):
         return call
 
     monkeypatch.setattr(os, "preadv", refusing(os.preadv))
-    monkeypatch.setattr(os, "pwrite", refusing(lambda descriptor, data, offset, pwrite=os.pwrite: pwrite(descriptor, data[:5000], offset)))
+    monkeypatch.setattr(
+        os,
+        "pwrite",
+        refusing(lambda descriptor, data, offset, pwrite=os.pwrite: pwrite(descriptor, data[:5000], offset)),
+    )
     monkeypatch.setattr(stream, "CHUNK_BYTES", 8192)
     cli(*command, "--force", status=0)
     assert contents(out) == wanted
@@ -146,8 +150,12 @@ def test_unchanged_shards_are_copied_or_on_request_linked(cli, copy, tmp_path):
     for name, flags in (("copied", []), ("linked", ["--link"])):
         folder = tmp_path / name
         cli("audit-sigma", source, "--fix", "--layers", 0, "--target-sigma", 0.05, "-o", folder, *flags, status=0)
-        same = [path.name for path in folder.glob("*.safetensors") if path.read_bytes() == (source / path.name).read_bytes()]
-        assert len(same) == 2 and sorted(p.name for p in folder.iterdir() if p.stat().st_nlink > 1) == sorted(same) * len(flags)
+        same = [
+            path.name for path in folder.glob("*.safetensors") if path.read_bytes() == (source / path.name).read_bytes()
+        ]
+        assert len(same) == 2 and sorted(p.name for p in folder.iterdir() if p.stat().st_nlink > 1) == sorted(
+            same
+        ) * len(flags)
         cli("verify", folder, status=0)
 
 
@@ -161,7 +169,9 @@ def test_a_cache_snapshot_is_named_by_its_id_and_never_linked(cli, made, tmp_pat
     fix = ["audit-sigma", snapshot, "--fix", "--layers", 0, "--target-sigma", 0.05, "--link", "-o"]
     cli(*fix, out, status=0)
     assert all(path.lstat().st_nlink == 1 and not path.is_symlink() for path in out.iterdir())
-    (source,) = json.loads((out / "provenance.json").read_text())["predicate"]["buildDefinition"]["resolvedDependencies"]
+    (source,) = json.loads((out / "provenance.json").read_text())["predicate"]["buildDefinition"][
+        "resolvedDependencies"
+    ]
     assert (source["name"], source["digest"]["gitCommit"]) == ("org/name", "ab" * 20)
     assert "inside the input" in cli(*fix, repository / "blobs/x").error
     shard = next(snapshot.glob("*.safetensors"))
@@ -187,7 +197,11 @@ def test_verify_names_each_difference(cli, command, tmp_path, out):
     shard = next(out.glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-1] + b"?")
     (out / "LICENSE").rename(out / "COPYING")
-    assert cli("verify", out, status=1).out.splitlines() == [f"changed: {shard.name}", "missing: LICENSE", "surplus: COPYING"]
+    assert cli("verify", out, status=1).out.splitlines() == [
+        f"changed: {shard.name}",
+        "missing: LICENSE",
+        "surplus: COPYING",
+    ]
     with editing(out / "provenance.json") as statement:
         statement["subject"][0]["name"] = "../elsewhere"
     assert "damaged" in cli("verify", out).error

@@ -82,7 +82,7 @@ def _in_full(scheme: Scheme) -> str:
 def _vllm_infers(dialect: Dialect, module: Module) -> bool:
     """For these dialects vLLM reads from the headers which linear layers are 16-bit, so their tools do not say."""
     infers = dialect.name == "gptq" or (dialect.name == "awq" and not vars(dialect)["excluded"])
-    if module.scheme.quantized or module.role == roles.EXPERTS and not module.is_stack:
+    if module.scheme.quantized or (module.role == roles.EXPERTS and not module.is_stack):
         return False
     return infers or (dialect.name in ("auto-round", "awq") and module.role == roles.VISION)
 

@@ -172,7 +172,7 @@ def _describe_zeros(name: str, tensor: Tensor, module: Module, runs: list[list[i
     if whole_rows and (few or padding):
         return Finding("note", "zero-rows", "has rows of zeros", (name,))
     trained = module.role in roles.PROJECTIONS | {roles.EMBEDDING, roles.HEAD, roles.ROUTER, roles.MTP_PROJECTION}
-    certain = trained and zeros >= tensor.nbytes / 4 or not whole_rows and module.role != roles.UNKNOWN
+    certain = (trained and zeros >= tensor.nbytes / 4) or (not whole_rows and module.role != roles.UNKNOWN)
     file = tensor.origin[0]
     where = f" in {file.name}" if hasattr(file, "name") else ""
     return Finding(

@@ -96,7 +96,7 @@ class LocalSource:
         snapshot = re.fullmatch(r"models--(.+)/snapshots/([^/]+)", "/".join(real.parts[-3:]))
         self.hub_id: str | None = snapshot[1].replace("--", "/") if snapshot else None
         self.commit: str | None = snapshot[2] if snapshot else None
-        in_cache = snapshot or real.parent.name == "snapshots" and any(f.blob for f in self.local_files.values())
+        in_cache = snapshot or (real.parent.name == "snapshots" and any(f.blob for f in self.local_files.values()))
         self.cache_root = real.parent.parent if in_cache else None
         self.name = self.only or self.hub_id or real.name
 

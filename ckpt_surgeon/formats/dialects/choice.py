@@ -88,7 +88,7 @@ def _is_table(path: str) -> bool:
 
 def agrees(module: Module, declared: Scheme) -> bool:
     stored = module.scheme
-    if stored == declared or "other" in (stored.kind, declared.kind) and stored.quantized == declared.quantized:
+    if stored == declared or ("other" in (stored.kind, declared.kind) and stored.quantized == declared.quantized):
         return True
     if not stored.quantized:
         return not is_quantizable(module)

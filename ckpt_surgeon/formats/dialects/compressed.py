@@ -118,7 +118,7 @@ def _read_group(group: Config, config: Config) -> Scheme:
     )
     inputs: Config = value(group, "input_activations", dict, {})
     is_float, stored = weights.get("type") == "float", group.get("format") or config.get("format")
-    if is_float and (bits == 8 and not size or (bits, size) == (4, 16)) and inputs.get("type", "float") == "float":
+    if is_float and ((bits == 8 and not size) or (bits, size) == (4, 16)) and inputs.get("type", "float") == "float":
         activations = "" if not inputs else "dynamic" if inputs.get("dynamic") is True else "static"
         return Scheme("fp8" if bits == 8 else "nvfp4", bits, COMPRESSED, block, activations=activations)
     if not is_float and stored in ("pack-quantized", "mixed-precision") and block[0] == 1:
