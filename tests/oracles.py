@@ -33,7 +33,8 @@ def group_for(quantization, name):
     """The config group that compressed-tensors' own matching gives a module; None if it is ignored."""
     if any(match_name(name, entry) for entry in quantization.ignore):
         return None
-    (group,) = [g for g in quantization.config_groups.values() if any(match_name(name, t) for t in g.targets)]
+    groups = quantization.config_groups.values()
+    (group,) = [g for g in groups if any(match_name(name, target) or target == "Linear" for target in g.targets)]
     return group
 
 
@@ -58,7 +59,7 @@ def relative_error(found, wanted):
 
 
 def loaded(folder, **options):
-    """The model in stock transformers, with nothing missing or unexpected but an MTP head, which it has no place for."""
+    """The model in stock transformers, with nothing missing or unexpected but an MTP head, which it never loads."""
     config = config_of(folder)
     model, info = tiny.model_class(config).from_pretrained(folder, output_loading_info=True, **options)
     head = re.compile(rf"mtp\.|model\.layers\.{config.get('num_hidden_layers')}\.")

@@ -35,7 +35,8 @@ def test_hybrid_decodes_to_its_sources_and_loads(cli, made, out, family, base, d
         tolerance = 0.03 if name == "lm_head.weight" or (swapped and donor == "bf16") else 0.004
         assert (values.float() - wanted).norm() <= tolerance * wanted.norm(), name
     cli("check", out, "--values", status=0)
-    if (family, base) != ("qwen3_moe", "nvfp4"):  # transformers cannot decode NVFP4 experts
+    # transformers cannot load NVFP4 experts, nor those of Gemma 4 one by one, whoever wrote them.
+    if family != "gemma4" and (family, base) != ("qwen3_moe", "nvfp4"):
         assert oracles.kl(oracles.loaded(made("bf16", family)), oracles.loaded(out)) < 0.02
 
 

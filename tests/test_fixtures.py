@@ -20,7 +20,8 @@ def kl_from_twin(family, folder, **options):
     ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids
     model = oracles.loaded(folder, **options)
     assert str(model.dtype) == "torch.bfloat16"
-    return oracles.kl(oracles.loaded(family / ("bf16" if (family / "bf16").exists() else "fp8")), model, ids)
+    twin = family / ("bf16" if (family / "bf16").exists() else "fp8")
+    return oracles.kl(oracles.loaded(twin, dtype="bfloat16"), model, ids)
 
 
 @pytest.mark.parametrize(("family", "base"), PAIRS)

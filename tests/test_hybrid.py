@@ -53,9 +53,7 @@ def test_each_module_comes_from_where_it_should(build, made, out, cli):
     )
     assert report["bytes"] == sum(path.stat().st_size for path in out.iterdir() if path.name != "provenance.json")
     assert before == [contents(made(dialect)) for dialect in ("auto-round", "fp8")]
-    assert {f["code"] for f in cli("check", out, "--values", "--json", status=0).json["findings"]} == {
-        "negative-scales"
-    }
+    assert {f["code"] for f in cli("check", out, "--values", "--json", status=0).json["findings"]} == set()
 
 
 @pytest.mark.parametrize(

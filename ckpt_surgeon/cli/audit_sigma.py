@@ -115,6 +115,4 @@ def _show(audit: Audit) -> None:
         table([["Layer", "Sigma", "Ratio", "", ""], *rows], ">>><<")
         say()
     flagged = sum(entry.flagged for entry in audit.entries)
-    say(
-        f"{counted(flagged, 'outlier')} among {counted(len(audit.entries), 'tensor')}, at a threshold of {audit.threshold:g}."
-    )
+    say(f"{counted(flagged, 'outlier')} among {len(audit.entries):,}, at a threshold of {audit.threshold:g}.")

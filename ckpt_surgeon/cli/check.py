@@ -25,13 +25,14 @@ def command(source: str, values: bool, tp: int | None, jobs: int | None, as_json
     from ckpt_surgeon.cli import findings as rendering
     from ckpt_surgeon.diagnose.check import check
     from ckpt_surgeon.diagnose.parallel import parallel_findings
-    from ckpt_surgeon.diagnose.values import check_values, files_to_read
     from ckpt_surgeon.model.finding import merged
     from ckpt_surgeon.storage.opening import take_inventory, tolerant_checkpoint
 
     checkpoint = tolerant_checkpoint(take_inventory(source))
     findings = check(checkpoint) + list(parallel_findings(checkpoint, tp) if tp else ())
     if values:
+        from ckpt_surgeon.diagnose.values import check_values, files_to_read
+
         with progress("Reading", sum(file.size for file in files_to_read(checkpoint._base))) as advance:
             findings += check_values(checkpoint, jobs, advance)
     findings = merged(findings)

@@ -27,7 +27,7 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
       ckpt-surgeon inspect ./model --tensors 'layers.0.linear_attn.*'
       ckpt-surgeon inspect ./model --serve
     """
-    from ckpt_surgeon.cli.report import show_serving
+    from ckpt_surgeon.cli.serving import show_serving
     from ckpt_surgeon.diagnose.serve import serving
     from ckpt_surgeon.diagnose.summary import overview, tensor_list
     from ckpt_surgeon.model.finding import merged

@@ -58,7 +58,10 @@ def main(args: list[str] | None = None) -> NoReturn:
     args = sys.argv[1:] if args is None else args
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A checkpoint is a million small objects without cycles, and the collector would walk them again and again.
-    gc.set_threshold(1_000_000)
+    gc.set_threshold(5_000_000)
+    if args[:1] != ["eval"]:
+        # No matrix is ever multiplied, and starting BLAS's threads is a third of numpy's import.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         sys.exit(cli.main(args, prog_name="ckpt-surgeon", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

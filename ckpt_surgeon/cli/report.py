@@ -8,6 +8,7 @@ from typing import Any
 from ckpt_surgeon import build
 from ckpt_surgeon.cli.console import note, progress, say, say_json, table
 from ckpt_surgeon.cli.options import Writing
+from ckpt_surgeon.cli.serving import show_serving
 from ckpt_surgeon.diagnose import serve, summary
 from ckpt_surgeon.model.checkpoint import Checkpoint
 from ckpt_surgeon.storage import manifest, writer
@@ -35,7 +36,7 @@ def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
     result = plan.checkpoint
     changes, (version, reason) = summary.changes(result), serve.engine_needed(result)
     per_token = {"before": summary.bytes_per_token(result._original), "after": summary.bytes_per_token(result)}
-    reused, fetched = sum(bool(shard.reused) for shard in plan.shards), sum(map(plan.remote_bytes, plan.shards))
+    reused, fetched = sum(bool(shard.reused) for shard in plan.shards), plan.bytes_to_fetch
     total = plan.shard_bytes + plan.other_bytes
     if not writing.as_json:
         rows = [
@@ -88,13 +89,6 @@ def conclude(
         say()
         say(f"Wrote {output} in {time.monotonic() - started:.1f} s. Serve it with:")
         show_serving(serving)
-
-
-def show_serving(serving: serve.Serving) -> None:
-    say(f"  {serving.command}")
-    say(f"Needs vLLM {serving.min_vllm} or later, {serving.reason}.")
-    for caution in serving.cautions:
-        say(f"- {caution}")
 
 
 def nothing_to_do(reason: str, writing: Writing, extra: dict[str, Any] | None = None) -> None:

@@ -12,8 +12,8 @@ from ckpt_surgeon.model.config import count
 from ckpt_surgeon.model.module import Module
 from ckpt_surgeon.model.scheme import FLOAT
 from ckpt_surgeon.model.tensor import Tensor, band_rows, spans
-from ckpt_surgeon.storage import stream
 from ckpt_surgeon.storage.opening import all_equal
+from ckpt_surgeon.workers import Advance, in_parallel
 
 Status = Literal["identical", "repacked", "changed", "scheme changed", "shape changed", "added", "removed"]
 Pair = tuple[Module | None, Module | None]
@@ -48,15 +48,15 @@ def _comparable(checkpoint: Checkpoint, other: Checkpoint) -> list[Module]:
     return modules
 
 
-def diff(matched: list[Pair], jobs: int | None = None, progress: stream.Advance | None = None) -> list[Difference]:
-    def compare(batch: list[Pair], advance: stream.Advance) -> list[Difference]:
+def diff(matched: list[Pair], jobs: int | None = None, progress: Advance | None = None) -> list[Difference]:
+    def compare(batch: list[Pair], advance: Advance) -> list[Difference]:
         return [_compare(ours, theirs, advance) for ours, theirs in batch]
 
     batches = [matched[start:stop] for start, stop in spans(len(matched), 64)]
-    return [item for batch in stream.in_parallel(compare, batches, stream.job_count(jobs), progress) for item in batch]
+    return [item for batch in in_parallel(compare, batches, jobs, progress) for item in batch]
 
 
-def _compare(a: Module | None, b: Module | None, advance: stream.Advance) -> Difference:
+def _compare(a: Module | None, b: Module | None, advance: Advance) -> Difference:
     if a is None or b is None:
         module = a or b
         assert module

@@ -130,7 +130,7 @@ class Stock:
         yield from self._layer_candidates(settings)
 
     def _layer_candidates(self, settings: Config) -> Iterator[Config]:
-        """Absent last layers look just like a count that is too high, unless a per-layer list sides with the tensors."""
+        """Absent last layers look like a count that is too high, unless a per-layer list sides with the tensors."""
         stated = count(settings, "num_hidden_layers")
         vouched = any(
             isinstance(settings.get(k), list | str) and len(settings[k]) == self.layers for k in _PER_LAYER_KEYS

@@ -1,7 +1,6 @@
 """Whether two checkpoints hold the same model, judged by shapes and sampled values."""
 
-from concurrent.futures import ThreadPoolExecutor
-from math import hypot
+from math import hypot, sqrt
 from statistics import median
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.checkpoint import Checkpoint
 from ckpt_surgeon.model.module import Module
 from ckpt_surgeon.model.names import natural
+from ckpt_surgeon.workers import in_parallel
 
 _LINEAR = (roles.ATTENTION, roles.LINEAR_ATTENTION, roles.SHARED, roles.MLP)
 # conv1d is left out, since people rescale it; routed experts, since a donor's need not be there at all.
@@ -80,8 +80,7 @@ def compare(base: Checkpoint, other: Checkpoint) -> Lineage:
             if usable and twin.shape == module.shape and module.parameters:
                 by_role[module.role].append((module, twin))
     chosen = [pair for kinds, limit in _SAMPLES.items() for pair in _spread(pairs[kinds], limit)]
-    with ThreadPoolExecutor(8) as pool:
-        return Lineage(list(pool.map(lambda pair: _compare(*pair), chosen)))
+    return Lineage(in_parallel(lambda pair, _: _compare(*pair), chosen, 8))
 
 
 def _spread(pairs: list[tuple[Module, Module]], limit: int) -> list[tuple[Module, Module]]:
@@ -92,14 +91,14 @@ def _spread(pairs: list[tuple[Module, Module]], limit: int) -> list[tuple[Module
 
 def _compare(module: Module, twin: Module) -> Sample:
     ours, theirs = (np.nan_to_num(weights.sample(m), posinf=0, neginf=0).astype(np.float64) for m in (module, twin))
-    sizes = float(np.linalg.norm(ours)), float(np.linalg.norm(theirs))
+    sizes = sqrt((ours**2).sum()), sqrt((theirs**2).sum())
     if not max(sizes):
         return Sample(module.name, module.role, None, False, False)
     if len(module.shape) < 2:
         slack = _NORM_ROUNDING * (module.role == roles.NORM) + 2 * _ROUNDING * np.abs(ours)
         return Sample(module.name, module.role, None, bool((np.abs(ours - theirs) > slack).any()), False)
     cosine = float((ours * theirs).sum()) / (sizes[0] * sizes[1]) if min(sizes) else 0.0
-    distance = float(np.linalg.norm(ours - theirs))
+    distance = sqrt(((ours - theirs) ** 2).sum())
     tolerance = hypot(*(_NOISE.get((m.scheme.kind, m.scheme.bits), _ROUNDING) for m in (module, twin)))
     # One factor for each input explains much of the distance only if the inputs were really rescaled.
     energy = (theirs**2).sum(axis=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ckpt_surgeon.formats.dialects.awq import Awq
 from ckpt_surgeon.formats.dialects.choice import Foreign, agrees, from_copy, read_dialect
 from ckpt_surgeon.formats.dialects.compressed import Compressed
 from ckpt_surgeon.formats.dialects.dialect import Dialect
@@ -58,8 +59,8 @@ def scheme_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
             group = [module for module in group if module.scheme == rarest]
         text = f"fused into {group[0].place.fused} by engines, but stored as {' and '.join(names)}"
         yield Finding("error", "fused-mixed", text, tuple(module.name for module in group))
-    if names := tuple(m.name for m in checkpoint._mtp if m.role == roles.MTP_PROJECTION and m.scheme.quantized):
-        yield Finding("warning", "mtp-projection-quantized", "quantized, where 16 bits are safe", names)
+    if projections := tuple(m.name for m in checkpoint._mtp if m.role == roles.MTP_PROJECTION and m.scheme.quantized):
+        yield Finding("warning", "mtp-projection-quantized", "quantized, where 16 bits are safe", projections)
     if head := untargeted_head(checkpoint):
         yield Finding("warning", "head-target", "quantized, but no target matches it under vLLM's name", (head.name,))
     quantization = quantization_of(checkpoint.config)
@@ -81,7 +82,7 @@ def _in_full(scheme: Scheme) -> str:
 
 def _vllm_infers(dialect: Dialect, module: Module) -> bool:
     """For these dialects vLLM reads from the headers which linear layers are 16-bit, so their tools do not say."""
-    infers = dialect.name == "gptq" or (dialect.name == "awq" and not vars(dialect)["excluded"])
+    infers = dialect.name == "gptq" or (isinstance(dialect, Awq) and not dialect.excluded)
     if module.scheme.quantized or (module.role == roles.EXPERTS and not module.is_stack):
         return False
     return infers or (dialect.name in ("auto-round", "awq") and module.role == roles.VISION)

@@ -13,7 +13,7 @@ from ckpt_surgeon.model.checkpoint import Checkpoint
 from ckpt_surgeon.model.module import Module
 from ckpt_surgeon.model.names import natural, starred
 from ckpt_surgeon.model.tensor import band_rows, spans
-from ckpt_surgeon.storage import stream
+from ckpt_surgeon.workers import in_parallel
 
 THRESHOLD = 1.5
 MIN_PEERS = 5
@@ -94,7 +94,7 @@ def audit(
 
 
 def _sigmas(modules: list[Module]) -> list[float]:
-    return stream.in_parallel(lambda module, advance: sigma_of(module), modules, stream.default_jobs(), None)
+    return in_parallel(lambda module, advance: sigma_of(module), modules)
 
 
 def _twin(module: Module, reference: Checkpoint) -> Module:

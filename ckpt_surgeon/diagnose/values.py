@@ -6,17 +6,18 @@ from hashlib import sha1, sha256
 import numpy as np
 
 from ckpt_surgeon.diagnose.zero_points import judge
-from ckpt_surgeon.formats import weights
+from ckpt_surgeon.formats import gptq, weights
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.checkpoint import Checkpoint
 from ckpt_surgeon.model.dtypes import BITS, Array, from_float
 from ckpt_surgeon.model.finding import Finding, Severity, merged
 from ckpt_surgeon.model.inventory import MANIFEST, Inventory
 from ckpt_surgeon.model.module import SCALE_PARTS, WEIGHTS, Module, split_name
-from ckpt_surgeon.model.tensor import Computed, File, Tensor, band_rows, spans
-from ckpt_surgeon.storage import manifest, stream
+from ckpt_surgeon.model.tensor import CHUNK_BYTES, Computed, File, Stored, Tensor, band_rows, spans
+from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.local import LocalFile
 from ckpt_surgeon.storage.shards import whole_file
+from ckpt_surgeon.workers import Advance, in_parallel
 
 # The smallest bit pattern, sign aside, that is infinity or NaN.
 _FIRST_NOT_FINITE = {
@@ -49,16 +50,14 @@ def files_to_read(inventory: Inventory) -> list[File]:
     return sorted(chosen, key=lambda file: (-file.size, file.name))
 
 
-def check_values(
-    checkpoint: Checkpoint, jobs: int | None = None, progress: stream.Advance | None = None
-) -> list[Finding]:
+def check_values(checkpoint: Checkpoint, jobs: int | None = None, progress: Advance | None = None) -> list[Finding]:
     inventory = checkpoint._base
     listed = manifest.subjects(inventory.manifest) if inventory.manifest else {}
 
-    def examine(file: File, advance: stream.Advance) -> list[Finding]:
+    def examine(file: File, advance: Advance) -> list[Finding]:
         return list(_examine_file(checkpoint, file, listed.get(file.name), advance))
 
-    results = stream.in_parallel(examine, files_to_read(inventory), stream.job_count(jobs), progress)
+    results = in_parallel(examine, files_to_read(inventory), jobs, progress)
     findings = [finding for result in results for finding in result]
     if absent := tuple(name for name in listed if name not in inventory.source.files and name.count("/") < 2):
         findings.append(Finding("warning", "hash-mismatch", f"listed in {MANIFEST}, but absent", absent))
@@ -66,7 +65,7 @@ def check_values(
 
 
 def _examine_file(
-    checkpoint: Checkpoint, file: File, listed: manifest.Digest | None, advance: stream.Advance
+    checkpoint: Checkpoint, file: File, listed: manifest.Digest | None, advance: Advance
 ) -> Iterator[Finding]:
     blob = file.blob if isinstance(file, LocalFile) else None
     promises = {f"its entry in {MANIFEST}": listed and listed.sha256, "the Hub's hash": file.sha256}
@@ -75,22 +74,28 @@ def _examine_file(
     git_digest = sha1(b"blob %d\0" % file.size) if blob and len(blob) == 40 else None
     hashers = [hasher for hasher in (digest, git_digest) if hasher]
 
+    shard, unreported = checkpoint._base.shards.get(file.name), 0
+
     def hashed(tensor: Tensor) -> Iterator[Array]:
+        nonlocal unreported
         for chunk in tensor.chunks():
             for hasher in hashers:
                 hasher.update(chunk.data)
             yield chunk
-            advance(len(chunk))
+            if (unreported := unreported + len(chunk)) > CHUNK_BYTES:
+                advance(unreported)
+                unreported = 0
 
-    shard = checkpoint._base.shards.get(file.name)
     for _ in hashed(whole_file(file).sliced(0, file.size - (shard.nbytes if shard else 0))):
         pass
     for name, tensor in shard.tensors.items() if shard else ():
         module_name, part = split_name(name)
         module = checkpoint.modules.get(module_name)
-        yield from _examine_tensor(
-            name, tensor, part, module if module and module.parts.get(part) is tensor else None, hashed(tensor)
-        )
+        if module and module.parts.get(part) is tensor:
+            yield from _examine_tensor(name, part, module, hashed(tensor))
+        else:
+            for _ in hashed(tensor):
+                pass
 
     broken = [whose for whose, promised in promises.items() if promised and digest and promised != digest.hexdigest()]
     if git_digest and git_digest.hexdigest() != blob:
@@ -101,36 +106,42 @@ def _examine_file(
         yield Finding(severity, "hash-mismatch", f"does not match {whose}", (file.name,))
 
 
-def _examine_tensor(
-    name: str, tensor: Tensor, part: str, module: Module | None, chunks: Iterator[Array]
-) -> Iterator[Finding]:
-    is_scale, is_matrix = part in SCALE_PARTS, part in WEIGHTS and len(tensor.shape) > 1
-    finite, has_zero, has_negative, position = True, False, False, 0
+def _examine_tensor(name: str, part: str, module: Module, chunks: Iterator[Array]) -> Iterator[Finding]:
+    tensor = module.parts[part]
+    is_scale = part in SCALE_PARTS and tensor.dtype in _FIRST_NOT_FINITE
+    is_matrix = part in WEIGHTS and len(tensor.shape) > 1
+    finite, has_zero, position = True, False, 0
     runs: list[list[int]] = []
     for chunk in chunks:
-        finite = finite and _all_finite(chunk, tensor.dtype)
-        if is_scale and tensor.dtype in _FIRST_NOT_FINITE:
-            signed = chunk.view(f"<i{BITS[tensor.dtype] // 8}")
-            lowest = signed.min()
-            has_zero = has_zero or not signed.all() or lowest == np.iinfo(signed.dtype).min
-            has_negative = has_negative or lowest < 0
-        elif is_matrix:
+        if is_scale:
+            bits = BITS[tensor.dtype]
+            magnitudes = chunk.view(f"<u{bits // 8}") & ((1 << bits - 1) - 1)
+            finite = finite and int(magnitudes.max()) < _FIRST_NOT_FINITE[tensor.dtype]
+            has_zero = has_zero or not magnitudes.min()
+        else:
+            finite = finite and _all_finite(chunk, tensor.dtype)
+        if is_matrix:
             _add_zero_runs(chunk, position, runs)
         position += len(chunk)
-    if module is None:
-        return
     if not finite:
         is_mask = module.role == roles.UNKNOWN and "mask" in name.rpartition(".")[2]
         yield Finding("note" if is_mask else "error", "not-finite", "holds NaN or infinity", (name,))
     if has_zero and _loses_weights(module, part):
         yield Finding("error", "zero-scale", "is zero where the weights are not", (name,))
-    if has_negative and module.scheme.kind == "int":
-        yield Finding("note", "negative-scales", "has negative scales, as AutoRound writes them", (module.name,))
     if runs := [run for run in runs if run[1] - run[0] >= _PAGE]:
         yield _describe_zeros(name, tensor, module, runs)
+    if module.flaw or module.scheme.kind != "int":
+        return
     if part == "qzeros" and (verdict := judge(module)):
         severity, text = _ZERO_POINT_TEXTS[verdict.kind]
         yield Finding(severity, "zero-point", text, (module.name,))
+    elif part in ("g_idx", "weight_g_idx") and not gptq.in_order(tensor, module.scheme):
+        yield Finding("warning", "activation-order", "reorders the groups", (name,))
+    elif part == "weight_shape":
+        rows, columns = tensor.rows().ravel().tolist()
+        # The last word of a row may be partly filled.
+        if rows != module.shape[0] or not 0 <= module.shape[1] - columns < 32 // module.scheme.bits:
+            yield Finding("error", "tensor-shape", f"says {[rows, columns]}, unlike {list(module.shape)}", (name,))
 
 
 def _all_finite(chunk: Array, dtype: str) -> bool:
@@ -173,16 +184,17 @@ def _describe_zeros(name: str, tensor: Tensor, module: Module, runs: list[list[i
         return Finding("note", "zero-rows", "has rows of zeros", (name,))
     trained = module.role in roles.PROJECTIONS | {roles.EMBEDDING, roles.HEAD, roles.ROUTER, roles.MTP_PROJECTION}
     certain = (trained and zeros >= tensor.nbytes / 4) or (not whole_rows and module.role != roles.UNKNOWN)
-    file = tensor.origin[0]
-    where = f" in {file.name}" if hasattr(file, "name") else ""
+    where = f" in {tensor.origin.file.name}" if isinstance(tensor.origin, Stored) else ""
     return Finding(
         "error" if certain else "warning", "zero-stretch", f"has a long stretch of zero bytes{where}", (name,)
     )
 
 
 def _loses_weights(module: Module, part: str) -> bool:
-    """A zero scale over a block of zeros loses nothing. Decoding with 1 for each zero scale, and 0 for the rest, tells."""
+    """A zero scale over a block of zeros loses nothing. So decode with 1 for each zero scale and 0 for the rest."""
     if module.flaw or part not in ("scales", "weight_scale", "weight_scale_inv"):
+        return True
+    if "g_idx" in module.parts and not gptq.in_order(module.parts["g_idx"], module.scheme):
         return True
     if not weights.decodable(module) or not module.scheme.quantized:
         return False

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ckpt_surgeon.formats.dialects.choice import Unquantized, effective_quantization, from_copy, read_dialect
+from ckpt_surgeon.formats.dialects.choice import effective_quantization, from_copy, read_dialect
 from ckpt_surgeon.formats.dialects.dialect import Dialect
 from ckpt_surgeon.formats.dialects.patterns import BadConfig
 from ckpt_surgeon.formats.weights import identify
@@ -42,7 +42,7 @@ def best_dialect(config: Config, copies: dict[str, Config]) -> Dialect:
     for name, copy in copies.items():
         with suppress(BadConfig):
             return read_dialect(from_copy(name, copy))
-    return Unquantized()
+    return Dialect({})
 
 
 def first_mtp_layer(names: Mapping[str, object], config: Config) -> int | None:
@@ -57,7 +57,7 @@ def first_mtp_layer(names: Mapping[str, object], config: Config) -> int | None:
 
 
 def _with_true_bits(modules: dict[str, Module], config: Config) -> dict[str, Module]:
-    """Packed words do not show their bit width. Where every module is twice or half as wide as the model, it is wrong."""
+    """Words do not show their bit width. It is wrong where every module is twice or half as wide as the model."""
     family = family_of(config)
     try:
         expected = expect(family, config, 0) if family else None

@@ -33,7 +33,7 @@ def _group_maxima(values: Array, size: int) -> Array:
 
 
 class Encoder:
-    """Round-to-nearest quantization of one matrix. Writing the codes leaves the scales behind, to save a second read."""
+    """Round-to-nearest quantization of one matrix. Writing the codes leaves the scales behind, which saves a read."""
 
     def __init__(
         self, name: str, scheme: Scheme, largest_code: float, scale_dtype: str, store: Callable[[Array], Array]

@@ -31,6 +31,7 @@ def describe(parts: Headers, declared: Scheme) -> Reading:
         shape = parts["weight"].shape if "weight" in parts else ()
         return Reading(declared, shape, lacking(parts, ("weight", part or usual)))
     shape, scale_shape = parts["weight"].shape, parts[part].shape
+    blocks: tuple[tuple[int, int], ...]
     if part == "weight_scale_inv":
         packing, blocks = "fp8", (declared.block, *_USUAL_BLOCKS, WHOLE)
     else:
@@ -86,5 +87,6 @@ def renamed(module: Module, packing: str) -> Module:
     scheme, scale = module.scheme._replace(packing=packing), _scale_grid(module)
     name = "weight_scale_inv" if packing == "fp8" and scheme.block != WHOLE else "weight_scale"
     parts = {"weight": module.parts["weight"], name: reshaped(scale, (1,)) if scheme.block == WHOLE else scale}
-    parts |= {"input_scale": reshaped(module.parts[part], (1,)) for part in _INPUT_SCALES if part in module.parts}
+    for part in module.parts.keys() & _INPUT_SCALES:
+        parts["input_scale"] = reshaped(module.parts[part], (1,))
     return module.stored_as(scheme, parts)

@@ -11,7 +11,7 @@ from ckpt_surgeon.formats.packed import pack, require_supported, unpack
 from ckpt_surgeon.formats.reading import Headers, Reading, group_size, lacking, misshapen
 from ckpt_surgeon.model.dtypes import Array
 from ckpt_surgeon.model.module import Flaw, Module
-from ckpt_surgeon.model.operations import casted, integers, transposed
+from ckpt_surgeon.model.operations import integers, transposed, transposed_layout, transposed_rows
 from ckpt_surgeon.model.scheme import COMPRESSED, Scheme
 from ckpt_surgeon.model.tensor import Computed, Tensor, band_rows
 
@@ -65,14 +65,13 @@ def packed_view(module: Module) -> Module:
 def _as_packed(module: Module, scale_dtype: str, keep_order: bool) -> Module:
     require_supported(module)
     old, scheme = module.parts, module.scheme
-    words = transposed(awq.weights_as_gptq(old["qweight"], scheme.bits) if scheme.packing == "awq" else old["qweight"])
+    words = awq.weights_as_gptq(old["qweight"], scheme.bits) if scheme.packing == "awq" else old["qweight"]
     checked = ("qzeros",) * scheme.symmetric + ("g_idx",) * ("g_idx" in old and not keep_order)
-    assert isinstance(words.origin, Computed)
-    inputs = (words, *[old[part] for part in checked])
-    origin = Computed(_confirmed, inputs, (module.name, scheme, checked), words.origin.band)
+    shape, band = transposed_layout(words.shape, "I32")
+    origin = Computed(_confirmed, (words, *map(old.__getitem__, checked)), (module.name, scheme, checked, band), band)
     parts = {
-        "weight_packed": Tensor("I32", words.shape, origin),
-        "weight_scale": transposed(casted(old["scales"], scale_dtype)),
+        "weight_packed": Tensor("I32", shape, origin),
+        "weight_scale": transposed(old["scales"], scale_dtype),
         "weight_shape": integers(*module.shape),
     }
     if not scheme.symmetric:
@@ -88,9 +87,16 @@ def _packed_scheme(scheme: Scheme) -> Scheme:
 
 
 def _confirmed(
-    start: int, stop: int, name: str, scheme: Scheme, checked: tuple[str, ...], words: Tensor, *others: Tensor
+    start: int,
+    stop: int,
+    name: str,
+    scheme: Scheme,
+    checked: tuple[str, ...],
+    band: int,
+    words: Tensor,
+    *others: Tensor,
 ) -> Array:
-    rows = words.rows(start, stop)
+    rows = transposed_rows(start, stop, band, words)
     if start == 0:
         _confirm(name, scheme, zip(checked, others, strict=True))
     return rows

@@ -57,7 +57,7 @@ def unify(checkpoint: Checkpoint, suspects: Sequence[Module] | None = None) -> C
 def _first_config(checkpoint: Checkpoint, quantized: list[Module]) -> Config | None:
     copy = best_dialect({}, checkpoint._base.quantization_copies)
     if all(module.scheme.packing == copy.default.packing != "" for module in quantized):
-        return dict(vars(copy)["config"])
+        return copy.config
     # transformers decodes block-FP8 experts only under Qwen's config.
     all_blocks = all(module.scheme._replace(packing=COMPRESSED) == FP8_BLOCK for module in quantized)
     if (

@@ -97,10 +97,12 @@ def require_whole(module: Module) -> None:
 
 
 def decodable(module: Module) -> bool:
-    if module.flaw or (module.scheme.kind == "int" and module.scheme.bits not in packed.SUPPORTED_BITS):
+    scheme = module.scheme
+    if module.flaw or (scheme.kind == "int" and scheme.bits not in packed.SUPPORTED_BITS):
         return False
-    plain = module.weight.dtype not in UNDECODABLE and module.parts.keys() <= {"weight", "", "bias"}
-    return module.scheme.kind != "other" or plain
+    return scheme.kind != "other" or (
+        module.weight.dtype not in UNDECODABLE and module.parts.keys() <= {"weight", "", "bias"}
+    )
 
 
 def decode(module: Module) -> Tensor:

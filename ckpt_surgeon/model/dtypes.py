@@ -76,11 +76,11 @@ def _values(dtype: str) -> Array:
     """The value of every bit pattern."""
     if dtype == "F16":
         return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
-    codes = np.arange(256)
     if dtype == "F8_E5M2":
-        return _values("F16")[codes << 8]
+        return _values("F16")[::256].copy()
     if dtype == "F8_E8M0":
-        return np.where(codes == 255, np.nan, 2.0 ** (codes - 127)).astype(np.float32)
+        return np.array([*(2.0 ** (code - 127) for code in range(255)), np.nan], np.float32)
+    codes = np.arange(256)
     exponent, mantissa = (codes >> 3) & 15, codes & 7
     magnitude = np.where(exponent > 0, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
     magnitude[[127, 255]] = np.nan

@@ -62,7 +62,6 @@ CATALOGUE = {
     "zero-stretch": ("The model loads cleanly and answers worse.", _DOWNLOAD),
     "zero-rows": ("None, if these rows are padding or unused.", _NOTHING),
     "zero-point": ("Kernels that read zero points give wrong output; the others do not.", REPAIR_VALUES),
-    "negative-scales": ("None, unless VLLM_MARLIN_INPUT_DTYPE=int8 is set.", _NOTHING),
     "activation-order": ("vLLM 0.35 refuses the checkpoint.", "Use a release made with desc_act=false."),
     "hash-mismatch": ("Anything: the file is not what was written.", _DOWNLOAD),
     "checks-skipped": ("None.", _NOTHING),

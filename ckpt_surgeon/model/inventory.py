@@ -20,6 +20,7 @@ class Source(Protocol):
     name: str  # without a path: the folder's name or the Hub id
     files: dict[str, File]
     path: Path | None  # None on the Hub
+    homes: list[Path]  # the places on this machine that no output may touch
     hub_id: str | None  # also known for a snapshot in the Hub cache
     commit: str | None
 

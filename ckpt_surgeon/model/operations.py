@@ -47,13 +47,24 @@ def _integers(start: int, stop: int, *values: int) -> Array:
     return np.array(values[start:stop], "<i8").reshape(-1, 1)
 
 
-def transposed(matrix: Tensor) -> Tensor:
-    rows, columns = matrix.shape
-    band = max(1, _TRANSPOSE_BYTES // max(1, rows * CARRIERS[matrix.dtype].itemsize))
-    return Tensor(matrix.dtype, (columns, rows), Computed(_transpose, (matrix,), (band,), band))
+def transposed(matrix: Tensor, dtype: str | None = None) -> Tensor:
+    shape, band = transposed_layout(matrix.shape, matrix.dtype)
+    if dtype is None or dtype == matrix.dtype:
+        return Tensor(matrix.dtype, shape, Computed(transposed_rows, (matrix,), (band,), band))
+    return Tensor(dtype, shape, Computed(_cast_transposed, (matrix,), (band, dtype), band))
 
 
-def _transpose(start: int, stop: int, band: int, matrix: Tensor) -> Array:
+@lru_cache(maxsize=1024)
+def transposed_layout(shape: tuple[int, ...], dtype: str) -> tuple[tuple[int, ...], int]:
+    """The new shape, and the rows in a band."""
+    return shape[::-1], max(1, _TRANSPOSE_BYTES // max(1, shape[0] * CARRIERS[dtype].itemsize))
+
+
+def _cast_transposed(start: int, stop: int, band: int, dtype: str, matrix: Tensor) -> Array:
+    return cast(transposed_rows(start, stop, band, matrix), matrix.dtype, dtype)
+
+
+def transposed_rows(start: int, stop: int, band: int, matrix: Tensor) -> Array:
     first, last = start - start % band, min(-(-stop // band) * band, matrix.width)
     if (first, last) == (start, stop):
         return _transpose_columns(matrix, start, stop)

@@ -25,7 +25,7 @@ class Encoded:
                 by_role.setdefault(module.place.title, []).append((module, self.modules[-1]))
         self.errors = {role: sampled_error(pairs) for role, pairs in by_role.items()}
         self.remarks = [
-            f"note: {role}: quantized here to {_labels([new for _, new in pairs])}, relative error {self.errors[role]:.2%}."
+            f"note: {role}: quantized here to {_labels(pairs)}, relative error {self.errors[role]:.2%}."
             for role, pairs in by_role.items()
         ]
         if ragged:
@@ -36,5 +36,5 @@ class Encoded:
         return {"relative_error": self.errors} if self.errors else {}
 
 
-def _labels(modules: Sequence[Module]) -> str:
-    return " and ".join(sorted({module.label for module in modules}))
+def _labels(pairs: Sequence[tuple[Module, Module]]) -> str:
+    return " and ".join(sorted({new.label for _, new in pairs}))

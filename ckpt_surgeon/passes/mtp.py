@@ -22,7 +22,7 @@ def graft_mtp(
     replace: bool = False,
     allow_different_model: bool = False,
 ) -> Checkpoint:
-    """Give the checkpoint a complete, declared MTP head: its own if it has one, or else (or with `replace`) the source's.
+    """Give the checkpoint a complete, declared MTP head: its own, or if it has none (or with `replace`) the source's.
 
     The config keeps its dialect, and a scheme that this cannot declare is decoded to 16 bits.
     """
@@ -147,7 +147,8 @@ def misfit(checkpoint: Checkpoint, head: list[Module]) -> str | None:
         stem = head[0].place.prefix + ("" if layer is None else f"layers.{layer}.")
         name = (stem + fault.path).rstrip(".")
         if fault.kind == "shape":
-            return f"{name} has shape {list(fault.found)}, expected {list(stock.expected.sections[fault.section][fault.path] or ())}"
+            wanted = stock.expected.sections[fault.section][fault.path] or ()
+            return f"{name} has shape {list(fault.found)}, expected {list(wanted)}"
         if "*" in fault.path and (numbers := stock.experts.get((fault.section, fault.path))):
             absent = min(set(range(stock.expected.experts)) - numbers, default=None)
             example = "" if absent is None else f" ({name.replace('*', str(absent))} is missing)"

@@ -7,7 +7,6 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.formats import weights
 from ckpt_surgeon.model.checkpoint import Checkpoint
 from ckpt_surgeon.model.module import Module
-from ckpt_surgeon.model.names import some
 
 _OVERRIDE = "--allow-different-model overrides this."
 
@@ -37,7 +36,7 @@ def vetted(checkpoint: Checkpoint, donor: Checkpoint, allow_different_model: boo
         if found.differing:
             remarks.append(
                 f"warning: {names} look like a fine-tune and its base: {len(found.differing)} of {len(found.samples)} "
-                f"sampled modules differ ({some([s.name for s in found.differing], 1)}). The swap undoes part of the tuning."
+                f"sampled modules differ, such as {found.differing[0].name}. The swap undoes part of the tuning."
             )
     return (
         _admitted(checkpoint, donor, problem, allow_different_model)

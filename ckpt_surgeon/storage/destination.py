@@ -10,7 +10,7 @@ from ckpt_surgeon.model.inventory import MANIFEST, Inventory
 from ckpt_surgeon.model.names import some
 from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.jsonfile import Unreadable
-from ckpt_surgeon.storage.local import LocalFile, LocalSource
+from ckpt_surgeon.storage.local import LocalFile
 from ckpt_surgeon.units import size
 
 
@@ -24,12 +24,11 @@ def protect_inputs(output: Path, sources: Iterable[Inventory]) -> None:
         raise SurgeonError(f"{output} is a link, and nothing is written through links. Name the real place.")
     real = output.resolve()
     for source in (inventory.source for inventory in sources):
-        if not isinstance(source, LocalSource) or source.path is None:
-            continue
-        home = (source.folder or source.path).resolve()
-        if _within(real, home) or (source.cache_root and _within(real, source.cache_root)):
-            relation = "is" if _within(home, real) else "lies inside"
-        elif any(_within(path, real) for path in {home, *(f.path.resolve() for f in source.local_files.values())}):
+        homes = [place.resolve() for place in source.homes]
+        files = [file.path.resolve() for file in source.files.values() if isinstance(file, LocalFile)]
+        if inside := [home for home in homes if _within(real, home) or real.is_relative_to(home)]:
+            relation = "is" if real in inside else "lies inside"
+        elif any(_within(path, real) for path in (*homes, *files)):
             relation = "holds files of"
         else:
             continue

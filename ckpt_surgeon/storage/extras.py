@@ -41,7 +41,8 @@ def index_bytes(weight_map: dict[str, str], total_size: int) -> bytes:
     """Written by hand, since the library's indenting encoder is ten times slower."""
     quote = jsonfile.quote
     entries = ",\n".join([f"    {quote(name)}: {quote(file)}" for name, file in sorted(weight_map.items())])
-    return f'{{\n  "metadata": {{\n    "total_size": {total_size}\n  }},\n  "weight_map": {{\n{entries}\n  }}\n}}\n'.encode()
+    metadata = f'  "metadata": {{\n    "total_size": {total_size}\n  }}'
+    return f'{{\n{metadata},\n  "weight_map": {{\n{entries}\n  }}\n}}\n'.encode()
 
 
 def quantization_copies(checkpoint: Checkpoint) -> dict[str, bytes]:

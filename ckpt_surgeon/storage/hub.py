@@ -47,6 +47,7 @@ class HubSource:
         self.commit: str | None = None
         self.files: dict[str, File] = {}
         self.cache_root = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
+        self.homes = [self.cache_root]
         self.client, self.windows = Client(self.name, revision), Windows()
         self.spools: dict[int, Spool] = {}  # by reading thread
         if constants.is_offline_mode():

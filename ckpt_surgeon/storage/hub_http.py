@@ -5,7 +5,6 @@ No message quotes a URL, a header or a reply, since any of them may hold the tok
 
 import logging
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,8 +18,8 @@ from huggingface_hub.utils import build_hf_headers, httpx, parse_ratelimit_heade
 from ckpt_surgeon import limits
 from ckpt_surgeon.errors import SurgeonError, TransientError
 from ckpt_surgeon.model.dtypes import Array
-from ckpt_surgeon.storage.stream import Cancelled
 from ckpt_surgeon.version import VERSION
+from ckpt_surgeon.workers import Cancelled, stop_if_cancelled
 
 T = TypeVar("T")
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
@@ -48,12 +47,8 @@ class _Setback(Exception):
 
 
 def wait_until(ready: Callable[[float], object]) -> None:
-    """Ctrl-C reaches only the main thread, which then waits for its workers. So a waiting worker looks over there."""
     while not ready(0.1):
-        handled: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
-        error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
-        if isinstance(error, KeyboardInterrupt):
-            raise Cancelled
+        stop_if_cancelled()
 
 
 def _origin(url: httpx.URL) -> tuple[str, str, int | None]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ckpt_surgeon.model.dtypes import Array
 from ckpt_surgeon.storage.hub_http import wait_until
-from ckpt_surgeon.storage.stream import Cancelled
+from ckpt_surgeon.workers import Cancelled
 
 SMALLEST = 64 << 10
 LARGEST = 16 << 20

@@ -25,6 +25,7 @@ from ckpt_surgeon.storage.plan import Plan, account
 from ckpt_surgeon.storage.shards import PlannedShard, aligned_order, free_name, in_source_order, survives
 from ckpt_surgeon.storage.staging import locked
 from ckpt_surgeon.storage.writer import confirm_readable, known_digest
+from ckpt_surgeon.workers import Advance, in_parallel
 
 STAGE = ".ckpt-surgeon-graft"
 _READY = "ready"
@@ -72,13 +73,11 @@ def files_to_hash(plan: Plan) -> list[File]:
     return [file for file in files if not known_digest(file, plan.sources)]
 
 
-def add(plan: Plan, jobs: int | None, progress: stream.Advance | None) -> None:
+def add(plan: Plan, jobs: int | None, progress: Advance | None) -> None:
     """The checkpoint must have been opened under `guarded`."""
     checkpoint, base = plan.checkpoint, plan.checkpoint._base
     folder = target_folder(base)
-    destination.require_space(
-        folder, plan.shard_bytes + 2 * plan.other_bytes + sum(map(plan.remote_bytes, plan.shards))
-    )
+    destination.require_space(folder, plan.shard_bytes + 2 * plan.other_bytes + plan.bytes_to_fetch)
     stage = folder / STAGE
     stage.mkdir()
     try:
@@ -108,8 +107,8 @@ def add(plan: Plan, jobs: int | None, progress: stream.Advance | None) -> None:
     _rename_into_place(folder)
 
 
-def _stage_shards(plan: Plan, stage: Path, jobs: int | None, progress: stream.Advance | None) -> dict[str, Digest]:
-    def work(item: PlannedShard | File, advance: stream.Advance) -> Digest:
+def _stage_shards(plan: Plan, stage: Path, jobs: int | None, progress: Advance | None) -> dict[str, Digest]:
+    def work(item: PlannedShard | File, advance: Advance) -> Digest:
         if not isinstance(item, PlannedShard):
             return stream.hash_file(item, advance)
         path = stage / f"20-{item.name}.part"
@@ -123,7 +122,7 @@ def _stage_shards(plan: Plan, stage: Path, jobs: int | None, progress: stream.Ad
     deeper = [LocalFile(name, folder / name, (folder / name).stat()) for name in unlisted if (folder / name).is_file()]
     items: list[PlannedShard | File] = [*plan.shards, *files_to_hash(plan), *deeper]
     known = {name: digest for name, file in source.files.items() if (digest := known_digest(file, plan.sources))}
-    digests = stream.in_parallel(work, items, stream.job_count(jobs), progress)
+    digests = in_parallel(work, items, jobs, progress)
     return known | {item.name: digest for item, digest in zip(items, digests, strict=True)}
 
 

@@ -29,11 +29,12 @@ def content(file: File, limit: int = limits.JSON_BYTES) -> bytes:
 def parse(data: bytes, strict: bool = False) -> dict[str, Any]:
     """One object. `strict` is for safetensors headers: plain UTF-8, no repeated key, no NaN."""
     if data.count(b"{") + data.count(b"[") > limits.JSON_CONTAINERS or data.count(b",") > limits.JSON_VALUES:
-        raise TooLarge(
-            f"holds more than the limit of {limits.JSON_VALUES:,} values in {limits.JSON_CONTAINERS:,} lists and objects"
-        )
+        raise TooLarge(f"is past the limit of {limits.JSON_VALUES:,} values or {limits.JSON_CONTAINERS:,} containers")
     try:
-        value = json.loads(data.decode(), object_pairs_hook=_unique, parse_constant=int) if strict else json.loads(data)
+        value = json.loads(data.decode(), parse_constant=int) if strict else json.loads(data)
+        # Every key has a colon, so the slow search for a repeated one is needed only where colons are left over.
+        if strict and type(value) is dict and data.count(b":") != _two_levels_of_keys(value):
+            json.loads(data, object_pairs_hook=_unique)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -55,6 +56,10 @@ def parse_settings(data: bytes) -> dict[str, Any]:
 
 def _too_deep() -> TooLarge:
     return TooLarge(f"is nested deeper than the limit of {limits.JSON_DEPTH} levels")
+
+
+def _two_levels_of_keys(value: dict[str, Any]) -> int:
+    return len(value) + sum([len(entry) for entry in value.values() if type(entry) is dict])
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -98,6 +98,7 @@ class LocalSource:
         self.commit: str | None = snapshot[2] if snapshot else None
         in_cache = snapshot or (real.parent.name == "snapshots" and any(f.blob for f in self.local_files.values()))
         self.cache_root = real.parent.parent if in_cache else None
+        self.homes = [place for place in (self.folder or path, self.cache_root) if place]
         self.name = self.only or self.hub_id or real.name
 
     def fetching(self, tensors: Iterable[Tensor], scratch: Path) -> AbstractContextManager[object]:

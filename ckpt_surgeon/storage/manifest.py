@@ -1,4 +1,4 @@
-"""provenance.json: an unsigned in-toto Statement with the SLSA v1 provenance predicate. docs/manifest.md has the format."""
+"""An unsigned in-toto Statement with the SLSA v1 provenance predicate. See docs/manifest.md."""
 
 import re
 from hashlib import sha256

@@ -1,6 +1,7 @@
 """Everything about an output that is known before its first byte is written."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ckpt_surgeon.model.checkpoint import Checkpoint
@@ -8,6 +9,7 @@ from ckpt_surgeon.model.inventory import Inventory
 from ckpt_surgeon.model.module import split_name
 from ckpt_surgeon.model.names import patterns
 from ckpt_surgeon.model.tensor import Computed, File, Stored, Tensor
+from ckpt_surgeon.storage.local import LocalFile
 from ckpt_surgeon.storage.shards import PlannedShard
 
 
@@ -31,15 +33,20 @@ class Plan:
     def shard_bytes(self) -> int:
         return sum(shard.size for shard in self.shards)
 
-    def remote_bytes(self, shard: PlannedShard) -> int:
-        remote = {file for i in self.sources if not i.source.path for file in i.source.files.values()}
-        leaves = {leaf for tensor in shard.content for leaf in tensor.leaves()} if remote else ()
-        return sum(leaf.nbytes for leaf in leaves if isinstance(leaf.origin, Stored) and _fetched(leaf.origin, remote))
+    @cached_property
+    def remote_bytes(self) -> dict[PlannedShard, int]:
+        """What each shard has to fetch. A Hub file that is in the local cache is read from there."""
+        remote = {file for i in self.sources for file in i.source.files.values() if not isinstance(file, LocalFile)}
+        fetched = {}
+        for shard in self.shards:
+            leaves = {leaf for tensor in shard.content for leaf in tensor.leaves()} if remote else ()
+            fetched[shard] = sum(leaf.nbytes for leaf in leaves if leaf.origin[0] in remote)
+        return fetched
 
-
-def _fetched(origin: Stored, remote: set[File]) -> bool:
-    """A Hub file that is in the local cache is read from there."""
-    return origin.file in remote and not hasattr(origin.file, "path")
+    @property
+    def bytes_to_fetch(self) -> int:
+        others = (file for file in self.files.values() if not isinstance(file, bytes | LocalFile))
+        return sum(self.remote_bytes.values()) + sum(file.size for file in others)
 
 
 def account(checkpoint: Checkpoint) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """A tolerant look at a source: what it really holds, and what is wrong with its files."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
+from itertools import filterfalse
 from pathlib import PurePosixPath
 from posixpath import normpath
 
@@ -18,6 +18,7 @@ from ckpt_surgeon.model.tensor import Tensor
 from ckpt_surgeon.storage import jsonfile, manifest
 from ckpt_surgeon.storage.header import read_shard
 from ckpt_surgeon.storage.jsonfile import TooLarge, Unreadable
+from ckpt_surgeon.workers import in_parallel
 
 SUFFIX = ".safetensors"
 _OTHER_SETS = ("adapter", "consolidated", "optimizer")
@@ -128,8 +129,8 @@ class _Scanner:
             return shard
 
         # Threads hide the network's latency; on a disk they would only fight over the interpreter.
-        with ThreadPoolExecutor(8) as pool:
-            results = list((map if self.inventory.source.path else pool.map)(attempt, names))
+        remote = not self.inventory.source.path
+        results = in_parallel(lambda name, _: attempt(name), names, 8) if remote else [attempt(name) for name in names]
         for name, result in zip(names, results, strict=True):
             if isinstance(result, Unreadable):
                 self.report(severity, "file-unreadable" if severity == "error" else "stray-weights", str(result), name)
@@ -181,6 +182,9 @@ class _Scanner:
 
         elsewhere: list[tuple[str, str, Tensor]] = []
         for file_name, shard in shards.items():
+            if set(map(weight_map.get, shard.tensors)) == {file_name}:
+                inventory.tensors.update(shard.tensors)
+                continue
             for name, tensor in shard.tensors.items():
                 if spelled.get(weight_map.get(name, "")) == file_name:
                     inventory.tensors[name] = tensor
@@ -191,7 +195,7 @@ class _Scanner:
         self._consider_unlisted([name for name in names if name not in listed], indexed=True)
 
         lost: dict[str, list[str]] = {}
-        for name in weight_map.keys() - inventory.tensors.keys():
+        for name in filterfalse(inventory.tensors.__contains__, weight_map):
             lost.setdefault(spelled[weight_map[name]], []).append(name)
         for name in listed:
             if name in shards:

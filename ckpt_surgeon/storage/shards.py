@@ -44,17 +44,19 @@ class PlannedShard:
 
     def fingerprint(self) -> str:
         """Equal only for shards that come out the same."""
-        words: list[object] = []
-        pending = self.content
-        while pending:
-            tensor = pending.pop()
+        digest, pending = sha256(self.header), self.content
+        words: dict[object, int] = {}
+        word: object
+        for tensor in pending:
             origin = tensor.origin
             if isinstance(origin, Stored):
-                words.append((origin.file.stamp, origin.offset, tensor.shape))
+                word, number = (origin.file.stamp, tensor.shape), origin.offset
             else:
-                words.append((origin.kernel.__name__, origin.args, tensor.shape))
-                pending.extend(origin.inputs)
-        return sha256(self.header + ascii(words).encode()).hexdigest()
+                pending += origin.inputs
+                word, number = (origin.kernel.__name__, origin.args), len(origin.inputs)
+            digest.update(b"%d %d " % (words.setdefault(word, len(words)), number))
+        digest.update(ascii(list(words)).encode())
+        return digest.hexdigest()
 
 
 def whole_file(file: File) -> Tensor:
@@ -88,11 +90,11 @@ def plan_shards(checkpoint: Checkpoint) -> list[PlannedShard]:
     added += _cut([item for tensors in by_file.values() for item in tensors])
 
     if _can_keep_names(whole, added, base.stem):
-        for shard in added:
-            shard.name = free_name(base.stem, {other.name for other in (*whole, *added)}, shard)
+        for new in added:
+            new.name = free_name(base.stem, {other.name for other in (*whole, *added)}, new)
         return whole + added
-    for number, shard in enumerate(shards := shards + added, 1):
-        shard.name = f"{base.stem}-{number:05}-of-{len(shards):05}.safetensors"
+    for number, planned in enumerate(shards := shards + added, 1):
+        planned.name = f"{base.stem}-{number:05}-of-{len(shards):05}.safetensors"
     return shards
 
 

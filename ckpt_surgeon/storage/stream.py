@@ -1,15 +1,13 @@
-"""Moving bulk bytes: hashing and writing files front to back, several at a time."""
+"""Moving bulk bytes: hashing and writing files front to back."""
 
 import fcntl
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -19,49 +17,9 @@ from ckpt_surgeon.model.tensor import CHUNK_BYTES, File, Tensor
 from ckpt_surgeon.storage import direct
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.shards import whole_file
+from ckpt_surgeon.workers import Advance
 
-T = TypeVar("T")
-R = TypeVar("R")
-Advance = Callable[[int], object]
 _FICLONE = 0x40049409
-_REMOTE_JOBS = 2
-
-
-class Cancelled(Exception):
-    """Another thread failed, or the user interrupted."""
-
-
-def default_jobs() -> int:
-    """More than the cores, since each thread also waits for the disk."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores + 2, 12)
-
-
-def job_count(jobs: int | None, sources: Iterable[Inventory] = ()) -> int:
-    """A remote source fetches in parallel by itself, and holds each running job's bytes on the disk."""
-    jobs = jobs or default_jobs()
-    return jobs if all(inventory.source.path for inventory in sources) else min(jobs, _REMOTE_JOBS)
-
-
-def in_parallel(work: Callable[[T, Advance], R], items: Sequence[T], jobs: int, progress: Advance | None) -> list[R]:
-    """The first failure stops the other threads at their next report of progress."""
-    stopped, lock = threading.Event(), threading.Lock()
-
-    def advance(count: int) -> None:
-        if stopped.is_set():
-            raise Cancelled
-        if progress:
-            with lock:
-                progress(count)
-
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        futures = [pool.submit(work, item, advance) for item in items]
-        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
-        return [future.result() for future in futures if future in done]
-    finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
 
 
 @contextmanager

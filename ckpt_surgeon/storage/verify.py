@@ -9,6 +9,7 @@ from ckpt_surgeon.storage import manifest, stream
 from ckpt_surgeon.storage.destination import all_entries
 from ckpt_surgeon.storage.jsonfile import Unreadable
 from ckpt_surgeon.storage.local import LocalFile
+from ckpt_surgeon.workers import Advance, in_parallel
 
 
 @dataclass
@@ -35,11 +36,11 @@ def listed_files(folder: Path) -> dict[str, manifest.Digest]:
         raise SurgeonError(f"{path} {error}.") from None
 
 
-def verify(folder: Path, jobs: int | None = None, progress: stream.Advance | None = None) -> Verdict:
+def verify(folder: Path, jobs: int | None = None, progress: Advance | None = None) -> Verdict:
     listed = listed_files(folder)
     present = [LocalFile(name, folder / name, (folder / name).stat()) for name in listed if (folder / name).is_file()]
     right_size = sorted((file for file in present if file.size == listed[file.name].size), key=lambda f: -f.size)
-    digests = stream.in_parallel(stream.hash_file, right_size, stream.job_count(jobs), progress)
+    digests = in_parallel(stream.hash_file, right_size, jobs, progress)
     intact = {file.name for file, digest in zip(right_size, digests, strict=True) if digest == listed[file.name]}
     names = {file.name for file in present}
     # What Git and the Hub's client keep in a folder is no part of the checkpoint.

@@ -1,7 +1,8 @@
 """Carrying out a plan: build beside the output, and rename at the end."""
 
 import os
-from contextlib import suppress
+import threading
+from contextlib import nullcontext, suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -14,8 +15,11 @@ from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.plan import Plan
 from ckpt_surgeon.storage.shards import PlannedShard, whole_file
 from ckpt_surgeon.storage.staging import Staging
-from ckpt_surgeon.storage.stream import Advance
 from ckpt_surgeon.version import VERSION
+from ckpt_surgeon.workers import Advance, in_parallel
+
+# A shard that is being fetched does so in parallel by itself, and holds its source bytes on the disk.
+_REMOTE_JOBS = 2
 
 
 def preflight(plan: Plan, output: Path, force: bool, link: bool) -> None:
@@ -42,12 +46,15 @@ def write(plan: Plan, output: Path, force: bool, link: bool, jobs: int | None, p
         finished = staging.resume(
             {s.name: job.fingerprint_of(s) for s in plan.shards if (staging.done / s.name).exists()}
         )
-        pending = sorted((shard for shard in plan.shards if shard.name not in finished), key=lambda s: -s.size)
+        pending = sorted(
+            (shard for shard in plan.shards if shard.name not in finished),
+            key=lambda s: (not plan.remote_bytes[s], -s.size),
+        )
         _require_space(plan, pending, staging, link)
         if progress:
             progress(sum(digest.size for digest in finished.values()))
         try:
-            digests = stream.in_parallel(job.produce, pending, stream.job_count(jobs, plan.sources), progress)
+            digests = in_parallel(job.produce, pending, jobs, progress)
             files = finished | {shard.name: digest for shard, digest in zip(pending, digests, strict=True)}
             files |= {name: job.write_other(name, content) for name, content in plan.files.items()}
             for inventory in plan.sources:
@@ -66,7 +73,7 @@ def write(plan: Plan, output: Path, force: bool, link: bool, jobs: int | None, p
 def _require_space(plan: Plan, shards: list[PlannedShard], staging: Staging, link: bool) -> None:
     folder = destination.existing_parent(staging.new)
     written = [shard for shard in shards if not (link and _linkable(shard.reused, folder))]
-    fetched = sorted(plan.remote_bytes(shard) for shard in written)[-stream.job_count(None, plan.sources) :]
+    fetched = sorted(plan.remote_bytes[shard] for shard in written)[-_REMOTE_JOBS:]
     destination.require_space(folder, sum(shard.size for shard in written) + plan.other_bytes + sum(fetched))
 
 
@@ -101,6 +108,7 @@ class _Job:
     def __init__(self, plan: Plan, staging: Staging, link: bool) -> None:
         self.plan, self.staging, self.link = plan, staging, link
         self.remarks: set[str] = set()
+        self._fetching = threading.Semaphore(_REMOTE_JOBS)
         self._fingerprints: dict[str, str] = {}
 
     def fingerprint_of(self, shard: PlannedShard) -> str:
@@ -122,7 +130,8 @@ class _Job:
             else:
                 digest = stream.hash_file(source, advance)
         else:
-            with stream.fetching(sources, shard.content, self.staging.root):
+            turn = self._fetching if self.plan.remote_bytes[shard] else nullcontext()
+            with turn, stream.fetching(sources, shard.content, self.staging.root):
                 digest = stream.write_stream(path, shard.header, shard.content, advance)
         if source:
             self._compare(source, digest)
@@ -147,6 +156,8 @@ class _Job:
         for inventory in self.plan.sources:
             if inventory.manifest and inventory.source.files.get(source.name) is source:
                 promised.add(manifest.subjects(inventory.manifest).get(source.name, digest).sha256)
+        if source.sha256 not in (None, digest.sha256) and not isinstance(source, LocalFile):
+            raise TransientError(f"{source.name} arrived with another hash than the Hub lists. Run the command again.")
         if promised - {None, digest.sha256}:
             self.remarks.add(f"warning: The input {source.name} does not have its recorded hash. See 'check --values'.")
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ckpt_surgeon.formats.dialects.dialect import (
-    commonest,
+    Dialect,
     integer_scheme,
     integer_settings,
     listed_names,
@@ -31,11 +31,11 @@ def is_integer(config: Config) -> bool:
     return known_packing and value(config, "data_type", str, "int").startswith("int")
 
 
-class AutoRound:
+class AutoRound(Dialect):
     name = "auto-round"
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        super().__init__(config)
         packing = _PACKINGS[value(config, "packing_format", str, "auto_round:auto_gptq")]
         self.default = integer_scheme(config, Scheme("int", 4, packing, (1, 128)))
         self.blocks = tuple(strings(config, "block_name_to_quantize") or strings(config, "to_quant_block_names"))
@@ -46,7 +46,7 @@ class AutoRound:
             not key.startswith(("model.", "mtp.")) for key in self.entries.keys() - self._rules.patterns
         )
 
-    def declared(self, name: str, place: Place) -> Scheme:
+    def lookup(self, name: str, place: Place) -> Scheme:
         names = spellings(name, place)
         key = self._entry(names, place)
         inside = any(n.startswith(self.blocks) for n in names) if self.blocks else place.role not in (HEAD, VISION)
@@ -64,14 +64,14 @@ class AutoRound:
         while tail := tail.partition(".")[2]:
             if tail in self.entries:
                 return tail
-        position = self._rules.first(names[:1], place.expert)
+        position = self._rules.first(names[:1])
         return None if position is None else self._rules.patterns[position]
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
         return scheme.kind == "int" and scheme.packing == self.default.packing
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
-        config = self.config | integer_settings(commonest(modules, "int") or self.default)
+        config = self.config | integer_settings(self.usual_scheme(modules))
         blocks = {f"{m.place.prefix}layers" for m in wrong if m.scheme.kind == "int" and m.place.layer is not None}
         if self.blocks and (added := sorted(blocks - set(self.blocks))):
             config["block_name_to_quantize"] = [*self.blocks, *added]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ckpt_surgeon.formats.dialects.dialect import commonest, integer_scheme, listed_names, strings
+from ckpt_surgeon.formats.dialects.dialect import Dialect, integer_scheme, listed_names, strings
 from ckpt_surgeon.formats.dialects.patterns import experts_of, spellings
 from ckpt_surgeon.model.config import Config
 from ckpt_surgeon.model.module import Module
@@ -10,30 +10,26 @@ from ckpt_surgeon.model.roles import EXPERTS, HEAD, Place
 from ckpt_surgeon.model.scheme import FLOAT, Scheme
 
 
-class Awq:
+class Awq(Dialect):
     name = "awq"
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        super().__init__(config)
         older = {"bits": config.get("w_bit"), "group_size": config.get("q_group_size")}
         settings = older | config | {"sym": not config.get("zero_point", True)}
         self.default = integer_scheme(settings, Scheme("int", 4, "awq", (1, 128)))
         self.excluded = strings(config, "modules_to_not_convert")
-        self._verdicts: dict[str, bool] = {}
 
-    def declared(self, name: str, place: Place) -> Scheme:
+    def lookup(self, name: str, place: Place) -> Scheme:
         if place.role == HEAD and not self.config.get("lm_head"):
             return FLOAT
-        names = _asked_about(name, place)
-        if names[0] not in self._verdicts:
-            self._verdicts[names[0]] = any(entry in name for name in names for entry in self.excluded)
-        return FLOAT if self._verdicts[names[0]] else self.default
+        return FLOAT if any(entry in n for n in _asked_about(name, place) for entry in self.excluded) else self.default
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
-        return scheme.packing == "awq" and scheme == commonest(modules, "int")
+        return scheme.packing == "awq" and scheme == self.usual_scheme(modules)
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
-        scheme = commonest(modules, "int") or self.default
+        scheme = self.usual_scheme(modules)
         group = scheme.block[1] or -1
         config = self.config | {"bits": scheme.bits, "group_size": group, "zero_point": not scheme.symmetric}
         config |= {key: size for key, size in (("w_bit", scheme.bits), ("q_group_size", group)) if key in config}

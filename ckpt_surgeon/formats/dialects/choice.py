@@ -1,7 +1,5 @@
 """Which dialect a checkpoint speaks, and whether it tells the truth about a module."""
 
-from collections.abc import Sequence
-
 from ckpt_surgeon.formats.dialects import auto_round, modelopt
 from ckpt_surgeon.formats.dialects.awq import Awq
 from ckpt_surgeon.formats.dialects.compressed import Compressed
@@ -12,30 +10,16 @@ from ckpt_surgeon.formats.dialects.patterns import BadConfig
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.config import Config, quantization_of
 from ckpt_surgeon.model.module import Module
-from ckpt_surgeon.model.roles import Place
-from ckpt_surgeon.model.scheme import COMPRESSED, FLOAT, Scheme
+from ckpt_surgeon.model.scheme import COMPRESSED, Scheme
 
 COPIES = ("quantization_config.json", "quantize_config.json", "quant_config.json", modelopt.FILE)
 
 
-class Unquantized:
-    name = "none"
-    default = FLOAT
-
-    def declared(self, name: str, place: Place) -> Scheme:
-        return FLOAT
-
-    def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
-        return False
-
-    def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
-        return {}
-
-
-class Foreign(Unquantized):
+class Foreign(Dialect):
     """A dialect that is carried along unread."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, config: Config, name: str) -> None:
+        super().__init__(config)
         self.name = name
 
 
@@ -52,7 +36,7 @@ def from_copy(name: str, copy: Config) -> Config:
 
 def read_dialect(quantization: object) -> Dialect:
     if not quantization:
-        return Unquantized()
+        return Dialect({})
     if not isinstance(quantization, dict):
         raise BadConfig("it is no JSON object")
     method = str(quantization.get("quant_method", "")).lower().replace("_", "-")
@@ -66,7 +50,7 @@ def read_dialect(quantization: object) -> Dialect:
         return Gptq(quantization)
     if method in ("fp8", COMPRESSED):
         return Fp8(quantization) if method == "fp8" else Compressed(quantization)
-    return Foreign(method or "unnamed")
+    return Foreign(quantization, method or "unnamed")
 
 
 def is_quantizable(module: Module) -> bool:

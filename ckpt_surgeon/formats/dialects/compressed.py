@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from ckpt_surgeon.formats.dialects.dialect import strings, tables, value
+from ckpt_surgeon.formats.dialects.dialect import Dialect, strings, tables, value
 from ckpt_surgeon.formats.dialects.fp8 import block_of
 from ckpt_surgeon.formats.dialects.patterns import BadConfig, Rules, covering, spellings
 from ckpt_surgeon.model import roles
@@ -23,29 +23,29 @@ class _Names:
         self.exact = {entry for entry in entries if not entry.startswith("re:")}
         self.rules = Rules(entry[3:] for entry in entries if entry.startswith("re:"))
 
-    def match(self, names: tuple[str, ...], place: Place) -> bool:
-        return not self.exact.isdisjoint(names) or self.rules.first(names, place.expert) is not None
+    def match(self, names: tuple[str, ...]) -> bool:
+        return not self.exact.isdisjoint(names) or self.rules.first(names) is not None
 
 
-class Compressed:
+class Compressed(Dialect):
     name = COMPRESSED
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        super().__init__(config)
         self.groups = list(tables(config, "config_groups").values())
         self._targets = [(_Names(strings(group, "targets")), _read_group(group, config)) for group in self.groups]
         self._ignore = _Names(strings(config, "ignore"))
         self.default = self._targets[0][1] if self._targets else FLOAT
 
-    def declared(self, name: str, place: Place) -> Scheme:
+    def lookup(self, name: str, place: Place) -> Scheme:
         names = spellings(name, place)
         if place.role == roles.EXPERTS and place.expert is None:
             # vLLM asks about the first expert, however they are stored.
             names += tuple(f"{name.rpartition('.')[0]}.0.down_proj" for name in names)
-        if self._ignore.match(names, place):
+        if self._ignore.match(names):
             return FLOAT
         for targets, scheme in self._targets:
-            if targets.match(names, place):
+            if targets.match(names):
                 return scheme
         kind = "Embedding" if place.role == roles.EMBEDDING else "Linear"
         return next((scheme for targets, scheme in self._targets if kind in targets.exact), FLOAT)

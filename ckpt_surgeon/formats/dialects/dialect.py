@@ -1,30 +1,62 @@
 """What every config dialect can do, and typed access to its untrusted values."""
 
+import json
+import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
 from ckpt_surgeon.formats.dialects.patterns import BadConfig, experts_of
 from ckpt_surgeon.model.config import Config
 from ckpt_surgeon.model.module import Module
 from ckpt_surgeon.model.roles import EXPERTS, Place
-from ckpt_surgeon.model.scheme import Scheme
+from ckpt_surgeon.model.scheme import FLOAT, Scheme
 
 T = TypeVar("T")
+_DIGIT = re.compile("[0-9]")
+_PLAIN_NAME = re.compile(r"[a-z_.]*layers\.([0-9]{1,9})\.[\w.]*")
 
 
-class Dialect(Protocol):
-    name: str
-    default: Scheme  # of a quantized module that the config says nothing about
+class Dialect:
+    """This one declares nothing; each real dialect overrides the three methods."""
+
+    name = "none"
+    default = FLOAT  # of a quantized module that the config says nothing about
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._of_experts: dict[tuple[str, int | None, str], Scheme] = {}
 
     def declared(self, name: str, place: Place) -> Scheme:
         """The scheme in which an engine expects this module."""
+        numbered = self._layers_with_numbered_experts
+        if place.expert is None or None in numbered or place.layer in numbered:
+            return self.lookup(name, place)
+        key = (place.prefix, place.layer, place.path)
+        return self._of_experts.get(key) or self._of_experts.setdefault(key, self.lookup(name, place))
+
+    @cached_property
+    def _layers_with_numbered_experts(self) -> set[int | None]:
+        """Elsewhere, one expert answers for its layer. None stands for a pattern, which may mean any layer."""
+        mentions = [text for text in json.dumps(self.config).split('"') if _DIGIT.search(text.partition("experts")[2])]
+        return {int(match[1]) if (match := _PLAIN_NAME.fullmatch(text[:1000])) else None for text in mentions}
+
+    def lookup(self, name: str, place: Place) -> Scheme:
+        return FLOAT
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
         """Whether `scheme` can stand beside the modules of this checkpoint."""
+        return False
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
         """The config, amended so that the `wrong` ones among the modules are declared as they are stored."""
+        return self.config
+
+    def usual_scheme(self, modules: Sequence[Module]) -> Scheme:
+        """The default, unless no module is stored that way and it is simply wrong."""
+        counts = Counter(module.scheme for module in modules if module.scheme.kind == self.default.kind)
+        return counts.most_common(1)[0][0] if counts and self.default not in counts else self.default
 
 
 def value(config: Config, key: str, kind: type[T], default: T) -> T:
@@ -65,11 +97,6 @@ def integer_scheme(settings: Config, default: Scheme) -> Scheme:
 
 def integer_settings(scheme: Scheme) -> Config:
     return {"bits": scheme.bits, "group_size": scheme.block[1] or -1, "sym": scheme.symmetric}
-
-
-def commonest(modules: Sequence[Module], kind: str) -> Scheme | None:
-    counts = Counter(module.scheme for module in modules if module.scheme.kind == kind)
-    return counts.most_common(1)[0][0] if counts else None
 
 
 def listed_names(modules: Sequence[Module]) -> list[str]:

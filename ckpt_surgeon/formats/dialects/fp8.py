@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ckpt_surgeon.formats.dialects.dialect import commonest, listed_names, strings, value
+from ckpt_surgeon.formats.dialects.dialect import Dialect, listed_names, strings, value
 from ckpt_surgeon.formats.dialects.patterns import BadConfig, Rules, spellings
 from ckpt_surgeon.model.config import Config
 from ckpt_surgeon.model.module import Module
@@ -23,28 +23,30 @@ def block_of(config: Config, key: str) -> tuple[int, int]:
     return block[0], block[1]
 
 
-class Fp8:
+class Fp8(Dialect):
     name = "fp8"
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        super().__init__(config)
         activations = "static" if value(config, "activation_scheme", str, "") == "static" else "dynamic"
         self.default = Scheme("fp8", 8, "fp8", block_of(config, "weight_block_size"), activations=activations)
         self.key = "ignored_layers" if config.get("ignored_layers") else "modules_to_not_convert"
         self.excluded = strings(config, self.key)
         self._fragments = {entry.strip(".") for entry in self.excluded}
-        self._rules = Rules([entry for entry in self.excluded if set(entry) & set("*+[(\\")], lenient=True)
+        self._patterns = [entry for entry in self.excluded if set(entry) & set("*+[(\\")]
+        # transformers' rule: a pattern matches from the start of a name to a dot or its end.
+        self._rules = Rules([rf"(?:{entry})(?:(?<=\.)|(?=\.|$))" for entry in self._patterns], lenient=True)
         self._parents: dict[str, frozenset[str]] = {}
 
-    def declared(self, name: str, place: Place) -> Scheme:
+    def lookup(self, name: str, place: Place) -> Scheme:
         return FLOAT if place.role == HEAD or self._excluding(name, place) else self.default
 
     def _excluding(self, name: str, place: Place) -> set[str]:
         """Engines differ: an entry may be a name, a prefix, a suffix or any run of whole segments."""
         names = spellings(name, place)
         found = {entry for spelling in names for entry in self._fragments_in(spelling)}
-        position = self._rules.first(names, place.expert)
-        return found if position is None else found | {self._rules.patterns[position].strip(".")}
+        position = self._rules.first(names)
+        return found if position is None else found | {self._patterns[position].strip(".")}
 
     def _fragments_in(self, name: str) -> frozenset[str]:
         if name not in self._parents:
@@ -58,11 +60,11 @@ class Fp8:
         return self._parents[name]
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
-        usual = commonest(modules, "fp8") or self.default
+        usual = self.usual_scheme(modules)
         return scheme._replace(packing="fp8") == usual._replace(packing="fp8") and scheme.block[0] != 1
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
-        scheme, config = commonest(modules, "fp8") or self.default, dict(self.config)
+        scheme, config = self.usual_scheme(modules), dict(self.config)
         if scheme != self.default:
             config["weight_block_size"] = None if scheme.block == WHOLE else list(scheme.block)
             config["activation_scheme"] = "static" if scheme.activations == "static" else "dynamic"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ckpt_surgeon.formats.dialects.dialect import commonest, integer_scheme, integer_settings, strings, tables
+from ckpt_surgeon.formats.dialects.dialect import Dialect, integer_scheme, integer_settings, strings, tables
 from ckpt_surgeon.formats.dialects.patterns import Rules, covering, experts_of, spellings
 from ckpt_surgeon.model.config import Config
 from ckpt_surgeon.model.module import Module
@@ -10,11 +10,11 @@ from ckpt_surgeon.model.roles import EXPERTS, HEAD, VISION, Place
 from ckpt_surgeon.model.scheme import FLOAT, Scheme
 
 
-class Gptq:
+class Gptq(Dialect):
     name = "gptq"
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        super().__init__(config)
         v2 = "gptq_v2" in (config.get("checkpoint_format"), config.get("format"))
         borrows = not v2 and "gptqmodel" in str(config.get("meta"))
         self.default = integer_scheme(config, Scheme("int", 4, "gptq_v2" if v2 else "gptq", (1, 128), borrows=borrows))
@@ -27,7 +27,7 @@ class Gptq:
         self.only = strings(config, "modules_in_block_to_quantize")
         self._only = set(self.only)
 
-    def declared(self, name: str, place: Place) -> Scheme:
+    def lookup(self, name: str, place: Place) -> Scheme:
         if place.role == VISION or (place.role == HEAD and not self.config.get("lm_head")):
             return FLOAT
         names = spellings(name, place)
@@ -35,7 +35,7 @@ class Gptq:
             names += tuple(map(experts_of, names))
         elif self.only and place.role != HEAD and name not in self._only and not any(p in name for p in self.only):
             return FLOAT
-        position = self._rules.first(names, place.expert)
+        position = self._rules.first(names)
         scheme = self.default if position is None else self._schemes[position]
         return scheme if scheme.bits < 16 else FLOAT
 
@@ -43,7 +43,7 @@ class Gptq:
         return scheme.kind == "int" and scheme.packing == self.default.packing
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
-        config = self.config | integer_settings(commonest(modules, "int") or self.default)
+        config = self.config | integer_settings(self.usual_scheme(modules))
         if any(module.role == HEAD and not module.place.mtp for module in wrong):
             config["lm_head"] = any(module.role == HEAD and module.scheme.kind == "int" for module in modules)
         if self.only:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import translate
 
-from ckpt_surgeon.formats.dialects.dialect import listed_names, strings, tables, value
+from ckpt_surgeon.formats.dialects.dialect import Dialect, listed_names, strings, tables, value
 from ckpt_surgeon.formats.dialects.patterns import Rules, experts_of, spellings
 from ckpt_surgeon.model.config import Config
 from ckpt_surgeon.model.module import Module
@@ -25,12 +25,13 @@ def _scheme(settings: Config) -> Scheme:
     return _ALGORITHMS.get(algorithm, OTHER) if algorithm else FLOAT
 
 
-class ModelOpt:
+class ModelOpt(Dialect):
     name = "modelopt"
 
     def __init__(self, config: Config) -> None:
         """The stand-alone file nests its settings, and has another name for the exclusions."""
-        self.config, self.nested = config, "quantization" in config
+        super().__init__(config)
+        self.nested = "quantization" in config
         self.settings: Config = value(config, "quantization", dict, config)
         self.key = "exclude_modules" if self.nested or "exclude_modules" in config else "ignore"
         self.excluded = strings(self.settings, self.key)
@@ -40,7 +41,7 @@ class ModelOpt:
         self.mixed = self.settings.get("quant_algo") == "MIXED_PRECISION"
         self.default = FLOAT if self.mixed else _scheme(self.settings)
 
-    def declared(self, name: str, place: Place) -> Scheme:
+    def lookup(self, name: str, place: Place) -> Scheme:
         names = spellings(name, place)
         parents = tuple(map(experts_of, names)) if place.role == EXPERTS else ()
         if place.role == MTP_PROJECTION or self._rules.first(parents or names) is not None:

@@ -13,6 +13,8 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.model.module import Module
 from ckpt_surgeon.model.roles import EXPERTS, HEAD, LAYER, VISION, Place
 
+_EXPERTS = "experts"
+
 
 class BadConfig(SurgeonError):
     """A quantization config that no engine could read."""
@@ -50,25 +52,12 @@ class Rules:
         """`lenient` skips what is no regular expression, for lists in which engines do."""
         self.patterns = list(patterns)
         self._matchers = [_compiled(pattern, search, lenient) for pattern in self.patterns]
-        # Engines ask about one expert of a layer. So does this, unless a pattern picks out experts by number.
-        self._by_number = any(re.search(r"[0-9]", pattern.partition("experts")[2]) for pattern in self.patterns)
-        self._known: dict[str, int | None] = {}
         self._seconds = 0.0
 
-    def first(self, names: Iterable[str], expert: int | None = None) -> int | None:
+    def first(self, names: Iterable[str]) -> int | None:
         """The position of the first pattern that matches any of the names."""
-        if not self.patterns:
-            return None
-        best = None
-        for name in names:
-            if expert and not self._by_number:
-                name = name.replace(f"experts.{expert}.", "experts.0.")
-            if name not in self._known:
-                self._known[name] = self._scan(name)
-            found = self._known[name]
-            if found is not None and (best is None or found < best):
-                best = found
-        return best
+        found = [self._scan(name) for name in names] if self.patterns else []
+        return min((position for position in found if position is not None), default=None)
 
     def _scan(self, name: str) -> int | None:
         started, position = time.thread_time(), 0
@@ -107,34 +96,29 @@ def covering(chosen: Iterable[Module], modules: Iterable[Module], parents: bool 
     With `parents` they also match the one module that holds a layer's experts.
     """
     layers = _layers_by_path(modules)
-    tails: dict[str, list[str]] = {}
-    for (scope, path), numbers in _layers_by_path(chosen).items():
-        if path == "experts":
-            # Engines rename the experts' parent and projections, and never give them different schemes.
-            tail = r"(\w+\.)?experts" + (r"(\..*)?" if parents else r"\.\d+\.\w*")
+    # Engines rename the experts' parent and projections, and never give these different schemes.
+    experts = r"(\w+\.)?experts" + (r"(\..*)?" if parents else r"\.\d+\.\w*")
+    tails: dict[tuple[bool, str], list[str]] = {}
+    for (in_mtp, path), numbers in _layers_by_path(chosen).items():
+        if numbers == {None}:
+            head = r"mtp\." if in_mtp else r"(.*\.)?"
         else:
-            tail = path
-        if numbers != {None}:
-            every = numbers >= layers.get((scope, path), set())
-            listed = r"\d+" if every else f"({'|'.join(map(str, sorted(n for n in numbers if n is not None)))})"
-            head = (r"mtp\." if scope == "mtp" else r"(?!mtp\.).*") + rf"layers\.{listed}\."
-        else:
-            head = r"mtp\." if scope == "mtp" else r"(.*\.)?"
-        tails.setdefault(head + ("\0" if path == "experts" else ""), []).append(tail)
+            listed = "|".join(map(str, sorted(number for number in numbers if number is not None)))
+            layer = r"\d+" if numbers >= layers[in_mtp, path] else f"({listed})"
+            head = (r"mtp\." if in_mtp else r"(?!mtp\.).*") + rf"layers\.{layer}\."
+        tails.setdefault((path != _EXPERTS, head), []).append(experts if path == _EXPERTS else path)
     return [
-        head.rstrip("\0") + (alternatives[0] if len(alternatives) == 1 else f"({'|'.join(sorted(alternatives))})") + "$"
-        for head, alternatives in sorted(tails.items(), key=lambda item: (not item[0].endswith("\0"), item[0]))
+        head + (paths[0] if len(paths) == 1 else f"({'|'.join(sorted(paths))})") + "$"
+        for (_, head), paths in sorted(tails.items())
     ]
 
 
-def _layers_by_path(modules: Iterable[Module]) -> dict[tuple[str, str], set[int | None]]:
-    layers: dict[tuple[str, str], set[int | None]] = {}
+def _layers_by_path(modules: Iterable[Module]) -> dict[tuple[bool, str], set[int | None]]:
+    layers: dict[tuple[bool, str], set[int | None]] = {}
     for module in modules:
         place = module.place
-        scope = "mtp" if "mtp." in place.prefix else "trunk"
-        paths = ["experts"] if place.role == EXPERTS else _paths(module)
-        for path in paths:
-            layers.setdefault((scope, path), set()).add(place.layer)
+        for path in (_EXPERTS,) if place.role == EXPERTS else _paths(module):
+            layers.setdefault(("mtp." in place.prefix, path), set()).add(place.layer)
     return layers
 
 

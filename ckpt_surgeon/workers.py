@@ -1,0 +1,52 @@
+"""Work spread over threads. Hashing, I/O and numpy release the interpreter's lock, so threads are enough."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+Advance = Callable[[int], object]
+_worker = threading.local()
+
+
+class Cancelled(Exception):
+    """Another thread failed, or the user interrupted."""
+
+
+def default_jobs() -> int:
+    """More than the cores, since each thread also waits for the disk."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores + 2, 12)
+
+
+def stop_if_cancelled() -> None:
+    """Ctrl-C reaches only the main thread, so long work calls this now and then."""
+    stopped: threading.Event | None = getattr(_worker, "stopped", None)
+    if stopped and stopped.is_set():
+        raise Cancelled
+
+
+def in_parallel(
+    work: Callable[[T, Advance], R], items: Sequence[T], jobs: int | None = None, progress: Advance | None = None
+) -> list[R]:
+    """Results in the order of the items. The first failure stops the other threads at their next report of progress."""
+    stopped, lock = threading.Event(), threading.Lock()
+
+    def advance(count: int) -> None:
+        if stopped.is_set():
+            raise Cancelled
+        if progress:
+            with lock:
+                progress(count)
+
+    pool = ThreadPoolExecutor(jobs or default_jobs(), initializer=lambda: setattr(_worker, "stopped", stopped))
+    try:
+        futures = [pool.submit(work, item, advance) for item in items]
+        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+        return [future.result() for future in futures if future in done]
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,168 @@
+"""Time every command on a 35B-shaped pair, beside `cp -r` and a builder that loads one shard at a time.
+
+    python scripts/benchmark.py FOLDER [--runs 3] [--jobs 1,4,12] [--only hybrid,verify]
+
+It needs Linux, the development set-up and 60 GB in FOLDER, and keeps its inputs there for the next time. Jobs
+alternate, each starts with its inputs out of the page cache, and each includes the flush to disk.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+SURGEON = [sys.executable, "-m", "ckpt_surgeon"]
+Job = tuple[str, list[object]]
+
+
+def make_inputs(folder: Path, size: str) -> None:
+    import numpy as np
+    import synthetic
+
+    shape = synthetic.SIZES[size]
+    synthetic.write_pair(folder, shape)
+    # As many tensors as the 35B pair, and ten times that, all small.
+    small = replace(synthetic.SIZES["tiny"], hidden=128, layers=shape.layers, shard_bytes=500_000_000, repeats=True)
+    for factor in (1, 10):
+        synthetic.write_pair(folder / f"small-x{factor}", replace(small, experts=shape.experts * factor))
+    if not (giant := folder / "giant").exists():
+        giant.mkdir()
+        band = synthetic.normal("giant", (4096, 8192))
+        weight = np.resize(band, (305_280 if size == "35b" else 4096, 8192))
+        synthetic.write_shard(
+            giant / "model.safetensors", {"model.layers.0.mlp.up_proj.weight": synthetic.Stored("BF16", weight)}
+        )
+        synthetic.write_shard(
+            giant / "model-2.safetensors", {"model.layers.0.mlp.down_proj.weight": synthetic.Stored("BF16", band)}
+        )
+
+
+def plain_builder(base: Path, donor: Path, out: Path) -> None:
+    """What one-off scripts do. It swaps the side layers and repacks nothing."""
+    from safetensors import safe_open
+    from safetensors.torch import load_file, save_file
+
+    where = json.loads((donor / "model.safetensors.index.json").read_text())["weight_map"]
+    sides = {name.rpartition(".")[0] for name in where if name.endswith("_scale_inv") and ".experts." not in name}
+    readers = {file: safe_open(donor / file, "pt") for file in set(where.values())}
+    out.mkdir()
+    for path in sorted(base.glob("*.safetensors")):
+        tensors = {}
+        for name, tensor in load_file(path).items():
+            module, _, part = name.rpartition(".")
+            if module not in sides:
+                tensors[name] = tensor
+            elif part in ("weight", "qweight"):
+                tensors |= {
+                    n: readers[where[n]].get_tensor(n) for n in (f"{module}.weight", f"{module}.weight_scale_inv")
+                }
+        save_file(tensors, out / path.name, {"format": "pt"})
+
+
+def jobs(folder: Path, thread_counts: list[str]) -> Iterator[Job]:
+    """In order: later jobs work on the output of `hybrid`. A job without a name only prepares the next."""
+    base, donor, out, second = (folder / name for name in ("int4", "fp8", "out", "second"))
+    clear = ("", ["rm", "-rf", out, second])
+    hybrid = [*SURGEON, "hybrid", "--int4", base, "--fp8", donor, "-o", out]
+    yield from (clear, ("cp -r", ["cp", "-r", base, out]))
+    yield from (clear, ("plain builder", [sys.executable, __file__, folder, "--step", "plain"]))
+    for count in thread_counts:
+        yield from (clear, (f"hybrid --jobs {count}", [*hybrid, "--jobs", count]))
+    yield from (clear, ("hybrid", hybrid))
+    yield "verify", [*SURGEON, "verify", out]
+    yield "check --values", [*SURGEON, "check", out, "--values"]
+    yield from ((name, [*SURGEON, name, out]) for name in ("check", "inspect", "audit-sigma"))
+    yield "audit-sigma --fix --link", [*SURGEON, "audit-sigma", out, "--fix", "--link", "-o", second]
+    yield from (clear, ("hybrid --mtp none", [*hybrid, "--mtp", "none"]))
+    yield "add-mtp", [*SURGEON, "add-mtp", "--target", out, "--source", donor]
+    yield "--help", [*SURGEON, "--help"]
+    for pair in ("small-x1", "small-x10"):
+        sources = ["--int4", folder / pair / "int4", "--fp8", folder / pair / "fp8"]
+        yield from (clear, (f"hybrid, {pair}", [*SURGEON, "hybrid", *sources, "-o", out]))
+        yield f"check, {pair}", [*SURGEON, "check", out]
+    quantize = [*SURGEON, "quantize", folder / "giant", "-o", out, "--select"]
+    yield from (clear, ("giant tensor, copied", [*quantize, "down_proj", "--scheme", "int4"]))
+    for scheme in ("fp8-block", "int4"):
+        yield from (clear, (f"giant tensor, {scheme}", [*quantize, "up_proj", "--scheme", scheme]))
+    yield clear
+
+
+def evict(folder: Path) -> None:
+    os.sync()
+    for path in folder.rglob("*.safetensors"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def cached_bytes() -> int:
+    return 1024 * next(
+        int(line.split()[1]) for line in Path("/proc/meminfo").read_text().splitlines() if line.startswith("Cached:")
+    )
+
+
+def measure(command: list[object]) -> tuple[float, float, int, int]:
+    """Seconds, processor seconds, peak memory, and growth of the page cache."""
+    cached, started = cached_bytes(), time.perf_counter()
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        errors = process.stderr.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    os.sync()
+    seconds = time.perf_counter() - started
+    # audit-sigma exits 1, since this pair has outliers.
+    if os.waitstatus_to_exitcode(status) != int(command[-2:-1] == ["audit-sigma"]):
+        sys.exit(f"{command} failed:\n{errors.decode()}")
+    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, max(0, cached_bytes() - cached)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--jobs", default="", help="also time hybrid with these numbers of threads")
+    parser.add_argument("--only", default="", help="time only the jobs whose names start with one of these")
+    parser.add_argument("--size", choices=["35b", "tiny"], default="35b", help="tiny only tries the script")
+    parser.add_argument("--step", choices=["inputs", "plain"], help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    folder = arguments.folder / "ckpt-surgeon-benchmark" if not arguments.step else arguments.folder
+    if arguments.step == "inputs":
+        return make_inputs(folder, arguments.size)
+    if arguments.step == "plain":
+        return plain_builder(folder / "int4", folder / "fp8", folder / "out")
+
+    # In a process of its own, since a child's peak memory starts from its parent's.
+    subprocess.run([sys.executable, __file__, folder, "--step", "inputs", "--size", arguments.size], check=True)
+    results: dict[str, list[tuple[float, float, int, int]]] = {}
+    for run in range(1, arguments.runs + 1):
+        for name, command in jobs(folder, [count for count in arguments.jobs.split(",") if count]):
+            if not name:
+                subprocess.run(command, check=True)
+            elif name.startswith(tuple(arguments.only.split(","))):
+                evict(folder)
+                results.setdefault(name, []).append(measure(command))
+                print(f"run {run}: {name}: {results[name][-1][0]:.2f} s", file=sys.stderr)
+    copy = statistics.median(result[0] for result in results["cp -r"]) if "cp -r" in results else float("nan")
+    print(f"\n{os.cpu_count()} cores, {arguments.runs} runs, {shutil.disk_usage(folder).total / 1e9:.0f} GB disk\n")
+    print(
+        "| Job | Median (s) | Range (s) | x copy | CPU (s) | Peak memory (MB) | Page cache (MB) |\n|---|--:|--:|--:|--:|--:|--:|"
+    )
+    for name, runs in results.items():
+        seconds, processor, memory, cache = zip(*runs, strict=True)
+        middle = statistics.median(seconds)
+        cells = [
+            f"{middle:.2f}",
+            f"{min(seconds):.2f}-{max(seconds):.2f}",
+            f"{middle / copy:.2f}",
+            f"{statistics.median(processor):.1f}",
+        ]
+        print("|", " | ".join([f"`{name}`", *cells, f"{max(memory) / 1e6:,.0f}", f"{max(cache) / 1e6:,.0f}"]), "|")
+
+
+if __name__ == "__main__":
+    main()
