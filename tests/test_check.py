@@ -1,0 +1,379 @@
+import subprocess
+import sys
+
+import oracles
+import pytest
+import tiny
+import torch
+from oracles import config_of, contents, editing
+from tiny import INDEX, LAYERS
+
+from ckpt_surgeon.model.finding import CATALOGUE
+
+DIALECTS = ["auto-round", "gptq", "awq", "fp8", "ct", "ct-fp8", "nvfp4", "modelopt"]
+SHARD, OTHER_SHARD = "model-00002-of-00003.safetensors", "model-00001-of-00003.safetensors"
+K = f"{LAYERS}.3.self_attn.k_proj"
+EXPERT = f"{LAYERS}.1.mlp.experts.2.down_proj"
+
+
+@pytest.fixture
+def faults(cli):
+    def run(folder, *flags):
+        result = cli("check", folder, "--json", *flags)
+        found = [finding for finding in result.json["findings"] if finding["severity"] != "note"]
+        assert result.status == any(finding["severity"] == "error" for finding in found)
+        assert all(finding["fix"] and finding["symptom"] for finding in found)
+        return {finding["code"]: finding["message"] for finding in reversed(found)}
+
+    return run
+
+
+@pytest.fixture
+def mended(cli, faults, out):
+    """Repairs, and insists that nothing is left to find and that the input is as it was."""
+
+    def run(folder, *flags):
+        before = contents(folder)
+        cli("repair", folder, "-o", out, *flags, status=0)
+        assert faults(out, "--values") == {} and contents(folder) == before
+        return tiny.load(out)
+
+    return run
+
+
+def all_same(found, wanted):
+    return found.keys() == wanted.keys() and all(tiny.same(found[name], wanted[name]) for name in wanted)
+
+
+def without(model, prefix):
+    model.tensors = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(prefix)}
+    return model
+
+
+def mixed(model, other, prefix):
+    """The model with some modules as another stores them."""
+    without(model, prefix).tensors |= {name: tensor for name, tensor in other.items() if name.startswith(prefix)}
+    return model
+
+
+def add_to_shard(path, tensors):
+    tiny.save(path, {name: tensor.clone() for name, tensor in tiny.load_file(path).items()} | tensors)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_healthy_checkpoints_have_no_fault(faults, made, family):
+    for dialect in ["bf16", *DIALECTS]:
+        assert faults(made(dialect, family), "--values") == {}, dialect
+
+
+def test_an_unknown_architecture_gets_the_general_checks(cli, tmp_path):
+    import transformers
+
+    transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=99)
+    ).save_pretrained(tmp_path)
+    (finding,) = cli("check", tmp_path, "--values", "--json", status=0).json["findings"]
+    assert finding["code"] == "checks-skipped" and "gpt2" in finding["message"]
+
+
+def test_diagnosis_imports_no_torch(made):
+    script = "import sys; from ckpt_surgeon.cli.main import cli\n"
+    script += "for c in ('check', 'inspect', 'audit-sigma'): cli([c, sys.argv[1]], standalone_mode=False)\n"
+    subprocess.run([sys.executable, "-c", script + "assert 'torch' not in sys.modules", made("auto-round")], check=True)
+
+
+def test_reports_all_faults_at_once_and_not_their_consequences(faults, copy, cli, out):
+    folder = copy("fp8")
+    (folder / SHARD).unlink()
+    (folder / OTHER_SHARD).write_text("<html>Rate limited</html>")
+    with editing(folder / "config.json") as config:
+        del config["text_config"]["mtp_num_hidden_layers"]
+    found = faults(folder, "--values")
+    assert (
+        found.keys() == {"file-missing", "file-unreadable", "mtp-undeclared"} and "web page" in found["file-unreadable"]
+    )
+    assert SHARD in cli("repair", folder, "-o", out, status=1).out and not out.exists()
+    assert SHARD in cli("diff", folder, folder).error or OTHER_SHARD in cli("diff", folder, folder).error
+
+
+@pytest.mark.parametrize("path", ["../{}", "/tmp/{}", "sub/../../{}", "..\\{}"])
+def test_an_index_cannot_reach_outside(faults, copy, cli, out, path):
+    folder = copy("gptq")
+    (folder / SHARD).rename(folder.parent / SHARD)
+    with editing(folder / INDEX) as index:
+        index["weight_map"] = {n: path.format(f) if f == SHARD else f for n, f in index["weight_map"].items()}
+    assert faults(folder).keys() == {"index-outside"}
+    assert "outside" in cli("hybrid", "--int4", folder, "-o", out).error
+
+
+def reindex(change):
+    def damage(folder):
+        with editing(folder / INDEX) as index:
+            change(index, index["weight_map"])
+
+    return damage
+
+
+def with_bom(name):
+    return lambda folder: (folder / name).write_bytes(b"\xef\xbb\xbf" + (folder / name).read_bytes())
+
+
+FILE_FAULTS = [
+    ("index-wrong-file", reindex(lambda _, names: names.update({"lm_head.weight": SHARD}))),
+    ("index-wrong-file", lambda folder: (folder / SHARD).rename(folder / "renamed.safetensors")),
+    ("index-phantom", reindex(lambda _, names: names.update({"ghost.weight": SHARD}))),
+    ("index-unlisted-tensor", reindex(lambda _, names: names.pop(f"{EXPERT}.scales"))),
+    ("index-unlisted-file", reindex(lambda _, names: [names.pop(n) for n, f in list(names.items()) if f == SHARD])),
+    ("index-metadata", reindex(lambda index, _: index.pop("metadata"))),
+    ("index-missing", lambda folder: (folder / INDEX).unlink()),
+    ("index-unreadable", lambda folder: (folder / INDEX).write_text('{"weight_map": {')),
+    ("duplicate-tensor", lambda folder: add_to_shard(folder / SHARD, {"lm_head.weight": torch.ones(256, 128)})),
+    ("stale-tensor", lambda folder: add_to_shard(folder / SHARD, {f"{K}.weight": torch.ones(128, 128)})),
+    ("stale-tensor", lambda folder: add_to_shard(folder / SHARD, {"lm_head.weight_scale": torch.ones(256, 1)})),
+    ("stray-weights", lambda folder: tiny.save(folder / "model.safetensors", tiny.make().tensors)),
+    ("stray-weights", lambda folder: tiny.save(folder / "model-00001-of-00002.safetensors", tiny.make("fp8").tensors)),
+    *(("config-encoding", with_bom(name)) for name in ("config.json", INDEX, "tokenizer_config.json")),
+    (
+        "config-copies-disagree",
+        lambda folder: (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}'),
+    ),
+]
+
+
+@pytest.mark.parametrize(("code", "damage"), FILE_FAULTS)
+def test_faults_of_files_are_found_and_mended(faults, mended, made, copy, code, damage):
+    damage(folder := copy("auto-round"))
+    assert code in faults(folder)
+    assert all_same(mended(folder), tiny.load(made("auto-round")))
+
+
+def test_two_indexed_forms_of_a_module_are_settled_by_the_config(faults, mended, made, tmp_path):
+    model = tiny.make("auto-round")
+    model.tensors[f"{K}.weight"] = torch.ones(128, 128)
+    assert K in faults(folder := model.write(tmp_path / "in"))["stale-tensor"]
+    assert all_same(mended(folder), tiny.load(made("auto-round")))
+
+
+def test_differing_duplicates_without_an_index_are_not_guessed_at(cli, copy, out):
+    add_to_shard((folder := copy("bf16")) / SHARD, {"lm_head.weight": torch.ones(256, 128)})
+    assert "stored twice" in cli("quantize", folder, "--select", "attention", "--scheme", "int4", "-o", out).error
+    (folder / INDEX).unlink()
+    cli("repair", folder, "-o", out, status=1)
+    assert not out.exists()
+
+
+def test_a_build_names_the_damage_and_leaves_out_stale_tensors(cli, copy, out):
+    add_to_shard((folder := copy("auto-round")) / SHARD, {f"{K}.weight": torch.ones(128, 128)})
+    report = cli("audit-sigma", folder, "--fix", "--layers", 0, "-o", out, "--json", status=0)
+    assert (
+        f"{K}.weight" in report.err and f"{K}.weight" not in tiny.load(out) and report.json["inputs"][0]["dropped"] == 1
+    )
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("prefix", ["mtp.", f"{LAYERS}.3.self_attn.o_proj", f"{LAYERS}.2.mlp.experts"])
+def test_16_bit_modules_that_are_not_excluded(faults, mended, tmp_path, dialect, prefix):
+    model = mixed(tiny.make(dialect), tiny.model()[0], prefix)
+    found = faults(folder := model.write(tmp_path / "in"))
+    assert found.keys() == {"scheme-mismatch"} and prefix in found["scheme-mismatch"]
+    assert all_same(mended(folder), model.tensors)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_quantized_modules_that_are_excluded(faults, mended, tmp_path, dialect):
+    model = tiny.make(dialect)
+    model.config = tiny.make(dialect, pattern=tiny.EXPERTS).config
+    assert "declares 16-bit" in faults(folder := model.write(tmp_path / "in"))["scheme-mismatch"]
+    assert all_same(mended(folder), model.tensors)
+
+
+@pytest.mark.parametrize("dialect", ["auto-round", "gptq", "awq", "ct"])
+@pytest.mark.parametrize("stored", [{"group": 64}, {"bits": 8}])
+def test_a_wrong_group_size_or_bit_width(faults, mended, tmp_path, out, dialect, stored):
+    model = tiny.make(dialect, **stored)
+    true_config, model.config = model.config, tiny.make(dialect).config
+    assert faults(folder := model.write(tmp_path / "in")).keys() == {"scheme-mismatch"}
+    assert all_same(mended(folder), model.tensors)
+    assert dialect == "ct" or config_of(out) == true_config
+
+
+@pytest.mark.parametrize("dialect", ["auto-round", "fp8", "ct"])
+def test_a_lost_quantization_config(faults, mended, copy, made, dialect):
+    with editing((folder := copy(dialect)) / "config.json") as config:
+        del config["quantization_config"]
+    assert "no quantization" in faults(folder)["scheme-mismatch"]
+    assert all_same(mended(folder), tiny.load(made(dialect)))
+
+
+def test_a_hybrid_for_a_patched_engine_becomes_a_stock_one(faults, mended, made, tmp_path, out):
+    model = tiny.make("auto-round")
+    for layer in range(4):
+        mixed(model, tiny.make("fp8").tensors, f"{LAYERS}.{layer}.mlp.shared_expert.")
+    assert "FP8 block" in faults(folder := model.write(tmp_path / "in"))["scheme-mismatch"]
+    mended(folder)
+    assert oracles.kl(oracles.loaded(made("bf16")), oracles.loaded(out)) < 0.02
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize(
+    ("odd", "peer"), [(K, f"{LAYERS}.3.self_attn.q_proj"), (EXPERT, f"{LAYERS}.1.mlp.experts.0.up_proj")]
+)
+def test_mixed_fused_groups_are_decoded(faults, mended, tmp_path, dialect, odd, peer):
+    model = mixed(tiny.make(dialect), tiny.model()[0], odd)
+    assert odd in faults(folder := model.write(tmp_path / "in"))["fused-mixed"]
+    assert oracles.relative_error(mended(folder)[f"{peer}.weight"], model.values[f"{peer}.weight"]) < 0.003
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", "module."),
+        ("", "_orig_mod."),
+        ("", "base_model.model."),
+        ("model.l", "model.model.l"),
+        ("model.visual", "model.language_model.visual"),
+        ("mtp.", "model.mtp."),
+    ],
+)
+def test_surplus_prefixes(faults, mended, made, tmp_path, old, new):
+    model = tiny.make("auto-round")
+    model.tensors = {(new + name[len(old) :] if name.startswith(old) else name): t for name, t in model.tensors.items()}
+    assert new in faults(folder := model.write(tmp_path / "in"))["surplus-prefix"]
+    assert all_same(mended(folder), tiny.load(made("auto-round")))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_every_missing_or_misshapen_part_is_named(faults, tmp_path, dialect):
+    parts = [name for name in tiny.make(dialect).tensors if name.startswith(f"{EXPERT}.") and "g_idx" not in name]
+    for number, name in enumerate(parts):
+        model = tiny.make(dialect)
+        tensor = model.tensors.pop(name)
+        assert EXPERT in faults(model.write(tmp_path / f"missing{number}"))["tensor-missing"], name
+        if tensor.ndim == 2:
+            model.tensors[name] = torch.cat([tensor] * 3)
+            assert EXPERT in " ".join(faults(model.write(tmp_path / f"shape{number}")).values()), name
+    assert len(parts) >= 2
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [
+        f"{LAYERS}.1",
+        f"{LAYERS}.3",
+        f"{LAYERS}.2.mlp.experts.3",
+        f"{LAYERS}.0.linear_attn.A_log",
+        "lm_head",
+        "model.language_model.norm",
+        "mtp.fc",
+        "model.visual.blocks.1",
+    ],
+)
+def test_missing_modules_are_never_mended(faults, cli, tmp_path, out, lost):
+    folder = without(tiny.make("gptq"), lost).write(tmp_path / "in")
+    ((code, message),) = faults(folder).items()
+    assert code == ("mtp-incomplete" if "mtp" in lost else "module-missing") and message.startswith(lost)
+    cli("repair", folder, "-o", out, status=1)
+    assert not out.exists()
+
+
+def test_a_fault_in_every_expert_is_one_finding(cli, tmp_path):
+    model = tiny.make("fp8")
+    model.tensors = {name: t for name, t in model.tensors.items() if not (".experts." in name and "scale" in name)}
+    (finding,) = cli("check", model.write(tmp_path / "in"), "--json", status=1).json["findings"]
+    assert finding["count"] == 5 * 4 * 3
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"vocab_size": 250}, {"hidden_size": 256}, {"num_experts": 8}, {"num_experts": 2}, {"moe_intermediate_size": 64},
+        {"num_key_value_heads": 1}, {"linear_num_key_heads": 4}, {"num_hidden_layers": 6}, {"num_hidden_layers": 3},
+        {"vocab_size": 300, "head_dim": 128}, {"layer_types": ["full_attention"] * 4},
+    ],
+)  # fmt: skip
+def test_config_dimensions_that_the_tensors_contradict(faults, mended, made, copy, out, changes):
+    with editing((folder := copy("ct")) / "config.json") as config:
+        config["text_config"] |= changes
+    assert faults(folder).keys() == {"config-dimension"}
+    mended(folder)
+    assert config_of(out) == config_of(made("ct"))
+
+
+def test_mtp_key_against_the_tensors(faults, mended, copy, made, tmp_path, out):
+    with editing((folder := copy("bf16", "glm")) / "config.json") as config:
+        config["num_nextn_predict_layers"] = 0
+    assert faults(folder).keys() == {"mtp-undeclared"}
+    mended(folder)
+    assert config_of(out) == config_of(made("bf16", "glm"))
+    assert faults(without(tiny.make(), "mtp.").write(tmp_path / "headless")).keys() == {"mtp-absent"}
+
+
+def with_values(dialect, name, change, **options):
+    model = tiny.make(dialect, **options)
+    model.tensors[name] = model.tensors[name].contiguous().clone()
+    change(model.tensors[name].view(-1))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("dialect", "name", "value"),
+    [
+        ("bf16", "lm_head.weight", "-inf"), ("bf16", f"{LAYERS}.0.linear_attn.A_log", "nan"), ("fp8", f"{K}.weight", "nan"),
+        ("fp8", f"{K}.weight", "-nan"), ("gptq", f"{K}.scales", "inf"), ("nvfp4", f"{K}.weight_global_scale", "inf"),
+        ("nvfp4", f"{K}.weight_scale", "nan"), ("gptq", f"{K}.scales", "-0"), ("ct", f"{K}.weight_scale", "0"),
+        ("fp8", f"{K}.weight_scale_inv", "0"), ("modelopt", f"{K}.input_scale", "0"),
+    ],
+)  # fmt: skip
+def test_bad_numbers(faults, cli, tmp_path, out, dialect, name, value):
+    folder = with_values(dialect, name, lambda values: values[-1:].fill_(float(value))).write(tmp_path / "in")
+    assert faults(folder) == {} and name in faults(folder, "--values")["not-finite" if float(value) else "zero-scale"]
+    cli("repair", folder, "--values", "-o", out, status=1)
+
+
+def test_zeros_that_were_never_written_and_zeros_that_are_padding(faults, tmp_path):
+    hole = with_values("gptq", f"{K}.qweight", lambda values: values[300:1400].zero_())
+    assert f"{K}.qweight" in faults(hole.write(tmp_path / "hole"), "--values")["zero-stretch"]
+    padded = with_values("bf16", "lm_head.weight", lambda values: values[-20 * 128 :].zero_())
+    assert faults(padded.write(tmp_path / "padded"), "--values") == {}
+    dead = with_values("ct-fp8", f"{K}.weight", lambda values: values[:128].fill_(0), block=(1, 0))
+    dead.tensors[f"{K}.weight_scale"][0] = 0
+    assert faults(dead.write(tmp_path / "dead"), "--values") == {}
+
+
+@pytest.mark.parametrize(
+    ("stored", "declared"),
+    [
+        (("gptq_v2", True), ("gptq", True)), (("gptq", True), ("gptq_v2", True)), (("gptq_v2", False), ("gptq", False)),
+        (("gptq", False), ("gptq_v2", False)), (("gptq", False), ("gptq", True)),
+    ],
+)  # fmt: skip
+def test_zero_points_against_the_declared_convention(faults, mended, cli, tmp_path, out, stored, declared):
+    model = tiny.make(stored[0], "llama", symmetric=stored[1])
+    model.config = tiny.make(declared[0], "llama", symmetric=declared[1]).config
+    assert faults(folder := model.write(tmp_path / "in"), "--values").keys() == {"zero-point"}
+    wanted = tiny.make(declared[0], "llama", symmetric=stored[1])
+    assert all_same(mended(folder, "--values"), wanted.tensors) and config_of(out) == wanted.config
+
+
+def test_hashes_against_the_manifest(faults, cli, made, out):
+    cli("hybrid", "--int4", made("gptq"), "-o", out, status=0)
+    shard = next(out.glob("*00002-of*"))
+    data = bytearray(shard.read_bytes())
+    data[-5000] ^= 1
+    shard.write_bytes(data)
+    assert shard.name in faults(out, "--values")["hash-mismatch"]
+
+
+def test_tensor_parallelism(faults, made):
+    assert faults(made("bf16"), "--tp", 2) == faults(made("gptq", group=32), "--tp", 2) == {}
+    assert "num_" in faults(made("bf16"), "--tp", 3)["tensor-parallel"]
+    assert all("multiples of 128" in faults(made(dialect), "--tp", 2)["tensor-parallel"] for dialect in ("fp8", "gptq"))
+
+
+def test_nothing_to_mend(cli, made, out):
+    assert "Nothing to do" in cli("repair", made("fp8"), "-o", out, status=0).out and not out.exists()
+
+
+def test_the_manual_lists_every_code(request):
+    manual = (request.config.rootpath / "docs/diagnose.md").read_text()
+    assert [code for code in CATALOGUE if f"`{code}`" not in manual] == []

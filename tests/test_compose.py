@@ -1,0 +1,143 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import oracles
+import pytest
+import tiny
+import torch
+from oracles import config_of
+from tiny import LAYERS
+
+import ckpt_surgeon as surgeon
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def history(cli, folder):
+    return [step["name"] for build in cli("inspect", folder, "--json").json["history"] for step in build["passes"]]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4, 5), (3, 2, 5, 1, 4, 0)])
+def test_saving_after_each_pass_equals_saving_once(cli, made, tmp_path, out, order):
+    donor = surgeon.open(made("fp8"))
+    passes = [
+        surgeon.int4_experts,
+        lambda c: surgeon.fp8_dense(c, donor, attention=False),
+        surgeon.fp8_lm_head,
+        lambda c: surgeon.graft_mtp(c, donor),
+        lambda c: surgeon.quantize(c, "*.self_attn.o_proj", "bf16"),
+        lambda c: surgeon.rescale_conv1d(c, layers=[1], target_sigma=0.04),
+    ]
+    folder = made("auto-round", mtp=False)
+    chain = surgeon.open(folder)
+    for number in order:
+        chain, step = passes[number](chain), passes[number](surgeon.open(folder))
+        surgeon.save(step, folder := tmp_path / str(number))
+        cli("check", folder, status=0)
+    surgeon.save(chain, out)
+    stepwise, at_once = tiny.load(folder), tiny.load(out)
+    assert stepwise.keys() == at_once.keys() and all(tiny.same(stepwise[name], at_once[name]) for name in at_once)
+    assert history(cli, folder) == history(cli, out) and len(history(cli, out)) == 6
+    assert (folder / "README.md").read_text().count("## Checkpoint surgery") == 1
+
+
+def test_a_pass_leaves_its_argument_alone(made):
+    checkpoint = surgeon.open(made("auto-round"))
+    before = dict(checkpoint.tensors), repr(checkpoint.config)
+    assert surgeon.hybrid(checkpoint, mtp="none").tensors.keys() != before[0].keys()
+    assert (checkpoint.tensors, repr(checkpoint.config)) == before
+
+
+def test_every_public_name_exists_and_is_documented():
+    manual = (EXAMPLES.parent / "docs/python.md").read_text()
+    assert all(getattr(surgeon, name).__doc__ and f"`{name}" in manual for name in surgeon.__all__)
+
+
+def test_the_example_of_ones_own_pass(cli, made, out):
+    subprocess.run([sys.executable, EXAMPLES / "own_pass.py", made("bf16"), out], check=True)
+    name = f"{LAYERS}.0.linear_attn.conv1d.weight"
+    assert torch.equal(tiny.load(out)[name], tiny.load(made("bf16"))[name].clamp(-0.125, 0.125))
+    assert history(cli, out) == ["clip_conv1d", "drop_vision"]
+
+
+@pytest.mark.parametrize("recipe", sorted(path.name for path in EXAMPLES.glob("*.toml")))
+def test_example_recipes_run(cli, made, tmp_path, out, recipe):
+    family = "dense" if "27b" in recipe else "moe"
+    sources = {"int4": made("auto-round", family, mtp=family == "moe"), "fp8": made("fp8", family)}
+    sources["model"] = made("fp8", mtp=False)
+    text = re.sub(
+        r'^(int4|fp8|model) = ".*"',
+        lambda m: f'{m[1]} = "{sources[m[1]]}"',
+        (EXAMPLES / recipe).read_text(),
+        flags=re.M,
+    )
+    (tmp_path / recipe).write_text(text)
+    assert "speculative-config" in cli("run", tmp_path / recipe, "-o", out, status=0).out
+    assert oracles.kl(oracles.loaded(made("bf16", family)), oracles.loaded(out)) < 0.02
+
+
+@pytest.fixture
+def run(cli, made, tmp_path):
+    for name in ("gptq", "fp8", "bf16"):
+        shutil.copytree(made(name), tmp_path / name)
+
+    def with_passes(*passes, encode=str.encode):
+        text = 'output = "out"\n[sources]\nbase = "gptq"\nfp8 = "fp8"\nbf16 = "./bf16"\n' + "".join(
+            f"[[pass]]\n{p}\n" for p in passes
+        )
+        (tmp_path / "recipe.toml").write_bytes(encode(text))
+        return cli("run", tmp_path / "recipe.toml")
+
+    return with_passes
+
+
+def test_take_drop_and_rename(run, made, out):
+    result = run(
+        'name = "take"\nsource = "fp8"\nselect = "*.3.self_attn.k_proj"',
+        'name = "take"\nsource = "bf16"\nselect = ["layers.0.mlp.experts.*"]',
+        'name = "drop"\nselect = ["vision", "mtp"]',
+        'name = "rename"\nold = "model.language_model."\nnew = "language_model.model."',
+        encode=lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    )
+    assert result.status == 0 and "widens" in result.err and "--language-model-only" in result.out
+    tensors, layers = tiny.load(out), "language_model.model.layers"
+    assert all(name.startswith(("language_model.model.", "lm_head")) for name in tensors)
+    assert tiny.same(
+        tensors[f"{layers}.3.self_attn.q_proj.weight"], tiny.load(made("fp8"))[f"{LAYERS}.3.self_attn.q_proj.weight"]
+    )
+    assert tiny.same(
+        tensors[f"{layers}.0.mlp.experts.3.up_proj.weight"], tiny.model()[0][f"{LAYERS}.0.mlp.experts.3.up_proj.weight"]
+    )
+    assert (
+        f"{layers}.1.mlp.experts.3.up_proj.weight_packed" in tensors
+        and "mtp_num_hidden_layers" not in config_of(out)["text_config"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        ('name = "tkae"', "Did you mean 'take'"),
+        ('name = "drop"\nselcet = "mtp"', "Did you mean 'select'"),
+        ('name = "drop"\nselect = "atention"', "Did you mean 'attention'"),
+        ('name = "drop"\nselect = "*.self_atn.q_proj"', "Did you mean '*.self_attn.q_proj'"),
+        ('name = "take"\nsource = "fp9"\nselect = "mtp"', "Did you mean 'fp8'"),
+        ('name = "hybrid"\nattention = "kepe"', "Did you mean 'keep'"),
+        ('name = "rename"\nold = "modle."\nnew = ""', "Did you mean 'model.'"),
+        ('name = "rename"\nold = "mtp.norm"\nnew = "lm_head"', "taken"),
+        ('name = "take"\nselect = "mtp"', "needs the key 'source'"),
+        ('name = "rescale_conv1d"\nlayers = "36"', "must be a list"),
+        ('name = "drop"\nselect = "*.layers.2.*"', "would be broken"),
+        ("name = drop", "not valid TOML"),
+    ],
+)
+def test_recipe_errors(run, out, entry, words):
+    assert words in run(entry).error and not out.exists()
+
+
+def test_an_unused_source_is_protected_too(run, cli, tmp_path):
+    run('name = "drop_mtp"')
+    assert "inside the input" in cli("run", tmp_path / "recipe.toml", "-o", tmp_path / "fp8/x").error

@@ -1,0 +1,63 @@
+"""Confirms the output in a real vLLM, where one is installed: python -m pytest tests/test_vllm.py
+
+It needs only ckpt-surgeon, pytest and vLLM. CKPT_SURGEON_MODEL names a checkpoint of your own to try as well.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import ckpt_surgeon as surgeon
+
+pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
+
+# One process for each model, since vLLM does not give its memory back.
+_SCORE = """
+import json, sys
+from vllm import LLM, SamplingParams
+folder, prompt, options = sys.argv[1], json.loads(sys.argv[2]), json.loads(sys.argv[3])
+llm = LLM(folder, enforce_eager=True, max_model_len=256, max_num_seqs=4, enable_prefix_caching=False,
+          language_model_only=True, disable_log_stats=False, **options)
+(scored,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0))
+llm.generate([prompt], SamplingParams(temperature=0, max_tokens=48, ignore_eos=True))
+counts = {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
+result = {kind: counts.get(f"vllm:spec_decode_num_{kind}_tokens", 0) for kind in ("draft", "accepted")}
+result["logprobs"] = [p[t].logprob for t, p in zip(scored.prompt_token_ids[1:], scored.prompt_logprobs[1:])]
+print("\\nRESULT", json.dumps(result), flush=True)
+"""
+_MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+
+
+def score(folder, prompt, options):
+    command = [sys.executable, "-c", _SCORE, folder, json.dumps(prompt), json.dumps(options)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "RESULT" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
+    return json.loads(done.stdout.rpartition("RESULT")[2].splitlines()[0])
+
+
+def test_a_hybrid_scores_like_its_decoded_twin(tmp_path):
+    subprocess.run([sys.executable, Path(__file__).parents[1] / "scripts/synthetic.py", tmp_path], check=True)
+    hybrid = surgeon.hybrid(surgeon.open(tmp_path / "int4"), surgeon.open(tmp_path / "fp8"))
+    surgeon.save(hybrid, tmp_path / "hybrid")
+    surgeon.save(surgeon.quantize(hybrid, "*", "bf16"), tmp_path / "twin")
+    options = _MTP | {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 512 << 20, "gpu_memory_utilization": 0.1}
+    prompt = {"prompt_token_ids": [7 * i % 500 for i in range(64)]}
+    ours, twin = (score(tmp_path / name, prompt, options) for name in ("hybrid", "twin"))
+    gaps = [abs(a - b) for a, b in zip(ours["logprobs"], twin["logprobs"], strict=True)]
+    # Rounded activations explain a few hundredths; unrelated weights are 0.35 apart.
+    assert sum(gaps) / len(gaps) < 0.08 and ours["draft"] > 0
+
+
+@pytest.mark.skipif("CKPT_SURGEON_MODEL" not in os.environ, reason="CKPT_SURGEON_MODEL is not set")
+def test_your_checkpoint_reads_english_and_accepts_drafts():
+    folder = os.environ["CKPT_SURGEON_MODEL"]
+    has_head = any(module.place.mtp for module in surgeon.open(folder).modules.values())
+    text = "A function definition creates a function object and binds it to a name in the current namespace. " * 2
+    result = score(folder, text, _MTP if has_head else {})
+    assert -sum(result["logprobs"]) / len(result["logprobs"]) < 5
+    assert not has_head or result["accepted"] > 0.2 * result["draft"]
