@@ -19,7 +19,7 @@ class Cancelled(Exception):
 def default_jobs() -> int:
     """More than the cores, since each thread also waits for the disk."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores + 2, 12)
+    return min(cores + 2, 8)
 
 
 def stop_if_cancelled() -> None:

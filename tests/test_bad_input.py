@@ -184,7 +184,16 @@ def test_too_many_tensors_are_refused(cli, copy, monkeypatch):
     assert "limit of 50 tensors" in cli("check", folder).error
 
 
-@pytest.mark.parametrize("pattern", ["(.|..|...)*(.|..|...)*(.*)*\\1\\2\\3!", "((a{1000}){1000}){1000}", "("])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"(.*)(.*)(.*)(.*)(.*)(.*)(.*)\7\6\5\4\3\2\1(?<!.)",
+        "(?x)(a{1 0 0 0 0 0})",
+        "(?R)",
+        "((a{1000}){1000}){1000}",
+        "(",
+    ],
+)
 def test_no_pattern_hangs_the_tool(cli, copy, monkeypatch, pattern):
     monkeypatch.setattr(limits, "PATTERN_SECONDS", 0.05)
     with editing((folder := copy("ct")) / "config.json") as config:

@@ -333,7 +333,9 @@ def test_bad_numbers(faults, cli, tmp_path, out, dialect, name, value):
 def test_zeros_that_were_never_written_and_zeros_that_are_padding(faults, tmp_path):
     hole = with_values("gptq", f"{K}.qweight", lambda values: values[300:1400].zero_())
     assert f"{K}.qweight" in faults(hole.write(tmp_path / "hole"), "--values")["zero-stretch"]
-    padded = with_values("bf16", "lm_head.weight", lambda values: values[-20 * 128 :].zero_())
+    padded = with_values(
+        "bf16", "lm_head.weight", lambda values: values[-20 * 128 :].zero_(), overrides={"vocab_size": 1024}
+    )
     assert faults(padded.write(tmp_path / "padded"), "--values") == {}
     dead = with_values("ct-fp8", f"{K}.weight", lambda values: values[:128].fill_(0), block=(1, 0))
     dead.tensors[f"{K}.weight_scale"][0] = 0
@@ -377,3 +379,136 @@ def test_nothing_to_mend(cli, made, out):
 def test_the_manual_lists_every_code(request):
     manual = (request.config.rootpath / "docs/diagnose.md").read_text()
     assert [code for code in CATALOGUE if f"`{code}`" not in manual] == []
+
+
+def test_a_duplicate_that_the_index_does_not_settle_is_not_guessed_at(cli, copy, out):
+    add_to_shard((folder := copy("bf16")) / SHARD, {"lm_head.weight": torch.ones(256, 128)})
+    reindex(lambda _, names: names.pop("lm_head.weight"))(folder)
+    cli("repair", folder, "-o", out, status=1)
+
+
+def renamed_copy(name, old, new):
+    tensors = tiny.make("auto-round").tensors
+    return lambda folder: tiny.save(
+        folder / name, {new + n[len(old) :]: t for n, t in tensors.items() if n.startswith(old)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("code", "damage"),
+    [
+        ("stray-weights", renamed_copy("text.safetensors", "model.language_model.", "model.")),
+        ("stray-weights", renamed_copy("model.safetensors", "", "module.")),
+        ("stray-weights", lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs")),
+        (
+            "stale-tensor",
+            lambda folder: add_to_shard(folder / SHARD, {f"{LAYERS}.9.input_layernorm.weight": torch.ones(128)}),
+        ),
+        ("index-wrong-file", reindex(lambda _, names: names.update({n: f"/elsewhere/{f}" for n, f in names.items()}))),
+        (
+            "index-wrong-file",
+            reindex(lambda index, _: index.update(weight_map=dict.fromkeys(tiny.make().tensors, "a.safetensors"))),
+        ),
+    ],
+)
+def test_leftovers_of_other_exports(faults, mended, made, copy, code, damage):
+    damage(folder := copy("auto-round"))
+    assert code in faults(folder)
+    assert all_same(mended(folder), tiny.load(made("auto-round")))
+
+
+@pytest.mark.parametrize("beside", [True, False])
+def test_a_16_bit_stack_among_int4_experts(faults, mended, tmp_path, beside):
+    model, parent = tiny.make("auto-round"), f"{LAYERS}.2.mlp.experts"
+    wanted = dict(model.tensors if beside else mixed(tiny.make("auto-round"), tiny.model()[0], parent).tensors)
+    model.tensors = mixed(tiny.make("auto-round"), tiny.make().tensors, parent).tensors | (
+        model.tensors if beside else {}
+    )
+    assert parent in faults(folder := model.write(tmp_path / "in"))["stale-tensor" if beside else "scheme-mismatch"]
+    assert all_same(mended(folder), wanted)
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new"), [("llama", "model.", "model.language_model."), ("moe", f"{LAYERS}.1.", "model.layers.1.")]
+)
+def test_a_prefix_of_another_architecture(faults, mended, made, tmp_path, family, old, new):
+    model = tiny.make("bf16", family)
+    model.tensors = {name.replace(old, new, 1): tensor for name, tensor in model.tensors.items()}
+    assert faults(folder := model.write(tmp_path / "in")).keys() == {"surplus-prefix"}
+    assert all_same(mended(folder), tiny.load(made("bf16", family)))
+
+
+def first_weights(quantization):
+    return quantization["config_groups"]["group_0"]["weights"]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "code", "change"),
+    [
+        *((dialect, "config-method", lambda q: q.pop("quant_method")) for dialect in DIALECTS[:5]),
+        ("ct", "config-method", lambda q: q.update(quant_method="compressed_tensors")),
+        ("ct", "config-status", lambda q: q.update(quantization_status="frozen")),
+        ("ct-fp8", "scheme-mismatch", lambda q: first_weights(q).update(num_bits=4)),
+        ("nvfp4", "scheme-mismatch", lambda q: first_weights(q).update(group_size=32)),
+        ("modelopt", "scheme-mismatch", lambda q: q.update(quant_algo="FP8")),
+    ],
+)
+def test_a_broken_quantization_config(faults, mended, made, copy, dialect, code, change):
+    with editing((folder := copy(dialect)) / "config.json") as config:
+        change(config["quantization_config"])
+    assert code in faults(folder)
+    assert all_same(mended(folder), tiny.load(made(dialect)))
+
+
+def test_what_loaders_of_our_own_layout_need(faults, mended, cli, made, tmp_path):
+    cli("hybrid", "--int4", made("gptq"), "-o", tmp_path / "built", status=0)
+    tensors, config = tiny.load(tmp_path / "built"), config_of(tmp_path / "built")
+    config["quantization_config"]["ignore"] = []
+    halves = {name: t.half() for name, t in tensors.items() if name == f"{EXPERT}.weight_scale"}
+    assert faults(folder := tiny.Model(tensors | halves, config).write(tmp_path / "in")).keys() == {
+        "scale-dtype",
+        "scheme-undeclared",
+    }
+    assert all_same(mended(folder), tensors)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "part", "word"), [("awq", "qzeros", 0), ("gptq", "qzeros", 0x77777777), ("ct", "weight_zero_point", 0)]
+)
+def test_lost_asymmetric_zero_points(faults, cli, tmp_path, out, dialect, part, word):
+    folder = with_values(dialect, f"{K}.{part}", lambda words: words.fill_(word), symmetric=False).write(
+        tmp_path / "in"
+    )
+    assert K in faults(folder, "--values")["zero-point"]
+    cli("repair", folder, "--values", "-o", out, status=1)
+
+
+@pytest.mark.parametrize(
+    ("family", "lost"),
+    [
+        ("deepseek", "model.layers.1.mlp.gate.e_score"), ("nemotron", "backbone.layers.0.mixer.dt_bias"),
+        ("nemotron", "backbone.layers.0.mixer.conv1d.bias"), ("qwen2", "model.layers.0.self_attn.k_proj.bias"),
+        ("moe", "model.visual.merger"), ("gemma4", "model.layers.0.self_attn.v_proj"),
+        ("glm", ("model.layers.2.e", "model.layers.2.hnorm", "model.layers.2.shared_head")),
+    ],
+)  # fmt: skip
+def test_missing_parts_of_each_family(cli, tmp_path, out, family, lost):
+    folder = without(tiny.make("bf16", family), lost).write(tmp_path / "in")
+    assert (lost if isinstance(lost, str) else lost[0]).removesuffix(".bias") in cli("check", folder, status=1).out
+    cli("repair", folder, "-o", out, status=1)
+
+
+@pytest.mark.parametrize("changes", [{"hidden_size": "128"}, {"num_hidden_layers": 3}, {"vocab_size": 256.0}])
+def test_sizes_of_the_wrong_type_and_a_trailing_head_counted_as_trunk(faults, mended, made, copy, out, changes):
+    with editing((folder := copy("bf16", "glm")) / "config.json") as config:
+        config |= changes
+    assert faults(folder).keys() == {"config-dimension"}
+    mended(folder)
+    assert (out / "config.json").read_text().split() == json.dumps(config_of(made("bf16", "glm")), indent=2).split()
+
+
+@pytest.mark.parametrize("changes", [{"num_hidden_layers": 99_999}, {"num_experts": 999_999}])
+def test_unbelievable_dimensions_are_refused_at_once(faults, copy, changes):
+    with editing((folder := copy("bf16", "qwen3_moe")) / "config.json") as config:
+        config |= changes
+    assert "past the limit" in faults(folder)["config-unreadable"]

@@ -82,8 +82,19 @@ def test_a_drafter_must_fit(cli, made, tmp_path, change, words):
 
 
 def test_diff_of_a_hybrid_and_its_base(cli, made, out):
-    cli("hybrid", "--int4", made("auto-round"), "--fp8", made("fp8"), "--mtp", "none", "-o", out, status=0)
-    result = cli("diff", made("auto-round"), out, "--json", status=1).json
+    cli(
+        "hybrid",
+        "--int4",
+        made("auto-round", symmetric=False),
+        "--fp8",
+        made("fp8"),
+        "--mtp",
+        "none",
+        "-o",
+        out,
+        status=0,
+    )
+    result = cli("diff", made("auto-round", symmetric=False), out, "--json", status=1).json
     roles = {row["role"]: row for row in result["roles"]}
     assert roles["routed-experts"]["status"] == "repacked" and 0 < roles["routed-experts"]["worst_error"] < 2**-8
     assert [roles[role]["status"] for role in ("attention", "norm", "mtp norm")] == [
@@ -92,7 +103,9 @@ def test_diff_of_a_hybrid_and_its_base(cli, made, out):
         "removed",
     ]
     name = f"{LAYERS}.3.self_attn.o_proj"
-    wanted = oracles.relative_error(*(tiny.make(dialect).values[f"{name}.weight"] for dialect in ("fp8", "auto-round")))
+    wanted = oracles.relative_error(
+        *(tiny.make(dialect, symmetric=False).values[f"{name}.weight"] for dialect in ("fp8", "auto-round"))
+    )
     errors = {module["name"]: module["error"] for module in result["modules"] if module["error"]}
     assert errors[name] == pytest.approx(wanted, rel=1e-4) and list(errors.values()) == sorted(
         errors.values(), reverse=True

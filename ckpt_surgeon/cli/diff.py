@@ -67,7 +67,7 @@ def _by_role(worst_first: list[Difference]) -> list[dict[str, Any]]:
 
 
 def _percent(error: float | None) -> str:
-    return "" if error is None else f"{100 * error:.3g}%"
+    return "" if error is None else "NaN" if isnan(error) else f"{100 * error:.3g}%"
 
 
 def _show(groups: list[dict[str, Any]], differing: list[Difference], config: list[dict[str, Any]]) -> None:

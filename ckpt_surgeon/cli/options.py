@@ -29,7 +29,7 @@ jobs_option = click.option(
     "--jobs",
     type=click.IntRange(1, 256),
     metavar="N",
-    help="Threads to use. [default: the cores plus 2, at most 12]",
+    help="Threads to use. [default: the cores plus 2, at most 8]",
 )
 different_model_option = click.option(
     "--allow-different-model", is_flag=True, help="Go on although the sources' weights seem unrelated."

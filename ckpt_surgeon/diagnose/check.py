@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Set
 
-from ckpt_surgeon.diagnose.prefixes import surplus_prefixes
-from ckpt_surgeon.diagnose.schemes import copy_findings, scheme_findings
+from ckpt_surgeon.diagnose.copies import copy_findings
+from ckpt_surgeon.diagnose.prefixes import lacks_wrapper, surplus_prefixes
+from ckpt_surgeon.diagnose.schemes import scheme_findings
 from ckpt_surgeon.diagnose.structure import structure_findings
 from ckpt_surgeon.formats.assembly import first_mtp_layer
 from ckpt_surgeon.formats.layout import dialect_of
@@ -46,7 +47,12 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
     if renames := surplus_prefixes(checkpoint):
         old, new = next(iter(renames.items()))
         findings.append(
-            Finding("error", "surplus-prefix", f"named with a surplus prefix ({old} should be {new})", tuple(renames))
+            Finding(
+                "error",
+                "surplus-prefix",
+                f"named with a surplus or wrong prefix ({old} should be {new})",
+                tuple(renames),
+            )
         )
     if checkpoint.config:
         findings += [*structure_findings(checkpoint, excused), *scheme_findings(checkpoint), *_settings(checkpoint)]
@@ -77,6 +83,8 @@ def _settings(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield Finding(
             "error", "config-tied", f"tie_word_embeddings is true, although {head.name} is {head.label}", subject
         )
+    if lacks_wrapper(checkpoint):
+        yield Finding("warning", "text-only-names", "is multimodal, but the trunk is named model.layers.N", subject)
     stated = config.get("dtype") or config.get("torch_dtype") or checkpoint._base.native
     if not stated and dialect_of(checkpoint).name == COMPRESSED:
         yield Finding("warning", "config-dtype", "has no top-level dtype", subject)

@@ -42,7 +42,7 @@ class Stock:
             elif place.role == roles.EXPERTS and len(module.shape) == 3:
                 paths = {**stacks.members(module)}
                 for path in paths:
-                    self.experts.setdefault((section, path), set()).update(range(min(module.shape[0], 1 << 20)))
+                    self.experts.setdefault((section, path), set()).update(range(min(module.shape[0], 1 << 16)))
             for path, shape in paths.items():
                 self.modules.setdefault(section, {}).setdefault(path, {}).setdefault(shape, []).append(module)
 
@@ -73,7 +73,7 @@ class Stock:
                 continue
             for path, shape in parts.items():
                 numbers = self.experts.get((section, path), set())
-                if path not in stored or (numbers and not numbers >= set(range(expected.experts))):
+                if path not in stored or (numbers and sum(n < expected.experts for n in numbers) < expected.experts):
                     if path != "lm_head" or self._needs_head:
                         yield Discrepancy("missing", section, path)
                 elif numbers and max(numbers) >= expected.experts:
@@ -134,6 +134,9 @@ class Stock:
         stated = count(settings, "num_hidden_layers")
         vouched = any(
             isinstance(settings.get(k), list | str) and len(settings[k]) == self.layers for k in _PER_LAYER_KEYS
+        )
+        vouched = vouched or any(
+            mtp and layer == self.layers for mtp, layer in self.modules if self.family.trailing_mtp
         )
         if not stated or (stated > self.layers and not vouched):
             return

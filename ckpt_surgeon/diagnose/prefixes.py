@@ -1,6 +1,7 @@
 """Prefixes that wrappers and faulty exports leave in tensor names."""
 
 import re
+from collections import Counter
 from functools import lru_cache
 
 from ckpt_surgeon.model import roles
@@ -9,19 +10,17 @@ from ckpt_surgeon.model.checkpoint import Checkpoint
 _WRAPPERS = re.compile(
     r"^(?:module\.|base_model\.model\.)+|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
-_TRUNKS = ("model.language_model.", "language_model.model.", "model.", "backbone.", "language_model.backbone.", "")
+_WRAPPED = ("model.language_model.", "language_model.model.")
 
 
 def surplus_prefixes(checkpoint: Checkpoint) -> dict[str, str]:
     """Module names that no loader knows, and what they should be."""
     known = checkpoint._family is not None and not checkpoint._base.native
-    wrapped = known and "text_config" in checkpoint.config
-    renames = {}
+    trunk, renames = _trunk_prefix(checkpoint) if known else "", {}
     for name, module in checkpoint.modules.items():
         place, prefix = module.place, module.place.prefix
         if known and (place.layer is not None or place.role != roles.UNKNOWN):
-            kind = place.role if place.layer is None and place.role in (roles.VISION, roles.HEAD) else ""
-            clean = _clean(prefix, kind, wrapped)
+            clean = _clean(prefix, place.role if place.layer is None else "", trunk)
             new = name if clean == prefix else clean + name[len(prefix) :]
             new = _WRAPPERS.sub("", new) if "._" in new else new
         else:
@@ -31,17 +30,33 @@ def surplus_prefixes(checkpoint: Checkpoint) -> dict[str, str]:
     return renames
 
 
+def _trunk_prefix(checkpoint: Checkpoint) -> str:
+    """The commonest of those that this family's loaders take."""
+    config = checkpoint.config
+    known: tuple[str, ...]
+    if "text_config" in config:
+        known = (*_WRAPPED, "model.")
+    elif config.get("model_type") == "nemotron_h":
+        known = ("backbone.", "model.")
+    else:
+        # Text-only exports of a multimodal family may keep its prefix, and base models have none.
+        known = ("model.", *[_WRAPPED[0]] * str(config.get("model_type")).endswith("_text"), "")
+    counts = Counter(m.place.prefix for m in checkpoint.modules.values() if m.place.layer is not None)
+    return max(known, key=counts.__getitem__)
+
+
+def lacks_wrapper(checkpoint: Checkpoint) -> bool:
+    """A text-only trunk under a multimodal config."""
+    return (
+        "text_config" in checkpoint.config and checkpoint._family is not None and _trunk_prefix(checkpoint) == "model."
+    )
+
+
 @lru_cache(maxsize=256)
-def _clean(prefix: str, role: str, multimodal: bool) -> str:
+def _clean(prefix: str, role: str, trunk: str) -> str:
     prefix = _WRAPPERS.sub("", prefix)
     if ".mtp." in f".{prefix}":
         return "mtp."
     if role == roles.HEAD:
-        return prefix if prefix == "language_model." else ""
-    if role == roles.VISION:
-        return prefix and "model."
-    if prefix in _TRUNKS:
-        return prefix
-    if "backbone." in prefix:
-        return "backbone."
-    return "model.language_model." if multimodal else "model."
+        return prefix if prefix == "language_model." and trunk == _WRAPPED[1] else ""
+    return prefix and "model." if role == roles.VISION else trunk

@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 
 from ckpt_surgeon.formats.dialects.awq import Awq
-from ckpt_surgeon.formats.dialects.choice import Foreign, agrees, from_copy, read_dialect
+from ckpt_surgeon.formats.dialects.choice import (
+    Foreign,
+    agrees,
+    intended_method,
+    is_quantizable,
+)
 from ckpt_surgeon.formats.dialects.compressed import Compressed
 from ckpt_surgeon.formats.dialects.dialect import Dialect
-from ckpt_surgeon.formats.dialects.patterns import BadConfig
 from ckpt_surgeon.formats.layout import dialect_of
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.config import quantization_of
 from ckpt_surgeon.model.finding import Finding
 from ckpt_surgeon.model.module import Module, fused_groups
 from ckpt_surgeon.model.scheme import Scheme
@@ -30,27 +33,26 @@ def misdeclared(checkpoint: Checkpoint) -> list[tuple[Module, Scheme]]:
 
 def mixed_groups(checkpoint: Checkpoint) -> list[list[Module]]:
     groups = fused_groups(module for module in checkpoint.modules.values() if module.place.fused and not module.flaw)
-    return [group for group in groups if len({module.scheme for module in group}) > 1]
+    return [group for group in groups if len({module.scheme for module in group}) > 1 and not _doubled(group)]
+
+
+def _doubled(group: list[Module]) -> bool:
+    return len({module.place.expert is None for module in group}) > 1
+
+
+def doubled_experts(checkpoint: Checkpoint) -> Iterator[tuple[list[Module], bool]]:
+    """Where a layer stores its experts both stacked and one by one: the surplus form, and whether the config says so."""
+    if not any(module.place.expert is None and module.is_stack for module in checkpoint.modules.values()):
+        return
+    for group in filter(_doubled, fused_groups(checkpoint.modules.values())):
+        stacked, single = ([module for module in group if module.is_stack == wanted] for wanted in (True, False))
+        declared = dialect_of(checkpoint).declared(single[0].name, single[0].place)
+        yield stacked if declared.quantized else single, single[0].scheme.quantized
 
 
 def scheme_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    dialect = dialect_of(checkpoint)
-    if isinstance(dialect, Foreign):
-        yield Finding("note", "checks-skipped", f"Unknown quantization method ({dialect.name:.60}): skipped its config")
-    wrong = misdeclared(checkpoint)
-    quantized_paths = {m.place.path for m in checkpoint.modules.values() if m.scheme.quantized} if wrong else set()
-    for module, declared in wrong:
-        stored, said = module.label, "no quantization" if dialect.name == "none" else declared.label
-        if module.scheme.label == declared.label:
-            stored, said = (_in_full(scheme) for scheme in (module.scheme, declared))
-        inferred = _vllm_infers(dialect, module) and module.place.path not in quantized_paths
-        text = f"stored as {stored}, while the config declares {said}"
-        yield Finding(
-            "warning" if inferred else "error",
-            "scheme-undeclared" if inferred else "scheme-mismatch",
-            text,
-            (module.name,),
-        )
+    dialect, subject = dialect_of(checkpoint), (checkpoint._base.config_name,)
+    yield from _foreign(checkpoint, dialect) if isinstance(dialect, Foreign) else _mismatches(checkpoint, dialect)
     for group in mixed_groups(checkpoint):
         labels = {module.scheme: module.scheme.label for module in group}
         names = sorted(set(labels.values())) if len(set(labels.values())) > 1 else sorted(map(_in_full, labels))
@@ -59,20 +61,75 @@ def scheme_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
             group = [module for module in group if module.scheme == rarest]
         text = f"fused into {group[0].place.fused} by engines, but stored as {' and '.join(names)}"
         yield Finding("error", "fused-mixed", text, tuple(module.name for module in group))
+    for surplus, _ in doubled_experts(checkpoint):
+        yield Finding(
+            "error",
+            "stale-tensor",
+            "the layer's experts are stored both stacked and one by one",
+            tuple(m.name for m in surplus),
+        )
     if projections := tuple(m.name for m in checkpoint._mtp if m.role == roles.MTP_PROJECTION and m.scheme.quantized):
         yield Finding("warning", "mtp-projection-quantized", "quantized, where 16 bits are safe", projections)
-    if head := untargeted_head(checkpoint):
-        yield Finding("warning", "head-target", "quantized, but no target matches it under vLLM's name", (head.name,))
-    quantization = quantization_of(checkpoint.config)
-    if dialect.name == "gptq" and quantization.get("desc_act") and dialect.default.block[1]:
-        yield Finding("warning", "activation-order", "desc_act is true", (checkpoint._base.config_name,))
+    if dialect.name == "gptq" and dialect.config.get("desc_act") and dialect.default.block[1]:
+        yield Finding("warning", "activation-order", "desc_act is true", subject)
+    if isinstance(dialect, Compressed):
+        yield from _compressed_details(checkpoint, dialect)
 
 
-def untargeted_head(checkpoint: Checkpoint) -> Module | None:
-    dialect, head = dialect_of(checkpoint), checkpoint._head
+def _foreign(checkpoint: Checkpoint, dialect: Foreign) -> Iterator[Finding]:
+    subject, kinds = (checkpoint._base.config_name,), {module.scheme.kind for module in checkpoint.modules.values()}
+    if kinds <= {"float"}:
+        yield Finding(
+            "error",
+            "scheme-mismatch",
+            f"declares quantization ({dialect.name:.60}), but no tensor is quantized",
+            subject,
+        )
+    elif method := intended_method(dialect):
+        yield Finding(
+            "error", "config-method", f"its quant_method is absent or misspelt, and should be {method}", subject
+        )
+    elif dialect.name == "unnamed" and "other" not in kinds:
+        yield Finding("error", "config-method", "its quantization config has no quant_method", subject)
+    else:
+        yield Finding("note", "checks-skipped", f"Unknown quantization method ({dialect.name:.60}): skipped its config")
+
+
+def _mismatches(checkpoint: Checkpoint, dialect: Dialect) -> Iterator[Finding]:
+    wrong = misdeclared(checkpoint)
+    quantized_paths = {m.place.path for m in checkpoint.modules.values() if m.scheme.quantized} if wrong else set()
+    for module, declared in wrong:
+        stored, said = module.label, "no quantization" if dialect.name == "none" else declared.label
+        if module.scheme.label == declared.label:
+            stored, said = (_in_full(scheme) for scheme in (module.scheme, declared))
+        text = f"stored as {stored}, while the config declares {said}"
+        if _vllm_infers(dialect, module) and quantized_paths and module.place.path not in quantized_paths:
+            yield Finding("warning", "scheme-undeclared", text, (module.name,))
+        else:
+            yield Finding("error", "scheme-mismatch", text, (module.name,))
+
+
+def _compressed_details(checkpoint: Checkpoint, dialect: Compressed) -> Iterator[Finding]:
+    """What this dialect's loaders need beyond the right schemes."""
+    head, dtype = checkpoint._head, checkpoint._dtype
     name = "language_model.lm_head" if "text_config" in checkpoint.config else "lm_head"
-    missed = isinstance(dialect, Compressed) and head and head.scheme.quantized and not dialect.vllm_targets_head(name)
-    return head if missed else None
+    if head and head.scheme.quantized and not dialect.vllm_targets_head(name):
+        yield Finding("warning", "head-target", "quantized, but no target matches it under vLLM's name", (head.name,))
+    for module in checkpoint.modules.values():
+        if module.scheme.kind == "int":
+            scale = module.parts.get("weight_scale")
+            if scale and {scale.dtype, dtype} == {"F16", "BF16"}:
+                yield Finding("warning", "scale-dtype", f"has {scale.dtype} scales in a {dtype} model", (module.name,))
+        elif module.place.expert is None and not module.scheme.quantized and is_quantizable(module):
+            mentioned = (
+                dialect.ignores(module.name, module.place) or dialect.declared(module.name, module.place).quantized
+            )
+            if not mentioned and module.role != roles.HEAD and not module.is_stack:
+                yield Finding("warning", "scheme-undeclared", "neither a target nor ignored", (module.name,))
+    status = dialect.config.get("quantization_status")
+    if status != "compressed" and any("weight_packed" in module.parts for module in checkpoint.modules.values()):
+        text = f"quantization_status is {status!r:.30}, but the weights are packed"
+        yield Finding("warning", "config-status", text, (checkpoint._base.config_name,))
 
 
 def _in_full(scheme: Scheme) -> str:
@@ -86,27 +143,3 @@ def _vllm_infers(dialect: Dialect, module: Module) -> bool:
     if module.scheme.quantized or (module.role == roles.EXPERTS and not module.is_stack):
         return False
     return infers or (dialect.name in ("auto-round", "awq") and module.role == roles.VISION)
-
-
-def copy_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """A second quantization config matters only where it differs in bits, group size or symmetry."""
-    main = quantization_of(checkpoint.config)
-    copies = dict(checkpoint._base.quantization_copies)
-    if nested := checkpoint._settings.get("quantization_config"):
-        copies["text_config.quantization_config"] = nested
-    for name, copy in copies.items():
-        if copy == main or (not main and dialect_of(checkpoint).name == "modelopt"):
-            continue
-        ours = dialect_of(checkpoint).default
-        try:
-            if isinstance(copy, dict) and isinstance(main, dict) and not name.startswith("hf_"):
-                copy = {key: main[key] for key in ("quant_method",) if key in main} | copy
-            theirs = read_dialect(from_copy(name, copy) if isinstance(copy, dict) else copy).default
-        except BadConfig as error:
-            yield Finding("warning", "config-copies-disagree", f"cannot be used: {error}", (name,))
-            continue
-        if (ours.bits, ours.block, ours.symmetric) != (theirs.bits, theirs.block, theirs.symmetric):
-            text = f"says {theirs.label}, while {checkpoint._base.config_name} says {ours.label}"
-            yield Finding("warning", "config-copies-disagree", text, (name,))
-        elif ours.packing != "modelopt" and dialect_of(checkpoint).name != "modelopt":
-            yield Finding("note", "config-copy-stale", "differs from the main config in details", (name,))

@@ -3,8 +3,10 @@
 import json
 from dataclasses import dataclass
 
+from ckpt_surgeon.diagnose.check import check
 from ckpt_surgeon.diagnose.structure import structure_findings
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.formats.dialects.choice import Foreign, agrees
 from ckpt_surgeon.formats.layout import dialect_of
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.checkpoint import Checkpoint
@@ -44,6 +46,14 @@ def _needs_patch(checkpoint: Checkpoint) -> bool:
 
 def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None) -> Serving:
     cautions = _cautions(checkpoint)
+    # What is being built has been checked already.
+    faults = (
+        [f for f in check(checkpoint) if f.severity == "error" or f.code == "activation-order"]
+        if checkpoint._opened is None
+        else []
+    )
+    if faults:
+        cautions.insert(0, f"A stock engine will not run this as it is. {faults[0].message} See 'ckpt-surgeon check'.")
     words = ["vllm", "serve", *_model_words(location, checkpoint)]
     if checkpoint._base.native:
         words += ["--tokenizer-mode", "mistral", "--config-format", "mistral", "--load-format", "mistral"]
@@ -62,6 +72,8 @@ def _model_words(location: str, checkpoint: Checkpoint) -> list[str]:
     source = checkpoint._base.source
     if location == source.label and source.path is None and source.hub_id and source.commit:
         return [source.hub_id, "--revision", source.commit]
+    if location == source.label and source.path and source.path.is_file():
+        location = str(source.path.parent)
     return [f"./{location}" if location.startswith("-") else location]
 
 
@@ -71,6 +83,12 @@ def mtp_problem(checkpoint: Checkpoint) -> str | None:
         return "this architecture's head is not known"
     if checkpoint._opened is None and not base.indexes(name for module in checkpoint._mtp for name in module.tensors):
         return "the index does not list the head"
+    dialect = dialect_of(checkpoint)
+    layers = [
+        module for module in checkpoint._mtp if module.role in roles.PROJECTIONS and not isinstance(dialect, Foreign)
+    ]
+    if not checkpoint._patched_layout and not all(agrees(m, dialect.declared(m.name, m.place)) for m in layers):
+        return "the config declares the head in another scheme"
     if any(m.flaw for m in checkpoint._mtp) or any(f.code in _MTP_FAULTS for f in structure_findings(checkpoint)):
         return "the head is incomplete, or the config does not declare it"
     return None

@@ -1,67 +1,87 @@
 """Findings on which modules there are: missing ones, misshapen ones, and the MTP head."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Set
+from itertools import islice
 
+from ckpt_surgeon import limits
 from ckpt_surgeon.diagnose.dimensions import Discrepancy, Stock, applied
+from ckpt_surgeon.diagnose.vision import vision_findings
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.blueprint import Unstated
 from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.config import count
-from ckpt_surgeon.model.expected import Section, expect, mtp_depth
+from ckpt_surgeon.model.config import EXPERT_COUNT_KEYS, Config, count
+from ckpt_surgeon.model.expected import Section, Unbelievable, expect, mtp_depth
 from ckpt_surgeon.model.finding import Finding
 
-_VISION_BLOCK = re.compile(r"(.*visual\.blocks\.)[0-9]+(\..+)")
+# The first four cannot be null or 0 either.
+_SIZES = (
+    *("hidden_size", "vocab_size", "num_hidden_layers", "num_attention_heads"),
+    *(
+        "num_key_value_heads",
+        "head_dim",
+        "intermediate_size",
+        "moe_intermediate_size",
+        "num_experts_per_tok",
+        *EXPERT_COUNT_KEYS,
+    ),
+)
+_SKIPPED = "skipped the checks of shapes, layers, experts and MTP against the config"
 _ABSENT = "required by the config, but in no file"
 
 
 def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> Iterator[Finding]:
     """`excused` holds the places of modules whose file is already reported."""
-    family = checkpoint._family
-    if not excused:
-        yield from _odd_ones_out(checkpoint)
+    family, subject = checkpoint._family, (checkpoint._base.config_name,)
     if family is None:
         name = str(checkpoint.config.get("model_type", "none stated"))[:60]
-        text = (
-            f"Unknown architecture ({name}): skipped the checks of shapes, layers, experts and MTP against the config"
-        )
-        yield Finding("note", "checks-skipped", text)
+        yield Finding("note", "checks-skipped", f"Unknown architecture ({name}): {_SKIPPED}")
+        yield from () if excused else _gaps(checkpoint)
         return
+    if not excused:
+        yield from (*_missing_biases(checkpoint), *vision_findings(checkpoint))
     if not any(key[0] for key in excused if isinstance(key, tuple)):
         yield from _mtp_declaration(checkpoint)
+    for key in malformed_sizes(checkpoint._settings):
+        yield Finding(
+            "error", "config-dimension", f"{key} is {checkpoint._settings[key]!r:.30}, which cannot be", subject
+        )
     stock = Stock(checkpoint, family)
     try:
         faults = stock.discrepancies(checkpoint.config)
-        changes = stock.corrections() if faults else {}
-    except Unstated as error:
-        text = f"The config does not state {error}: skipped the checks of shapes, layers and experts against it"
-        yield Finding("note", "checks-skipped", text)
+    except Unbelievable as error:
+        yield Finding("error", "config-unreadable", f"describes {error}, which is past the limit", subject)
         return
-    for key, value in changes.items():
-        stated = checkpoint._settings.get(key)
-        detail = (
-            f"is {stated}, but the tensors have {value}" if isinstance(value, int) else "does not match the tensors"
+    except Unstated as error:
+        yield Finding("note", "checks-skipped", f"The config does not state {error}: {_SKIPPED}")
+        return
+    if changes := stock.corrections() if faults else {}:
+        misfits = (
+            m.name
+            for f in sorted(faults, key=str)
+            if f.kind == "shape"
+            for m in stock.modules[f.section][f.path][f.found]
         )
-        example = next(
-            (
-                m.name
-                for f in sorted(faults, key=str)
-                for m in stock.modules.get(f.section, {}).get(f.path, {}).get(f.found, ())
-            ),
-            "",
-        )
-        yield Finding(
-            "error",
-            "config-dimension",
-            f"{key} {detail}" + f" (see {example})" * bool(example),
-            (checkpoint._base.config_name,),
-        )
-    config = applied(checkpoint.config, changes)
-    if changes:
-        stock.expected = expect(family, config, stock.depth)
-    for fault in sorted(stock.discrepancies(config), key=str):
+        example = "".join(f" (see {name})" for name in islice(misfits, 1))
+        for key, value in changes.items():
+            detail = (
+                f"is {checkpoint._settings.get(key)}, but the tensors have {value}"
+                if isinstance(value, int)
+                else "is wrong"
+            )
+            yield Finding("error", "config-dimension", f"{key} {detail}{example}", subject)
+        config = applied(checkpoint.config, changes)
+        stock.expected, faults = expect(family, config, stock.depth), stock.discrepancies(config)
+    for fault in sorted(faults, key=str):
         yield from _describe(fault, stock, excused)
+
+
+def malformed_sizes(settings: Config) -> list[str]:
+    """Keys whose value is no size, such as "256" in quotes, or more active experts than there are."""
+    keys = [key for key in _SIZES if settings.get(key) is not None and type(settings[key]) is not int]
+    keys += [key for key in _SIZES[:4] if key in settings and key not in keys and not count(settings, key)]
+    too_many = count(settings, "num_experts_per_tok") > count(settings, *EXPERT_COUNT_KEYS) > 0
+    return keys + ["num_experts_per_tok"] * too_many
 
 
 def _describe(fault: Discrepancy, stock: Stock, excused: Set[object]) -> Iterator[Finding]:
@@ -128,38 +148,32 @@ def _mtp_declaration(checkpoint: Checkpoint) -> Iterator[Finding]:
             "warning", "mtp-absent", f"declares an MTP head ({key} is {stated}), but no file holds one", subject
         )
     elif stated != stored:
-        said = f"is {checkpoint._settings[key]!s:.20}" if key in checkpoint._settings else "is absent"
+        said = f"is {checkpoint._settings[key]!r:.20}" if key in checkpoint._settings else "is absent"
         yield Finding(
             "warning", "mtp-undeclared", f"{key} {said}, while the tensors hold an MTP head of depth {stored}", subject
         )
 
 
-def _odd_ones_out(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """What no blueprint lists, but the peers in other layers show: biases, and the blocks of a vision tower."""
-    if not checkpoint._family:
-        return
-    modules = [module for module in checkpoint.modules.values() if module.place.expert is None]
-    linear = [module for module in modules if module.role in roles.PROJECTIONS]
-    biased = Counter((m.place.path, "bias" in m.parts) for m in linear)
-    for module in linear:
-        if "bias" not in module.parts and biased[module.place.path, True] >= biased[module.place.path, False]:
-            yield Finding("error", "tensor-missing", "lacks the bias that its peers have", (module.name,))
+def _missing_biases(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """No blueprint lists biases, but the peers in other layers show them, and so does the config."""
+    kinds = roles.PROJECTIONS | {roles.CONV1D}
+    modules = [m for m in checkpoint.modules.values() if m.place.expert is None and m.role in kinds]
+    biased, settings = Counter((m.place.path, "bias" in m.parts) for m in modules), checkpoint._settings
+    stated = {"mixer.conv1d": settings.get("use_conv_bias")}
+    stated |= {f"self_attn.{part}_proj": settings.get("model_type") == "qwen2" for part in "qkv"}
+    for module in modules:
+        path = module.place.path
+        if "bias" not in module.parts and (stated.get(path) or biased[path, True] >= biased[path, False]):
+            yield Finding("error", "tensor-missing", "lacks its bias", (module.name,))
 
-    tower = [name for module in modules if module.role == roles.VISION for name in module.tensors]
-    settings = checkpoint.config.get("vision_config")
-    if not isinstance(settings, dict):
-        return
-    if not tower:
-        text = "describes a vision tower that no file holds; serve it with --language-model-only"
-        yield Finding("warning", "module-missing", text, (checkpoint._base.config_name,))
-    in_blocks = [match for name in tower if (match := _VISION_BLOCK.fullmatch(name))]
-    # Only what every block has, however it is quantized.
-    kinds = {
-        (match[1], match[2]) for match in in_blocks if match[2].endswith((".bias", "norm1.weight", "norm2.weight"))
-    }
-    wanted = {
-        f"{head}{number}{tail}" for head, tail in kinds for number in range(min(count(settings, "depth"), 10_000))
-    }
-    weightless = {m.name for m in modules if m.role == roles.VISION and m.parts.keys() == {"bias"}}
-    if lost := wanted - set(tower) | {f"{name}.weight" for name in weightless}:
-        yield Finding("error", "module-missing", _ABSENT, tuple(lost))
+
+def _gaps(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Holes in the numbering of layers need no blueprint."""
+    layers: dict[str, set[int]] = {}
+    for module in checkpoint.modules.values():
+        if module.place.layer is not None and module.place.layer < limits.LAYERS:
+            layers.setdefault(module.place.prefix, set()).add(module.place.layer)
+    if absent := [
+        f"{prefix}layers.{n}" for prefix, numbers in layers.items() for n in set(range(max(numbers))) - numbers
+    ]:
+        yield Finding("warning", "module-missing", "in no file, although later layers are", tuple(absent))

@@ -7,6 +7,7 @@ import numpy as np
 
 from ckpt_surgeon.diagnose.zero_points import judge
 from ckpt_surgeon.formats import gptq, weights
+from ckpt_surgeon.formats.layout import dialect_of
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.checkpoint import Checkpoint
 from ckpt_surgeon.model.dtypes import BITS, Array, from_float
@@ -38,7 +39,7 @@ _ZERO_POINT_TEXTS: dict[str, tuple[Severity, str]] = {
     "damaged": ("error", "declared symmetric, but its qzeros are not the symmetric constant"),
     "asymmetric": ("error", "declared symmetric, but its codes and qzeros are asymmetric"),
     "shifted": ("error", "its qzeros are off by one, as if written for the other GPTQ version"),
-    "unclear": ("error", "declared symmetric, but neither that nor its qzeros fit the codes"),
+    "unclear": ("error", "its zero points (qzeros) do not fit its codes"),
 }
 
 
@@ -92,7 +93,7 @@ def _examine_file(
         module_name, part = split_name(name)
         module = checkpoint.modules.get(module_name)
         if module and module.parts.get(part) is tensor:
-            yield from _examine_tensor(name, part, module, hashed(tensor))
+            yield from _examine_tensor(checkpoint, name, part, module, hashed(tensor))
         else:
             for _ in hashed(tensor):
                 pass
@@ -106,9 +107,11 @@ def _examine_file(
         yield Finding(severity, "hash-mismatch", f"does not match {whose}", (file.name,))
 
 
-def _examine_tensor(name: str, part: str, module: Module, chunks: Iterator[Array]) -> Iterator[Finding]:
+def _examine_tensor(
+    checkpoint: Checkpoint, name: str, part: str, module: Module, chunks: Iterator[Array]
+) -> Iterator[Finding]:
     tensor = module.parts[part]
-    is_scale = part in SCALE_PARTS and tensor.dtype in _FIRST_NOT_FINITE
+    is_scale = (part in SCALE_PARTS or name.endswith((".k_scale", ".v_scale"))) and tensor.dtype in _FIRST_NOT_FINITE
     is_matrix = part in WEIGHTS and len(tensor.shape) > 1
     finite, has_zero, position = True, False, 0
     runs: list[list[int]] = []
@@ -130,18 +133,26 @@ def _examine_tensor(name: str, part: str, module: Module, chunks: Iterator[Array
         yield Finding("error", "zero-scale", "is zero where the weights are not", (name,))
     if runs := [run for run in runs if run[1] - run[0] >= _PAGE]:
         yield _describe_zeros(name, tensor, module, runs)
+    if module.role == roles.NORM and part == "weight" and _norms_multiply(checkpoint) and not tensor.rows().any():
+        yield Finding("error", "zero-stretch", "is all zeros", (name,))
     if module.flaw or module.scheme.kind != "int":
         return
-    if part == "qzeros" and (verdict := judge(module)):
+    if part in ("qzeros", "weight_zero_point") and (verdict := judge(module)):
         severity, text = _ZERO_POINT_TEXTS[verdict.kind]
         yield Finding(severity, "zero-point", text, (module.name,))
     elif part in ("g_idx", "weight_g_idx") and not gptq.in_order(tensor, module.scheme):
-        yield Finding("warning", "activation-order", "reorders the groups", (name,))
+        declared = part == "weight_g_idx" or dialect_of(checkpoint).config.get("desc_act")
+        text = "reorders the groups" + ", although desc_act is false" * (not declared)
+        yield Finding("warning" if declared else "error", "activation-order", text, (name,))
     elif part == "weight_shape":
         rows, columns = tensor.rows().ravel().tolist()
         # The last word of a row may be partly filled.
         if rows != module.shape[0] or not 0 <= module.shape[1] - columns < 32 // module.scheme.bits:
             yield Finding("error", "tensor-shape", f"says {[rows, columns]}, unlike {list(module.shape)}", (name,))
+
+
+def _norms_multiply(checkpoint: Checkpoint) -> bool:
+    return checkpoint._family is not None and not checkpoint._family.offset_norms
 
 
 def _all_finite(chunk: Array, dtype: str) -> bool:
@@ -179,10 +190,16 @@ def _describe_zeros(name: str, tensor: Tensor, module: Module, runs: list[list[i
     whole_rows = all(start % row == 0 == stop % row for start, stop in runs)
     few = max(stop - start for start, stop in runs) <= 2 * row and zeros < tensor.nbytes / 10
     table = module.role in (roles.EMBEDDING, roles.HEAD, roles.PLE) or "embed" in name
-    padding = table and runs[-1][1] == tensor.nbytes and runs[-1][0] > 0.9 * tensor.nbytes and zeros < tensor.nbytes / 5
+    padding = table and runs[-1][1] == tensor.nbytes and zeros < tensor.nbytes / 40
     if whole_rows and (few or padding):
         return Finding("note", "zero-rows", "has rows of zeros", (name,))
-    trained = module.role in roles.PROJECTIONS | {roles.EMBEDDING, roles.HEAD, roles.ROUTER, roles.MTP_PROJECTION}
+    trained = module.role in roles.PROJECTIONS | {
+        roles.EMBEDDING,
+        roles.HEAD,
+        roles.ROUTER,
+        roles.CONV1D,
+        roles.MTP_PROJECTION,
+    }
     certain = (trained and zeros >= tensor.nbytes / 4) or (not whole_rows and module.role != roles.UNKNOWN)
     where = f" in {tensor.origin.file.name}" if isinstance(tensor.origin, Stored) else ""
     return Finding(

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ckpt_surgeon.formats import gptq, packed, weights
+from ckpt_surgeon.model.dtypes import Array
 from ckpt_surgeon.model.module import Module
 
 
@@ -16,26 +17,39 @@ class Verdict(NamedTuple):
 
 def judge(module: Module) -> Verdict | None:
     """None if all is well."""
-    scheme = module.scheme
-    if "qzeros" not in module.parts or not weights.decodable(module):
+    scheme, is_gptq = module.scheme, "qzeros" in module.parts
+    if scheme.kind != "int" or not weights.decodable(module) or (scheme.symmetric and not is_gptq):
         return None
     if scheme.symmetric:
         if (zero := gptq.constant_zero(module.parts["qzeros"], scheme.bits)) is not None:
             return None if zero == gptq.symmetric_zero(scheme) else Verdict("convention")
-    elif abs(packed.unpack(gptq.true_zeros(module).rows(), scheme.bits).mean() - ((1 << scheme.bits) - 1) / 2) < 0.6:
-        return None
+    else:
+        words = gptq.true_zeros(module) if is_gptq else module.parts["weight_zero_point"]
+        stored = packed.unpack(words.rows(), scheme.bits)
+        if abs(stored.mean() - ((1 << scheme.bits) - 1) / 2) < 0.6 and stored.min() < stored.max():
+            return None
 
-    first_group = gptq.first_columns(
-        module._replace(scheme=scheme._replace(symmetric=False)), scheme.block[1] or 1 << 30
-    )
-    parts, rows = gptq.packed_view(first_group).parts, min(module.shape[0], 512)
-    means = packed.unpack(parts["weight_packed"].rows(0, rows), scheme.bits).mean(axis=1)
-    zeros = packed.zero_points(parts["weight_zero_point"], scheme.bits, 0, rows)[:, 0].astype(float)
+    codes, zeros = _first_group(module)
+    means, spread = codes.mean(axis=1), codes.var(axis=1).mean()
     misfit = {step: np.mean((means - zeros - step) ** 2) for step in (0, 1, -1)}
     step = min(misfit, key=misfit.__getitem__)
     if not scheme.symmetric:
-        return Verdict("shifted", step) if misfit[step] < misfit[0] / 4 and misfit[0] > 0.5 else None
+        if misfit[step] < misfit[0] / 4 and misfit[0] > 0.5:
+            return Verdict("shifted" if is_gptq else "unclear", step)
+        # Chance gives a group's mean a variance of the spread over the group's size.
+        limit = spread * (2 if zeros.min() < zeros.max() else 0.05 + 3 / codes.shape[1])
+        return Verdict("unclear") if misfit[0] > limit > 0 else None
     middle = np.mean((means - (1 << scheme.bits - 1)) ** 2)
     if misfit[step] < middle / 2:
         return Verdict("asymmetric", step if misfit[step] < misfit[0] / 4 else 0)
     return Verdict("damaged" if middle < 1.2 * misfit[step] else "unclear")
+
+
+def _first_group(module: Module) -> tuple[Array, Array]:
+    """The codes and the zero points that the first rows have in their first group."""
+    scheme, rows = module.scheme, min(module.shape[0], 512)
+    size = scheme.block[1] or module.shape[1]
+    if "qzeros" in module.parts:
+        module = gptq.packed_view(gptq.first_columns(module._replace(scheme=scheme._replace(symmetric=False)), size))
+    codes = packed.unpack(module.parts["weight_packed"].rows(0, rows), scheme.bits)[:, :size]
+    return codes, packed.zero_points(module.parts["weight_zero_point"], scheme.bits, 0, rows)[:, 0].astype(float)

@@ -51,7 +51,7 @@ def first_mtp_layer(names: Mapping[str, object], config: Config) -> int | None:
     if layers := [place.layer for place in joins if place.layer is not None and not place.mtp]:
         return min(layers)
     family, settings = family_of(config), text_settings(config)
-    if family and family.trailing_mtp and any(name.endswith(".shared_head.norm") for name in names):
+    if family and family.trailing_mtp and count(settings, family.mtp_key or ""):
         return count(settings, "num_hidden_layers") or None
     return None
 

@@ -115,6 +115,8 @@ def declare(checkpoint: Checkpoint, suspects: Sequence[Module] | None = None) ->
     checkpoint = unify(checkpoint, suspects)
     modules, dialect = list(checkpoint.modules.values()), dialect_of(checkpoint)
     changed = changed_modules(checkpoint) + [checkpoint.modules[module.name] for module in suspects or ()]
+    if dialect.name != dialect_of(checkpoint._original).name:
+        changed = modules
     before = checkpoint._original.modules.values()
     if not any(map(needs_declaring, modules)):
         if dialect.name != "none" and (suspects or any(map(needs_declaring, before))):

@@ -13,7 +13,7 @@ from ckpt_surgeon.model.dtypes import FLOATS, UNDECODABLE, Array, from_float
 from ckpt_surgeon.model.module import GPTQ_PARTS, PARTS, WEIGHTS, Flaw, Module
 from ckpt_surgeon.model.operations import casted, scaled
 from ckpt_surgeon.model.roles import Place
-from ckpt_surgeon.model.scheme import FLOAT, OTHER, Scheme
+from ckpt_surgeon.model.scheme import COMPRESSED, FLOAT, OTHER, Scheme
 from ckpt_surgeon.model.tensor import Computed, Tensor, band_rows
 
 SAMPLE_ROWS, SAMPLE_COLUMNS = 64, 256
@@ -42,7 +42,12 @@ def _describe(headers: tuple[tuple[str, str, Shape], ...], declared: Scheme, rol
     stale = [part for part in parts if main is not None and not belongs(part, main, parts[main].dtype)]
     parts = {part: header for part, header in parts.items() if part not in stale}
     reading = _describe_whole(parts, declared, role)
-    if reading.flaw is None and "bias" in parts and role in roles.PROJECTIONS and len(reading.shape) == 2:
+    if (
+        reading.flaw is None
+        and "bias" in parts
+        and role in (*roles.PROJECTIONS, roles.CONV1D)
+        and len(reading.shape) > 1
+    ):
         reading = reading._replace(flaw=misshapen(parts, {"bias": reading.shape[:1]}))
     if stale and reading.flaw is None:
         if main == "weight" and declared.kind == "fp8" and parts[main].dtype in FLOATS and fp8.scale_part(set(stale)):
@@ -71,7 +76,10 @@ def _describe_whole(parts: Headers, declared: Scheme, role: str) -> Reading:
     if weight and weight.dtype in FLOATS and not parts.keys() & {"qweight", "weight_packed"}:
         return Reading(FLOAT, weight.shape)
     if weight and declared.kind == "other":
-        return Reading(declared, weight.shape)
+        # A declaration that is not understood is passed on, unless the tensors plainly are something else.
+        plain = _describe_whole(parts, FLOAT, role)
+        contradicted = declared.packing == COMPRESSED and plain.scheme.kind in ("fp8", "nvfp4") and not plain.flaw
+        return plain if contradicted else Reading(declared, weight.shape)
     if "qweight" in parts or (weight is None and parts.keys() & GPTQ_PARTS):
         return gptq.describe(parts, declared)
     is_bytes = weight is not None and weight.dtype == "U8"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ckpt_surgeon import limits
 from ckpt_surgeon.model.config import EXPERT_COUNT_KEYS, Config, count
 
 # A path as in roles.Place, and the weight's shape; None where only its presence is known.
@@ -145,16 +146,29 @@ def deepseek_layer(d: Dimensions, index: int) -> Parts:
     kind = d.of_layer("mlp_layer_types", index)
     if not d.experts or (kind == "dense" if kind else index < d.get("first_k_dense_replace")):
         return parts | _mlp(d, "mlp", d["intermediate_size"])
+    if d.settings.get("topk_method", "model_type" in d.settings and "noaux_tc") == "noaux_tc":
+        parts["mlp.gate.e_score_correction_bias"] = (d.experts,)
     shared = d.get("n_shared_experts") * d["moe_intermediate_size"]
     return parts | _routed(d) | (_mlp(d, "mlp.shared_experts", shared) if shared else {})
 
 
 def gemma4_layer(d: Dimensions, index: int) -> Parts:
-    """Head sizes, shared keys and MLP widths vary by layer, so most shapes are left open."""
+    hidden, is_full = d["hidden_size"], d.of_layer("layer_types", index) == "full_attention"
+    one_tensor_for_both = is_full and bool(d.settings.get("attention_k_eq_v"))
+    # Newer configs give a layer's own sizes by its number, older ones those of full attention as "global".
+    by_number = d.settings.get("per_layer_config")
+    own = by_number.get(str(index)) or by_number.get(f"{index:02}") if isinstance(by_number, dict) else None
+    own = own if isinstance(own, dict) else {}
+    size = count(own, "head_dim") or (is_full and d.get("global_head_dim")) or d["head_dim"]
+    shared = count(own, "num_key_value_heads") or (one_tensor_for_both and d.get("num_global_key_value_heads"))
+    inner, key_value = d["num_attention_heads"] * size, ((shared or d["num_key_value_heads"]) * size, hidden)
     parts = _norms(d) | _norms(d, "pre_feedforward_layernorm", "post_feedforward_layernorm")
-    parts |= dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"))
-    if index < d.layers - d.get("num_kv_shared_layers"):
-        parts["self_attn.k_proj"] = None
+    parts |= {"self_attn.q_proj": (inner, hidden), "self_attn.o_proj": (hidden, inner), "self_attn.q_norm": (size,)}
+    borrows_keys = index >= d.layers - d.get("num_kv_shared_layers")
+    if not borrows_keys:
+        parts |= {"self_attn.k_proj": key_value} | ({} if one_tensor_for_both else {"self_attn.v_proj": key_value})
+    doubled = borrows_keys and d.settings.get("use_double_wide_mlp")
+    parts |= _mlp(d, "mlp", count(own, "intermediate_size") or d["intermediate_size"] * (2 if doubled else 1))
     if not d.settings.get("enable_moe_block"):
         return parts
     return parts | _mlp(d, "experts.*", d["moe_intermediate_size"]) | {"router.proj": (d.experts, d["hidden_size"])}
@@ -167,7 +181,12 @@ def _nemotron_block(d: Dimensions, kind: object) -> Parts:
         inner = heads * d["mamba_head_dim"]
         mixed = inner + 2 * d["n_groups"] * d["ssm_state_size"]
         parts |= {"mixer.in_proj": (inner + mixed + heads, hidden), "mixer.out_proj": (hidden, inner)}
-        return parts | {"mixer.conv1d": (mixed, 1, d["conv_kernel"]), "mixer.A_log": (heads,), "mixer.D": (heads,)}
+        return parts | {
+            "mixer.conv1d": (mixed, 1, d["conv_kernel"]),
+            "mixer.A_log": (heads,),
+            "mixer.D": (heads,),
+            "mixer.dt_bias": (heads,),
+        }
     if kind in ("*", "attention", "full_attention"):
         return parts | _attention(d, "mixer")
     if kind in ("-", "mlp"):
@@ -177,7 +196,7 @@ def _nemotron_block(d: Dimensions, kind: object) -> Parts:
     inner, outer = d["moe_intermediate_size"], d.get("moe_latent_size") or hidden
     parts |= {"mixer.experts.*.up_proj": (inner, outer), "mixer.experts.*.down_proj": (outer, inner)}
     parts |= _mlp(d, "mixer.shared_experts", d["moe_shared_expert_intermediate_size"], gated=False)
-    return parts | {"mixer.gate": (d.experts, hidden)}
+    return parts | {"mixer.gate": (d.experts, hidden), "mixer.gate.e_score_correction_bias": (d.experts,)}
 
 
 def _nemotron_kinds(d: Dimensions, prefix: str) -> Any:
@@ -188,6 +207,23 @@ def _nemotron_kinds(d: Dimensions, prefix: str) -> Any:
 def nemotron_layer(d: Dimensions, index: int) -> Parts:
     kinds = _nemotron_kinds(d, "")
     return _nemotron_block(d, kinds[index]) if index < len(kinds) else _norms(d, "norm")
+
+
+def qwen_tower(d: Dimensions) -> Parts:
+    """From `vision_config`."""
+    width, inner, patch = d["hidden_size"], d["intermediate_size"], d["patch_size"]
+    merged = width * d["spatial_merge_size"] ** 2
+    block = {"attn.qkv": (3 * width, width), "attn.proj": (width, width), "norm1": (width,), "norm2": (width,)}
+    block |= {"mlp.linear_fc1": (inner, width), "mlp.linear_fc2": (width, inner)}
+    parts: Parts = {
+        "pos_embed": (d["num_position_embeddings"], width),
+        "patch_embed.proj": (width, d["in_channels"], d["temporal_patch_size"], patch, patch),
+        "merger.norm": (width,),
+        "merger.linear_fc1": (merged, merged),
+        "merger.linear_fc2": (d["out_hidden_size"], merged),
+    }
+    depth = min(d["depth"], limits.LAYERS)
+    return parts | {f"blocks.{number}.{path}": shape for number in range(depth) for path, shape in block.items()}
 
 
 # A head is its parts by layer number; those outside any layer stand under None.

@@ -13,6 +13,10 @@ from ckpt_surgeon.model.roles import Place
 Section = tuple[bool, int | None]  # in the MTP head or not, and the layer
 
 
+class Unbelievable(Unstated):
+    """The config's dimensions are past the limits."""
+
+
 class Expected(NamedTuple):
     sections: dict[Section, Parts]
     experts: int
@@ -25,8 +29,8 @@ class Expected(NamedTuple):
 def expect(family: Family, config: Config, mtp_depth: int) -> Expected:
     """Raises Unstated where the config lacks a dimension."""
     d = Dimensions(text_settings(config))
-    if max(d.layers, mtp_depth) > limits.LAYERS or d.layers * d.experts > limits.TENSORS:
-        raise Unstated("a believable number of layers and experts")
+    if max(d.layers, mtp_depth) > limits.LAYERS or d.layers * d.experts > limits.TENSORS // 3:
+        raise Unbelievable(f"{max(d.layers, mtp_depth):,} layers of {d.experts:,} experts")
     table = (d["vocab_size"], d["hidden_size"])
     top: Parts = {family.embedding: table, "lm_head": table}
     if family.final_norm:

@@ -18,6 +18,7 @@ class Family(NamedTuple):
     final_norm: str | None = "norm"
     embedding: str = "embed_tokens"
     ties_by_default: bool = False
+    offset_norms: bool = False  # norm weights are stored less 1, so zeros are sound
 
 
 _QWEN_KEY, _NEXTN_KEY = "mtp_num_hidden_layers", "num_nextn_predict_layers"
@@ -29,6 +30,7 @@ FAMILIES = (
         blueprint.qwen3_5_layer,
         blueprint.qwen3_5_head,
         _QWEN_KEY,
+        offset_norms=True,
     ),
     Family(
         "Qwen3.8 Flash-Next",
@@ -36,9 +38,10 @@ FAMILIES = (
         blueprint.flash_next_layer,
         blueprint.flash_next_head,
         _QWEN_KEY,
+        offset_norms=True,
         final_norm=None,
     ),
-    Family("Qwen3-Next", ("qwen3_next",), blueprint.qwen3_5_layer, blueprint.qwen3_5_head),
+    Family("Qwen3-Next", ("qwen3_next",), blueprint.qwen3_5_layer, blueprint.qwen3_5_head, offset_norms=True),
     Family("Qwen3-MoE", ("qwen3_moe", "qwen2_moe"), blueprint.llama_layer),
     Family("Llama-style", ("llama", "mistral", "qwen2", "qwen3", "smollm3"), blueprint.llama_layer),
     *(

@@ -54,6 +54,15 @@ class Inventory:
     left_out: dict[str, list[str]] = field(default_factory=dict)  # by file: tensors that are no part of it
     findings: list[Finding] = field(default_factory=list)
 
+    def undecided_duplicates(self) -> list[str]:
+        """Those of which the index names no copy."""
+        listed = self.index["weight_map"] if self.index else {}
+        return [
+            name
+            for name in self.duplicates
+            if not (shard := self.shards.get(listed.get(name, "").removeprefix("./"))) or name not in shard.tensors
+        ]
+
     def indexes(self, names: Iterable[str]) -> bool:
         """Whether every loader finds these tensors."""
         listed = self.index["weight_map"] if self.index else self.tensors

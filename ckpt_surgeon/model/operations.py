@@ -61,7 +61,7 @@ def transposed_layout(shape: tuple[int, ...], dtype: str) -> tuple[tuple[int, ..
 
 
 def _cast_transposed(start: int, stop: int, band: int, dtype: str, matrix: Tensor) -> Array:
-    return cast(transposed_rows(start, stop, band, matrix), matrix.dtype, dtype)
+    return cast(transposed_rows(start, stop, band, matrix).T, matrix.dtype, dtype).T
 
 
 def transposed_rows(start: int, stop: int, band: int, matrix: Tensor) -> Array:
@@ -83,13 +83,15 @@ def transposed_rows(start: int, stop: int, band: int, matrix: Tensor) -> Array:
 def _transpose_columns(matrix: Tensor, start: int, stop: int) -> Array:
     carrier = CARRIERS[matrix.dtype]
     if matrix.size <= 1 << 14:
-        return np.ascontiguousarray(matrix.rows()[:, start:stop].T)
-    result = np.empty((stop - start, matrix.height), carrier)
+        return matrix.rows()[:, start:stop].T
     stride = matrix.width * carrier.itemsize
     step = max(1, min(_TILE_ROWS, CHUNK_BYTES // stride))
     # Rows a power of two apart fight for the same cache lines: the detour through padded rows is four times faster.
     tile = np.empty((min(step, matrix.height), stop - start + 16), carrier)[:, : stop - start]
-    origin = matrix.origin
+    if matrix.height <= step and stop - start == matrix.width:
+        tile[...] = matrix.rows()
+        return tile.T
+    result, origin = np.empty((stop - start, matrix.height), carrier), matrix.origin
     for low, high in spans(matrix.height, step):
         if isinstance(origin, Stored) and (matrix.width - stop + start) * carrier.itemsize > 1 << 17:
             for row in range(low, high):

@@ -78,16 +78,19 @@ class Tensor(NamedTuple):
     def floats(self, start: int = 0, stop: int | None = None) -> Array:
         return to_float(self.rows(start, stop), self.dtype)
 
-    def chunks(self) -> Iterator[Array]:
-        """All bytes, front to back, in bounded pieces."""
+    def pieces(self) -> Iterator[Array]:
+        """All elements, front to back, in bounded arrays that need not be contiguous."""
         origin = self.origin
         if isinstance(origin, Stored):
             for start, stop in spans(self.nbytes, CHUNK_BYTES):
                 yield origin.file.read(origin.offset + start, stop - start)
         else:
             for start, stop in spans(self.height, origin.band):
-                rows = origin.kernel(start, stop, *origin.args, *origin.inputs)
-                yield np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
+                yield origin.kernel(start, stop, *origin.args, *origin.inputs)
+
+    def chunks(self) -> Iterator[Array]:
+        """The same as bytes."""
+        return self.pieces() if isinstance(self.origin, Stored) else map(as_bytes, self.pieces())
 
     def sliced(self, start: int, stop: int) -> Tensor:
         """A range of rows as a tensor of its own."""
@@ -103,6 +106,10 @@ class Tensor(NamedTuple):
         if isinstance(self.origin, Stored):
             return [self]
         return [leaf for tensor in self.origin.inputs for leaf in tensor.leaves()]
+
+
+def as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def height(shape: tuple[int, ...]) -> int:

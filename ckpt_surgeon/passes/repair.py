@@ -1,19 +1,25 @@
 """Mending what the checkpoint alone can mend. Each mend is a pass of its own in the manifest."""
 
+import re
+from contextlib import suppress
+
 from ckpt_surgeon.diagnose.check import check, check_model
 from ckpt_surgeon.diagnose.dimensions import Stock, applied
 from ckpt_surgeon.diagnose.prefixes import surplus_prefixes
-from ckpt_surgeon.diagnose.schemes import misdeclared, mixed_groups, untargeted_head
+from ckpt_surgeon.diagnose.schemes import doubled_experts, misdeclared, mixed_groups, scheme_findings
+from ckpt_surgeon.diagnose.structure import malformed_sizes
 from ckpt_surgeon.diagnose.zero_points import judge
-from ckpt_surgeon.formats import gptq, weights
+from ckpt_surgeon.formats import gptq, stacks, weights
 from ckpt_surgeon.formats.assembly import assemble
-from ckpt_surgeon.formats.layout import declare, with_dtype
+from ckpt_surgeon.formats.dialects.choice import Foreign, intended_method
+from ckpt_surgeon.formats.layout import declare, dialect_of, with_dtype
 from ckpt_surgeon.model.blueprint import Unstated
 from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.config import quantization_of, untied, with_quantization, with_setting
+from ckpt_surgeon.model.config import Config, count, quantization_of, untied, with_quantization, with_setting
 from ckpt_surgeon.model.expected import mtp_depth
 from ckpt_surgeon.model.finding import Finding
 from ckpt_surgeon.model.module import WEIGHTS
+from ckpt_surgeon.model.operations import casted
 from ckpt_surgeon.passes.general import renamed
 from ckpt_surgeon.storage.opening import all_equal
 
@@ -30,44 +36,59 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding]) -> tuple[Checkpoint
     """The mended checkpoint, the faults that are mended, and those that remain. `in_values` is from `check_values`."""
     inventory = checkpoint._base
     found = [finding for finding in (*check(checkpoint), *in_values) if finding.severity != "note"]
-    if unreadable := [finding for finding in found if finding.severity == "error" and finding.code in _BLOCKING]:
-        return (
-            checkpoint,
-            [],
-            unreadable + [f for f in found if f not in unreadable and f.code not in _MENDED_BY_SAVING],
-        )
+    if any(finding.severity == "error" and finding.code in _BLOCKING for finding in found):
+        return checkpoint, [], [finding for finding in found if finding.code not in _MENDED_BY_SAVING]
     in_model = set(check_model(checkpoint))
-    by_saving = [finding for finding in found if finding.code in _MENDED_BY_SAVING]
-    if not inventory.index and not all(
-        all_equal(inventory.tensors[n], copies) for n, copies in inventory.duplicates.items()
+    outside = [finding for finding in found if finding not in in_model]
+    mendable = set(_MENDED_BY_SAVING)
+    if not all(
+        all_equal(inventory.tensors[name], inventory.duplicates[name]) for name in inventory.undecided_duplicates()
     ):
-        by_saving = [finding for finding in by_saving if finding.code != "duplicate-tensor"]
-    if by_saving:
-        checkpoint = checkpoint.edit("mend_files", parameters={"findings": sorted({f.code for f in by_saving})})
-    zero_points = {name for finding in found if finding.code == "zero-point" for name in finding.subjects}
-    checkpoint, unclear = _zero_points(checkpoint, zero_points)
-    for mend in (_prefixes, _stale_parts, _dimensions, _settings, _fused_groups, _schemes):
+        mendable.remove("duplicate-tensor")
+    if codes := sorted({finding.code for finding in outside} & mendable):
+        checkpoint = checkpoint.edit("mend_files", parameters={"findings": codes})
+    for mend in (_method, _prefixes, _stale_tensors, _dimensions, _settings):
         checkpoint = mend(checkpoint)
-    remaining = [finding for finding in check_model(checkpoint) if finding.severity != "note"] + [
-        finding
-        for finding in found
-        if finding not in in_model
-        and finding not in by_saving
-        and (finding.code != "zero-point" or unclear & {*finding.subjects})
+    if any(finding.code == "zero-point" for finding in found):
+        checkpoint, all_known = _zero_points(checkpoint)
+        mendable.update(["zero-point"] * all_known)
+    checkpoint = _schemes(_fused_groups(checkpoint))
+    remaining = [
+        f
+        for f in (*check_model(checkpoint), *outside)
+        if f.severity != "note" and (f not in outside or f.code not in mendable)
     ]
     lasting = {finding.code for finding in remaining}
     return checkpoint, [finding for finding in found if finding.code not in lasting], remaining
 
 
-def _prefixes(checkpoint: Checkpoint) -> Checkpoint:
-    if not (names := surplus_prefixes(checkpoint)):
+def _read_again(checkpoint: Checkpoint) -> Checkpoint:
+    """Once names and config meet, the config may have more to say about the modules."""
+    return checkpoint._with(
+        modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint._base.quantization_copies)
+    )
+
+
+def _method(checkpoint: Checkpoint) -> Checkpoint:
+    dialect = dialect_of(checkpoint)
+    if not any(f.code in ("config-method", "scheme-mismatch") for f in scheme_findings(checkpoint)) or not isinstance(
+        dialect, Foreign
+    ):
         return checkpoint
-    result = renamed(checkpoint, names, "mend_prefixes", {})
-    # Under their true names, the config may have more to say about the modules.
-    return result._with(modules=assemble(result.tensors, result.config, result._base.quantization_copies))
+    method = intended_method(dialect)
+    config = with_quantization(checkpoint.config, dialect.config | {"quant_method": method} if method else None)
+    return _read_again(checkpoint.edit("mend_method", config=config, parameters={"quant_method": method}))
 
 
-def _stale_parts(checkpoint: Checkpoint) -> Checkpoint:
+def _prefixes(checkpoint: Checkpoint) -> Checkpoint:
+    names = surplus_prefixes(checkpoint)
+    # Where two modules claim one name, neither can be called the right one.
+    if not names or len({*checkpoint.modules.keys() - names.keys(), *names.values()}) < len(checkpoint.modules):
+        return checkpoint
+    return _read_again(renamed(checkpoint, names, "mend_prefixes", {}))
+
+
+def _stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
     cleaned = []
     for module in checkpoint.modules.values():
         if module.flaw and module.flaw.code == "stale-tensor":
@@ -75,24 +96,36 @@ def _stale_parts(checkpoint: Checkpoint) -> Checkpoint:
             main = stored[0] if module.scheme.quantized else stored[-1]
             parts = {p: t for p, t in module.parts.items() if weights.belongs(p, main, module.parts[main].dtype)}
             cleaned.append(module._replace(parts=parts, flaw=None))
-    return checkpoint.edit("mend_stale_tensors", put=cleaned) if cleaned else checkpoint
+    surplus = [module for modules, certain in doubled_experts(checkpoint) if certain for module in modules]
+    return checkpoint.edit("mend_stale_tensors", put=cleaned, drop=surplus) if cleaned or surplus else checkpoint
 
 
 def _dimensions(checkpoint: Checkpoint) -> Checkpoint:
-    try:
-        changes = Stock(checkpoint, checkpoint._family).corrections() if checkpoint._family else {}
-    except Unstated:
-        changes = {}
-    return (
+    if not checkpoint._family:
+        return checkpoint
+    # "256" and 256.0 mean 256.
+    written = {
+        key: re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(checkpoint._settings[key]))
+        for key in malformed_sizes(checkpoint._settings)
+    }
+    changes: Config = {key: int(match[1]) for key, match in written.items() if match}
+    with suppress(Unstated):
+        changes |= Stock(checkpoint._with(config=applied(checkpoint.config, changes)), checkpoint._family).corrections()
+    if not changes:
+        return checkpoint
+    return _read_again(
         checkpoint.edit("mend_dimensions", config=applied(checkpoint.config, changes), parameters=changes)
-        if changes
-        else checkpoint
     )
 
 
 def _settings(checkpoint: Checkpoint) -> Checkpoint:
     config, family = checkpoint.config, checkpoint._family
-    codes = {finding.code for finding in check_model(checkpoint)} & {"mtp-undeclared", "config-tied", "config-dtype"}
+    codes = {f.code for f in check_model(checkpoint)} & {
+        "mtp-undeclared",
+        "config-tied",
+        "config-dtype",
+        "config-status",
+    }
     if "mtp-undeclared" in codes and family and family.mtp_key:
         config = with_setting(config, family.mtp_key, mtp_depth(family, checkpoint._mtp))
     if "config-tied" in codes:
@@ -100,26 +133,27 @@ def _settings(checkpoint: Checkpoint) -> Checkpoint:
     if "config-dtype" in codes:
         config = with_dtype(config, checkpoint._dtype)
     if quantization := quantization_of(config):
-        config = with_quantization(config, quantization) if "quantization_config" in config else config
-    return (
-        checkpoint.edit("mend_config", config=config, parameters={"findings": sorted(codes)})
-        if config != checkpoint.config
-        else checkpoint
-    )
+        status = {"quantization_status": "compressed"} if "config-status" in codes else {}
+        config = with_quantization(config, quantization | status)
+    if config == checkpoint.config and not codes:
+        return checkpoint
+    return checkpoint.edit("mend_config", config=config, parameters={"findings": sorted(codes)})
 
 
-def _zero_points(checkpoint: Checkpoint, names: set[str]) -> tuple[Checkpoint, set[str]]:
-    """Also returns the modules whose true zero points cannot be told."""
-    mended = []
-    for module in (checkpoint.modules[name] for name in sorted(names)):
-        verdict = judge(module)
-        if verdict and verdict.kind in ("convention", "damaged"):
+def _zero_points(checkpoint: Checkpoint) -> tuple[Checkpoint, bool]:
+    """Also says whether the true zero points of every module could be told."""
+    mended, all_known = [], True
+    for module in checkpoint.modules.values():
+        if not (verdict := judge(module)):
+            continue
+        if verdict.kind == "unclear":
+            all_known = False
+        elif verdict.kind in ("convention", "damaged"):
             mended.append(gptq.with_symmetric_zeros(module))
-        elif verdict and verdict.kind != "unclear":
+        else:
             shifted = gptq.with_zeros_shifted(module, verdict.step) if verdict.step else module
             mended.append(shifted._replace(scheme=module.scheme._replace(symmetric=False)))
-    unclear = names - {module.name for module in mended}
-    return checkpoint.edit("mend_zero_points", put=mended) if mended else checkpoint, unclear
+    return checkpoint.edit("mend_zero_points", put=mended) if mended else checkpoint, all_known
 
 
 def _fused_groups(checkpoint: Checkpoint) -> Checkpoint:
@@ -130,11 +164,22 @@ def _fused_groups(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _schemes(checkpoint: Checkpoint) -> Checkpoint:
-    wrong = [module for module, _ in misdeclared(checkpoint)] + [head for head in [untargeted_head(checkpoint)] if head]
-    if not wrong:
+    details = [f for f in scheme_findings(checkpoint) if f.code in ("scheme-undeclared", "head-target", "scale-dtype")]
+    names = {module.name for module, _ in misdeclared(checkpoint)} | {name for f in details for name in f.subjects}
+    if not names:
         return checkpoint
-    mended = declare(checkpoint, wrong)
-    touched = {module.name for module in wrong} | {
-        n for n, m in mended.modules.items() if m is not checkpoint.modules[n]
-    }
-    return mended.edit("mend_schemes", put=[module for name, module in mended.modules.items() if name in touched])
+    wrong = [module for name, module in checkpoint.modules.items() if name in names]
+    put = [
+        m._replace(parts={**m.parts, "weight_scale": casted(m.parts["weight_scale"], checkpoint._dtype)})
+        if m.scheme.kind == "int" and "weight_scale" in m.parts
+        else m
+        for m in wrong
+    ]
+    # auto-round's loader unstacks the experts of all layers once it has to for one.
+    hidden = count(checkpoint._settings, "hidden_size")
+    unstacked = dialect_of(checkpoint).name == "auto-round" and any(
+        m.place.expert is not None and not m.place.mtp for m in checkpoint.modules.values()
+    )
+    cut = [module for module in put if unstacked and stacks.splittable(module, hidden)]
+    put = [module for module in put if module not in cut] + stacks.split(cut, hidden)
+    return declare(checkpoint.edit("mend_schemes", put=put, drop=cut), put)

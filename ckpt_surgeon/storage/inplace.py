@@ -113,7 +113,7 @@ def _stage_shards(plan: Plan, stage: Path, jobs: int | None, progress: Advance |
             return stream.hash_file(item, advance)
         path = stage / f"20-{item.name}.part"
         with stream.fetching(plan.sources, item.content, stage):
-            digest = stream.write_stream(path, item.header, item.content, advance)
+            digest = stream.write_stream(path, item.header, item.content, advance, alone=True)
         confirm_readable(path)
         return digest
 

@@ -110,14 +110,14 @@ class LocalSource:
 
 
 def list_files(folder: Path) -> dict[str, LocalFile]:
-    """Regular files in a folder and in its direct subfolders, through links, hidden folders aside."""
+    """Regular files in a folder and in its direct subfolders, through links to files; hidden and linked folders aside."""
     files = {}
     for entry in sorted(folder.iterdir()):
         paths = [entry]
         if entry.is_dir():
             paths = []
             with suppress(PermissionError):
-                paths = [] if entry.name.startswith(".") else sorted(entry.iterdir())
+                paths = [] if entry.name.startswith(".") or entry.is_symlink() else sorted(entry.iterdir())
         for path in paths:
             if path.exists() and stat.S_ISREG((status := path.stat()).st_mode):
                 name = path.relative_to(folder).as_posix()

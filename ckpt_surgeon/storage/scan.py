@@ -1,27 +1,27 @@
 """A tolerant look at a source: what it really holds, and what is wrong with its files."""
 
 import re
+from functools import cached_property
 from itertools import filterfalse
 from pathlib import PurePosixPath
-from posixpath import normpath
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.formats.dialects import modelopt
 from ckpt_surgeon.formats.dialects.choice import COPIES
-from ckpt_surgeon.formats.weights import belongs
-from ckpt_surgeon.model import roles
-from ckpt_surgeon.model.config import Config
+from ckpt_surgeon.model.config import Config, quantization_of
 from ckpt_surgeon.model.finding import Finding, Severity
 from ckpt_surgeon.model.inventory import MANIFEST, Inventory, Shard, Source
-from ckpt_surgeon.model.module import WEIGHTS, split_name
 from ckpt_surgeon.model.tensor import Tensor
 from ckpt_surgeon.storage import jsonfile, manifest
 from ckpt_surgeon.storage.header import read_shard
 from ckpt_surgeon.storage.jsonfile import TooLarge, Unreadable
+from ckpt_surgeon.storage.membership import Membership
 from ckpt_surgeon.workers import in_parallel
 
 SUFFIX = ".safetensors"
 _OTHER_SETS = ("adapter", "consolidated", "optimizer")
+_OUTSIDE = re.compile(r"^[/\\]|^\w+:|(^|[/\\])\.\.([/\\]|$)")
 _NUMBERED = re.compile(r"(.*-)([0-9]{1,5})(-of-([0-9]{1,5})\.safetensors)")
 
 
@@ -57,6 +57,10 @@ class _Scanner:
         self.inventory, self.files = inventory, inventory.source.files
         self.tensor_count = 0
 
+    @cached_property
+    def membership(self) -> Membership:
+        return Membership(self.inventory)
+
     def report(self, severity: Severity, code: str, text: str, *subjects: str) -> None:
         if subjects:
             self.inventory.findings.append(Finding(severity, code, text, subjects))
@@ -68,7 +72,8 @@ class _Scanner:
         else:
             self.report("error", "config-missing", "is absent", name)
         for name in COPIES:
-            if name in self.files and (copy := self._settings(name, "warning")):
+            is_only = name == modelopt.FILE and not quantization_of(inventory.config)
+            if name in self.files and (copy := self._settings(name, "error" if is_only else "warning")):
                 inventory.quantization_copies[name] = copy
         if MANIFEST in self.files:
             try:
@@ -113,7 +118,7 @@ class _Scanner:
         self.inventory.index = index
         return weight_map
 
-    def _read(self, names: list[str], severity: Severity = "error") -> dict[str, Shard]:
+    def _read(self, names: list[str], severity: Severity = "error", code: str = "file-unreadable") -> dict[str, Shard]:
         def attempt(name: str) -> Shard | Unreadable:
             try:
                 shard = read_shard(self.files[name])
@@ -133,7 +138,7 @@ class _Scanner:
         results = in_parallel(lambda name, _: attempt(name), names, 8) if remote else [attempt(name) for name in names]
         for name, result in zip(names, results, strict=True):
             if isinstance(result, Unreadable):
-                self.report(severity, "file-unreadable" if severity == "error" else "stray-weights", str(result), name)
+                self.report(severity, code, str(result), name)
         return {name: result for name, result in zip(names, results, strict=True) if isinstance(result, Shard)}
 
     def take_all(self, names: list[str]) -> None:
@@ -168,19 +173,14 @@ class _Scanner:
 
     def take_indexed(self, weight_map: dict[str, str], names: list[str]) -> None:
         inventory = self.inventory
-        spelled = {name: normpath(name.replace("\\", "/")) for name in set(weight_map.values())}
-        outside = {
-            name
-            for name, clean in spelled.items()
-            if clean.startswith(("/", "../")) or clean == ".." or ":" in clean[:2]
-        }
-        self.report("error", "index-outside", "named by the index, but outside the folder", *outside)
-        listed = sorted({spelled[name] for name in spelled.keys() - outside})
+        # Only what the source lists is ever opened, so no entry can reach outside it.
+        spelled = {name: name.removeprefix("./") for name in set(weight_map.values())}
+        listed = sorted(set(spelled.values()))
         inventory.loaded.update(listed)
         shards = self._read([name for name in listed if name in self.files])
         inventory.shards.update(shards)
 
-        elsewhere: list[tuple[str, str, Tensor]] = []
+        misplaced: list[tuple[str, str, Tensor]] = []
         for file_name, shard in shards.items():
             if set(map(weight_map.get, shard.tensors)) == {file_name}:
                 inventory.tensors.update(shard.tensors)
@@ -189,8 +189,8 @@ class _Scanner:
                 if spelled.get(weight_map.get(name, "")) == file_name:
                     inventory.tensors[name] = tensor
                 else:
-                    elsewhere.append((file_name, name, tensor))
-        for file_name, name, tensor in sorted(elsewhere, key=lambda item: item[1] not in weight_map):
+                    misplaced.append((file_name, name, tensor))
+        for file_name, name, tensor in sorted(misplaced, key=lambda item: item[1] not in weight_map):
             self._consider_misplaced(file_name, name, tensor, name in weight_map)
         self._consider_unlisted([name for name in names if name not in listed], indexed=True)
 
@@ -200,12 +200,16 @@ class _Scanner:
         for name in listed:
             if name in shards:
                 self.report("error", "index-phantom", "in the index, but in no file", *lost.get(name, ()))
-            elif name in lost and name not in self.files:
-                self.report("error", "file-missing", "named by the index, but absent", name)
             elif name not in self.files:
-                self.report(
-                    "error", "index-wrong-file", "named by the index and absent; other files hold its tensors", name
-                )
+                self._report_absent(name, lost.get(name, []))
+
+    def _report_absent(self, file_name: str, lost: list[str]) -> None:
+        outside = bool(_OUTSIDE.search(file_name))
+        text = f"named by the index, but {'outside the folder' if outside else 'absent'}"
+        if all(map(self.membership.conflicts, lost)):
+            self.report("error", "index-wrong-file", f"{text}; other files hold its modules", file_name)
+        else:
+            self.report("error", "index-outside" if outside else "file-missing", text, file_name)
 
     def _consider_misplaced(self, file_name: str, name: str, tensor: Tensor, is_listed: bool) -> None:
         inventory = self.inventory
@@ -215,73 +219,43 @@ class _Scanner:
         elif is_listed:
             inventory.tensors[name] = tensor
             self.report("error", "index-wrong-file", f"stored in {file_name}, while the index names another file", name)
-        elif self._conflicts(name):
+        elif self.membership.has_no_place(name):
             inventory.left_out.setdefault(file_name, []).append(name)
-            self.report("error", "stale-tensor", f"left in {file_name} from an earlier form of the module", name)
+            self.report(
+                "error", "stale-tensor", f"left in {file_name}, unlisted, from an earlier form of the model", name
+            )
         else:
             inventory.tensors[name] = tensor
             self.report("warning", "index-unlisted-tensor", f"stored in {file_name}, but not in the index", name)
-
-    def _conflicts(self, name: str) -> bool:
-        """Whether the model has this tensor already, or holds its module in another format."""
-        module, part = split_name(name)
-        tensors = self.inventory.tensors
-        if name in tensors:
-            return True
-        for main in WEIGHTS[:-1]:
-            if part and (weight := tensors.get(f"{module}.{main}")):
-                return not belongs(part, main, weight.dtype)
-        if stacked := re.fullmatch(r"(.*experts)\.([0-9]+\.\w+|gate_up_proj|down_proj)", module):
-            other_forms = ["down_proj"] if part else [f"0.down_proj.{main}" for main in WEIGHTS[:-1]]
-            return any(f"{stacked[1]}.{form}" in tensors for form in other_forms)
-        return False
 
     def _is_other_set(self, name: str) -> bool:
         return not name.startswith("consolidated") if self.inventory.native else name.startswith(_OTHER_SETS)
 
     def _consider_unlisted(self, names: list[str], indexed: bool) -> None:
-        """Such a file is a forgotten part of the model, or a second set of weights."""
-        inventory = self.inventory
+        inventory, single = self.inventory, f"{self.inventory.stem}{SUFFIX}"
         others = [name for name in names if self._is_other_set(name)]
         self.report("note", "other-weights", "a separate set of weights, which is not examined", *others)
         inventory.left_out.update({name: [] for name in others})
         # A whole second model comes last, so that it cannot stand in for a sidecar.
-        for name in sorted(set(names) - set(others), key=lambda name: (name == f"model{SUFFIX}", name)):
-            overrides = name == f"{inventory.stem}{SUFFIX}" or not indexed
-            shard = self._read([name], "error" if overrides else "warning").get(name)
-            wanted = self._wanted_from(name, shard) if shard else []
+        for name in sorted(set(names) - set(others), key=lambda name: (name == single, name)):
+            # transformers prefers a lone model.safetensors to the index, and without an index vLLM reads every file.
+            severity: Severity = "error" if name == single or not indexed else "warning"
+            shard = self._read([name], severity, "stray-weights" if indexed else "file-unreadable").get(name)
+            wanted = self.membership.wanted_from(shard) if shard else []
             if shard and wanted:
-                inventory.shards[name] = shard
-                inventory.tensors.update({tensor: shard.tensors[tensor] for tensor in wanted})
-                only_mtp = all(roles.locate(tensor).mtp for tensor in wanted)
-                if indexed or not only_mtp:
-                    what = "the MTP head" if only_mtp else "part of the model"
-                    self.report(
-                        "warning" if only_mtp else "error",
-                        "index-unlisted-file",
-                        f"holds {what}, but no index lists it",
-                        name,
-                    )
-                else:
-                    inventory.loaded.add(name)
+                self._adopt(shard, wanted, indexed)
             elif shard:
-                loaded = overrides and any(map(self._conflicts, shard.tensors))
-                text = "a second set of weights, which loaders read although it is no part of the model"
-                self.report(
-                    "error" if loaded else "warning", "stray-weights", text if loaded else "no part of the model", name
-                )
+                self.report(severity, "stray-weights", "a second set of weights, which is no part of the model", name)
             if not shard or len(wanted) < len(shard.tensors):
                 inventory.left_out[name] = sorted(shard.tensors.keys() - set(wanted)) if shard else []
 
-    def _wanted_from(self, name: str, shard: Shard) -> list[str]:
-        inventory = self.inventory
-        fresh = [tensor for tensor in shard.tensors if not self._conflicts(tensor)]
-        places = {tensor: roles.locate(split_name(tensor)[0], native=inventory.native) for tensor in fresh}
-        promised = inventory.index["weight_map"] if inventory.index else {}
-        if len(fresh) < len(shard.tensors):
-            # A sidecar may repeat some of the trunk beside its head; a file that is mostly trunk is another export.
-            head = [tensor for tensor in fresh if places[tensor].mtp]
-            whole_head = len(head) == sum(roles.locate(tensor).mtp for tensor in shard.tensors)
-            return head if whole_head and name != f"{inventory.stem}{SUFFIX}" else []
-        sibling = re.sub("[0-9]+", "", name) in {re.sub("[0-9]+", "", listed) for listed in inventory.loaded}
-        return [t for t in fresh if sibling or t in promised or places[t].mtp or places[t].role != roles.UNKNOWN]
+    def _adopt(self, shard: Shard, wanted: list[str], indexed: bool) -> None:
+        inventory, name = self.inventory, shard.file.name
+        inventory.shards[name] = shard
+        inventory.tensors.update({tensor: shard.tensors[tensor] for tensor in wanted})
+        if not all(self.membership.place(tensor).mtp for tensor in wanted):
+            self.report("error", "index-unlisted-file", "holds part of the model, but no index lists it", name)
+        elif indexed or len(wanted) < len(shard.tensors):
+            self.report("warning", "index-unlisted-file", "holds the MTP head, but no index lists it", name)
+        else:
+            inventory.loaded.add(name)

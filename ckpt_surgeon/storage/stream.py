@@ -6,19 +6,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
-from itertools import chain
+from itertools import chain, cycle
 from pathlib import Path
 
 import numpy as np
 
 from ckpt_surgeon.model.dtypes import Array
 from ckpt_surgeon.model.inventory import Inventory
-from ckpt_surgeon.model.tensor import CHUNK_BYTES, File, Tensor
+from ckpt_surgeon.model.tensor import CHUNK_BYTES, File, Tensor, as_bytes
 from ckpt_surgeon.storage import direct
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.shards import whole_file
 from ckpt_surgeon.workers import Advance
 
+_SMALL_BYTES = 64 << 10
 _FICLONE = 0x40049409
 
 
@@ -57,18 +58,21 @@ def write_small(path: Path, data: bytes) -> None:
         direct.write_all(descriptor, np.frombuffer(data, np.uint8), 0)
 
 
-def write_stream(path: Path, header: bytes, tensors: Iterable[Tensor], advance: Advance) -> Digest:
-    """While one buffer is on its way to the disk, the next is filled and hashed."""
-    chunks = chain([np.frombuffer(header, np.uint8)], (chunk for tensor in tensors for chunk in tensor.chunks()))
+def write_stream(path: Path, header: bytes, tensors: Iterable[Tensor], advance: Advance, alone: bool = False) -> Digest:
+    """A file that is written `alone` has no other to keep the disk busy, so its writes overlap with the next buffer."""
+    pieces = chain([np.frombuffer(header, np.uint8)], (piece for tensor in tensors for piece in tensor.pieces()))
     digest, offset = sha256(), 0
     with created(path) as descriptor, ThreadPoolExecutor(1) as disk:
         direct.set_direct(descriptor, True)
         writing: Future[None] | None = None
-        for buffer in _filled_buffers(chunks):
+        for buffer in _filled_buffers(pieces, 1 + alone):
             digest.update(buffer.data)
             if writing:
                 writing.result()
-            writing = disk.submit(direct.write_all, descriptor, buffer, offset)
+            if alone:
+                writing = disk.submit(direct.write_all, descriptor, buffer, offset)
+            else:
+                direct.write_all(descriptor, buffer, offset)
             offset += len(buffer)
             advance(len(buffer))
         if writing:
@@ -76,16 +80,30 @@ def write_stream(path: Path, header: bytes, tensors: Iterable[Tensor], advance: 
     return Digest(digest.hexdigest(), offset)
 
 
-def _filled_buffers(chunks: Iterable[Array]) -> Iterator[Array]:
-    """Two aligned buffers, in turn."""
-    buffer, spare, filled = direct.aligned(CHUNK_BYTES), direct.aligned(CHUNK_BYTES), 0
-    for chunk in chunks:
-        while filled + len(chunk) >= CHUNK_BYTES:
-            buffer[filled:], chunk = chunk[: CHUNK_BYTES - filled], chunk[CHUNK_BYTES - filled :]
+def _filled_buffers(pieces: Iterable[Array], count: int) -> Iterator[Array]:
+    """That many aligned buffers, in turn.
+
+    Each numpy call hands the interpreter's lock to another thread, and with many threads those hand-overs are what
+    limits a build. So a transpose happens in the copy to the buffer, and a small piece is copied without numpy.
+    """
+    buffers = cycle([direct.aligned(CHUNK_BYTES) for _ in range(count)])
+    buffer, filled = next(buffers), 0
+    for piece in pieces:
+        end = filled + piece.nbytes
+        if end < CHUNK_BYTES:
+            if piece.nbytes <= _SMALL_BYTES and piece.flags.c_contiguous:
+                buffer.data[filled:end] = piece.tobytes()
+            else:
+                buffer[filled:end].view(piece.dtype).reshape(piece.shape)[...] = piece
+            filled = end
+            continue
+        rest = as_bytes(piece)
+        while filled + len(rest) >= CHUNK_BYTES:
+            buffer[filled:], rest = rest[: CHUNK_BYTES - filled], rest[CHUNK_BYTES - filled :]
             yield buffer
-            buffer, spare, filled = spare, buffer, 0
-        buffer[filled : filled + len(chunk)] = chunk
-        filled += len(chunk)
+            buffer, filled = next(buffers), 0
+        buffer[filled : filled + len(rest)] = rest
+        filled += len(rest)
     if filled:
         yield buffer[:filled]
 

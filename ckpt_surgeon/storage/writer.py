@@ -109,6 +109,7 @@ class _Job:
         self.plan, self.staging, self.link = plan, staging, link
         self.remarks: set[str] = set()
         self._fetching = threading.Semaphore(_REMOTE_JOBS)
+        self._few_to_write = sum(not (link and shard.reused) for shard in plan.shards) <= 3
         self._fingerprints: dict[str, str] = {}
 
     def fingerprint_of(self, shard: PlannedShard) -> str:
@@ -132,7 +133,7 @@ class _Job:
         else:
             turn = self._fetching if self.plan.remote_bytes[shard] else nullcontext()
             with turn, stream.fetching(sources, shard.content, self.staging.root):
-                digest = stream.write_stream(path, shard.header, shard.content, advance)
+                digest = stream.write_stream(path, shard.header, shard.content, advance, self._few_to_write)
         if source:
             self._compare(source, digest)
         confirm_readable(path)

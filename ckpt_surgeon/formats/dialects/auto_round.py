@@ -81,8 +81,10 @@ class AutoRound(Dialect):
         for module in modules:
             scheme = module.scheme if module.scheme.kind == "int" else FLOAT
             now = amended.declared(module.name, module.place)
-            newly_inside = len(module.shape) > 1 and now != self.declared(module.name, module.place)
-            if now != scheme and (module.name in names or newly_inside):
+            affected = module.scheme.quantized or (
+                len(module.shape) > 1 and self.declared(module.name, module.place) == FLOAT
+            )
+            if now != scheme and (module.name in names or affected):
                 entry = integer_settings(scheme) if scheme.quantized else {"bits": 16, "data_type": "fp"}
                 entries.update(dict.fromkeys(listed_names([module]), entry))
             elif module.name in names and module.scheme.kind == "fp8":

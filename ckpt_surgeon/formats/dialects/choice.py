@@ -14,9 +14,11 @@ from ckpt_surgeon.model.scheme import COMPRESSED, Scheme
 
 COPIES = ("quantization_config.json", "quantize_config.json", "quant_config.json", modelopt.FILE)
 
+METHODS = (COMPRESSED, "auto-round", "gptq", "awq", "fp8")
+
 
 class Foreign(Dialect):
-    """A dialect that is carried along unread."""
+    """A dialect that is carried along unread, or a `quant_method` that is lost or misspelt."""
 
     def __init__(self, config: Config, name: str) -> None:
         super().__init__(config)
@@ -39,8 +41,8 @@ def read_dialect(quantization: object) -> Dialect:
         return Dialect({})
     if not isinstance(quantization, dict):
         raise BadConfig("it is no JSON object")
-    method = str(quantization.get("quant_method", "")).lower().replace("_", "-")
-    if method.startswith("modelopt") or "quant_algo" in quantization or "quantization" in quantization:
+    method = str(quantization.get("quant_method", ""))
+    if method.lower().startswith("modelopt") or "quant_algo" in quantization or "quantization" in quantization:
         return modelopt.ModelOpt(quantization)
     if method in ("auto-round", "intel/auto-round") and auto_round.is_integer(quantization):
         return auto_round.AutoRound(quantization)
@@ -51,6 +53,19 @@ def read_dialect(quantization: object) -> Dialect:
     if method in ("fp8", COMPRESSED):
         return Fp8(quantization) if method == "fp8" else Compressed(quantization)
     return Foreign(quantization, method or "unnamed")
+
+
+def intended_method(dialect: Dialect) -> str | None:
+    """The method that a config without a usable `quant_method` was plainly written for."""
+    if not isinstance(dialect, Foreign) or dialect.name in METHODS:
+        return None
+    if (respelt := dialect.name.lower().replace("_", "-")) in METHODS:
+        return respelt
+    telltales = {"config_groups": COMPRESSED, "packing_format": "auto-round", "zero_point": "awq", "desc_act": "gptq"}
+    telltales["activation_scheme"] = "fp8"
+    return next(
+        (method for key, method in telltales.items() if key in dialect.config and dialect.name == "unnamed"), None
+    )
 
 
 def is_quantizable(module: Module) -> bool:
@@ -72,13 +87,13 @@ def _is_table(path: str) -> bool:
 
 def agrees(module: Module, declared: Scheme) -> bool:
     stored = module.scheme
-    if stored == declared or ("other" in (stored.kind, declared.kind) and stored.quantized == declared.quantized):
+    if stored == declared:
         return True
     if not stored.quantized:
         return not is_quantizable(module)
     if stored.kind == "other":
-        # Integer buffers and PLE tables are no business of the quantization config.
-        return module.role not in roles.PROJECTIONS
+        # Integer buffers and PLE tables are no business of the quantization config, and quantized stacks are not read.
+        return module.role not in roles.PROJECTIONS or (module.is_stack and declared.quantized)
     if stored.kind == declared.kind == "nvfp4" and not declared.activations:
         return stored.packing == declared.packing == "modelopt"
     return stored._replace(borrows=False) == declared._replace(borrows=False)

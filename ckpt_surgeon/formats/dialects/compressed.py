@@ -50,6 +50,9 @@ class Compressed(Dialect):
         kind = "Embedding" if place.role == roles.EMBEDDING else "Linear"
         return next((scheme for targets, scheme in self._targets if kind in targets.exact), FLOAT)
 
+    def ignores(self, name: str, place: Place) -> bool:
+        return self._ignore.match(spellings(name, place))
+
     def vllm_targets_head(self, name: str) -> bool:
         """vLLM's head is no `Linear`, and a multimodal model puts it under another name."""
         return any(name in targets.exact or targets.rules.first([name]) is not None for targets, _ in self._targets)

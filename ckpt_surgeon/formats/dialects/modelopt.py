@@ -51,7 +51,12 @@ class ModelOpt(Dialect):
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
         if self.mixed:
             return scheme.packing == "modelopt" and scheme in _ALGORITHMS.values()
-        return scheme == self.default
+        return scheme == self._sole_scheme(modules) and scheme in _ALGORITHMS.values()
+
+    def _sole_scheme(self, modules: Sequence[Module]) -> Scheme:
+        """The default, unless all quantized layers agree on another."""
+        stored = {module.scheme for module in modules if module.scheme.packing == "modelopt"}
+        return stored.pop() if len(stored) == 1 else self.default
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
         quantized = [module for module in wrong if module.scheme.quantized]
@@ -63,8 +68,10 @@ class ModelOpt(Dialect):
         parents = tuple(f"{name}." for name in plain if name.endswith("experts"))
         settings = {self.key: list(dict.fromkeys(kept + [name for name in plain if not name.startswith(parents)]))}
         amended: Config = self.settings | settings
+        algorithms = {scheme: algorithm for algorithm, scheme in _ALGORITHMS.items()}
+        if not self.mixed and (sole := self._sole_scheme(modules)) != self.default and sole in algorithms:
+            amended["quant_algo"] = algorithms[sole]
         if self.mixed:
-            algorithms = {scheme: algorithm for algorithm, scheme in _ALGORITHMS.items()}
             layers = {name: entry for name, entry in self.layers.items() if name not in set(plain)}
             for module in quantized:
                 entry = {"quant_algo": algorithms[module.scheme]} | (

@@ -51,12 +51,16 @@ class Rules:
     def __init__(self, patterns: Iterable[str], search: bool = False, lenient: bool = False) -> None:
         """`lenient` skips what is no regular expression, for lists in which engines do."""
         self.patterns = list(patterns)
+        if len(self.patterns) > limits.PATTERNS:
+            raise BadConfig(f"it has more than the limit of {limits.PATTERNS:,} patterns in one list")
+        self._known: dict[str, int | None] = {}
         self._matchers = [_compiled(pattern, search, lenient) for pattern in self.patterns]
         self._seconds = 0.0
 
     def first(self, names: Iterable[str]) -> int | None:
         """The position of the first pattern that matches any of the names."""
-        found = [self._scan(name) for name in names] if self.patterns else []
+        known = self._known
+        found = [known[n] if n in known else known.setdefault(n, self._scan(n)) for n in names] if self.patterns else []
         return min((position for position in found if position is not None), default=None)
 
     def _scan(self, name: str) -> int | None:
@@ -67,7 +71,7 @@ class Rules:
                     return position
                 if not position % 64 and self._seconds + time.thread_time() - started > limits.ALL_PATTERNS_SECONDS:
                     raise TimeoutError
-        except TimeoutError:
+        except (TimeoutError, MemoryError):
             raise BadConfig(f"the pattern '{self.patterns[position][:80]}' takes too long to match") from None
         finally:
             self._seconds += time.thread_time() - started
@@ -80,6 +84,8 @@ def _compiled(pattern: str, search: bool, lenient: bool) -> Callable[..., object
     repeats = prod(max(1, int(count[:9])) for count in re.findall(r"\{\s*([0-9]+)", pattern[: limits.PATTERN_LENGTH]))
     if len(pattern) > limits.PATTERN_LENGTH or repeats > limits.PATTERN_REPEATS:
         raise BadConfig(f"the pattern '{pattern[:80]}' is too long, or repeats too often")
+    if re.search(r"\(\?(?:[-\w]*x|[R&+]|-?[0-9]|P>)", pattern):
+        raise BadConfig(f"the pattern '{pattern[:80]}' is recursive or verbose, so its cost cannot be bounded")
     try:
         # Searching for a leading .* finds the same names in quadratic time.
         compiled = regex.compile(re.sub(r"^\.\*(?![?+*{])", "", pattern) if search else pattern)
