@@ -1,17 +1,18 @@
 """From a checkpoint to a folder: settle the config, check the result, account for every input, and write."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ckpt_surgeon.diagnose.check import check_model
+from ckpt_surgeon.diagnose.loaders import transformers_obstacle
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.formats.layout import declare
+from ckpt_surgeon.formats.layout import declare, dialect_of, with_dtype
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.checkpoint import Checkpoint
 from ckpt_surgeon.model.finding import Finding, merged
 from ckpt_surgeon.model.names import some
+from ckpt_surgeon.model.roles import locate
 from ckpt_surgeon.storage import extras, writer
 from ckpt_surgeon.storage.plan import Plan, account
 from ckpt_surgeon.storage.shards import plan_shards
@@ -54,31 +55,38 @@ def checked(checkpoint: Checkpoint, name_damage: bool = True) -> tuple[Checkpoin
     if not checkpoint.modules:
         raise SurgeonError("The checkpoint has no tensors left, so there is nothing to save.")
     result = declare(checkpoint)
+    if result.config != result._original.config and dialect_of(result).name == "fp8" and "dtype" not in result.config:
+        # transformers would take the first stored tensor's dtype for the model's, and fail if that is FP8.
+        result = result._with(config=with_dtype(result.config, result._dtype))
     before, after = check_model(checkpoint._original), check_model(result)
-    inherited = _error_counts(before)
-    for finding in after:
-        if finding.severity != "error" or (result._patched_layout and _is_patch(finding, result)):
-            continue
-        flawed = any(name in result.modules and result.modules[name].flaw for name in finding.subjects)
-        if _error_counts(after)[finding.code] > inherited[finding.code]:
-            raise SurgeonError(f"The result would be broken. {finding.message}")
-        if result._strict and (finding.code in _NOT_WHOLE or flawed):
-            raise SurgeonError(f"{result._label} is damaged. {finding.message} 'ckpt-surgeon check' shows the way out.")
-    remarks = [*_damage(result, before, after)] if name_damage else []
+    _refuse_broken(result, before, after)
+    remarks = list(_damage(result, before, after)) if name_damage else []
     if unknown := [name for name, module in result.modules.items() if module.role == roles.UNKNOWN]:
         remarks.append(f"note: {counted(len(unknown), 'module')} of unknown role, kept as they are: {some(unknown)}.")
     if result.config and not result._family:
-        remarks.append(
-            f"note: The architecture '{result.config.get('model_type')!s:.60}' is not known; roles go by name."
-        )
+        kind = str(result.config.get("model_type"))[:60]
+        remarks.append(f"note: The architecture '{kind}' is not known, so roles go by name alone.")
+    if obstacle := transformers_obstacle(result):
+        remarks.append(f"note: This output is for vLLM. transformers, and so 'eval', cannot load {obstacle}.")
     return result, [*remarks, *result._remarks]
 
 
-def _error_counts(findings: list[Finding]) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for finding in findings:
-        counts[finding.code] += len(finding.subjects) * (finding.severity == "error")
-    return counts
+def _refuse_broken(result: Checkpoint, before: list[Finding], after: list[Finding]) -> None:
+    # By place, so that renaming a damaged module does not count as damaging it.
+    def faults(checkpoint: Checkpoint, finding: Finding) -> set[object]:
+        modules = checkpoint.modules
+        places = (modules[name].place if name in modules else locate(name) for name in finding.subjects)
+        return {(finding.code, place.key) for place in places}
+
+    inherited = {fault for f in before if f.severity == "error" for fault in faults(result._original, f)}
+    for finding in after:
+        if finding.severity != "error" or (result._patched_layout and _is_patch(finding, result)):
+            continue
+        if not faults(result, finding) <= inherited:
+            raise SurgeonError(f"The result would be broken. {finding.message}")
+        flawed = any(name in result.modules and result.modules[name].flaw for name in finding.subjects)
+        if result._strict and (finding.code in _NOT_WHOLE or flawed):
+            raise SurgeonError(f"{result._label} is damaged. {finding.message} 'ckpt-surgeon check' shows the way out.")
 
 
 def _is_patch(finding: Finding, result: Checkpoint) -> bool:
@@ -96,12 +104,8 @@ def _damage(result: Checkpoint, before: list[Finding], after: list[Finding]) -> 
     lasting = {finding.code for finding in after}
     for finding in before:
         if finding.severity == "error":
-            fate = (
-                "The output has this fault too; see 'repair'."
-                if finding.code in lasting
-                else "The output is free of it."
-            )
-            yield f"warning: {result._label} is damaged. {finding.message} {fate}"
+            fate = "It remains; see 'repair'." if finding.code in lasting else "The output is free of it."
+            yield f"warning: {result._label} has a fault. {finding.message} {fate}"
     known = {finding.code for finding in before}
     yield from (
         f"warning: In the output, {f.message}" for f in after if f.severity == "warning" and f.code not in known

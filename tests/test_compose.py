@@ -141,3 +141,14 @@ def test_recipe_errors(run, out, entry, words):
 def test_an_unused_source_is_protected_too(run, cli, tmp_path):
     run('name = "drop_mtp"')
     assert "inside the input" in cli("run", tmp_path / "recipe.toml", "-o", tmp_path / "fp8/x").error
+
+
+def test_a_new_tensor_made_from_a_reused_shard_is_written(made, out):
+    checkpoint = surgeon.open(made("bf16", "llama"))
+    surgeon.save(checkpoint.edit("value_head", put=[checkpoint.modules["lm_head"]._replace(name="value_head")]), out)
+    assert tiny.same(tiny.load(out)["value_head.weight"], tiny.load(out)["lm_head.weight"])
+
+
+def test_the_patched_layout_takes_no_fp8_head(made):
+    with pytest.raises(surgeon.SurgeonError, match="patched vLLM"):
+        surgeon.fp8_lm_head(surgeon.hybrid(surgeon.open(made("auto-round")), layout="patched-vllm"))

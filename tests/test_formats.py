@@ -135,3 +135,12 @@ def test_zero_rows_stay_zero_and_nan_is_refused(tmp_path, out, cli):
         "lm_head holds NaN"
         in cli("quantize", source, "--select", "lm-head", "--scheme", "int4", "-o", tmp_path / "x").error
     )
+
+
+def test_compressed_tensors_act_order_is_refused_too(tmp_path, out, cli):
+    model = tiny.make("ct", "llama", group=64)
+    for name in [name for name in model.tensors if name.endswith("packed")]:
+        model.tensors[name.replace("packed", "g_idx")] = (
+            torch.arange(model.tensors[name].shape[1] * 8, dtype=torch.int32) % 2
+        )
+    assert "act-order" in cli("hybrid", "--int4", model.write(tmp_path / "in"), "-o", out).error

@@ -243,7 +243,7 @@ def test_refuses_a_module_that_lacks_a_tensor(build, tmp_path, out, dialect, los
 def test_a_mixed_fused_group_must_end_in_one_scheme(build, made):
     base = made("auto-round", pattern=f"{tiny.EXPERTS}|^model.*[qv]_proj")
     assert "qkv_proj" in build("--attention", "keep", base=base, status=2).error
-    assert "is damaged" in build(base=base).err
+    assert "has a fault" in build(base=base).err
 
 
 def test_carries_what_belongs_and_reports_the_rest(build, copy, out):

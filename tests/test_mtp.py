@@ -207,3 +207,23 @@ def test_stopped_at_any_step_it_loads_as_before_or_after(cli, made, tmp_path, fa
         cli(*command, status=0)
         assert contents(folder) == finished and not (folder / STAGE).exists(), step
     assert step > 20
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_complete_head_is_left_as_its_tool_declared_it(cli, copy, target):
+    before = contents(folder := copy(target))
+    assert "Nothing to do" in cli("add-mtp", "--target", folder, status=0).out and contents(folder) == before
+
+
+def test_force_never_replaces_a_users_model_that_was_added_to(cli, made, copy, out):
+    mine = copy("bf16", mtp=False)
+    cli("hybrid", "--int4", made("gptq"), "--mtp", "none", "-o", out, status=0)
+    for folder in (mine, out):
+        cli("add-mtp", "--target", folder, "--source", made("fp8"), status=0)
+    assert "not even --force" in cli("hybrid", "--int4", made("gptq"), "-o", mine, "--force").error
+    cli("hybrid", "--int4", made("gptq"), "-o", out, "--force", status=0)
+
+
+def test_a_dropped_trailing_head_stays_undeclared_in_transformers(cli, made, out):
+    cli("hybrid", "--int4", made("gptq", "deepseek"), "--mtp", "none", "-o", out, status=0)
+    assert tiny.transformers.AutoConfig.from_pretrained(out).num_nextn_predict_layers == 0

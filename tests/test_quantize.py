@@ -87,3 +87,25 @@ def test_decoding_some_modules_keeps_the_dialect(quantize, cli, made, out, diale
 )
 def test_refusals(quantize, arguments, words):
     assert words in quantize(*arguments).error
+
+
+@pytest.mark.parametrize(("family", "dialect", "select"), [("gemma4", "ct", "*"), ("moe", "ct", "routed-experts")])
+def test_decoded_experts_are_stacked_where_transformers_needs_it(quantize, made, out, family, dialect, select):
+    quantize(select, "bf16", source=made(dialect, family))
+    values = {name: t.bfloat16() for name, t in tiny.make(dialect, family).values.items() if name.startswith("model.")}
+    stacks = {name: t for name, t in tiny.stack_experts(values).items() if ".experts." in name}
+    assert stacks and all(tiny.same(tiny.load(out)[name], stack) for name, stack in stacks.items())
+    oracles.loaded(out)
+
+
+@pytest.mark.parametrize(
+    ("family", "dialect", "options"),
+    [("gemma4", "gptq", {}), ("qwen3_moe", "awq", {"symmetric": False}), ("qwen3_moe", "nvfp4", {})],
+)
+def test_says_so_where_transformers_cannot_load_the_output(cli, made, out, family, dialect, options):
+    assert (
+        "transformers, and so 'eval', cannot"
+        in cli("hybrid", "--int4", made(dialect, family, **options), "-o", out).err
+    )
+    with pytest.raises((AssertionError, RuntimeError)):
+        oracles.loaded(out)

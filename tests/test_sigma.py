@@ -120,3 +120,14 @@ def test_hybrid_fixes_sigma_in_the_same_write(cli, tmp_path, out):
 )  # fmt: skip
 def test_refusals(cli, made, flags, words):
     assert words in cli("audit-sigma", made(), *flags).error
+
+
+def test_a_dead_tensor_is_the_largest_drift(cli, tmp_path):
+    sound, dead = series(tmp_path / "a", {0: 1, 1: 1}), series(tmp_path / "b", {0: 1, 1: 0})
+    for first, second in ((sound, dead), (dead, sound)):
+        assert flagged(cli("audit-sigma", first, "--reference", second, "--json", status=1)) == [1]
+
+
+def test_layer_numbers_mean_the_trunk(cli, made, out):
+    fix = cli("audit-sigma", made(), "--match", "*.mlp.gate", "--fix", "--layers", 0, "-o", out, "--dry-run", "--json")
+    assert [entry["name"] for entry in fix.json["tensors"] if entry["sigma_after"]] == [f"{LAYERS}.0.mlp.gate.weight"]

@@ -33,7 +33,7 @@ def command(target: str, source: str | None, replace: bool, allow_different_mode
     """
     from ckpt_surgeon import build
     from ckpt_surgeon.cli import report
-    from ckpt_surgeon.passes.mtp import add_mtp
+    from ckpt_surgeon.passes.mtp import changes_nothing, graft_mtp
     from ckpt_surgeon.storage import inplace
     from ckpt_surgeon.storage.opening import open_checkpoint
 
@@ -43,10 +43,13 @@ def command(target: str, source: str | None, replace: bool, allow_different_mode
         if resumed:
             note("note: Finished a graft that an earlier run had begun.")
         checkpoint = open_checkpoint(target)
-        result = add_mtp(
-            checkpoint, open_checkpoint(source) if source is not None else None, replace, allow_different_model
-        )
-        if result is None:
+        is_other = source is not None and Path(source).resolve() != Path(target).resolve()
+        donor = open_checkpoint(source) if source is not None and is_other else None
+        result = graft_mtp(checkpoint, donor, replace=replace, allow_different_model=allow_different_model)
+        if changes_nothing(checkpoint, result):
+            for remark in build.checked(checkpoint)[1]:
+                if remark.startswith("warning"):
+                    note(remark)
             report.nothing_to_do(f"{target} has a complete MTP head, and its config declares it.", writing)
         elif writing.output:
             report.deliver(result, writing)

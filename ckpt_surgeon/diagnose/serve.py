@@ -97,10 +97,8 @@ def mtp_problem(checkpoint: Checkpoint) -> str | None:
 def _cautions(checkpoint: Checkpoint) -> list[str]:
     schemes = {module.scheme for module in checkpoint.modules.values()}
     cautions = []
-    if any(scheme.kind == "int" and scheme.symmetric for scheme in schemes):
-        cautions.append(
-            "Leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads negative scales, which AutoRound writes."
-        )
+    if _has_negative_scales(checkpoint):
+        cautions.append("Leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads the negative scales in this checkpoint.")
     if any(scheme.kind == "fp8" and scheme.block[0] > 1 for scheme in schemes):
         cautions.append("On vLLM 0.19 with a Blackwell GPU, set VLLM_USE_DEEP_GEMM=0.")
     if any(scheme.block[1] > 1 for scheme in schemes):
@@ -110,6 +108,13 @@ def _cautions(checkpoint: Checkpoint) -> list[str]:
     if any(m.role == roles.MTP_PROJECTION and m.scheme.quantized for m in checkpoint._mtp):
         cautions.append("The MTP projection is quantized, which gives 0% acceptance in some engines. See 'add-mtp -o'.")
     return cautions
+
+
+def _has_negative_scales(checkpoint: Checkpoint) -> bool:
+    """About half of AutoRound's are, so one module of each scheme tells."""
+    examples = {m.scheme: m for m in checkpoint.modules.values() if m.scheme.kind == "int" and not m.flaw}
+    scales = [module.parts.get("scales") or module.parts["weight_scale"] for module in examples.values()]
+    return any((scale.floats(0, min(scale.height, 32)) < 0).any() for scale in scales)
 
 
 def _dflash(checkpoint: Checkpoint, drafter: Checkpoint) -> dict[str, object]:

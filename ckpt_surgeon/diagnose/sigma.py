@@ -1,7 +1,7 @@
 """The standard deviation of conv1d weights, or of any other family of tensors, against their peers."""
 
 from dataclasses import dataclass
-from math import isfinite, nan, sqrt
+from math import inf, isfinite, nan, sqrt
 from statistics import median_low
 
 import numpy as np
@@ -120,7 +120,8 @@ def _judge(result: Audit, family: str, entries: list[Entry]) -> None:
             )
     for entry in entries:
         # Against a reference, drift has two directions.
-        drift = max(entry.ratio, 1 / entry.ratio) if result.against_reference and entry.ratio else entry.ratio
+        low, high = sorted((entry.sigma, entry.baseline))
+        drift = (high / low if low else inf if high else 1) if result.against_reference else entry.ratio
         entry.flagged = drift > result.threshold
         entry.borderline = not entry.flagged and drift > 1 + (result.threshold - 1) * 0.75
 
@@ -131,4 +132,5 @@ def _climbs(entries: list[Entry]) -> bool:
     third = len(sigmas) // 3
     ranks = sigmas.argsort(kind="stable").argsort()
     rising = np.corrcoef(np.arange(len(sigmas)), ranks)[0, 1] > 0.75
-    return bool(rising and np.median(sigmas[third:-third]) > 1.05 * np.median(sigmas[:third]))
+    first, middle, last = (np.median(part) for part in (sigmas[:third], sigmas[third:-third], sigmas[-third:]))
+    return bool(rising and middle > 1.05 * first and last > 1.05 * middle)

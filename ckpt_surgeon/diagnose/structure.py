@@ -127,13 +127,7 @@ def _missing_names(fault: Discrepancy, stock: Stock, stem: str, excused: Set[obj
 def _stem(stock: Stock, section: Section) -> str:
     """How this checkpoint would start the names in a section."""
     mtp, layer = section
-    if mtp and not stock.family.trailing_mtp:
-        prefix = "mtp."
-    else:
-        prefixes = (
-            m.place.prefix for m in stock.checkpoint.modules.values() if m.place.layer is not None and not m.place.mtp
-        )
-        prefix = next(prefixes, "model.")
+    prefix = "mtp." if mtp and not stock.family.trailing_mtp else stock.checkpoint._trunk_prefix
     return prefix if layer is None else f"{prefix}layers.{layer}."
 
 

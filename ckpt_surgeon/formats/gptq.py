@@ -114,9 +114,9 @@ def _confirm(name: str, scheme: Scheme, parts: Iterable[tuple[str, Tensor]]) -> 
                 f"{name}.qzeros: the config says symmetric, but the zero points are not all {1 << scheme.bits - 1}. "
                 "See 'check --values' and 'repair --values'."
             )
-        if part == "g_idx" and not in_order(tensor, scheme):
+        if part in ("g_idx", "weight_g_idx") and not in_order(tensor, scheme):
             raise SurgeonError(
-                f"{name}.g_idx reorders the groups (act-order, desc_act), which current vLLM cannot run. "
+                f"{name}.{part} reorders the groups (act-order, desc_act), which current vLLM cannot run. "
                 "Use a release made with desc_act=false, or decode it with 'quantize --scheme bf16'."
             )
 

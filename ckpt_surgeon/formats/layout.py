@@ -18,7 +18,7 @@ from ckpt_surgeon.model.config import Config, is_native, quantization_of, with_q
 from ckpt_surgeon.model.dtypes import FLOATS, TORCH_NAMES
 from ckpt_surgeon.model.module import Module
 from ckpt_surgeon.model.operations import casted
-from ckpt_surgeon.model.scheme import COMPRESSED, FP8_BLOCK
+from ckpt_surgeon.model.scheme import BLOCK, COMPRESSED, FP8_BLOCK
 
 
 def dialect_of(checkpoint: Checkpoint) -> Dialect:
@@ -43,6 +43,12 @@ def unify(checkpoint: Checkpoint, suspects: Sequence[Module] | None = None) -> C
     if not quantized:
         return checkpoint
     if checkpoint._patched_layout:
+        for module in quantized:
+            whole_blocks = module.scheme.block == BLOCK and not any(side % 128 for side in module.shape)
+            if not whole_blocks and module.scheme.packing not in gptq.PACKINGS:
+                raise SurgeonError(
+                    f"{module.name} is {module.label} {list(module.shape)}, but the patched vLLM reads only AutoRound's INT4, and FP8 in whole blocks of 128."
+                )
         return _with_qwen_names(checkpoint, quantized)
     modules, dialect = list(checkpoint.modules.values()), dialect_of(checkpoint)
     if dialect.name == "none" and (config := _first_config(checkpoint, quantized)):
@@ -86,28 +92,33 @@ def to_compressed(checkpoint: Checkpoint) -> Checkpoint:
         raise SurgeonError(f"{checkpoint._label} rotates its activations, which a conversion would lose.")
     converted, confirmed = {}, set()
     for name, module in checkpoint.modules.items():
-        scheme = module.scheme
-        if scheme.kind not in ("int", "fp8") or not weights.decodable(module):
-            continue
-        if module.role in roles.ALWAYS_16_BIT:
-            converted[name] = weights.as_floats(module, dtype)
-        elif scheme.packing in gptq.PACKINGS:
-            if scheme not in confirmed:
-                confirmed.add(scheme)
-                gptq.confirm(module)
-            converted[name] = gptq.repack(module, dtype)
-        elif scheme.packing != COMPRESSED:
-            converted[name] = fp8.renamed(module, COMPRESSED)
-        if name in converted and "bias" in module.parts and module.parts["bias"].dtype in FLOATS:
-            # Like the scales, GPTQ tools store it as F16 in any model.
-            parts = {**converted[name].parts, "bias": casted(module.parts["bias"], dtype)}
-            converted[name] = converted[name]._replace(parts=parts)
+        converted[name] = as_compressed(module, dtype)
+        # One module of each scheme now, so that a wrong input is refused before the long run.
+        if module.scheme.kind == "int" and module.scheme not in confirmed and weights.decodable(module):
+            confirmed.add(module.scheme)
+            gptq.confirm(module)
     if dialect.name != COMPRESSED:
         config = with_quantization(config, compressed.NEW_CONFIG)
         if any(m.place.is_ple_table and m.weight.dtype == "F8_E4M3" for m in checkpoint.modules.values()):
             # The table is excluded from here on, and this key is vLLM's other way to know that it is FP8.
             config = with_setting(config, "ple_embedding_dtype", "float8_e4m3fn")
-    return checkpoint._with(modules={**checkpoint.modules, **converted}, config=config)
+    return checkpoint._with(modules=converted, config=config)
+
+
+def as_compressed(module: Module, dtype: str) -> Module:
+    scheme = module.scheme
+    if scheme.kind not in ("int", "fp8") or not weights.decodable(module):
+        return module
+    if module.place.role in roles.ALWAYS_16_BIT:
+        converted = weights.as_floats(module, dtype)
+    elif scheme.packing == COMPRESSED:
+        return module
+    else:
+        converted = gptq.repack(module, dtype) if scheme.kind == "int" else fp8.renamed(module, COMPRESSED)
+    if "bias" in module.parts and module.parts["bias"].dtype in FLOATS:
+        # Like the scales, GPTQ tools store it as F16 in any model.
+        return converted._replace(parts={**converted.parts, "bias": casted(module.parts["bias"], dtype)})
+    return converted
 
 
 def declare(checkpoint: Checkpoint, suspects: Sequence[Module] | None = None) -> Checkpoint:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.model.module import Module
+from ckpt_surgeon.model.operations import concatenated
 from ckpt_surgeon.model.scheme import FLOAT
 
 
@@ -21,6 +22,21 @@ def splittable(module: Module, hidden_size: int) -> bool:
     if not module.is_stack or len(module.shape) != 3 or module.scheme.quantized or len(module.parts) > 1:
         return False
     return not hidden_size or module.shape[1 if module.name.endswith("down_proj") else 2] == hidden_size
+
+
+def stacked(experts: list[Module]) -> list[Module]:
+    """The reverse of `split`, for the 16-bit experts of one layer."""
+    parent, _, _ = experts[0].name.rpartition(".")[0].rpartition(".")
+    by_leaf = {(module.place.expert, module.name.rpartition(".")[2]): module.weight for module in experts}
+    numbers, result = range(len(experts) // 3), []
+    for name, leaves in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
+        if not all((number, leaf) in by_leaf for number in numbers for leaf in leaves) or len(experts) % 3:
+            raise SurgeonError(f"{parent} lacks experts, so they cannot be stacked. See 'ckpt-surgeon check'.")
+        matrices = [by_leaf[number, leaf] for number in numbers for leaf in leaves]
+        shape = (len(numbers), len(leaves) * matrices[0].height, matrices[0].width)
+        place = experts[0].place._replace(path=experts[0].place.path.partition("*")[0] + name, expert=None)
+        result.append(Module(f"{parent}.{name}", {"": concatenated(matrices, shape)}, FLOAT, shape, place))
+    return result
 
 
 def split(modules: Iterable[Module], hidden_size: int) -> list[Module]:

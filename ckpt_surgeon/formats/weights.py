@@ -13,7 +13,7 @@ from ckpt_surgeon.model.dtypes import FLOATS, UNDECODABLE, Array, from_float
 from ckpt_surgeon.model.module import GPTQ_PARTS, PARTS, WEIGHTS, Flaw, Module
 from ckpt_surgeon.model.operations import casted, scaled
 from ckpt_surgeon.model.roles import Place
-from ckpt_surgeon.model.scheme import COMPRESSED, FLOAT, OTHER, Scheme
+from ckpt_surgeon.model.scheme import COMPRESSED, FLOAT, FP8_BLOCK, OTHER, Scheme
 from ckpt_surgeon.model.tensor import Computed, Tensor, band_rows
 
 SAMPLE_ROWS, SAMPLE_COLUMNS = 64, 256
@@ -77,7 +77,7 @@ def _describe_whole(parts: Headers, declared: Scheme, role: str) -> Reading:
         return Reading(FLOAT, weight.shape)
     if weight and declared.kind == "other":
         # A declaration that is not understood is passed on, unless the tensors plainly are something else.
-        plain = _describe_whole(parts, FLOAT, role)
+        plain = _describe_whole(parts, FP8_BLOCK._replace(block=declared.block), role)
         contradicted = declared.packing == COMPRESSED and plain.scheme.kind in ("fp8", "nvfp4") and not plain.flaw
         return plain if contradicted else Reading(declared, weight.shape)
     if "qweight" in parts or (weight is None and parts.keys() & GPTQ_PARTS):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ckpt_surgeon.model import names
-from ckpt_surgeon.model.config import Config, is_tied, text_settings
+from ckpt_surgeon.model.config import Config, is_tied, text_settings, with_setting
 from ckpt_surgeon.model.dtypes import TORCH_NAMES
+from ckpt_surgeon.model.expected import mtp_depth
 from ckpt_surgeon.model.families import Family, family_of
 from ckpt_surgeon.model.inventory import Inventory
 from ckpt_surgeon.model.module import Module
@@ -27,9 +29,12 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
+    """Modules by name, and a config. Passes return a new one; neither may be changed in place."""
+
     modules: Mapping[str, Module]
     config: Config
-    # The rest is bookkeeping for the writer. The first source is the base, whose other files are carried over.
+    # Names with an underscore are shared within the package, and are no part of the public API.
+    # The first source is the base, whose other files are carried over.
     _sources: tuple[Inventory, ...]
     _opened: Checkpoint | None = None
     _steps: tuple[Step, ...] = ()
@@ -70,7 +75,8 @@ class Checkpoint:
         """A copy with modules dropped, added or replaced, and one more entry in its history."""
         added, dropped = {module.name: module for module in put}, {module.name for module in drop}
         modules = {key: module for key, module in self.modules.items() if key not in dropped} | added
-        step = Step(name, dict(parameters or {}), (*added, *dropped - added.keys()))
+        # Through JSON, so that what the manifest cannot hold fails here and not after the shards are written.
+        step = Step(name, json.loads(json.dumps(dict(parameters or {}))), (*added, *sorted(dropped - added.keys())))
         return self._with(
             modules=modules, config=self.config if config is None else config, _steps=(*self._steps, step)
         )
@@ -106,6 +112,23 @@ class Checkpoint:
     @property
     def _settings(self) -> Config:
         return text_settings(self.config)
+
+    @property
+    def _trunk_prefix(self) -> str:
+        places = (module.place for module in self.modules.values())
+        return next((place.prefix for place in places if place.layer is not None and not place.mtp), "model.")
+
+    def _with_true_mtp_key(self) -> Checkpoint:
+        family = self._family
+        if not family or not family.mtp_key:
+            return self
+        depth, stated = mtp_depth(family, self._mtp), self._settings.get(family.mtp_key)
+        if (type(stated) is int and stated == depth) or (stated is None and not depth):
+            return self
+        # Without the key, the config classes of trailing heads assume one.
+        return self._with(
+            config=with_setting(self.config, family.mtp_key, depth or (0 if family.trailing_mtp else None))
+        )
 
     @cached_property
     def _by_place(self) -> dict[object, Module]:

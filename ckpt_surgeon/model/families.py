@@ -18,6 +18,8 @@ class Family(NamedTuple):
     final_norm: str | None = "norm"
     embedding: str = "embed_tokens"
     ties_by_default: bool = False
+    only_stacks: bool = False  # transformers loads its experts only as 3-D tensors
+    stacks: bool = False  # its 16-bit releases store them that way
     offset_norms: bool = False  # norm weights are stored less 1, so zeros are sound
 
 
@@ -30,6 +32,7 @@ FAMILIES = (
         blueprint.qwen3_5_layer,
         blueprint.qwen3_5_head,
         _QWEN_KEY,
+        stacks=True,
         offset_norms=True,
     ),
     Family(
@@ -38,6 +41,7 @@ FAMILIES = (
         blueprint.flash_next_layer,
         blueprint.flash_next_head,
         _QWEN_KEY,
+        stacks=True,
         offset_norms=True,
         final_norm=None,
     ),
@@ -51,7 +55,14 @@ FAMILIES = (
             ("GLM", ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa")),
         )
     ),
-    Family("Gemma 4", ("gemma4", "gemma4_text"), blueprint.gemma4_layer, ties_by_default=True),
+    Family(
+        "Gemma 4",
+        ("gemma4", "gemma4_text"),
+        blueprint.gemma4_layer,
+        ties_by_default=True,
+        only_stacks=True,
+        stacks=True,
+    ),
     Family(
         "Nemotron-H",
         ("nemotron_h",),

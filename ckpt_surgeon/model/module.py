@@ -31,6 +31,8 @@ class Flaw(NamedTuple):
 
 
 class Module(NamedTuple):
+    """The tensors of one layer or table, and how they store its weight."""
+
     name: str
     parts: Mapping[str, Tensor]
     scheme: Scheme
@@ -80,6 +82,12 @@ class Module(NamedTuple):
         """Equal for the modules that engines fuse."""
         place = self.place
         return (place.mtp, place.layer, place.fused) if place.fused else self.name
+
+    def under(self, prefix: str) -> "Module":
+        """The same module, named as a checkpoint with this prefix would name it."""
+        return self._replace(
+            name=prefix + self.name[len(self.place.prefix) :], place=self.place._replace(prefix=prefix)
+        )
 
     def stored_as(self, scheme: Scheme, parts: dict[str, Tensor]) -> "Module":
         """The same module with its weight in other tensors. The bias stays."""

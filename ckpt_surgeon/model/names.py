@@ -49,7 +49,7 @@ def select(modules: Iterable[Module], selectors: str | Sequence[str]) -> list[Mo
     chosen: set[str] = set()
     if not selectors:
         raise SurgeonError("Nothing is selected. Name a role or a glob.")
-    for selector in [selectors] if isinstance(selectors, str) else selectors:
+    for selector in listed(selectors):
         matches = _matching(modules, selector)
         if not matches:
             roles = dict.fromkeys(f"mtp:{m.role}" if m.place.mtp else m.role for m in modules)
@@ -59,6 +59,18 @@ def select(modules: Iterable[Module], selectors: str | Sequence[str]) -> list[Mo
             raise SurgeonError(f"'{selector}' matches no module.{suggestion(selector, known)} Roles here: {trunk}.")
         chosen.update(module.name for module in matches)
     return [module for module in modules if module.name in chosen]
+
+
+def widened(matches: list[Module], modules: list[Module]) -> tuple[list[Module], list[str]]:
+    """The whole fused groups of the matches, and a remark if that is more."""
+    groups, names = {module.group for module in matches}, {module.name for module in matches}
+    chosen = [module for module in modules if module.group in groups]
+    added = [module.name for module in chosen if module.name not in names]
+    return chosen, [f"note: The selection widens to whole fused groups: {some(added, 2)}."] * bool(added)
+
+
+def listed(selectors: str | Sequence[str]) -> list[str]:
+    return [selectors] if isinstance(selectors, str) else list(selectors)
 
 
 _ROLE_SPELLINGS = {spelling: role for role in ROLES for spelling in (role, role.removesuffix("s"), f"{role}s")} | {

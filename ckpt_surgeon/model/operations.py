@@ -33,6 +33,17 @@ def _scale(start: int, stop: int, factor: float, tensor: Tensor) -> Array:
     return from_float(tensor.floats(start, stop) * np.float32(factor), tensor.dtype)
 
 
+def concatenated(matrices: list[Tensor], shape: tuple[int, ...]) -> Tensor:
+    """Matrices of one shape and dtype, one below the other."""
+    return Tensor(matrices[0].dtype, shape, Computed(_concatenate, tuple(matrices), (), band_rows(shape[-1])))
+
+
+def _concatenate(start: int, stop: int, *matrices: Tensor) -> Array:
+    tall = matrices[0].height
+    touched = range(start // tall, -(-stop // tall))
+    return np.concatenate([matrices[i].rows(max(0, start - i * tall), min(tall, stop - i * tall)) for i in touched])
+
+
 def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Between (), (1,) and (1, 1), or (n,) and (n, 1): shapes with the same rows."""
     return tensor._replace(shape=shape)

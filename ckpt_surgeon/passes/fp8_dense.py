@@ -44,7 +44,7 @@ def fp8_dense(
     encoded = Encoded(plain, FP8_BLOCK, checkpoint._dtype)
     if ragged := [m.name for m in taken if m.scheme.block[0] > 1 and m.shape[1] % m.scheme.block[1]]:
         checkpoint = checkpoint._remark(
-            f"warning: {some(ragged, 2)}: the donor's blocks are ragged, which vLLM may refuse."
+            f"warning: {some(ragged, 2)}: the donor's blocks are ragged, which engines may refuse."
         )
     parameters = {"donor": donor and donor._base.source.name, "attention": attention, "shared_experts": shared_experts}
     edited = checkpoint.edit("fp8_dense", put=taken + encoded.modules, parameters=parameters | encoded.parameters)

@@ -8,11 +8,10 @@ from ckpt_surgeon.formats.assembly import first_mtp_layer
 from ckpt_surgeon.formats.layout import unify
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.config import count, untied, with_setting
+from ckpt_surgeon.model.config import count, untied
 from ckpt_surgeon.model.dtypes import Array
-from ckpt_surgeon.model.expected import mtp_depth
 from ckpt_surgeon.model.module import Module
-from ckpt_surgeon.passes.quantize import widened
+from ckpt_surgeon.model.names import listed, widened
 from ckpt_surgeon.passes.vetting import vetted
 
 
@@ -26,26 +25,16 @@ def take(
     replaced = [module for module in checkpoint.modules.values() if module.group in groups]
     if not any(module.is_stack for module in checkpoint.modules.values()):
         chosen = stacks.split(chosen, count(checkpoint._settings, "hidden_size"))
-    prefixes = {
-        (m.place.mtp, m.place.layer is None, m.role in (roles.HEAD, roles.VISION)): m.place.prefix
-        for m in checkpoint.modules.values()
-    }
     taken = []
     for module in chosen:
         weights.require_whole(module)
-        place, twin = module.place, checkpoint._by_place.get(module.place.key)
-        outside = module.role in (roles.HEAD, roles.VISION)
-        prefix = (
-            twin.place.prefix
-            if twin
-            else place.prefix
-            if outside
-            else prefixes.get((place.mtp, place.layer is None, False), place.prefix)
-        )
-        moved = module._replace(name=prefix + module.name[len(place.prefix) :], place=place._replace(prefix=prefix))
-        taken.append(weights.as_floats(moved, checkpoint._dtype) if module.role in roles.ALWAYS_16_BIT else moved)
+        if twin := checkpoint._by_place.get(module.place.key):
+            module = module.under(twin.place.prefix)
+        elif module.place.prefix == source._trunk_prefix and module.role != roles.VISION:
+            module = module.under(checkpoint._trunk_prefix)
+        taken.append(weights.as_floats(module, checkpoint._dtype) if module.role in roles.ALWAYS_16_BIT else module)
     has_head = any(module.role == roles.HEAD and not module.place.mtp for module in taken) and not source._tied
-    parameters = {"source": source._base.source.name, "select": _listed(select)}
+    parameters = {"source": source._base.source.name, "select": listed(select)}
     edited = checkpoint.edit(
         "take", put=taken, drop=replaced, config=untied(checkpoint.config) if has_head else None, parameters=parameters
     )
@@ -55,16 +44,11 @@ def take(
 def drop(checkpoint: Checkpoint, select: str | Sequence[str]) -> Checkpoint:
     """Remove the selected modules. Saving refuses the result if the config still needs them."""
     chosen = checkpoint.select(select)
-    return _with_true_mtp_key(checkpoint.edit("drop", drop=chosen, parameters={"select": _listed(select)}), chosen)
+    return _with_true_mtp_key(checkpoint.edit("drop", drop=chosen, parameters={"select": listed(select)}), chosen)
 
 
 def _with_true_mtp_key(checkpoint: Checkpoint, touched: list[Module]) -> Checkpoint:
-    family = checkpoint._family
-    if not (family and family.mtp_key and any(module.place.mtp for module in touched)):
-        return checkpoint
-    return checkpoint._with(
-        config=with_setting(checkpoint.config, family.mtp_key, mtp_depth(family, checkpoint._mtp) or None)
-    )
+    return checkpoint._with_true_mtp_key() if any(module.place.mtp for module in touched) else checkpoint
 
 
 def rename(checkpoint: Checkpoint, old: str, new: str) -> Checkpoint:
@@ -98,8 +82,4 @@ def map_weights(
     It gets float32 bands of whole rows, on any thread, and returns the same shape. Quantized weights end in 16 bits.
     """
     modules = [weights.mapped(module, function, checkpoint._dtype) for module in checkpoint.select(select)]
-    return checkpoint.edit(name, put=modules, parameters={"select": _listed(select)})
-
-
-def _listed(select: str | Sequence[str]) -> list[str]:
-    return [select] if isinstance(select, str) else list(select)
+    return checkpoint.edit(name, put=modules, parameters={"select": listed(select)})

@@ -6,12 +6,11 @@ from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.formats.layout import dialect_of
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.names import some
-from ckpt_surgeon.model.scheme import BLOCK
 from ckpt_surgeon.passes.fp8_dense import fp8_dense
 from ckpt_surgeon.passes.fp8_lm_head import fp8_lm_head
 from ckpt_surgeon.passes.int4_experts import int4_experts, quantized_experts
 from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, misfit
+from ckpt_surgeon.passes.quantize import quantize
 from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
 from ckpt_surgeon.passes.vetting import vetted
 
@@ -50,12 +49,17 @@ def hybrid(
     result, head_source = _choose_head(result._with(_strict=True), donor, mtp)
     result = _in_patched_layout(result) if patched else int4_experts(result)
     result = fp8_dense(result, donor, attention=attention == "fp8", shared_experts=shared_experts == "fp8")
-    if patched:
-        _require_whole_blocks(result)
-    elif lm_head == "fp8":
+    if lm_head == "fp8" and not patched:
         result = fp8_lm_head(result, donor)
     if head_source or (result._mtp and result._family and result._family.head):
         result = graft_mtp(result, head_source)
+    if (
+        mtp == "fp8"
+        and head_source
+        and not patched
+        and not any(m.scheme.quantized for m in head_source.modules.values())
+    ):
+        result = quantize(result, "mtp", "fp8-block")
     if fix_sigma and not any(module.role == roles.CONV1D for module in result.modules.values()):
         return result._remark("note: This model has no conv1d weights, so there is no sigma to fix.")
     return rescale_conv1d(result) if fix_sigma else result
@@ -74,12 +78,11 @@ def _choose_head(base: Checkpoint, donor: Checkpoint | None, mtp: MtpChoice) -> 
             f"The MTP head of {base._label} is unusable: {problem}. Give a donor that has one, or --mtp none."
         )
     if not base._mtp and (without := drop_mtp(base)) is not base:
-        return without._remark(
-            "warning: No source has an MTP head, so the config no longer declares one. See 'add-mtp'."
-        ), None
-    return base._remark(
-        *["note: There is no donor's MTP head, so the base's stays."] * (mtp == "fp8" and bool(base._mtp))
-    ), None
+        remark = "warning: No source has an MTP head, so the config no longer declares one. See 'add-mtp'."
+        return without._remark(remark), None
+    if mtp == "fp8" and base._mtp:
+        return base._remark("note: There is no donor's MTP head, so the base's stays."), None
+    return base, None
 
 
 def _in_patched_layout(checkpoint: Checkpoint) -> Checkpoint:
@@ -95,9 +98,3 @@ def _in_patched_layout(checkpoint: Checkpoint) -> Checkpoint:
             "note: The LM head stays as it is, since the patched image quantizes it at run time.",
         )
     )
-
-
-def _require_whole_blocks(checkpoint: Checkpoint) -> None:
-    modules = [module for module in checkpoint.modules.values() if module.scheme.kind == "fp8"]
-    if odd := [m.name for m in modules if m.scheme.block != BLOCK or any(side % 128 for side in m.shape)]:
-        raise SurgeonError(f"The patched vLLM reads FP8 only in whole 128 x 128 blocks, unlike {some(odd, 2)}.")

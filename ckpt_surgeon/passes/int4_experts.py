@@ -16,8 +16,8 @@ def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
         raise SurgeonError(f"{checkpoint._label} ({kind!s:.60}) has no modules that are known as experts or an MLP.")
     if not any(module.scheme.kind in ("int", "nvfp4") for module in experts):
         raise SurgeonError(
-            f"{checkpoint._label} is no INT4 checkpoint: {experts[0].name} is {experts[0].label}. "
-            "Are --int4 and --fp8 swapped? 'ckpt-surgeon quantize' makes INT4 experts."
+            f"{checkpoint._label} has no INT4 experts: {experts[0].name} is {experts[0].label}. "
+            "If the sources are not swapped, 'ckpt-surgeon quantize' can make it INT4."
         )
     return [module for module in experts if module.scheme.quantized]
 

@@ -3,12 +3,12 @@
 from ckpt_surgeon.diagnose.dimensions import Stock
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.formats import fp8, gptq, stacks, weights
-from ckpt_surgeon.formats.layout import declare, dialect_of
+from ckpt_surgeon.formats.dialects.choice import agrees
+from ckpt_surgeon.formats.layout import as_compressed, declare, dialect_of
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.blueprint import Unstated
 from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.config import count, with_setting
-from ckpt_surgeon.model.expected import mtp_depth
+from ckpt_surgeon.model.config import count
 from ckpt_surgeon.model.families import Family
 from ckpt_surgeon.model.module import Module, fused_groups
 from ckpt_surgeon.model.scheme import COMPRESSED
@@ -26,71 +26,53 @@ def graft_mtp(
 
     The config keeps its dialect, and a scheme that this cannot declare is decoded to 16 bits.
     """
-    family = _family_with_head(checkpoint)
+    _family_with_head(checkpoint)
     own = checkpoint._mtp
     if source is None or (own and not replace):
-        if not own:
-            raise SurgeonError(
-                f"{checkpoint._label} has no MTP tensors of its own. Name a checkpoint that has, with --source."
-            )
-        if problem := misfit(checkpoint, own):
-            raise SurgeonError(
-                f"The MTP head of {checkpoint._label} is unusable: {problem}. Use --source SRC --replace -o OUT."
-            )
-        head, name = own, None
+        head, name = _own_head(checkpoint, replace), None
+        if source:
+            remark = f"note: {checkpoint._label} has a head of its own, which stays. --replace takes the source's."
+            checkpoint = checkpoint._drawing_on(source)._remark(remark)
     else:
         head, name = _head_of(source, checkpoint), source._base.source.name
         checkpoint = related(checkpoint, source, allow_different_model)
-    fitted = _fitted(head, checkpoint, is_own=head is own)
-    config = checkpoint.config
-    if family.mtp_key and checkpoint._settings.get(family.mtp_key) != (depth := mtp_depth(family, fitted)):
-        config = with_setting(config, family.mtp_key, depth)
-    before = {module.name: module for module in head}
-    decoded = {
-        before[m.name].label
-        for m in fitted
-        if not m.scheme.quantized
-        and m.name in before
-        and before[m.name].scheme.quantized
-        and m.role not in roles.ALWAYS_16_BIT
-    }
-    if decoded:
-        dialect = dialect_of(checkpoint).name
-        why = "the target is not quantized" if dialect == "none" else f"the target's {dialect} config cannot declare it"
+    fitted, dialect = _fitted(head, checkpoint, is_own=name is None), dialect_of(checkpoint)
+    plain = {module.name for module in fitted if not module.scheme.quantized and module.role in roles.PROJECTIONS}
+    if decoded := sorted({module.label for module in head if module.scheme.quantized and module.name in plain}):
+        why = "is not quantized" if dialect.name == "none" else f"has a {dialect.name} config, which cannot declare it"
         checkpoint = checkpoint._remark(
-            f"note: The MTP head is decoded from {' and '.join(sorted(decoded))} to 16 bits: {why}."
+            f"note: The MTP head is decoded from {' and '.join(decoded)}: the target {why}."
         )
-    grafted = checkpoint.edit(
-        "graft_mtp", put=fitted, drop=own, config=config, parameters={"source": name, "replace": replace}
+    grafted = checkpoint.edit("graft_mtp", put=fitted, drop=own, parameters={"source": name, "replace": replace})
+    undeclared = [module for module in fitted if not agrees(module, dialect.declared(module.name, module.place))]
+    return declare(grafted._with_true_mtp_key(), undeclared) if undeclared else grafted._with_true_mtp_key()
+
+
+def changes_nothing(stored: Checkpoint, grafted: Checkpoint) -> bool:
+    """Whether the stored checkpoint has that head already, where every loader finds it."""
+    names = [name for module in grafted._mtp for name in module.tensors]
+    return (
+        repr(grafted.config) == repr(stored.config)
+        and grafted.tensors == stored.tensors
+        and stored._base.indexes(names)
     )
-    return declare(grafted, fitted)
-
-
-def add_mtp(
-    checkpoint: Checkpoint, source: Checkpoint | None, replace: bool, allow_different_model: bool
-) -> Checkpoint | None:
-    """`graft_mtp`, or None if the stored checkpoint needs nothing."""
-    if replace and source is None:
-        raise SurgeonError("--replace needs a --source to take the new head from.")
-    result = graft_mtp(checkpoint, source, replace=replace, allow_different_model=allow_different_model)
-    names = [name for module in result._mtp for name in module.tensors]
-    if result.config == checkpoint.config and result.tensors == checkpoint.tensors and checkpoint._base.indexes(names):
-        return None
-    if source and source._base not in result._sources:
-        remark = (
-            f"note: {checkpoint._label} has a head of its own, which is used. --replace takes the source's instead."
-        )
-        return result._drawing_on(source)._remark(remark)
-    return result
 
 
 def drop_mtp(checkpoint: Checkpoint) -> Checkpoint:
     """Remove the MTP head and its config key."""
-    key = checkpoint._family.mtp_key if checkpoint._family else None
-    config = with_setting(checkpoint.config, key, None) if key else checkpoint.config
-    if not checkpoint._mtp and config == checkpoint.config:
-        return checkpoint
-    return checkpoint.edit("drop_mtp", drop=checkpoint._mtp, config=config)
+    dropped = checkpoint.edit("drop_mtp", drop=checkpoint._mtp)._with_true_mtp_key()
+    return dropped if checkpoint._mtp or dropped.config != checkpoint.config else checkpoint
+
+
+def _own_head(checkpoint: Checkpoint, replace: bool) -> list[Module]:
+    label = checkpoint._label
+    if replace:
+        raise SurgeonError("--replace needs another checkpoint to take the new head from: name it with --source.")
+    if not checkpoint._mtp:
+        raise SurgeonError(f"{label} has no MTP tensors of its own. Name a checkpoint that has, with --source.")
+    if problem := misfit(checkpoint, checkpoint._mtp):
+        raise SurgeonError(f"The MTP head of {label} is unusable: {problem}. Use --source SRC --replace -o OUT.")
+    return checkpoint._mtp
 
 
 def _family_with_head(checkpoint: Checkpoint) -> Family:
@@ -112,12 +94,7 @@ def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
     trailing = _family_with_head(target).trailing_mtp
     if trailing == ("mtp." in source._mtp[0].place.prefix):
         raise SurgeonError(f"The MTP head of {source._label} ({source._mtp[0].name}) is of another model family.")
-    prefixes = (module.place.prefix for module in target.modules.values() if module.place.layer is not None)
-    prefix = next(prefixes, "model.") if trailing else "mtp."
-    head = [
-        m._replace(name=prefix + m.name[len(m.place.prefix) :], place=m.place._replace(prefix=prefix))
-        for m in source._mtp
-    ]
+    head = [module.under(target._trunk_prefix if trailing else "mtp.") for module in source._mtp]
     if problem := misfit(target, head):
         raise SurgeonError(f"The MTP head of {source._label} does not fit {target._label}: {problem}.")
     if not source.config:
@@ -178,6 +155,7 @@ def _fitted(head: list[Module], checkpoint: Checkpoint, is_own: bool) -> list[Mo
 
 
 def _converted(module: Module, dialect: str, dtype: str) -> Module:
-    if module.scheme.kind == "fp8" and dialect in ("fp8", COMPRESSED) and module.scheme.packing != dialect:
-        return fp8.renamed(module, dialect)
-    return gptq.repack(module, dtype) if dialect == COMPRESSED and module.scheme.packing in gptq.PACKINGS else module
+    if dialect == COMPRESSED:
+        return as_compressed(module, dtype)
+    is_foreign_fp8 = dialect == module.scheme.kind == "fp8" and module.scheme.packing != dialect
+    return fp8.renamed(module, dialect) if is_foreign_fp8 else module

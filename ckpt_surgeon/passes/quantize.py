@@ -5,13 +5,13 @@ from typing import Literal
 
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.formats import stacks, weights
-from ckpt_surgeon.formats.layout import unify
+from ckpt_surgeon.formats.layout import dialect_of, unify
 from ckpt_surgeon.model import roles
 from ckpt_surgeon.model.checkpoint import Checkpoint
 from ckpt_surgeon.model.config import count, untied
-from ckpt_surgeon.model.module import Module
+from ckpt_surgeon.model.module import Module, fused_groups
+from ckpt_surgeon.model.names import listed, some, widened
 from ckpt_surgeon.model.names import select as matching
-from ckpt_surgeon.model.names import some
 from ckpt_surgeon.model.scheme import COMPRESSED, FP8_BLOCK, FP8_CHANNEL, Scheme
 from ckpt_surgeon.passes.encoding import Encoded
 
@@ -37,15 +37,20 @@ def quantize(
     schemes = {"fp8-block": FP8_BLOCK, "fp8-channel": FP8_CHANNEL, "int4": int4, "bf16": None}
     if scheme not in schemes:
         raise SurgeonError(f"'{scheme}' is no scheme.{suggestion(scheme, schemes)} Choose from {', '.join(schemes)}.")
+    if group_size != 128 and scheme != "int4":
+        raise SurgeonError(f"A group size goes with int4, not with {scheme}.")
     target = schemes[scheme]
-    parameters: dict[str, object] = {"select": [select] if isinstance(select, str) else list(select), "scheme": scheme}
+    parameters: dict[str, object] = {"select": listed(select), "scheme": scheme}
     parameters |= {"group_size": group_size} if scheme == "int4" else {}
     chosen, remarks = _selection(checkpoint, select)
     if target is None:
         decoded = [weights.as_floats(m, "BF16") for m in chosen if m.scheme.quantized and not m.place.is_ple_table]
         if not decoded:
             raise SurgeonError("None of the selected modules is quantized, so there is nothing to decode.")
-        return checkpoint.edit("quantize", put=decoded, parameters=parameters)._remark(*remarks)
+        cut, restacked = _restacked(checkpoint, decoded)
+        kept = [module for module in decoded if module.name not in cut]
+        drop = [checkpoint.modules[name] for name in cut]
+        return checkpoint.edit("quantize", put=kept + restacked, drop=drop, parameters=parameters)._remark(*remarks)
 
     eligible, left = _eligible(chosen, checkpoint, target, untie)
     heads = [module for module in eligible if module.role == roles.HEAD]
@@ -68,6 +73,19 @@ def quantize(
     return unify(edited._remark(*left, *remarks, *encodings[0].remarks, *encodings[1].remarks))
 
 
+def _restacked(checkpoint: Checkpoint, decoded: list[Module]) -> tuple[set[str], list[Module]]:
+    """Where transformers takes 16-bit experts only as stacks: the experts to give up, and their stacks."""
+    modules = {**checkpoint.modules, **{module.name: module for module in decoded}}.values()
+    experts, family = [m for m in modules if m.place.expert is not None and not m.place.mtp], checkpoint._family
+    stays_compressed = dialect_of(checkpoint).name == COMPRESSED and any(module.scheme.quantized for module in modules)
+    needed = family and family.stacks and (family.only_stacks or stays_compressed)
+    if not needed or any(module.scheme.quantized for module in experts):
+        return set(), []
+    return {module.name for module in experts}, [
+        stack for layer in fused_groups(experts) for stack in stacks.stacked(layer)
+    ]
+
+
 def _selection(checkpoint: Checkpoint, select: str | Sequence[str]) -> tuple[list[Module], list[str]]:
     """A tied head can be selected although it is not stored, and a stack by the names of its experts."""
     modules, embedding = list(checkpoint.modules.values()), checkpoint._embedding
@@ -79,14 +97,6 @@ def _selection(checkpoint: Checkpoint, select: str | Sequence[str]) -> tuple[lis
     hidden = count(checkpoint._settings, "hidden_size")
     members = stacks.split([module for module in modules if stacks.splittable(module, hidden)], hidden)
     return widened(matching(modules + members, select), modules)
-
-
-def widened(matches: list[Module], modules: list[Module]) -> tuple[list[Module], list[str]]:
-    """The whole fused groups of the matches, and a remark if that is more."""
-    groups, names = {module.group for module in matches}, {module.name for module in matches}
-    chosen = [module for module in modules if module.group in groups]
-    added = [module.name for module in chosen if module.name not in names]
-    return chosen, [f"note: The selection widens to whole fused groups: {some(added, 2)}."] * bool(added)
 
 
 def _eligible(

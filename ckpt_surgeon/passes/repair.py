@@ -15,8 +15,7 @@ from ckpt_surgeon.formats.dialects.choice import Foreign, intended_method
 from ckpt_surgeon.formats.layout import declare, dialect_of, with_dtype
 from ckpt_surgeon.model.blueprint import Unstated
 from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.config import Config, count, quantization_of, untied, with_quantization, with_setting
-from ckpt_surgeon.model.expected import mtp_depth
+from ckpt_surgeon.model.config import Config, count, quantization_of, untied, with_quantization
 from ckpt_surgeon.model.finding import Finding
 from ckpt_surgeon.model.module import WEIGHTS
 from ckpt_surgeon.model.operations import casted
@@ -119,15 +118,15 @@ def _dimensions(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _settings(checkpoint: Checkpoint) -> Checkpoint:
-    config, family = checkpoint.config, checkpoint._family
+    config = checkpoint.config
     codes = {f.code for f in check_model(checkpoint)} & {
         "mtp-undeclared",
         "config-tied",
         "config-dtype",
         "config-status",
     }
-    if "mtp-undeclared" in codes and family and family.mtp_key:
-        config = with_setting(config, family.mtp_key, mtp_depth(family, checkpoint._mtp))
+    if "mtp-undeclared" in codes:
+        config = checkpoint._with_true_mtp_key().config
     if "config-tied" in codes:
         config = untied(config)
     if "config-dtype" in codes:

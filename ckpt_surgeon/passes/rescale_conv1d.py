@@ -37,10 +37,14 @@ def rescale(
 ) -> Checkpoint:
     if target_sigma is not None and not (isfinite(target_sigma) and target_sigma > 0):
         raise SurgeonError(f"The target sigma must be a positive number, not {target_sigma}.")
-    present = sorted({entry.layer for entry in audit.entries if entry.layer is not None})
+    # The MTP head numbers its layers from 0 too.
+    numbered = [entry for entry in audit.entries if not entry.module.name.startswith("mtp.")] or audit.entries
+    present = sorted({entry.layer for entry in numbered if entry.layer is not None})
+    if layers is not None and not layers:
+        raise SurgeonError("The list of layers is empty.")
     if unknown := sorted(set(layers or ()) - set(present)):
         raise SurgeonError(f"Layer {unknown[0]} has no such tensor. These have: {', '.join(map(str, present))}.")
-    chosen = [entry for entry in audit.entries if (entry.flagged if layers is None else entry.layer in layers)]
+    chosen = [e for e in audit.entries if e.flagged] if layers is None else [e for e in numbered if e.layer in layers]
     if not chosen:
         return checkpoint._remark("note: No sigma is an outlier, so nothing is rescaled.")
     modules, factors, remarks = [], {}, []

@@ -57,11 +57,14 @@ def require_replaceable(output: Path, force: bool) -> None:
         return
     path = output / MANIFEST
     try:
-        listed = manifest.subjects(manifest.read(LocalFile(MANIFEST, path, path.stat()))) if path.is_file() else None
+        record = manifest.read(LocalFile(MANIFEST, path, path.stat())) if path.is_file() else None
     except Unreadable:
-        listed = None
-    if listed is None:
+        record = None
+    if record is None:
         raise SurgeonError(f"{output} exists, and has no manifest of ours, so not even --force replaces it.")
+    if manifest.holds_original_files(record):
+        raise SurgeonError(f"{output} is a model of yours that 'add-mtp' added to, so not even --force replaces it.")
+    listed = manifest.subjects(record)
     if not force:
         raise SurgeonError(f"{output} exists. Choose another name, or replace it with --force.")
     if surplus := [name for name in all_entries(output) if name not in listed and name != MANIFEST]:

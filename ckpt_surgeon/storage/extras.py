@@ -30,7 +30,8 @@ _LEFT_BEHIND = [
 
 def config_bytes(checkpoint: Checkpoint) -> bytes:
     base = checkpoint._base
-    if checkpoint.config == base.config and (file := base.source.files.get(base.config_name)):
+    # Not ==, under which 256.0 is 256.
+    if repr(checkpoint.config) == repr(base.config) and (file := base.source.files.get(base.config_name)):
         data = jsonfile.content(file)
         if jsonfile.is_plain_utf8(data):
             return data
@@ -79,6 +80,7 @@ def other_files(checkpoint: Checkpoint, shards: list[PlannedShard]) -> tuple[dic
         del left_behind[modelopt.FILE]
     files[card.NAME] = card.updated(checkpoint)
     weight_map = {name: shard.name for shard in shards for name, _ in shard.tensors}
+    assert weight_map.keys() == checkpoint.tensors.keys(), "the shards must hold every tensor"
     files[base.index_name] = index_bytes(weight_map, sum(shard.data_bytes for shard in shards))
     if checkpoint.config:
         files[base.config_name] = config_bytes(checkpoint)

@@ -64,7 +64,14 @@ def plan_addition(checkpoint: Checkpoint, remarks: list[str]) -> Plan:
     files: dict[str, bytes | File] = {**extras.quantization_copies(checkpoint)}
     files[base.index_name] = extras.index_bytes(weight_map, checkpoint.nbytes)
     files[base.config_name] = extras.config_bytes(checkpoint)
-    return Plan(checkpoint, shards, files, {"tensors": account(checkpoint), "files_left_behind": {}}, remarks)
+    originals = not base.manifest or manifest.holds_original_files(base.manifest)
+    return Plan(
+        checkpoint,
+        shards,
+        files,
+        {"tensors": account(checkpoint), "files_left_behind": {}, "holds_original_files": originals},
+        remarks,
+    )
 
 
 def files_to_hash(plan: Plan) -> list[File]:

@@ -99,6 +99,11 @@ def subjects(manifest: Manifest) -> dict[str, Digest]:
     return {s["name"]: Digest(s["digest"]["sha256"], s["annotations"]["size"]) for s in manifest["subject"]}
 
 
+def holds_original_files(manifest: Manifest) -> bool:
+    """Whether the folder was the user's before a head was added to it, so that it may be their only copy."""
+    return bool(history(manifest)[-1].get("holds_original_files"))
+
+
 def history(manifest: Manifest) -> list[dict[str, Any]]:
     """Every build that led to this checkpoint, oldest first."""
     definition = manifest["predicate"]["buildDefinition"]

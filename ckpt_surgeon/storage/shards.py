@@ -79,11 +79,11 @@ def plan_shards(checkpoint: Checkpoint) -> list[PlannedShard]:
 
     shards, whole = [], []
     for name, shard in sorted(base.shards.items()):
-        tensors = by_file.pop(shard.file, [])
         if shard.file in kept:
             whole.append(PlannedShard(name, list(kept.pop(shard.file).tensors.items()), shard.file))
             shards.append(whole[-1])
         else:
+            tensors = by_file.pop(shard.file, [])
             whole.append(PlannedShard(name, aligned_order(tensors)))
             shards += _cut(tensors)
     added = [PlannedShard("", list(shard.tensors.items()), file) for file, shard in kept.items()]

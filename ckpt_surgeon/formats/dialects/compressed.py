@@ -128,7 +128,7 @@ def _read_group(group: Config, config: Config) -> Scheme:
         activations = json.dumps(inputs, sort_keys=True) if inputs else ""
         return Scheme("int", bits, COMPRESSED, block, bool(weights.get("symmetric", True)), activations)
     body = {key: group.get(key) for key in ("weights", "input_activations", "output_activations")} | {"format": stored}
-    return Scheme("other", bits, COMPRESSED, activations=json.dumps(body, sort_keys=True))
+    return Scheme("other", bits, COMPRESSED, block, activations=json.dumps(body, sort_keys=True))
 
 
 def _write_group(scheme: Scheme) -> Config:
