@@ -149,9 +149,8 @@ def main() -> None:
                 print(f"run {run}: {name}: {results[name][-1][0]:.2f} s", file=sys.stderr)
     copy = statistics.median(result[0] for result in results["cp -r"]) if "cp -r" in results else float("nan")
     print(f"\n{os.cpu_count()} cores, {arguments.runs} runs, {shutil.disk_usage(folder).total / 1e9:.0f} GB disk\n")
-    print(
-        "| Job | Median (s) | Range (s) | x copy | CPU (s) | Peak memory (MB) | Page cache (MB) |\n|---|--:|--:|--:|--:|--:|--:|"
-    )
+    print("| Job | Median (s) | Range (s) | x copy | CPU (s) | Peak memory (MB) | Page cache (MB) |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for name, runs in results.items():
         seconds, processor, memory, cache = zip(*runs, strict=True)
         middle = statistics.median(seconds)

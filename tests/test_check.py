@@ -287,11 +287,19 @@ def test_a_fault_in_every_expert_is_one_finding(cli, tmp_path):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"vocab_size": 250}, {"hidden_size": 256}, {"num_experts": 8}, {"num_experts": 2}, {"moe_intermediate_size": 64},
-        {"num_key_value_heads": 1}, {"linear_num_key_heads": 4}, {"num_hidden_layers": 6}, {"num_hidden_layers": 3},
-        {"vocab_size": 300, "head_dim": 128}, {"layer_types": ["full_attention"] * 4},
+        {"vocab_size": 250},
+        {"hidden_size": 256},
+        {"num_experts": 8},
+        {"num_experts": 2},
+        {"moe_intermediate_size": 64},
+        {"num_key_value_heads": 1},
+        {"linear_num_key_heads": 4},
+        {"num_hidden_layers": 6},
+        {"num_hidden_layers": 3},
+        {"vocab_size": 300, "head_dim": 128},
+        {"layer_types": ["full_attention"] * 4},
     ],
-)  # fmt: skip
+)
 def test_config_dimensions_that_the_tensors_contradict(faults, mended, made, copy, out, changes):
     with editing((folder := copy("ct")) / "config.json") as config:
         config["text_config"] |= changes
@@ -319,12 +327,19 @@ def with_values(dialect, name, change, **options):
 @pytest.mark.parametrize(
     ("dialect", "name", "value"),
     [
-        ("bf16", "lm_head.weight", "-inf"), ("bf16", f"{LAYERS}.0.linear_attn.A_log", "nan"), ("fp8", f"{K}.weight", "nan"),
-        ("fp8", f"{K}.weight", "-nan"), ("gptq", f"{K}.scales", "inf"), ("nvfp4", f"{K}.weight_global_scale", "inf"),
-        ("nvfp4", f"{K}.weight_scale", "nan"), ("gptq", f"{K}.scales", "-0"), ("ct", f"{K}.weight_scale", "0"),
-        ("fp8", f"{K}.weight_scale_inv", "0"), ("modelopt", f"{K}.input_scale", "0"),
+        ("bf16", "lm_head.weight", "-inf"),
+        ("bf16", f"{LAYERS}.0.linear_attn.A_log", "nan"),
+        ("fp8", f"{K}.weight", "nan"),
+        ("fp8", f"{K}.weight", "-nan"),
+        ("gptq", f"{K}.scales", "inf"),
+        ("nvfp4", f"{K}.weight_global_scale", "inf"),
+        ("nvfp4", f"{K}.weight_scale", "nan"),
+        ("gptq", f"{K}.scales", "-0"),
+        ("ct", f"{K}.weight_scale", "0"),
+        ("fp8", f"{K}.weight_scale_inv", "0"),
+        ("modelopt", f"{K}.input_scale", "0"),
     ],
-)  # fmt: skip
+)
 def test_bad_numbers(faults, cli, tmp_path, out, dialect, name, value):
     folder = with_values(dialect, name, lambda values: values[-1:].fill_(float(value))).write(tmp_path / "in")
     assert faults(folder) == {} and name in faults(folder, "--values")["not-finite" if float(value) else "zero-scale"]
@@ -346,10 +361,13 @@ def test_zeros_that_were_never_written_and_zeros_that_are_padding(faults, tmp_pa
 @pytest.mark.parametrize(
     ("stored", "declared"),
     [
-        (("gptq_v2", True), ("gptq", True)), (("gptq", True), ("gptq_v2", True)), (("gptq_v2", False), ("gptq", False)),
-        (("gptq", False), ("gptq_v2", False)), (("gptq", False), ("gptq", True)),
+        (("gptq_v2", True), ("gptq", True)),
+        (("gptq", True), ("gptq_v2", True)),
+        (("gptq_v2", False), ("gptq", False)),
+        (("gptq", False), ("gptq_v2", False)),
+        (("gptq", False), ("gptq", True)),
     ],
-)  # fmt: skip
+)
 def test_zero_points_against_the_declared_convention(faults, mended, cli, tmp_path, out, stored, declared):
     model = tiny.make(stored[0], "llama", symmetric=stored[1])
     model.config = tiny.make(declared[0], "llama", symmetric=declared[1]).config
@@ -487,12 +505,15 @@ def test_lost_asymmetric_zero_points(faults, cli, tmp_path, out, dialect, part, 
 @pytest.mark.parametrize(
     ("family", "lost"),
     [
-        ("deepseek", "model.layers.1.mlp.gate.e_score"), ("nemotron", "backbone.layers.0.mixer.dt_bias"),
-        ("nemotron", "backbone.layers.0.mixer.conv1d.bias"), ("qwen2", "model.layers.0.self_attn.k_proj.bias"),
-        ("moe", "model.visual.merger"), ("gemma4", "model.layers.0.self_attn.v_proj"),
+        ("deepseek", "model.layers.1.mlp.gate.e_score"),
+        ("nemotron", "backbone.layers.0.mixer.dt_bias"),
+        ("nemotron", "backbone.layers.0.mixer.conv1d.bias"),
+        ("qwen2", "model.layers.0.self_attn.k_proj.bias"),
+        ("moe", "model.visual.merger"),
+        ("gemma4", "model.layers.0.self_attn.v_proj"),
         ("glm", ("model.layers.2.e", "model.layers.2.hnorm", "model.layers.2.shared_head")),
     ],
-)  # fmt: skip
+)
 def test_missing_parts_of_each_family(cli, tmp_path, out, family, lost):
     folder = without(tiny.make("bf16", family), lost).write(tmp_path / "in")
     assert (lost if isinstance(lost, str) else lost[0]).removesuffix(".bias") in cli("check", folder, status=1).out

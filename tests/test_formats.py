@@ -144,3 +144,18 @@ def test_compressed_tensors_act_order_is_refused_too(tmp_path, out, cli):
             torch.arange(model.tensors[name].shape[1] * 8, dtype=torch.int32) % 2
         )
     assert "act-order" in cli("hybrid", "--int4", model.write(tmp_path / "in"), "-o", out).error
+
+
+@pytest.mark.parametrize(
+    ("dialect", "options"),
+    [
+        ("nvfp4", {}),
+        ("ct", {"symmetric": False, "group": 32}),
+        ("ct", {"bits": 8}),
+        *(("ct-fp8", {"block": b}) for b in ((128, 128), (1, 0), (0, 0))),
+    ],
+)
+def test_decodes_as_the_compressed_tensors_library_does(made, dialect, options):
+    folder = made(dialect, "llama", **options)
+    ours = torch.from_numpy(weights.decode(surgeon.open(folder).modules[UP]).floats())
+    torch.testing.assert_close(ours, oracles.decompressed(folder)[f"{UP}.weight"].float(), rtol=2**-7, atol=0)

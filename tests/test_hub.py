@@ -533,13 +533,14 @@ def test_a_failed_shard_frees_the_one_that_waits(hub, file, scratch):
 
 _WRITING = f"""
 from pathlib import Path
+from ckpt_surgeon import workers
 from ckpt_surgeon.storage import opening, shards, stream
 inventory = opening.take_inventory("{ID}")
 def work(name, advance):
     content = [shards.whole_file(inventory.source.files[name])]
     with stream.fetching([inventory], content, Path()):
         stream.write_stream(Path(name), b"", content, advance)
-stream.in_parallel(work, ["{FIRST}"], 2, None)
+workers.in_parallel(work, ["{FIRST}"], 2, None)
 """
 
 
@@ -583,7 +584,7 @@ def test_a_build_equals_a_local_one_and_records_the_commit_only(hub, folder, tmp
 def test_the_plan_counts_the_bytes_that_are_not_cached(hub):
     put_in_cache(hub, [FIRST])
     plan = build.plan(without_a_layer(ID))
-    assert sum(map(plan.remote_bytes, plan.shards)) == 256 * KB
+    assert sum(plan.remote_bytes.values()) == 256 * KB
 
 
 def test_a_lost_connection_keeps_the_finished_shards(hub, folder, tmp_path):

@@ -61,10 +61,14 @@ def test_engine_versions(cli, made, out):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({}, None), ({"hidden_size": 64}, "hidden size"), ({"vocab_size": 99}, "vocabulary"), ({"num_target_layers": 40}, "depth"),
-        ({"dflash_config": {"target_layer_ids": [1, 4]}}, "reads layers"), ({"dflash_config": None}, "no DFlash"),
+        ({}, None),
+        ({"hidden_size": 64}, "hidden size"),
+        ({"vocab_size": 99}, "vocabulary"),
+        ({"num_target_layers": 40}, "depth"),
+        ({"dflash_config": {"target_layer_ids": [1, 4]}}, "reads layers"),
+        ({"dflash_config": None}, "no DFlash"),
     ],
-)  # fmt: skip
+)
 def test_a_drafter_must_fit(cli, made, tmp_path, change, words):
     config = {
         "hidden_size": 128,

@@ -41,7 +41,7 @@ def _doubled(group: list[Module]) -> bool:
 
 
 def doubled_experts(checkpoint: Checkpoint) -> Iterator[tuple[list[Module], bool]]:
-    """Where a layer stores its experts both stacked and one by one: the surplus form, and whether the config says so."""
+    """Of a layer's experts that are both stacked and single: the surplus form, and whether the config says so."""
     if not any(module.place.expert is None and module.is_stack for module in checkpoint.modules.values()):
         return
     for group in filter(_doubled, fused_groups(checkpoint.modules.values())):

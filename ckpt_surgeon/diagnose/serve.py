@@ -29,14 +29,14 @@ class Serving:
 def engine_needed(checkpoint: Checkpoint) -> tuple[str, str]:
     """The oldest vLLM that takes these schemes, and why."""
     if checkpoint._patched_layout or _needs_patch(checkpoint):
-        return _OLDEST_TRIED, "the community's patched image; stock engines cannot run this layout"
+        return _OLDEST_TRIED, "in the community's patched image only"
     if dialect_of(checkpoint).name == COMPRESSED:
         experts = {m.scheme for m in checkpoint.modules.values() if m.role == roles.EXPERTS}
         if any(scheme.kind == "int" and not scheme.symmetric for scheme in experts):
             return "0.24", "for asymmetric INT4 experts"
         if checkpoint._head and checkpoint._head.scheme.quantized:
             return "0.23", "for the quantized LM head"
-    return _OLDEST_TRIED, "for its schemes; a newer architecture needs a newer release"
+    return _OLDEST_TRIED, "if that release knows the architecture"
 
 
 def _needs_patch(checkpoint: Checkpoint) -> bool:
@@ -99,7 +99,8 @@ def _cautions(checkpoint: Checkpoint) -> list[str]:
     cautions = []
     if _has_negative_scales(checkpoint):
         cautions.append("Leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads the negative scales in this checkpoint.")
-    if any(scheme.kind == "fp8" and scheme.block[0] > 1 for scheme in schemes):
+    in_blocks = any(scheme.kind == "fp8" and scheme.block[0] > 1 for scheme in schemes)
+    if in_blocks and engine_needed(checkpoint)[0] == _OLDEST_TRIED:
         cautions.append("On vLLM 0.19 with a Blackwell GPU, set VLLM_USE_DEEP_GEMM=0.")
     if any(scheme.block[1] > 1 for scheme in schemes):
         cautions.append(

@@ -47,7 +47,8 @@ def unify(checkpoint: Checkpoint, suspects: Sequence[Module] | None = None) -> C
             whole_blocks = module.scheme.block == BLOCK and not any(side % 128 for side in module.shape)
             if not whole_blocks and module.scheme.packing not in gptq.PACKINGS:
                 raise SurgeonError(
-                    f"{module.name} is {module.label} {list(module.shape)}, but the patched vLLM reads only AutoRound's INT4, and FP8 in whole blocks of 128."
+                    f"{module.name} is {module.label} {list(module.shape)}, but the patched vLLM reads "
+                    "only AutoRound's INT4, and FP8 in whole blocks of 128."
                 )
         return _with_qwen_names(checkpoint, quantized)
     modules, dialect = list(checkpoint.modules.values()), dialect_of(checkpoint)

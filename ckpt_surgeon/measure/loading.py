@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ckpt_surgeon.diagnose.loaders import transformers_obstacle
 from ckpt_surgeon.diagnose.summary import bytes_per_token
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.model.dtypes import TORCH_NAMES
@@ -77,6 +78,8 @@ class Source:
         for module in checkpoint.modules.values():
             if module.flaw and not module.place.mtp:
                 raise SurgeonError(f"{name}: {module.name}: {module.flaw.text}. Run 'ckpt-surgeon check' on it.")
+        if obstacle := transformers_obstacle(checkpoint):
+            raise SurgeonError(f"{name}: transformers cannot load {obstacle}. Score its 'quantize --scheme bf16' copy.")
         path, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
         location = {"pretrained_model_name_or_path": path, "revision": revision or "main", "trust_remote_code": False}
         with blamed(name, "read its config"):

@@ -110,7 +110,7 @@ class LocalSource:
 
 
 def list_files(folder: Path) -> dict[str, LocalFile]:
-    """Regular files in a folder and in its direct subfolders, through links to files; hidden and linked folders aside."""
+    """Regular files, or links to them, in a folder and in its direct subfolders that are neither hidden nor links."""
     files = {}
     for entry in sorted(folder.iterdir()):
         paths = [entry]
