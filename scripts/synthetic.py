@@ -109,7 +109,8 @@ class Side:
             yield from self.modules(
                 parent, "int4" if is_int4 else "bf16", in_proj_a=(heads, hidden), in_proj_b=(heads, hidden)
             )
-            yield from self.modules(parent, "bf16", norm=(128,))
+            # The one norm that is not stored less 1.
+            yield f"{parent}norm.weight", Stored("BF16", from_float(np.ones(128, np.float32), "BF16"))
             sigma = 0.102 if size.layers - index in (3, 4) else 0.063
             yield f"{parent}conv1d.weight", Stored("BF16", normal(parent, (2 * inner, 1, 4), sigma))
             yield from ((parent + name, Stored("BF16", normal(name, (heads,), 1))) for name in ("A_log", "dt_bias"))

@@ -55,7 +55,7 @@ def decompressed(folder):
 
 
 def relative_error(found, wanted):
-    return float((found.float() - wanted.float()).norm() / wanted.float().norm())
+    return ((found.float() - wanted.float()).norm() / wanted.float().norm()).item()
 
 
 def loaded(folder, **options):

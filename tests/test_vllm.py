@@ -1,4 +1,4 @@
-"""Confirms the output in a real vLLM, where one is installed: python -m pytest tests/test_vllm.py
+"""Confirms the output in a real vLLM, where one is installed: python -m pytest --noconftest tests/test_vllm.py
 
 It needs only ckpt-surgeon, pytest and vLLM. CKPT_SURGEON_MODEL names a checkpoint of your own to try as well.
 """
@@ -21,8 +21,10 @@ _SCORE = """
 import json, sys
 from vllm import LLM, SamplingParams
 folder, prompt, options = sys.argv[1], json.loads(sys.argv[2]), json.loads(sys.argv[3])
-llm = LLM(folder, enforce_eager=True, max_model_len=256, max_num_seqs=4, enable_prefix_caching=False,
-          language_model_only=True, disable_log_stats=False, **options)
+# With a fixed cache, the share of memory is only a check at start-up, and the default fails on unified memory.
+llm = LLM(folder, enforce_eager=True, max_model_len=256, max_num_seqs=1, enable_prefix_caching=False,
+          kv_cache_memory_bytes=2 << 30, gpu_memory_utilization=0.1, language_model_only=True,
+          disable_log_stats=False, **options)
 (scored,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0))
 llm.generate([prompt], SamplingParams(temperature=0, max_tokens=48, ignore_eos=True))
 counts = {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
@@ -45,7 +47,7 @@ def test_a_hybrid_scores_like_its_decoded_twin(tmp_path):
     hybrid = surgeon.hybrid(surgeon.open(tmp_path / "int4"), surgeon.open(tmp_path / "fp8"))
     surgeon.save(hybrid, tmp_path / "hybrid")
     surgeon.save(surgeon.quantize(hybrid, "*", "bf16"), tmp_path / "twin")
-    options = _MTP | {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 512 << 20, "gpu_memory_utilization": 0.1}
+    options = _MTP | {"skip_tokenizer_init": True}
     prompt = {"prompt_token_ids": [7 * i % 500 for i in range(64)]}
     ours, twin = (score(tmp_path / name, prompt, options) for name in ("hybrid", "twin"))
     gaps = [abs(a - b) for a, b in zip(ours["logprobs"], twin["logprobs"], strict=True)]
