@@ -51,7 +51,7 @@ def test_a_hybrid_scores_like_its_decoded_twin(tmp_path):
     prompt = {"prompt_token_ids": [7 * i % 500 for i in range(64)]}
     ours, twin = (score(tmp_path / name, prompt, options) for name in ("hybrid", "twin"))
     gaps = [abs(a - b) for a, b in zip(ours["logprobs"], twin["logprobs"], strict=True)]
-    # Rounded activations explain a few hundredths; unrelated weights are 0.35 apart.
+    # The twin holds the same weights, so only rounded activations may part the two.
     assert sum(gaps) / len(gaps) < 0.08 and ours["draft"] > 0
 
 
