@@ -1,9 +1,9 @@
 """Time every command on a 35B-shaped pair, beside `cp -r` and a builder that loads one shard at a time.
 
-    python scripts/benchmark.py FOLDER [--runs 3] [--jobs 1,4,12] [--only hybrid,verify]
+    python scripts/benchmark.py FOLDER [--runs 3] [--jobs 1,4,12] [--suite pair|many|giant] [--layers 12]
 
-It needs Linux, the development set-up and 60 GB in FOLDER, and keeps its inputs there for the next time. Jobs
-alternate, each starts with its inputs out of the page cache, and each includes the flush to disk.
+It needs Linux, the development set-up and up to 50 GB in FOLDER, which each suite frees when it ends. Jobs alternate,
+each starts with its inputs out of the page cache, and each includes the flush to disk.
 """
 
 import argparse
@@ -13,35 +13,36 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 SURGEON = [sys.executable, "-m", "ckpt_surgeon"]
+SUITES = ["pair", "many", "giant"]
 Job = tuple[str, list[object]]
 
 
-def make_inputs(folder: Path, size: str) -> None:
+def make_inputs(folder: Path, suite: str, size: str, layers: int) -> None:
     import numpy as np
     import synthetic
 
-    shape = synthetic.SIZES[size]
-    synthetic.write_pair(folder, shape)
-    # As many tensors as the 35B pair, and ten times that, all small.
-    small = replace(synthetic.SIZES["tiny"], hidden=128, layers=shape.layers, shard_bytes=500_000_000, repeats=True)
-    for factor in (1, 10):
-        synthetic.write_pair(folder / f"small-x{factor}", replace(small, experts=shape.experts * factor))
-    if not (giant := folder / "giant").exists():
-        giant.mkdir()
+    shape = replace(synthetic.SIZES[size], layers=layers)
+    if suite == "pair":
+        synthetic.write_pair(folder, shape)
+    elif suite == "many":
+        # As many tensors as the pair, and ten times that, all small.
+        small = replace(synthetic.SIZES["tiny"], hidden=128, layers=layers, shard_bytes=500_000_000, repeats=True)
+        for factor in (1, 10):
+            synthetic.write_pair(folder / f"x{factor}", replace(small, experts=shape.experts * factor))
+    else:
+        (folder / "giant").mkdir()
         band = synthetic.normal("giant", (4096, 8192))
         weight = np.resize(band, (305_280 if size == "35b" else 4096, 8192))
-        synthetic.write_shard(
-            giant / "model.safetensors", {"model.layers.0.mlp.up_proj.weight": synthetic.Stored("BF16", weight)}
-        )
-        synthetic.write_shard(
-            giant / "model-2.safetensors", {"model.layers.0.mlp.down_proj.weight": synthetic.Stored("BF16", band)}
-        )
+        for number, (leaf, array) in enumerate({"up_proj": weight, "down_proj": band}.items()):
+            tensors = {f"model.layers.0.mlp.{leaf}.weight": synthetic.Stored("BF16", array)}
+            synthetic.write_shard(folder / "giant" / f"model-{number}.safetensors", tensors)
 
 
 def plain_builder(base: Path, donor: Path, out: Path) -> None:
@@ -66,32 +67,34 @@ def plain_builder(base: Path, donor: Path, out: Path) -> None:
         save_file(tensors, out / path.name, {"format": "pt"})
 
 
-def jobs(folder: Path, thread_counts: list[str]) -> Iterator[Job]:
+def jobs(folder: Path, suite: str, thread_counts: list[str]) -> Iterator[Job]:
     """In order: later jobs work on the output of `hybrid`. A job without a name only prepares the next."""
     base, donor, out, second = (folder / name for name in ("int4", "fp8", "out", "second"))
     clear = ("", ["rm", "-rf", out, second])
-    hybrid = [*SURGEON, "hybrid", "--int4", base, "--fp8", donor, "-o", out]
-    yield from (clear, ("cp -r", ["cp", "-r", base, out]))
-    yield from (clear, ("plain builder", [sys.executable, __file__, folder, "--step", "plain"]))
-    for count in thread_counts:
-        yield from (clear, (f"hybrid --jobs {count}", [*hybrid, "--jobs", count]))
-    yield from (clear, ("hybrid", hybrid))
-    yield "verify", [*SURGEON, "verify", out]
-    yield "check --values", [*SURGEON, "check", out, "--values"]
-    yield from ((name, [*SURGEON, name, out]) for name in ("check", "inspect", "audit-sigma"))
-    yield "audit-sigma --fix --link", [*SURGEON, "audit-sigma", out, "--fix", "--link", "-o", second]
-    yield from (clear, ("hybrid --mtp none", [*hybrid, "--mtp", "none"]))
-    yield "add-mtp", [*SURGEON, "add-mtp", "--target", out, "--source", donor]
-    yield "--help", [*SURGEON, "--help"]
-    for pair in ("small-x1", "small-x10"):
-        sources = ["--int4", folder / pair / "int4", "--fp8", folder / pair / "fp8"]
-        yield from (clear, (f"hybrid, {pair}", [*SURGEON, "hybrid", *sources, "-o", out]))
-        yield f"check, {pair}", [*SURGEON, "check", out]
-    quantize = [*SURGEON, "quantize", folder / "giant", "-o", out, "--select"]
-    yield from (clear, ("giant tensor, copied", [*quantize, "down_proj", "--scheme", "int4"]))
-    for scheme in ("fp8-block", "int4"):
-        yield from (clear, (f"giant tensor, {scheme}", [*quantize, "up_proj", "--scheme", scheme]))
-    yield clear
+    if suite == "pair":
+        hybrid = [*SURGEON, "hybrid", "--int4", base, "--fp8", donor, "-o", out]
+        yield from (clear, ("cp -r", ["cp", "-r", base, out]))
+        yield from (clear, ("plain builder", [sys.executable, __file__, folder, "--step", "plain"]))
+        for count in thread_counts:
+            yield from (clear, (f"hybrid --jobs {count}", [*hybrid, "--jobs", count]))
+        yield from (clear, ("hybrid", hybrid))
+        yield "verify", [*SURGEON, "verify", out]
+        yield "check --values", [*SURGEON, "check", out, "--values"]
+        yield from ((name, [*SURGEON, name, out]) for name in ("check", "inspect", "audit-sigma"))
+        yield "audit-sigma --fix --link", [*SURGEON, "audit-sigma", out, "--fix", "--link", "-o", second]
+        yield from (clear, ("hybrid --mtp none", [*hybrid, "--mtp", "none"]))
+        yield "add-mtp", [*SURGEON, "add-mtp", "--target", out, "--source", donor]
+        yield "--help", [*SURGEON, "--help"]
+    elif suite == "many":
+        for pair in ("x1", "x10"):
+            sources = ["--int4", folder / pair / "int4", "--fp8", folder / pair / "fp8"]
+            yield from (clear, (f"hybrid, {pair} small tensors", [*SURGEON, "hybrid", *sources, "-o", out]))
+            yield f"check, {pair} small tensors", [*SURGEON, "check", out]
+    else:
+        quantize = [*SURGEON, "quantize", folder / "giant", "-o", out, "--select"]
+        yield from (clear, ("giant tensor, copied", [*quantize, "down_proj", "--scheme", "int4"]))
+        for scheme in ("fp8-block", "int4"):
+            yield from (clear, (f"giant tensor, {scheme}", [*quantize, "up_proj", "--scheme", scheme]))
 
 
 def evict(folder: Path) -> None:
@@ -126,29 +129,34 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--jobs", default="", help="also time hybrid with these numbers of threads")
-    parser.add_argument("--only", default="", help="time only the jobs whose names start with one of these")
+    parser.add_argument("--suite", choices=SUITES, help="only the pair, a million tensors, or one tensor of 5 GB")
+    parser.add_argument("--layers", type=int, default=40, help="fewer need less disk")
     parser.add_argument("--size", choices=["35b", "tiny"], default="35b", help="tiny only tries the script")
     parser.add_argument("--step", choices=["inputs", "plain"], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    folder = arguments.folder / "ckpt-surgeon-benchmark" if not arguments.step else arguments.folder
+    parent = arguments.folder
     if arguments.step == "inputs":
-        return make_inputs(folder, arguments.size)
+        return make_inputs(parent, arguments.suite, arguments.size, arguments.layers)
     if arguments.step == "plain":
-        return plain_builder(folder / "int4", folder / "fp8", folder / "out")
+        return plain_builder(parent / "int4", parent / "fp8", parent / "out")
 
-    # In a process of its own, since a child's peak memory starts from its parent's.
-    subprocess.run([sys.executable, __file__, folder, "--step", "inputs", "--size", arguments.size], check=True)
+    parent.mkdir(parents=True, exist_ok=True)
     results: dict[str, list[tuple[float, float, int, int]]] = {}
-    for run in range(1, arguments.runs + 1):
-        for name, command in jobs(folder, [count for count in arguments.jobs.split(",") if count]):
-            if not name:
-                subprocess.run(command, check=True)
-            elif name.startswith(tuple(arguments.only.split(","))):
-                evict(folder)
-                results.setdefault(name, []).append(measure(command))
-                print(f"run {run}: {name}: {results[name][-1][0]:.2f} s", file=sys.stderr)
-    copy = statistics.median(result[0] for result in results["cp -r"]) if "cp -r" in results else float("nan")
-    print(f"\n{os.cpu_count()} cores, {arguments.runs} runs, {shutil.disk_usage(folder).total / 1e9:.0f} GB disk\n")
+    for suite in [arguments.suite] if arguments.suite else SUITES:
+        with tempfile.TemporaryDirectory(prefix="ckpt-surgeon-benchmark-", dir=parent) as folder:
+            # In a process of its own, since a child's peak memory starts from its parent's.
+            shape = ["--suite", suite, "--size", arguments.size, "--layers", str(arguments.layers)]
+            subprocess.run([sys.executable, __file__, folder, "--step", "inputs", *shape], check=True)
+            for run in range(1, arguments.runs + 1):
+                for name, command in jobs(Path(folder), suite, [count for count in arguments.jobs.split(",") if count]):
+                    if not name:
+                        subprocess.run(command, check=True)
+                        continue
+                    evict(Path(folder))
+                    results.setdefault(name, []).append(measure(command))
+                    print(f"run {run}: {name}: {results[name][-1][0]:.2f} s", file=sys.stderr)
+    copy = statistics.median(result[0] for result in results["cp -r"]) if "cp -r" in results else None
+    print(f"\n{os.cpu_count()} cores, {arguments.runs} runs, {shutil.disk_usage(parent).total / 1e9:.0f} GB disk\n")
     print("| Job | Median (s) | Range (s) | x copy | CPU (s) | Peak memory (MB) | Page cache (MB) |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name, runs in results.items():
@@ -157,7 +165,7 @@ def main() -> None:
         cells = [
             f"{middle:.2f}",
             f"{min(seconds):.2f}-{max(seconds):.2f}",
-            f"{middle / copy:.2f}",
+            f"{middle / copy:.2f}" if copy else "",
             f"{statistics.median(processor):.1f}",
         ]
         print("|", " | ".join([f"`{name}`", *cells, f"{max(memory) / 1e6:,.0f}", f"{max(cache) / 1e6:,.0f}"]), "|")
