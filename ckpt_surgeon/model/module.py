@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from math import prod
+from sys import intern
 from typing import NamedTuple
 
 from ckpt_surgeon.model.roles import EXPERTS, Place
@@ -99,7 +100,7 @@ class Module(NamedTuple):
 def split_name(tensor_name: str) -> tuple[str, str]:
     """A tensor's module and part."""
     module, _, part = tensor_name.rpartition(".")
-    return (module, part) if module and part in PARTS else (tensor_name, "")
+    return (module, intern(part)) if module and part in PARTS else (tensor_name, "")
 
 
 def fused_groups(modules: Iterable[Module]) -> list[list[Module]]:

@@ -1,6 +1,7 @@
 """The files beside the weights: which are carried over, and in what form."""
 
 import re
+from io import BytesIO
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.formats.dialects import modelopt
@@ -40,10 +41,13 @@ def config_bytes(checkpoint: Checkpoint) -> bytes:
 
 def index_bytes(weight_map: dict[str, str], total_size: int) -> bytes:
     """Written by hand, since the library's indenting encoder is ten times slower."""
-    quote = jsonfile.quote
-    entries = ",\n".join([f"    {quote(name)}: {quote(file)}" for name, file in sorted(weight_map.items())])
-    metadata = f'  "metadata": {{\n    "total_size": {total_size}\n  }}'
-    return f'{{\n{metadata},\n  "weight_map": {{\n{entries}\n  }}\n}}\n'.encode()
+    quote, index, separator = jsonfile.quote, BytesIO(), ""
+    index.write(f'{{\n  "metadata": {{\n    "total_size": {total_size}\n  }},\n  "weight_map": {{'.encode())
+    for name in sorted(weight_map):
+        index.write(f"{separator}\n    {quote(name)}: {quote(weight_map[name])}".encode())
+        separator = ","
+    index.write(b"\n  }\n}\n")
+    return index.getvalue()
 
 
 def quantization_copies(checkpoint: Checkpoint) -> dict[str, bytes]:

@@ -181,9 +181,11 @@ class _Scanner:
         inventory.shards.update(shards)
 
         misplaced: list[tuple[str, str, Tensor]] = []
+        confirmed: dict[str, str] = {}
         for file_name, shard in shards.items():
             if set(map(weight_map.get, shard.tensors)) == {file_name}:
                 inventory.tensors.update(shard.tensors)
+                confirmed.update(dict.fromkeys(shard.tensors, file_name))
                 continue
             for name, tensor in shard.tensors.items():
                 if spelled.get(weight_map.get(name, "")) == file_name:
@@ -202,6 +204,9 @@ class _Scanner:
                 self.report("error", "index-phantom", "in the index, but in no file", *lost.get(name, ()))
             elif name not in self.files:
                 self._report_absent(name, lost.get(name, []))
+        if inventory.index and len(confirmed) == len(weight_map):
+            # An equal map that shares the headers' strings, which saves 200 bytes a tensor.
+            inventory.index["weight_map"] = confirmed
 
     def _report_absent(self, file_name: str, lost: list[str]) -> None:
         outside = bool(_OUTSIDE.search(file_name))
