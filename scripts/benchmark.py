@@ -1,4 +1,4 @@
-"""Time every command on a 35B-shaped pair, beside `cp -r` and a builder that loads one shard at a time.
+"""Time every command on a 35B-shaped pair, beside two copies and a builder that loads one shard at a time.
 
     python scripts/benchmark.py FOLDER [--runs 3] [--jobs 1,4,12] [--suite pair|many|giant] [--layers 12]
 
@@ -21,6 +21,10 @@ from pathlib import Path
 
 SURGEON = [sys.executable, "-m", "ckpt_surgeon"]
 SUITES = ["pair", "many", "giant"]
+# Where filling the page cache is slow, as in a virtual machine, `cp` is too easy to beat.
+DIRECT_COPY = """mkdir "$1" && for file in "$2"/*.safetensors; do
+    dd if="$file" of="$1/${file##*/}" bs=16M iflag=direct oflag=direct || exit
+done"""
 Job = tuple[str, list[object]]
 
 
@@ -74,6 +78,7 @@ def jobs(folder: Path, suite: str, thread_counts: list[str]) -> Iterator[Job]:
     if suite == "pair":
         hybrid = [*SURGEON, "hybrid", "--int4", base, "--fp8", donor, "-o", out]
         yield from (clear, ("cp -r", ["cp", "-r", base, out]))
+        yield from (clear, ("direct copy", ["sh", "-c", DIRECT_COPY, "sh", out, base]))
         yield from (clear, ("plain builder", [sys.executable, __file__, folder, "--step", "plain"]))
         for count in thread_counts:
             yield from (clear, (f"hybrid --jobs {count}", [*hybrid, "--jobs", count]))
