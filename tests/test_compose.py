@@ -152,3 +152,32 @@ def test_a_new_tensor_made_from_a_reused_shard_is_written(made, out):
 def test_the_patched_layout_takes_no_fp8_head(made):
     with pytest.raises(surgeon.SurgeonError, match="patched vLLM"):
         surgeon.fp8_lm_head(surgeon.hybrid(surgeon.open(made("auto-round")), layout="patched-vllm"))
+
+
+@pytest.mark.parametrize("dialect", ["bf16", "auto-round", "ct", "fp8", "modelopt"])
+@pytest.mark.parametrize("then", [None, "fp8-block", "int4", "graft"])
+def test_the_dialect_goes_with_the_last_quantized_module(made, copy, tmp_path, out, dialect, then):
+    folder = copy(dialect)
+    if dialect == "modelopt":
+        (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    passes = [lambda c: surgeon.quantize(c, "attention, experts", "fp8-block")] * (dialect == "bf16")
+    passes.append(lambda c: surgeon.quantize(c, "*", "bf16"))
+    if then == "graft":
+        passes.append(lambda c: surgeon.graft_mtp(c, surgeon.open(made("auto-round")), replace=True))
+    elif then:
+        passes.append(lambda c: surgeon.quantize(c, "experts,attention", then))
+    chain = surgeon.open(folder)
+    for number, apply in enumerate(passes):
+        chain = apply(chain)
+        surgeon.save(apply(surgeon.open(folder)), folder := tmp_path / str(number))
+    assert not [remark for remark in surgeon.save(chain, out) if remark.startswith("warning")]
+    stepwise, at_once = tiny.load(folder), tiny.load(out)
+    assert stepwise.keys() == at_once.keys() and all(tiny.same(stepwise[name], at_once[name]) for name in at_once)
+    assert ("quantization_config" in config_of(out)) == (then in ("fp8-block", "int4"))
+    assert not (out / "hf_quant_config.json").exists()
+    assert oracles.kl(oracles.loaded(made("bf16")), oracles.loaded(out)) < 0.05
+
+
+def test_keep_is_not_taken_for_true(made):
+    with pytest.raises(surgeon.SurgeonError, match="True or False"):
+        surgeon.fp8_dense(surgeon.open(made("gptq")), attention="keep")

@@ -1,6 +1,8 @@
 import itertools
 import json
 import shutil
+import subprocess
+import sys
 
 import faults
 import oracles
@@ -227,3 +229,33 @@ def test_force_never_replaces_a_users_model_that_was_added_to(cli, made, copy, o
 def test_a_dropped_trailing_head_stays_undeclared_in_transformers(cli, made, out):
     cli("hybrid", "--int4", made("gptq", "deepseek"), "--mtp", "none", "-o", out, status=0)
     assert tiny.transformers.AutoConfig.from_pretrained(out).num_nextn_predict_layers == 0
+
+
+def test_a_graft_vouches_neither_for_damage_nor_for_the_users_files(cli, made, out):
+    cli("hybrid", "--int4", made("gptq"), "--mtp", "none", "-o", out, status=0)
+    shard = next(out.glob("*00002-of*"))
+    shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
+    (out / "LICENSE").unlink()
+    (out / "evals").mkdir()
+    (out / "evals/scores.json").write_text("{}")
+    before = cli("verify", out, "--json", status=1).json
+    assert "warning: LICENSE" in cli("add-mtp", "--target", out, "--source", made("fp8"), status=0).err
+    after = cli("verify", out, "--json", status=1).json
+    assert all(after[key] == before[key] != [] for key in ("changed", "missing", "surplus"))
+    assert "evals/scores.json" in cli("hybrid", "--int4", made("gptq"), "-o", out, "--force").error
+
+
+def test_a_sidecar_that_joins_our_output_is_hashed_and_spared(cli, made, out):
+    cli("hybrid", "--int4", made("gptq"), "--mtp", "none", "-o", out, status=0)
+    shutil.copy(made("bf16", sidecar="unindexed") / "model_extra_tensors.safetensors", out)
+    cli("add-mtp", "--target", out, status=0)
+    cli("verify", out, status=0)
+    assert "not even --force" in cli("hybrid", "--int4", made("gptq"), "-o", out, "--force").error
+
+
+def test_our_own_log_in_the_target_is_no_changing_input(made, copy):
+    folder = copy("gptq", mtp=False)
+    command = [sys.executable, "-um", "ckpt_surgeon", "add-mtp", "--target", folder, "--source", made("fp8")]
+    with (folder / "nohup.out").open("w") as log:
+        subprocess.run(command, stdout=log, stderr=log, check=True)
+    assert "mtp.fc.weight" in tiny.load(folder)

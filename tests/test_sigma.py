@@ -131,3 +131,8 @@ def test_a_dead_tensor_is_the_largest_drift(cli, tmp_path):
 def test_layer_numbers_mean_the_trunk(cli, made, out):
     fix = cli("audit-sigma", made(), "--match", "*.mlp.gate", "--fix", "--layers", 0, "-o", out, "--dry-run", "--json")
     assert [entry["name"] for entry in fix.json["tensors"] if entry["sigma_after"]] == [f"{LAYERS}.0.mlp.gate.weight"]
+
+
+def test_a_dry_run_draws_no_plot(cli, made, tmp_path, out):
+    cli("audit-sigma", made(), "--fix", "--layers", 0, "-o", out, "--plot", tmp_path / "a.png", "--dry-run", status=0)
+    assert not list(tmp_path.iterdir())

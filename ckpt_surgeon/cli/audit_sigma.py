@@ -77,7 +77,9 @@ def command(
     flagged = any(entry.flagged for entry in audit.entries)
     for text in audit.notes + [sigma.DISPUTED] * (flagged and not fix):
         note(f"note: {text}")
-    if plot:
+    if plot and writing.dry_run:
+        note(f"note: A dry run does not write {plot}.")
+    elif plot:
         sigma_plot.draw(audit, after, checkpoint._base.source.name, plot)
     facts = {"threshold": threshold, "tensors": _as_json(audit, after), "audit_notes": audit.notes}
     if after:

@@ -29,7 +29,4 @@ def command(source: str, select: tuple[str, ...], scheme: Any, group_size: int, 
     from ckpt_surgeon.passes.quantize import quantize
     from ckpt_surgeon.storage.opening import open_checkpoint
 
-    selectors = [piece.strip() for text in select for piece in text.split(",") if piece.strip()]
-    deliver(
-        quantize(open_checkpoint(source), selectors, scheme, group_size=group_size, untie=untie), Writing(**options)
-    )
+    deliver(quantize(open_checkpoint(source), select, scheme, group_size=group_size, untie=untie), Writing(**options))

@@ -22,24 +22,18 @@ from ckpt_surgeon.model.scheme import BLOCK, COMPRESSED, FP8_BLOCK
 
 
 def dialect_of(checkpoint: Checkpoint) -> Dialect:
-    return read_dialect(effective_quantization(checkpoint.config, checkpoint._base.quantization_copies))
-
-
-def needs_declaring(module: Module) -> bool:
-    """Integer buffers and PLE tables are no business of the quantization config."""
-    kind = module.scheme.kind
-    return kind != "float" and (kind != "other" or module.role in roles.PROJECTIONS)
+    return read_dialect(effective_quantization(checkpoint.config, checkpoint._quantization_copies))
 
 
 def changed_modules(checkpoint: Checkpoint) -> list[Module]:
     """Those that the config, as it was opened, knows nothing of."""
-    before = checkpoint._original.modules
+    before = {} if checkpoint._dialect_dropped else checkpoint._original.modules
     return [m for name, m in checkpoint.modules.items() if name not in before or before[name].scheme != m.scheme]
 
 
 def unify(checkpoint: Checkpoint, suspects: Sequence[Module] | None = None) -> Checkpoint:
     """Keep the dialect if it can declare the suspects (by default, what has changed); else go to compressed-tensors."""
-    quantized = [m for m in (changed_modules(checkpoint) if suspects is None else suspects) if needs_declaring(m)]
+    quantized = [m for m in (changed_modules(checkpoint) if suspects is None else suspects) if m.needs_declaring]
     if not quantized:
         return checkpoint
     if checkpoint._patched_layout:
@@ -62,7 +56,7 @@ def unify(checkpoint: Checkpoint, suspects: Sequence[Module] | None = None) -> C
 
 
 def _first_config(checkpoint: Checkpoint, quantized: list[Module]) -> Config | None:
-    copy = best_dialect({}, checkpoint._base.quantization_copies)
+    copy = best_dialect({}, checkpoint._quantization_copies)
     if all(module.scheme.packing == copy.default.packing != "" for module in quantized):
         return copy.config
     # transformers decodes block-FP8 experts only under Qwen's config.
@@ -129,14 +123,11 @@ def declare(checkpoint: Checkpoint, suspects: Sequence[Module] | None = None) ->
     changed = changed_modules(checkpoint) + [checkpoint.modules[module.name] for module in suspects or ()]
     if dialect.name != dialect_of(checkpoint._original).name:
         changed = modules
-    before = checkpoint._original.modules.values()
-    if not any(map(needs_declaring, modules)):
-        if dialect.name != "none" and (suspects or any(map(needs_declaring, before))):
-            return checkpoint._with(config=with_quantization(checkpoint.config, None))
-        return checkpoint
-    if dialect.name == COMPRESSED and (changed or len(modules) != len(before)):
+    if not checkpoint._quantized:
+        return checkpoint._without_dialect() if dialect.name != "none" and suspects else checkpoint
+    if dialect.name == COMPRESSED and (changed or len(modules) != len(checkpoint._original.modules)):
         wrong = changed
-        if stuck := [m for m in modules if needs_declaring(m) and m.scheme.packing != COMPRESSED]:
+        if stuck := [m for m in modules if m.needs_declaring and m.scheme.packing != COMPRESSED]:
             weights.require_whole(stuck[0])
             raise SurgeonError(f"{stuck[0].name} is {stuck[0].label}, which cannot be converted to compressed-tensors.")
     else:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ckpt_surgeon.model import names
-from ckpt_surgeon.model.config import Config, is_tied, text_settings, with_setting
+from ckpt_surgeon.model.config import Config, is_tied, text_settings, with_quantization, with_setting
 from ckpt_surgeon.model.dtypes import TORCH_NAMES
 from ckpt_surgeon.model.expected import mtp_depth
 from ckpt_surgeon.model.families import Family, family_of
@@ -40,6 +40,7 @@ class Checkpoint:
     _steps: tuple[Step, ...] = ()
     _remarks: tuple[str, ...] = ()
     _patched_layout: bool = False
+    _dialect_dropped: bool = False  # at some step nothing was quantized, so the opened config declares nothing
     _strict: bool = False  # the result must be whole, even where the input was not
     _open_folder: Callable[[], Checkpoint] | None = None  # for a single file: the checkpoint that it lies in
     _vetted: tuple[Inventory, ...] = ()  # sources known to hold the same model
@@ -77,9 +78,22 @@ class Checkpoint:
         modules = {key: module for key, module in self.modules.items() if key not in dropped} | added
         # Through JSON, so that what the manifest cannot hold fails here and not after the shards are written.
         step = Step(name, json.loads(json.dumps(dict(parameters or {}))), (*added, *sorted(dropped - added.keys())))
-        return self._with(
+        edited = self._with(
             modules=modules, config=self.config if config is None else config, _steps=(*self._steps, step)
         )
+        # At once and not on saving, so that later passes see what they would after a save.
+        return edited._without_dialect() if self._quantized and not edited._quantized else edited
+
+    def _without_dialect(self) -> Checkpoint:
+        return self._with(config=with_quantization(self.config, None), _dialect_dropped=True)
+
+    @property
+    def _quantized(self) -> bool:
+        return any(module.needs_declaring for module in self.modules.values())
+
+    @property
+    def _quantization_copies(self) -> dict[str, Config]:
+        return {} if self._dialect_dropped else self._base.quantization_copies
 
     def _with(self, **changes: Any) -> Checkpoint:
         return replace(self, _opened=self._original, **changes)

@@ -5,7 +5,7 @@ from math import prod
 from sys import intern
 from typing import NamedTuple
 
-from ckpt_surgeon.model.roles import EXPERTS, Place
+from ckpt_surgeon.model.roles import EXPERTS, PROJECTIONS, Place
 from ckpt_surgeon.model.scheme import Scheme
 from ckpt_surgeon.model.tensor import Tensor
 
@@ -72,6 +72,12 @@ class Module(NamedTuple):
     @property
     def parameters(self) -> int:
         return prod(self.shape) + (self.parts["bias"].size if "bias" in self.parts and len(self.parts) > 1 else 0)
+
+    @property
+    def needs_declaring(self) -> bool:
+        """Integer buffers and PLE tables are no business of the quantization config."""
+        kind = self.scheme.kind
+        return kind != "float" and (kind != "other" or self.role in PROJECTIONS)
 
     @property
     def is_stack(self) -> bool:

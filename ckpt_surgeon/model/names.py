@@ -47,7 +47,7 @@ def select(modules: Iterable[Module], selectors: str | Sequence[str]) -> list[Mo
     """The modules that match any selector: a role in the trunk, `mtp`, `mtp:ROLE`, or a glob on names."""
     modules = list(modules)
     chosen: set[str] = set()
-    if not selectors:
+    if not listed(selectors):
         raise SurgeonError("Nothing is selected. Name a role or a glob.")
     for selector in listed(selectors):
         matches = _matching(modules, selector)
@@ -70,7 +70,8 @@ def widened(matches: list[Module], modules: list[Module]) -> tuple[list[Module],
 
 
 def listed(selectors: str | Sequence[str]) -> list[str]:
-    return [selectors] if isinstance(selectors, str) else list(selectors)
+    texts = [selectors] if isinstance(selectors, str) else selectors
+    return [piece.strip() for text in texts for piece in text.split(",") if piece.strip()]
 
 
 _ROLE_SPELLINGS = {spelling: role for role in ROLES for spelling in (role, role.removesuffix("s"), f"{role}s")} | {

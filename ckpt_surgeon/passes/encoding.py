@@ -25,7 +25,7 @@ class Encoded:
                 by_role.setdefault(module.place.title, []).append((module, self.modules[-1]))
         self.errors = {role: sampled_error(pairs) for role, pairs in by_role.items()}
         self.remarks = [
-            f"note: {role}: quantized here to {_labels(pairs)}, relative error {self.errors[role]:.2%}."
+            f"note: {role}: quantized here to {_labels(pairs)}, relative error {100 * self.errors[role]:#.3g}%."
             for role, pairs in by_role.items()
         ]
         if ragged:

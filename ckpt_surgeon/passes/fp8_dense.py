@@ -25,6 +25,9 @@ def fp8_dense(
     An FP8 donor's modules are taken bit for bit. Those of a 16-bit donor, or without a donor those that the
     checkpoint holds in 16 bits, are quantized here.
     """
+    if not (isinstance(attention, bool) and isinstance(shared_experts, bool)):
+        # hybrid's "keep" would count as true.
+        raise SurgeonError("fp8_dense takes True or False for attention and shared_experts.")
     wanted = {roles.ATTENTION: attention, roles.LINEAR_ATTENTION: attention, roles.SHARED: shared_experts}
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
     dense = [module for module in trunk if wanted.get(module.role)]

@@ -39,10 +39,8 @@ def graft_mtp(
     fitted, dialect = _fitted(head, checkpoint, is_own=name is None), dialect_of(checkpoint)
     plain = {module.name for module in fitted if not module.scheme.quantized and module.role in roles.PROJECTIONS}
     if decoded := sorted({module.label for module in head if module.scheme.quantized and module.name in plain}):
-        why = "is not quantized" if dialect.name == "none" else f"has a {dialect.name} config, which cannot declare it"
-        checkpoint = checkpoint._remark(
-            f"note: The MTP head is decoded from {' and '.join(decoded)}: the target {why}."
-        )
+        why = " is not quantized" if dialect.name == "none" else f"'s {dialect.name} config cannot declare it"
+        checkpoint = checkpoint._remark(f"note: The MTP head is decoded from {' and '.join(decoded)}: the target{why}.")
     grafted = checkpoint.edit("graft_mtp", put=fitted, drop=own, parameters={"source": name, "replace": replace})
     undeclared = [module for module in fitted if not agrees(module, dialect.declared(module.name, module.place))]
     return declare(grafted._with_true_mtp_key(), undeclared) if undeclared else grafted._with_true_mtp_key()

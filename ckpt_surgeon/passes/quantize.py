@@ -110,9 +110,9 @@ def _eligible(
         elif not is_head and module.role not in roles.PROJECTIONS:
             left[module.place.title] = True
         elif module.scheme.label == target.label:
-            left[f"what is {target.label} already"] = True
+            left[f"layers that are {target.label} already"] = True
         else:
             eligible.append(module)
     if not eligible:
-        raise SurgeonError(f"Nothing in the selection can be quantized. It holds only: {', '.join(left)}.")
+        raise SurgeonError(f"Nothing in the selection can be quantized. It holds only {', '.join(left)}.")
     return eligible, [f"note: Left alone: {', '.join(left)}."] * bool(left)

@@ -63,9 +63,7 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding]) -> tuple[Checkpoint
 
 def _read_again(checkpoint: Checkpoint) -> Checkpoint:
     """Once names and config meet, the config may have more to say about the modules."""
-    return checkpoint._with(
-        modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint._base.quantization_copies)
-    )
+    return checkpoint._with(modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint._quantization_copies))
 
 
 def _method(checkpoint: Checkpoint) -> Checkpoint:

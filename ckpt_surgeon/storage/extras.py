@@ -52,7 +52,7 @@ def index_bytes(weight_map: dict[str, str], total_size: int) -> bytes:
 
 def quantization_copies(checkpoint: Checkpoint) -> dict[str, bytes]:
     """Each stand-alone copy that the base has, agreeing with the config."""
-    copies, quantization = checkpoint._base.quantization_copies, quantization_of(checkpoint.config)
+    copies, quantization = checkpoint._quantization_copies, quantization_of(checkpoint.config)
     updated = {}
     for name, old in copies.items():
         if name != modelopt.FILE:

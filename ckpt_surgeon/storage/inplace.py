@@ -17,14 +17,15 @@ from ckpt_surgeon.formats.dialects.choice import COPIES
 from ckpt_surgeon.model.checkpoint import Checkpoint
 from ckpt_surgeon.model.config import with_setting
 from ckpt_surgeon.model.inventory import MANIFEST, Inventory
+from ckpt_surgeon.model.names import some
 from ckpt_surgeon.model.tensor import File
 from ckpt_surgeon.storage import destination, extras, jsonfile, manifest, stream
-from ckpt_surgeon.storage.local import LocalFile, LocalSource
+from ckpt_surgeon.storage.local import LocalFile, LocalSource, is_own_log
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.plan import Plan, account
 from ckpt_surgeon.storage.shards import PlannedShard, aligned_order, free_name, in_source_order, survives
 from ckpt_surgeon.storage.staging import locked
-from ckpt_surgeon.storage.writer import confirm_readable, known_digest
+from ckpt_surgeon.storage.writer import confirm_readable
 from ckpt_surgeon.workers import Advance, in_parallel
 
 STAGE = ".ckpt-surgeon-graft"
@@ -64,7 +65,13 @@ def plan_addition(checkpoint: Checkpoint, remarks: list[str]) -> Plan:
     files: dict[str, bytes | File] = {**extras.quantization_copies(checkpoint)}
     files[base.index_name] = extras.index_bytes(weight_map, checkpoint.nbytes)
     files[base.config_name] = extras.config_bytes(checkpoint)
-    originals = not base.manifest or manifest.holds_original_files(base.manifest)
+    promised = _promised(base)
+    originals = (
+        not base.manifest or manifest.holds_original_files(base.manifest) or not listed.keys() <= promised.keys()
+    )
+    rewritten = files.keys() | {shard.name for shard in shards}
+    if wrong := [n for n, d in promised.items() if n not in rewritten and not _has_size(folder / n, d.size)]:
+        remarks = [*remarks, f"warning: {some(wrong)}: missing or changed since the last build. See 'verify'."]
     return Plan(
         checkpoint,
         shards,
@@ -74,10 +81,26 @@ def plan_addition(checkpoint: Checkpoint, remarks: list[str]) -> Plan:
     )
 
 
+def _promised(inventory: Inventory) -> dict[str, Digest]:
+    return manifest.subjects(inventory.manifest) if inventory.manifest else {}
+
+
+def _has_size(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size
+
+
 def files_to_hash(plan: Plan) -> list[File]:
-    """The shards that no manifest vouches for, and the small files."""
-    files = [f for name, f in plan.checkpoint._base.source.files.items() if name not in (*plan.files, MANIFEST)]
-    return [file for file in files if not known_digest(file, plan.sources)]
+    """Without a manifest, all. With one, only new shards: hashing again would vouch for damage and for users' files."""
+    base, promised = plan.checkpoint._base, _promised(plan.checkpoint._base)
+    if promised:
+        return [shard.file for name, shard in base.shards.items() if name not in promised]
+    folder, files = target_folder(base), base.source.files
+    deeper = [n for n in destination.all_entries(folder) if n not in files and not n.startswith(".")]
+    statuses = {name: (folder / name).stat() for name in deeper if (folder / name).is_file()}
+    return [
+        *(file for name, file in files.items() if name not in plan.files),
+        *(LocalFile(name, folder / name, status) for name, status in statuses.items() if not is_own_log(status)),
+    ]
 
 
 def add(plan: Plan, jobs: int | None, progress: Advance | None) -> None:
@@ -124,13 +147,9 @@ def _stage_shards(plan: Plan, stage: Path, jobs: int | None, progress: Advance |
         confirm_readable(path)
         return digest
 
-    folder, source = stage.parent, plan.checkpoint._base.source
-    unlisted = [n for n in destination.all_entries(folder) if n not in source.files and not n.startswith(".")]
-    deeper = [LocalFile(name, folder / name, (folder / name).stat()) for name in unlisted if (folder / name).is_file()]
-    items: list[PlannedShard | File] = [*plan.shards, *files_to_hash(plan), *deeper]
-    known = {name: digest for name, file in source.files.items() if (digest := known_digest(file, plan.sources))}
+    items: list[PlannedShard | File] = [*plan.shards, *files_to_hash(plan)]
     digests = in_parallel(work, items, jobs, progress)
-    return known | {item.name: digest for item, digest in zip(items, digests, strict=True)}
+    return _promised(plan.checkpoint._base) | {item.name: digest for item, digest in zip(items, digests, strict=True)}
 
 
 @contextmanager

@@ -109,6 +109,13 @@ class LocalSource:
             file.confirm_unchanged()
 
 
+def is_own_log(status: os.stat_result) -> bool:
+    """Our own output, redirected into the folder as nohup does, is no input that changes under us."""
+    with suppress(OSError):
+        return any(os.path.samestat(status, os.fstat(descriptor)) for descriptor in (1, 2))
+    return False
+
+
 def list_files(folder: Path) -> dict[str, LocalFile]:
     """Regular files, or links to them, in a folder and in its direct subfolders that are neither hidden nor links."""
     files = {}
@@ -119,7 +126,7 @@ def list_files(folder: Path) -> dict[str, LocalFile]:
             with suppress(PermissionError):
                 paths = [] if entry.name.startswith(".") or entry.is_symlink() else sorted(entry.iterdir())
         for path in paths:
-            if path.exists() and stat.S_ISREG((status := path.stat()).st_mode):
+            if path.exists() and stat.S_ISREG((status := path.stat()).st_mode) and not is_own_log(status):
                 name = path.relative_to(folder).as_posix()
                 files[name] = LocalFile(name, path, status)
     return files

@@ -82,7 +82,7 @@ def _linkable(file: File | None, folder: Path) -> bool:
     return isinstance(file, LocalFile) and not file.blob and file.path.stat().st_dev == folder.stat().st_dev
 
 
-def known_digest(file: File, sources: tuple[Inventory, ...]) -> Digest | None:
+def _known_digest(file: File, sources: tuple[Inventory, ...]) -> Digest | None:
     """From the source's manifest, unless the file has been touched since that was written."""
     for inventory in sources:
         files = inventory.source.files
@@ -126,7 +126,7 @@ class _Job:
     def produce(self, shard: PlannedShard, advance: Advance) -> Digest:
         path, sources, source = self.staging.new / shard.name, self.plan.sources, shard.reused
         if isinstance(source, LocalFile) and self._share(source, path):
-            if digest := known_digest(source, sources):
+            if digest := _known_digest(source, sources):
                 advance(digest.size)
             else:
                 digest = stream.hash_file(source, advance)
