@@ -9,6 +9,7 @@ import torch
 from oracles import config_of, contents, editing
 from tiny import INDEX, LAYERS
 
+import ckpt_surgeon as surgeon
 from ckpt_surgeon.model.finding import CATALOGUE
 
 DIALECTS = ["auto-round", "gptq", "awq", "fp8", "ct", "ct-fp8", "nvfp4", "modelopt"]
@@ -534,3 +535,118 @@ def test_unbelievable_dimensions_are_refused_at_once(faults, copy, changes):
     with editing((folder := copy("bf16", "qwen3_moe")) / "config.json") as config:
         config |= changes
     assert "past the limit" in faults(folder)["config-unreadable"]
+
+
+@pytest.mark.parametrize("dialect", ["auto-round", "gptq", "awq", "ct"])
+@pytest.mark.parametrize("declared", [64, 256, -1])
+def test_a_wrong_group_size_where_some_rows_are_one_group(faults, mended, tmp_path, out, dialect, declared):
+    wide = {"overrides": {"moe_intermediate_size": 512}}
+    model = tiny.make(dialect, **wide)
+    true_config = model.config
+    model.config = json.loads(json.dumps(true_config).replace('"group_size": 128', f'"group_size": {declared}'))
+    assert faults(folder := model.write(tmp_path / "in")).keys() == {"scheme-mismatch"}
+    assert all_same(mended(folder), model.tensors)
+    assert dialect == "ct" or config_of(out) == true_config
+
+
+@pytest.mark.parametrize(
+    ("dialect", "wrong"),
+    [
+        ("ct", "float-quantized"),
+        ("ct", "int-quantized"),
+        ("ct-fp8", "pack-quantized"),
+        ("nvfp4", "float-quantized"),
+    ],
+)
+def test_a_group_with_the_wrong_format(faults, mended, made, copy, out, dialect, wrong):
+    with editing((folder := copy(dialect)) / "config.json") as config:
+        config["quantization_config"]["config_groups"]["group_0"]["format"] = wrong
+    assert wrong in faults(folder)["scheme-mismatch"]
+    mended(folder)
+    assert all_same(oracles.decompressed(out), oracles.decompressed(made(dialect)))
+
+
+def test_modelopt_fp8_that_is_declared_nvfp4(faults, mended, tmp_path, out):
+    model = tiny.make("ct-fp8", "llama", block=(0, 0))
+    scales = [name for name in model.tensors if name.endswith("weight_scale")]
+    model.tensors |= {name.replace("weight_scale", "input_scale"): torch.ones(1) for name in scales}
+    model.config = tiny.make("modelopt", "llama").config
+    assert faults(folder := model.write(tmp_path / "in")).keys() == {"scheme-mismatch"}
+    assert all_same(mended(folder), model.tensors) and config_of(out)["quantization_config"]["quant_algo"] == "FP8"
+
+
+def test_packed_stacks_keep_their_group_when_the_config_is_amended(cli, made, tmp_path):
+    model, parent = tiny.make("ct", mtp=False), f"{LAYERS}.1.mlp.experts"
+    for stack, leaves in {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.items():
+        for part in ("weight_packed", "weight_scale", "weight_shape"):
+            experts = [
+                torch.cat([model.tensors.pop(f"{parent}.{n}.{leaf}.{part}") for leaf in leaves]) for n in range(4)
+            ]
+            model.tensors[f"{parent}.{stack}.{part}"] = torch.stack(experts)
+    cli("add-mtp", "--target", folder := model.write(tmp_path / "in"), "--source", made("fp8"), status=0)
+    quantization = oracles.QuantizationConfig.model_validate(config_of(folder)["quantization_config"])
+    assert oracles.group_for(quantization, f"{parent}.0.down_proj").weights.num_bits == 4
+
+
+@pytest.mark.parametrize("sidecar", ["indexed", "unindexed"])
+def test_a_model_safetensors_that_hides_the_trunk(faults, mended, made, copy, out, sidecar):
+    folder = copy("bf16", "dense", sidecar)
+    (folder / "model_extra_tensors.safetensors").rename(folder / "model.safetensors")
+    (folder / INDEX).write_text((folder / INDEX).read_text().replace("model_extra_tensors", "model"))
+    assert "no other file" in faults(folder)["stray-weights"]
+    assert all_same(mended(folder), tiny.load(made("bf16", "dense")))
+    oracles.loaded(out)
+
+
+def test_two_sets_of_weights_without_an_index_are_not_guessed_at(cli, copy, out):
+    tiny.save((folder := copy("auto-round")) / "model.safetensors", tiny.make().tensors)
+    (folder / INDEX).unlink()
+    assert "Move the files" in cli("repair", folder, "-o", out, status=1).out and not out.exists()
+
+
+def test_repair_does_not_prescribe_itself(cli, copy, out):
+    with editing((folder := copy("bf16")) / "config.json") as config:
+        config["text_config"]["num_experts_per_tok"] = 9
+    (finding,) = cli("repair", folder, "-o", out, "--json", status=1).json["findings"]
+    assert "repair" not in finding["fix"]
+
+
+@pytest.mark.parametrize("layer", [1, 3])
+@pytest.mark.parametrize("misshapen", [False, True])
+def test_take_is_a_true_fix(made, tmp_path, out, layer, misshapen):
+    model = tiny.make("fp8")
+    if misshapen:
+        model.tensors[f"{LAYERS}.{layer}.input_layernorm.weight"] = torch.ones(64)
+    else:
+        without(model, f"{LAYERS}.{layer}.")
+    damaged = surgeon.open(model.write(tmp_path / "in"))
+    surgeon.save(surgeon.take(damaged, surgeon.open(made("fp8")), f"{LAYERS}.{layer}.*"), out)
+    assert all_same(tiny.load(out), tiny.load(made("fp8")))
+
+
+@pytest.mark.parametrize(
+    ("family", "code", "change"),
+    [
+        ("dense", "config-unreadable", lambda m: m.config.pop("model_type")),
+        ("dense", "config-unreadable", lambda m: m.config.update(model_type="qwen3_5_moe")),
+        ("moe", "config-unreadable", lambda m: m.config.update(model_type="qwen3_5")),
+        ("dense", "tensor-missing", lambda m: m.config["text_config"].update(attention_bias=True)),
+        ("llama", "tensor-missing", lambda m: m.config.update(mlp_bias=True)),
+        ("dense", "tensor-shape", lambda m: m.tensors.update({"model.visual.merger.linear_fc2.bias": torch.ones(3)})),
+    ],
+)
+def test_model_types_and_biases(faults, tmp_path, family, code, change):
+    change(model := tiny.make("bf16", family))
+    assert faults(model.write(tmp_path / "in")).keys() == {code}
+
+
+@pytest.mark.parametrize("dialect", ["bf16", "fp8"])
+def test_a_text_only_trunk_under_a_multimodal_config(faults, mended, made, tmp_path, dialect):
+    model = tiny.make(dialect)
+    model.tensors = {name.replace("language_model.", ""): tensor for name, tensor in model.tensors.items()}
+    assert "text-only-names" in faults(folder := model.write(tmp_path / "in"))
+    assert all_same(mended(folder), tiny.load(made(dialect)))
+
+
+def test_one_file_of_several_is_not_held_against_the_whole_config(faults, made):
+    assert faults(made("gptq") / SHARD) == {}

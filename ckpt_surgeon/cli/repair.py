@@ -31,22 +31,25 @@ def command(source: str, values: bool, **options: Any) -> int:
         with progress("Reading", sum(file.size for file in files_to_read(checkpoint._base))) as advance:
             in_values = check_values(checkpoint, writing.jobs, advance)
     result, mended, remaining = repair(checkpoint, in_values)
-    facts = {"mended": rendering.as_json(mended, source), "findings": rendering.as_json(remaining, source)}
+    facts = {
+        "mended": rendering.as_json(mended, source),
+        "findings": rendering.as_json(remaining, source, after_repair=True),
+    }
     if any(finding.severity == "error" for finding in remaining) or (remaining and not mended):
         if writing.as_json:
             say_json({"written": False, "dry_run": writing.dry_run} | facts)
         else:
-            rendering.show(remaining, source)
+            rendering.show(remaining, source, after_repair=True)
             say(f"The folder alone cannot mend this, so {writing.output} was not written.")
         return 1
     if not mended:
-        report.nothing_to_do(f"'check' finds nothing to mend in {source}.", writing, facts)
+        unread = "" if values else " No values were read; --values does that."
+        report.nothing_to_do(f"'check' finds nothing to mend in {source}.{unread}", writing, facts)
         return 0
     for finding in () if writing.as_json else mended:
         say(f"Mending [{finding.code}] {finding.message}")
     for finding in remaining:
-        note(
-            f"warning: Not mended: {finding.message} Fix: {rendering.as_json([finding], str(writing.output))[0]['fix']}"
-        )
+        fix = rendering.as_json([finding], str(writing.output), after_repair=True)[0]["fix"]
+        note(f"warning: Not mended: {finding.message} Fix: {fix}")
     report.deliver(result, writing, facts, name_damage=False)
     return 0

@@ -33,7 +33,11 @@ def check(checkpoint: Checkpoint) -> list[Finding]:
     """For a checkpoint as it was opened: its files and its model."""
     inventory = checkpoint._base
     findings = [*inventory.findings, *_total_size(inventory), *_loader_files(inventory)]
-    if checkpoint.config and not any(finding.code == "config-unreadable" for finding in inventory.findings):
+    if checkpoint._open_folder and sum(name.endswith(".safetensors") for name in inventory.source.files) > 1:
+        findings.append(
+            Finding("note", "checks-skipped", "This is one of several files: check the folder for the rest")
+        )
+    elif checkpoint.config and not any(finding.code == "config-unreadable" for finding in inventory.findings):
         findings += [*copy_findings(checkpoint), *check_model(checkpoint, _excused(checkpoint))]
     else:
         findings += _flaws(checkpoint, _excused(checkpoint))

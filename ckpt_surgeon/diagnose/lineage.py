@@ -1,5 +1,6 @@
 """Whether two checkpoints hold the same model, judged by shapes and sampled values."""
 
+from collections.abc import Set
 from math import hypot, sqrt
 from statistics import median
 from typing import NamedTuple
@@ -59,16 +60,17 @@ class Lineage(NamedTuple):
         return [sample for sample in self.samples if sample.rescaled and moved]
 
 
-def shape_conflict(base: Checkpoint, other: Checkpoint) -> str | None:
-    """The first difference in the trunk's shapes or depth."""
+def shape_conflict(base: Checkpoint, other: Checkpoint, replaced: Set[object]) -> str | None:
+    """The first difference in the trunk's shapes or depth. The places to be `replaced` may be damaged or absent."""
     for module in base.modules.values():
-        twin = other._by_place.get(module.place.key)
+        twin = None if module.place.key in replaced else other._by_place.get(module.place.key)
         if twin and twin.shape != module.shape and not module.place.mtp and module.role != roles.VISION:
             known = not (module.flaw or twin.flaw or "other" in (module.scheme.kind, twin.scheme.kind))
             if known:
-                return f"{module.name} has shape {list(module.shape)} in the one and {list(twin.shape)} in the other"
-    depths = [len({m.place.layer for m in c.modules.values() if not m.place.mtp} - {None}) for c in (base, other)]
-    return f"they have {depths[0]} and {depths[1]} layers" if depths[1] and depths[0] != depths[1] else None
+                return f"{module.name} has shape {list(twin.shape)} in the one and {list(module.shape)} in the other"
+    ours, theirs = ({m.place.layer for m in c.modules.values() if not m.place.mtp} - {None} for c in (base, other))
+    ours |= {other._by_place[key].place.layer for key in replaced} & theirs
+    return f"they have {len(theirs)} and {len(ours)} layers" if theirs and len(ours) != len(theirs) else None
 
 
 def compare(base: Checkpoint, other: Checkpoint) -> Lineage:

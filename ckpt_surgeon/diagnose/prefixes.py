@@ -52,6 +52,12 @@ def lacks_wrapper(checkpoint: Checkpoint) -> bool:
     )
 
 
+def wrapped_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """What such a trunk should be called."""
+    trunk = (m for m in checkpoint.modules.values() if m.place.prefix == "model." and m.role != roles.VISION)
+    return {m.name: m.under(_WRAPPED[0]).name for m in trunk if m.role != roles.UNKNOWN or m.place.layer is not None}
+
+
 @lru_cache(maxsize=256)
 def _clean(prefix: str, role: str, trunk: str) -> str:
     prefix = _WRAPPERS.sub("", prefix)

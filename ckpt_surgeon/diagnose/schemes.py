@@ -9,7 +9,7 @@ from ckpt_surgeon.formats.dialects.choice import (
     intended_method,
     is_quantizable,
 )
-from ckpt_surgeon.formats.dialects.compressed import Compressed
+from ckpt_surgeon.formats.dialects.compressed import Compressed, passed_on
 from ckpt_surgeon.formats.dialects.dialect import Dialect
 from ckpt_surgeon.formats.layout import dialect_of
 from ckpt_surgeon.model import roles
@@ -100,7 +100,9 @@ def _mismatches(checkpoint: Checkpoint, dialect: Dialect) -> Iterator[Finding]:
     quantized_paths = {m.place.path for m in checkpoint.modules.values() if m.scheme.quantized} if wrong else set()
     for module, declared in wrong:
         stored, said = module.label, "no quantization" if dialect.name == "none" else declared.label
-        if module.scheme.label == declared.label:
+        if group := passed_on(declared):
+            said = f"{declared.bits}-bit weights in the format {group['format']!r:.40}"
+        elif module.scheme.label == declared.label:
             stored, said = (_in_full(scheme) for scheme in (module.scheme, declared))
         text = f"stored as {stored}, while the config declares {said}"
         if _vllm_infers(dialect, module) and quantized_paths and module.place.path not in quantized_paths:

@@ -26,6 +26,10 @@ _SIZES = (
         *EXPERT_COUNT_KEYS,
     ),
 )
+_READ_ATTENTION_BIAS = (
+    *("llama", "smollm3", "glm4_moe", "gemma4_text"),
+    *("qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+)
 _SKIPPED = "skipped the checks of shapes, layers, experts and MTP against the config"
 _ABSENT = "required by the config, but in no file"
 
@@ -38,6 +42,9 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
         yield Finding("note", "checks-skipped", f"Unknown architecture ({name}): {_SKIPPED}")
         yield from () if excused else _gaps(checkpoint)
         return
+    yield from _model_type(checkpoint)
+    if unknown := tuple(name for name, module in checkpoint.modules.items() if module.role == roles.UNKNOWN):
+        yield Finding("note", "checks-skipped", f"of no known role in {family.name} models, so not examined", unknown)
     if not excused:
         yield from (*_missing_biases(checkpoint), *vision_findings(checkpoint))
     if not any(key[0] for key in excused if isinstance(key, tuple)):
@@ -62,7 +69,7 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
             if f.kind == "shape"
             for m in stock.modules[f.section][f.path][f.found]
         )
-        example = "".join(f" (see {name})" for name in islice(misfits, 1))
+        example = "".join(f" (see {name})" for name in islice(misfits, int(len(changes) == 1)))
         for key, value in changes.items():
             detail = (
                 f"is {checkpoint._settings.get(key)}, but the tensors have {value}"
@@ -74,6 +81,18 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
         stock.expected, faults = expect(family, config, stock.depth), stock.discrepancies(config)
     for fault in sorted(faults, key=str):
         yield from _describe(fault, stock, excused)
+
+
+def _model_type(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """The top-level key chooses the loader's class, whatever text_config says."""
+    stated, subject = checkpoint.config.get("model_type"), (checkpoint._base.config_name,)
+    inner = checkpoint._settings.get("model_type")
+    if inner and not stated:
+        yield Finding("error", "config-unreadable", "has no model_type at the top level", subject)
+    elif stated in ("qwen3_5", "qwen3_5_moe"):
+        is_moe = any(module.role == roles.EXPERTS for module in checkpoint.modules.values())
+        if is_moe != (stated == "qwen3_5_moe") and inner == ("qwen3_5_moe_text" if is_moe else "qwen3_5_text"):
+            yield Finding("error", "config-unreadable", f"model_type is {stated}, but the model is a {inner}", subject)
 
 
 def malformed_sizes(settings: Config) -> list[str]:
@@ -154,7 +173,10 @@ def _missing_biases(checkpoint: Checkpoint) -> Iterator[Finding]:
     modules = [m for m in checkpoint.modules.values() if m.place.expert is None and m.role in kinds]
     biased, settings = Counter((m.place.path, "bias" in m.parts) for m in modules), checkpoint._settings
     stated = {"mixer.conv1d": settings.get("use_conv_bias")}
-    stated |= {f"self_attn.{part}_proj": settings.get("model_type") == "qwen2" for part in "qkv"}
+    kind = str(settings.get("model_type"))
+    in_attention = kind == "qwen2" or (settings.get("attention_bias") is True and kind in _READ_ATTENTION_BIAS)
+    stated |= {f"self_attn.{part}_proj": in_attention for part in "qkv"}
+    stated |= {f"mlp.{part}_proj": kind == "llama" and settings.get("mlp_bias") for part in ("gate", "up", "down")}
     for module in modules:
         path = module.place.path
         if "bias" not in module.parts and (stated.get(path) or biased[path, True] >= biased[path, False]):

@@ -33,3 +33,6 @@ def vision_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
         elif module.shape != shape and not module.flaw and module.scheme.kind != "other":
             text = f"has shape {list(module.shape)}, while vision_config gives {list(shape or ())}"
             yield Finding("error", "tensor-shape", text, (module.name,))
+        elif shape and "bias" in module.parts and module.parts["bias"].shape != shape[:1]:
+            text = f"bias has shape {list(module.parts['bias'].shape)}, expected {list(shape[:1])}"
+            yield Finding("error", "tensor-shape", text, (module.name,))

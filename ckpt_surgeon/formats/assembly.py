@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ckpt_surgeon.formats.dialects.choice import effective_quantization, from_copy, read_dialect
+from ckpt_surgeon.formats.dialects.compressed import despite_format
 from ckpt_surgeon.formats.dialects.dialect import Dialect
 from ckpt_surgeon.formats.dialects.patterns import BadConfig
 from ckpt_surgeon.formats.weights import identify
@@ -12,8 +13,8 @@ from ckpt_surgeon.model.config import Config, count, is_native, text_settings
 from ckpt_surgeon.model.expected import expect
 from ckpt_surgeon.model.families import family_of
 from ckpt_surgeon.model.module import Module, split_name
-from ckpt_surgeon.model.roles import locate
-from ckpt_surgeon.model.scheme import COMPRESSED, FLOAT
+from ckpt_surgeon.model.roles import Place, locate
+from ckpt_surgeon.model.scheme import COMPRESSED, FLOAT, Scheme
 from ckpt_surgeon.model.tensor import Tensor
 
 
@@ -25,14 +26,40 @@ def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Co
         grouped.setdefault(name, {})[part] = tensor
     dialect = best_dialect(config, copies)
     first_mtp, native = first_mtp_layer(grouped, config), is_native(config)
-    modules = {}
+    modules, regrouped = {}, False
     for name, parts in grouped.items():
         place = locate(name, first_mtp, native)
-        declared = dialect.declared(name, place)
-        if not declared.quantized and len(parts) > 1 + ("bias" in parts):
-            declared = dialect.default if "weight" not in parts or parts["weight"].dtype.startswith("F8") else FLOAT
-        modules[name] = identify(name, parts, place, declared)
-    return modules | _with_true_bits(modules, config) if dialect.name == COMPRESSED else modules
+        declared = _hint(dialect, name, parts, place)
+        module = modules[name] = identify(name, parts, place, declared)
+        regrouped = regrouped or (module.scheme.kind == "int" and module.scheme.block != declared.block)
+    if dialect.name == COMPRESSED:
+        modules |= _with_true_bits(modules, config)
+    return modules | _with_true_groups(modules, dialect) if regrouped else modules
+
+
+def _hint(dialect: Dialect, name: str, parts: Mapping[str, Tensor], place: Place) -> Scheme:
+    """What the config says of a module, as far as that helps to read its tensors."""
+    declared = dialect.declared(name, place)
+    if not declared.quantized and len(parts) > 1 + ("bias" in parts):
+        return dialect.default if "weight" not in parts or parts["weight"].dtype.startswith("F8") else FLOAT
+    if declared.kind == "other" and declared.packing == COMPRESSED:
+        return despite_format(declared, {part: tensor.dtype for part, tensor in parts.items()})
+    return declared
+
+
+def _with_true_groups(modules: dict[str, Module], dialect: Dialect) -> dict[str, Module]:
+    """One group a row fits every size from the row's on. Where the config is wrong, wider peers show the true one."""
+    peers: dict[Scheme, list[Module]] = {}
+    for name, module in modules.items():
+        if module.scheme.kind == "int" and not module.flaw:
+            peers.setdefault(_hint(dialect, name, module.parts, module.place), []).append(module)
+    corrected = {}
+    for group in peers.values():
+        sizes = {m.scheme.block[1] for m in group if m.scheme.grid(m.shape)[1] > 1}
+        for m in group if len(sizes) == 1 else ():
+            if m.shape[1] <= (size := min(sizes)):
+                corrected[m.name] = m._replace(scheme=m.scheme._replace(block=(1, size)))
+    return corrected
 
 
 def best_dialect(config: Config, copies: dict[str, Config]) -> Dialect:

@@ -24,7 +24,8 @@ def scale_part(parts: Headers | dict[str, Tensor] | set[str]) -> str | None:
 
 def describe(parts: Headers, declared: Scheme) -> Reading:
     known = declared.kind == "fp8"
-    declared = declared if known else FP8_BLOCK
+    if not known:
+        declared = FP8_BLOCK._replace(packing="modelopt") if declared.packing == "modelopt" else FP8_BLOCK
     part, static = scale_part(parts), any(part in parts for part in _INPUT_SCALES)
     if part is None or "weight" not in parts:
         usual = "weight_scale_inv" if declared.packing == "fp8" and declared.block != WHOLE else "weight_scale"
@@ -46,7 +47,9 @@ def describe(parts: Headers, declared: Scheme) -> Reading:
         packing = COMPRESSED
     scheme = Scheme("fp8", 8, packing, block, activations="static" if static else declared.activations)
     if scheme.activations == "static" and not static:
-        return Reading(scheme, shape, lacking(parts, ("input_scale",)))
+        return Reading(
+            scheme, shape, Flaw("tensor-missing", "lacks the input_scale that the config's static activations need")
+        )
     return Reading(scheme, shape)
 
 

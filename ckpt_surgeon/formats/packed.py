@@ -18,7 +18,9 @@ def describe(parts: Headers, declared: Scheme) -> Reading:
     declared = declared if declared.kind == "int" else Scheme("int", 4, COMPRESSED, (1, 128))
     symmetric = "weight_zero_point" not in parts and (declared.symmetric or declared.packing != COMPRESSED)
     scheme = Scheme("int", declared.bits, COMPRESSED, declared.block, symmetric, declared.activations)
-    flaw = lacking(parts, ["weight_packed", "weight_scale", "weight_shape"] + ["weight_zero_point"] * (not symmetric))
+    flaw = lacking(parts, ["weight_packed", "weight_scale", "weight_shape"])
+    if not (flaw or symmetric or "weight_zero_point" in parts):
+        flaw = Flaw("tensor-missing", "lacks the weight_zero_point that the config's 'symmetric: false' needs")
     if "weight_packed" not in parts:
         return Reading(scheme, (), flaw)
     if len(parts["weight_packed"].shape) != 2:

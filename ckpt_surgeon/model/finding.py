@@ -56,10 +56,7 @@ CATALOGUE = {
     "head-target": ("vLLM does not take the LM head for quantized, and fails on its scale.", REPAIR),
     "fused-mixed": ("The engine rejects a fused module of mixed precision.", REPAIR),
     "surplus-prefix": ("Loading fails, or the model runs on freshly initialized weights.", REPAIR),
-    "text-only-names": (
-        "transformers runs on freshly initialized weights.",
-        "Use a text-only config, or a 'rename' pass to model.language_model.: ckpt-surgeon run RECIPE",
-    ),
+    "text-only-names": ("transformers runs on freshly initialized weights.", REPAIR),
     "tensor-missing": ("vLLM starts without a word, and emits NaN or nonsense.", _REPLACE),
     "module-missing": ("The engine starts with weights left unset, or refuses to load.", _REPLACE),
     "vision-absent": ("Loading fails, or images give nonsense.", "vllm serve {source} --language-model-only"),
@@ -74,6 +71,15 @@ CATALOGUE = {
     "hash-mismatch": ("Anything: the file is not what was written.", _DOWNLOAD),
     "checks-skipped": ("None.", _NOTHING),
 }
+
+
+def beyond_repair(code: str) -> str:
+    """The fix for a fault that `repair` has tried and left."""
+    if (fix := CATALOGUE[code][1]) not in (REPAIR, REPAIR_VALUES):
+        return fix
+    if code in ("stray-weights", "duplicate-tensor"):
+        return "Move the files that are no part of the model out of the folder, then: " + REPAIR
+    return CATALOGUE["config-unreadable"][1] if code.startswith("config-") else _REPLACE
 
 
 class Finding(NamedTuple):

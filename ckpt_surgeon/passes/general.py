@@ -20,7 +20,7 @@ def take(
 ) -> Checkpoint:
     """Take the selected modules, in whole fused groups, from another checkpoint of the same model."""
     chosen, remarks = widened(source.select(select), list(source.modules.values()))
-    checkpoint = vetted(checkpoint, source, allow_different_model)
+    checkpoint = vetted(checkpoint, source, allow_different_model, chosen)
     groups = {module.group for module in chosen if module.place.fused}
     replaced = [module for module in checkpoint.modules.values() if module.group in groups]
     if not any(module.is_stack for module in checkpoint.modules.values()):

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ckpt_surgeon.diagnose.check import check, check_model
 from ckpt_surgeon.diagnose.dimensions import Stock, applied
-from ckpt_surgeon.diagnose.prefixes import surplus_prefixes
+from ckpt_surgeon.diagnose.prefixes import lacks_wrapper, surplus_prefixes, wrapped_names
 from ckpt_surgeon.diagnose.schemes import doubled_experts, misdeclared, mixed_groups, scheme_findings
 from ckpt_surgeon.diagnose.structure import malformed_sizes
 from ckpt_surgeon.diagnose.zero_points import judge
@@ -44,9 +44,12 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding]) -> tuple[Checkpoint
         all_equal(inventory.tensors[name], inventory.duplicates[name]) for name in inventory.undecided_duplicates()
     ):
         mendable.remove("duplicate-tensor")
+    if inventory.index is None and any(finding.code == "scheme-mismatch" for finding in found):
+        # No index says which set of weights is the model, and the config speaks against the one that loaders take.
+        mendable.remove("stray-weights")
     if codes := sorted({finding.code for finding in outside} & mendable):
         checkpoint = checkpoint.edit("mend_files", parameters={"findings": codes})
-    for mend in (_method, _prefixes, _stale_tensors, _dimensions, _settings):
+    for mend in (_method, _prefixes, _wrapper, _stale_tensors, _dimensions, _settings):
         checkpoint = mend(checkpoint)
     if any(finding.code == "zero-point" for finding in found):
         checkpoint, all_known = _zero_points(checkpoint)
@@ -81,6 +84,12 @@ def _prefixes(checkpoint: Checkpoint) -> Checkpoint:
     names = surplus_prefixes(checkpoint)
     # Where two modules claim one name, neither can be called the right one.
     if not names or len({*checkpoint.modules.keys() - names.keys(), *names.values()}) < len(checkpoint.modules):
+        return checkpoint
+    return _read_again(renamed(checkpoint, names, "mend_prefixes", {}))
+
+
+def _wrapper(checkpoint: Checkpoint) -> Checkpoint:
+    if not lacks_wrapper(checkpoint) or surplus_prefixes(checkpoint) or not (names := wrapped_names(checkpoint)):
         return checkpoint
     return _read_again(renamed(checkpoint, names, "mend_prefixes", {}))
 

@@ -1,5 +1,6 @@
 """The gate that another checkpoint's modules pass before they are mixed in."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from ckpt_surgeon.diagnose import lineage
@@ -11,14 +12,16 @@ from ckpt_surgeon.model.module import Module
 _OVERRIDE = "--allow-different-model overrides this."
 
 
-def vetted(checkpoint: Checkpoint, donor: Checkpoint, allow_different_model: bool) -> Checkpoint:
+def vetted(
+    checkpoint: Checkpoint, donor: Checkpoint, allow_different_model: bool, taken: Sequence[Module] = ()
+) -> Checkpoint:
     """For swapping trunk modules, which needs the very same model."""
     if donor._base in checkpoint._vetted:
         return checkpoint
     names = f"{donor._label} and {checkpoint._label}"
     if donor._base.native != checkpoint._base.native:
         raise SurgeonError(f"{names} cannot be mixed: Mistral's native layout orders attention rows differently.")
-    if conflict := lineage.shape_conflict(checkpoint, donor):
+    if conflict := lineage.shape_conflict(checkpoint, donor, {module.place.key for module in taken}):
         raise SurgeonError(f"{names} are different models: {conflict}.")
     found, remarks = lineage.compare(checkpoint, donor), []
     if found.unrelated or found.strangers:

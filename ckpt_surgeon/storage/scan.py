@@ -195,6 +195,7 @@ class _Scanner:
         for file_name, name, tensor in sorted(misplaced, key=lambda item: item[1] not in weight_map):
             self._consider_misplaced(file_name, name, tensor, name in weight_map)
         self._consider_unlisted([name for name in names if name not in listed], indexed=True)
+        self._check_single_file()
 
         lost: dict[str, list[str]] = {}
         for name in filterfalse(inventory.tensors.__contains__, weight_map):
@@ -207,6 +208,15 @@ class _Scanner:
         if inventory.index and len(confirmed) == len(weight_map):
             # An equal map that shares the headers' strings, which saves 200 bytes a tensor.
             inventory.index["weight_map"] = confirmed
+
+    def _check_single_file(self) -> None:
+        """Beside a lone model.safetensors only an MTP head can live, since transformers never loads one anyway."""
+        shards, single = self.inventory.shards, f"model{SUFFIX}"
+        hidden = (name for file, shard in shards.items() if file != single for name in shard.tensors)
+        if single in shards and not all(self.membership.place(name).mtp for name in hidden):
+            self.report(
+                "error", "stray-weights", "holds part of the model, and transformers reads no other file", single
+            )
 
     def _report_absent(self, file_name: str, lost: list[str]) -> None:
         outside = bool(_OUTSIDE.search(file_name))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.formats.dialects.dialect import Dialect, strings, tables, value
 from ckpt_surgeon.formats.dialects.fp8 import block_of
 from ckpt_surgeon.formats.dialects.patterns import BadConfig, Rules, covering, spellings
@@ -66,7 +67,7 @@ class Compressed(Dialect):
         # transformers takes the experts' scheme from the first pattern that mentions them.
         for module in sorted(modules, key=lambda m: (m.role != roles.EXPERTS, m.place.mtp, m.role == roles.HEAD)):
             if module.scheme.packing == COMPRESSED:
-                by_scheme.setdefault(module.scheme, []).append(module)
+                by_scheme.setdefault(self._scheme_to_declare(module), []).append(module)
         known = {scheme: group for (_, scheme), group in zip(self._targets, self.groups, strict=True)}
         groups = {}
         for number, (scheme, chosen) in enumerate(by_scheme.items()):
@@ -78,6 +79,14 @@ class Compressed(Dialect):
         # SGLang's INT4 MoE rejects "mixed-precision", and every group names its own format anyway.
         top = "pack-quantized" if "pack-quantized" in formats else next(iter(formats), self.config.get("format"))
         return self.config | {"format": top, "config_groups": groups, "ignore": _ignore(modules)}
+
+    def _scheme_to_declare(self, module: Module) -> Scheme:
+        """Packed tensors that are not read here, such as stacks, keep what the config says of them."""
+        if module.scheme.kind != "other" or passed_on(module.scheme):
+            return module.scheme
+        if not (declared := self.declared(module.name, module.place)).quantized:
+            raise SurgeonError(f"{module.name} is packed in a way that neither its shape nor the config explains.")
+        return declared
 
 
 def _ignore(modules: Sequence[Module]) -> list[str]:
@@ -121,7 +130,10 @@ def _read_group(group: Config, config: Config) -> Scheme:
     )
     inputs: Config = value(group, "input_activations", dict, {})
     is_float, stored = weights.get("type") == "float", group.get("format") or config.get("format")
-    if is_float and ((bits == 8 and not size) or (bits, size) == (4, 16)) and inputs.get("type", "float") == "float":
+    known = ((bits == 8 and not size) or (bits, size) == (4, 16)) and inputs.get("type", "float") == "float"
+    # compressed-tensors picks its decoder by the group's format alone.
+    foreign = (_FORMATS["int"], _FORMATS["nvfp4" if bits == 8 else "fp8"])
+    if is_float and known and group.get("format") not in foreign:
         activations = "" if not inputs else "dynamic" if inputs.get("dynamic") is True else "static"
         return Scheme("fp8" if bits == 8 else "nvfp4", bits, COMPRESSED, block, activations=activations)
     if not is_float and stored in ("pack-quantized", "mixed-precision") and block[0] == 1:
@@ -131,9 +143,25 @@ def _read_group(group: Config, config: Config) -> Scheme:
     return Scheme("other", bits, COMPRESSED, block, activations=json.dumps(body, sort_keys=True))
 
 
+def passed_on(scheme: Scheme) -> Config:
+    """The group that a scheme carries because it is not understood; empty for any other scheme."""
+    is_group = scheme.kind == "other" and scheme.activations.startswith('{"format"')
+    return dict(json.loads(scheme.activations)) if is_group else {}
+
+
+def despite_format(declared: Scheme, dtypes: dict[str, str]) -> Scheme:
+    """What the group would declare if it named the format that a module's tensors plainly have."""
+    kind = {"I32": "int", "U8": "nvfp4"}.get(dtypes.get("weight_packed", ""))
+    kind = "fp8" if dtypes.get("weight") == "F8_E4M3" else kind
+    if not kind or "weight_scale" not in dtypes:
+        return declared
+    scheme = _read_group(passed_on(declared) | {"format": _FORMATS[kind]}, {})
+    return scheme if scheme.kind == kind else declared
+
+
 def _write_group(scheme: Scheme) -> Config:
     if scheme.kind == "other":
-        return dict(json.loads(scheme.activations))
+        return passed_on(scheme)
     rows, columns = scheme.block
     grain: Config
     if scheme.kind == "nvfp4":
