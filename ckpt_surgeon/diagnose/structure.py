@@ -69,7 +69,8 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
             if f.kind == "shape"
             for m in stock.modules[f.section][f.path][f.found]
         )
-        example = "".join(f" (see {name})" for name in islice(misfits, int(len(changes) == 1)))
+        # With several wrong sizes, the first misfit may be another one's.
+        example = "".join(f" (see {name})" for name in islice(misfits, 1)) if len(changes) == 1 else ""
         for key, value in changes.items():
             detail = (
                 f"is {checkpoint._settings.get(key)}, but the tensors have {value}"

@@ -53,12 +53,13 @@ def _with_true_groups(modules: dict[str, Module], dialect: Dialect) -> dict[str,
     for name, module in modules.items():
         if module.scheme.kind == "int" and not module.flaw:
             peers.setdefault(_hint(dialect, name, module.parts, module.place), []).append(module)
-    corrected = {}
+    corrected: dict[str, Module] = {}
     for group in peers.values():
         sizes = {m.scheme.block[1] for m in group if m.scheme.grid(m.shape)[1] > 1}
-        for m in group if len(sizes) == 1 else ():
-            if m.shape[1] <= (size := min(sizes)):
-                corrected[m.name] = m._replace(scheme=m.scheme._replace(block=(1, size)))
+        if len(sizes) == 1:
+            size = sizes.pop()
+            narrow = (m for m in group if m.shape[1] <= size)
+            corrected |= {m.name: m._replace(scheme=m.scheme._replace(block=(1, size))) for m in narrow}
     return corrected
 
 

@@ -47,9 +47,9 @@ def select(modules: Iterable[Module], selectors: str | Sequence[str]) -> list[Mo
     """The modules that match any selector: a role in the trunk, `mtp`, `mtp:ROLE`, or a glob on names."""
     modules = list(modules)
     chosen: set[str] = set()
-    if not listed(selectors):
+    if not (selectors := listed(selectors)):
         raise SurgeonError("Nothing is selected. Name a role or a glob.")
-    for selector in listed(selectors):
+    for selector in selectors:
         matches = _matching(modules, selector)
         if not matches:
             roles = dict.fromkeys(f"mtp:{m.role}" if m.place.mtp else m.role for m in modules)

@@ -92,8 +92,8 @@ def agrees(module: Module, declared: Scheme) -> bool:
     if not stored.quantized:
         return not is_quantizable(module)
     if stored.kind == "other":
-        # Integer buffers and PLE tables are no business of the quantization config, and quantized stacks are not read.
-        return module.role not in roles.PROJECTIONS or (module.is_stack and declared.quantized)
+        # Quantized stacks are not read.
+        return not module.needs_declaring or (module.is_stack and declared.quantized)
     if stored.kind == declared.kind == "nvfp4" and not declared.activations:
         return stored.packing == declared.packing == "modelopt"
     return stored._replace(borrows=False) == declared._replace(borrows=False)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.formats.dialects.dialect import Dialect, strings, tables, value
@@ -153,8 +154,11 @@ def despite_format(declared: Scheme, dtypes: dict[str, str]) -> Scheme:
     """What the group would declare if it named the format that a module's tensors plainly have."""
     kind = {"I32": "int", "U8": "nvfp4"}.get(dtypes.get("weight_packed", ""))
     kind = "fp8" if dtypes.get("weight") == "F8_E4M3" else kind
-    if not kind or "weight_scale" not in dtypes:
-        return declared
+    return _in_format_of(declared, kind) if kind and "weight_scale" in dtypes else declared
+
+
+@lru_cache(maxsize=256)
+def _in_format_of(declared: Scheme, kind: str) -> Scheme:
     scheme = _read_group(passed_on(declared) | {"format": _FORMATS[kind]}, {})
     return scheme if scheme.kind == kind else declared
 
