@@ -2,8 +2,8 @@
 
     python scripts/benchmark.py FOLDER [--runs 3] [--jobs 1,4,12] [--suite pair|many|giant] [--layers 12]
 
-It needs Linux, the development set-up and up to 50 GB in FOLDER, which each suite frees when it ends. Jobs alternate,
-each starts with its inputs out of the page cache, and each includes the flush to disk.
+It needs Linux, the development set-up and up to 50 GB in FOLDER, on a file system with direct I/O. Each suite frees its
+space when it ends. Jobs alternate, each starts with its inputs out of the page cache, and each includes the flush.
 """
 
 import argparse
