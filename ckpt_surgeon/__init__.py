@@ -8,8 +8,8 @@ from ckpt_surgeon.version import VERSION
 
 if TYPE_CHECKING:
     from ckpt_surgeon.build import save
-    from ckpt_surgeon.model.checkpoint import Checkpoint
-    from ckpt_surgeon.model.module import Module
+    from ckpt_surgeon.core.checkpoint import Checkpoint
+    from ckpt_surgeon.core.module import Module
     from ckpt_surgeon.passes.fp8_dense import fp8_dense
     from ckpt_surgeon.passes.fp8_lm_head import fp8_lm_head
     from ckpt_surgeon.passes.general import drop, map_weights, rename, take
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
     from ckpt_surgeon.passes.quantize import quantize
     from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
-    from ckpt_surgeon.storage.opening import open_checkpoint as open
+    from ckpt_surgeon.storage.read.opening import open_checkpoint as open
 
 __version__ = VERSION
 __all__ = [
@@ -43,9 +43,9 @@ __all__ = [
 
 # Imported on first use, since the command line imports this package too, and --help must not wait for numpy.
 _HOMES = {
-    "Checkpoint": "model.checkpoint",
-    "Module": "model.module",
-    "open": "storage.opening",
+    "Checkpoint": "core.checkpoint",
+    "Module": "core.module",
+    "open": "storage.read.opening",
     "save": "build",
     **dict.fromkeys(("drop", "map_weights", "rename", "take"), "passes.general"),
     **dict.fromkeys(("drop_mtp", "graft_mtp"), "passes.mtp"),

@@ -4,18 +4,18 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ckpt_surgeon.diagnose.check import check_model
-from ckpt_surgeon.diagnose.loaders import transformers_obstacle
+from ckpt_surgeon.checks.check import check_model
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Finding, Remark, merged
+from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.roles import locate
+from ckpt_surgeon.dialects.layout import declare, dialect_of, with_dtype
+from ckpt_surgeon.engines.transformers_limits import transformers_obstacle
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.formats.layout import declare, dialect_of, with_dtype
-from ckpt_surgeon.model import roles
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.finding import Finding, merged
-from ckpt_surgeon.model.names import some
-from ckpt_surgeon.model.roles import locate
-from ckpt_surgeon.storage import extras, writer
-from ckpt_surgeon.storage.plan import Plan, account
-from ckpt_surgeon.storage.shards import plan_shards
+from ckpt_surgeon.storage.write import extras, writer
+from ckpt_surgeon.storage.write.plan import Plan, account
+from ckpt_surgeon.storage.write.shards import plan_shards
 from ckpt_surgeon.units import counted
 
 _NOT_WHOLE = ("tensor-missing", "module-missing", "mtp-incomplete", "fused-mixed", "stale-tensor", "surplus-prefix")
@@ -36,7 +36,8 @@ def save(
     each number of bytes written.
     """
     planned = plan(checkpoint)
-    return planned.remarks + writer.write(planned, Path(folder), force, link, jobs, progress)
+    remarks = planned.remarks + writer.write(planned, Path(folder), force, link, jobs, progress)
+    return [str(remark) for remark in remarks]
 
 
 def plan(checkpoint: Checkpoint, name_damage: bool = True) -> Plan:
@@ -45,30 +46,32 @@ def plan(checkpoint: Checkpoint, name_damage: bool = True) -> Plan:
     files, left_behind = extras.other_files(checkpoint, shards)
     for reason in dict.fromkeys(left_behind.values()):
         remarks.append(
-            f"note: Not carried over ({reason}): {some([n for n, why in left_behind.items() if why == reason])}."
+            Remark.note(f"Not carried over ({reason}): {some([n for n, why in left_behind.items() if why == reason])}.")
         )
     return Plan(checkpoint, shards, files, {"tensors": account(checkpoint), "files_left_behind": left_behind}, remarks)
 
 
-def checked(checkpoint: Checkpoint, name_damage: bool = True) -> tuple[Checkpoint, list[str]]:
+def checked(checkpoint: Checkpoint, name_damage: bool = True) -> tuple[Checkpoint, list[Remark]]:
     """The checkpoint with its final config, and all remarks. Refuses one that has an error which its input had not."""
     if not checkpoint.modules:
         raise SurgeonError("The checkpoint has no tensors left, so there is nothing to save.")
     result = declare(checkpoint)
-    if result.config != result._original.config and dialect_of(result).name == "fp8" and "dtype" not in result.config:
+    if result.config != result.original.config and dialect_of(result).name == "fp8" and "dtype" not in result.config:
         # transformers would take the first stored tensor's dtype for the model's, and fail if that is FP8.
-        result = result._with(config=with_dtype(result.config, result._dtype))
-    before, after = check_model(checkpoint._original), check_model(result)
+        result = result.changed(config=with_dtype(result.config, result.dtype))
+    before, after = check_model(checkpoint.original), check_model(result)
     _refuse_broken(result, before, after)
     remarks = list(_damage(result, before, after)) if name_damage else []
     if unknown := [name for name, module in result.modules.items() if module.role == roles.UNKNOWN]:
-        remarks.append(f"note: {counted(len(unknown), 'module')} of unknown role, kept as they are: {some(unknown)}.")
-    if result.config and not result._family:
+        remarks.append(
+            Remark.note(f"{counted(len(unknown), 'module')} of unknown role, kept as they are: {some(unknown)}.")
+        )
+    if result.config and not result.family:
         kind = str(result.config.get("model_type"))[:60]
-        remarks.append(f"note: The architecture '{kind}' is not known, so roles go by name alone.")
+        remarks.append(Remark.note(f"The architecture '{kind}' is not known, so roles go by name alone."))
     if obstacle := transformers_obstacle(result):
-        remarks.append(f"note: This output is for vLLM. transformers, and so 'eval', cannot load {obstacle}.")
-    return result, [*remarks, *result._remarks]
+        remarks.append(Remark.note(f"This output is for vLLM. transformers, and so 'eval', cannot load {obstacle}."))
+    return result, [*remarks, *result.remarks]
 
 
 def _refuse_broken(result: Checkpoint, before: list[Finding], after: list[Finding]) -> None:
@@ -78,35 +81,37 @@ def _refuse_broken(result: Checkpoint, before: list[Finding], after: list[Findin
         places = (modules[name].place if name in modules else locate(name) for name in finding.subjects)
         return {(finding.code, place.key) for place in places}
 
-    inherited = {fault for f in before if f.severity == "error" for fault in faults(result._original, f)}
+    inherited = {fault for f in before if f.severity == "error" for fault in faults(result.original, f)}
     for finding in after:
-        if finding.severity != "error" or (result._patched_layout and _is_patch(finding, result)):
+        if finding.severity != "error" or (result.patched_layout and _is_patch(finding, result)):
             continue
         if not faults(result, finding) <= inherited:
             raise SurgeonError(f"The result would be broken. {finding.message}")
         flawed = any(name in result.modules and result.modules[name].flaw for name in finding.subjects)
-        if result._strict and (finding.code in _NOT_WHOLE or flawed):
-            raise SurgeonError(f"{result._label} is damaged. {finding.message} 'ckpt-surgeon check' shows the way out.")
+        if result.must_be_whole and (finding.code in _NOT_WHOLE or flawed):
+            raise SurgeonError(f"{result.label} is damaged. {finding.message} 'ckpt-surgeon check' shows the way out.")
 
 
 def _is_patch(finding: Finding, result: Checkpoint) -> bool:
     return finding.code == "scheme-mismatch" and all(result.modules[n].scheme.kind == "fp8" for n in finding.subjects)
 
 
-def _damage(result: Checkpoint, before: list[Finding], after: list[Finding]) -> Iterator[str]:
-    for inventory in result._sources:
+def _damage(result: Checkpoint, before: list[Finding], after: list[Finding]) -> Iterator[Remark]:
+    for inventory in result.sources:
         for finding in merged(inventory.findings):
-            if finding.severity != "note" and not (finding.code == "config-missing" and inventory is not result._base):
-                level = "note" if finding.code in ("index-unlisted-file", "config-encoding") else "warning"
-                yield f"{level}: In {inventory.source.label}, {finding.message}"
-        if inventory is result._base and (left := [name for names in inventory.left_out.values() for name in names]):
-            yield f"note: {counted(len(left), 'tensor')} that the model has no place for are dropped: {some(left)}."
+            if finding.severity != "note" and not (finding.code == "config-missing" and inventory is not result.base):
+                is_harmless = finding.code in ("index-unlisted-file", "config-encoding")
+                yield Remark("note" if is_harmless else "warning", f"In {inventory.source.label}, {finding.message}")
+        if inventory is result.base and (left := [name for names in inventory.left_out.values() for name in names]):
+            yield Remark.note(
+                f"{counted(len(left), 'tensor')} that the model has no place for are dropped: {some(left)}."
+            )
     lasting = {finding.code for finding in after}
     for finding in before:
         if finding.severity == "error":
             fate = "It remains; see 'repair'." if finding.code in lasting else "The output is free of it."
-            yield f"warning: {result._label} has a fault. {finding.message} {fate}"
+            yield Remark.warning(f"{result.label} has a fault. {finding.message} {fate}")
     known = {finding.code for finding in before}
     yield from (
-        f"warning: In the output, {f.message}" for f in after if f.severity == "warning" and f.code not in known
+        Remark.warning(f"In the output, {f.message}") for f in after if f.severity == "warning" and f.code not in known
     )

@@ -10,9 +10,9 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import ckpt_surgeon as api
 from ckpt_surgeon import limits
+from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.storage.opening import open_checkpoint
+from ckpt_surgeon.storage.read.opening import open_checkpoint
 from ckpt_surgeon.units import size
 
 if sys.version_info >= (3, 11):
@@ -59,7 +59,7 @@ class Recipe:
                 raise type(error)(f"{self.path}, pass {number} ({name}): {error}") from None
         # A source that no pass drew on is still an input, and is protected as one.
         for source in opened.values():
-            checkpoint = checkpoint._drawing_on(source)
+            checkpoint = checkpoint.with_source(source)
         return checkpoint
 
 

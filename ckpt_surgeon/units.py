@@ -1,7 +1,11 @@
-"""Quantities as people read them, and words as a shell reads them."""
+"""Counting, quantities as people read them, and words as a shell reads them."""
 
 import re
 import shlex
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
 
 
 def size(count: float) -> str:

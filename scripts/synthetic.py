@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt_surgeon.formats.packed import pack
-from ckpt_surgeon.model.dtypes import Array, from_float, to_float
+from ckpt_surgeon.codecs.packed import pack
+from ckpt_surgeon.core.dtypes import Array, from_float, to_float
 
 TRUNK = "model.language_model"
 Shape = tuple[int, ...]

@@ -8,13 +8,13 @@ import threading
 import pytest
 from mock_server import MockServer
 
+from ckpt_surgeon.analysis.intervals import relative_change, student_t
+from ckpt_surgeon.bench.prompts import TASKS
+from ckpt_surgeon.bench.runs import METRICS, Case, Result, Run, save_run
+from ckpt_surgeon.bench.server import read_reply
+from ckpt_surgeon.bench.speed import speeds
 from ckpt_surgeon.cli.bench import PROMPTS
 from ckpt_surgeon.cli.main import main
-from ckpt_surgeon.measure.intervals import relative_change, student_t
-from ckpt_surgeon.measure.prompts import TASKS
-from ckpt_surgeon.measure.runs import METRICS, Case, Result, Run, save_run
-from ckpt_surgeon.measure.server import read_reply
-from ckpt_surgeon.measure.speed import speeds
 
 QUICK = ("--prompts", "code", "--runs", 2, "--max-tokens", 21)
 

@@ -13,10 +13,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from ckpt_surgeon.analysis.intervals import clustered_mean
 from ckpt_surgeon.cli.main import main
-from ckpt_surgeon.measure import loading, quality
-from ckpt_surgeon.measure.intervals import clustered_mean
-from ckpt_surgeon.measure.predictions import predict
+from ckpt_surgeon.runtime import loading, quality
+from ckpt_surgeon.runtime.predictions import predict
 
 transformers = pytest.importorskip("transformers", reason="needs the eval extra")
 tokenizers = pytest.importorskip("tokenizers", reason="needs the eval extra")

@@ -7,8 +7,8 @@ import tiny
 import torch
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.model.expected import expect
-from ckpt_surgeon.model.families import family_of
+from ckpt_surgeon.families.expected import expect
+from ckpt_surgeon.families.table import family_of
 
 CASES = [
     *((family, "auto-round", "fp8") for family in tiny.FAMILIES if family != "nemotron"),
@@ -133,7 +133,7 @@ def test_blueprints_agree_with_transformers_on_public_configs(shared):
     import transformers
     from transformers.core_model_loading import revert_weight_conversion
 
-    from ckpt_surgeon.model.roles import locate
+    from ckpt_surgeon.core.roles import locate
 
     paths = sorted(shared.glob("public-configs/*/config.json"))
     for path in paths:

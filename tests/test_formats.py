@@ -8,8 +8,8 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.formats import weights
-from ckpt_surgeon.model import operations, tensor
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.core import operations, tensor
 
 UP = "model.layers.0.mlp.up_proj"
 INTEGERS = [

@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.model.dtypes import BITS
-from ckpt_surgeon.storage import shards
-from ckpt_surgeon.storage.header import read_shard
+from ckpt_surgeon.core.dtypes import BITS
 from ckpt_surgeon.storage.jsonfile import Unreadable
-from ckpt_surgeon.storage.local import LocalFile
+from ckpt_surgeon.storage.read.header import read_shard
+from ckpt_surgeon.storage.read.local import LocalFile
+from ckpt_surgeon.storage.write import shards
 
 ODD = [
     None,

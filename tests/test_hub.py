@@ -20,12 +20,16 @@ from safetensors.numpy import save_file
 
 import ckpt_surgeon
 from ckpt_surgeon import build
+from ckpt_surgeon.core.tensor import Stored, Tensor
 from ckpt_surgeon.errors import SurgeonError, TransientError
-from ckpt_surgeon.model.tensor import Stored, Tensor
-from ckpt_surgeon.storage import direct, hub_http, hub_listing, hub_spool, hub_windows
-from ckpt_surgeon.storage.hub import HubFile, HubSource
-from ckpt_surgeon.storage.local import LocalFile
-from ckpt_surgeon.storage.opening import open_checkpoint
+from ckpt_surgeon.storage import system
+from ckpt_surgeon.storage.hub import http as hub_http
+from ckpt_surgeon.storage.hub import listing as hub_listing
+from ckpt_surgeon.storage.hub import spool as hub_spool
+from ckpt_surgeon.storage.hub import windows as hub_windows
+from ckpt_surgeon.storage.hub.source import HubFile, HubSource
+from ckpt_surgeon.storage.read.local import LocalFile
+from ckpt_surgeon.storage.read.opening import open_checkpoint
 
 ID = "org/model"
 TOKEN = "hf_secrettoken"
@@ -257,7 +261,7 @@ def test_a_bad_token_is_named_and_not_shown(hub, monkeypatch, token, words):
 
 def test_cached_files_are_not_fetched(hub, content):
     put_in_cache(hub, [FIRST, "config.json"])
-    files = open_checkpoint(ID)._base.source.files
+    files = open_checkpoint(ID).base.source.files
     assert not any(request.path.endswith((FIRST, "config.json")) for request in hub.requests)
     assert files[FIRST].read(0, len(content)).tobytes() == content
     assert isinstance(files[SECOND], HubFile)
@@ -289,7 +293,7 @@ def test_offline_mode_works_from_the_cache(hub, monkeypatch, label):
     put_in_cache(hub, [FIRST, SECOND, INDEX, "config.json"])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     checkpoint = open_checkpoint(label)
-    assert (len(checkpoint.tensors), checkpoint._base.source.commit, hub.requests) == (34, COMMIT, [])
+    assert (len(checkpoint.tensors), checkpoint.base.source.commit, hub.requests) == (34, COMMIT, [])
 
 
 @pytest.mark.parametrize(
@@ -511,7 +515,7 @@ def test_a_full_disk_is_reported_with_its_folder(file, scratch, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(direct, "write_all", full)
+    monkeypatch.setattr(system, "write_all", full)
     with pytest.raises(OSError) as caught, file.source.fetching([stretch(file, MB, MB)], scratch):
         file.read(MB, 8)
     assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, str(scratch))
@@ -534,7 +538,9 @@ def test_a_failed_shard_frees_the_one_that_waits(hub, file, scratch):
 _WRITING = f"""
 from pathlib import Path
 from ckpt_surgeon import workers
-from ckpt_surgeon.storage import opening, shards, stream
+from ckpt_surgeon.storage.read import opening
+from ckpt_surgeon.storage.write import shards
+from ckpt_surgeon.storage.write import stream
 inventory = opening.take_inventory("{ID}")
 def work(name, advance):
     content = [shards.whole_file(inventory.source.files[name])]

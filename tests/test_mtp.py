@@ -11,7 +11,7 @@ import tiny
 import torch
 from oracles import config_of, contents, editing
 
-from ckpt_surgeon.storage.inplace import STAGE
+from ckpt_surgeon.storage.write.inplace import STAGE
 
 EXPERT = "mtp.layers.0.mlp.experts.1.up_proj"
 TARGETS = ["bf16", "auto-round", "gptq", "awq", "fp8", "ct", "ct-fp8", "modelopt"]

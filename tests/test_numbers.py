@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ckpt_surgeon.model.dtypes import cast, from_float, to_float
+from ckpt_surgeon.core.dtypes import cast, from_float, to_float
 
 TORCH = {"BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 

@@ -11,8 +11,9 @@ import tiny
 from oracles import contents, editing
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.storage import destination, direct, stream
-from ckpt_surgeon.storage.staging import Staging
+from ckpt_surgeon.storage import system
+from ckpt_surgeon.storage.write import destination, stream
+from ckpt_surgeon.storage.write.staging import Staging
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -127,7 +128,7 @@ def test_same_bytes_where_direct_io_is_refused(cli, command, out, monkeypatch):
 
     def refusing(real):
         def call(descriptor, *arguments):
-            if direct.fcntl.fcntl(descriptor, direct.fcntl.F_GETFL) & direct._O_DIRECT:
+            if system.fcntl.fcntl(descriptor, system.fcntl.F_GETFL) & system._O_DIRECT:
                 refusals.append(real)
                 raise OSError(errno.EINVAL, "Invalid argument")
             return real(descriptor, *arguments)

@@ -34,8 +34,8 @@ def command(target: str, source: str | None, replace: bool, allow_different_mode
     from ckpt_surgeon import build
     from ckpt_surgeon.cli import report
     from ckpt_surgeon.passes.mtp import changes_nothing, graft_mtp
-    from ckpt_surgeon.storage import inplace
-    from ckpt_surgeon.storage.opening import open_checkpoint
+    from ckpt_surgeon.storage.read.opening import open_checkpoint
+    from ckpt_surgeon.storage.write import inplace
 
     writing = Writing(**options)
     in_place = not writing.output and not writing.dry_run
@@ -48,7 +48,7 @@ def command(target: str, source: str | None, replace: bool, allow_different_mode
         result = graft_mtp(checkpoint, donor, replace=replace, allow_different_model=allow_different_model)
         if changes_nothing(checkpoint, result):
             for remark in build.checked(checkpoint)[1]:
-                if remark.startswith("warning"):
+                if remark.severity == "warning":
                     note(remark)
             report.nothing_to_do(f"{target} has a complete MTP head, and its config declares it.", writing)
         elif writing.output:

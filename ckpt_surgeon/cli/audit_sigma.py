@@ -11,7 +11,7 @@ from ckpt_surgeon.cli.options import PATH, SRC, Writing, writing_options
 from ckpt_surgeon.units import counted
 
 if TYPE_CHECKING:
-    from ckpt_surgeon.diagnose.sigma import Audit
+    from ckpt_surgeon.analysis.sigma import Audit
 
 _BAR = 30
 
@@ -60,17 +60,17 @@ def command(
         raise click.UsageError("--fix needs -o OUT, since an input is never changed.")
     if not fix and (writing.output or layers is not None or target_sigma is not None):
         raise click.UsageError("-o, --layers and --target-sigma go with --fix.")
+    from ckpt_surgeon.analysis import sigma
     from ckpt_surgeon.cli import report, sigma_plot
-    from ckpt_surgeon.diagnose import sigma
     from ckpt_surgeon.passes.rescale_conv1d import rescale
-    from ckpt_surgeon.storage.opening import open_checkpoint
+    from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     checkpoint, other = open_checkpoint(source), open_checkpoint(reference) if reference is not None else None
     if plot:
-        sigma_plot.check_place(plot, [c._base for c in (checkpoint, other) if c], writing.output)
+        sigma_plot.check_place(plot, [c.base for c in (checkpoint, other) if c], writing.output)
     audit = sigma.audit(checkpoint, match, threshold, other)
     result = rescale(checkpoint, audit, target_sigma, layers, other) if fix else checkpoint
-    factors = result._steps[-1].parameters["factors"] if result._steps else {}
+    factors = result.steps[-1].parameters["factors"] if result.steps else {}
     after = {name: change["sigma_after"] for name, change in factors.items()}
     if not writing.as_json:
         _show(audit)
@@ -80,7 +80,7 @@ def command(
     if plot and writing.dry_run:
         note(f"note: A dry run does not write {plot}.")
     elif plot:
-        sigma_plot.draw(audit, after, checkpoint._base.source.name, plot)
+        sigma_plot.draw(audit, after, checkpoint.base.source.name, plot)
     facts = {"threshold": threshold, "tensors": _as_json(audit, after), "audit_notes": audit.notes}
     if after:
         report.deliver(result, writing, facts)

@@ -105,9 +105,9 @@ def command(
       ckpt-surgeon bench http://localhost:8000 --save hybrid.json --compare int4.json
       ckpt-surgeon bench hybrid.json --compare int4.json
     """
-    from ckpt_surgeon.measure.runs import Case, check_destination, compare, load_run, save_run
-    from ckpt_surgeon.measure.server import Server
-    from ckpt_surgeon.measure.speed import Workload, bench
+    from ckpt_surgeon.bench.runs import Case, check_destination, compare, load_run, save_run
+    from ckpt_surgeon.bench.server import Server
+    from ckpt_surgeon.bench.speed import Workload, bench
 
     before = load_run(earlier) if earlier else None
     if save:

@@ -22,18 +22,18 @@ def command(source: str, values: bool, tp: int | None, jobs: int | None, as_json
       ckpt-surgeon check Qwen/Qwen3.5-35B-A3B-FP8 --tp 2
       ckpt-surgeon check ./model --values
     """
+    from ckpt_surgeon.checks.check import check
     from ckpt_surgeon.cli import findings as rendering
-    from ckpt_surgeon.diagnose.check import check
-    from ckpt_surgeon.diagnose.parallel import parallel_findings
-    from ckpt_surgeon.model.finding import merged
-    from ckpt_surgeon.storage.opening import take_inventory, tolerant_checkpoint
+    from ckpt_surgeon.core.finding import merged
+    from ckpt_surgeon.engines.parallel import parallel_findings
+    from ckpt_surgeon.storage.read.opening import take_inventory, tolerant_checkpoint
 
     checkpoint = tolerant_checkpoint(take_inventory(source))
     findings = check(checkpoint) + list(parallel_findings(checkpoint, tp) if tp else ())
     if values:
-        from ckpt_surgeon.diagnose.values import check_values, files_to_read
+        from ckpt_surgeon.checks.values import check_values, files_to_read
 
-        with progress("Reading", sum(file.size for file in files_to_read(checkpoint._base))) as advance:
+        with progress("Reading", sum(file.size for file in files_to_read(checkpoint.base))) as advance:
             findings += check_values(checkpoint, jobs, advance)
     findings = merged(findings)
     if as_json:

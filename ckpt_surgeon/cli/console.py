@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from ckpt_surgeon.cli.flags import with_flags
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 
 
@@ -21,9 +23,9 @@ def say(line: str = "") -> None:
     click.echo(printable(line))
 
 
-def note(line: str) -> None:
+def note(line: object) -> None:
     """One line that is no result: a remark, a warning or an error."""
-    click.echo(printable(line), err=True)
+    click.echo(printable(with_flags(str(line))), err=True)
 
 
 def say_json(value: dict[str, Any]) -> None:

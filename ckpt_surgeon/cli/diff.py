@@ -12,7 +12,7 @@ from ckpt_surgeon.cli.console import json_option, progress, say, say_json, table
 from ckpt_surgeon.cli.options import SRC, jobs_option
 
 if TYPE_CHECKING:
-    from ckpt_surgeon.diagnose.diff import Difference
+    from ckpt_surgeon.analysis.diff import Difference
 
 _WORST, _CONFIG_LINES = 10, 20
 
@@ -31,8 +31,8 @@ def command(a: str, b: str, jobs: int | None, as_json: bool) -> int:
     Example:
       ckpt-surgeon diff ./model-int4 ./model-int4fp8
     """
-    from ckpt_surgeon.diagnose.diff import config_differences, diff, pairs
-    from ckpt_surgeon.storage.opening import open_checkpoint
+    from ckpt_surgeon.analysis.diff import config_differences, diff, pairs
+    from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     first, second = open_checkpoint(a), open_checkpoint(b)
     matched = pairs(first, second)

@@ -65,7 +65,7 @@ def command(
       ckpt-surgeon eval ./hybrid ./hybrid-rescaled --text book.txt --context 32768
     """
     with _libraries_hushed():
-        from ckpt_surgeon.measure.quality import Settings, evaluate
+        from ckpt_surgeon.runtime.quality import Settings, evaluate
 
         settings = Settings(context, max_tokens, device, dtype, weights_only)
         report = evaluate(reference, candidates, text, settings, partial(progress, unit="token"))

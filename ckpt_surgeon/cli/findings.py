@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from ckpt_surgeon.cli.console import say
-from ckpt_surgeon.model.finding import CATALOGUE, SEVERITIES, Finding, beyond_repair
+from ckpt_surgeon.core.finding import CATALOGUE, SEVERITIES, Finding, beyond_repair
 from ckpt_surgeon.units import counted, shell_word
 
 _MOST_SUBJECTS = 20

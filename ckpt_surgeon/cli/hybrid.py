@@ -46,12 +46,12 @@ def command(base: str, donor: str | None, **options: Any) -> None:
     """
     from ckpt_surgeon.cli.report import deliver
     from ckpt_surgeon.passes.hybrid import hybrid
-    from ckpt_surgeon.storage.opening import open_checkpoint
+    from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     writing = Writing(**{key: options.pop(key) for key in Writing._fields})
     checkpoint = open_checkpoint(base)
     result = hybrid(checkpoint, open_checkpoint(donor) if donor is not None else None, **options)
-    deliver(result, writing._replace(output=writing.output or default_output(checkpoint._base.source.name)))
+    deliver(result, writing._replace(output=writing.output or default_output(checkpoint.base.source.name)))
 
 
 def default_output(source_name: str) -> Path:

@@ -27,18 +27,18 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
       ckpt-surgeon inspect ./model --tensors 'layers.0.linear_attn.*'
       ckpt-surgeon inspect ./model --serve
     """
+    from ckpt_surgeon.analysis.summary import overview, tensor_list
     from ckpt_surgeon.cli.serving import show_serving
-    from ckpt_surgeon.diagnose.serve import serving
-    from ckpt_surgeon.diagnose.summary import overview, tensor_list
-    from ckpt_surgeon.model.finding import merged
-    from ckpt_surgeon.storage.opening import open_checkpoint, refuse_fatal, take_inventory, tolerant_checkpoint
+    from ckpt_surgeon.core.finding import merged
+    from ckpt_surgeon.engines.serve import serving
+    from ckpt_surgeon.storage.read.opening import open_checkpoint, refuse_fatal, take_inventory, tolerant_checkpoint
 
     if glob is not None and (serve or drafter):
         raise click.UsageError("--tensors does not go with --serve or --drafter.")
     checkpoint = tolerant_checkpoint(take_inventory(source))
     if serve or drafter or not checkpoint.modules:
-        refuse_fatal(checkpoint._base)
-    for finding in merged(checkpoint._base.findings)[:3]:
+        refuse_fatal(checkpoint.base)
+    for finding in merged(checkpoint.base.findings)[:3]:
         if finding.severity != "note":
             note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
     facts: dict[str, Any]

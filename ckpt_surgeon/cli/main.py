@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from ckpt_surgeon.cli.console import note, say_json
+from ckpt_surgeon.cli.flags import use_flags_of, with_flags
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.version import VERSION
 
@@ -36,6 +37,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in COMMANDS:
             command: click.Command = import_module(f"ckpt_surgeon.cli.{cmd_name.replace('-', '_')}").command
+            use_flags_of(command)
             return command
         if ctx.resilient_parsing:
             return None
@@ -79,5 +81,5 @@ def main(args: list[str] | None = None) -> NoReturn:
         message = "Out of memory."
     note(f"error: {message}")
     if "--json" in args:
-        say_json({"error": message})
+        say_json({"error": with_flags(message)})
     sys.exit(2)

@@ -19,16 +19,16 @@ def command(source: str, values: bool, **options: Any) -> int:
     Example:
       ckpt-surgeon repair ./community-hybrid -o ./hybrid-for-stock-vllm
     """
+    from ckpt_surgeon.checks.values import check_values, files_to_read
     from ckpt_surgeon.cli import findings as rendering
     from ckpt_surgeon.cli import report
-    from ckpt_surgeon.diagnose.values import check_values, files_to_read
     from ckpt_surgeon.passes.repair import repair
-    from ckpt_surgeon.storage.opening import take_inventory, tolerant_checkpoint
+    from ckpt_surgeon.storage.read.opening import take_inventory, tolerant_checkpoint
 
     writing, checkpoint = Writing(**options), tolerant_checkpoint(take_inventory(source))
     in_values = []
     if values:
-        with progress("Reading", sum(file.size for file in files_to_read(checkpoint._base))) as advance:
+        with progress("Reading", sum(file.size for file in files_to_read(checkpoint.base))) as advance:
             in_values = check_values(checkpoint, writing.jobs, advance)
     result, mended, remaining = repair(checkpoint, in_values)
     facts = {

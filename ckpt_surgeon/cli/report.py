@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_surgeon import build
+from ckpt_surgeon.analysis import summary
 from ckpt_surgeon.cli.console import note, progress, say, say_json, table
+from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.cli.options import Writing
 from ckpt_surgeon.cli.serving import show_serving
-from ckpt_surgeon.diagnose import serve, summary
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.storage import manifest, writer
-from ckpt_surgeon.storage.plan import Plan
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.engines import serve
+from ckpt_surgeon.storage import manifest
+from ckpt_surgeon.storage.write import writer
+from ckpt_surgeon.storage.write.plan import Plan
 from ckpt_surgeon.units import counted, size
 
 
@@ -35,7 +39,7 @@ def deliver(
 def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
     result = plan.checkpoint
     changes, (version, reason) = summary.changes(result), serve.engine_needed(result)
-    per_token = {"before": summary.bytes_per_token(result._original), "after": summary.bytes_per_token(result)}
+    per_token = {"before": summary.bytes_per_token(result.original), "after": summary.bytes_per_token(result)}
     reused, fetched = sum(bool(shard.reused) for shard in plan.shards), plan.bytes_to_fetch
     total = plan.shard_bytes + plan.other_bytes
     if not writing.as_json:
@@ -75,14 +79,15 @@ def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
 
 
 def conclude(
-    plan: Plan, output: Path, writing: Writing, facts: dict[str, Any], remarks: list[str], started: float
+    plan: Plan, output: Path, writing: Writing, facts: dict[str, Any], remarks: list[Remark], started: float
 ) -> None:
     for remark in remarks:
         note(remark)
     serving = serve.serving(plan.checkpoint, str(output))
     if writing.as_json:
         status = {"written": not writing.dry_run, "dry_run": writing.dry_run}
-        say_json(status | facts | {"notes": plan.remarks + remarks, "serve": asdict(serving)})
+        notes = [with_flags(str(remark)) for remark in plan.remarks + remarks]
+        say_json(status | facts | {"notes": notes, "serve": asdict(serving)})
     elif writing.dry_run:
         note("Dry run: nothing was written.")
     else:

@@ -1,7 +1,7 @@
 """The serve command, as builds and `inspect --serve` print it."""
 
 from ckpt_surgeon.cli.console import say
-from ckpt_surgeon.diagnose.serve import Serving
+from ckpt_surgeon.engines.serve import Serving
 
 
 def show_serving(serving: Serving) -> None:

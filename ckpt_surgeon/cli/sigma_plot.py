@@ -5,12 +5,12 @@ from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
 
+from ckpt_surgeon.analysis.sigma import Audit
 from ckpt_surgeon.cli.console import printable
-from ckpt_surgeon.diagnose.sigma import Audit
+from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.model.inventory import Inventory
-from ckpt_surgeon.storage.destination import protect_inputs
-from ckpt_surgeon.storage.stream import write_small
+from ckpt_surgeon.storage.write.destination import protect_inputs
+from ckpt_surgeon.storage.write.stream import write_small
 
 _MOST_PANELS = 8
 

@@ -19,7 +19,7 @@ def command(folder: Path, jobs: int | None, as_json: bool) -> int:
     Example:
       ckpt-surgeon verify ./model-int4fp8
     """
-    from ckpt_surgeon.storage.verify import listed_files, verify
+    from ckpt_surgeon.storage.read.verify import listed_files, verify
 
     with progress("Hashing", sum(digest.size for digest in listed_files(folder).values())) as advance:
         verdict = verify(folder, jobs, advance)

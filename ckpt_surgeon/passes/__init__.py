@@ -1,0 +1,1 @@
+"""Functions from checkpoint to checkpoint. They write nothing."""

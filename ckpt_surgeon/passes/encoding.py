@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from ckpt_surgeon.diagnose.error import sampled_error
-from ckpt_surgeon.formats import weights
-from ckpt_surgeon.model.module import Module, fused_groups
-from ckpt_surgeon.model.names import some
-from ckpt_surgeon.model.scheme import FP8_BLOCK, FP8_CHANNEL, Scheme
+from ckpt_surgeon.analysis.error import sampled_error
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.scheme import FP8_BLOCK, FP8_CHANNEL, Scheme
 
 
 class Encoded:
@@ -25,11 +26,13 @@ class Encoded:
                 by_role.setdefault(module.place.title, []).append((module, self.modules[-1]))
         self.errors = {role: sampled_error(pairs) for role, pairs in by_role.items()}
         self.remarks = [
-            f"note: {role}: quantized here to {_labels(pairs)}, relative error {100 * self.errors[role]:#.3g}%."
+            Remark.note(f"{role}: quantized here to {_labels(pairs)}, relative error {100 * self.errors[role]:#.3g}%.")
             for role, pairs in by_role.items()
         ]
         if ragged:
-            self.remarks.append(f"note: {some(ragged, 2)}: FP8 per channel, since the shape is no multiple of 128.")
+            self.remarks.append(
+                Remark.note(f"{some(ragged, 2)}: FP8 per channel, since the shape is no multiple of 128.")
+            )
 
     @property
     def parameters(self) -> dict[str, object]:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.core import roles, stacks
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import count, untied
+from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import listed
+from ckpt_surgeon.dialects.assembly import first_mtp_layer
+from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.formats import stacks, weights
-from ckpt_surgeon.formats.assembly import first_mtp_layer
-from ckpt_surgeon.formats.layout import unify
-from ckpt_surgeon.model import roles
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.config import count, untied
-from ckpt_surgeon.model.dtypes import Array
-from ckpt_surgeon.model.module import Module
-from ckpt_surgeon.model.names import listed, widened
+from ckpt_surgeon.passes.selection import widened
 from ckpt_surgeon.passes.vetting import vetted
 
 
@@ -24,21 +25,21 @@ def take(
     groups = {module.group for module in chosen if module.place.fused}
     replaced = [module for module in checkpoint.modules.values() if module.group in groups]
     if not any(module.is_stack for module in checkpoint.modules.values()):
-        chosen = stacks.split(chosen, count(checkpoint._settings, "hidden_size"))
+        chosen = stacks.split(chosen, count(checkpoint.settings, "hidden_size"))
     taken = []
     for module in chosen:
         weights.require_whole(module)
-        if twin := checkpoint._by_place.get(module.place.key):
+        if twin := checkpoint.by_place.get(module.place.key):
             module = module.under(twin.place.prefix)
-        elif module.place.prefix == source._trunk_prefix and module.role != roles.VISION:
-            module = module.under(checkpoint._trunk_prefix)
-        taken.append(weights.as_floats(module, checkpoint._dtype) if module.role in roles.ALWAYS_16_BIT else module)
-    has_head = any(module.role == roles.HEAD and not module.place.mtp for module in taken) and not source._tied
-    parameters = {"source": source._base.source.name, "select": listed(select)}
+        elif module.place.prefix == source.trunk_prefix and module.role != roles.VISION:
+            module = module.under(checkpoint.trunk_prefix)
+        taken.append(weights.as_floats(module, checkpoint.dtype) if module.role in roles.ALWAYS_16_BIT else module)
+    has_head = any(module.role == roles.HEAD and not module.place.mtp for module in taken) and not source.is_tied
+    parameters = {"source": source.base.source.name, "select": listed(select)}
     edited = checkpoint.edit(
         "take", put=taken, drop=replaced, config=untied(checkpoint.config) if has_head else None, parameters=parameters
     )
-    return unify(_with_true_mtp_key(edited, taken)._remark(*remarks))
+    return unify(_with_true_mtp_key(edited, taken).with_remarks(*remarks))
 
 
 def drop(checkpoint: Checkpoint, select: str | Sequence[str]) -> Checkpoint:
@@ -48,7 +49,7 @@ def drop(checkpoint: Checkpoint, select: str | Sequence[str]) -> Checkpoint:
 
 
 def _with_true_mtp_key(checkpoint: Checkpoint, touched: list[Module]) -> Checkpoint:
-    return checkpoint._with_true_mtp_key() if any(module.place.mtp for module in touched) else checkpoint
+    return checkpoint.with_true_mtp_key() if any(module.place.mtp for module in touched) else checkpoint
 
 
 def rename(checkpoint: Checkpoint, old: str, new: str) -> Checkpoint:
@@ -68,7 +69,7 @@ def renamed(checkpoint: Checkpoint, names: dict[str, str], step: str, parameters
             raise SurgeonError(f"{name} cannot be renamed to '{new}': that name is taken, or is no name.")
     first_mtp = first_mtp_layer(final, checkpoint.config)
     moved = [
-        checkpoint.modules[old]._replace(name=new, place=roles.locate(new, first_mtp, checkpoint._base.native))
+        checkpoint.modules[old]._replace(name=new, place=roles.locate(new, first_mtp, checkpoint.base.native))
         for old, new in names.items()
     ]
     return checkpoint.edit(step, put=moved, drop=[checkpoint.modules[old] for old in names], parameters=parameters)
@@ -81,5 +82,5 @@ def map_weights(
 
     It gets float32 bands of whole rows, on any thread, and returns the same shape. Quantized weights end in 16 bits.
     """
-    modules = [weights.mapped(module, function, checkpoint._dtype) for module in checkpoint.select(select)]
+    modules = [weights.mapped(module, function, checkpoint.dtype) for module in checkpoint.select(select)]
     return checkpoint.edit(name, put=modules, parameters={"select": listed(select)})

@@ -1,10 +1,10 @@
 """The base's INT4 experts, in the format that can stand beside FP8."""
 
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.dialects.layout import to_compressed
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.formats.layout import to_compressed
-from ckpt_surgeon.model import roles
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.module import Module
 
 
 def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
@@ -13,10 +13,10 @@ def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
     experts = [m for m in trunk if m.role == roles.EXPERTS] or [m for m in trunk if m.role == roles.MLP]
     if not experts:
         kind = checkpoint.config.get("model_type", "unknown")
-        raise SurgeonError(f"{checkpoint._label} ({kind!s:.60}) has no modules that are known as experts or an MLP.")
+        raise SurgeonError(f"{checkpoint.label} ({kind!s:.60}) has no modules that are known as experts or an MLP.")
     if not any(module.scheme.kind in ("int", "nvfp4") for module in experts):
         raise SurgeonError(
-            f"{checkpoint._label} has no INT4 experts: {experts[0].name} is {experts[0].label}. "
+            f"{checkpoint.label} has no INT4 experts: {experts[0].name} is {experts[0].label}. "
             "If the sources are not swapped, 'ckpt-surgeon quantize' can make it INT4."
         )
     return [module for module in experts if module.scheme.quantized]

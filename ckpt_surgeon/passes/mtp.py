@@ -1,17 +1,18 @@
 """Grafting and removing the multi-token-prediction head."""
 
-from ckpt_surgeon.diagnose.dimensions import Stock
+from ckpt_surgeon.checks.dimensions import ModuleCensus
+from ckpt_surgeon.codecs import fp8, gptq, weights
+from ckpt_surgeon.core import roles, stacks
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import count
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.scheme import COMPRESSED
+from ckpt_surgeon.dialects.choice import agrees
+from ckpt_surgeon.dialects.layout import as_compressed, declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.formats import fp8, gptq, stacks, weights
-from ckpt_surgeon.formats.dialects.choice import agrees
-from ckpt_surgeon.formats.layout import as_compressed, declare, dialect_of
-from ckpt_surgeon.model import roles
-from ckpt_surgeon.model.blueprint import Unstated
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.config import count
-from ckpt_surgeon.model.families import Family
-from ckpt_surgeon.model.module import Module, fused_groups
-from ckpt_surgeon.model.scheme import COMPRESSED
+from ckpt_surgeon.families.blueprint import MissingDimension
+from ckpt_surgeon.families.table import Family
 from ckpt_surgeon.passes.vetting import related
 
 
@@ -27,74 +28,76 @@ def graft_mtp(
     The config keeps its dialect, and a scheme that this cannot declare is decoded to 16 bits.
     """
     _family_with_head(checkpoint)
-    own = checkpoint._mtp
+    own = checkpoint.mtp_modules
     if source is None or (own and not replace):
         head, name = _own_head(checkpoint, replace), None
         if source:
-            remark = f"note: {checkpoint._label} has a head of its own, which stays. --replace takes the source's."
-            checkpoint = checkpoint._drawing_on(source)._remark(remark)
+            remark = Remark.note(
+                f"{checkpoint.label} has a head of its own, which stays. `replace` takes the source's."
+            )
+            checkpoint = checkpoint.with_source(source).with_remarks(remark)
     else:
-        head, name = _head_of(source, checkpoint), source._base.source.name
+        head, name = _head_of(source, checkpoint), source.base.source.name
         checkpoint = related(checkpoint, source, allow_different_model)
     fitted, dialect = _fitted(head, checkpoint, is_own=name is None), dialect_of(checkpoint)
     plain = {module.name for module in fitted if not module.scheme.quantized and module.role in roles.PROJECTIONS}
     if decoded := sorted({module.label for module in head if module.scheme.quantized and module.name in plain}):
         why = " is not quantized" if dialect.name == "none" else f"'s {dialect.name} config cannot declare it"
-        checkpoint = checkpoint._remark(f"note: The MTP head is decoded from {' and '.join(decoded)}: the target{why}.")
+        checkpoint = checkpoint.with_remarks(
+            Remark.note(f"The MTP head is decoded from {' and '.join(decoded)}: the target{why}.")
+        )
     grafted = checkpoint.edit("graft_mtp", put=fitted, drop=own, parameters={"source": name, "replace": replace})
     undeclared = [module for module in fitted if not agrees(module, dialect.declared(module.name, module.place))]
-    return declare(grafted._with_true_mtp_key(), undeclared) if undeclared else grafted._with_true_mtp_key()
+    return declare(grafted.with_true_mtp_key(), undeclared) if undeclared else grafted.with_true_mtp_key()
 
 
 def changes_nothing(stored: Checkpoint, grafted: Checkpoint) -> bool:
     """Whether the stored checkpoint has that head already, where every loader finds it."""
-    names = [name for module in grafted._mtp for name in module.tensors]
+    names = [name for module in grafted.mtp_modules for name in module.tensors]
     return (
-        repr(grafted.config) == repr(stored.config)
-        and grafted.tensors == stored.tensors
-        and stored._base.indexes(names)
+        repr(grafted.config) == repr(stored.config) and grafted.tensors == stored.tensors and stored.base.indexes(names)
     )
 
 
 def drop_mtp(checkpoint: Checkpoint) -> Checkpoint:
     """Remove the MTP head and its config key."""
-    dropped = checkpoint.edit("drop_mtp", drop=checkpoint._mtp)._with_true_mtp_key()
-    return dropped if checkpoint._mtp or dropped.config != checkpoint.config else checkpoint
+    dropped = checkpoint.edit("drop_mtp", drop=checkpoint.mtp_modules).with_true_mtp_key()
+    return dropped if checkpoint.mtp_modules or dropped.config != checkpoint.config else checkpoint
 
 
 def _own_head(checkpoint: Checkpoint, replace: bool) -> list[Module]:
-    label = checkpoint._label
+    label = checkpoint.label
     if replace:
-        raise SurgeonError("--replace needs another checkpoint to take the new head from: name it with --source.")
-    if not checkpoint._mtp:
-        raise SurgeonError(f"{label} has no MTP tensors of its own. Name a checkpoint that has, with --source.")
-    if problem := misfit(checkpoint, checkpoint._mtp):
-        raise SurgeonError(f"The MTP head of {label} is unusable: {problem}. Use --source SRC --replace -o OUT.")
-    return checkpoint._mtp
+        raise SurgeonError("`replace` needs another checkpoint to take the new head from: name it with `source`.")
+    if not checkpoint.mtp_modules:
+        raise SurgeonError(f"{label} has no MTP tensors of its own. Name a checkpoint that has, with `source`.")
+    if problem := misfit(checkpoint, checkpoint.mtp_modules):
+        raise SurgeonError(
+            f"The MTP head of {label} is unusable: {problem}. Use `source=SRC` with `replace`, and write a new folder."
+        )
+    return checkpoint.mtp_modules
 
 
 def _family_with_head(checkpoint: Checkpoint) -> Family:
-    family = checkpoint._family
+    family = checkpoint.family
     if not checkpoint.config:
-        raise SurgeonError(
-            f"{checkpoint._label} has no {checkpoint._base.config_name}, so no head can be fitted to it."
-        )
+        raise SurgeonError(f"{checkpoint.label} has no {checkpoint.base.config_name}, so no head can be fitted to it.")
     if not family or not family.head:
         name = family.name if family else f"'{checkpoint.config.get('model_type')!s:.60}'"
-        raise SurgeonError(f"{checkpoint._label}: no MTP head is known for {name} models, so none can be grafted.")
+        raise SurgeonError(f"{checkpoint.label}: no MTP head is known for {name} models, so none can be grafted.")
     return family
 
 
 def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
     """The source's head under the target's names."""
-    if not source._mtp:
-        raise SurgeonError(f"{source._label} holds no MTP tensors. The original BF16 or FP8 release usually does.")
+    if not source.mtp_modules:
+        raise SurgeonError(f"{source.label} holds no MTP tensors. The original BF16 or FP8 release usually does.")
     trailing = _family_with_head(target).trailing_mtp
-    if trailing == ("mtp." in source._mtp[0].place.prefix):
-        raise SurgeonError(f"The MTP head of {source._label} ({source._mtp[0].name}) is of another model family.")
-    head = [module.under(target._trunk_prefix if trailing else "mtp.") for module in source._mtp]
+    if trailing == ("mtp." in source.mtp_modules[0].place.prefix):
+        raise SurgeonError(f"The MTP head of {source.label} ({source.mtp_modules[0].name}) is of another model family.")
+    head = [module.under(target.trunk_prefix if trailing else "mtp.") for module in source.mtp_modules]
     if problem := misfit(target, head):
-        raise SurgeonError(f"The MTP head of {source._label} does not fit {target._label}: {problem}.")
+        raise SurgeonError(f"The MTP head of {source.label} does not fit {target.label}: {problem}.")
     if not source.config:
         # Without a config, symmetry is an assumption.
         for module in [module for module in head if "qzeros" in module.parts][:4]:
@@ -107,14 +110,14 @@ def misfit(checkpoint: Checkpoint, head: list[Module]) -> str | None:
     for module in head:
         if module.flaw:
             return f"{module.name} {module.flaw.text}"
-    if not checkpoint._family or not checkpoint._family.head:
+    if not checkpoint.family or not checkpoint.family.head:
         return None
-    stock = Stock(checkpoint._with(modules={module.name: module for module in head}), checkpoint._family)
+    census = ModuleCensus(checkpoint.changed(modules={module.name: module for module in head}), checkpoint.family)
     try:
-        faults = sorted((fault for fault in stock.discrepancies(checkpoint.config) if fault.section[0]), key=str)
-    except Unstated as error:
+        faults = sorted((fault for fault in census.discrepancies(checkpoint.config) if fault.section[0]), key=str)
+    except MissingDimension as error:
         return f"the config does not state {error}, which is needed to tell"
-    routed = [any(module.role == roles.EXPERTS for module in head), bool(stock.expected.experts)]
+    routed = [any(module.role == roles.EXPERTS for module in head), bool(census.expected.experts)]
     if faults and routed[0] != routed[1] and any(module.role in (roles.EXPERTS, roles.MLP) for module in head):
         return "it is {}, and the model is {}".format(*("MoE" if moe else "dense" for moe in routed))
     for fault in sorted(faults, key=lambda fault: fault.kind != "shape"):
@@ -122,22 +125,22 @@ def misfit(checkpoint: Checkpoint, head: list[Module]) -> str | None:
         stem = head[0].place.prefix + ("" if layer is None else f"layers.{layer}.")
         name = (stem + fault.path).rstrip(".")
         if fault.kind == "shape":
-            wanted = stock.expected.sections[fault.section][fault.path] or ()
+            wanted = census.expected.sections[fault.section][fault.path] or ()
             return f"{name} has shape {list(fault.found)}, expected {list(wanted)}"
-        if "*" in fault.path and (numbers := stock.experts.get((fault.section, fault.path))):
-            absent = min(set(range(stock.expected.experts)) - numbers, default=None)
+        if "*" in fault.path and (numbers := census.experts.get((fault.section, fault.path))):
+            absent = min(set(range(census.expected.experts)) - numbers, default=None)
             example = "" if absent is None else f" ({name.replace('*', str(absent))} is missing)"
-            return f"it has {len(numbers)} experts, and the config says {stock.expected.experts}{example}"
+            return f"it has {len(numbers)} experts, and the config says {census.expected.experts}{example}"
         return f"{name} is missing" if fault.kind == "missing" else f"the config has no place for {name}"
     return None
 
 
 def _fitted(head: list[Module], checkpoint: Checkpoint, is_own: bool) -> list[Module]:
     """In a form that the checkpoint's dialect can declare and its engines can load."""
-    dialect, dtype = dialect_of(checkpoint), checkpoint._dtype
+    dialect, dtype = dialect_of(checkpoint), checkpoint.dtype
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
     if not is_own and not any(module.is_stack for module in trunk):
-        head = stacks.split(head, count(checkpoint._settings, "hidden_size"))
+        head = stacks.split(head, count(checkpoint.settings, "hidden_size"))
     declarable: dict[object, bool] = {}
     fitted = {}
     for group in fused_groups(head):

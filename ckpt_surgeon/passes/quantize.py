@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.core import roles, stacks
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import count, untied
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.names import listed, some
+from ckpt_surgeon.core.names import select as matching
+from ckpt_surgeon.core.scheme import COMPRESSED, FP8_BLOCK, FP8_CHANNEL, Scheme
+from ckpt_surgeon.dialects.layout import dialect_of, unify
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.formats import stacks, weights
-from ckpt_surgeon.formats.layout import dialect_of, unify
-from ckpt_surgeon.model import roles
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.config import count, untied
-from ckpt_surgeon.model.module import Module, fused_groups
-from ckpt_surgeon.model.names import listed, some, widened
-from ckpt_surgeon.model.names import select as matching
-from ckpt_surgeon.model.scheme import COMPRESSED, FP8_BLOCK, FP8_CHANNEL, Scheme
 from ckpt_surgeon.passes.encoding import Encoded
+from ckpt_surgeon.passes.selection import widened
 
 SchemeName = Literal["fp8-block", "fp8-channel", "int4", "bf16"]
 
@@ -50,19 +52,21 @@ def quantize(
         cut, restacked = _restacked(checkpoint, decoded)
         kept = [module for module in decoded if module.name not in cut]
         drop = [checkpoint.modules[name] for name in cut]
-        return checkpoint.edit("quantize", put=kept + restacked, drop=drop, parameters=parameters)._remark(*remarks)
+        return checkpoint.edit("quantize", put=kept + restacked, drop=drop, parameters=parameters).with_remarks(
+            *remarks
+        )
 
     eligible, left = _eligible(chosen, checkpoint, target, untie)
     heads = [module for module in eligible if module.role == roles.HEAD]
-    linear = stacks.split([m for m in eligible if m.role != roles.HEAD], count(checkpoint._settings, "hidden_size"))
+    linear = stacks.split([m for m in eligible if m.role != roles.HEAD], count(checkpoint.settings, "hidden_size"))
     encodings = [
-        Encoded(linear, target, checkpoint._dtype),
-        Encoded(heads, FP8_CHANNEL if target == FP8_BLOCK else target, checkpoint._dtype),
+        Encoded(linear, target, checkpoint.dtype),
+        Encoded(heads, FP8_CHANNEL if target == FP8_BLOCK else target, checkpoint.dtype),
     ]
     if heads and target == FP8_BLOCK:
-        remarks.append("note: The LM head is FP8 per channel, since vLLM cannot load one in blocks.")
+        remarks.append(Remark.note("The LM head is FP8 per channel, since vLLM cannot load one in blocks."))
     if again := [module.name for module in eligible if module.scheme.quantized]:
-        remarks.append(f"warning: {some(again, 2)}: quantized a second time, which adds to the first error.")
+        remarks.append(Remark.warning(f"{some(again, 2)}: quantized a second time, which adds to the first error."))
     edited = checkpoint.edit(
         "quantize",
         put=[module for encoded in encodings for module in encoded.modules],
@@ -70,13 +74,13 @@ def quantize(
         config=untied(checkpoint.config) if heads else None,
         parameters=parameters | {"relative_error": encodings[0].errors | encodings[1].errors},
     )
-    return unify(edited._remark(*left, *remarks, *encodings[0].remarks, *encodings[1].remarks))
+    return unify(edited.with_remarks(*left, *remarks, *encodings[0].remarks, *encodings[1].remarks))
 
 
 def _restacked(checkpoint: Checkpoint, decoded: list[Module]) -> tuple[set[str], list[Module]]:
     """Where transformers takes 16-bit experts only as stacks: the experts to give up, and their stacks."""
     modules = {**checkpoint.modules, **{module.name: module for module in decoded}}.values()
-    experts, family = [m for m in modules if m.place.expert is not None and not m.place.mtp], checkpoint._family
+    experts, family = [m for m in modules if m.place.expert is not None and not m.place.mtp], checkpoint.family
     stays_compressed = dialect_of(checkpoint).name == COMPRESSED and any(module.scheme.quantized for module in modules)
     needed = family and family.stacks and (family.only_stacks or stays_compressed)
     if not needed or any(module.scheme.quantized for module in experts):
@@ -86,27 +90,27 @@ def _restacked(checkpoint: Checkpoint, decoded: list[Module]) -> tuple[set[str],
     ]
 
 
-def _selection(checkpoint: Checkpoint, select: str | Sequence[str]) -> tuple[list[Module], list[str]]:
+def _selection(checkpoint: Checkpoint, select: str | Sequence[str]) -> tuple[list[Module], list[Remark]]:
     """A tied head can be selected although it is not stored, and a stack by the names of its experts."""
-    modules, embedding = list(checkpoint.modules.values()), checkpoint._embedding
-    if checkpoint._tied and embedding:
-        name = checkpoint._head.name if checkpoint._head else "output" if checkpoint._base.native else "lm_head"
-        if not (checkpoint._head and checkpoint._head.scheme.quantized):
-            head = embedding._replace(name=name, place=roles.locate(name, native=checkpoint._base.native))
+    modules, embedding = list(checkpoint.modules.values()), checkpoint.embedding
+    if checkpoint.is_tied and embedding:
+        name = checkpoint.lm_head.name if checkpoint.lm_head else "output" if checkpoint.base.native else "lm_head"
+        if not (checkpoint.lm_head and checkpoint.lm_head.scheme.quantized):
+            head = embedding._replace(name=name, place=roles.locate(name, native=checkpoint.base.native))
             modules = [module for module in modules if module.name != name] + [head]
-    hidden = count(checkpoint._settings, "hidden_size")
+    hidden = count(checkpoint.settings, "hidden_size")
     members = stacks.split([module for module in modules if stacks.splittable(module, hidden)], hidden)
     return widened(matching(modules + members, select), modules)
 
 
 def _eligible(
     chosen: list[Module], checkpoint: Checkpoint, target: Scheme, untie: bool
-) -> tuple[list[Module], list[str]]:
+) -> tuple[list[Module], list[Remark]]:
     eligible, left = [], {}
     for module in chosen:
         is_head = module.role == roles.HEAD and not module.place.mtp
-        if is_head and checkpoint._tied and not untie:
-            left["the LM head, which is tied to the embedding (--untie stores a quantized copy)"] = True
+        if is_head and checkpoint.is_tied and not untie:
+            left["the LM head, which is tied to the embedding (`untie` stores a quantized copy)"] = True
         elif not is_head and module.role not in roles.PROJECTIONS:
             left[module.place.title] = True
         elif module.scheme.label == target.label:
@@ -115,4 +119,4 @@ def _eligible(
             eligible.append(module)
     if not eligible:
         raise SurgeonError(f"Nothing in the selection can be quantized. It holds only {', '.join(left)}.")
-    return eligible, [f"note: Left alone: {', '.join(left)}."] * bool(left)
+    return eligible, [Remark.note(f"Left alone: {', '.join(left)}.")] * bool(left)

@@ -3,24 +3,25 @@
 import re
 from contextlib import suppress
 
-from ckpt_surgeon.diagnose.check import check, check_model
-from ckpt_surgeon.diagnose.dimensions import Stock, applied
-from ckpt_surgeon.diagnose.prefixes import lacks_wrapper, surplus_prefixes, wrapped_names
-from ckpt_surgeon.diagnose.schemes import doubled_experts, misdeclared, mixed_groups, scheme_findings
-from ckpt_surgeon.diagnose.structure import malformed_sizes
-from ckpt_surgeon.diagnose.zero_points import judge
-from ckpt_surgeon.formats import gptq, stacks, weights
-from ckpt_surgeon.formats.assembly import assemble
-from ckpt_surgeon.formats.dialects.choice import Foreign, intended_method
-from ckpt_surgeon.formats.layout import declare, dialect_of, with_dtype
-from ckpt_surgeon.model.blueprint import Unstated
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.config import Config, count, quantization_of, untied, with_quantization
-from ckpt_surgeon.model.finding import Finding
-from ckpt_surgeon.model.module import WEIGHTS
-from ckpt_surgeon.model.operations import casted
+from ckpt_surgeon.checks.check import check, check_model
+from ckpt_surgeon.checks.dimensions import ModuleCensus, applied
+from ckpt_surgeon.checks.prefixes import lacks_wrapper, surplus_prefixes, wrapped_names
+from ckpt_surgeon.checks.schemes import doubled_experts, misdeclared, mixed_groups, scheme_findings
+from ckpt_surgeon.checks.structure import malformed_sizes
+from ckpt_surgeon.checks.zero_points import judge
+from ckpt_surgeon.codecs import gptq, weights
+from ckpt_surgeon.core import stacks
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import Config, count, quantization_of, untied, with_quantization
+from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.module import WEIGHTS
+from ckpt_surgeon.core.operations import casted
+from ckpt_surgeon.dialects.assembly import assemble
+from ckpt_surgeon.dialects.choice import UnknownDialect, intended_method
+from ckpt_surgeon.dialects.layout import declare, dialect_of, with_dtype
+from ckpt_surgeon.families.blueprint import MissingDimension
 from ckpt_surgeon.passes.general import renamed
-from ckpt_surgeon.storage.opening import all_equal
+from ckpt_surgeon.storage.read.opening import all_equal
 
 _BLOCKING = ("file-missing", "file-unreadable", "index-outside", "config-missing", "config-unreadable")
 # Any save mends these, since it writes a true index, clean JSON and only the model's tensors.
@@ -33,7 +34,7 @@ _MENDED_BY_SAVING = {
 
 def repair(checkpoint: Checkpoint, in_values: list[Finding]) -> tuple[Checkpoint, list[Finding], list[Finding]]:
     """The mended checkpoint, the faults that are mended, and those that remain. `in_values` is from `check_values`."""
-    inventory = checkpoint._base
+    inventory = checkpoint.base
     found = [finding for finding in (*check(checkpoint), *in_values) if finding.severity != "note"]
     if any(finding.severity == "error" and finding.code in _BLOCKING for finding in found):
         return checkpoint, [], [finding for finding in found if finding.code not in _MENDED_BY_SAVING]
@@ -66,13 +67,13 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding]) -> tuple[Checkpoint
 
 def _read_again(checkpoint: Checkpoint) -> Checkpoint:
     """Once names and config meet, the config may have more to say about the modules."""
-    return checkpoint._with(modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint._quantization_copies))
+    return checkpoint.changed(modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint.quantization_copies))
 
 
 def _method(checkpoint: Checkpoint) -> Checkpoint:
     dialect = dialect_of(checkpoint)
     if not any(f.code in ("config-method", "scheme-mismatch") for f in scheme_findings(checkpoint)) or not isinstance(
-        dialect, Foreign
+        dialect, UnknownDialect
     ):
         return checkpoint
     method = intended_method(dialect)
@@ -107,16 +108,18 @@ def _stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _dimensions(checkpoint: Checkpoint) -> Checkpoint:
-    if not checkpoint._family:
+    if not checkpoint.family:
         return checkpoint
     # "256" and 256.0 mean 256.
     written = {
-        key: re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(checkpoint._settings[key]))
-        for key in malformed_sizes(checkpoint._settings)
+        key: re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(checkpoint.settings[key]))
+        for key in malformed_sizes(checkpoint.settings)
     }
     changes: Config = {key: int(match[1]) for key, match in written.items() if match}
-    with suppress(Unstated):
-        changes |= Stock(checkpoint._with(config=applied(checkpoint.config, changes)), checkpoint._family).corrections()
+    with suppress(MissingDimension):
+        changes |= ModuleCensus(
+            checkpoint.changed(config=applied(checkpoint.config, changes)), checkpoint.family
+        ).corrections()
     if not changes:
         return checkpoint
     return _read_again(
@@ -133,11 +136,11 @@ def _settings(checkpoint: Checkpoint) -> Checkpoint:
         "config-status",
     }
     if "mtp-undeclared" in codes:
-        config = checkpoint._with_true_mtp_key().config
+        config = checkpoint.with_true_mtp_key().config
     if "config-tied" in codes:
         config = untied(config)
     if "config-dtype" in codes:
-        config = with_dtype(config, checkpoint._dtype)
+        config = with_dtype(config, checkpoint.dtype)
     if quantization := quantization_of(config):
         status = {"quantization_status": "compressed"} if "config-status" in codes else {}
         config = with_quantization(config, quantization | status)
@@ -165,7 +168,7 @@ def _zero_points(checkpoint: Checkpoint) -> tuple[Checkpoint, bool]:
 def _fused_groups(checkpoint: Checkpoint) -> Checkpoint:
     """Decoding is the one way to a common scheme that changes no value."""
     groups = [group for group in mixed_groups(checkpoint) if all(map(weights.decodable, group))]
-    decoded = [weights.as_floats(m, checkpoint._dtype) for group in groups for m in group if m.scheme.quantized]
+    decoded = [weights.as_floats(m, checkpoint.dtype) for group in groups for m in group if m.scheme.quantized]
     return checkpoint.edit("mend_fused_groups", put=decoded) if decoded else checkpoint
 
 
@@ -176,13 +179,13 @@ def _schemes(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     wrong = [module for name, module in checkpoint.modules.items() if name in names]
     put = [
-        m._replace(parts={**m.parts, "weight_scale": casted(m.parts["weight_scale"], checkpoint._dtype)})
+        m._replace(parts={**m.parts, "weight_scale": casted(m.parts["weight_scale"], checkpoint.dtype)})
         if m.scheme.kind == "int" and "weight_scale" in m.parts
         else m
         for m in wrong
     ]
     # auto-round's loader unstacks the experts of all layers once it has to for one.
-    hidden = count(checkpoint._settings, "hidden_size")
+    hidden = count(checkpoint.settings, "hidden_size")
     unstacked = dialect_of(checkpoint).name == "auto-round" and any(
         m.place.expert is not None and not m.place.mtp for m in checkpoint.modules.values()
     )

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from math import isfinite
 
-from ckpt_surgeon.diagnose import sigma
+from ckpt_surgeon.analysis import sigma
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.formats import weights
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.module import Module
 
 _NUDGE = 1 + 2.0**-12
 
@@ -46,24 +47,24 @@ def rescale(
         raise SurgeonError(f"Layer {unknown[0]} has no such tensor. These have: {', '.join(map(str, present))}.")
     chosen = [e for e in audit.entries if e.flagged] if layers is None else [e for e in numbered if e.layer in layers]
     if not chosen:
-        return checkpoint._remark("note: No sigma is an outlier, so nothing is rescaled.")
+        return checkpoint.with_remarks(Remark.note("No sigma is an outlier, so nothing is rescaled."))
     modules, factors, remarks = [], {}, []
     for entry in chosen:
         module, factor, reached = _reaching(entry, target_sigma or entry.baseline)
         modules.append(module)
         factors[entry.name] = {"factor": factor, "sigma_before": _short(entry.sigma), "sigma_after": _short(reached)}
-        remarks.append(f"note: {entry.name}: sigma {entry.sigma:.4g} -> {reached:.4g} (x {factor:.4f}).")
+        remarks.append(Remark.note(f"{entry.name}: sigma {entry.sigma:.4g} -> {reached:.4g} (x {factor:.4f})."))
     parameters = {
         "threshold": audit.threshold,
         "target_sigma": target_sigma,
         "layers": None if layers is None else sorted(layers),
-        "reference": reference and reference._base.source.name,
+        "reference": reference and reference.base.source.name,
         "factors": factors,
     }
     if reference:
-        checkpoint = checkpoint._drawing_on(reference)
-    return checkpoint.edit("rescale_conv1d", put=modules, parameters=parameters)._remark(
-        *remarks, f"note: {sigma.DISPUTED}"
+        checkpoint = checkpoint.with_source(reference)
+    return checkpoint.edit("rescale_conv1d", put=modules, parameters=parameters).with_remarks(
+        *remarks, Remark.note(f"{sigma.DISPUTED}")
     )
 
 

@@ -3,30 +3,33 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ckpt_surgeon.diagnose import lineage
+from ckpt_surgeon.analysis import lineage
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.formats import weights
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.module import Module
 
-_OVERRIDE = "--allow-different-model overrides this."
+_OVERRIDE = "`allow_different_model` overrides this."
 
 
 def vetted(
     checkpoint: Checkpoint, donor: Checkpoint, allow_different_model: bool, taken: Sequence[Module] = ()
 ) -> Checkpoint:
     """For swapping trunk modules, which needs the very same model."""
-    if donor._base in checkpoint._vetted:
+    if donor.base in checkpoint.same_model_sources:
         return checkpoint
-    names = f"{donor._label} and {checkpoint._label}"
-    if donor._base.native != checkpoint._base.native:
+    names = f"{donor.label} and {checkpoint.label}"
+    if donor.base.native != checkpoint.base.native:
         raise SurgeonError(f"{names} cannot be mixed: Mistral's native layout orders attention rows differently.")
     if conflict := lineage.shape_conflict(checkpoint, donor, {module.place.key for module in taken}):
         raise SurgeonError(f"{names} are different models: {conflict}.")
     found, remarks = lineage.compare(checkpoint, donor), []
-    if found.unrelated or found.strangers:
+    if found.unrelated or found.unrelated_samples:
         cosine, where = (
-            (found.cosine, "their weights") if found.unrelated else (found.strangers[0].cosine, found.strangers[0].name)
+            (found.cosine, "their weights")
+            if found.unrelated
+            else (found.unrelated_samples[0].cosine, found.unrelated_samples[0].name)
         )
         problem = f"{names} are not the same model: the cosine of {where} is {cosine:.2f}, where 1 is expected."
     elif found.smoothed:
@@ -38,44 +41,48 @@ def vetted(
         problem = ""
         if found.differing:
             remarks.append(
-                f"warning: {names} look like a fine-tune and its base: {len(found.differing)} of {len(found.samples)} "
-                f"sampled modules differ, such as {found.differing[0].name}. The swap undoes part of the tuning."
+                Remark.warning(
+                    f"{names} look like a fine-tune and its base: {len(found.differing)} of {len(found.samples)} "
+                    f"sampled modules differ, such as {found.differing[0].name}. The swap undoes part of the tuning."
+                )
             )
     return (
         _admitted(checkpoint, donor, problem, allow_different_model)
-        ._remark(*remarks)
-        ._with(_vetted=(*checkpoint._vetted, donor._base))
+        .with_remarks(*remarks)
+        .changed(same_model_sources=(*checkpoint.same_model_sources, donor.base))
     )
 
 
 def related(checkpoint: Checkpoint, source: Checkpoint, allow_different_model: bool) -> Checkpoint:
     """For grafting a head, where a base model's on its fine-tune is the normal case."""
-    if source._base in checkpoint._vetted:
+    if source.base in checkpoint.same_model_sources:
         return checkpoint
     found = lineage.compare(checkpoint, source)
-    if found.cosine is None and source._open_folder:
+    if found.cosine is None and source.open_parent_folder:
         with suppress(SurgeonError):
-            found = lineage.compare(checkpoint, source._open_folder())
+            found = lineage.compare(checkpoint, source.open_parent_folder())
     if found.cosine is None:
-        remark = f"note: {source._label} has no trunk to compare, so only the shapes show that its head belongs here."
-        return checkpoint._drawing_on(source)._remark(remark)
-    problem = f"{source._label} is unrelated to {checkpoint._label}: the cosine of their weights is {found.cosine:.2f}."
+        remark = Remark.note(
+            f"{source.label} has no trunk to compare, so only the shapes show that its head belongs here."
+        )
+        return checkpoint.with_source(source).with_remarks(remark)
+    problem = f"{source.label} is unrelated to {checkpoint.label}: the cosine of their weights is {found.cosine:.2f}."
     return _admitted(checkpoint, source, problem * found.unrelated, allow_different_model)
 
 
 def _admitted(checkpoint: Checkpoint, donor: Checkpoint, problem: str, allowed: bool) -> Checkpoint:
     if problem and not allowed:
         raise SurgeonError(f"{problem} {_OVERRIDE}")
-    return checkpoint._drawing_on(donor)._remark(*[f"warning: {problem}"] * bool(problem))
+    return checkpoint.with_source(donor).with_remarks(*[Remark.warning(f"{problem}")] * bool(problem))
 
 
 def counterpart(module: Module, donor: Checkpoint) -> Module:
     """The donor's version of a module, under this checkpoint's name."""
-    twin = donor._by_place.get(module.place.key)
+    twin = donor.by_place.get(module.place.key)
     if twin is None:
-        raise SurgeonError(f"{donor._label} has no {module.name}.")
+        raise SurgeonError(f"{donor.label} has no {module.name}.")
     if twin.flaw:
-        weights.require_whole(twin._replace(name=f"{donor._label}: {twin.name}"))
+        weights.require_whole(twin._replace(name=f"{donor.label}: {twin.name}"))
     if "bias" in module.parts and "bias" not in twin.parts:
-        raise SurgeonError(f"{donor._label}: {twin.name} lacks its bias.")
+        raise SurgeonError(f"{donor.label}: {twin.name} lacks its bias.")
     return twin._replace(name=module.name, place=module.place)

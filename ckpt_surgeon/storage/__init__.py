@@ -1,0 +1,1 @@
+"""Files: reading checkpoints from a disk or the Hub, and writing them."""

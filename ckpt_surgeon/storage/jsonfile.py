@@ -5,8 +5,8 @@ from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from ckpt_surgeon import limits
+from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.model.tensor import File
 from ckpt_surgeon.units import size
 
 NOT_PLAIN = "starts with a byte order mark, or is not UTF-8"

@@ -4,10 +4,10 @@ import re
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from ckpt_surgeon.model.checkpoint import Checkpoint
-from ckpt_surgeon.model.inventory import Inventory
-from ckpt_surgeon.model.names import patterns
-from ckpt_surgeon.model.tensor import File
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.inventory import Inventory
+from ckpt_surgeon.core.names import patterns
+from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.storage import jsonfile
 from ckpt_surgeon.storage.jsonfile import Unreadable
 from ckpt_surgeon.version import VERSION
@@ -27,7 +27,7 @@ def digest_of(data: bytes) -> Digest:
 
 
 def build(checkpoint: Checkpoint, accounts: dict[str, Any], files: dict[str, Digest]) -> bytes:
-    parent = checkpoint._base.manifest
+    parent = checkpoint.base.manifest
     subjects = [
         {"name": name, "digest": {"sha256": digest.sha256}, "annotations": {"size": digest.size}}
         for name, digest in sorted(files.items())
@@ -40,7 +40,7 @@ def build(checkpoint: Checkpoint, accounts: dict[str, Any], files: dict[str, Dig
             **accounts,
             "history": history(parent) if parent else [],
         },
-        "resolvedDependencies": [_describe(inventory) for inventory in checkpoint._sources],
+        "resolvedDependencies": [_describe(inventory) for inventory in checkpoint.sources],
     }
     return jsonfile.dump(
         {
@@ -56,7 +56,7 @@ def build(checkpoint: Checkpoint, accounts: dict[str, Any], files: dict[str, Dig
 
 
 def passes(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    return [{"name": s.name, "parameters": s.parameters, "modules": patterns(s.modules)} for s in checkpoint._steps]
+    return [{"name": s.name, "parameters": s.parameters, "modules": patterns(s.modules)} for s in checkpoint.steps]
 
 
 def _describe(inventory: Inventory) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Summaries and comparisons. They return data and print nothing."""

@@ -1,0 +1,192 @@
+"""The result of `bench`: its figures, its file, and the comparison of two."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ckpt_surgeon.analysis.intervals import relative_change
+from ckpt_surgeon.bench.prompts import TASKS
+from ckpt_surgeon.errors import SurgeonError
+
+FORMAT = "ckpt-surgeon-bench/1"
+METRICS = ("ttft_s", "decode_tok_s", "total_tok_s")
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: str
+    depth: int
+    concurrency: int
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """Counts of speculative decoding."""
+
+    drafts: int
+    drafted: int
+    accepted: int
+    accepted_by_position: list[int]
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "rate": self.accepted / self.drafted,
+            "tokens_per_step": 1 + self.accepted / self.drafts if self.drafts else None,
+            "by_position": [count / self.drafts for count in self.accepted_by_position if self.drafts],
+            "counts": asdict(self),
+        }
+
+
+@dataclass(frozen=True)
+class Result:
+    """One case. `samples` has a value for each metric and repetition; token counts are means per request."""
+
+    samples: dict[str, list[float]]
+    prompt_tokens: int
+    completion_tokens: int
+    acceptance: Acceptance | None
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            **{metric: fmean(values) for metric, values in self.samples.items()},
+            "stdev": {metric: stdev(values) if len(values) > 1 else None for metric, values in self.samples.items()},
+            "samples": self.samples,
+            "acceptance": self.acceptance.report() if self.acceptance else None,
+        }
+
+
+@dataclass(frozen=True)
+class Run:
+    url: str
+    model: str
+    label: str
+    date: str
+    max_tokens: int
+    extra: dict[str, Any]
+    results: dict[Case, Result]
+    warnings: list[str]
+
+    def report(self) -> dict[str, Any]:
+        results = [asdict(case) | result.report() for case, result in self.results.items()]
+        return {"format": FORMAT, **vars(self), "results": results}
+
+
+def load_run(path: Path) -> Run:
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format"] != FORMAT:
+            raise ValueError(f"its format is not {FORMAT}")
+        if not saved["results"]:
+            raise ValueError("it has no results")
+        return Run(
+            url=str(saved["url"]),
+            model=str(saved["model"]),
+            label=str(saved["label"]),
+            date=str(saved["date"]),
+            max_tokens=_count(saved["max_tokens"], least=2),
+            extra=dict(saved["extra"]),
+            results=dict(map(_load_result, saved["results"])),
+            warnings=[str(warning) for warning in saved["warnings"]],
+        )
+    except (KeyError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise SurgeonError(f"{path} is not a run that 'bench --save' wrote: {cause}.") from None
+
+
+def _load_result(saved: dict[str, Any]) -> tuple[Case, Result]:
+    if saved["prompt"] not in TASKS:
+        raise ValueError(f"{saved['prompt']!r} is no kind of prompt")
+    samples = {metric: list(saved["samples"][metric]) for metric in METRICS}
+    for metric, values in samples.items():
+        if not values or not all(type(value) in (int, float) and 0 < value < 1e12 for value in values):
+            raise ValueError(f"the samples of {metric} are not positive numbers")
+    acceptance = None
+    if saved["acceptance"]:
+        counts = saved["acceptance"]["counts"]
+        acceptance = Acceptance(
+            _count(counts["drafts"]),
+            _count(counts["drafted"], least=1),
+            _count(counts["accepted"]),
+            [_count(count) for count in counts["accepted_by_position"]],
+        )
+    case = Case(saved["prompt"], _count(saved["depth"]), _count(saved["concurrency"], least=1))
+    return case, Result(samples, _count(saved["prompt_tokens"]), _count(saved["completion_tokens"]), acceptance)
+
+
+def _count(value: Any, least: int = 0) -> int:
+    if type(value) not in (int, float) or value != int(value) or value < least:
+        raise ValueError(f"expected a whole number from {least} up, found {value!r}")
+    return int(value)
+
+
+def check_destination(path: Path, force: bool) -> None:
+    """Refuse what `save_run` would refuse, before the time is spent."""
+    if path.is_symlink():
+        raise SurgeonError(f"{path} is a link. Save the run under another name.")
+    if path.exists():
+        if not (force and path.is_file()):
+            raise SurgeonError(f"{path} exists. Choose another name, or replace a saved run with --force.")
+        try:
+            load_run(path)
+        except SurgeonError:
+            raise SurgeonError(f"{path} is not a saved run, and --force replaces nothing else.") from None
+    try:
+        TemporaryDirectory(dir=path.parent).cleanup()
+    except OSError as error:
+        raise SurgeonError(f"Cannot write in {path.parent}: {error.strerror}.") from None
+
+
+def save_run(run: Run, path: Path, force: bool = False) -> None:
+    check_destination(path, force)
+    with TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_text(json.dumps(run.report(), indent=2) + "\n", encoding="utf-8")
+        draft.replace(path)
+
+
+def compare(before: Run, after: Run) -> dict[str, Any]:
+    """The change in each case that both runs have, and what else differs between them."""
+    shared = [case for case in after.results if case in before.results]
+    if not shared:
+        raise SurgeonError("The two runs have no case in common: prompts, depths or concurrencies differ.")
+    warnings = [
+        f"The runs differ in {option}: {old} before, {new} now."
+        for option, old, new in (
+            ("--max-tokens", before.max_tokens, after.max_tokens),
+            ("--extra", json.dumps(before.extra, sort_keys=True), json.dumps(after.extra, sort_keys=True)),
+        )
+        if old != new
+    ]
+    if unmatched := len(before.results.keys() ^ after.results.keys()):
+        warnings.append(f"Cases that only one run has are not compared: {unmatched}.")
+    results = []
+    for case in shared:
+        old, new = before.results[case], after.results[case]
+        results.append(
+            asdict(case)
+            | {metric: _change(metric, old.samples[metric], new.samples[metric]) for metric in METRICS}
+            | {"acceptance": {"before": _rate(old), "after": _rate(new)}}
+        )
+    return {"label": before.label, "date": before.date, "results": results, "warnings": warnings}
+
+
+def _change(metric: str, before: list[float], after: list[float]) -> dict[str, Any]:
+    change = relative_change(before, after)
+    if math.isnan(change.margin):
+        verdict = "too few runs"
+    elif abs(change.mean) <= change.margin:
+        verdict = "within noise"
+    else:
+        verdict = "faster" if (change.mean < 0) == (metric == "ttft_s") else "slower"
+    means = {"before": fmean(before), "after": fmean(after)}
+    return means | {"change": change.mean, "interval": change.bounds(), "verdict": verdict}
+
+
+def _rate(result: Result) -> float | None:
+    return result.acceptance.report()["rate"] if result.acceptance else None

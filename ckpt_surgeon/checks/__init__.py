@@ -1,0 +1,1 @@
+"""Rules that look for faults and return findings."""

@@ -1,0 +1,38 @@
+"""Findings on the vision tower. Only Qwen's is known by its shapes."""
+
+from collections.abc import Iterator
+
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.families.blueprint import Dimensions, MissingDimension, qwen_tower
+
+
+def vision_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    settings, subject = checkpoint.config.get("vision_config"), (checkpoint.base.config_name,)
+    if not checkpoint.family or not isinstance(settings, dict):
+        return
+    tower = {module.place.path: module for module in checkpoint.modules.values() if module.role == roles.VISION}
+    if not tower:
+        yield Finding("warning", "vision-absent", "describes a vision tower that no file holds", subject)
+    if not any(path.startswith("visual.") for path in tower):
+        return
+    try:
+        expected = qwen_tower(Dimensions(settings))
+    except MissingDimension:
+        return
+    prefix = next(iter(tower.values())).place.prefix
+    for path, shape in expected.items():
+        module = tower.get(f"visual.{path}")
+        if module is None:
+            yield Finding(
+                "error", "module-missing", "required by the config, but in no file", (f"{prefix}visual.{path}",)
+            )
+        elif module.parts.keys() == {"bias"} or ("bias" not in module.parts and path != "pos_embed"):
+            yield Finding("error", "tensor-missing", "lacks its weight or its bias", (module.name,))
+        elif module.shape != shape and not module.flaw and module.scheme.kind != "other":
+            text = f"has shape {list(module.shape)}, while vision_config gives {list(shape or ())}"
+            yield Finding("error", "tensor-shape", text, (module.name,))
+        elif shape and "bias" in module.parts and module.parts["bias"].shape != shape[:1]:
+            text = f"bias has shape {list(module.parts['bias'].shape)}, expected {list(shape[:1])}"
+            yield Finding("error", "tensor-shape", text, (module.name,))

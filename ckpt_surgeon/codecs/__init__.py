@@ -1,0 +1,1 @@
+"""The weight formats. One class a format detects, decodes, encodes and repacks it."""

@@ -1,0 +1,46 @@
+"""What a module's headers say about it. Each format's `describe` returns one of these."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ckpt_surgeon.core.module import Flaw
+from ckpt_surgeon.core.scheme import Scheme
+from ckpt_surgeon.units import ceil_div
+
+Shape = tuple[int, ...]
+
+
+class Header(NamedTuple):
+    dtype: str
+    shape: Shape
+
+
+Headers = Mapping[str, Header]
+
+
+class Reading(NamedTuple):
+    scheme: Scheme
+    shape: Shape
+    flaw: Flaw | None = None
+
+
+def lacking(parts: Headers, required: Iterable[str]) -> Flaw | None:
+    absent = [part for part in required if part not in parts]
+    return Flaw("tensor-missing", f"lacks its {' and '.join(absent)}") if absent else None
+
+
+def misshapen(parts: Headers, expected: Mapping[str, Shape]) -> Flaw | None:
+    for part, shape in expected.items():
+        if part in parts and parts[part].shape != shape:
+            return Flaw("tensor-shape", f"{part} has shape {list(parts[part].shape)}, expected {list(shape)}")
+    return None
+
+
+def group_size(columns: int, groups: int, declared: Scheme) -> int:
+    """The declared size where the shapes allow it, since ragged ones allow several. 0 is one group a row."""
+    size = declared.block[1]
+    if size and ceil_div(columns, size) == groups:
+        return size
+    if groups <= 1:
+        return 0
+    return columns // groups if columns % groups == 0 else 1 << (ceil_div(columns, groups) - 1).bit_length()

@@ -1,0 +1,1 @@
+"""The values that everything else works on: tensors, modules, checkpoints and findings."""

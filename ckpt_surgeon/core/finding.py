@@ -1,0 +1,120 @@
+"""What a check found. CATALOGUE is the list of stable codes."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from ckpt_surgeon.core.names import natural, some
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+REPAIR = "ckpt-surgeon repair {source} -o OUT"
+REPAIR_VALUES = "ckpt-surgeon repair {source} --values -o OUT"
+_DOWNLOAD = "Download the file again: hf download ORG/MODEL FILE --force-download --local-dir {source}"
+_REPLACE = "Download or export the checkpoint again, or fetch the modules with a 'take' pass: ckpt-surgeon run RECIPE"
+_GRAFT = "ckpt-surgeon add-mtp --target {source} --source ORIGINAL"
+_NOTHING = "Nothing to do."
+
+# code: (the symptom that a user sees, the fix)
+CATALOGUE = {
+    "file-missing": ("Loading fails, or an older engine starts and emits nonsense.", _DOWNLOAD),
+    "file-unreadable": ("Loading fails with a header error that names no file.", _DOWNLOAD),
+    "index-unreadable": ("Loading fails.", REPAIR),
+    "index-missing": ("transformers finds no weights.", REPAIR),
+    "index-outside": (
+        "Loaders read outside the folder or skip the file.",
+        "Move the file into the folder, then: " + REPAIR,
+    ),
+    "index-wrong-file": ("Loaders that follow the index do not find the tensor.", REPAIR),
+    "index-phantom": ("Loaders that follow the index fail or leave a weight unset.", REPAIR),
+    "index-unlisted-file": ("Engines skip the file; an MTP head in it accepts nothing.", REPAIR),
+    "index-unlisted-tensor": ("Loaders that follow the index skip the tensor.", REPAIR),
+    "index-metadata": ("transformers fails with a KeyError.", REPAIR),
+    "index-total-size": ("None: loaders ignore it.", _NOTHING),
+    "stray-weights": ("Some loaders take this file instead of the indexed ones, or on top of them.", REPAIR),
+    "other-weights": ("None: loaders read one set.", _NOTHING),
+    "duplicate-tensor": ("File order decides which copy is used; some loaders refuse.", REPAIR),
+    "stale-tensor": ("Engines read whole files, and meet a tensor that they have no place for.", REPAIR),
+    "config-missing": ("No engine can tell what model this is.", "Copy config.json from the original release."),
+    "config-unreadable": ("Loading fails.", "Correct the file, or copy it from the original release."),
+    "config-encoding": ("transformers says that the file is not valid JSON.", REPAIR),
+    "config-copies-disagree": ("An edit has no effect, or tools disagree: engines read config.json first.", REPAIR),
+    "config-copy-stale": ("None: config.json wins.", _NOTHING),
+    "config-dimension": ("Loading fails on a size mismatch, or layers are silently left out.", REPAIR),
+    "config-method": ("Loading fails, or transformers ignores the quantization and emits nonsense.", REPAIR),
+    "config-status": ("transformers looks for unpacked weights, and runs on fresh ones.", REPAIR),
+    "config-tied": ("The stored LM head is replaced by the embedding, or loading fails.", REPAIR),
+    "config-dtype": ("transformers loads the model in FP32, and crashes on CUDA.", REPAIR),
+    "manifest-unreadable": ("None in an engine, but the folder cannot be verified.", "Build the checkpoint again."),
+    "mtp-absent": ("Speculative decoding accepts nothing and slows generation.", _GRAFT),
+    "mtp-undeclared": ("The engine cannot set up MTP although the head is there.", REPAIR),
+    "mtp-incomplete": ("Speculative decoding accepts nothing, or does not start.", _GRAFT + " --replace -o OUT"),
+    "mtp-projection-quantized": ("Some engines accept no drafts.", "ckpt-surgeon add-mtp --target {source} -o OUT"),
+    "scheme-mismatch": ("Loading fails, or the engine starts and emits nonsense.", REPAIR),
+    "scheme-undeclared": ("Current vLLM copes; older releases and other loaders may fail.", REPAIR),
+    "scale-dtype": ("transformers crashes on CUDA.", REPAIR),
+    "head-target": ("vLLM does not take the LM head for quantized, and fails on its scale.", REPAIR),
+    "fused-mixed": ("The engine rejects a fused module of mixed precision.", REPAIR),
+    "surplus-prefix": ("Loading fails, or the model runs on freshly initialized weights.", REPAIR),
+    "text-only-names": ("transformers runs on freshly initialized weights.", REPAIR),
+    "tensor-missing": ("vLLM starts without a word, and emits NaN or nonsense.", _REPLACE),
+    "module-missing": ("The engine starts with weights left unset, or refuses to load.", _REPLACE),
+    "vision-absent": ("Loading fails, or images give nonsense.", "vllm serve {source} --language-model-only"),
+    "tensor-shape": ("Loading fails on an assertion, or scales apply to the wrong weights.", _REPLACE),
+    "tensor-parallel": ("The engine refuses to start at this size.", "Choose another --tensor-parallel-size."),
+    "not-finite": ("Logits become NaN, and the model repeats one token.", _REPLACE),
+    "zero-scale": ("A block of weights is lost without any message.", _REPLACE),
+    "zero-stretch": ("The model loads cleanly and answers worse.", _DOWNLOAD),
+    "zero-rows": ("None, if these rows are padding or unused.", _NOTHING),
+    "zero-point": ("Kernels that read zero points give wrong output; the others do not.", REPAIR_VALUES),
+    "activation-order": ("vLLM 0.35 refuses the checkpoint.", "Use a release made with desc_act=false."),
+    "hash-mismatch": ("Anything: the file is not what was written.", _DOWNLOAD),
+    "checks-skipped": ("None.", _NOTHING),
+}
+
+
+def beyond_repair(code: str) -> str:
+    """The fix for a fault that `repair` has tried and left."""
+    if (fix := CATALOGUE[code][1]) not in (REPAIR, REPAIR_VALUES):
+        return fix
+    if code in ("stray-weights", "duplicate-tensor"):
+        return "Move the files that are no part of the model out of the folder, then: " + REPAIR
+    return CATALOGUE["config-unreadable"][1] if code.startswith("config-") else _REPLACE
+
+
+class Remark(NamedTuple):
+    """Something that a build tells the user. Unlike a finding, it describes what was done and not a fault."""
+
+    severity: Severity
+    text: str
+
+    @classmethod
+    def note(cls, text: str) -> "Remark":
+        return cls("note", text)
+
+    @classmethod
+    def warning(cls, text: str) -> "Remark":
+        return cls("warning", text)
+
+    def __str__(self) -> str:
+        return f"{self.severity}: {self.text}"
+
+
+class Finding(NamedTuple):
+    severity: Severity
+    code: str
+    text: str  # what is wrong with the subjects
+    subjects: tuple[str, ...] = ()  # files, tensors or modules
+
+    @property
+    def message(self) -> str:
+        return f"{some(self.subjects)}: {self.text}." if self.subjects else f"{self.text}."
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each fault, however many subjects share it; the worst first."""
+    subjects: dict[tuple[Severity, str, str], set[str]] = {}
+    for finding in findings:
+        subjects.setdefault(finding[:3], set()).update(finding.subjects)
+    result = [Finding(*fault, tuple(sorted(names, key=natural))) for fault, names in subjects.items()]
+    return sorted(result, key=lambda finding: SEVERITIES.index(finding.severity))

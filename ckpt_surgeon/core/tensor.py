@@ -1,0 +1,133 @@
+"""Lazy tensors: a dtype, a shape and an origin. No byte is read until rows are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ckpt_surgeon.core.dtypes import BITS, CARRIERS, Array, to_float
+
+CHUNK_BYTES = 4 << 20
+# Arithmetic is several times faster on bands that stay in the processor's cache.
+BAND_ELEMENTS = 1 << 18
+
+
+class File(Protocol):
+    """A local or remote file that may be read from several threads."""
+
+    name: str
+    size: int
+    stamp: str  # changes whenever the content may have
+    sha256: str | None  # what the file's store says that it hashes to
+
+    def read(self, offset: int, count: int) -> Array:
+        """Exactly `count` bytes, which the caller must not modify."""
+
+
+class Stored(NamedTuple):
+    file: File
+    offset: int
+
+
+class Computed(NamedTuple):
+    """`kernel(start, stop, *args, *inputs)` gives those rows; it works best on `band` rows at a time."""
+
+    kernel: Callable[..., Array]
+    inputs: tuple[Tensor, ...]
+    args: tuple[Any, ...]
+    band: int
+
+
+class Tensor(NamedTuple):
+    """A tensor, seen as rows along its last dimension. A vector is one column."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    origin: Stored | Computed
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * BITS[self.dtype] // 8
+
+    @property
+    def height(self) -> int:
+        return height(self.shape)
+
+    @property
+    def width(self) -> int:
+        return width(self.shape)
+
+    def rows(self, start: int = 0, stop: int | None = None) -> Array:
+        """Stored elements of a range of rows."""
+        stop = self.height if stop is None else stop
+        origin = self.origin
+        if isinstance(origin, Computed):
+            return origin.kernel(start, stop, *origin.args, *origin.inputs)
+        carrier, columns = CARRIERS[self.dtype], width(self.shape)
+        stride = columns * carrier.itemsize
+        data = origin.file.read(origin.offset + start * stride, (stop - start) * stride)
+        return data.view(carrier).reshape(stop - start, columns)
+
+    def floats(self, start: int = 0, stop: int | None = None) -> Array:
+        return to_float(self.rows(start, stop), self.dtype)
+
+    def pieces(self) -> Iterator[Array]:
+        """All elements, front to back, in bounded arrays that need not be contiguous."""
+        origin = self.origin
+        if isinstance(origin, Stored):
+            for start, stop in spans(self.nbytes, CHUNK_BYTES):
+                yield origin.file.read(origin.offset + start, stop - start)
+        else:
+            for start, stop in spans(self.height, origin.band):
+                yield origin.kernel(start, stop, *origin.args, *origin.inputs)
+
+    def chunks(self) -> Iterator[Array]:
+        """The same as bytes."""
+        return self.pieces() if isinstance(self.origin, Stored) else map(as_bytes, self.pieces())
+
+    def sliced(self, start: int, stop: int) -> Tensor:
+        """A range of rows as a tensor of its own."""
+        shape = (stop - start, self.shape[-1]) if len(self.shape) > 1 else (stop - start,)
+        origin = self.origin
+        if isinstance(origin, Stored):
+            offset = origin.offset + start * self.width * BITS[self.dtype] // 8
+            return Tensor(self.dtype, shape, Stored(origin.file, offset))
+        return Tensor(self.dtype, shape, Computed(_shifted, (self,), (start,), origin.band))
+
+    def leaves(self) -> list[Tensor]:
+        """The stored tensors that this one is made from."""
+        if isinstance(self.origin, Stored):
+            return [self]
+        return [leaf for tensor in self.origin.inputs for leaf in tensor.leaves()]
+
+
+def as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def height(shape: tuple[int, ...]) -> int:
+    return prod(shape[:-1] if len(shape) > 1 else shape)
+
+
+def width(shape: tuple[int, ...]) -> int:
+    return shape[-1] if len(shape) > 1 else 1
+
+
+def band_rows(columns: int, multiple: int = 1) -> int:
+    return max(1, BAND_ELEMENTS // max(1, columns * multiple)) * multiple
+
+
+def spans(count: int, step: int) -> Iterator[tuple[int, int]]:
+    for start in range(0, count, step):
+        yield start, min(start + step, count)
+
+
+def _shifted(start: int, stop: int, first: int, tensor: Tensor) -> Array:
+    return tensor.rows(first + start, first + stop)

@@ -1,0 +1,104 @@
+"""From a flat dictionary of tensors to modules with roles and schemes."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ckpt_surgeon.codecs.weights import identify
+from ckpt_surgeon.core.config import Config, count, is_native, text_settings
+from ckpt_surgeon.core.module import Module, split_name
+from ckpt_surgeon.core.roles import Place, locate
+from ckpt_surgeon.core.scheme import COMPRESSED, FLOAT, Scheme
+from ckpt_surgeon.core.tensor import Tensor
+from ckpt_surgeon.dialects.choice import effective_quantization, from_copy, read_dialect
+from ckpt_surgeon.dialects.compressed import despite_format
+from ckpt_surgeon.dialects.dialect import Dialect
+from ckpt_surgeon.dialects.patterns import BadConfig
+from ckpt_surgeon.families.blueprint import MissingDimension
+from ckpt_surgeon.families.expected import expect
+from ckpt_surgeon.families.table import family_of
+
+
+def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Config]) -> dict[str, Module]:
+    """Damaged modules come back with a flaw. A config that cannot be read raises BadConfig."""
+    grouped: dict[str, dict[str, Tensor]] = {}
+    for tensor_name, tensor in tensors.items():
+        name, part = split_name(tensor_name)
+        grouped.setdefault(name, {})[part] = tensor
+    dialect = best_dialect(config, copies)
+    first_mtp, native = first_mtp_layer(grouped, config), is_native(config)
+    modules, regrouped = {}, False
+    for name, parts in grouped.items():
+        place = locate(name, first_mtp, native)
+        declared = _hint(dialect, name, parts, place)
+        module = modules[name] = identify(name, parts, place, declared)
+        regrouped = regrouped or (module.scheme.kind == "int" and module.scheme.block != declared.block)
+    if dialect.name == COMPRESSED:
+        modules |= _with_true_bits(modules, config)
+    return modules | _with_true_groups(modules, dialect) if regrouped else modules
+
+
+def _hint(dialect: Dialect, name: str, parts: Mapping[str, Tensor], place: Place) -> Scheme:
+    """What the config says of a module, as far as that helps to read its tensors."""
+    declared = dialect.declared(name, place)
+    if not declared.quantized and len(parts) > 1 + ("bias" in parts):
+        return dialect.default if "weight" not in parts or parts["weight"].dtype.startswith("F8") else FLOAT
+    if declared.kind == "other" and declared.packing == COMPRESSED:
+        return despite_format(declared, {part: tensor.dtype for part, tensor in parts.items()})
+    return declared
+
+
+def _with_true_groups(modules: dict[str, Module], dialect: Dialect) -> dict[str, Module]:
+    """One group a row fits every size from the row's on. Where the config is wrong, wider peers show the true one."""
+    peers: dict[Scheme, list[Module]] = {}
+    for name, module in modules.items():
+        if module.scheme.kind == "int" and not module.flaw:
+            peers.setdefault(_hint(dialect, name, module.parts, module.place), []).append(module)
+    corrected: dict[str, Module] = {}
+    for group in peers.values():
+        sizes = {m.scheme.block[1] for m in group if m.scheme.grid(m.shape)[1] > 1}
+        if len(sizes) == 1:
+            size = sizes.pop()
+            narrow = (m for m in group if m.shape[1] <= size)
+            corrected |= {m.name: m._replace(scheme=m.scheme._replace(block=(1, size))) for m in narrow}
+    return corrected
+
+
+def best_dialect(config: Config, copies: dict[str, Config]) -> Dialect:
+    """Where the config says nothing, a stand-alone copy still tells how to read the tensors."""
+    if quantization := effective_quantization(config, copies):
+        return read_dialect(quantization)
+    for name, copy in copies.items():
+        with suppress(BadConfig):
+            return read_dialect(from_copy(name, copy))
+    return Dialect({})
+
+
+def first_mtp_layer(names: Mapping[str, object], config: Config) -> int | None:
+    """Where a trailing MTP head starts: by its tensors if they show it, since the layer count may be wrong."""
+    joins = [locate(name) for name in names if name.endswith((".eh_proj", ".enorm", ".hnorm"))]
+    if layers := [place.layer for place in joins if place.layer is not None and not place.mtp]:
+        return min(layers)
+    family, settings = family_of(config), text_settings(config)
+    if family and family.trailing_mtp and count(settings, family.mtp_key or ""):
+        return count(settings, "num_hidden_layers") or None
+    return None
+
+
+def _with_true_bits(modules: dict[str, Module], config: Config) -> dict[str, Module]:
+    """Words do not show their bit width. It is wrong where every module is twice or half as wide as the model."""
+    family = family_of(config)
+    try:
+        expected = expect(family, config, 0) if family else None
+    except MissingDimension:
+        expected = None
+    by_bits: dict[int, list[Module]] = {}
+    for module in modules.values():
+        if module.scheme.kind == "int" and module.scheme.packing == COMPRESSED and len(module.shape) == 2:
+            by_bits.setdefault(module.scheme.bits, []).append(module)
+    corrected = {}
+    for bits, group in by_bits.items() if expected else ():
+        widths = {(m.shape[1], shape[1]) for m in group if expected and (shape := expected.shape(m.place))}
+        fitting = [b for b in (4, 8) if widths and all(found * bits == wanted * b for found, wanted in widths)]
+        for m in group if fitting and fitting != [bits] else ():
+            corrected[m.name] = identify(m.name, m.parts, m.place, m.scheme._replace(bits=fitting[0]))
+    return corrected

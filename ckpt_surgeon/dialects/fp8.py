@@ -1,0 +1,78 @@
+"""The FP8 config of Qwen's and DeepSeek's releases: one scheme, and a list of exclusions."""
+
+from collections.abc import Sequence
+
+from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.roles import HEAD, Place
+from ckpt_surgeon.core.scheme import FLOAT, WHOLE, Scheme
+from ckpt_surgeon.dialects.dialect import Dialect, listed_names, strings, value
+from ckpt_surgeon.dialects.patterns import BadConfig, Rules, spellings
+
+NEW_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+
+def block_of(config: Config, key: str) -> tuple[int, int]:
+    block = config.get(key)
+    if not block:
+        return WHOLE
+    if isinstance(block, str):
+        block = [int(side) if side.isascii() and side.isdigit() and len(side) < 9 else 0 for side in block.split("x")]
+    if not isinstance(block, list) or len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
+        raise BadConfig(f"'{key}' must be two positive integers")
+    return block[0], block[1]
+
+
+class Fp8(Dialect):
+    name = "fp8"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        activations = "static" if value(config, "activation_scheme", str, "") == "static" else "dynamic"
+        self.default = Scheme("fp8", 8, "fp8", block_of(config, "weight_block_size"), activations=activations)
+        self.key = "ignored_layers" if config.get("ignored_layers") else "modules_to_not_convert"
+        self.excluded = strings(config, self.key)
+        self._fragments = {entry.strip(".") for entry in self.excluded}
+        self._patterns = [entry for entry in self.excluded if set(entry) & set("*+[(\\")]
+        # transformers' rule: a pattern matches from the start of a name to a dot or its end.
+        self._rules = Rules([rf"(?:{entry})(?:(?<=\.)|(?=\.|$))" for entry in self._patterns], lenient=True)
+        self._parents: dict[str, frozenset[str]] = {}
+
+    def lookup(self, name: str, place: Place) -> Scheme:
+        return FLOAT if place.role == HEAD or self._excluding(name, place) else self.default
+
+    def _excluding(self, name: str, place: Place) -> set[str]:
+        """Engines differ: an entry may be a name, a prefix, a suffix or any run of whole segments."""
+        names = spellings(name, place)
+        found = {entry for spelling in names for entry in self._fragments_in(spelling)}
+        position = self._rules.first(names)
+        return found if position is None else found | {self._patterns[position].strip(".")}
+
+    def _fragments_in(self, name: str) -> frozenset[str]:
+        if name not in self._parents:
+            parent, tail = name.rpartition(".")[0], name
+            found = self._fragments_in(parent) if parent else frozenset()
+            while tail:
+                if tail in self._fragments:
+                    found |= {tail}
+                tail = tail.partition(".")[2]
+            self._parents[name] = found
+        return self._parents[name]
+
+    def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
+        usual = self.usual_scheme(modules)
+        return scheme._replace(packing="fp8") == usual._replace(packing="fp8") and scheme.block[0] != 1
+
+    def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
+        scheme, config = self.usual_scheme(modules), dict(self.config)
+        if scheme != self.default:
+            config["weight_block_size"] = None if scheme.block == WHOLE else list(scheme.block)
+            config["activation_scheme"] = "static" if scheme.activations == "static" else "dynamic"
+        harmful = {entry for m in wrong if m.scheme.quantized for entry in self._excluding(m.name, m.place)}
+        orphans = [module for module in modules if harmful and harmful & self._excluding(module.name, module.place)]
+        plain = [module for module in (*wrong, *orphans) if not module.scheme.quantized and len(module.shape) > 1]
+        kept = [entry for entry in self.excluded if entry.strip(".") not in harmful]
+        excluded = list(dict.fromkeys(kept + listed_names(plain)))
+        return config | {
+            key: excluded for key in ("ignored_layers", "modules_to_not_convert") if key == self.key or config.get(key)
+        }

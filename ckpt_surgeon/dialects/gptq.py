@@ -1,0 +1,67 @@
+"""GPTQ's config: one default, and `dynamic` patterns that exclude (`-:`) or override."""
+
+from collections.abc import Sequence
+
+from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.roles import EXPERTS, HEAD, VISION, Place
+from ckpt_surgeon.core.scheme import FLOAT, Scheme
+from ckpt_surgeon.dialects.dialect import Dialect, integer_scheme, integer_settings, strings, tables
+from ckpt_surgeon.dialects.patterns import Rules, covering, experts_of, spellings
+
+
+class Gptq(Dialect):
+    name = "gptq"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        v2 = "gptq_v2" in (config.get("checkpoint_format"), config.get("format"))
+        borrows = not v2 and "gptqmodel" in str(config.get("meta"))
+        self.default = integer_scheme(config, Scheme("int", 4, "gptq_v2" if v2 else "gptq", (1, 128), borrows=borrows))
+        self.dynamic = tables(config, "dynamic")
+        self._schemes = [
+            FLOAT if key.startswith("-:") else integer_scheme(entry, self.default)
+            for key, entry in self.dynamic.items()
+        ]
+        self._rules = Rules(key.removeprefix("-:").removeprefix("+:") for key in self.dynamic)
+        self.only = strings(config, "modules_in_block_to_quantize")
+        self._only = set(self.only)
+
+    def lookup(self, name: str, place: Place) -> Scheme:
+        if place.role == VISION or (place.role == HEAD and not self.config.get("lm_head")):
+            return FLOAT
+        names = spellings(name, place)
+        if place.role == EXPERTS:
+            names += tuple(map(experts_of, names))
+        elif self.only and place.role != HEAD and name not in self._only and not any(p in name for p in self.only):
+            return FLOAT
+        position = self._rules.first(names)
+        scheme = self.default if position is None else self._schemes[position]
+        return scheme if scheme.bits < 16 else FLOAT
+
+    def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
+        return scheme.kind == "int" and scheme.packing == self.default.packing
+
+    def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
+        config = self.config | integer_settings(self.usual_scheme(modules))
+        if any(module.role == HEAD and not module.place.mtp for module in wrong):
+            config["lm_head"] = any(module.role == HEAD and module.scheme.kind == "int" for module in modules)
+        if self.only:
+            added = [module.name for module in wrong if module.scheme.kind == "int" and module.role != EXPERTS]
+            config["modules_in_block_to_quantize"] = [
+                *self.config["modules_in_block_to_quantize"],
+                *[added] * bool(added),
+            ]
+        amended, names = Gptq(config), {module.name for module in wrong}
+        by_scheme: dict[Scheme, list[Module]] = {}
+        for module in modules:
+            scheme = module.scheme._replace(borrows=self.default.borrows) if module.scheme.kind == "int" else FLOAT
+            if (module.name in names or scheme.quantized) and amended.declared(module.name, module.place) != scheme:
+                by_scheme.setdefault(scheme, []).append(module)
+        rules = {
+            ("+:" if scheme.quantized else "-:") + pattern: integer_settings(scheme) if scheme.quantized else {}
+            for scheme, chosen in by_scheme.items()
+            for pattern in covering(chosen, modules, parents=True)
+        }
+        # The first match wins, so the new rules go first.
+        return config | {"dynamic": rules | self.dynamic | rules} if rules else config

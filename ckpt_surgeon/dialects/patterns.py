@@ -1,0 +1,134 @@
+"""Matching a config's patterns against module names, in bounded time, and writing such patterns."""
+
+import re
+import time
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from math import prod
+
+import regex
+
+from ckpt_surgeon import limits
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.roles import EXPERTS, HEAD, LAYER, VISION, Place
+from ckpt_surgeon.errors import SurgeonError
+
+_EXPERTS = "experts"
+
+
+class BadConfig(SurgeonError):
+    """A quantization config that no engine could read."""
+
+
+def spellings(name: str, place: Place) -> tuple[str, ...]:
+    """The stored name, then what vLLM and transformers call the module."""
+    prefix = place.prefix
+    if place.role == VISION:
+        return name, f"model.{name[len(prefix) :]}", name[len(prefix) :]
+    if place.mtp and "mtp." in prefix:
+        return (name,)
+    if place.layer is None:
+        return (name, "lm_head") if place.role == HEAD else (name,)
+    if not prefix:
+        path = place.path.replace("*", str(place.expert))
+        return name, f"model.layers.{place.layer}.{path}"
+    return (name, *[other + name[len(prefix) :] for other in _other_prefixes(prefix)])
+
+
+def _other_prefixes(prefix: str) -> tuple[str, ...]:
+    wrapped = ("model.language_model.", "language_model.model.", "model.")
+    return tuple(other for other in wrapped if other != prefix and (other == "model." or prefix in wrapped))
+
+
+def experts_of(name: str) -> str:
+    """Engines hold all experts of a layer in one module, under this name."""
+    return name[: name.rfind("experts.") + len("experts")]
+
+
+class Rules:
+    """An ordered list of regular expressions from a config."""
+
+    def __init__(self, patterns: Iterable[str], search: bool = False, lenient: bool = False) -> None:
+        """`lenient` skips what is no regular expression, for lists in which engines do."""
+        self.patterns = list(patterns)
+        if len(self.patterns) > limits.PATTERNS:
+            raise BadConfig(f"it has more than the limit of {limits.PATTERNS:,} patterns in one list")
+        self._known: dict[str, int | None] = {}
+        self._matchers = [_compiled(pattern, search, lenient) for pattern in self.patterns]
+        self._seconds = 0.0
+
+    def first(self, names: Iterable[str]) -> int | None:
+        """The position of the first pattern that matches any of the names."""
+        known = self._known
+        found = [known[n] if n in known else known.setdefault(n, self._scan(n)) for n in names] if self.patterns else []
+        return min((position for position in found if position is not None), default=None)
+
+    def _scan(self, name: str) -> int | None:
+        started, position = time.thread_time(), 0
+        try:
+            for position, matches in enumerate(self._matchers):
+                if matches and matches(name, timeout=limits.PATTERN_SECONDS):
+                    return position
+                if not position % 64 and self._seconds + time.thread_time() - started > limits.ALL_PATTERNS_SECONDS:
+                    raise TimeoutError
+        except (TimeoutError, MemoryError):
+            raise BadConfig(f"the pattern '{self.patterns[position][:80]}' takes too long to match") from None
+        finally:
+            self._seconds += time.thread_time() - started
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _compiled(pattern: str, search: bool, lenient: bool) -> Callable[..., object] | None:
+    # The library unrolls counted repeats while it compiles, where no timeout applies.
+    repeats = prod(max(1, int(count[:9])) for count in re.findall(r"\{\s*([0-9]+)", pattern[: limits.PATTERN_LENGTH]))
+    if len(pattern) > limits.PATTERN_LENGTH or repeats > limits.PATTERN_REPEATS:
+        raise BadConfig(f"the pattern '{pattern[:80]}' is too long, or repeats too often")
+    if re.search(r"\(\?(?:[-\w]*x|[R&+]|-?[0-9]|P>)", pattern):
+        raise BadConfig(f"the pattern '{pattern[:80]}' is recursive or verbose, so its cost cannot be bounded")
+    try:
+        # Searching for a leading .* finds the same names in quadratic time.
+        compiled = regex.compile(re.sub(r"^\.\*(?![?+*{])", "", pattern) if search else pattern)
+    except (regex.error, RecursionError, ValueError, KeyError, OverflowError) as error:
+        if lenient:
+            return None
+        raise BadConfig(f"'{pattern[:80]}' is no regular expression ({error})") from None
+    return compiled.search if search else compiled.match
+
+
+def covering(chosen: Iterable[Module], modules: Iterable[Module], parents: bool = False) -> list[str]:
+    """Patterns that match the chosen modules and none of the others, under any engine's prefix.
+
+    With `parents` they also match the one module that holds a layer's experts.
+    """
+    layers = _layers_by_path(modules)
+    # Engines rename the experts' parent and projections, and never give these different schemes.
+    experts = r"(\w+\.)?experts" + (r"(\..*)?" if parents else r"\.\d+\.\w*")
+    tails: dict[tuple[bool, str], list[str]] = {}
+    for (in_mtp, path), numbers in _layers_by_path(chosen).items():
+        if numbers == {None}:
+            head = r"mtp\." if in_mtp else r"(.*\.)?"
+        else:
+            listed = "|".join(map(str, sorted(number for number in numbers if number is not None)))
+            layer = r"\d+" if numbers >= layers[in_mtp, path] else f"({listed})"
+            head = (r"mtp\." if in_mtp else r"(?!mtp\.).*") + rf"layers\.{layer}\."
+        tails.setdefault((path != _EXPERTS, head), []).append(experts if path == _EXPERTS else path)
+    return [
+        head + (paths[0] if len(paths) == 1 else f"({'|'.join(sorted(paths))})") + "$"
+        for (_, head), paths in sorted(tails.items())
+    ]
+
+
+def _layers_by_path(modules: Iterable[Module]) -> dict[tuple[bool, str], set[int | None]]:
+    layers: dict[tuple[bool, str], set[int | None]] = {}
+    for module in modules:
+        place = module.place
+        for path in (_EXPERTS,) if place.role == EXPERTS else _paths(module):
+            layers.setdefault(("mtp." in place.prefix, path), set()).add(place.layer)
+    return layers
+
+
+def _paths(module: Module) -> set[str]:
+    place, in_layer = module.place, LAYER.match(module.name)
+    stored = in_layer[3] if in_layer and place.layer is not None else module.name[len(place.prefix) :]
+    return {re.escape(stored), re.escape(place.path.replace("*", str(place.expert)))}

@@ -1,0 +1,1 @@
+"""What is known of each model family: names, shapes and the MTP head. One file a family."""

@@ -1,1 +1,0 @@
-"""Quality and speed of a model at work. These modules return data and print nothing."""

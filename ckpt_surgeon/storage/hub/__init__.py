@@ -1,0 +1,1 @@
+"""Reading repositories on the Hub by byte range."""

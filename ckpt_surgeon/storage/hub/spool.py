@@ -1,0 +1,152 @@
+"""The bytes that one shard needs, fetched ahead of its writer into a file without a name."""
+
+import tempfile
+import threading
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.tensor import spans
+from ckpt_surgeon.storage import system
+from ckpt_surgeon.storage.hub.http import wait_until
+from ckpt_surgeon.storage.hub.windows import Remote, joined
+
+PIECE_BYTES = 16 << 20
+GAP_BYTES = 128 << 10  # arrives sooner than the answer to another request
+AHEAD = 32  # pieces
+THREADS = 4
+_BLOCK_BYTES = 1 << 20
+_KEPT_BLOCKS = 8
+Range = tuple[Remote, int, int]
+
+
+@dataclass(eq=False)
+class Piece:
+    """One request."""
+
+    file: Remote
+    start: int
+    stop: int
+    first_use: int
+
+
+def plan_pieces(ranges: Iterable[Range]) -> list[Piece]:
+    """Neighbours merged and long ranges cut, in the order of their first use."""
+    by_file: dict[Remote, list[tuple[int, int, int]]] = {}
+    for use, (file, start, stop) in enumerate(ranges):
+        by_file.setdefault(file, []).append((start, stop, use))
+    pieces = []
+    for file, rows in by_file.items():
+        own: list[Piece] = []
+        for start, stop, use in sorted(rows):
+            if own and start <= own[-1].stop + GAP_BYTES and start < own[-1].start + PIECE_BYTES:
+                own[-1].stop = max(own[-1].stop, min(stop, own[-1].start + PIECE_BYTES))
+                own[-1].first_use = min(own[-1].first_use, use)
+            start = max(start, own[-1].stop) if own else start
+            own += [Piece(file, start + a, start + b, use) for a, b in spans(stop - start, PIECE_BYTES)]
+        pieces += own
+    return sorted(pieces, key=lambda piece: piece.first_use)
+
+
+def _padded(count: int) -> int:
+    return count + -count % system.ALIGNMENT
+
+
+class Spool:
+    """One thread reads, in any order. Those that fetch are daemons, and nobody waits for them to end."""
+
+    def __init__(self, pieces: list[Piece], folder: Path) -> None:
+        self.folder, self._pieces = folder, pieces
+        self._places = [0, *accumulate(_padded(piece.stop - piece.start) for piece in pieces)]
+        self._by_file: dict[Remote, list[int]] = {}
+        for number in sorted(range(len(pieces)), key=lambda number: pieces[number].start):
+            self._by_file.setdefault(pieces[number].file, []).append(number)
+        self._blocks: dict[tuple[int, int], Array] = {}
+
+        self._changed = threading.Condition()
+        self._pending, self._arrived, self._wanted = dict.fromkeys(range(len(pieces))), set[int](), 0
+        self._error: BaseException | None = None
+        self._stopped = threading.Event()
+        # Closing waits for a write, or a late thread would write to whichever file gets the descriptor next.
+        self._writing = threading.Lock()
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        system.set_direct(self._file.fileno(), True)
+        for _ in pieces[:THREADS]:
+            threading.Thread(target=self._fetch, name="hub-spool", daemon=True).start()
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """The reader gets the first error."""
+        with self._changed:
+            self._error = self._error or error
+            self._stopped.set()
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        self.stop()
+        with self._writing:
+            self._file.close()
+
+    def _take(self) -> int | None:
+        with self._changed:
+            while self._pending and not self._stopped.is_set():
+                number = self._wanted if self._wanted in self._pending else next(iter(self._pending))
+                if number < self._wanted + AHEAD:
+                    del self._pending[number]
+                    return number
+                self._changed.wait()
+        return None
+
+    def _fetch(self) -> None:
+        try:
+            buffer = system.aligned(_padded(PIECE_BYTES))
+            while (number := self._take()) is not None:
+                piece = self._pieces[number]
+                count = piece.stop - piece.start
+                piece.file.fill(buffer[:count], piece.start, self._stopped)
+                with self._writing:
+                    system.write_all(self._file.fileno(), buffer[: _padded(count)], self._places[number])
+                with self._changed:
+                    self._arrived.add(number)
+                    self._changed.notify_all()
+        except OSError as error:
+            self.stop(OSError(error.errno, error.strerror, str(self.folder)))
+        except Exception as error:
+            self.stop(error)
+
+    def read(self, file: Remote, offset: int, count: int) -> Array | None:
+        """None if some of the bytes were not announced."""
+        numbers, stop, parts = self._by_file.get(file, []), offset + count, []
+        while offset < stop:
+            position = bisect_right(numbers, offset, key=lambda number: self._pieces[number].start)
+            if not position or offset >= (piece := self._pieces[numbers[position - 1]]).stop:
+                return None
+            skip = (offset - piece.start) % _BLOCK_BYTES
+            parts.append(self._block(numbers[position - 1], offset - piece.start - skip)[skip : skip + stop - offset])
+            offset += len(parts[-1])
+        return joined(parts)
+
+    def _block(self, number: int, start: int) -> Array:
+        """The last few are kept, since most tensors are much smaller than a read from the disk should be."""
+        if (block := self._blocks.pop((number, start), None)) is None:
+            self._await(number)
+            piece = self._pieces[number]
+            count = min(_BLOCK_BYTES, piece.stop - piece.start - start)
+            buffer = system.aligned(_padded(count))
+            system.read_into(self._file.fileno(), buffer, self._places[number] + start, count)
+            block = buffer[:count]
+        self._blocks[number, start] = block
+        if len(self._blocks) > _KEPT_BLOCKS:
+            del self._blocks[next(iter(self._blocks))]
+        return block
+
+    def _await(self, number: int) -> None:
+        with self._changed:
+            if number != self._wanted:
+                self._wanted = number
+                self._changed.notify_all()
+            wait_until(lambda seconds: self._changed.wait_for(lambda: number in self._arrived or self._error, seconds))
+            if self._error and number not in self._arrived:
+                raise self._error

@@ -1,0 +1,110 @@
+"""The safetensors header. The library offers neither offsets nor streaming, so this reads and writes it."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from json.encoder import encode_basestring_ascii
+from math import prod
+from typing import Any
+
+from ckpt_surgeon import limits
+from ckpt_surgeon.core.dtypes import BITS
+from ckpt_surgeon.core.inventory import Shard
+from ckpt_surgeon.core.tensor import File, Stored, Tensor
+from ckpt_surgeon.storage.jsonfile import TooLarge, Unreadable, parse
+from ckpt_surgeon.units import size
+
+_IMPOSTORS = (
+    (b"version https://git-lfs", "a Git LFS pointer"),
+    (b"<", "a web page"),
+    (b'{"', "a JSON message"),
+    (b"PK\x03\x04", "a zip archive or a pickled checkpoint"),
+    (b"GGUF", "a GGUF file"),
+)
+_MAX_DIMENSIONS = 64
+
+
+def read_shard(file: File) -> Shard:
+    start = file.read(0, min(file.size, 64)).tobytes()
+    length = int.from_bytes(start[:8], "little")
+    if file.size < 8 or length > min(file.size - 8, limits.HEADER_BYTES):
+        for signature, what in _IMPOSTORS:
+            if start.lstrip().startswith(signature) and length > 1 << 32:
+                raise Unreadable(f"is {what}, not a safetensors file")
+        if length > limits.HEADER_BYTES:
+            raise TooLarge(f"is no safetensors file, or its header is past the limit of {size(limits.HEADER_BYTES)}")
+        raise Unreadable(f"is cut short: its {file.size:,} bytes do not hold its header")
+    if length == 0:
+        raise Unreadable("starts with zeros where its header should be")
+    data = file.read(8, length).tobytes()
+    try:
+        entries = parse(data, strict=True)
+    except Unreadable as error:
+        raise type(error)(f"has a header that {error}") from None
+    metadata = entries.pop("__metadata__", None)
+    if metadata is not None and not (isinstance(metadata, dict) and all(isinstance(v, str) for v in metadata.values())):
+        raise Unreadable("has metadata that is not all text")
+    return Shard(
+        file, _tensors(entries, file, 8 + length), metadata or {}, sha256(data).hexdigest(), file.size - 8 - length
+    )
+
+
+def _tensors(entries: dict[str, Any], file: File, base: int) -> dict[str, Tensor]:
+    """In the order of their bytes, which must fill the file without hole or overlap."""
+    kinds: dict[tuple[str, tuple[int, ...]], tuple[str, tuple[int, ...], int]] = {}
+    rows = []
+    for name, entry in entries.items():
+        try:
+            (begin, end), shape = entry["data_offsets"], entry["shape"]
+            if not (type(begin) is type(end) is int and type(shape) is list and type(sum(shape)) is int):
+                raise TypeError
+            key = (entry["dtype"], tuple(shape))
+            dtype, shape, nbytes = kinds.get(key) or kinds.setdefault(key, _validated(name, *key))
+        except (KeyError, TypeError, ValueError):
+            raise Unreadable(f"describes '{name[:200]}' without a valid dtype, shape and offsets") from None
+        if end - begin != nbytes:
+            raise Unreadable(
+                f"gives '{name[:200]}' {end - begin:,} bytes, while {dtype} {list(shape)} needs {nbytes:,}"
+            )
+        if len(name) > limits.NAME_LENGTH:
+            raise TooLarge(f"has a tensor name past the limit of {limits.NAME_LENGTH:,} characters")
+        if not name.isascii() and name.encode(errors="replace").decode() != name:
+            raise Unreadable("has a tensor name that is not valid Unicode")
+        rows.append((begin, end, name, dtype, shape))
+    rows.sort()
+    tensors, position = {}, 0
+    for begin, end, name, dtype, shape in rows:
+        if begin != position:
+            raise Unreadable(f"has {'a hole before' if begin > position else 'an overlap at'} '{name}'")
+        tensors[name] = Tensor(dtype, shape, Stored(file, base + begin))
+        position = end
+    if base + position != file.size:
+        fault = "is cut short" if file.size < base + position else "has trailing bytes"
+        raise Unreadable(f"{fault}: its header describes {base + position:,} bytes, the file has {file.size:,}")
+    return tensors
+
+
+def _validated(name: str, dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...], int]:
+    if dtype not in BITS:
+        raise Unreadable(f"gives '{name[:200]}' the unknown dtype {str(dtype)[:40]!r}")
+    if len(shape) > _MAX_DIMENSIONS or not all(type(side) is int and 0 <= side < 1 << 64 for side in shape):
+        raise ValueError
+    bits = prod(shape) * BITS[dtype]
+    if bits % 8:
+        raise ValueError
+    return dtype, shape, bits // 8
+
+
+def build_header(tensors: Sequence[tuple[str, Tensor]]) -> bytes:
+    """The length and the header for tensors in this order."""
+    entries, position = ['"__metadata__":{"format":"pt"}'], 0
+    kinds: dict[tuple[str, tuple[int, ...]], tuple[str, int]] = {}
+    for name, tensor in tensors:
+        key = (tensor.dtype, tensor.shape)
+        if key not in kinds:
+            kinds[key] = f'"dtype":"{tensor.dtype}","shape":[{",".join(map(str, tensor.shape))}]', tensor.nbytes
+        text, nbytes = kinds[key]
+        entries.append(f'{encode_basestring_ascii(name)}:{{{text},"data_offsets":[{position},{position + nbytes}]}}')
+        position += nbytes
+    header = ("{" + ",".join(entries) + "}").encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header

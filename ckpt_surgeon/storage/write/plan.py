@@ -1,0 +1,94 @@
+"""Everything about an output that is known before its first byte is written."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.inventory import Inventory
+from ckpt_surgeon.core.module import split_name
+from ckpt_surgeon.core.names import patterns
+from ckpt_surgeon.core.tensor import Computed, File, Stored, Tensor
+from ckpt_surgeon.storage.read.local import LocalFile
+from ckpt_surgeon.storage.write.shards import PlannedShard
+
+
+@dataclass
+class Plan:
+    checkpoint: Checkpoint
+    shards: list[PlannedShard]
+    files: dict[str, bytes | File]
+    accounts: dict[str, Any]  # for the manifest: what became of each input tensor and file
+    remarks: list[Remark]
+
+    @property
+    def sources(self) -> tuple[Inventory, ...]:
+        return self.checkpoint.sources
+
+    @property
+    def other_bytes(self) -> int:
+        return sum(len(content) if isinstance(content, bytes) else content.size for content in self.files.values())
+
+    @property
+    def shard_bytes(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    @cached_property
+    def remote_bytes(self) -> dict[PlannedShard, int]:
+        """What each shard has to fetch. A Hub file that is in the local cache is read from there."""
+        remote = {file for i in self.sources for file in i.source.files.values() if not isinstance(file, LocalFile)}
+        fetched = {}
+        for shard in self.shards:
+            leaves = {leaf for tensor in shard.content for leaf in tensor.leaves()} if remote else ()
+            fetched[shard] = sum(leaf.nbytes for leaf in leaves if leaf.origin[0] in remote)
+        return fetched
+
+    @property
+    def bytes_to_fetch(self) -> int:
+        others = (file for file in self.files.values() if not isinstance(file, bytes | LocalFile))
+        return sum(self.remote_bytes.values()) + sum(file.size for file in others)
+
+
+def account(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """The fate of every input tensor, read off the origins of the output's."""
+    used: set[Stored] = set()
+    pending: list[Tensor] = list(checkpoint.tensors.values())
+    while pending:
+        origin = pending.pop().origin
+        if isinstance(origin, Computed):
+            pending += origin.inputs
+        else:
+            used.add(origin)
+    accounts = []
+    for inventory in checkpoint.sources:
+        is_base, fates = inventory is checkpoint.base, dict[str, list[str]]()
+        for name, tensor in inventory.tensors.items():
+            if checkpoint.tensors.get(name) == tensor:
+                fate = "kept" if is_base else "taken"
+            elif tensor.origin in used:
+                fate = "converted" if is_base else "taken"
+            elif not is_base:
+                fate = "unused"
+            else:
+                fate = _fate_of_unread(name, checkpoint, used)
+            fates.setdefault(fate, []).append(name)
+        if is_base and (
+            surplus := [*inventory.duplicates, *(n for names in inventory.left_out.values() for n in names)]
+        ):
+            fates.setdefault("dropped", []).extend(surplus)
+        order = ("kept", "converted", "replaced", "dropped") if is_base else ("taken", "unused")
+        entry = {"source": inventory.source.name} | {fate: len(fates.get(fate, ())) for fate in order}
+        accounts.append(
+            entry | {f"{fate}_tensors": patterns(fates[fate]) for fate in ("replaced", "dropped") if fate in fates}
+        )
+    return accounts
+
+
+def _fate_of_unread(name: str, checkpoint: Checkpoint, used: set[Stored]) -> str:
+    """A tensor such as weight_shape is not read when its module is decoded, and is converted with it all the same."""
+    module = checkpoint.original.modules[split_name(name)[0]]
+    if module.weight.origin in used:
+        return "dropped" if module.flaw else "converted"
+    replaced = module.name in checkpoint.modules or module.place.key in checkpoint.by_place
+    return "replaced" if replaced else "dropped"
