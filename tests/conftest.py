@@ -1,16 +1,18 @@
+"""Shared fixtures. Nothing here imports torch until a test calls `made` or `copy`: many tests run without it."""
+
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-import tiny
-import torch
 
 from ckpt_surgeon.cli.main import main
 
 SHARED = Path(__file__).parents[2] / "shared"
-torch.set_num_threads(1)
+# torch reads this when it is imported. On tiny models, more threads only cost time.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 class Result(NamedTuple):
@@ -49,6 +51,8 @@ def made(tmp_path_factory):
     folders = {}
 
     def make(dialect="bf16", family="moe", sidecar=None, **options):
+        import tiny
+
         key = json.dumps([dialect, family, sidecar, options], sort_keys=True)
         if key not in folders:
             folder = tmp_path_factory.mktemp("made") / dialect

@@ -1,11 +1,9 @@
 import json
 import random
+from math import prod
 
 import pytest
 import safetensors
-import tiny
-import torch
-from safetensors.torch import load_file
 
 import ckpt_surgeon as surgeon
 from ckpt_surgeon.core.dtypes import BITS
@@ -42,6 +40,11 @@ def ours(path):
     return read_shard(LocalFile(path.name, path, path.stat()))
 
 
+def theirs(data):
+    """Each tensor's dtype, shape and bytes, as the safetensors library reads them."""
+    return {name: (t["dtype"], tuple(t["shape"]), bytes(t["data"])) for name, t in safetensors.deserialize(data)}
+
+
 def framed(text, body=b""):
     return len(text).to_bytes(8, "little") + text + body
 
@@ -50,7 +53,7 @@ def random_file(rng):
     header, end = {}, 0
     for number in range(rng.randint(0, 4)):
         dtype, shape = rng.choice(list(BITS)), [rng.choice([0, 1, 4, 8]) for _ in range(rng.randint(0, 3))]
-        nbytes = torch.Size(shape).numel() * BITS[dtype] // 8
+        nbytes = prod(shape) * BITS[dtype] // 8
         header[f"t{number}" + rng.choice(["", "é", '"'])] = {
             "dtype": dtype,
             "shape": shape,
@@ -79,16 +82,14 @@ def test_accepts_and_rejects_what_the_library_does(tmp_path):
     for _ in range(3000):
         path.write_bytes(data := random_file(rng))
         try:
-            theirs = {
-                name: (t["dtype"], tuple(t["shape"]), bytes(t["data"])) for name, t in safetensors.deserialize(data)
-            }
+            wanted = theirs(data)
         except safetensors.SafetensorError:
-            theirs = None
+            wanted = None
         try:
             found = {n: (t.dtype, t.shape, b"".join(map(bytes, t.chunks()))) for n, t in ours(path).tensors.items()}
         except Unreadable as error:
-            found = theirs if "twice" in str(error) else None
-        assert found == theirs, data
+            found = wanted if "twice" in str(error) else None
+        assert found == wanted, data
         accepted += found is not None
     assert 500 < accepted < 2500
 
@@ -120,19 +121,23 @@ def test_says_what_a_bad_file_is(tmp_path, data, words):
 @pytest.mark.parametrize("seed", range(8))
 def test_any_tensors_survive_the_writer_aligned(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(shards, "SHARD_BYTES", 3000)
-    rng, tensors = random.Random(seed), {}
+    rng, header, body, wanted = random.Random(seed), {}, b"", {}
+    item_bytes = {"U8": 1, "BOOL": 1, "BF16": 2, "F32": 4, "I64": 8, "F8_E4M3": 1}
     for number in range(40):
-        dtype = rng.choice([torch.uint8, torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.float8_e4m3fn])
-        shape = [rng.choice([0, 1, 3, 8, 11]) for _ in range(rng.randint(0, 3))]
-        tensors[f'old.t{number}"é'] = torch.randint(0, 99, shape, generator=torch.Generator().manual_seed(number)).to(
-            dtype
-        )
-    tiny.save(tmp_path / "in.safetensors", tensors)
+        dtype = rng.choice(list(item_bytes))
+        shape = tuple(rng.choice([0, 1, 3, 8, 11]) for _ in range(rng.randint(0, 3)))
+        data = rng.randbytes(prod(shape) * item_bytes[dtype])
+        offsets = [len(body), len(body) + len(data)]
+        header[f'old.t{number}"é'] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+        wanted[f'new.t{number}"é'] = (dtype, shape, data)
+        body += data
+    (tmp_path / "in.safetensors").write_bytes(framed(json.dumps(header).encode(), body))
     surgeon.save(surgeon.rename(surgeon.open(tmp_path / "in.safetensors"), "old.", "new."), tmp_path / "out")
-    written = tiny.load(tmp_path / "out")
-    assert len(written) == 40 and all(tiny.same(written["new" + name[3:]], tensor) for name, tensor in tensors.items())
-    for path in (tmp_path / "out").glob("*.safetensors"):
-        assert ours(path).metadata == {"format": "pt"} and load_file(path)
+    paths = list((tmp_path / "out").glob("*.safetensors"))
+    written = [item for path in paths for item in theirs(path.read_bytes()).items()]
+    assert sorted(written) == sorted(wanted.items())
+    for path in paths:
+        assert ours(path).metadata == {"format": "pt"}
         assert all(t.origin.offset % (BITS[t.dtype] // 8) == 0 for t in ours(path).tensors.values())
 
 

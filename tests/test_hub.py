@@ -615,10 +615,9 @@ def test_an_output_is_never_linked_to_the_cache(hub, tmp_path, content, links):
 
 
 def test_a_hybrid_of_two_hub_models_equals_a_local_one(hub, tmp_path):
-    import tiny
-
-    for name, dialect in (("int4", "auto-round"), ("fp8", "fp8")):
-        hub.repos[f"org/{name}"] = tiny.make(dialect).write(tmp_path / name)
+    subprocess.run([sys.executable, Path(__file__).parents[1] / "scripts/synthetic.py", tmp_path], check=True)
+    for name in ("int4", "fp8"):
+        hub.repos[f"org/{name}"] = tmp_path / name
     hub.faults = [None, 503, None, "cut", None, 429]
     for prefix, output in (("", "local"), ("org/", "remote")):
         sources = open_checkpoint(f"{prefix}int4"), open_checkpoint(f"{prefix}fp8")
