@@ -135,7 +135,7 @@ def test_no_speculation_is_no_warning(bench, server, setting):
         ({"accepted": 0}, "near zero (0.0%)"),
         ({"other_clients": 1}, "other clients"),
         ({"cached": True}, "cache"),
-        ({"reply_tokens": 3}, "ignore_eos"),
+        ({"reply_tokens": 3}, "set --extra to"),
         ({"field": "reasoning"}, "reasoned"),
         ({"field": "reasoning_content"}, "reasoned"),
     ],
@@ -178,6 +178,7 @@ def test_choice_of_model(bench, server):
         ({"reply_tokens": 1}, [], "one piece"),
         ({"key": "secret"}, [], "--api-key"),
         ({}, ["--depth", 9000], "takes 8,192 tokens"),
+        ({}, ["--max-tokens", 9000], "Lower --depth or --max-tokens"),
         ({}, ["--concurrency", "1,0"], "--concurrency"),
         ({}, ["--prompts", "poetry"], "poetry"),
         ({}, ["--extra", "[1]"], "JSON object"),
@@ -238,7 +239,9 @@ def test_a_change_is_held_against_the_spread(bench, tmp_path, decode, verdict):
 
 
 def test_different_settings_are_pointed_out(bench, tmp_path):
-    err = bench(saved(tmp_path / "b.json", [1], max_tokens=64), "--compare", saved(tmp_path / "a.json", [1]))[1]
+    before, after = saved(tmp_path / "a.json", [1]), saved(tmp_path / "b.json", [1], max_tokens=64)
+    report, err = bench(after, "--compare", before, "--json")
+    assert report["comparison"]["warnings"] == ["The runs differ in --max-tokens: 21 before, 64 now."]
     assert "--max-tokens: 21 before, 64 now" in err
 
 

@@ -1,4 +1,4 @@
-"""What `bench` asks. A drafter guesses code and JSON more easily than prose, so each kind is measured alone."""
+"""The prompts that `bench` sends. Code and JSON are easier to draft than prose, so each kind is measured alone."""
 
 import random
 import secrets
@@ -29,15 +29,15 @@ PLACES = (
     "a language school",
 )
 _PEOPLE = ("the manager", "an inspector", "a visitor", "the night shift", "an apprentice", "the owner", "a supplier")
-_ACTS = ("counted", "ordered", "repaired", "returned", "labelled", "moved", "checked", "sold", "mislaid")
+_ACTIONS = ("counted", "ordered", "repaired", "returned", "labelled", "moved", "checked", "sold", "mislaid")
 _THINGS = ("boxes", "lamps", "ledgers", "keys", "chairs", "tools", "letters", "samples", "tickets", "ropes", "maps")
 
 
 def background(sentences: int) -> str:
-    """Filler for context depth: always the same, and without a period that a drafter could copy from."""
+    """Text that lengthens a prompt. It is the same in every run, and has no cycle that a drafter could copy."""
     pick = random.Random(0).choice
     return "".join(
-        f"On day {pick(range(100, 366))}, {pick(_PEOPLE)} {pick(_ACTS)} {pick(range(10, 100))} {pick(_THINGS)} "
+        f"On day {pick(range(100, 366))}, {pick(_PEOPLE)} {pick(_ACTIONS)} {pick(range(10, 100))} {pick(_THINGS)} "
         f"at {pick(PLACES)}.\n"
         for _ in range(sentences)
     )
@@ -46,7 +46,8 @@ def background(sentences: int) -> str:
 def prompt(kind: str, stream: int, sentences: int) -> str:
     """A prompt that no prefix cache has seen.
 
-    Concurrent streams get different subjects: equal replies would share their experts and flatter an MoE.
+    Concurrent streams get different subjects: equal replies would use the same experts, and an MoE would seem faster
+    than it is.
     """
     task = TASKS[kind].format(PLACES[stream % len(PLACES)])
     return f"{secrets.randbelow(10**12):012} is the number of this request.\n{background(sentences)}\n{task}"

@@ -18,6 +18,8 @@ METRICS = ("ttft_s", "decode_tok_s", "total_tok_s")
 
 @dataclass(frozen=True)
 class Case:
+    """A kind of prompt, the tokens of background before its task, and the number of requests sent at once."""
+
     prompt: str
     depth: int
     concurrency: int
@@ -25,7 +27,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Acceptance:
-    """Counts of speculative decoding."""
+    """The counts of speculative decoding: steps (`drafts`), and the tokens that were drafted and accepted in them."""
 
     drafts: int
     drafted: int
@@ -43,7 +45,7 @@ class Acceptance:
 
 @dataclass(frozen=True)
 class Result:
-    """One case. `samples` has a value for each metric and repetition; token counts are means per request."""
+    """The figures of one case. `samples` has each metric's value in each repetition. Token counts are per request."""
 
     samples: dict[str, list[float]]
     prompt_tokens: int
@@ -63,6 +65,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Run:
+    """One whole measurement of a server. `report` gives what is printed as JSON and saved."""
+
     url: str
     model: str
     label: str
@@ -89,19 +93,19 @@ def load_run(path: Path) -> Run:
             model=str(saved["model"]),
             label=str(saved["label"]),
             date=str(saved["date"]),
-            max_tokens=_count(saved["max_tokens"], least=2),
+            max_tokens=_whole_number(saved["max_tokens"], minimum=2),
             extra=dict(saved["extra"]),
             results=dict(map(_load_result, saved["results"])),
             warnings=[str(warning) for warning in saved["warnings"]],
         )
     except (KeyError, ValueError, TypeError, OverflowError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise SurgeonError(f"{path} is not a run that 'bench --save' wrote: {cause}.") from None
+        raise SurgeonError(f"{path} is not a run that 'bench' saved: {cause}.") from None
 
 
 def _load_result(saved: dict[str, Any]) -> tuple[Case, Result]:
     if saved["prompt"] not in TASKS:
-        raise ValueError(f"{saved['prompt']!r} is no kind of prompt")
+        raise ValueError(f"{saved['prompt']!r} is not a kind of prompt")
     samples = {metric: list(saved["samples"][metric]) for metric in METRICS}
     for metric, values in samples.items():
         if not values or not all(type(value) in (int, float) and 0 < value < 1e12 for value in values):
@@ -110,32 +114,34 @@ def _load_result(saved: dict[str, Any]) -> tuple[Case, Result]:
     if saved["acceptance"]:
         counts = saved["acceptance"]["counts"]
         acceptance = Acceptance(
-            _count(counts["drafts"]),
-            _count(counts["drafted"], least=1),
-            _count(counts["accepted"]),
-            [_count(count) for count in counts["accepted_by_position"]],
+            _whole_number(counts["drafts"]),
+            _whole_number(counts["drafted"], minimum=1),
+            _whole_number(counts["accepted"]),
+            [_whole_number(count) for count in counts["accepted_by_position"]],
         )
-    case = Case(saved["prompt"], _count(saved["depth"]), _count(saved["concurrency"], least=1))
-    return case, Result(samples, _count(saved["prompt_tokens"]), _count(saved["completion_tokens"]), acceptance)
+    case = Case(saved["prompt"], _whole_number(saved["depth"]), _whole_number(saved["concurrency"], minimum=1))
+    return case, Result(
+        samples, _whole_number(saved["prompt_tokens"]), _whole_number(saved["completion_tokens"]), acceptance
+    )
 
 
-def _count(value: Any, least: int = 0) -> int:
-    if type(value) not in (int, float) or value != int(value) or value < least:
-        raise ValueError(f"expected a whole number from {least} up, found {value!r}")
+def _whole_number(value: Any, minimum: int = 0) -> int:
+    if type(value) not in (int, float) or value != int(value) or value < minimum:
+        raise ValueError(f"expected a whole number of at least {minimum}, found {value!r}")
     return int(value)
 
 
 def check_destination(path: Path, force: bool) -> None:
-    """Refuse what `save_run` would refuse, before the time is spent."""
+    """Refuse what `save_run` would refuse, before any time is spent on measuring."""
     if path.is_symlink():
         raise SurgeonError(f"{path} is a link. Save the run under another name.")
     if path.exists():
         if not (force and path.is_file()):
-            raise SurgeonError(f"{path} exists. Choose another name, or replace a saved run with --force.")
+            raise SurgeonError(f"{path} exists. Choose another name, or replace a saved run with `force`.")
         try:
             load_run(path)
         except SurgeonError:
-            raise SurgeonError(f"{path} is not a saved run, and --force replaces nothing else.") from None
+            raise SurgeonError(f"{path} is not a saved run, and `force` replaces nothing else.") from None
     try:
         TemporaryDirectory(dir=path.parent).cleanup()
     except OSError as error:
@@ -145,9 +151,9 @@ def check_destination(path: Path, force: bool) -> None:
 def save_run(run: Run, path: Path, force: bool = False) -> None:
     check_destination(path, force)
     with TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_text(json.dumps(run.report(), indent=2) + "\n", encoding="utf-8")
-        draft.replace(path)
+        temporary = Path(folder, path.name)
+        temporary.write_text(json.dumps(run.report(), indent=2) + "\n", encoding="utf-8")
+        temporary.replace(path)
 
 
 def compare(before: Run, after: Run) -> dict[str, Any]:
@@ -155,14 +161,12 @@ def compare(before: Run, after: Run) -> dict[str, Any]:
     shared = [case for case in after.results if case in before.results]
     if not shared:
         raise SurgeonError("The two runs have no case in common: prompts, depths or concurrencies differ.")
-    warnings = [
-        f"The runs differ in {option}: {old} before, {new} now."
-        for option, old, new in (
-            ("--max-tokens", before.max_tokens, after.max_tokens),
-            ("--extra", json.dumps(before.extra, sort_keys=True), json.dumps(after.extra, sort_keys=True)),
-        )
-        if old != new
-    ]
+    warnings = []
+    if before.max_tokens != after.max_tokens:
+        warnings.append(f"The runs differ in `max_tokens`: {before.max_tokens} before, {after.max_tokens} now.")
+    old_extra, new_extra = json.dumps(before.extra, sort_keys=True), json.dumps(after.extra, sort_keys=True)
+    if old_extra != new_extra:
+        warnings.append(f"The runs differ in `extra`: {old_extra} before, {new_extra} now.")
     if unmatched := len(before.results.keys() ^ after.results.keys()):
         warnings.append(f"Cases that only one run has are not compared: {unmatched}.")
     results = []
@@ -171,7 +175,7 @@ def compare(before: Run, after: Run) -> dict[str, Any]:
         results.append(
             asdict(case)
             | {metric: _change(metric, old.samples[metric], new.samples[metric]) for metric in METRICS}
-            | {"acceptance": {"before": _rate(old), "after": _rate(new)}}
+            | {"acceptance": {"before": _acceptance_rate(old), "after": _acceptance_rate(new)}}
         )
     return {"label": before.label, "date": before.date, "results": results, "warnings": warnings}
 
@@ -182,11 +186,13 @@ def _change(metric: str, before: list[float], after: list[float]) -> dict[str, A
         verdict = "too few runs"
     elif abs(change.mean) <= change.margin:
         verdict = "within noise"
+    elif metric == "ttft_s":  # a time, where the other metrics are speeds
+        verdict = "faster" if change.mean < 0 else "slower"
     else:
-        verdict = "faster" if (change.mean < 0) == (metric == "ttft_s") else "slower"
+        verdict = "slower" if change.mean < 0 else "faster"
     means = {"before": fmean(before), "after": fmean(after)}
     return means | {"change": change.mean, "interval": change.bounds(), "verdict": verdict}
 
 
-def _rate(result: Result) -> float | None:
+def _acceptance_rate(result: Result) -> float | None:
     return result.acceptance.report()["rate"] if result.acceptance else None

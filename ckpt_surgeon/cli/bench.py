@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,25 @@ from typing import Any
 import click
 
 from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table
+from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import counted
 
+# The keys of bench.prompts.TASKS. They are repeated here so that --help need not import the library.
 PROMPTS = ("prose", "code", "json")
 CASE_HEADINGS = ["prompt", "depth", "streams"]
-# Each metric's heading, and the factor to the heading's unit.
+# Each metric's heading, and the factor that converts its values to the heading's unit.
 COLUMNS = {"ttft_s": ("first token ms", 1000), "decode_tok_s": ("decode tok/s", 1), "total_tok_s": ("total tok/s", 1)}
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-def _listed(item: Callable[..., Any]) -> Callable[[click.Context, click.Parameter, tuple[str, ...]], list[Any]]:
-    """An option that may be repeated, or hold several values with commas between."""
-    return lambda ctx, param, given: [item(part.strip(), param, ctx) for text in given for part in text.split(",")]
+def _list_of(item_type: Callable[..., Any]) -> Callable[[click.Context, click.Parameter, tuple[str, ...]], list[Any]]:
+    """The callback of an option that may be repeated, or hold several values with commas between them."""
+
+    def parse(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[Any]:
+        return [item_type(part.strip(), param, ctx) for text in given for part in text.split(",")]
+
+    return parse
 
 
 def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any] | None:
@@ -39,35 +45,43 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
     "--prompts",
     metavar="KIND,...",
     multiple=True,
-    callback=_listed(click.Choice(PROMPTS)),
-    help="Of prose, code and json.  [default: all]",
+    callback=_list_of(click.Choice(PROMPTS)),
+    help="Any of prose, code and json.  [default: all]",
 )
 @click.option(
     "--concurrency",
     metavar="N,...",
     multiple=True,
-    callback=_listed(click.IntRange(1, 512)),
-    help="Streams at a time.  [default: 1]",
+    callback=_list_of(click.IntRange(1, 512)),
+    help="Requests sent at the same time.  [default: 1]",
 )
 @click.option(
     "--depth",
     metavar="N,...",
     multiple=True,
-    callback=_listed(click.IntRange(0, 10**7)),
+    callback=_list_of(click.IntRange(0, 10**7)),
     help="Tokens of context before the task.  [default: 0]",
 )
-@click.option("--max-tokens", metavar="N", type=click.IntRange(2), help="Tokens in a reply.  [default: 256]")
+@click.option("--max-tokens", metavar="N", type=click.IntRange(2), help="The most tokens in a reply.  [default: 256]")
 @click.option("--runs", metavar="N", type=click.IntRange(1), default=5, show_default=True, help="Runs of each case.")
-@click.option("--warmup", metavar="N", type=click.IntRange(0), default=1, show_default=True, help="Untimed runs first.")
+@click.option(
+    "--warmup", metavar="N", type=click.IntRange(0), default=1, show_default=True, help="Untimed runs before those."
+)
 @click.option("--extra", metavar="JSON", callback=_json_object, help="More fields for every request.")
-@click.option("--api-key", metavar="KEY", envvar="VLLM_API_KEY", show_envvar=True, help="Never saved or printed.")
+@click.option(
+    "--api-key",
+    metavar="KEY",
+    envvar="VLLM_API_KEY",
+    show_envvar=True,
+    help="The server's key. It is never saved or printed.",
+)
 @click.option(
     "--timeout",
     metavar="SECONDS",
     type=click.IntRange(1, 86_400),
     default=600,
     show_default=True,
-    help="The longest silence to wait out.",
+    help="How long to wait for a server that sends nothing.",
 )
 @click.option("--label", help="A name for this run.  [default: the served checkpoint]")
 @click.option("--save", "-o", type=FILE, help="Write the run to this file.")
@@ -120,64 +134,88 @@ def command(
         run = load_run(Path(url))
     else:
         server = Server(url, api_key, timeout)
-        usual = list(before.results) if before else [Case(kind, 0, 1) for kind in PROMPTS]
-        axes: tuple[list[Any], ...] = (
-            prompts or [case.prompt for case in usual],
-            depth or [case.depth for case in usual],
-            concurrency or [case.concurrency for case in usual],
+        default_cases = list(before.results) if before else [Case(kind, 0, 1) for kind in PROMPTS]
+        combinations = product(
+            prompts or [case.prompt for case in default_cases],
+            depth or [case.depth for case in default_cases],
+            concurrency or [case.concurrency for case in default_cases],
         )
-        cases = [Case(*values) for values in dict.fromkeys(product(*axes))]
+        cases = [Case(*values) for values in dict.fromkeys(combinations)]
         if before:
             if before.results.keys().isdisjoint(cases):
                 raise SurgeonError(
                     f"{earlier} has none of these cases. Leave out --prompts, --depth and --concurrency."
                 )
-            max_tokens, extra = max_tokens or before.max_tokens, before.extra if extra is None else extra
+            if max_tokens is None:
+                max_tokens = before.max_tokens
+            if extra is None:
+                extra = before.extra
         workload = Workload(cases, max_tokens or 256, runs, warmup, extra or {})
         if dry_run:
             plan = {"url": server.url, "requests": workload.requests, **asdict(workload)}
-            (say_json if as_json else _show_plan)(plan)
+            if as_json:
+                say_json(plan)
+            else:
+                _show_plan(plan)
             return
         with progress("Measuring", workload.requests, unit="request") as advance:
             run = bench(server, workload, model, label, advance)
-    report = run.report() | ({"comparison": compare(before, run)} if before else {})
+        run = replace(run, warnings=[with_flags(warning) for warning in run.warnings])
+    report = run.report()
+    warnings = list(run.warnings)
+    if before:
+        comparison = compare(before, run)
+        comparison["warnings"] = [with_flags(warning) for warning in comparison["warnings"]]
+        report["comparison"] = comparison
+        warnings += comparison["warnings"]
     if save:
         save_run(run, save, force)
         note(f"Saved to {save}.")
-    (say_json if as_json else _show)(report)
-    for warning in run.warnings + report.get("comparison", {}).get("warnings", []):
+    if as_json:
+        say_json(report)
+    else:
+        _show(report)
+    for warning in warnings:
         note(f"warning: {warning}")
 
 
-def _case(result: dict[str, Any]) -> list[str]:
+def _case_cells(result: dict[str, Any]) -> list[str]:
     return [result["prompt"], f"{result['depth']:,}", str(result["concurrency"])]
 
 
 def _show_plan(plan: dict[str, Any]) -> None:
-    table([CASE_HEADINGS, *map(_case, plan["cases"])], "<>>")
+    table([CASE_HEADINGS, *map(_case_cells, plan["cases"])], "<>>")
     say(f"Would send {counted(plan['requests'], 'request')} for up to {plan['max_tokens']:,} tokens to {plan['url']}.")
 
 
 def _show(report: dict[str, Any]) -> None:
     results = report["results"]
-    drafting = any(result["acceptance"] for result in results)
+    has_acceptance = any(result["acceptance"] for result in results)
     headings = [*CASE_HEADINGS, "tokens in/out", *(heading for heading, _ in COLUMNS.values())]
-    rows = [headings + (["accepted", "tok/step"] if drafting else [])]
+    if has_acceptance:
+        headings += ["accepted", "tok/step"]
+    rows = [headings]
     for result in results:
-        row = [*_case(result), f"{result['prompt_tokens']:,}/{result['completion_tokens']:,}"]
-        for metric, (_, unit) in COLUMNS.items():
-            spread = result["stdev"][metric]
-            row.append(f"{result[metric] * unit:,.1f}" + ("" if spread is None else f" +-{spread * unit:,.1f}"))
-        if drafting:
+        row = [*_case_cells(result), f"{result['prompt_tokens']:,}/{result['completion_tokens']:,}"]
+        for metric, (_, factor) in COLUMNS.items():
+            cell = f"{result[metric] * factor:,.1f}"
+            if (deviation := result["stdev"][metric]) is not None:
+                cell += f" +-{deviation * factor:,.1f}"
+            row.append(cell)
+        if has_acceptance:
             acceptance = result["acceptance"] or {}
-            row += [_optional(acceptance.get("rate"), ".1%"), _optional(acceptance.get("tokens_per_step"), ".2f")]
+            row += [
+                _number_or_dash(acceptance.get("rate"), ".1%"),
+                _number_or_dash(acceptance.get("tokens_per_step"), ".2f"),
+            ]
         rows.append(row)
     say(f"{report['label']} at {report['url']}")
     say()
     table(rows, "<" + ">" * (len(rows[0]) - 1))
     say()
-    say(f"Mean +- standard deviation of {counted(len(results[0]['samples']['ttft_s']), 'run')}. Decode is per stream.")
-    if not drafting:
+    runs = len(results[0]["samples"]["ttft_s"])
+    say(f"Mean +- standard deviation of {counted(runs, 'run')}. Decode is per stream.")
+    if not has_acceptance:
         say("No draft acceptance: speculation is off, or the server has no vLLM /metrics.")
     if "comparison" in report:
         _show_comparison(report["comparison"])
@@ -187,20 +225,22 @@ def _show_comparison(comparison: dict[str, Any]) -> None:
     rows = [[*CASE_HEADINGS, "measure", "before", "now", "change", "95% interval", ""]]
     for result in comparison["results"]:
         lines = []
-        for metric, (heading, unit) in COLUMNS.items():
+        for metric, (heading, factor) in COLUMNS.items():
             change = result[metric]
-            means = [f"{change[side] * unit:,.1f}" for side in ("before", "after")]
+            means = [f"{change[side] * factor:,.1f}" for side in ("before", "after")]
             interval = "{:+.1%} to {:+.1%}".format(*change["interval"]) if change["interval"] else "-"
             lines.append([heading, *means, f"{change['change']:+.1%}", interval, change["verdict"]])
         rates = result["acceptance"].values()
         if any(rate is not None for rate in rates):
-            lines.append(["accepted", *(_optional(rate, ".1%") for rate in rates), "", "", ""])
-        rows += [_case(result) + lines[0], *(["", "", "", *line] for line in lines[1:])]
+            lines.append(["accepted", *(_number_or_dash(rate, ".1%") for rate in rates), "", "", ""])
+        # Only a case's first line names it.
+        rows.append([*_case_cells(result), *lines[0]])
+        rows += [["", "", "", *line] for line in lines[1:]]
     say()
     say(f"Against {comparison['label']} of {comparison['date']}")
     say()
     table(rows, "<>><>>>><")
 
 
-def _optional(value: float | None, style: str) -> str:
+def _number_or_dash(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
