@@ -9,10 +9,11 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, Remark, merged
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.roles import locate
-from ckpt_surgeon.dialects.layout import declare, dialect_of, with_dtype
+from ckpt_surgeon.dialects import patched
+from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines.transformers_limits import transformers_obstacle
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.storage.write import extras, writer
 from ckpt_surgeon.storage.write.plan import Plan, account
 from ckpt_surgeon.storage.write.shards import plan_shards
@@ -56,9 +57,8 @@ def checked(checkpoint: Checkpoint, name_damage: bool = True) -> tuple[Checkpoin
     if not checkpoint.modules:
         raise SurgeonError("The checkpoint has no tensors left, so there is nothing to save.")
     result = declare(checkpoint)
-    if result.config != result.original.config and dialect_of(result).name == "fp8" and "dtype" not in result.config:
-        # transformers would take the first stored tensor's dtype for the model's, and fail if that is FP8.
-        result = result.changed(config=with_dtype(result.config, result.dtype))
+    if result.config != result.original.config:
+        result = result.changed(config=dialect_of(result).completed(result.config, result.dtype))
     before, after = check_model(checkpoint.original), check_model(result)
     _refuse_broken(result, before, after)
     remarks = list(_damage(result, before, after)) if name_damage else []
@@ -93,7 +93,9 @@ def _refuse_broken(result: Checkpoint, before: list[Finding], after: list[Findin
 
 
 def _is_patch(finding: Finding, result: Checkpoint) -> bool:
-    return finding.code == "scheme-mismatch" and all(result.modules[n].scheme.kind == "fp8" for n in finding.subjects)
+    return finding.code == "scheme-mismatch" and all(
+        patched.is_found_by_patch(result.modules[n]) for n in finding.subjects
+    )
 
 
 def _damage(result: Checkpoint, before: list[Finding], after: list[Finding]) -> Iterator[Remark]:

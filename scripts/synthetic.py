@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt_surgeon.codecs.packed import pack
+from ckpt_surgeon.codecs.bits import pack
 from ckpt_surgeon.core.dtypes import Array, from_float, to_float
 
 TRUNK = "model.language_model"

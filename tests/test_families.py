@@ -133,7 +133,7 @@ def test_blueprints_agree_with_transformers_on_public_configs(shared):
     import transformers
     from transformers.core_model_loading import revert_weight_conversion
 
-    from ckpt_surgeon.core.roles import locate
+    from ckpt_surgeon.families.naming import locate
 
     paths = sorted(shared.glob("public-configs/*/config.json"))
     for path in paths:

@@ -6,12 +6,12 @@ from typing import Any, Literal
 import numpy as np
 
 from ckpt_surgeon.analysis.error import relative_error
-from ckpt_surgeon.codecs import gptq, weights
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.scheme import FLOAT
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 from ckpt_surgeon.storage.read.opening import all_equal
 from ckpt_surgeon.workers import Advance, in_parallel
@@ -63,9 +63,7 @@ def _compare(a: Module | None, b: Module | None, advance: Advance) -> Difference
         assert module
         return Difference(module.name, module.place.title, "removed" if a else "added", a and a.label, b and b.label)
     result = Difference(a.name, a.place.title, "identical", a.label, b.label)
-    same_parts = a.parts.keys() == b.parts.keys() and a.scheme._replace(borrows=False) == b.scheme._replace(
-        borrows=False
-    )
+    same_parts = a.parts.keys() == b.parts.keys() and a.scheme.codec.agrees(a.scheme, b.scheme)
     if a.shape != b.shape:
         result.status = "shape changed"
     elif not (same_parts and all(all_equal(tensor, [b.parts[part]]) for part, tensor in a.parts.items())):
@@ -92,7 +90,8 @@ def _bias_error(a: Module, b: Module) -> float:
 
 def _same_codes(a: Module, b: Module) -> bool:
     def codes(module: Module) -> Tensor:
-        return gptq.packed_view(module).weight if "qweight" in module.parts else module.weight
+        coded = module.scheme.codec.coded(module)
+        return coded.codes_by_row if coded else module.weight
 
     ours, theirs = codes(a), codes(b)
     bands = spans(ours.height, band_rows(ours.width))

@@ -17,8 +17,6 @@ from ckpt_surgeon.workers import in_parallel
 _LINEAR = (roles.ATTENTION, roles.LINEAR_ATTENTION, roles.SHARED, roles.MLP)
 # conv1d is left out, since people rescale it; routed experts, since a donor's need not be there at all.
 _SAMPLES = {_LINEAR: 64, (roles.EMBEDDING, roles.HEAD): 2, (roles.ROUTER, roles.RECURRENT_STATE): 12, (roles.NORM,): 16}
-# The most relative error that quantization explains. Tuned INT4 lies at about 0.17, FP8 at 0.027.
-_NOISE = {("int", 4): 0.27, ("int", 8): 0.03, ("nvfp4", 4): 0.2, ("fp8", 8): 0.042}
 _ROUNDING = 2.0**-8
 # llmcompressor moves norm weights, which are stored as offsets from 1, by up to 0.004.
 _NORM_ROUNDING = 0.008
@@ -65,7 +63,7 @@ def shape_conflict(base: Checkpoint, other: Checkpoint, replaced: Set[object]) -
     for module in base.modules.values():
         twin = None if module.place.key in replaced else other.by_place.get(module.place.key)
         if twin and twin.shape != module.shape and not module.place.mtp and module.role != roles.VISION:
-            known = not (module.flaw or twin.flaw or "other" in (module.scheme.kind, twin.scheme.kind))
+            known = all(m.scheme.codec.understood and not m.flaw for m in (module, twin))
             if known:
                 return f"{module.name} has shape {list(twin.shape)} in the one and {list(module.shape)} in the other"
     ours, theirs = ({m.place.layer for m in c.modules.values() if not m.place.mtp} - {None} for c in (base, other))
@@ -101,7 +99,7 @@ def _compare(module: Module, twin: Module) -> Sample:
         return Sample(module.name, module.role, None, bool((np.abs(ours - theirs) > slack).any()), False)
     cosine = float((ours * theirs).sum()) / (sizes[0] * sizes[1]) if min(sizes) else 0.0
     distance = sqrt(((ours - theirs) ** 2).sum())
-    tolerance = hypot(*(_NOISE.get((m.scheme.kind, m.scheme.bits), _ROUNDING) for m in (module, twin)))
+    tolerance = hypot(*(m.scheme.codec.usual_error(m.scheme.bits) for m in (module, twin)))
     # One factor for each input explains much of the distance only if the inputs were really rescaled.
     energy = (theirs**2).sum(axis=0)
     explained = float(((((ours - theirs) * theirs).sum(axis=0)) ** 2 / np.maximum(energy, 1e-30)).sum())

@@ -70,7 +70,7 @@ def bytes_per_token(checkpoint: Checkpoint) -> int:
     total = 0.0
     for module, number in _alike(checkpoint):
         place = module.place
-        looked_up = place.is_ple_table or place.path == "embed_tokens_per_layer"
+        looked_up = place.is_ple_table or (checkpoint.family and place.path in checkpoint.family.looked_up)
         if (
             place.mtp
             or place.role == roles.VISION
@@ -156,7 +156,7 @@ def _treatment(module: Module) -> str:
         return ""
     if not module.scheme.quantized:
         return ", changed" if leaf.dtype == weight.dtype else ", decoded"
-    return ", repacked" if leaf.dtype == weight.dtype and leaf.size == weight.size else ", quantized"
+    return ", quantized" if any(op.rounds for op in weight.operations()) else ", repacked"
 
 
 def _add(items: list[str], item: str) -> None:

@@ -6,14 +6,12 @@ from ckpt_surgeon.checks.copies import copy_findings
 from ckpt_surgeon.checks.prefixes import lacks_wrapper, surplus_prefixes
 from ckpt_surgeon.checks.schemes import scheme_findings
 from ckpt_surgeon.checks.structure import structure_findings
+from ckpt_surgeon.codecs.table import split_name
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.inventory import Inventory
-from ckpt_surgeon.core.module import split_name
-from ckpt_surgeon.core.roles import locate
-from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.dialects.assembly import first_mtp_layer
-from ckpt_surgeon.dialects.layout import dialect_of
+from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.storage import jsonfile
 
 _LOADER_FILES = (
@@ -82,16 +80,13 @@ def _excused(checkpoint: Checkpoint) -> set[object]:
 
 
 def _settings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    config, head, subject = checkpoint.config, checkpoint.lm_head, (checkpoint.base.config_name,)
+    head, subject = checkpoint.lm_head, (checkpoint.base.config_name,)
     if head and head.scheme.quantized and (checkpoint.is_tied or checkpoint.settings.get("tie_word_embeddings")):
         yield Finding(
             "error", "config-tied", f"tie_word_embeddings is true, although {head.name} is {head.label}", subject
         )
     if lacks_wrapper(checkpoint):
         yield Finding("warning", "text-only-names", "is multimodal, but the trunk is named model.layers.N", subject)
-    stated = config.get("dtype") or config.get("torch_dtype") or checkpoint.base.native
-    if not stated and dialect_of(checkpoint).name == COMPRESSED:
-        yield Finding("warning", "config-dtype", "has no top-level dtype", subject)
 
 
 def _total_size(inventory: Inventory) -> Iterator[Finding]:

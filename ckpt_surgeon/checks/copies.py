@@ -20,9 +20,10 @@ def copy_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     if nested := checkpoint.settings.get("quantization_config"):
         copies["text_config.quantization_config"] = nested
     for name, copy in copies.items():
-        if copy == main or (not main and dialect_of(checkpoint).name == "modelopt"):
+        dialect = dialect_of(checkpoint)
+        if copy == main or (not main and dialect.has_own_file):
             continue
-        ours = dialect_of(checkpoint).default
+        ours = dialect.default
         try:
             if isinstance(copy, dict) and isinstance(main, dict) and not name.startswith("hf_"):
                 copy = {key: main[key] for key in ("quant_method",) if key in main} | copy
@@ -33,5 +34,5 @@ def copy_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
         if (ours.bits, ours.block, ours.symmetric) != (theirs.bits, theirs.block, theirs.symmetric):
             text = f"says {theirs.label}, while {checkpoint.base.config_name} says {ours.label}"
             yield Finding("warning", "config-copies-disagree", text, (name,))
-        elif ours.packing != "modelopt" and dialect_of(checkpoint).name != "modelopt":
+        elif not dialect.has_own_file:
             yield Finding("note", "config-copy-stale", "differs from the main config in details", (name,))

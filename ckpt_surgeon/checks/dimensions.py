@@ -8,9 +8,9 @@ from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, text_settings, with_setting
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.families.blueprint import MissingDimension
-from ckpt_surgeon.families.expected import Expected, Section, expect, mtp_depth
-from ckpt_surgeon.families.table import Family
+from ckpt_surgeon.families.dimensions import MissingDimension
+from ckpt_surgeon.families.expected import Expected, Section, expect
+from ckpt_surgeon.families.family import Family
 
 Shape = tuple[int, ...]
 _PER_LAYER_KEYS = ("layer_types", "layers_block_type", "mlp_layer_types", "hybrid_override_pattern")
@@ -28,7 +28,7 @@ class ModuleCensus:
 
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         self.checkpoint, self.family = checkpoint, family
-        self.depth = mtp_depth(family, checkpoint.mtp_modules)
+        self.depth = family.mtp_depth(checkpoint.mtp_modules)
         self.modules: dict[Section, dict[str, dict[Shape, list[Module]]]] = {}
         self.experts: dict[tuple[Section, str], set[int]] = {}
         for module in checkpoint.modules.values():
@@ -63,7 +63,7 @@ class ModuleCensus:
 
     def _against(self, expected: Expected) -> Iterator[Discrepancy]:
         for section in self.modules.keys() - expected.sections.keys():
-            if section[1] is not None and (self.family.head or not section[0]):
+            if section[1] is not None and (self.family.has_mtp or not section[0]):
                 yield Discrepancy("surplus", section)
         for section, parts in expected.sections.items():
             stored = self.modules.get(section, {})
@@ -78,7 +78,7 @@ class ModuleCensus:
                 elif numbers and max(numbers) >= expected.experts:
                     yield Discrepancy("surplus", section, path)
                 for found, modules in stored.get(path, {}).items():
-                    if shape and found != shape and not all(m.flaw or m.scheme.kind == "other" for m in modules):
+                    if shape and found != shape and not all(m.flaw or not m.scheme.codec.understood for m in modules):
                         yield Discrepancy("shape", section, path, found)
 
     @cached_property

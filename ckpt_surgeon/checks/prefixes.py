@@ -6,11 +6,11 @@ from functools import lru_cache
 
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
 
 _WRAPPERS = re.compile(
     r"^(?:module\.|base_model\.model\.)+|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
-_WRAPPED = ("model.language_model.", "language_model.model.")
 
 
 def surplus_prefixes(checkpoint: Checkpoint) -> dict[str, str]:
@@ -32,15 +32,8 @@ def surplus_prefixes(checkpoint: Checkpoint) -> dict[str, str]:
 
 def _trunk_prefix(checkpoint: Checkpoint) -> str:
     """The commonest of those that this family's loaders take."""
-    config = checkpoint.config
-    known: tuple[str, ...]
-    if "text_config" in config:
-        known = (*_WRAPPED, "model.")
-    elif config.get("model_type") == "nemotron_h":
-        known = ("backbone.", "model.")
-    else:
-        # Text-only exports of a multimodal family may keep its prefix, and base models have none.
-        known = ("model.", *[_WRAPPED[0]] * str(config.get("model_type")).endswith("_text"), "")
+    assert checkpoint.family
+    known = checkpoint.family.trunk_prefixes(checkpoint.config)
     counts = Counter(m.place.prefix for m in checkpoint.modules.values() if m.place.layer is not None)
     return max(known, key=counts.__getitem__)
 
@@ -55,7 +48,11 @@ def lacks_wrapper(checkpoint: Checkpoint) -> bool:
 def wrapped_names(checkpoint: Checkpoint) -> dict[str, str]:
     """What such a trunk should be called."""
     trunk = (m for m in checkpoint.modules.values() if m.place.prefix == "model." and m.role != roles.VISION)
-    return {m.name: m.under(_WRAPPED[0]).name for m in trunk if m.role != roles.UNKNOWN or m.place.layer is not None}
+    return {
+        m.name: m.under(MULTIMODAL_PREFIXES[0]).name
+        for m in trunk
+        if m.role != roles.UNKNOWN or m.place.layer is not None
+    }
 
 
 @lru_cache(maxsize=256)
@@ -64,5 +61,7 @@ def _clean(prefix: str, role: str, trunk: str) -> str:
     if ".mtp." in f".{prefix}":
         return "mtp."
     if role == roles.HEAD:
-        return prefix if prefix == "language_model." and trunk == _WRAPPED[1] else ""
-    return prefix and "model." if role == roles.VISION else trunk
+        return prefix if prefix == "language_model." and trunk == MULTIMODAL_PREFIXES[1] else ""
+    if role == roles.VISION:
+        return "model." if prefix else ""
+    return trunk

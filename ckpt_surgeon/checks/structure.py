@@ -11,8 +11,9 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count
 from ckpt_surgeon.core.finding import Finding
-from ckpt_surgeon.families.blueprint import MissingDimension
-from ckpt_surgeon.families.expected import DimensionsTooLarge, Section, expect, mtp_depth
+from ckpt_surgeon.families.dimensions import MissingDimension
+from ckpt_surgeon.families.expected import DimensionsTooLarge, Section, expect
+from ckpt_surgeon.families.family import Family
 
 # The first four cannot be null or 0 either.
 _SIZES = (
@@ -26,10 +27,6 @@ _SIZES = (
         *EXPERT_COUNT_KEYS,
     ),
 )
-_READ_ATTENTION_BIAS = (
-    *("llama", "smollm3", "glm4_moe", "gemma4_text"),
-    *("qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
-)
 _SKIPPED = "skipped the checks of shapes, layers, experts and MTP against the config"
 _ABSENT = "required by the config, but in no file"
 
@@ -42,11 +39,11 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
         yield Finding("note", "checks-skipped", f"Unknown architecture ({name}): {_SKIPPED}")
         yield from () if excused else _gaps(checkpoint)
         return
-    yield from _model_type(checkpoint)
+    yield from _model_type(checkpoint, family)
     if unknown := tuple(name for name, module in checkpoint.modules.items() if module.role == roles.UNKNOWN):
         yield Finding("note", "checks-skipped", f"of no known role in {family.name} models, so not examined", unknown)
     if not excused:
-        yield from (*_missing_biases(checkpoint), *vision_findings(checkpoint))
+        yield from (*_missing_biases(checkpoint, family), *vision_findings(checkpoint))
     if not any(key[0] for key in excused if isinstance(key, tuple)):
         yield from _mtp_declaration(checkpoint)
     for key in malformed_sizes(checkpoint.settings):
@@ -84,16 +81,14 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
         yield from _describe(fault, census, excused)
 
 
-def _model_type(checkpoint: Checkpoint) -> Iterator[Finding]:
+def _model_type(checkpoint: Checkpoint, family: Family) -> Iterator[Finding]:
     """The top-level key chooses the loader's class, whatever text_config says."""
     stated, subject = checkpoint.config.get("model_type"), (checkpoint.base.config_name,)
     inner = checkpoint.settings.get("model_type")
     if inner and not stated:
         yield Finding("error", "config-unreadable", "has no model_type at the top level", subject)
-    elif stated in ("qwen3_5", "qwen3_5_moe"):
-        is_moe = any(module.role == roles.EXPERTS for module in checkpoint.modules.values())
-        if is_moe != (stated == "qwen3_5_moe") and inner == ("qwen3_5_moe_text" if is_moe else "qwen3_5_text"):
-            yield Finding("error", "config-unreadable", f"model_type is {stated}, but the model is a {inner}", subject)
+    elif true_type := family.true_model_type(checkpoint.config, checkpoint.modules):
+        yield Finding("error", "config-unreadable", f"model_type is {stated}, but the model is a {true_type}", subject)
 
 
 def malformed_sizes(settings: Config) -> list[str]:
@@ -155,7 +150,7 @@ def _mtp_declaration(checkpoint: Checkpoint) -> Iterator[Finding]:
     family = checkpoint.family
     if not family or not (key := family.mtp_key):
         return
-    stated, stored = count(checkpoint.settings, key), mtp_depth(family, checkpoint.mtp_modules)
+    stated, stored = count(checkpoint.settings, key), family.mtp_depth(checkpoint.mtp_modules)
     subject = (checkpoint.base.config_name,)
     if stated and not stored:
         yield Finding(
@@ -168,24 +163,20 @@ def _mtp_declaration(checkpoint: Checkpoint) -> Iterator[Finding]:
         )
 
 
-def _missing_biases(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """No blueprint lists biases, but the peers in other layers show them, and so does the config."""
+def _missing_biases(checkpoint: Checkpoint, family: Family) -> Iterator[Finding]:
+    """The same module in other layers shows whether there should be one, and so does the config."""
     kinds = roles.PROJECTIONS | {roles.CONV1D}
     modules = [m for m in checkpoint.modules.values() if m.place.expert is None and m.role in kinds]
-    biased, settings = Counter((m.place.path, "bias" in m.parts) for m in modules), checkpoint.settings
-    stated = {"mixer.conv1d": settings.get("use_conv_bias")}
-    kind = str(settings.get("model_type"))
-    in_attention = kind == "qwen2" or (settings.get("attention_bias") is True and kind in _READ_ATTENTION_BIAS)
-    stated |= {f"self_attn.{part}_proj": in_attention for part in "qkv"}
-    stated |= {f"mlp.{part}_proj": kind == "llama" and settings.get("mlp_bias") for part in ("gate", "up", "down")}
+    biased = Counter((m.place.path, "bias" in m.parts) for m in modules)
+    stated = family.biased_paths(checkpoint.settings)
     for module in modules:
         path = module.place.path
-        if "bias" not in module.parts and (stated.get(path) or biased[path, True] >= biased[path, False]):
+        if "bias" not in module.parts and (path in stated or biased[path, True] >= biased[path, False]):
             yield Finding("error", "tensor-missing", "lacks its bias", (module.name,))
 
 
 def _gaps(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Holes in the numbering of layers need no blueprint."""
+    """Holes in the numbering of layers show in any family."""
     layers: dict[str, set[int]] = {}
     for module in checkpoint.modules.values():
         if module.place.layer is not None and module.place.layer < limits.LAYERS:

@@ -5,15 +5,15 @@ from hashlib import sha1, sha256
 
 import numpy as np
 
-from ckpt_surgeon.checks.zero_points import judge
-from ckpt_surgeon.codecs import gptq, weights
+from ckpt_surgeon.codecs.reading import WEIGHT_PARTS
+from ckpt_surgeon.codecs.table import SCALE_PARTS, split_name
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.dtypes import BITS, Array, from_float
+from ckpt_surgeon.core.dtypes import BITS, Array
 from ckpt_surgeon.core.finding import Finding, Severity, merged
 from ckpt_surgeon.core.inventory import MANIFEST, Inventory
-from ckpt_surgeon.core.module import SCALE_PARTS, WEIGHTS, Module, split_name
-from ckpt_surgeon.core.tensor import CHUNK_BYTES, Computed, File, Stored, Tensor, band_rows, spans
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.tensor import CHUNK_BYTES, File, Stored, Tensor
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.read.local import LocalFile
@@ -31,16 +31,6 @@ _FIRST_NOT_FINITE = {
 }
 _ONLY_NAN = {"F8_E8M0": 0xFF, "F8_E4M3FNUZ": 0x80, "F8_E5M2FNUZ": 0x80}
 _PAGE = 4096
-_ZERO_POINT_TEXTS: dict[str, tuple[Severity, str]] = {
-    "convention": (
-        "warning",
-        "its qzeros follow the other GPTQ version than the declared one (v1 stores 7, v2 stores 8)",
-    ),
-    "damaged": ("error", "declared symmetric, but its qzeros are not the symmetric constant"),
-    "asymmetric": ("error", "declared symmetric, but its codes and qzeros are asymmetric"),
-    "shifted": ("error", "its qzeros are off by one, as if written for the other GPTQ version"),
-    "unclear": ("error", "its zero points (qzeros) do not fit its codes"),
-}
 
 
 def files_to_read(inventory: Inventory) -> list[File]:
@@ -76,6 +66,7 @@ def _examine_file(
     hashers = [hasher for hasher in (digest, git_digest) if hasher]
 
     shard, unreported = checkpoint.base.shards.get(file.name), 0
+    reordering_declared = dialect_of(checkpoint).reorders_groups
 
     def hashed(tensor: Tensor) -> Iterator[Array]:
         nonlocal unreported
@@ -93,7 +84,7 @@ def _examine_file(
         module_name, part = split_name(name)
         module = checkpoint.modules.get(module_name)
         if module and module.parts.get(part) is tensor:
-            yield from _examine_tensor(checkpoint, name, part, module, hashed(tensor))
+            yield from _examine_tensor(checkpoint, name, part, module, hashed(tensor), reordering_declared)
         else:
             for _ in hashed(tensor):
                 pass
@@ -108,11 +99,11 @@ def _examine_file(
 
 
 def _examine_tensor(
-    checkpoint: Checkpoint, name: str, part: str, module: Module, chunks: Iterator[Array]
+    checkpoint: Checkpoint, name: str, part: str, module: Module, chunks: Iterator[Array], reordering_declared: bool
 ) -> Iterator[Finding]:
     tensor = module.parts[part]
     is_scale = (part in SCALE_PARTS or name.endswith((".k_scale", ".v_scale"))) and tensor.dtype in _FIRST_NOT_FINITE
-    is_matrix = part in WEIGHTS and len(tensor.shape) > 1
+    is_matrix = part in WEIGHT_PARTS and len(tensor.shape) > 1
     finite, has_zero, position = True, False, 0
     runs: list[list[int]] = []
     for chunk in chunks:
@@ -135,20 +126,8 @@ def _examine_tensor(
         yield _describe_zeros(name, tensor, module, runs)
     if module.role == roles.NORM and part == "weight" and _norms_multiply(checkpoint) and not tensor.rows().any():
         yield Finding("error", "zero-stretch", "is all zeros", (name,))
-    if module.flaw or module.scheme.kind != "int":
-        return
-    if part in ("qzeros", "weight_zero_point") and (verdict := judge(module)):
-        severity, text = _ZERO_POINT_TEXTS[verdict.kind]
-        yield Finding(severity, "zero-point", text, (module.name,))
-    elif part in ("g_idx", "weight_g_idx") and not gptq.in_order(tensor, module.scheme):
-        declared = part == "weight_g_idx" or dialect_of(checkpoint).config.get("desc_act")
-        text = "reorders the groups" + ", although desc_act is false" * (not declared)
-        yield Finding("warning" if declared else "error", "activation-order", text, (name,))
-    elif part == "weight_shape":
-        rows, columns = tensor.rows().ravel().tolist()
-        # The last word of a row may be partly filled.
-        if rows != module.shape[0] or not 0 <= module.shape[1] - columns < 32 // module.scheme.bits:
-            yield Finding("error", "tensor-shape", f"says {[rows, columns]}, unlike {list(module.shape)}", (name,))
+    if not module.flaw and part in module.scheme.codec.other_parts:
+        yield from module.scheme.codec.value_findings(module, part, reordering_declared)
 
 
 def _norms_multiply(checkpoint: Checkpoint) -> bool:
@@ -208,19 +187,8 @@ def _describe_zeros(name: str, tensor: Tensor, module: Module, runs: list[list[i
 
 
 def _loses_weights(module: Module, part: str) -> bool:
-    """A zero scale over a block of zeros loses nothing. So decode with 1 for each zero scale and 0 for the rest."""
-    if module.flaw or part not in ("scales", "weight_scale", "weight_scale_inv"):
+    """A zero scale over a block of zeros loses nothing."""
+    codec = module.scheme.codec
+    if module.flaw or (codec.quantized and part not in codec.scale_parts):
         return True
-    if "g_idx" in module.parts and not gptq.in_order(module.parts["g_idx"], module.scheme):
-        return True
-    if not weights.decodable(module) or not module.scheme.quantized:
-        return False
-    scale = module.parts[part]
-    marks = scale._replace(origin=Computed(_mark_zeros, (scale,), (), band_rows(scale.width)))
-    scheme = module.scheme._replace(symmetric=module.scheme.symmetric and "qzeros" not in module.parts)
-    values = weights.decode(module._replace(parts={**module.parts, part: marks}, scheme=scheme))
-    return any(values.floats(start, stop).any() for start, stop in spans(values.height, band_rows(values.width)))
-
-
-def _mark_zeros(start: int, stop: int, scale: Tensor) -> Array:
-    return from_float((scale.floats(start, stop) == 0).astype(np.float32), scale.dtype)
+    return codec.has_weights_under_zero_scales(module)

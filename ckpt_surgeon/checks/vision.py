@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding
-from ckpt_surgeon.families.blueprint import Dimensions, MissingDimension, qwen_tower
+from ckpt_surgeon.families.dimensions import Dimensions, MissingDimension
 
 
 def vision_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -18,7 +18,7 @@ def vision_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     if not any(path.startswith("visual.") for path in tower):
         return
     try:
-        expected = qwen_tower(Dimensions(settings))
+        expected = checkpoint.family.vision_tower(Dimensions(settings))
     except MissingDimension:
         return
     prefix = next(iter(tower.values())).place.prefix
@@ -30,7 +30,7 @@ def vision_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
             )
         elif module.parts.keys() == {"bias"} or ("bias" not in module.parts and path != "pos_embed"):
             yield Finding("error", "tensor-missing", "lacks its weight or its bias", (module.name,))
-        elif module.shape != shape and not module.flaw and module.scheme.kind != "other":
+        elif module.shape != shape and not module.flaw and module.scheme.codec.understood:
             text = f"has shape {list(module.shape)}, while vision_config gives {list(shape or ())}"
             yield Finding("error", "tensor-shape", text, (module.name,))
         elif shape and "bias" in module.parts and module.parts["bias"].shape != shape[:1]:

@@ -9,13 +9,18 @@ from ckpt_surgeon.cli.options import SRC, Writing, writing_options
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option("--select", multiple=True, required=True, metavar="ROLE_OR_GLOB", help="Repeat it, or join with commas.")
 @click.option(
-    "--scheme", type=click.Choice(["fp8-block", "fp8-channel", "int4", "bf16"]), required=True, help="bf16 decodes."
+    "--scheme",
+    type=click.Choice(["fp8-block", "fp8-channel", "int4", "int8", "nvfp4", "bf16"]),
+    required=True,
+    help="bf16 decodes.",
 )
-@click.option("--group-size", type=int, default=128, show_default=True, help="For int4; -1 is one group a row.")
+@click.option(
+    "--group-size", type=int, default=128, show_default=True, help="For int4 and int8; -1 is one group a row."
+)
 @click.option("--untie", is_flag=True, help="Store a tied LM head on its own, so that it can be quantized.")
 @writing_options(required=True)
 def command(source: str, select: tuple[str, ...], scheme: Any, group_size: int, untie: bool, **options: Any) -> None:
-    """Round linear layers to nearest in FP8 or INT4, or decode them to BF16, and report the error per role.
+    """Round linear layers to nearest in FP8, INT4, INT8 or NVFP4, or decode them to BF16. Reports the error per role.
 
     Roles are those that 'inspect' shows, such as routed-experts, attention, mlp and lm-head. They mean the trunk;
     'mtp' and 'mtp:ROLE' select in the MTP head.

@@ -1,96 +1,154 @@
 """FP8 weights with a scale per block, channel or tensor, under Qwen's names or compressed-tensors'."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
-from ckpt_surgeon.codecs.blocks import Encoder, by_group
-from ckpt_surgeon.codecs.reading import Headers, Reading, Shape, lacking
-from ckpt_surgeon.core.dtypes import FP8_MAX, Array, from_float, to_float
+from ckpt_surgeon.codecs.codec import Codec, Encoding
+from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
+from ckpt_surgeon.codecs.declaration import GroupSettings, block_settings, number_settings
+from ckpt_surgeon.codecs.reading import Headers, Reading, Shape, lacking, weight_header
+from ckpt_surgeon.codecs.rounding import Rounder
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.core.dtypes import FLOATS, FP8_MAX, Array, from_float, to_float
 from ckpt_surgeon.core.module import Flaw, Module
 from ckpt_surgeon.core.operations import reshaped
-from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, COMPRESSED, FP8_BLOCK, WHOLE, Scheme
-from ckpt_surgeon.core.tensor import Computed, Tensor, band_rows
-from ckpt_surgeon.units import ceil_div
+from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, COMPRESSED, WHOLE, Block, Scheme, block_label, grid
+from ckpt_surgeon.core.tensor import Tensor
 
-# All three multiply, whatever the name says.
-SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight")
-_INPUT_SCALES = ("input_scale", "qscale_act")
+QWEN_PACKING = "fp8"
+_LEVELS = tuple(to_float(np.arange(256, dtype=np.uint8), "F8_E4M3").tolist())
+MAGNITUDES = _LEVELS[:127]
 _USUAL_BLOCKS = (BLOCK, (64, 64), (32, 32), (256, 256))
 
 
-def scale_part(parts: Headers | dict[str, Tensor] | set[str]) -> str | None:
-    return next((part for part in SCALES if part in parts), None)
+class Fp8(Codec):
+    weight_parts = ("weight",)
+    scale_parts = ("weight_scale_inv", "weight_scale", "qscale_weight")  # All three multiply, whatever the name says.
+    other_scale_parts = ("input_scale", "qscale_act")
+    compressed_format = "float-quantized"
+    compressed_codes = ("weight", "F8_E4M3")
+
+    def label(self, bits: int, block: Block) -> str:
+        return f"FP8 {block_label(block)}"
+
+    def recognises(self, parts: Headers, declared: Scheme, role: str) -> bool:
+        weight, scale = weight_header(parts), self.scale_part(parts)
+        if weight is None:
+            return scale is not None
+        if weight.dtype != "F8_E4M3" or "weight" not in parts or len(weight.shape) != 2:
+            return False
+        return parts[scale].dtype in FLOATS if scale else role != roles.UNKNOWN or declared.codec == self
+
+    def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
+        is_declared = declared.codec == self
+        if not is_declared:
+            declared = BLOCK_SCHEME._replace(packing="modelopt") if declared.packing == "modelopt" else BLOCK_SCHEME
+        part = self.scale_part(parts)
+        if part is None or "weight" not in parts:
+            shape = parts["weight"].shape if "weight" in parts else ()
+            return Reading(declared, shape, lacking(parts, ("weight", part or _scale_name(declared))))
+
+        shape, scale_shape = parts["weight"].shape, parts[part].shape
+        blocks = [declared.block] if is_declared else []
+        if part == "weight_scale_inv":
+            packing = QWEN_PACKING
+            blocks += [*_USUAL_BLOCKS, WHOLE]
+        else:
+            packing = "mistral" if part == "qscale_weight" else declared.packing
+            blocks += [WHOLE, CHANNEL, *_USUAL_BLOCKS]
+        block = next((block for block in blocks if _fits(block, shape, scale_shape)), None)
+        if block is None:
+            text = f"{part} has shape {list(scale_shape)}, expected {list(declared.grid(shape))} for {list(shape)}"
+            return Reading(declared, shape, Flaw("tensor-shape", text))
+        if part == "weight_scale" and packing == QWEN_PACKING and block != WHOLE:
+            packing = COMPRESSED
+
+        has_input_scale = any(part in parts for part in self.other_scale_parts)
+        scheme = Scheme(self, 8, packing, block, activations="static" if has_input_scale else declared.activations)
+        if scheme.activations == "static" and not has_input_scale:
+            text = "lacks the input_scale that the config's static activations need"
+            return Reading(scheme, shape, Flaw("tensor-missing", text))
+        return Reading(scheme, shape)
+
+    def coded(self, module: Module) -> CodedWeight:
+        return CodedWeight(module.shape, module.weight, 8, self._scales(module), module.scheme.block, _LEVELS)
+
+    def _scales(self, module: Module) -> Tensor:
+        return reshaped(module.parts[self.scale_part(list(module.parts)) or ""], module.scheme.grid(module.shape))
+
+    def input_rounding(self, module: Module) -> InputRounding | None:
+        scheme = module.scheme
+        for part in self.other_scale_parts:
+            if part in module.parts:
+                return InputRounding(MAGNITUDES, static_scale=float(module.parts[part].floats().max()))
+        return InputRounding(MAGNITUDES, scheme.block[1]) if scheme.activations else None
+
+    def usual_error(self, bits: int) -> float:
+        return 0.042  # Releases lie at about 0.027.
+
+    def encodings(self) -> dict[str, Encoding]:
+        return {"fp8-block": FP8_BLOCK, "fp8-channel": FP8_CHANNEL}
+
+    def encode(self, group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
+        scheme, encoded = BLOCK_SCHEME._replace(block=encoding.block), []
+        for module in group:
+            rounder = _Rounder(module.name, encoding.block, FP8_MAX, "F32")
+            weight, scale = rounder.tensors((module.scheme.codec.decode(module),), "F8_E4M3", module.shape[1])
+            encoded.append(module.stored_as(scheme, {"weight": weight, "weight_scale": scale}))
+        return encoded
+
+    def repacked(self, module: Module, packing: str, dtype: str) -> Module:
+        """The same bytes under other names and shapes."""
+        if packing not in (COMPRESSED, QWEN_PACKING) or packing == module.scheme.packing:
+            return module
+        scheme, scales = module.scheme._replace(packing=packing), self._scales(module)
+        if scheme.block == WHOLE:
+            scales = reshaped(scales, (1,))
+        parts = {"weight": module.weight, _scale_name(scheme): scales}
+        for part in module.parts.keys() & self.other_scale_parts:
+            parts["input_scale"] = reshaped(module.parts[part], (1,))
+        return module.stored_as(scheme, parts)
+
+    def declared_by(self, settings: GroupSettings) -> Scheme | None:
+        activations = settings.float_activations
+        if not settings.is_float or settings.bits != 8 or settings.group_size or activations is None:
+            return None
+        return Scheme(self, 8, COMPRESSED, settings.block, activations=activations)
+
+    def declaration(self, scheme: Scheme) -> Config:
+        number = number_settings(scheme)
+        if not scheme.activations:
+            inputs = None
+        elif scheme.activations == "static":
+            inputs = number | {"strategy": "tensor", "dynamic": False}
+        elif scheme.in_blocks:
+            inputs = number | {"strategy": "group", "group_size": scheme.block[1], "dynamic": True}
+        else:
+            inputs = number | {"strategy": "token", "dynamic": True}
+        return {"weights": number | block_settings(scheme.block) | {"dynamic": False}, "input_activations": inputs}
 
 
-def describe(parts: Headers, declared: Scheme) -> Reading:
-    known = declared.kind == "fp8"
-    if not known:
-        declared = FP8_BLOCK._replace(packing="modelopt") if declared.packing == "modelopt" else FP8_BLOCK
-    part, static = scale_part(parts), any(part in parts for part in _INPUT_SCALES)
-    if part is None or "weight" not in parts:
-        usual = "weight_scale_inv" if declared.packing == "fp8" and declared.block != WHOLE else "weight_scale"
-        shape = parts["weight"].shape if "weight" in parts else ()
-        return Reading(declared, shape, lacking(parts, ("weight", part or usual)))
-    shape, scale_shape = parts["weight"].shape, parts[part].shape
-    blocks: tuple[tuple[int, int], ...]
-    if part == "weight_scale_inv":
-        packing, blocks = "fp8", (declared.block, *_USUAL_BLOCKS, WHOLE)
-    else:
-        blocks = (*[declared.block] * known, WHOLE, CHANNEL, *_USUAL_BLOCKS)
-        packing = "mistral" if part == "qscale_weight" else declared.packing
-    block = next((block for block in blocks if _fits(declared._replace(block=block), shape, scale_shape)), None)
-    if block is None:
-        expected = list(declared.grid(shape))
-        flaw = Flaw("tensor-shape", f"{part} has shape {list(scale_shape)}, expected {expected} for {list(shape)}")
-        return Reading(declared, shape, flaw)
-    if part == "weight_scale" and packing == "fp8" and block != WHOLE:
-        packing = COMPRESSED
-    scheme = Scheme("fp8", 8, packing, block, activations="static" if static else declared.activations)
-    if scheme.activations == "static" and not static:
-        return Reading(
-            scheme, shape, Flaw("tensor-missing", "lacks the input_scale that the config's static activations need")
-        )
-    return Reading(scheme, shape)
+@dataclass(frozen=True)
+class _Rounder(Rounder):
+    def store(self, levels: Array) -> Array:
+        return from_float(levels, "F8_E4M3")
 
 
-def _fits(scheme: Scheme, shape: Shape, scale_shape: Shape) -> bool:
-    if scheme.block == WHOLE:
+def _scale_name(scheme: Scheme) -> str:
+    return "weight_scale_inv" if scheme.packing == QWEN_PACKING and scheme.block != WHOLE else "weight_scale"
+
+
+def _fits(block: Block, shape: Shape, scale_shape: Shape) -> bool:
+    if block == WHOLE:
         return prod(scale_shape) == 1
-    return scale_shape == scheme.grid(shape) or (scheme.block == CHANNEL and scale_shape == shape[:1])
+    return scale_shape == grid(block, shape) or (block == CHANNEL and scale_shape == shape[:1])
 
 
-def _scale_grid(module: Module) -> Tensor:
-    return reshaped(module.parts[scale_part(set(module.parts)) or ""], module.scheme.grid(module.shape))
-
-
-def decode(module: Module) -> Tensor:
-    inputs = (module.parts["weight"], _scale_grid(module))
-    return Tensor("F32", module.shape, Computed(_decode, inputs, (module.scheme.block,), band_rows(module.shape[1])))
-
-
-def _decode(start: int, stop: int, block: tuple[int, int], weight: Tensor, scale: Tensor) -> Array:
-    tall = block[0] or weight.height
-    first = start // tall
-    values = to_float(weight.rows(start, stop), weight.dtype)
-    factors = scale.floats(first, ceil_div(stop, tall))[np.arange(start, stop) // tall - first]
-    return by_group(np.multiply, values, factors, block[1])
-
-
-def encode(module: Module, values: Tensor, scheme: Scheme) -> Module:
-    weight, scale = Encoder(module.name, scheme, FP8_MAX, "F32", _store).tensors(values, "F8_E4M3", module.shape[1])
-    return module.stored_as(scheme, {"weight": weight, "weight_scale": scale})
-
-
-def _store(values: Array) -> Array:
-    return from_float(values, "F8_E4M3")
-
-
-def renamed(module: Module, packing: str) -> Module:
-    """The same bytes under the names and shapes that `packing` expects."""
-    scheme, scale = module.scheme._replace(packing=packing), _scale_grid(module)
-    name = "weight_scale_inv" if packing == "fp8" and scheme.block != WHOLE else "weight_scale"
-    parts = {"weight": module.parts["weight"], name: reshaped(scale, (1,)) if scheme.block == WHOLE else scale}
-    for part in module.parts.keys() & _INPUT_SCALES:
-        parts["input_scale"] = reshaped(module.parts[part], (1,))
-    return module.stored_as(scheme, parts)
+FP8 = Fp8()
+FP8_BLOCK = Encoding(FP8, 8, BLOCK)
+FP8_CHANNEL = Encoding(FP8, 8, CHANNEL)
+BLOCK_SCHEME = Scheme(FP8, 8, COMPRESSED, BLOCK, activations="dynamic")

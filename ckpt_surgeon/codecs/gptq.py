@@ -1,196 +1,281 @@
-"""`qweight`, `qzeros` and `scales`, as AutoRound, GPTQ and AWQ write them, and their repacking."""
+"""`qweight`, `qzeros` and `scales`, as GPTQ and AutoRound write them: transposed, and packed along the inputs."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import ClassVar
 
 import numpy as np
 
-from ckpt_surgeon.codecs import awq
-from ckpt_surgeon.codecs.packed import pack, require_supported, unpack
-from ckpt_surgeon.codecs.reading import Headers, Reading, group_size, lacking, misshapen
+from ckpt_surgeon.codecs import zero_points
+from ckpt_surgeon.codecs.bits import pack, unpack
+from ckpt_surgeon.codecs.coded import CodedWeight
+from ckpt_surgeon.codecs.integer import (
+    IntegerCodec,
+    in_order,
+    middle_code,
+    require_in_order,
+    split_groups,
+    unpacked_zeros,
+)
+from ckpt_surgeon.codecs.packed_int import PACKED_INT, USUAL_GROUP
+from ckpt_surgeon.codecs.reading import Headers, Reading, Shape, group_size, lacking, misshapen, weight_header
+from ckpt_surgeon.codecs.zero_points import ZeroPointFault
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Flaw, Module
-from ckpt_surgeon.core.operations import integers, transposed, transposed_layout, transposed_rows
+from ckpt_surgeon.core.operations import Transpose, integers, repeated, rewritten, transposed, transposed_layout
 from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
-from ckpt_surgeon.core.tensor import Computed, Tensor, band_rows
+from ckpt_surgeon.core.tensor import Computed, Op, Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import ceil_div
 
-PACKINGS = ("gptq", "gptq_v2", "awq")
+# Version 1 stores each zero point less 1, and version 2 stores it as it is.
+V1, V2 = "gptq", "gptq_v2"
+_MATRICES = ("qweight", "qzeros", "scales")
 
 
-def describe(parts: Headers, declared: Scheme) -> Reading:
-    if declared.kind != "int" or declared.packing not in PACKINGS:
-        declared = Scheme("int", 4, "gptq", (1, 128))
-    flaw = lacking(parts, ("qweight", "qzeros", "scales"))
-    for part in ("qweight", "qzeros", "scales"):
+class Gptq(IntegerCodec):
+    weight_parts = ("qweight",)
+    scale_parts = ("scales",)
+    zero_part = "qzeros"
+    group_part = "g_idx"
+    other_parts = (zero_part, group_part)
+    usual_packing: ClassVar[str] = V1
+
+    def usual_scheme(self, packing: str | None = None) -> Scheme:
+        return Scheme(self, 4, packing or self.usual_packing, (1, USUAL_GROUP))
+
+    def weight_shape(self, stored: Shape, bits: int) -> tuple[int, int]:
+        return stored[1], stored[0] * 32 // bits
+
+    def stored_rows(self, columns: int, bits: int) -> int:
+        """The rows of `qweight` that hold this many inputs."""
+        return columns * bits // 32
+
+    def words(self, module: Module) -> Tensor:
+        """The codes, with one column for each output."""
+        return module.parts["qweight"]
+
+    def true_zeros(self, module: Module) -> Tensor:
+        """The zero points that the declared convention gives, packed as version 2 does."""
+        qzeros, scheme = module.parts["qzeros"], module.scheme
+        return qzeros if scheme.packing == V2 else rewritten(qzeros, ShiftZeros(scheme.bits, scheme.borrows, 1))
+
+    def recognises(self, parts: Headers, declared: Scheme, role: str) -> bool:
+        return "qweight" in parts or (weight_header(parts) is None and not self.parts.isdisjoint(parts))
+
+    def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
+        scheme = declared if isinstance(declared.codec, Gptq) else self.usual_scheme()
+        if flaw := _malformed(parts):
+            return Reading(scheme, (), flaw)
+        flaw = lacking(parts, _MATRICES)
+        if "qweight" not in parts:
+            return Reading(scheme, (), flaw)
+        if scheme.codec != self:
+            scheme = scheme._replace(codec=self, packing=self.usual_packing, borrows=False)
+        scheme = scheme._replace(bits=stored_bits(parts, scheme) or scheme.bits)
+        rows, columns = self.weight_shape(parts["qweight"].shape, scheme.bits)
+        if not flaw and parts["scales"].shape == (parts["qzeros"].shape[0], rows):
+            scheme = scheme._replace(block=(1, group_size(columns, parts["scales"].shape[0], scheme)))
+        groups = scheme.grid((rows, columns))[1]
+        expected = {"scales": (groups, rows), "qzeros": (groups, ceil_div(rows * scheme.bits, 32)), "g_idx": (columns,)}
+        return Reading(scheme, (rows, columns), flaw or misshapen(parts, expected))
+
+    def agrees(self, stored: Scheme, declared: Scheme) -> bool:
+        return stored == declared or stored._replace(borrows=False) == declared._replace(borrows=False)
+
+    def coded(self, module: Module) -> CodedWeight:
+        self.require_decodable(module)
+        scheme = module.scheme
+        zeros: Tensor | int = middle_code(scheme.bits)
+        if not scheme.symmetric:
+            zeros = unpacked_zeros(transposed(self.true_zeros(module)), module)
+        return CodedWeight(
+            module.shape,
+            self.words(module),
+            scheme.bits,
+            _transposed_and_confirmed(module.parts["scales"], module, drops_order=False),
+            scheme.block,
+            zeros=zeros,
+            groups=module.parts.get("g_idx"),
+            transposed=True,
+        )
+
+    def first_columns(self, module: Module, count: int) -> Module:
+        """The first inputs lie at the front of each stored tensor."""
+        scheme, parts = module.scheme, dict(module.parts)
+        columns = min(count, module.shape[1])
+        parts["qweight"] = parts["qweight"].sliced(0, self.stored_rows(columns, scheme.bits))
+        if "g_idx" in parts:
+            parts["g_idx"] = parts["g_idx"].sliced(0, columns)
+        else:
+            groups = scheme.grid((1, columns))[1]
+            parts |= {part: parts[part].sliced(0, groups) for part in ("scales", "qzeros")}
+        return module._replace(parts=parts, shape=(module.shape[0], columns))
+
+    def repacked(self, module: Module, packing: str, dtype: str) -> Module:
+        if packing != COMPRESSED:
+            return module
+        self.require_decodable(module)
+        parts = {
+            "weight_packed": _transposed_and_confirmed(self.words(module), module, drops_order=True),
+            "weight_scale": transposed(module.parts["scales"], dtype),
+            "weight_shape": integers(*module.shape),
+        }
+        if not module.scheme.symmetric:
+            parts["weight_zero_point"] = transposed(self.true_zeros(module))
+        return module.stored_as(_as_packed_int(module.scheme), parts)
+
+    def confirm(self, module: Module) -> None:
+        if module.scheme.symmetric:
+            _require_symmetric(module.name, module.parts["qzeros"], module.scheme.bits)
+        super().confirm(module)
+
+    def regrouped(self, module: Module, size: int) -> Module:
+        scheme, times, groups = split_groups(module, size)
+        parts = dict(module.parts)
+        for part in ("scales", "qzeros"):
+            parts[part] = repeated(parts[part], (times, 1), (groups, parts[part].width))
+        if "g_idx" in parts:
+            parts["g_idx"] = rewritten(parts["g_idx"], RenumberGroups(module.name, module.scheme, size))
+        return module._replace(parts=parts, scheme=scheme)
+
+    def zero_point_fault(self, module: Module) -> ZeroPointFault | None:
+        scheme = module.scheme
+        if not self.can_decode(module):
+            return None
+        if not scheme.symmetric:
+            if zero_points.look_sound(unpack(self.true_zeros(module).rows(), scheme.bits), scheme.bits):
+                return None
+        elif (zero := _constant_zero(module.parts["qzeros"], scheme.bits)) is not None:
+            return None if zero == _symmetric_zero(scheme) else ZeroPointFault("convention")
+        return self.judge_first_group(module)
+
+    def with_true_zero_points(self, module: Module) -> Module | None:
+        fault, scheme, qzeros = self.zero_point_fault(module), module.scheme, module.parts["qzeros"]
+        if fault is None:
+            return module
+        if fault.cause == "unclear":
+            return None
+        if fault.cause in ("convention", "damaged"):
+            return module.with_parts(qzeros=rewritten(qzeros, Fill(_byte_of(_symmetric_zero(scheme), scheme.bits))))
+        if fault.step:
+            qzeros = rewritten(qzeros, ShiftZeros(scheme.bits, scheme.borrows, fault.step))
+        return module.with_parts(qzeros=qzeros)._replace(scheme=scheme._replace(symmetric=False))
+
+    def has_weights_under_zero_scales(self, module: Module) -> bool:
+        if "g_idx" in module.parts and not in_order(module.parts["g_idx"], module.scheme):
+            return True
+        # With the zero points as they are stored, since they may be damaged too.
+        return super().has_weights_under_zero_scales(module._replace(scheme=module.scheme._replace(symmetric=False)))
+
+
+def _malformed(parts: Headers) -> Flaw | None:
+    for part in _MATRICES:
         if part in parts and (len(parts[part].shape) != 2 or 0 in parts[part].shape):
-            return Reading(declared, (), Flaw("tensor-shape", f"{part} has shape {list(parts[part].shape)}: no matrix"))
+            return Flaw("tensor-shape", f"{part} has shape {list(parts[part].shape)}: no matrix")
         if part in parts and part != "scales" and parts[part].dtype != "I32":
-            return Reading(declared, (), Flaw("tensor-shape", f"{part} is {parts[part].dtype}, expected I32"))
-    if "qweight" not in parts:
-        return Reading(declared, (), flaw)
-    scheme = declared if flaw else _stored_scheme(parts, declared)
-    tall, wide = parts["qweight"].shape
-    rows, columns = (wide * 32 // scheme.bits, tall) if scheme.packing == "awq" else (wide, tall * 32 // scheme.bits)
-    if not flaw and parts["scales"].shape[1] == rows:
-        groups = {parts["scales"].shape[0], parts["qzeros"].shape[0]}
-        if len(groups) == 1:
-            scheme = scheme._replace(block=(1, group_size(columns, groups.pop(), declared)))
-    count = scheme.grid((rows, columns))[1]
-    expected = {"scales": (count, rows), "qzeros": (count, ceil_div(rows * scheme.bits, 32)), "g_idx": (columns,)}
-    return Reading(scheme, (rows, columns), flaw or misshapen(parts, expected))
+            return Flaw("tensor-shape", f"{part} is {parts[part].dtype}, expected I32")
+    return None
 
 
-def _stored_scheme(parts: Headers, declared: Scheme) -> Scheme:
-    """The zero points are packed along the outputs in either layout, which gives away the bits."""
+def stored_bits(parts: Headers, declared: Scheme) -> int | None:
+    """The zero points are packed along the outputs, so their width shows the bits. None if the shapes do not fit."""
+    if _malformed(parts) or lacking(parts, _MATRICES):
+        return None
     rows, words = parts["scales"].shape[1], parts["qzeros"].shape[1]
-    bits = next((bits for bits in (declared.bits, 4, 8, 2, 3) if ceil_div(rows * bits, 32) == words), None)
-    if bits and parts["qweight"].shape[1] == rows:
-        return declared._replace(bits=bits, packing="gptq" if declared.packing == "awq" else declared.packing)
-    if bits and parts["qweight"].shape[1] == words:
-        return declared._replace(bits=bits, packing="awq", borrows=False)
-    return declared
-
-
-def repack(module: Module, scale_dtype: str) -> Module:
-    """The same codes as compressed-tensors stores them. What it has no place for is confirmed while it streams."""
-    return _as_packed(module, scale_dtype, keep_order=False)
-
-
-def packed_view(module: Module) -> Module:
-    """For decoding: the scales keep their precision, and reordered groups are followed."""
-    return _as_packed(module, module.parts["scales"].dtype, keep_order=True)
-
-
-def _as_packed(module: Module, scale_dtype: str, keep_order: bool) -> Module:
-    require_supported(module)
-    old, scheme = module.parts, module.scheme
-    words = awq.weights_as_gptq(old["qweight"], scheme.bits) if scheme.packing == "awq" else old["qweight"]
-    checked = ("qzeros",) * scheme.symmetric + ("g_idx",) * ("g_idx" in old and not keep_order)
-    shape, band = transposed_layout(words.shape, "I32")
-    origin = Computed(_confirmed, (words, *map(old.__getitem__, checked)), (module.name, scheme, checked, band), band)
-    parts = {
-        "weight_packed": Tensor("I32", shape, origin),
-        "weight_scale": transposed(old["scales"], scale_dtype),
-        "weight_shape": integers(*module.shape),
-    }
-    if not scheme.symmetric:
-        parts["weight_zero_point"] = transposed(true_zeros(module))
-    if keep_order and "g_idx" in old:
-        parts["weight_g_idx"] = old["g_idx"]
-    return module.stored_as(_packed_scheme(scheme), parts)
+    if parts["qweight"].shape[1] not in (rows, words):
+        return None
+    return next((bits for bits in (declared.bits, 4, 8, 2, 3) if ceil_div(rows * bits, 32) == words), None)
 
 
 @lru_cache(maxsize=256)
-def _packed_scheme(scheme: Scheme) -> Scheme:
-    return scheme._replace(packing=COMPRESSED, borrows=False)
+def _as_packed_int(scheme: Scheme) -> Scheme:
+    return scheme._replace(codec=PACKED_INT, packing=COMPRESSED, borrows=False)
 
 
-def _confirmed(
-    start: int,
-    stop: int,
-    name: str,
-    scheme: Scheme,
-    checked: tuple[str, ...],
-    band: int,
-    words: Tensor,
-    *others: Tensor,
-) -> Array:
-    rows = transposed_rows(start, stop, band, words)
-    if start == 0:
-        _confirm(name, scheme, zip(checked, others, strict=True))
-    return rows
+@dataclass(frozen=True)
+class TransposeAndConfirm(Transpose):
+    """The further inputs are tensors that the result has no place for. They must hold what it takes for granted."""
+
+    name: str
+    scheme: Scheme
+    dropped: tuple[str, ...]
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        rows = super().rows(start, stop, inputs)
+        if start == 0:
+            for part, tensor in zip(self.dropped, inputs[1:], strict=True):
+                if part == "qzeros":
+                    _require_symmetric(self.name, tensor, self.scheme.bits)
+                else:
+                    require_in_order(f"{self.name}.{part}", tensor, self.scheme)
+        return rows
 
 
-def confirm(module: Module) -> None:
-    """Refuse now what repacking would refuse later."""
-    _confirm(module.name, module.scheme, module.parts.items())
+def _transposed_and_confirmed(matrix: Tensor, module: Module, drops_order: bool) -> Tensor:
+    dropped: tuple[str, ...] = ("qzeros",) if module.scheme.symmetric else ()
+    if drops_order and "g_idx" in module.parts:
+        dropped += ("g_idx",)
+    shape, band = transposed_layout(matrix.shape, matrix.dtype)
+    op = TransposeAndConfirm(band, matrix.dtype, module.name, module.scheme, dropped)
+    return Tensor(matrix.dtype, shape, Computed(op, (matrix, *[module.parts[part] for part in dropped]), band))
 
 
-def _confirm(name: str, scheme: Scheme, parts: Iterable[tuple[str, Tensor]]) -> None:
-    for part, tensor in parts:
-        if part == "qzeros" and scheme.symmetric and constant_zero(tensor, scheme.bits) is None:
-            raise SurgeonError(
-                f"{name}.qzeros: the config says symmetric, but the zero points are not all {1 << scheme.bits - 1}. "
-                "See 'check --values' and 'repair --values'."
-            )
-        if part in ("g_idx", "weight_g_idx") and not in_order(tensor, scheme):
-            raise SurgeonError(
-                f"{name}.{part} reorders the groups (act-order, desc_act), which current vLLM cannot run. "
-                "Use a release made with desc_act=false, or decode it with 'quantize --scheme bf16'."
-            )
+def _require_symmetric(name: str, qzeros: Tensor, bits: int) -> None:
+    if _constant_zero(qzeros, bits) is None:
+        raise SurgeonError(
+            f"{name}.qzeros: the config says symmetric, but the zero points are not all {middle_code(bits)}. "
+            "See 'check --values' and 'repair --values'."
+        )
 
 
-def _filled(field: int, bits: int) -> bytes:
+def _byte_of(field: int, bits: int) -> bytes:
     return bytes([field * 0x11 if bits == 4 else field])
 
 
-def constant_zero(qzeros: Tensor, bits: int) -> int | None:
+def _constant_zero(qzeros: Tensor, bits: int) -> int | None:
     """The stored zero point, if it is the symmetric one throughout. Tools store it as it is, or less 1."""
-    data = qzeros.rows().tobytes()
-    middle = 1 << bits - 1
-    return next((zero for zero in (middle - 1, middle) if data == _filled(zero, bits) * len(data)), None)
+    data, middle = qzeros.rows().tobytes(), middle_code(bits)
+    return next((zero for zero in (middle - 1, middle) if data == _byte_of(zero, bits) * len(data)), None)
 
 
-def in_order(g_idx: Tensor, scheme: Scheme) -> bool:
-    return bool((g_idx.rows().ravel() == np.arange(g_idx.size) // (scheme.block[1] or g_idx.size)).all())
-
-
-def true_zeros(module: Module) -> Tensor:
-    """The zero points that the declared convention gives, packed as GPTQ v2 does."""
-    qzeros = module.parts["qzeros"]
-    return qzeros._replace(origin=Computed(_true_zeros, (qzeros,), (module.scheme,), band_rows(qzeros.width)))
-
-
-def _true_zeros(start: int, stop: int, scheme: Scheme, qzeros: Tensor) -> Array:
-    words = qzeros.rows(start, stop)
-    if scheme.packing == "awq":
-        return awq.zeros_as_gptq(words, scheme.bits)
-    return words if scheme.packing == "gptq_v2" else _shift(words, scheme, 1)
-
-
-def _shift(words: Array, scheme: Scheme, step: int) -> Array:
-    if scheme.borrows:
-        shifted: Array = words + step * int.from_bytes(_filled(1, scheme.bits) * 4, "little")
-        return shifted
-    return pack((unpack(words, scheme.bits).astype(np.int16) + step) % (1 << scheme.bits), scheme.bits)
-
-
-def with_zeros_shifted(module: Module, step: int) -> Module:
-    qzeros = module.parts["qzeros"]
-    origin = Computed(_shifted_zeros, (qzeros,), (module.scheme, step), band_rows(qzeros.width))
-    return module._replace(parts={**module.parts, "qzeros": qzeros._replace(origin=origin)})
-
-
-def _shifted_zeros(start: int, stop: int, scheme: Scheme, step: int, qzeros: Tensor) -> Array:
-    return _shift(qzeros.rows(start, stop), scheme, step)
-
-
-def symmetric_zero(scheme: Scheme) -> int:
+def _symmetric_zero(scheme: Scheme) -> int:
     """What this packing stores for the middle code."""
-    return (1 << scheme.bits - 1) - (scheme.packing == "gptq")
+    return middle_code(scheme.bits) - 1 if scheme.packing == V1 else middle_code(scheme.bits)
 
 
-def with_symmetric_zeros(module: Module) -> Module:
-    qzeros = module.parts["qzeros"]
-    byte = _filled(symmetric_zero(module.scheme), module.scheme.bits)[0]
-    origin = Computed(_constant, (qzeros,), (byte,), band_rows(qzeros.width))
-    return module._replace(parts={**module.parts, "qzeros": qzeros._replace(origin=origin)})
+@dataclass(frozen=True)
+class ShiftZeros(Op):
+    bits: int
+    borrows: bool
+    step: int
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        words = inputs[0].rows(start, stop)
+        if self.borrows:
+            shifted: Array = words + self.step * int.from_bytes(_byte_of(1, self.bits) * 4, "little")
+            return shifted
+        return pack((unpack(words, self.bits).astype(np.int16) + self.step) % (1 << self.bits), self.bits)
 
 
-def _constant(start: int, stop: int, byte: int, qzeros: Tensor) -> Array:
-    return np.full((stop - start, qzeros.width * 4), byte, np.uint8).view("<i4")
+@dataclass(frozen=True)
+class Fill(Op):
+    byte: bytes
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        return np.full((stop - start, inputs[0].width * 4), self.byte[0], np.uint8).view("<i4")
 
 
-def first_columns(module: Module, count: int) -> Module:
-    """A module of the first inputs alone, which lie at the front of each stored tensor."""
-    scheme, parts = module.scheme, dict(module.parts)
-    columns = min(count, module.shape[1])
-    parts["qweight"] = parts["qweight"].sliced(0, columns if scheme.packing == "awq" else columns * scheme.bits // 32)
-    if "g_idx" in parts:
-        parts["g_idx"] = parts["g_idx"].sliced(0, columns)
-    else:
-        groups = scheme.grid((1, columns))[1]
-        parts |= {part: parts[part].sliced(0, groups) for part in ("scales", "qzeros")}
-    return module._replace(parts=parts, shape=(module.shape[0], columns))
+@dataclass(frozen=True)
+class RenumberGroups(Op):
+    name: str
+    old_scheme: Scheme
+    size: int
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        (old,) = inputs
+        require_in_order(f"{self.name}.g_idx", old, self.old_scheme)
+        return (np.arange(start, stop) // self.size).astype(old.rows(0, 1).dtype).reshape(-1, 1)
+
+
+GPTQ = Gptq()

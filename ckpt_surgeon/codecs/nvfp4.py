@@ -1,46 +1,200 @@
-"""NVFP4: two 4-bit floats a byte, an FP8 scale for every 16 and one scale for the tensor. It is read, never written."""
+"""NVFP4: two 4-bit floats a byte, an FP8 scale for every 16 of them, and one global scale for the tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from ckpt_surgeon.codecs.blocks import by_group
-from ckpt_surgeon.codecs.packed import unpack
-from ckpt_surgeon.codecs.reading import Headers, Reading, lacking, misshapen
-from ckpt_surgeon.core.dtypes import Array
-from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
-from ckpt_surgeon.core.tensor import Computed, Tensor, band_rows
+from ckpt_surgeon.codecs import fp8
+from ckpt_surgeon.codecs.bits import pack_bytes
+from ckpt_surgeon.codecs.codec import Codec, Encoding
+from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
+from ckpt_surgeon.codecs.declaration import GroupSettings, number_settings
+from ckpt_surgeon.codecs.opaque import OPAQUE
+from ckpt_surgeon.codecs.reading import Headers, Reading, lacking, misshapen, weight_header
+from ckpt_surgeon.codecs.rounding import Rounder, require_finite
+from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.core.dtypes import FP8_MAX, Array, from_float, to_float
+from ckpt_surgeon.core.module import Module, fused_matrices
+from ckpt_surgeon.core.operations import Scale, rewritten
+from ckpt_surgeon.core.scheme import COMPRESSED, Block, Scheme
+from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans
+from ckpt_surgeon.errors import SurgeonError
 
 GROUP = 16
-_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
-# The codes, the tensor's scale and the activations' scale.
-_NAMES = {
-    COMPRESSED: ("weight_packed", "weight_global_scale", "input_global_scale"),
-    "modelopt": ("weight", "weight_scale_2", "input_scale"),
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_LEVELS = _MAGNITUDES + tuple(-magnitude for magnitude in _MAGNITUDES)
+
+
+class _Convention(NamedTuple):
+    codes: str
+    global_scale: str
+    input_scale: str
+    divides: bool  # compressed-tensors stores the reciprocals of ModelOpt's global scales
+
+
+_CONVENTIONS = {
+    COMPRESSED: _Convention("weight_packed", "weight_global_scale", "input_global_scale", divides=True),
+    "modelopt": _Convention("weight", "weight_scale_2", "input_scale", divides=False),
 }
 
 
-def describe(parts: Headers, declared: Scheme) -> Reading:
-    packing = "modelopt" if "weight" in parts or "weight_scale_2" in parts else COMPRESSED
-    codes, global_scale, input_scale = _NAMES[packing]
-    static = input_scale in parts or (declared.kind == "nvfp4" and declared.activations == "static")
-    scheme = Scheme("nvfp4", 4, packing, (1, GROUP), activations="static" if static else "")
-    flaw = lacking(parts, [codes, "weight_scale", global_scale] + [input_scale] * static)
-    if codes not in parts:
-        return Reading(scheme, (), flaw)
-    if len(parts[codes].shape) != 2:
-        return Reading(scheme._replace(kind="other"), parts[codes].shape)
-    shape = (parts[codes].shape[0], parts[codes].shape[1] * 2)
-    return Reading(scheme, shape, flaw or misshapen(parts, {"weight_scale": scheme.grid(shape)}))
+class Nvfp4(Codec):
+    is_packed = True
+    weight_parts = ("weight_packed", "weight")
+    scale_parts = ("weight_scale",)
+    other_scale_parts = ("weight_global_scale", "weight_scale_2", "input_global_scale", "input_scale")
+    compressed_format = "nvfp4-pack-quantized"
+    compressed_codes = ("weight_packed", "U8")
+
+    def label(self, bits: int, block: Block) -> str:
+        return "NVFP4"
+
+    def recognises(self, parts: Headers, declared: Scheme, role: str) -> bool:
+        if any(convention.global_scale in parts for convention in _CONVENTIONS.values()):
+            return True
+        weight = weight_header(parts)
+        return weight is not None and weight.dtype == "U8" and declared.codec == self
+
+    def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
+        packing = "modelopt" if "weight" in parts or "weight_scale_2" in parts else COMPRESSED
+        names = _CONVENTIONS[packing]
+        required = [names.codes, "weight_scale", names.global_scale]
+        scheme = Scheme(self, 4, packing, (1, GROUP))
+        if names.input_scale in parts or (declared.codec == self and declared.activations == "static"):
+            required.append(names.input_scale)
+            scheme = scheme._replace(activations="static")
+        flaw = lacking(parts, required)
+        if names.codes not in parts:
+            return Reading(scheme, (), flaw)
+        stored = parts[names.codes].shape
+        if len(stored) != 2:
+            return Reading(scheme._replace(codec=OPAQUE), stored)
+        shape = (stored[0], stored[1] * 2)
+        return Reading(scheme, shape, flaw or misshapen(parts, {"weight_scale": scheme.grid(shape)}))
+
+    def agrees(self, stored: Scheme, declared: Scheme) -> bool:
+        # ModelOpt writes input scales even where its config says that only weights are quantized.
+        return stored == declared or (stored.packing == "modelopt" and stored._replace(activations="") == declared)
+
+    def coded(self, module: Module) -> CodedWeight:
+        names, block_scales = _CONVENTIONS[module.scheme.packing], module.parts["weight_scale"]
+        inputs = (block_scales, module.parts[names.global_scale])
+        origin = Computed(ApplyGlobalScale(names.divides), inputs, band_rows(block_scales.width))
+        scales = Tensor("F32", block_scales.shape, origin)
+        return CodedWeight(module.shape, module.parts[names.codes], 4, scales, (1, GROUP), _LEVELS)
+
+    def input_rounding(self, module: Module) -> InputRounding | None:
+        names = _CONVENTIONS[module.scheme.packing]
+        if names.input_scale not in module.parts:
+            return None
+        stored = module.parts[names.input_scale].floats().max()
+        with np.errstate(divide="ignore"):
+            return InputRounding(_MAGNITUDES, GROUP, float(1 / stored if names.divides else stored), fp8.MAGNITUDES)
+
+    def usual_error(self, bits: int) -> float:
+        return 0.2
+
+    def encodings(self) -> dict[str, Encoding]:
+        return {"nvfp4": Encoding(self, 4, (1, GROUP))}
+
+    def encode(self, group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
+        """Weights only, since scales for the inputs would need calibration data."""
+        encoded = {}
+        # An engine has one global scale for the matrices that it joins into one.
+        for matrix in fused_matrices(group):
+            sources = [module.scheme.codec.decode(module) for module in matrix]
+            for module, source in zip(matrix, sources, strict=True):
+                # Its own weight comes first, since the first input decides a tensor's place in the output.
+                inputs = (source, *(other for other in sources if other is not source))
+                encoded[module.name] = self._encode(module, inputs)
+        return [encoded[module.name] for module in group]
+
+    def _encode(self, module: Module, sources: tuple[Tensor, ...]) -> Module:
+        columns = module.shape[1]
+        if columns % GROUP:
+            raise SurgeonError(f"{module.name} has {columns} columns, and NVFP4 needs a multiple of {GROUP}.")
+        global_scale = Tensor("F32", (1,), Computed(FindGlobalScale(module.name), sources, 1))
+        rounder = _Rounder(module.name, (1, GROUP), _MAGNITUDES[-1], "F8_E4M3")
+        codes, scales = rounder.tensors((sources[0], global_scale), "U8", columns // 2)
+        parts = {"weight_packed": codes, "weight_scale": scales, "weight_global_scale": global_scale}
+        return module.stored_as(Scheme(self, 4, COMPRESSED, (1, GROUP)), parts)
+
+    def rescaled(self, module: Module, factor: float) -> Module:
+        """Through the global scale, since the FP8 scales are too coarse."""
+        names = _CONVENTIONS[module.scheme.packing]
+        scale = rewritten(module.parts[names.global_scale], Scale(1 / factor if names.divides else factor))
+        return module.with_parts(**{names.global_scale: scale})
+
+    def declared_by(self, settings: GroupSettings) -> Scheme | None:
+        activations = settings.float_activations
+        if not settings.is_float or (settings.bits, settings.group_size) != (4, GROUP) or activations is None:
+            return None
+        return Scheme(self, 4, COMPRESSED, settings.block, activations=activations)
+
+    def declaration(self, scheme: Scheme) -> Config:
+        grain = {"strategy": "tensor_group", "group_size": GROUP, "scale_dtype": "torch.float8_e4m3fn"}
+        settings = number_settings(scheme) | grain
+        inputs = settings | {"dynamic": "local"} if scheme.activations else None
+        return {"weights": settings | {"dynamic": False}, "input_activations": inputs}
 
 
-def decode(module: Module) -> Tensor:
-    codes, global_scale, _ = _NAMES[module.scheme.packing]
-    inputs = tuple(module.parts[part] for part in (codes, "weight_scale", global_scale))
-    divides = module.scheme.packing == COMPRESSED
-    return Tensor("F32", module.shape, Computed(_decode, inputs, (divides,), band_rows(module.shape[1])))
+@dataclass(frozen=True)
+class ApplyGlobalScale(Op):
+    divides: bool
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        scales, global_scale = inputs[0].floats(start, stop), inputs[1].floats()[0, 0]
+        result: Array = scales / global_scale if self.divides else scales * global_scale
+        return result
 
 
-def _decode(start: int, stop: int, divides: bool, codes: Tensor, scales: Tensor, global_scale: Tensor) -> Array:
-    factors = (np.divide if divides else np.multiply)(scales.floats(start, stop), global_scale.floats()[0, 0])
-    return by_group(np.multiply, _VALUES.take(unpack(codes.rows(start, stop), 4)), factors, GROUP)
+@dataclass(frozen=True)
+class FindGlobalScale(Op):
+    """The factor that gives the largest weight of all inputs the largest FP8 scale."""
+
+    name: str
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        maxima = np.array([_largest_magnitude(source) for source in inputs], np.float32)
+        require_finite(maxima, self.name if len(inputs) == 1 else f"{self.name}, or a module fused with it,")
+        # Weights below this bound are zero for all purposes, and would give an infinite factor.
+        largest = maxima.max()
+        factor = np.float32(FP8_MAX * _MAGNITUDES[-1]) / largest if largest > 2.0**-100 else 1
+        return np.full((1, 1), factor, np.float32)
+
+
+@lru_cache(maxsize=256)
+def _largest_magnitude(source: Tensor) -> float:
+    """Cached, since every band of every fused module asks for it."""
+    bands = spans(source.height, band_rows(source.width))
+    return float(np.max([np.abs(source.floats(start, stop)).max() for start, stop in bands]))
+
+
+@dataclass(frozen=True)
+class _Rounder(Rounder):
+    """The second input is the global scale."""
+
+    def stored_scales(self, maxima: Array, inputs: tuple[Tensor, ...]) -> Array:
+        scales = maxima / np.float32(self.largest_level) * inputs[1].floats()[0, 0]
+        # Code 1 is the smallest scale above zero.
+        stored: Array = np.maximum(from_float(scales, self.scale_dtype), np.uint8(1))
+        return stored
+
+    def divisors(self, scales: Array, inputs: tuple[Tensor, ...]) -> Array:
+        divisors: Array = to_float(scales, self.scale_dtype) / inputs[1].floats()[0, 0]
+        return divisors
+
+    def store(self, levels: Array) -> Array:
+        codes = np.signbit(levels).view(np.uint8) << 3
+        np.abs(levels, out=levels)
+        for code in range(1, len(_MAGNITUDES)):
+            midpoint = (_MAGNITUDES[code - 1] + _MAGNITUDES[code]) / 2
+            # A tie goes to the even code.
+            codes += levels > midpoint if code % 2 else levels >= midpoint
+        return pack_bytes(codes, 4)
+
+
+NVFP4 = Nvfp4()

@@ -1,4 +1,4 @@
-"""What a module's headers say about it. Each format's `describe` returns one of these."""
+"""What a module's headers say about it. Each codec's `describe` returns a `Reading`."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -8,6 +8,8 @@ from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.units import ceil_div
 
 Shape = tuple[int, ...]
+# The parts that may hold a weight, the most specific first.
+WEIGHT_PARTS = ("qweight", "weight_packed", "weight", "")
 
 
 class Header(NamedTuple):
@@ -22,6 +24,11 @@ class Reading(NamedTuple):
     scheme: Scheme
     shape: Shape
     flaw: Flaw | None = None
+
+
+def weight_header(parts: Headers) -> Header | None:
+    """That of the codes or the values, whichever format they are in."""
+    return next((parts[part] for part in WEIGHT_PARTS if part in parts), None)
 
 
 def lacking(parts: Headers, required: Iterable[str]) -> Flaw | None:

@@ -16,8 +16,8 @@ from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EMBEDDING, HEAD
 from ckpt_surgeon.core.tensor import Tensor
-from ckpt_surgeon.families.expected import mtp_depth
-from ckpt_surgeon.families.table import Family, family_of
+from ckpt_surgeon.families.family import Family
+from ckpt_surgeon.families.table import family_of
 
 
 class Step(NamedTuple):
@@ -138,7 +138,7 @@ class Checkpoint:
         family = self.family
         if not family or not family.mtp_key:
             return self
-        depth, stated = mtp_depth(family, self.mtp_modules), self.settings.get(family.mtp_key)
+        depth, stated = family.mtp_depth(self.mtp_modules), self.settings.get(family.mtp_key)
         if (type(stated) is int and stated == depth) or (stated is None and not depth):
             return self
         # Without the key, the config classes of trailing heads assume one.

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ckpt_surgeon.core.dtypes import TORCH_NAMES
+
 Config = dict[str, Any]
 
 # Mistral's params.json calls the same things by other names.
@@ -79,3 +81,18 @@ def with_quantization(config: Config, quantization: Config | None) -> Config:
     if "quantization_config" in text_settings(config) or quantization is None:
         return with_setting(config, "quantization_config", quantization)
     return config | {"quantization_config": quantization}
+
+
+def with_dtype(config: Config, dtype: str) -> Config:
+    """Without a true `dtype` at the top level, transformers loads in FP32 and crashes on CUDA."""
+    if is_native(config):
+        return config
+    stated = {"dtype": TORCH_NAMES[dtype], "torch_dtype": TORCH_NAMES[dtype]}
+
+    def corrected(level: Config) -> Config:
+        nested = {
+            key: corrected(level[key]) for key in ("text_config", "vision_config") if isinstance(level.get(key), dict)
+        }
+        return level | {key: name for key, name in stated.items() if level.get(key)} | nested
+
+    return corrected(config) | {"dtype": TORCH_NAMES[dtype]}

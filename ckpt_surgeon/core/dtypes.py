@@ -24,6 +24,15 @@ FLOATS = frozenset({"BF16", "F16", "F32", "F64"})
 UNDECODABLE = frozenset({"F4", "F6_E2M3", "F6_E3M2", "C64", "F8_E4M3FNUZ", "F8_E5M2FNUZ"})
 TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 FP8_MAX = 448.0
+_NUMPY_TYPES = {"F16": "<f2", "BOOL": "?", "C64": "<c8"}
+_OTHER_TORCH_NAMES = {
+    "BOOL": "bool",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
 
 
 def to_float(raw: Array, dtype: str) -> Array:
@@ -35,6 +44,21 @@ def to_float(raw: Array, dtype: str) -> Array:
     if dtype == "F16" or dtype in _BYTE_FLOATS:
         return _values(dtype).take(raw, mode="wrap")
     return raw.astype(np.float32)
+
+
+def to_numpy(data: Array, dtype: str) -> Array:
+    """Stored bytes as a flat array of the nearest dtype that numpy has."""
+    if dtype in _NUMPY_TYPES:
+        return data.view(_NUMPY_TYPES[dtype])
+    if dtype == "BF16" or dtype in _BYTE_FLOATS or dtype in UNDECODABLE:
+        return to_float(data.view(CARRIERS.get(dtype, np.uint8)), dtype)
+    return data.view(CARRIERS[dtype])
+
+
+def torch_name(dtype: str) -> str:
+    if dtype not in CARRIERS:
+        raise SurgeonError(f"torch has no dtype for {dtype} tensors.")
+    return TORCH_NAMES.get(dtype) or _OTHER_TORCH_NAMES.get(dtype) or CARRIERS[dtype].name
 
 
 def from_float(values: Array, dtype: str) -> Array:

@@ -2,26 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from math import prod
-from sys import intern
 from typing import NamedTuple
 
+import numpy as np
+
+from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.roles import EXPERTS, PROJECTIONS, Place
 from ckpt_surgeon.core.scheme import Scheme
-from ckpt_surgeon.core.tensor import Tensor
-
-# A tensor whose name ends otherwise (`A_log`, `experts.gate_up_proj`) is a module of its own, with the part "".
-WEIGHTS = ("qweight", "weight_packed", "weight", "")
-GPTQ_PARTS = frozenset({"qweight", "qzeros", "scales", "g_idx"})
-SCALE_PARTS = frozenset(
-    {"scales", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale", "qscale_weight"}
-    | {"input_scale", "input_global_scale", "qscale_act"}
-)
-PARTS = (
-    frozenset({"weight", "bias", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"})
-    | {"input_zero_point", "pre_quant_scale"}
-    | GPTQ_PARTS
-    | SCALE_PARTS
-)
+from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
+from ckpt_surgeon.errors import SurgeonError
 
 
 class Flaw(NamedTuple):
@@ -51,7 +40,7 @@ class Module(NamedTuple):
 
     @property
     def weight_part(self) -> str:
-        for part in WEIGHTS:
+        for part in self.scheme.codec.weight_parts:
             if part in self.parts:
                 return part
         return next(iter(self.parts))
@@ -63,7 +52,7 @@ class Module(NamedTuple):
     @property
     def label(self) -> str:
         """The scheme as tables show it."""
-        return self.weight.dtype if self.scheme.kind in ("float", "other") else self.scheme.label
+        return self.scheme.label if self.scheme.quantized and self.scheme.codec.understood else self.weight.dtype
 
     @property
     def nbytes(self) -> int:
@@ -75,9 +64,8 @@ class Module(NamedTuple):
 
     @property
     def needs_declaring(self) -> bool:
-        """Integer buffers and PLE tables are no business of the quantization config."""
-        kind = self.scheme.kind
-        return kind != "float" and (kind != "other" or self.role in PROJECTIONS)
+        """Integer buffers and PLE tables are not listed in a quantization config."""
+        return self.scheme.quantized and (self.scheme.codec.understood or self.role in PROJECTIONS)
 
     @property
     def is_stack(self) -> bool:
@@ -89,6 +77,22 @@ class Module(NamedTuple):
         """Equal for the modules that engines fuse."""
         place = self.place
         return (place.mtp, place.layer, place.fused) if place.fused else self.name
+
+    def values(self) -> Array:
+        """The decoded weight, as a new float32 array."""
+        self.require_whole()
+        weight = self.scheme.codec.decode(self)
+        values = np.empty((weight.height, weight.width), np.float32)
+        for start, stop in spans(weight.height if weight.size else 0, band_rows(weight.width)):
+            values[start:stop] = weight.floats(start, stop)
+        return values.reshape(self.shape)
+
+    def require_whole(self) -> None:
+        if self.flaw:
+            raise SurgeonError(f"{self.name}: {self.flaw.text}. 'ckpt-surgeon check' lists all damage.")
+
+    def with_parts(self, **parts: Tensor) -> "Module":
+        return self._replace(parts={**self.parts, **parts})
 
     def under(self, prefix: str) -> "Module":
         """The same module, named as a checkpoint with this prefix would name it."""
@@ -103,14 +107,16 @@ class Module(NamedTuple):
         return Module(self.name, parts, scheme, self.shape, self.place)
 
 
-def split_name(tensor_name: str) -> tuple[str, str]:
-    """A tensor's module and part."""
-    module, _, part = tensor_name.rpartition(".")
-    return (module, intern(part)) if module and part in PARTS else (tensor_name, "")
-
-
 def fused_groups(modules: Iterable[Module]) -> list[list[Module]]:
     groups: dict[object, list[Module]] = {}
     for module in modules:
         groups.setdefault(module.group, []).append(module)
     return list(groups.values())
+
+
+def fused_matrices(group: Iterable[Module]) -> list[list[Module]]:
+    """The members of a fused group that engines join into one matrix. Each expert has two: gate with up, and down."""
+    matrices: dict[object, list[Module]] = {}
+    for module in group:
+        matrices.setdefault((module.place.expert, module.place.is_output_projection), []).append(module)
+    return list(matrices.values())

@@ -1,12 +1,13 @@
 """Lazy operations on tensors that no weight format owns."""
 
 import threading
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from ckpt_surgeon.core.dtypes import CARRIERS, Array, cast, from_float
-from ckpt_surgeon.core.tensor import CHUNK_BYTES, Computed, Stored, Tensor, band_rows, spans
+from ckpt_surgeon.core.tensor import CHUNK_BYTES, Computed, Op, Stored, Tensor, band_rows, spans
 from ckpt_surgeon.units import ceil_div
 
 # The largest INT4 linear layers of today's models fit into one band, so they are read once.
@@ -15,34 +16,74 @@ _TILE_ROWS = 256
 _last_transpose = threading.local()
 
 
+@dataclass(frozen=True)
+class Cast(Op):
+    dtype: str
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        (tensor,) = inputs
+        return cast(tensor.rows(start, stop), tensor.dtype, self.dtype)
+
+
 def casted(tensor: Tensor, dtype: str) -> Tensor:
     if tensor.dtype == dtype:
         return tensor
-    return Tensor(dtype, tensor.shape, Computed(_cast, (tensor,), (dtype,), band_rows(tensor.width)))
+    return Tensor(dtype, tensor.shape, Computed(Cast(dtype), (tensor,), band_rows(tensor.width)))
 
 
-def _cast(start: int, stop: int, dtype: str, tensor: Tensor) -> Array:
-    return cast(tensor.rows(start, stop), tensor.dtype, dtype)
+def rewritten(tensor: Tensor, op: Op) -> Tensor:
+    """The result of an operation that keeps the dtype and the shape."""
+    return tensor._replace(origin=Computed(op, (tensor,), band_rows(tensor.width)))
 
 
-def scaled(tensor: Tensor, factor: float) -> Tensor:
-    """Multiply in float32 and round once."""
-    return Tensor(tensor.dtype, tensor.shape, Computed(_scale, (tensor,), (factor,), band_rows(tensor.width)))
+@dataclass(frozen=True)
+class Scale(Op):
+    """Multiplies in float32 and rounds once."""
+
+    factor: float
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        (tensor,) = inputs
+        return from_float(tensor.floats(start, stop) * np.float32(self.factor), tensor.dtype)
 
 
-def _scale(start: int, stop: int, factor: float, tensor: Tensor) -> Array:
-    return from_float(tensor.floats(start, stop) * np.float32(factor), tensor.dtype)
+@dataclass(frozen=True)
+class Concatenate(Op):
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        height = inputs[0].height
+        pieces = [
+            inputs[index].rows(max(0, start - index * height), min(height, stop - index * height))
+            for index in range(start // height, ceil_div(stop, height))
+        ]
+        return np.concatenate(pieces)
 
 
 def concatenated(matrices: list[Tensor], shape: tuple[int, ...]) -> Tensor:
     """Matrices of one shape and dtype, one below the other."""
-    return Tensor(matrices[0].dtype, shape, Computed(_concatenate, tuple(matrices), (), band_rows(shape[-1])))
+    return Tensor(matrices[0].dtype, shape, Computed(Concatenate(), tuple(matrices), band_rows(shape[-1])))
 
 
-def _concatenate(start: int, stop: int, *matrices: Tensor) -> Array:
-    tall = matrices[0].height
-    touched = range(start // tall, ceil_div(stop, tall))
-    return np.concatenate([matrices[i].rows(max(0, start - i * tall), min(tall, stop - i * tall)) for i in touched])
+@dataclass(frozen=True)
+class Repeat(Op):
+    """Each row and each column of a matrix several times in succession, cut to `width` columns."""
+
+    times: tuple[int, int]
+    width: int
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        down, across = self.times
+        first = start // down
+        rows = inputs[0].rows(first, ceil_div(stop, down))
+        if down > 1:
+            rows = rows.repeat(down, axis=0)[start - first * down : stop - first * down]
+        return rows.repeat(across, axis=1)[:, : self.width] if across > 1 else rows
+
+
+def repeated(matrix: Tensor, times: tuple[int, int], shape: tuple[int, int]) -> Tensor:
+    """`shape` may leave out the last copies, where the last group of a weight is short."""
+    # All of a band of the input at once, since a transposed input is dear to compute in parts.
+    band = matrix.origin.band if isinstance(matrix.origin, Computed) else band_rows(shape[1])
+    return Tensor(matrix.dtype, shape, Computed(Repeat(times, shape[1]), (matrix,), band))
 
 
 def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -50,20 +91,33 @@ def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor._replace(shape=shape)
 
 
+@dataclass(frozen=True)
+class Integers(Op):
+    values: tuple[int, ...]
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        return np.array(self.values[start:stop], "<i8").reshape(-1, 1)
+
+
 @lru_cache(maxsize=1024)
 def integers(*values: int) -> Tensor:
-    return Tensor("I64", (len(values),), Computed(_integers, (), values, len(values)))
+    return Tensor("I64", (len(values),), Computed(Integers(values), (), len(values)))
 
 
-def _integers(start: int, stop: int, *values: int) -> Array:
-    return np.array(values[start:stop], "<i8").reshape(-1, 1)
+@dataclass(frozen=True)
+class Transpose(Op):
+    band: int
+    dtype: str
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        matrix = inputs[0]
+        return cast(_transposed_rows(start, stop, self.band, matrix).T, matrix.dtype, self.dtype).T
 
 
 def transposed(matrix: Tensor, dtype: str | None = None) -> Tensor:
     shape, band = transposed_layout(matrix.shape, matrix.dtype)
-    if dtype is None or dtype == matrix.dtype:
-        return Tensor(matrix.dtype, shape, Computed(transposed_rows, (matrix,), (band,), band))
-    return Tensor(dtype, shape, Computed(_cast_transposed, (matrix,), (band, dtype), band))
+    dtype = dtype or matrix.dtype
+    return Tensor(dtype, shape, Computed(Transpose(band, dtype), (matrix,), band))
 
 
 @lru_cache(maxsize=1024)
@@ -72,11 +126,7 @@ def transposed_layout(shape: tuple[int, ...], dtype: str) -> tuple[tuple[int, ..
     return shape[::-1], max(1, _TRANSPOSE_BYTES // max(1, shape[0] * CARRIERS[dtype].itemsize))
 
 
-def _cast_transposed(start: int, stop: int, band: int, dtype: str, matrix: Tensor) -> Array:
-    return cast(transposed_rows(start, stop, band, matrix).T, matrix.dtype, dtype).T
-
-
-def transposed_rows(start: int, stop: int, band: int, matrix: Tensor) -> Array:
+def _transposed_rows(start: int, stop: int, band: int, matrix: Tensor) -> Array:
     first, last = start - start % band, min(ceil_div(stop, band) * band, matrix.width)
     if (first, last) == (start, stop):
         return _transpose_columns(matrix, start, stop)
@@ -98,7 +148,7 @@ def _transpose_columns(matrix: Tensor, start: int, stop: int) -> Array:
         return matrix.rows()[:, start:stop].T
     stride = matrix.width * carrier.itemsize
     step = max(1, min(_TILE_ROWS, CHUNK_BYTES // stride))
-    # Rows a power of two apart fight for the same cache lines: the detour through padded rows is four times faster.
+    # Rows that lie a power of two apart evict each other from the cache. Padding them first is four times faster.
     tile = np.empty((min(step, matrix.height), stop - start + 16), carrier)[:, : stop - start]
     if matrix.height <= step and stop - start == matrix.width:
         tile[...] = matrix.rows()

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import concatenated
-from ckpt_surgeon.core.scheme import FLOAT
 from ckpt_surgeon.errors import SurgeonError
 
 
@@ -35,7 +34,7 @@ def stacked(experts: list[Module]) -> list[Module]:
         matrices = [by_leaf[number, leaf] for number in numbers for leaf in leaves]
         shape = (len(numbers), len(leaves) * matrices[0].height, matrices[0].width)
         place = experts[0].place._replace(path=experts[0].place.path.partition("*")[0] + name, expert=None)
-        result.append(Module(f"{parent}.{name}", {"": concatenated(matrices, shape)}, FLOAT, shape, place))
+        result.append(Module(f"{parent}.{name}", {"": concatenated(matrices, shape)}, experts[0].scheme, shape, place))
     return result
 
 
@@ -53,6 +52,7 @@ def split(modules: Iterable[Module], hidden_size: int) -> list[Module]:
             for path, shape in members(module).items():
                 name = f"{parent}.{expert}.{path.rpartition('.')[2]}"
                 place = module.place._replace(path=path, expert=expert)
-                result.append(Module(name, {"weight": module.weight.sliced(row, row + shape[0])}, FLOAT, shape, place))
+                parts = {"weight": module.weight.sliced(row, row + shape[0])}
+                result.append(Module(name, parts, module.scheme, shape, place))
                 row += shape[0]
     return result

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from importlib import import_module
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from ckpt_surgeon.core.dtypes import BITS, CARRIERS, Array, to_float
+from ckpt_surgeon.core.dtypes import BITS, CARRIERS, Array, to_float, to_numpy, torch_name
+from ckpt_surgeon.errors import SurgeonError
 
 CHUNK_BYTES = 4 << 20
 # Arithmetic is several times faster on bands that stay in the processor's cache.
@@ -32,13 +35,24 @@ class Stored(NamedTuple):
     offset: int
 
 
-class Computed(NamedTuple):
-    """`kernel(start, stop, *args, *inputs)` gives those rows; it works best on `band` rows at a time."""
+@dataclass(frozen=True)
+class Op:
+    """A way to compute any range of rows from other tensors. Its fields are its settings; it holds no state."""
 
-    kernel: Callable[..., Array]
+    rounds: ClassVar[bool] = False  # whether it chooses new quantization codes
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """Equal in two runs only if the operation gives the same rows from the same inputs."""
+        return ascii([type(self).__name__, *(getattr(self, field.name) for field in fields(self))])
+
+
+class Computed(NamedTuple):
+    op: Op
     inputs: tuple[Tensor, ...]
-    args: tuple[Any, ...]
-    band: int
+    band: int  # the number of rows that is best computed at a time
 
 
 class Tensor(NamedTuple):
@@ -69,7 +83,7 @@ class Tensor(NamedTuple):
         stop = self.height if stop is None else stop
         origin = self.origin
         if isinstance(origin, Computed):
-            return origin.kernel(start, stop, *origin.args, *origin.inputs)
+            return origin.op.rows(start, stop, origin.inputs)
         carrier, columns = CARRIERS[self.dtype], width(self.shape)
         stride = columns * carrier.itemsize
         data = origin.file.read(origin.offset + start * stride, (stop - start) * stride)
@@ -77,6 +91,28 @@ class Tensor(NamedTuple):
 
     def floats(self, start: int = 0, stop: int | None = None) -> Array:
         return to_float(self.rows(start, stop), self.dtype)
+
+    def numpy(self) -> Array:
+        """The whole tensor as a new array. BF16 and FP8, which numpy lacks, become float32 with the same values."""
+        return to_numpy(self._bytes(), self.dtype).reshape(self.shape)
+
+    def torch(self) -> Any:
+        """The whole tensor as a new torch tensor of the stored dtype."""
+        try:
+            torch = import_module("torch")
+        except ImportError:
+            raise SurgeonError("Tensor.torch() needs torch, which is not installed. Tensor.numpy() does not.") from None
+        dtype = getattr(torch, torch_name(self.dtype))
+        if not self.size:
+            return torch.empty(self.shape, dtype=dtype)
+        return torch.from_numpy(self._bytes()).view(dtype).reshape(self.shape)
+
+    def _bytes(self) -> Array:
+        data, filled = np.empty(self.nbytes, np.uint8), 0
+        for chunk in self.chunks():
+            data[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+        return data
 
     def pieces(self) -> Iterator[Array]:
         """All elements, front to back, in bounded arrays that need not be contiguous."""
@@ -86,7 +122,7 @@ class Tensor(NamedTuple):
                 yield origin.file.read(origin.offset + start, stop - start)
         else:
             for start, stop in spans(self.height, origin.band):
-                yield origin.kernel(start, stop, *origin.args, *origin.inputs)
+                yield origin.op.rows(start, stop, origin.inputs)
 
     def chunks(self) -> Iterator[Array]:
         """The same as bytes."""
@@ -99,13 +135,19 @@ class Tensor(NamedTuple):
         if isinstance(origin, Stored):
             offset = origin.offset + start * self.width * BITS[self.dtype] // 8
             return Tensor(self.dtype, shape, Stored(origin.file, offset))
-        return Tensor(self.dtype, shape, Computed(_shifted, (self,), (start,), origin.band))
+        return Tensor(self.dtype, shape, Computed(SkipRows(start), (self,), origin.band))
 
     def leaves(self) -> list[Tensor]:
         """The stored tensors that this one is made from."""
         if isinstance(self.origin, Stored):
             return [self]
         return [leaf for tensor in self.origin.inputs for leaf in tensor.leaves()]
+
+    def operations(self) -> list[Op]:
+        """All that lie between this tensor and the stored ones."""
+        if isinstance(self.origin, Stored):
+            return []
+        return [self.origin.op, *(op for tensor in self.origin.inputs for op in tensor.operations())]
 
 
 def as_bytes(array: Array) -> Array:
@@ -129,5 +171,9 @@ def spans(count: int, step: int) -> Iterator[tuple[int, int]]:
         yield start, min(start + step, count)
 
 
-def _shifted(start: int, stop: int, first: int, tensor: Tensor) -> Array:
-    return tensor.rows(first + start, first + stop)
+@dataclass(frozen=True)
+class SkipRows(Op):
+    count: int
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        return inputs[0].rows(self.count + start, self.count + stop)

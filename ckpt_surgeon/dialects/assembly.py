@@ -3,18 +3,20 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ckpt_surgeon.codecs.weights import identify
+from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.codecs.table import identify, split_name
 from ckpt_surgeon.core.config import Config, count, is_native, text_settings
-from ckpt_surgeon.core.module import Module, split_name
-from ckpt_surgeon.core.roles import Place, locate
-from ckpt_surgeon.core.scheme import COMPRESSED, FLOAT, Scheme
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.roles import Place
+from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.choice import effective_quantization, from_copy, read_dialect
-from ckpt_surgeon.dialects.compressed import despite_format
+from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.patterns import BadConfig
-from ckpt_surgeon.families.blueprint import MissingDimension
+from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.expected import expect
+from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.families.table import family_of
 
 
@@ -31,8 +33,8 @@ def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Co
         place = locate(name, first_mtp, native)
         declared = _hint(dialect, name, parts, place)
         module = modules[name] = identify(name, parts, place, declared)
-        regrouped = regrouped or (module.scheme.kind == "int" and module.scheme.block != declared.block)
-    if dialect.name == COMPRESSED:
+        regrouped = regrouped or (module.scheme.codec.is_integer and module.scheme.block != declared.block)
+    if isinstance(dialect, Compressed):
         modules |= _with_true_bits(modules, config)
     return modules | _with_true_groups(modules, dialect) if regrouped else modules
 
@@ -40,18 +42,18 @@ def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Co
 def _hint(dialect: Dialect, name: str, parts: Mapping[str, Tensor], place: Place) -> Scheme:
     """What the config says of a module, as far as that helps to read its tensors."""
     declared = dialect.declared(name, place)
-    if not declared.quantized and len(parts) > 1 + ("bias" in parts):
+    if not declared.quantized and len(parts.keys() - {"bias"}) > 1:
         return dialect.default if "weight" not in parts or parts["weight"].dtype.startswith("F8") else FLOAT
-    if declared.kind == "other" and declared.packing == COMPRESSED:
-        return despite_format(declared, {part: tensor.dtype for part, tensor in parts.items()})
+    if not declared.codec.understood:
+        return dialect.reading_hint(declared, {part: tensor.dtype for part, tensor in parts.items()})
     return declared
 
 
 def _with_true_groups(modules: dict[str, Module], dialect: Dialect) -> dict[str, Module]:
-    """One group a row fits every size from the row's on. Where the config is wrong, wider peers show the true one."""
+    """A module with one group a row does not show its group size. If the config is wrong, wider modules show it."""
     peers: dict[Scheme, list[Module]] = {}
     for name, module in modules.items():
-        if module.scheme.kind == "int" and not module.flaw:
+        if module.scheme.codec.is_integer and not module.flaw:
             peers.setdefault(_hint(dialect, name, module.parts, module.place), []).append(module)
     corrected: dict[str, Module] = {}
     for group in peers.values():
@@ -87,18 +89,22 @@ def first_mtp_layer(names: Mapping[str, object], config: Config) -> int | None:
 def _with_true_bits(modules: dict[str, Module], config: Config) -> dict[str, Module]:
     """Words do not show their bit width. It is wrong where every module is twice or half as wide as the model."""
     family = family_of(config)
+    if not family:
+        return {}
     try:
-        expected = expect(family, config, 0) if family else None
+        expected = expect(family, config, 0)
     except MissingDimension:
-        expected = None
+        return {}
     by_bits: dict[int, list[Module]] = {}
     for module in modules.values():
-        if module.scheme.kind == "int" and module.scheme.packing == COMPRESSED and len(module.shape) == 2:
+        if module.scheme.codec.is_integer and module.scheme.packing == COMPRESSED and len(module.shape) == 2:
             by_bits.setdefault(module.scheme.bits, []).append(module)
-    corrected = {}
-    for bits, group in by_bits.items() if expected else ():
-        widths = {(m.shape[1], shape[1]) for m in group if expected and (shape := expected.shape(m.place))}
-        fitting = [b for b in (4, 8) if widths and all(found * bits == wanted * b for found, wanted in widths)]
-        for m in group if fitting and fitting != [bits] else ():
-            corrected[m.name] = identify(m.name, m.parts, m.place, m.scheme._replace(bits=fitting[0]))
+    corrected: dict[str, Module] = {}
+    for bits, group in by_bits.items():
+        widths = {(m.shape[1], shape[1]) for m in group if (shape := expected.shape(m.place))}
+        for true_bits in {4, 8} - {bits}:
+            if widths and all(found * bits == wanted * true_bits for found, wanted in widths):
+                corrected |= {
+                    m.name: identify(m.name, m.parts, m.place, m.scheme._replace(bits=true_bits)) for m in group
+                }
     return corrected

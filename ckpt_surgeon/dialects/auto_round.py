@@ -2,26 +2,23 @@
 
 from collections.abc import Sequence
 
+from ckpt_surgeon.codecs.awq import AWQ
+from ckpt_surgeon.codecs.fp8 import FP8
+from ckpt_surgeon.codecs.gptq import GPTQ, V2
+from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.roles import EXPERTS, HEAD, VISION, Place
-from ckpt_surgeon.core.scheme import FLOAT, Scheme
-from ckpt_surgeon.dialects.dialect import (
-    Dialect,
-    integer_scheme,
-    integer_settings,
-    listed_names,
-    strings,
-    tables,
-    value,
-)
+from ckpt_surgeon.core.roles import EXPERTS, HEAD, MTP_PROJECTION, VISION, Place
+from ckpt_surgeon.core.scheme import Scheme
+from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.patterns import Rules, experts_of, spellings
+from ckpt_surgeon.dialects.settings import integer_scheme, integer_settings, listed_names, strings, tables, value
 
 _PACKINGS = {
-    "auto_round:auto_gptq": "gptq",
-    "auto_round:auto_awq": "awq",
-    "auto_round:gptqmodel": "gptq_v2",
-    "auto_round": "gptq_v2",
+    "auto_round:auto_gptq": GPTQ.usual_scheme(),
+    "auto_round:auto_awq": AWQ.usual_scheme(),
+    "auto_round:gptqmodel": GPTQ.usual_scheme(V2),
+    "auto_round": GPTQ.usual_scheme(V2),
 }
 _PATTERN_CHARACTERS = frozenset("*+?^$()[]{}|\\")
 
@@ -33,11 +30,13 @@ def is_integer(config: Config) -> bool:
 
 class AutoRound(Dialect):
     name = "auto-round"
+    is_present = True
+    needs_all_experts_unstacked = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        packing = _PACKINGS[value(config, "packing_format", str, "auto_round:auto_gptq")]
-        self.default = integer_scheme(config, Scheme("int", 4, packing, (1, 128)))
+        usual = _PACKINGS[value(config, "packing_format", str, "auto_round:auto_gptq")]
+        self.default = integer_scheme(config, usual)
         self.blocks = tuple(strings(config, "block_name_to_quantize") or strings(config, "to_quant_block_names"))
         self.entries = tables(config, "extra_config")
         self._schemes = {key: integer_scheme(entry, self.default) for key, entry in self.entries.items()}
@@ -68,25 +67,32 @@ class AutoRound(Dialect):
         return None if position is None else self._rules.patterns[position]
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
-        return scheme.kind == "int" and scheme.packing == self.default.packing
+        return scheme.codec.is_integer and scheme.packing == self.default.packing
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
         config = self.config | integer_settings(self.usual_scheme(modules))
-        blocks = {f"{m.place.prefix}layers" for m in wrong if m.scheme.kind == "int" and m.place.layer is not None}
+        blocks = {f"{m.place.prefix}layers" for m in wrong if m.scheme.codec.is_integer and m.place.layer is not None}
         if self.blocks and (added := sorted(blocks - set(self.blocks))):
             config["block_name_to_quantize"] = [*self.blocks, *added]
         # A new default or a new block can change what holds for any module.
         amended, entries = AutoRound(config), {}
         names = {module.name for module in wrong}
         for module in modules:
-            scheme = module.scheme if module.scheme.kind == "int" else FLOAT
+            scheme = module.scheme if module.scheme.codec.is_integer else FLOAT
             now = amended.declared(module.name, module.place)
-            affected = module.scheme.quantized or (
-                len(module.shape) > 1 and self.declared(module.name, module.place) == FLOAT
-            )
+            was_plain = len(module.shape) > 1 and self.declared(module.name, module.place) == FLOAT
+            affected = module.scheme.quantized or was_plain
             if now != scheme and (module.name in names or affected):
                 entry = integer_settings(scheme) if scheme.quantized else {"bits": 16, "data_type": "fp"}
                 entries.update(dict.fromkeys(listed_names([module]), entry))
-            elif module.name in names and module.scheme.kind == "fp8":
+            elif module.name in names and module.scheme.codec == FP8:
+                # The patched layout: that engine finds FP8 layers by their headers.
                 entries[module.name] = {"bits": 16, "data_type": "fp"}
         return config | {"extra_config": self.entries | entries} if entries else config
+
+    def is_exempt(self, module: Module) -> bool:
+        """auto-round 0.12 quantizes mtp.fc outside its declared blocks."""
+        return module.role == MTP_PROJECTION and module.scheme.codec.is_integer
+
+    def is_inferred_plain(self, module: Module) -> bool:
+        return module.role == VISION

@@ -2,22 +2,26 @@
 
 from collections.abc import Sequence
 
+from ckpt_surgeon.codecs.awq import AWQ
+from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.roles import EXPERTS, HEAD, Place
-from ckpt_surgeon.core.scheme import FLOAT, Scheme
-from ckpt_surgeon.dialects.dialect import Dialect, integer_scheme, listed_names, strings
+from ckpt_surgeon.core.roles import EXPERTS, HEAD, VISION, Place
+from ckpt_surgeon.core.scheme import Scheme
+from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.patterns import experts_of, spellings
+from ckpt_surgeon.dialects.settings import integer_scheme, listed_names, strings
 
 
 class Awq(Dialect):
     name = "awq"
+    is_present = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         older = {"bits": config.get("w_bit"), "group_size": config.get("q_group_size")}
         settings = older | config | {"sym": not config.get("zero_point", True)}
-        self.default = integer_scheme(settings, Scheme("int", 4, "awq", (1, 128)))
+        self.default = integer_scheme(settings, AWQ.usual_scheme())
         self.excluded = strings(config, "modules_to_not_convert")
 
     def lookup(self, name: str, place: Place) -> Scheme:
@@ -26,7 +30,7 @@ class Awq(Dialect):
         return FLOAT if any(entry in n for n in _asked_about(name, place) for entry in self.excluded) else self.default
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
-        return scheme.packing == "awq" and scheme == self.usual_scheme(modules)
+        return scheme.codec == AWQ and scheme == self.usual_scheme(modules)
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
         scheme = self.usual_scheme(modules)
@@ -46,6 +50,9 @@ class Awq(Dialect):
         # "mlp.gate" would also exclude a quantized mlp.gate_proj; engines never quantize routers anyway.
         taken = {module.name.removesuffix("_proj") for module in modules if module.scheme.quantized}
         return config | {"modules_to_not_convert": kept + [name for name in added if name not in taken]}
+
+    def is_inferred_plain(self, module: Module) -> bool:
+        return not self.excluded or module.role == VISION
 
 
 def _asked_about(name: str, place: Place) -> tuple[str, ...]:

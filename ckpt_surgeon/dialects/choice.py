@@ -1,9 +1,7 @@
-"""Which dialect a checkpoint speaks, and whether it tells the truth about a module."""
+"""Which dialect a quantization config is in."""
 
-from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, quantization_of
-from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
+from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.dialects import auto_round, modelopt
 from ckpt_surgeon.dialects.awq import Awq
 from ckpt_surgeon.dialects.compressed import Compressed
@@ -11,18 +9,9 @@ from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.fp8 import Fp8
 from ckpt_surgeon.dialects.gptq import Gptq
 from ckpt_surgeon.dialects.patterns import BadConfig
+from ckpt_surgeon.dialects.unknown import UNNAMED, UnknownDialect
 
 COPIES = ("quantization_config.json", "quantize_config.json", "quant_config.json", modelopt.FILE)
-
-METHODS = (COMPRESSED, "auto-round", "gptq", "awq", "fp8")
-
-
-class UnknownDialect(Dialect):
-    """A dialect that is carried along unread, or a `quant_method` that is lost or misspelt."""
-
-    def __init__(self, config: Config, name: str) -> None:
-        super().__init__(config)
-        self.name = name
 
 
 def effective_quantization(config: Config, copies: dict[str, Config]) -> object:
@@ -52,48 +41,4 @@ def read_dialect(quantization: object) -> Dialect:
         return Gptq(quantization)
     if method in ("fp8", COMPRESSED):
         return Fp8(quantization) if method == "fp8" else Compressed(quantization)
-    return UnknownDialect(quantization, method or "unnamed")
-
-
-def intended_method(dialect: Dialect) -> str | None:
-    """The method that a config without a usable `quant_method` was plainly written for."""
-    if not isinstance(dialect, UnknownDialect) or dialect.name in METHODS:
-        return None
-    if (respelt := dialect.name.lower().replace("_", "-")) in METHODS:
-        return respelt
-    telltales = {"config_groups": COMPRESSED, "packing_format": "auto-round", "zero_point": "awq", "desc_act": "gptq"}
-    telltales["activation_scheme"] = "fp8"
-    return next(
-        (method for key, method in telltales.items() if key in dialect.config and dialect.name == "unnamed"), None
-    )
-
-
-def is_quantizable(module: Module) -> bool:
-    """Whether engines would apply a declared scheme to this module. They never do to routers, norms and the like."""
-    role = module.role
-    if role == roles.VISION:
-        return len(module.shape) == 2 and "weight" in module.parts and not _is_table(module.place.path)
-    if role == roles.MTP_PROJECTION:
-        return module.place.prefix == "mtp."
-    if role == roles.HEAD:
-        return not module.place.mtp
-    return role in roles.PROJECTIONS or role == roles.RECURRENT_GATE
-
-
-def _is_table(path: str) -> bool:
-    leaf = path.rpartition(".")[2]
-    return "embed" in leaf and "proj" not in leaf
-
-
-def agrees(module: Module, declared: Scheme) -> bool:
-    stored = module.scheme
-    if stored == declared:
-        return True
-    if not stored.quantized:
-        return not is_quantizable(module)
-    if stored.kind == "other":
-        # Quantized stacks are not read.
-        return not module.needs_declaring or (module.is_stack and declared.quantized)
-    if stored.kind == declared.kind == "nvfp4" and not declared.activations:
-        return stored.packing == declared.packing == "modelopt"
-    return stored._replace(borrows=False) == declared._replace(borrows=False)
+    return UnknownDialect(quantization, method or UNNAMED)

@@ -1,21 +1,31 @@
 """compressed-tensors' config: the only dialect that can declare INT4 and FP8 side by side."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.codec import Codec
+from ckpt_surgeon.codecs.declaration import GroupSettings
+from ckpt_surgeon.codecs.opaque import OPAQUE
+from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.codecs.table import CODECS
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.core.dtypes import FLOATS
+from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.operations import casted
 from ckpt_surgeon.core.roles import Place
-from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, FLOAT, WHOLE, Scheme
-from ckpt_surgeon.dialects.dialect import Dialect, strings, tables, value
-from ckpt_surgeon.dialects.fp8 import block_of
+from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, WHOLE, Scheme
+from ckpt_surgeon.dialects.dialect import Dialect, is_quantizable
 from ckpt_surgeon.dialects.patterns import BadConfig, Rules, covering, spellings
+from ckpt_surgeon.dialects.settings import block_of, strings, tables, value
 from ckpt_surgeon.errors import SurgeonError
 
 NEW_CONFIG = {"quant_method": COMPRESSED, "format": "pack-quantized", "quantization_status": "compressed"}
-_FORMATS = {"int": "pack-quantized", "nvfp4": "nvfp4-pack-quantized", "fp8": "float-quantized"}
+_CODECS = {codec.compressed_format: codec for codec in CODECS if codec.compressed_format}
 
 
 class _Names:
@@ -31,6 +41,9 @@ class _Names:
 
 class Compressed(Dialect):
     name = COMPRESSED
+    is_present = True
+    mixes_group_sizes = True
+    needs_stacked_plain_experts = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -52,13 +65,6 @@ class Compressed(Dialect):
         kind = "Embedding" if place.role == roles.EMBEDDING else "Linear"
         return next((scheme for targets, scheme in self._targets if kind in targets.exact), FLOAT)
 
-    def ignores(self, name: str, place: Place) -> bool:
-        return self._ignore.match(spellings(name, place))
-
-    def vllm_targets_head(self, name: str) -> bool:
-        """vLLM's head is no `Linear`, and a multimodal model puts it under another name."""
-        return any(name in targets.exact or targets.rules.first([name]) is not None for targets, _ in self._targets)
-
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
         return scheme.packing == COMPRESSED
 
@@ -73,8 +79,9 @@ class Compressed(Dialect):
         groups = {}
         for number, (scheme, chosen) in enumerate(by_scheme.items()):
             group = known.get(scheme) or _write_group(scheme)
-            stored = group.get("format") or _FORMATS.get(scheme.kind) or self.config.get("format")
+            stored = group.get("format") or scheme.codec.compressed_format or self.config.get("format")
             targets = [f"re:{pattern}" for pattern in covering(chosen, modules)]
+            # The targets come first in the file, and replace the old ones.
             groups[f"group_{number}"] = {"targets": targets} | group | {"targets": targets, "format": stored}
         formats = [group["format"] for group in groups.values()]
         # SGLang's INT4 MoE rejects "mixed-precision", and every group names its own format anyway.
@@ -83,11 +90,71 @@ class Compressed(Dialect):
 
     def _scheme_to_declare(self, module: Module) -> Scheme:
         """Packed tensors that are not read here, such as stacks, keep what the config says of them."""
-        if module.scheme.kind != "other" or passed_on(module.scheme):
+        if module.scheme.codec.understood or passed_on(module.scheme):
             return module.scheme
         if not (declared := self.declared(module.name, module.place)).quantized:
             raise SurgeonError(f"{module.name} is packed in a way that neither its shape nor the config explains.")
         return declared
+
+    def adopt(self, module: Module, dtype: str) -> Module:
+        return as_compressed(module, dtype)
+
+    def reading_hint(self, declared: Scheme, dtypes: dict[str, str]) -> Scheme:
+        for codec in _CODECS.values():
+            part, dtype = codec.compressed_codes
+            if dtypes.get(part) == dtype and "weight_scale" in dtypes:
+                return _in_format_of(declared, codec)
+        return declared
+
+    def describe(self, declared: Scheme) -> str:
+        if group := passed_on(declared):
+            return f"{declared.bits}-bit weights in the format {group['format']!r:.40}"
+        return declared.label
+
+    def findings(self, checkpoint: Checkpoint) -> Iterator[Finding]:
+        config, head, subject = checkpoint.config, checkpoint.lm_head, (checkpoint.base.config_name,)
+        if head and head.scheme.quantized and not self._vllm_targets_head(config):
+            text = "quantized, but no target matches it under vLLM's name"
+            yield Finding("warning", "head-target", text, (head.name,))
+        dtype = checkpoint.dtype
+        for module in checkpoint.modules.values():
+            scales = module.parts.get("weight_scale")
+            if scales and module.scheme.codec.is_integer and {scales.dtype, dtype} == {"F16", "BF16"}:
+                yield Finding("warning", "scale-dtype", f"has {scales.dtype} scales in a {dtype} model", (module.name,))
+            elif module.place.expert is None and self._is_unmentioned(module):
+                yield Finding("warning", "scheme-undeclared", "neither a target nor ignored", (module.name,))
+        status = self.config.get("quantization_status")
+        if status != "compressed" and any("weight_packed" in module.parts for module in checkpoint.modules.values()):
+            text = f"quantization_status is {status!r:.30}, but the weights are packed"
+            yield Finding("warning", "config-status", text, subject)
+        if not (config.get("dtype") or config.get("torch_dtype") or checkpoint.base.native):
+            yield Finding("warning", "config-dtype", "has no top-level dtype", subject)
+
+    def _vllm_targets_head(self, config: Config) -> bool:
+        """vLLM's head is no `Linear`, and a multimodal model puts it under another name."""
+        name = "language_model.lm_head" if "text_config" in config else "lm_head"
+        return any(targets.match((name,)) for targets, _ in self._targets)
+
+    def _is_unmentioned(self, module: Module) -> bool:
+        if module.scheme.quantized or not is_quantizable(module) or module.role == roles.HEAD or module.is_stack:
+            return False
+        is_ignored = self._ignore.match(spellings(module.name, module.place))
+        return not is_ignored and not self.declared(module.name, module.place).quantized
+
+
+def as_compressed(module: Module, dtype: str) -> Module:
+    """A module that cannot be converted comes back as it is."""
+    scheme = module.scheme
+    if not (scheme.quantized and scheme.codec.understood and weights.decodable(module)):
+        return module
+    if module.role in roles.ALWAYS_16_BIT:
+        converted = weights.as_floats(module, dtype)
+    else:
+        converted = scheme.codec.repacked(module, COMPRESSED, dtype)
+    if converted is not module and "bias" in module.parts and module.parts["bias"].dtype in FLOATS:
+        # Like the scales, GPTQ tools store it as F16 in any model.
+        return converted.with_parts(bias=casted(module.parts["bias"], dtype))
+    return converted
 
 
 def _ignore(modules: Sequence[Module]) -> list[str]:
@@ -102,7 +169,8 @@ def _ignore(modules: Sequence[Module]) -> list[str]:
         whole.append(r".*\.ple_embedding(\..*)?$")
     head = [module for module in modules if module.name.startswith("mtp.")]
     plain_mtp = bool(head) and not any(module.scheme.quantized for module in head)
-    whole += [r"mtp\..*"] * plain_mtp
+    if plain_mtp:
+        whole.append(r"mtp\..*")
     plain = [
         module
         for module in modules
@@ -119,76 +187,49 @@ def _ignore(modules: Sequence[Module]) -> list[str]:
 
 
 def _read_group(group: Config, config: Config) -> Scheme:
-    weights: Config = value(group, "weights", dict, {})
-    if not weights:
+    if not value(group, "weights", dict, {}):
         return FLOAT
-    bits, size = value(weights, "num_bits", int, 8), max(0, value(weights, "group_size", int, 0))
+    settings, own_format = _settings(group, config), group.get("format")
+    for name, codec in _CODECS.items():
+        # compressed-tensors picks its decoder by the group's format alone.
+        names_another = isinstance(own_format, str) and own_format in _CODECS and own_format != name
+        if not names_another and (scheme := codec.declared_by(settings)):
+            return scheme
+    body = {key: group.get(key) for key in ("weights", "input_activations", "output_activations")}
+    text = json.dumps(body | {"format": settings.format}, sort_keys=True)
+    return Scheme(OPAQUE, settings.bits, COMPRESSED, settings.block, activations=text)
+
+
+def _settings(group: Config, config: Config) -> GroupSettings:
+    number: Config = group["weights"]
+    bits, size = value(number, "num_bits", int, 8), max(0, value(number, "group_size", int, 0))
     if bits < 1:
         raise BadConfig(f"'num_bits' is {bits}")
-    strategy = value(weights, "strategy", str, "group" if size else "tensor")
-    block = {"tensor": WHOLE, "channel": CHANNEL, "block": block_of(weights, "block_structure")}.get(
-        strategy, (1, size)
+    blocks = {"tensor": WHOLE, "channel": CHANNEL, "block": block_of(number, "block_structure")}
+    strategy = value(number, "strategy", str, "group" if size else "tensor")
+    return GroupSettings(
+        format=group.get("format") or config.get("format"),
+        bits=bits,
+        is_float=number.get("type") == "float",
+        group_size=size,
+        block=blocks.get(strategy, (1, size)),
+        symmetric=bool(number.get("symmetric", True)),
+        inputs=value(group, "input_activations", dict, {}),
     )
-    inputs: Config = value(group, "input_activations", dict, {})
-    is_float, stored = weights.get("type") == "float", group.get("format") or config.get("format")
-    known = ((bits == 8 and not size) or (bits, size) == (4, 16)) and inputs.get("type", "float") == "float"
-    # compressed-tensors picks its decoder by the group's format alone.
-    foreign = (_FORMATS["int"], _FORMATS["nvfp4" if bits == 8 else "fp8"])
-    if is_float and known and group.get("format") not in foreign:
-        activations = "" if not inputs else "dynamic" if inputs.get("dynamic") is True else "static"
-        return Scheme("fp8" if bits == 8 else "nvfp4", bits, COMPRESSED, block, activations=activations)
-    if not is_float and stored in ("pack-quantized", "mixed-precision") and block[0] == 1:
-        activations = json.dumps(inputs, sort_keys=True) if inputs else ""
-        return Scheme("int", bits, COMPRESSED, block, bool(weights.get("symmetric", True)), activations)
-    body = {key: group.get(key) for key in ("weights", "input_activations", "output_activations")} | {"format": stored}
-    return Scheme("other", bits, COMPRESSED, block, activations=json.dumps(body, sort_keys=True))
 
 
 def passed_on(scheme: Scheme) -> Config:
     """The group that a scheme carries because it is not understood; empty for any other scheme."""
-    is_group = scheme.kind == "other" and scheme.activations.startswith('{"format"')
+    is_group = not scheme.codec.understood and scheme.activations.startswith('{"format"')
     return dict(json.loads(scheme.activations)) if is_group else {}
 
 
-def despite_format(declared: Scheme, dtypes: dict[str, str]) -> Scheme:
-    """What the group would declare if it named the format that a module's tensors plainly have."""
-    kind = {"I32": "int", "U8": "nvfp4"}.get(dtypes.get("weight_packed", ""))
-    kind = "fp8" if dtypes.get("weight") == "F8_E4M3" else kind
-    return _in_format_of(declared, kind) if kind and "weight_scale" in dtypes else declared
-
-
 @lru_cache(maxsize=256)
-def _in_format_of(declared: Scheme, kind: str) -> Scheme:
-    scheme = _read_group(passed_on(declared) | {"format": _FORMATS[kind]}, {})
-    return scheme if scheme.kind == kind else declared
+def _in_format_of(declared: Scheme, codec: Codec) -> Scheme:
+    """What the group would declare if it named that codec's format."""
+    scheme = _read_group(passed_on(declared) | {"format": codec.compressed_format}, {})
+    return scheme if scheme.codec == codec else declared
 
 
 def _write_group(scheme: Scheme) -> Config:
-    if scheme.kind == "other":
-        return passed_on(scheme)
-    rows, columns = scheme.block
-    grain: Config
-    if scheme.kind == "nvfp4":
-        grain = {"strategy": "tensor_group", "group_size": columns, "scale_dtype": "torch.float8_e4m3fn"}
-    elif rows > 1:
-        grain = {"strategy": "block", "block_structure": [rows, columns]}
-    else:
-        grain = (
-            {"strategy": "group", "group_size": columns} if columns else {"strategy": "channel" if rows else "tensor"}
-        )
-    number = {
-        "num_bits": scheme.bits,
-        "type": "int" if scheme.kind == "int" else "float",
-        "symmetric": scheme.symmetric,
-    }
-    inputs: Config | None
-    if scheme.kind == "int" or not scheme.activations:
-        inputs = json.loads(scheme.activations or "null")
-    elif scheme.kind == "nvfp4":
-        inputs = number | grain | {"dynamic": "local"}
-    elif scheme.activations == "static":
-        inputs = number | {"strategy": "tensor", "dynamic": False}
-    else:
-        inputs = number | ({"strategy": "group", "group_size": columns} if rows > 1 else {"strategy": "token"})
-        inputs["dynamic"] = True
-    return {"weights": number | grain | {"dynamic": False}, "input_activations": inputs}
+    return scheme.codec.declaration(scheme) if scheme.codec.understood else passed_on(scheme)

@@ -1,48 +1,46 @@
-"""What every config dialect can do, and typed access to its untrusted values."""
+"""What every kind of quantization config can do."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import ClassVar
 
+from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.roles import EXPERTS, Place
-from ckpt_surgeon.core.scheme import FLOAT, Scheme
-from ckpt_surgeon.dialects.patterns import BadConfig, experts_of
+from ckpt_surgeon.core.roles import Place
+from ckpt_surgeon.core.scheme import Scheme
 
-T = TypeVar("T")
 _DIGIT = re.compile("[0-9]")
 _PLAIN_NAME = re.compile(r"[a-z_.]*layers\.([0-9]{1,9})\.[\w.]*")
 
 
 class Dialect:
-    """This one declares nothing; each real dialect overrides the three methods."""
+    """This one stands for a config without quantization. A real dialect overrides at least the first three methods."""
 
     name = "none"
     default = FLOAT  # of a quantized module that the config says nothing about
+
+    is_present: ClassVar[bool] = False
+    is_understood: ClassVar[bool] = True
+    is_convertible: ClassVar[bool] = True  # to compressed-tensors
+    takes_quantized_head: ClassVar[bool] = True
+    mixes_group_sizes: ClassVar[bool] = False  # engines take another group size for a layer's experts than for the rest
+    has_own_file: ClassVar[bool] = False  # engines read a file of its own where config.json says nothing
+    needs_stacked_plain_experts: ClassVar[bool] = False  # in transformers
+    needs_all_experts_unstacked: ClassVar[bool] = False  # in its own loader, once those of one layer are
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self._of_experts: dict[tuple[str, int | None, str], Scheme] = {}
 
-    def declared(self, name: str, place: Place) -> Scheme:
-        """The scheme in which an engine expects this module."""
-        numbered = self._layers_with_numbered_experts
-        if place.expert is None or None in numbered or place.layer in numbered:
-            return self.lookup(name, place)
-        key = (place.prefix, place.layer, place.path)
-        return self._of_experts.get(key) or self._of_experts.setdefault(key, self.lookup(name, place))
-
-    @cached_property
-    def _layers_with_numbered_experts(self) -> set[int | None]:
-        """Elsewhere, one expert answers for its layer. None stands for a pattern, which may mean any layer."""
-        mentions = [text for text in json.dumps(self.config).split('"') if _DIGIT.search(text.partition("experts")[2])]
-        return {int(match[1]) if (match := _PLAIN_NAME.fullmatch(text[:1000])) else None for text in mentions}
-
     def lookup(self, name: str, place: Place) -> Scheme:
+        """The scheme that the config gives this module. Callers use `declared`, which is faster."""
         return FLOAT
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
@@ -53,53 +51,96 @@ class Dialect:
         """The config, amended so that the `wrong` ones among the modules are declared as they are stored."""
         return self.config
 
+    def declared(self, name: str, place: Place) -> Scheme:
+        """The scheme in which an engine expects this module."""
+        numbered = self._layers_with_numbered_experts
+        if place.expert is None or None in numbered or place.layer in numbered:
+            return self.lookup(name, place)
+        key = (place.prefix, place.layer, place.path)
+        if key not in self._of_experts:
+            self._of_experts[key] = self.lookup(name, place)
+        return self._of_experts[key]
+
+    @cached_property
+    def _layers_with_numbered_experts(self) -> set[int | None]:
+        """In other layers, one expert's scheme is that of all. None stands for a pattern, which may mean any layer."""
+        mentions = [text for text in json.dumps(self.config).split('"') if _DIGIT.search(text.partition("experts")[2])]
+        matches = [_PLAIN_NAME.fullmatch(text[:1000]) for text in mentions]
+        return {int(match[1]) if match else None for match in matches}
+
     def usual_scheme(self, modules: Sequence[Module]) -> Scheme:
-        """The default, unless no module is stored that way and it is simply wrong."""
-        counts = Counter(module.scheme for module in modules if module.scheme.kind == self.default.kind)
+        """The default. If no module is stored that way, the commonest scheme with the same kind of number."""
+        counts = Counter(module.scheme for module in modules if is_same_kind(module.scheme, self.default))
         return counts.most_common(1)[0][0] if counts and self.default not in counts else self.default
 
+    def adopt(self, module: Module, dtype: str) -> Module:
+        """The module under this dialect's tensor names, where that changes no code. `dtype` is the model's."""
+        return module
 
-def value(config: Config, key: str, kind: type[T], default: T) -> T:
-    found = config.get(key)
-    if found is None:
-        return default
-    if not isinstance(found, kind) or (kind is int and (isinstance(found, bool) or abs(found) > 1 << 31)):  # type: ignore[arg-type]
-        raise BadConfig(f"'{key}' is {str(found)[:40]!r}, expected {kind.__name__}")
-    return found
+    def reading_hint(self, declared: Scheme, dtypes: dict[str, str]) -> Scheme:
+        """For a declaration that is not understood: what it plainly means, given the dtypes of a module's parts."""
+        return declared
+
+    def describe(self, declared: Scheme) -> str:
+        """A declared scheme, in words."""
+        return declared.label if self.is_present else "no quantization"
+
+    def completed(self, config: Config, dtype: str) -> Config:
+        """The model's changed config, with any other setting that this dialect's loaders need."""
+        return config
+
+    def updated_file(self, old: Config) -> Config | None:
+        """For a dialect that `has_own_file`: that file, brought into line with this config."""
+        return None
+
+    @property
+    def reorders_groups(self) -> bool:
+        return bool(self.config.get("desc_act"))
+
+    @property
+    def intended_method(self) -> str | None:
+        """The right `quant_method`, if the config's is absent or misspelt."""
+        return None
+
+    def findings(self, checkpoint: Checkpoint) -> Iterator[Finding]:
+        """What this dialect's loaders need beyond the right schemes."""
+        yield from ()
+
+    def is_exempt(self, module: Module) -> bool:
+        """Whether this dialect's tool is known to leave such a module undeclared, which another finding covers."""
+        return False
+
+    def is_inferred_plain(self, module: Module) -> bool:
+        """Whether vLLM reads from the headers that this 16-bit module is so, and the config need not say it."""
+        return False
 
 
-def strings(config: Config, key: str) -> list[str]:
-    """A list of names, which some tools nest or join with commas."""
-    found = config.get(key) or []
-    if isinstance(found, str):
-        return [name.strip() for name in found.split(",") if name.strip()]
-    names = [name for item in value(config, key, list, []) for name in (item if isinstance(item, list) else [item])]
-    if not all(isinstance(name, str) for name in names):
-        raise BadConfig(f"'{key}' must be a list of names")
-    return names
+def is_same_kind(scheme: Scheme, other: Scheme) -> bool:
+    """The same format, or two formats of integers."""
+    return scheme.codec == other.codec or (scheme.codec.is_integer and other.codec.is_integer)
 
 
-def tables(config: Config, key: str) -> dict[str, Config]:
-    found: dict[str, Any] = value(config, key, dict, {})
-    if not all(isinstance(entry, dict) or not entry for entry in found.values()):
-        raise BadConfig(f"every entry of '{key}' must be an object")
-    return {name: entry or {} for name, entry in found.items()}
+def is_quantizable(module: Module) -> bool:
+    """Whether engines would apply a declared scheme to this module. They never do to routers, norms and the like."""
+    role = module.role
+    if role == roles.VISION:
+        leaf = module.place.path.rpartition(".")[2]
+        is_table = "embed" in leaf and "proj" not in leaf
+        return len(module.shape) == 2 and "weight" in module.parts and not is_table
+    if role == roles.MTP_PROJECTION:
+        return module.place.prefix == "mtp."
+    if role == roles.HEAD:
+        return not module.place.mtp
+    return role in roles.PROJECTIONS or role == roles.RECURRENT_GATE
 
 
-def integer_scheme(settings: Config, default: Scheme) -> Scheme:
-    """`bits`, `group_size` and `sym`, as AutoRound and GPTQ spell them."""
-    bits = value(settings, "bits", int, default.bits)
-    if bits < 1:
-        raise BadConfig(f"'bits' is {bits}")
-    group = max(0, value(settings, "group_size", int, default.block[1]))
-    return default._replace(bits=bits, block=(1, group), symmetric=bool(settings.get("sym", default.symmetric)))
-
-
-def integer_settings(scheme: Scheme) -> Config:
-    return {"bits": scheme.bits, "group_size": scheme.block[1] or -1, "sym": scheme.symmetric}
-
-
-def listed_names(modules: Sequence[Module]) -> list[str]:
-    """Exact names for a list of exclusions; engines ask about experts by their parent's."""
-    parents = [experts_of(module.name) for module in modules if module.role == EXPERTS]
-    return list(dict.fromkeys([*parents, *(module.name for module in modules if not module.is_stack)]))
+def agrees(module: Module, declared: Scheme) -> bool:
+    stored = module.scheme
+    if stored == declared:
+        return True
+    if not stored.quantized:
+        return not is_quantizable(module)
+    if not stored.codec.understood:
+        # Quantized stacks are not read.
+        return not module.needs_declaring or (module.is_stack and declared.quantized)
+    return stored.codec.agrees(stored, declared)

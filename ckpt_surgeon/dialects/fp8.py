@@ -2,34 +2,28 @@
 
 from collections.abc import Sequence
 
-from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.codecs.fp8 import FP8, QWEN_PACKING
+from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.core.config import Config, with_dtype
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import HEAD, Place
-from ckpt_surgeon.core.scheme import FLOAT, WHOLE, Scheme
-from ckpt_surgeon.dialects.dialect import Dialect, listed_names, strings, value
-from ckpt_surgeon.dialects.patterns import BadConfig, Rules, spellings
+from ckpt_surgeon.core.scheme import WHOLE, Scheme
+from ckpt_surgeon.dialects.dialect import Dialect
+from ckpt_surgeon.dialects.patterns import Rules, spellings
+from ckpt_surgeon.dialects.settings import block_of, listed_names, strings, value
 
 NEW_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
-def block_of(config: Config, key: str) -> tuple[int, int]:
-    block = config.get(key)
-    if not block:
-        return WHOLE
-    if isinstance(block, str):
-        block = [int(side) if side.isascii() and side.isdigit() and len(side) < 9 else 0 for side in block.split("x")]
-    if not isinstance(block, list) or len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
-        raise BadConfig(f"'{key}' must be two positive integers")
-    return block[0], block[1]
-
-
 class Fp8(Dialect):
     name = "fp8"
+    is_present = True
+    takes_quantized_head = False
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         activations = "static" if value(config, "activation_scheme", str, "") == "static" else "dynamic"
-        self.default = Scheme("fp8", 8, "fp8", block_of(config, "weight_block_size"), activations=activations)
+        self.default = Scheme(FP8, 8, QWEN_PACKING, block_of(config, "weight_block_size"), activations=activations)
         self.key = "ignored_layers" if config.get("ignored_layers") else "modules_to_not_convert"
         self.excluded = strings(config, self.key)
         self._fragments = {entry.strip(".") for entry in self.excluded}
@@ -61,7 +55,14 @@ class Fp8(Dialect):
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
         usual = self.usual_scheme(modules)
-        return scheme._replace(packing="fp8") == usual._replace(packing="fp8") and scheme.block[0] != 1
+        return scheme._replace(packing=usual.packing) == usual and scheme.block[0] != 1
+
+    def adopt(self, module: Module, dtype: str) -> Module:
+        return module if module.flaw else module.scheme.codec.repacked(module, QWEN_PACKING, dtype)
+
+    def completed(self, config: Config, dtype: str) -> Config:
+        """transformers would take the first stored tensor's dtype for the model's, and fail if that is FP8."""
+        return config if "dtype" in config else with_dtype(config, dtype)
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
         scheme, config = self.usual_scheme(modules), dict(self.config)
@@ -69,8 +70,10 @@ class Fp8(Dialect):
             config["weight_block_size"] = None if scheme.block == WHOLE else list(scheme.block)
             config["activation_scheme"] = "static" if scheme.activations == "static" else "dynamic"
         harmful = {entry for m in wrong if m.scheme.quantized for entry in self._excluding(m.name, m.place)}
-        orphans = [module for module in modules if harmful and harmful & self._excluding(module.name, module.place)]
-        plain = [module for module in (*wrong, *orphans) if not module.scheme.quantized and len(module.shape) > 1]
+        also_excluded = [
+            module for module in modules if harmful and harmful & self._excluding(module.name, module.place)
+        ]
+        plain = [module for module in (*wrong, *also_excluded) if not module.scheme.quantized and len(module.shape) > 1]
         kept = [entry for entry in self.excluded if entry.strip(".") not in harmful]
         excluded = list(dict.fromkeys(kept + listed_names(plain)))
         return config | {

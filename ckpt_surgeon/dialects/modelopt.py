@@ -3,20 +3,25 @@
 from collections.abc import Sequence
 from fnmatch import translate
 
+from ckpt_surgeon.codecs.fp8 import FP8, QWEN_PACKING
+from ckpt_surgeon.codecs.nvfp4 import NVFP4
+from ckpt_surgeon.codecs.opaque import OTHER
+from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS, MTP_PROJECTION, Place
-from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, FLOAT, OTHER, WHOLE, Scheme
-from ckpt_surgeon.dialects.dialect import Dialect, listed_names, strings, tables, value
+from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, WHOLE, Scheme
+from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.patterns import Rules, experts_of, spellings
+from ckpt_surgeon.dialects.settings import listed_names, strings, tables, value
 
 FILE = "hf_quant_config.json"
 _ALGORITHMS = {
-    "FP8": Scheme("fp8", 8, "modelopt", WHOLE, activations="static"),
-    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", 8, "modelopt", CHANNEL, activations="dynamic"),
-    "NVFP4": Scheme("nvfp4", 4, "modelopt", (1, 16), activations="static"),
-    "W4A16_NVFP4": Scheme("nvfp4", 4, "modelopt", (1, 16)),
-    "FP8_BLOCK_SCALES": Scheme("fp8", 8, "fp8", BLOCK, activations="dynamic"),
+    "FP8": Scheme(FP8, 8, "modelopt", WHOLE, activations="static"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(FP8, 8, "modelopt", CHANNEL, activations="dynamic"),
+    "NVFP4": Scheme(NVFP4, 4, "modelopt", (1, 16), activations="static"),
+    "W4A16_NVFP4": Scheme(NVFP4, 4, "modelopt", (1, 16)),
+    "FP8_BLOCK_SCALES": Scheme(FP8, 8, QWEN_PACKING, BLOCK, activations="dynamic"),
 }
 
 
@@ -27,6 +32,9 @@ def _scheme(settings: Config) -> Scheme:
 
 class ModelOpt(Dialect):
     name = "modelopt"
+    is_present = True
+    is_convertible = False
+    has_own_file = True
 
     def __init__(self, config: Config) -> None:
         """The stand-alone file nests its settings, and has another name for the exclusions."""
@@ -74,19 +82,16 @@ class ModelOpt(Dialect):
         if self.mixed:
             layers = {name: entry for name, entry in self.layers.items() if name not in set(plain)}
             for module in quantized:
-                entry = {"quant_algo": algorithms[module.scheme]} | (
-                    {"group_size": 16} if module.scheme.bits == 4 else {}
-                )
+                entry: Config = {"quant_algo": algorithms[module.scheme]}
+                if group_size := module.scheme.block[1]:
+                    entry["group_size"] = group_size
                 layers[listed_names([module])[0]] = entry
             amended["quantized_layers"] = layers
         return self.config | {"quantization": amended} if self.nested else amended
 
-
-def as_file(config: Config, old_file: Config) -> Config:
-    """The stand-alone file, brought into line with `config`."""
-    dialect = ModelOpt(config)
-    settings = {"exclude_modules": dialect.excluded, "quant_algo": dialect.settings.get("quant_algo")}
-    if dialect.layers:
-        settings["quantized_layers"] = dialect.layers
-    old = old_file.get("quantization")
-    return old_file | {"quantization": (old if isinstance(old, dict) else {}) | settings}
+    def updated_file(self, old: Config) -> Config:
+        settings = {"exclude_modules": self.excluded, "quant_algo": self.settings.get("quant_algo")}
+        if self.layers:
+            settings["quantized_layers"] = self.layers
+        old_settings = old.get("quantization")
+        return old | {"quantization": (old_settings if isinstance(old_settings, dict) else {}) | settings}

@@ -9,7 +9,8 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.scheme import COMPRESSED
-from ckpt_surgeon.dialects.choice import UnknownDialect, agrees
+from ckpt_surgeon.dialects import patched
+from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import shell_word
@@ -28,20 +29,15 @@ class Serving:
 
 def engine_needed(checkpoint: Checkpoint) -> tuple[str, str]:
     """The oldest vLLM that takes these schemes, and why."""
-    if checkpoint.patched_layout or _needs_patch(checkpoint):
+    if patched.needs_patch(checkpoint, dialect_of(checkpoint)):
         return _OLDEST_TRIED, "in the community's patched image only"
     if dialect_of(checkpoint).name == COMPRESSED:
         experts = {m.scheme for m in checkpoint.modules.values() if m.role == roles.EXPERTS}
-        if any(scheme.kind == "int" and not scheme.symmetric for scheme in experts):
+        if any(scheme.codec.is_integer and not scheme.symmetric for scheme in experts):
             return "0.24", "for asymmetric INT4 experts"
         if checkpoint.lm_head and checkpoint.lm_head.scheme.quantized:
             return "0.23", "for the quantized LM head"
     return _OLDEST_TRIED, "if that release knows the architecture"
-
-
-def _needs_patch(checkpoint: Checkpoint) -> bool:
-    integer_dialect = dialect_of(checkpoint).name in ("auto-round", "gptq", "awq")
-    return integer_dialect and any(module.scheme.kind == "fp8" for module in checkpoint.modules.values())
 
 
 def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None) -> Serving:
@@ -79,18 +75,14 @@ def _model_words(location: str, checkpoint: Checkpoint) -> list[str]:
 
 def mtp_problem(checkpoint: Checkpoint) -> str | None:
     base, family = checkpoint.base, checkpoint.family
-    if not family or not family.head:
+    if not family or not family.has_mtp:
         return "this architecture's head is not known"
     if checkpoint.opened_as is None and not base.indexes(
         name for module in checkpoint.mtp_modules for name in module.tensors
     ):
         return "the index does not list the head"
     dialect = dialect_of(checkpoint)
-    layers = [
-        module
-        for module in checkpoint.mtp_modules
-        if module.role in roles.PROJECTIONS and not isinstance(dialect, UnknownDialect)
-    ]
+    layers = [module for module in checkpoint.mtp_modules if module.role in roles.PROJECTIONS and dialect.is_understood]
     if not checkpoint.patched_layout and not all(agrees(m, dialect.declared(m.name, m.place)) for m in layers):
         return "the config declares the head in another scheme"
     if any(m.flaw for m in checkpoint.mtp_modules) or any(
@@ -105,7 +97,7 @@ def _cautions(checkpoint: Checkpoint) -> list[str]:
     cautions = []
     if _has_negative_scales(checkpoint):
         cautions.append("Leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads the negative scales in this checkpoint.")
-    in_blocks = any(scheme.kind == "fp8" and scheme.block[0] > 1 for scheme in schemes)
+    in_blocks = any(scheme.in_blocks for scheme in schemes)
     if in_blocks and engine_needed(checkpoint)[0] == _OLDEST_TRIED:
         cautions.append("On vLLM 0.19 with a Blackwell GPU, set VLLM_USE_DEEP_GEMM=0.")
     if any(scheme.block[1] > 1 for scheme in schemes):
@@ -119,7 +111,7 @@ def _cautions(checkpoint: Checkpoint) -> list[str]:
 
 def _has_negative_scales(checkpoint: Checkpoint) -> bool:
     """About half of AutoRound's are, so one module of each scheme tells."""
-    examples = {m.scheme: m for m in checkpoint.modules.values() if m.scheme.kind == "int" and not m.flaw}
+    examples = {m.scheme: m for m in checkpoint.modules.values() if m.scheme.codec.is_integer and not m.flaw}
     scales = [module.parts.get("scales") or module.parts["weight_scale"] for module in examples.values()]
     return any((scale.floats(0, min(scale.height, 32)) < 0).any() for scale in scales)
 

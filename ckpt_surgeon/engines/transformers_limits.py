@@ -19,8 +19,8 @@ def transformers_obstacle(checkpoint: Checkpoint) -> str | None:
     if len(schemes) > 1:
         return "routed experts whose scheme differs between layers"
     for scheme, shape in experts:
-        in_blocks = scheme.block[0] > 1 and scheme.grid(shape) != (1, 1)
-        if scheme.kind == "nvfp4":
+        in_blocks = scheme.in_blocks and scheme.grid(shape) != (1, 1)
+        if scheme.label == "NVFP4":
             return "NVFP4 experts (it leaves out their global scale, without a word)"
         if in_blocks or not scheme.symmetric or not scheme.quantized:
             return f"{scheme.label} {roles.EXPERTS} under compressed-tensors"

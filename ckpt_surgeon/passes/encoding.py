@@ -4,26 +4,28 @@ from collections.abc import Iterable, Sequence
 
 from ckpt_surgeon.analysis.error import sampled_error
 from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.scheme import FP8_BLOCK, FP8_CHANNEL, Scheme
+from ckpt_surgeon.core.scheme import CHANNEL
 
 
 class Encoded:
     """The new modules, and what to tell the user and the manifest about them."""
 
-    def __init__(self, modules: Iterable[Module], scheme: Scheme, dtype: str) -> None:
+    def __init__(self, modules: Iterable[Module], encoding: Encoding, dtype: str) -> None:
         self.modules: list[Module] = []
         by_role: dict[str, list[tuple[Module, Module]]] = {}
         ragged: list[str] = []
         for group in fused_groups(modules):
             # vLLM quantizes activations in whole blocks, and cannot fuse parts that end inside one.
-            fits = scheme != FP8_BLOCK or not any(side % 128 for module in group for side in module.shape)
-            ragged += [module.name for module in group if not fits]
-            for module in group:
-                self.modules.append(weights.encode(module, scheme if fits else FP8_CHANNEL, dtype))
-                by_role.setdefault(module.place.title, []).append((module, self.modules[-1]))
+            fits = all(_has_whole_blocks(module, encoding) for module in group)
+            if not fits:
+                ragged += [module.name for module in group]
+            encoded = weights.encode(group, encoding if fits else per_channel(encoding), dtype)
+            self.modules += encoded
+            by_role.setdefault(group[0].place.title, []).extend(zip(group, encoded, strict=True))
         self.errors = {role: sampled_error(pairs) for role, pairs in by_role.items()}
         self.remarks = [
             Remark.note(f"{role}: quantized here to {_labels(pairs)}, relative error {100 * self.errors[role]:#.3g}%.")
@@ -37,6 +39,17 @@ class Encoded:
     @property
     def parameters(self) -> dict[str, object]:
         return {"relative_error": self.errors} if self.errors else {}
+
+
+def per_channel(encoding: Encoding) -> Encoding:
+    """What stands in where blocks of several rows cannot be used. Any other encoding stays."""
+    return encoding._replace(block=CHANNEL) if encoding.block[0] > 1 else encoding
+
+
+def _has_whole_blocks(module: Module, encoding: Encoding) -> bool:
+    return encoding.block[0] == 1 or not any(
+        side % size for side, size in zip(module.shape, encoding.block, strict=False)
+    )
 
 
 def _labels(pairs: Sequence[tuple[Module, Module]]) -> str:

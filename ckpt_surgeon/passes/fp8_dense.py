@@ -1,12 +1,12 @@
 """FP8 for the layers that every token passes through."""
 
 from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.fp8 import FP8_BLOCK
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.scheme import FP8_BLOCK
 from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.passes.encoding import Encoded
@@ -39,7 +39,7 @@ def fp8_dense(
         taken, plain = _from_donor(dense, donor)
     else:
         plain = [m for group in fused_groups(dense) if not any(m.scheme.quantized for m in group) for m in group]
-        staying = {f"{m.role} stays {m.label}" for m in dense if m.scheme.kind in ("int", "nvfp4")}
+        staying = {f"{m.role} stays {m.label}" for m in dense if m.scheme.codec.is_packed}
         checkpoint = checkpoint.with_remarks(
             *(Remark.note(f"{text} for want of a donor (`donor`).") for text in sorted(staying))
         )
@@ -48,7 +48,7 @@ def fp8_dense(
         if twin is not gate or gate.scheme.quantized:
             taken.append(weights.as_floats(twin, checkpoint.dtype))
     encoded = Encoded(plain, FP8_BLOCK, checkpoint.dtype)
-    if ragged := [m.name for m in taken if m.scheme.block[0] > 1 and m.shape[1] % m.scheme.block[1]]:
+    if ragged := [m.name for m in taken if m.scheme.in_blocks and m.shape[1] % m.scheme.block[1]]:
         checkpoint = checkpoint.with_remarks(
             Remark.warning(f"{some(ragged, 2)}: the donor's blocks are ragged, which engines may refuse.")
         )
@@ -60,7 +60,7 @@ def fp8_dense(
 def _from_donor(dense: list[Module], donor: Checkpoint) -> tuple[list[Module], list[Module]]:
     """What is taken as it is, and what is yet to be quantized."""
     twins = [counterpart(module, donor) for module in dense]
-    if wrong := [twin for twin in twins if twin.scheme.kind not in ("fp8", "float")]:
+    if wrong := [twin for twin in twins if twin.scheme.quantized and twin.scheme.codec != FP8_BLOCK.codec]:
         raise SurgeonError(f"{donor.label} is no FP8 or 16-bit donor: {wrong[0].name} is {wrong[0].label}.")
     # What an FP8 release leaves in 16 bits beside FP8 layers, it leaves so on purpose.
     return (twins, []) if any(twin.scheme.quantized for twin in twins) else ([], twins)

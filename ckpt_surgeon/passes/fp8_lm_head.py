@@ -1,10 +1,10 @@
 """An LM head in FP8 per channel, the one form of FP8 head that vLLM runs."""
 
+from ckpt_surgeon.codecs.fp8 import FP8_CHANNEL
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.scheme import CHANNEL, FP8_CHANNEL
 from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.passes.encoding import Encoded
 from ckpt_surgeon.passes.vetting import counterpart, vetted
@@ -24,7 +24,7 @@ def fp8_lm_head(
         parameters: dict[str, object] = {"donor": donor.base.source.name}
     elif _is_ready(head):
         return checkpoint
-    elif head.scheme.quantized and head.scheme.kind != "fp8":
+    elif head.scheme.quantized and head.scheme.codec != FP8_CHANNEL.codec:
         return checkpoint.with_remarks(
             Remark.note(f"The LM head stays {head.label}: FP8 would add bytes and no precision.")
         )
@@ -41,4 +41,4 @@ def fp8_lm_head(
 
 
 def _is_ready(head: Module) -> bool:
-    return head.scheme.kind == "fp8" and head.scheme.block == CHANNEL
+    return head.scheme.label == FP8_CHANNEL.label

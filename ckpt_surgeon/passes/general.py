@@ -12,6 +12,7 @@ from ckpt_surgeon.core.names import listed
 from ckpt_surgeon.dialects.assembly import first_mtp_layer
 from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.errors import SurgeonError, suggestion
+from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.passes.selection import widened
 from ckpt_surgeon.passes.vetting import vetted
 
@@ -28,7 +29,7 @@ def take(
         chosen = stacks.split(chosen, count(checkpoint.settings, "hidden_size"))
     taken = []
     for module in chosen:
-        weights.require_whole(module)
+        module.require_whole()
         if twin := checkpoint.by_place.get(module.place.key):
             module = module.under(twin.place.prefix)
         elif module.place.prefix == source.trunk_prefix and module.role != roles.VISION:
@@ -69,7 +70,7 @@ def renamed(checkpoint: Checkpoint, names: dict[str, str], step: str, parameters
             raise SurgeonError(f"{name} cannot be renamed to '{new}': that name is taken, or is no name.")
     first_mtp = first_mtp_layer(final, checkpoint.config)
     moved = [
-        checkpoint.modules[old]._replace(name=new, place=roles.locate(new, first_mtp, checkpoint.base.native))
+        checkpoint.modules[old]._replace(name=new, place=locate(new, first_mtp, checkpoint.base.native))
         for old, new in names.items()
     ]
     return checkpoint.edit(step, put=moved, drop=[checkpoint.modules[old] for old in names], parameters=parameters)

@@ -6,6 +6,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.dialects.layout import dialect_of
+from ckpt_surgeon.dialects.patched import require_auto_round
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.passes.fp8_dense import fp8_dense
 from ckpt_surgeon.passes.fp8_lm_head import fp8_lm_head
@@ -52,7 +53,7 @@ def hybrid(
     result = fp8_dense(result, donor, attention=attention == "fp8", shared_experts=shared_experts == "fp8")
     if lm_head == "fp8" and not patched:
         result = fp8_lm_head(result, donor)
-    if head_source or (result.mtp_modules and result.family and result.family.head):
+    if head_source or (result.mtp_modules and result.family and result.family.has_mtp):
         result = graft_mtp(result, head_source)
     if (
         mtp == "fp8"
@@ -75,7 +76,7 @@ def _choose_head(base: Checkpoint, donor: Checkpoint | None, mtp: MtpChoice) -> 
         donor
         and donor.mtp_modules
         and base.family
-        and base.family.head
+        and base.family.has_mtp
         and (mtp == "fp8" or problem or not base.mtp_modules)
     ):
         remarks = [Remark.warning(f"The base's MTP head is unusable ({problem}), so the donor's is taken.")] * bool(
@@ -95,16 +96,13 @@ def _choose_head(base: Checkpoint, donor: Checkpoint | None, mtp: MtpChoice) -> 
 
 
 def _in_patched_layout(checkpoint: Checkpoint) -> Checkpoint:
-    if (name := dialect_of(checkpoint).name) != "auto-round":
-        raise SurgeonError(
-            f"The patched-vllm layout needs an AutoRound base; the config of {checkpoint.label} is {name}."
-        )
+    require_auto_round(dialect_of(checkpoint), checkpoint.label)
     return (
         checkpoint.edit("patched_vllm_layout")
         .changed(patched_layout=True)
         .with_remarks(
             Remark.warning(
-                "This layout runs only on the community's patched vLLM. ModuleCensus engines cannot run it."
+                "This layout runs only on the community's patched vLLM. Stock engines cannot run it."
             ),
             Remark.note("The LM head stays as it is, since the patched image quantizes it at run time."),
         )

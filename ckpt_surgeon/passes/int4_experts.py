@@ -14,7 +14,7 @@ def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
     if not experts:
         kind = checkpoint.config.get("model_type", "unknown")
         raise SurgeonError(f"{checkpoint.label} ({kind!s:.60}) has no modules that are known as experts or an MLP.")
-    if not any(module.scheme.kind in ("int", "nvfp4") for module in experts):
+    if not any(module.scheme.codec.is_packed for module in experts):
         raise SurgeonError(
             f"{checkpoint.label} has no INT4 experts: {experts[0].name} is {experts[0].label}. "
             "If the sources are not swapped, 'ckpt-surgeon quantize' can make it INT4."

@@ -1,18 +1,17 @@
 """Grafting and removing the multi-token-prediction head."""
 
 from ckpt_surgeon.checks.dimensions import ModuleCensus
-from ckpt_surgeon.codecs import fp8, gptq, weights
+from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
-from ckpt_surgeon.core.scheme import COMPRESSED
-from ckpt_surgeon.dialects.choice import agrees
-from ckpt_surgeon.dialects.layout import as_compressed, declare, dialect_of
+from ckpt_surgeon.dialects.dialect import agrees
+from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.blueprint import MissingDimension
-from ckpt_surgeon.families.table import Family
+from ckpt_surgeon.families.dimensions import MissingDimension
+from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.passes.vetting import related
 
 
@@ -42,7 +41,7 @@ def graft_mtp(
     fitted, dialect = _fitted(head, checkpoint, is_own=name is None), dialect_of(checkpoint)
     plain = {module.name for module in fitted if not module.scheme.quantized and module.role in roles.PROJECTIONS}
     if decoded := sorted({module.label for module in head if module.scheme.quantized and module.name in plain}):
-        why = " is not quantized" if dialect.name == "none" else f"'s {dialect.name} config cannot declare it"
+        why = f"'s {dialect.name} config cannot declare it" if dialect.is_present else " is not quantized"
         checkpoint = checkpoint.with_remarks(
             Remark.note(f"The MTP head is decoded from {' and '.join(decoded)}: the target{why}.")
         )
@@ -82,7 +81,7 @@ def _family_with_head(checkpoint: Checkpoint) -> Family:
     family = checkpoint.family
     if not checkpoint.config:
         raise SurgeonError(f"{checkpoint.label} has no {checkpoint.base.config_name}, so no head can be fitted to it.")
-    if not family or not family.head:
+    if not family or not family.has_mtp:
         name = family.name if family else f"'{checkpoint.config.get('model_type')!s:.60}'"
         raise SurgeonError(f"{checkpoint.label}: no MTP head is known for {name} models, so none can be grafted.")
     return family
@@ -100,8 +99,8 @@ def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
         raise SurgeonError(f"The MTP head of {source.label} does not fit {target.label}: {problem}.")
     if not source.config:
         # Without a config, symmetry is an assumption.
-        for module in [module for module in head if "qzeros" in module.parts][:4]:
-            gptq.confirm(module)
+        for module in [module for module in head if module.scheme.codec.is_integer][:4]:
+            module.scheme.codec.confirm(module)
     return head
 
 
@@ -110,7 +109,7 @@ def misfit(checkpoint: Checkpoint, head: list[Module]) -> str | None:
     for module in head:
         if module.flaw:
             return f"{module.name} {module.flaw.text}"
-    if not checkpoint.family or not checkpoint.family.head:
+    if not checkpoint.family or not checkpoint.family.has_mtp:
         return None
     census = ModuleCensus(checkpoint.changed(modules={module.name: module for module in head}), checkpoint.family)
     try:
@@ -144,19 +143,14 @@ def _fitted(head: list[Module], checkpoint: Checkpoint, is_own: bool) -> list[Mo
     declarable: dict[object, bool] = {}
     fitted = {}
     for group in fused_groups(head):
-        converted = [_converted(module, dialect.name, dtype) for module in group]
+        converted = [dialect.adopt(module, dtype) for module in group]
         schemes = {module.scheme for module in converted}
         scheme = converted[0].scheme
         if scheme not in declarable:
             declarable[scheme] = not scheme.quantized or dialect.can_declare(scheme, trunk)
         stays = len(schemes) == 1 and declarable[scheme] and group[0].role not in (*roles.ALWAYS_16_BIT, roles.HEAD)
         for module, form in zip(group, converted, strict=True):
-            fitted[module.name] = form if stays or module.scheme.kind == "other" else weights.as_floats(module, dtype)
+            fitted[module.name] = (
+                form if stays or not module.scheme.codec.understood else weights.as_floats(module, dtype)
+            )
     return [fitted[module.name] for module in head]
-
-
-def _converted(module: Module, dialect: str, dtype: str) -> Module:
-    if dialect == COMPRESSED:
-        return as_compressed(module, dtype)
-    is_foreign_fp8 = dialect == module.scheme.kind == "fp8" and module.scheme.packing != dialect
-    return fp8.renamed(module, dialect) if is_foreign_fp8 else module

@@ -1,9 +1,11 @@
 """The encoders on their own."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.codec import Encoding
+from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count, untied
@@ -11,13 +13,13 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import listed, some
 from ckpt_surgeon.core.names import select as matching
-from ckpt_surgeon.core.scheme import COMPRESSED, FP8_BLOCK, FP8_CHANNEL, Scheme
 from ckpt_surgeon.dialects.layout import dialect_of, unify
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.passes.encoding import Encoded
+from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.passes.encoding import Encoded, per_channel
 from ckpt_surgeon.passes.selection import widened
 
-SchemeName = Literal["fp8-block", "fp8-channel", "int4", "bf16"]
+SchemeName = Literal["fp8-block", "fp8-channel", "int4", "int8", "nvfp4", "bf16"]
 
 
 def quantize(
@@ -33,17 +35,10 @@ def quantize(
     The selection widens to whole fused groups. Routers, recurrent gates and `mtp.fc` are never quantized, and a
     tied LM head only with `untie`. A `group_size` of -1 is one group a row.
     """
-    if group_size != -1 and (group_size < 8 or group_size % 8):
-        raise SurgeonError(f"The group size must be a multiple of 8, or -1 for whole rows, not {group_size}.")
-    int4 = Scheme("int", 4, COMPRESSED, (1, max(0, group_size)))
-    schemes = {"fp8-block": FP8_BLOCK, "fp8-channel": FP8_CHANNEL, "int4": int4, "bf16": None}
-    if scheme not in schemes:
-        raise SurgeonError(f"'{scheme}' is no scheme.{suggestion(scheme, schemes)} Choose from {', '.join(schemes)}.")
-    if group_size != 128 and scheme != "int4":
-        raise SurgeonError(f"A group size goes with int4, not with {scheme}.")
-    target = schemes[scheme]
+    target = _encoding(scheme, group_size)
     parameters: dict[str, object] = {"select": listed(select), "scheme": scheme}
-    parameters |= {"group_size": group_size} if scheme == "int4" else {}
+    if target and target.codec.is_integer:
+        parameters["group_size"] = group_size
     chosen, remarks = _selection(checkpoint, select)
     if target is None:
         decoded = [weights.as_floats(m, "BF16") for m in chosen if m.scheme.quantized and not m.place.is_ple_table]
@@ -61,9 +56,9 @@ def quantize(
     linear = stacks.split([m for m in eligible if m.role != roles.HEAD], count(checkpoint.settings, "hidden_size"))
     encodings = [
         Encoded(linear, target, checkpoint.dtype),
-        Encoded(heads, FP8_CHANNEL if target == FP8_BLOCK else target, checkpoint.dtype),
+        Encoded(heads, per_channel(target), checkpoint.dtype),
     ]
-    if heads and target == FP8_BLOCK:
+    if heads and per_channel(target) != target:
         remarks.append(Remark.note("The LM head is FP8 per channel, since vLLM cannot load one in blocks."))
     if again := [module.name for module in eligible if module.scheme.quantized]:
         remarks.append(Remark.warning(f"{some(again, 2)}: quantized a second time, which adds to the first error."))
@@ -77,12 +72,29 @@ def quantize(
     return unify(edited.with_remarks(*left, *remarks, *encodings[0].remarks, *encodings[1].remarks))
 
 
+def _encoding(scheme: str, group_size: int) -> Encoding | None:
+    """None stands for decoding."""
+    if group_size != -1 and (group_size < 8 or group_size % 8):
+        raise SurgeonError(f"The group size must be a multiple of 8, or -1 for whole rows, not {group_size}.")
+    known = get_args(SchemeName)
+    if scheme not in known:
+        raise SurgeonError(f"'{scheme}' is no scheme.{suggestion(str(scheme), known)} Choose from {', '.join(known)}.")
+    encoding = ENCODINGS.get(scheme)
+    if encoding and encoding.codec.is_integer:
+        return encoding._replace(block=(1, max(0, group_size)))
+    if group_size != 128:
+        raise SurgeonError(f"A group size goes with int4 or int8, not with {scheme}.")
+    return encoding
+
+
 def _restacked(checkpoint: Checkpoint, decoded: list[Module]) -> tuple[set[str], list[Module]]:
     """Where transformers takes 16-bit experts only as stacks: the experts to give up, and their stacks."""
     modules = {**checkpoint.modules, **{module.name: module for module in decoded}}.values()
     experts, family = [m for m in modules if m.place.expert is not None and not m.place.mtp], checkpoint.family
-    stays_compressed = dialect_of(checkpoint).name == COMPRESSED and any(module.scheme.quantized for module in modules)
-    needed = family and family.stacks and (family.only_stacks or stays_compressed)
+    dialect_needs_stacks = dialect_of(checkpoint).needs_stacked_plain_experts and any(
+        module.scheme.quantized for module in modules
+    )
+    needed = family and family.stacks and (family.only_stacks or dialect_needs_stacks)
     if not needed or any(module.scheme.quantized for module in experts):
         return set(), []
     return {module.name for module in experts}, [
@@ -96,7 +108,7 @@ def _selection(checkpoint: Checkpoint, select: str | Sequence[str]) -> tuple[lis
     if checkpoint.is_tied and embedding:
         name = checkpoint.lm_head.name if checkpoint.lm_head else "output" if checkpoint.base.native else "lm_head"
         if not (checkpoint.lm_head and checkpoint.lm_head.scheme.quantized):
-            head = embedding._replace(name=name, place=roles.locate(name, native=checkpoint.base.native))
+            head = embedding._replace(name=name, place=locate(name, native=checkpoint.base.native))
             modules = [module for module in modules if module.name != name] + [head]
     hidden = count(checkpoint.settings, "hidden_size")
     members = stacks.split([module for module in modules if stacks.splittable(module, hidden)], hidden)
@@ -104,7 +116,7 @@ def _selection(checkpoint: Checkpoint, select: str | Sequence[str]) -> tuple[lis
 
 
 def _eligible(
-    chosen: list[Module], checkpoint: Checkpoint, target: Scheme, untie: bool
+    chosen: list[Module], checkpoint: Checkpoint, target: Encoding, untie: bool
 ) -> tuple[list[Module], list[Remark]]:
     eligible, left = [], {}
     for module in chosen:

@@ -8,18 +8,15 @@ from ckpt_surgeon.checks.dimensions import ModuleCensus, applied
 from ckpt_surgeon.checks.prefixes import lacks_wrapper, surplus_prefixes, wrapped_names
 from ckpt_surgeon.checks.schemes import doubled_experts, misdeclared, mixed_groups, scheme_findings
 from ckpt_surgeon.checks.structure import malformed_sizes
-from ckpt_surgeon.checks.zero_points import judge
-from ckpt_surgeon.codecs import gptq, weights
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import Config, count, quantization_of, untied, with_quantization
+from ckpt_surgeon.core.config import Config, count, quantization_of, untied, with_dtype, with_quantization
 from ckpt_surgeon.core.finding import Finding
-from ckpt_surgeon.core.module import WEIGHTS
-from ckpt_surgeon.core.operations import casted
 from ckpt_surgeon.dialects.assembly import assemble
-from ckpt_surgeon.dialects.choice import UnknownDialect, intended_method
-from ckpt_surgeon.dialects.layout import declare, dialect_of, with_dtype
-from ckpt_surgeon.families.blueprint import MissingDimension
+from ckpt_surgeon.dialects.layout import declare, dialect_of
+from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.passes.general import renamed
 from ckpt_surgeon.storage.read.opening import all_equal
 
@@ -72,11 +69,9 @@ def _read_again(checkpoint: Checkpoint) -> Checkpoint:
 
 def _method(checkpoint: Checkpoint) -> Checkpoint:
     dialect = dialect_of(checkpoint)
-    if not any(f.code in ("config-method", "scheme-mismatch") for f in scheme_findings(checkpoint)) or not isinstance(
-        dialect, UnknownDialect
-    ):
+    if dialect.is_understood or not any(finding.severity == "error" for finding in dialect.findings(checkpoint)):
         return checkpoint
-    method = intended_method(dialect)
+    method = dialect.intended_method
     config = with_quantization(checkpoint.config, dialect.config | {"quant_method": method} if method else None)
     return _read_again(checkpoint.edit("mend_method", config=config, parameters={"quant_method": method}))
 
@@ -96,13 +91,8 @@ def _wrapper(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
-    cleaned = []
-    for module in checkpoint.modules.values():
-        if module.flaw and module.flaw.code == "stale-tensor":
-            stored = [part for part in WEIGHTS if part in module.parts]
-            main = stored[0] if module.scheme.quantized else stored[-1]
-            parts = {p: t for p, t in module.parts.items() if weights.belongs(p, main, module.parts[main].dtype)}
-            cleaned.append(module._replace(parts=parts, flaw=None))
+    stale = [module for module in checkpoint.modules.values() if module.flaw and module.flaw.code == "stale-tensor"]
+    cleaned = [without_stale_parts(module) for module in stale]
     surplus = [module for modules, certain in doubled_experts(checkpoint) if certain for module in modules]
     return checkpoint.edit("mend_stale_tensors", put=cleaned, drop=surplus) if cleaned or surplus else checkpoint
 
@@ -153,15 +143,11 @@ def _zero_points(checkpoint: Checkpoint) -> tuple[Checkpoint, bool]:
     """Also says whether the true zero points of every module could be told."""
     mended, all_known = [], True
     for module in checkpoint.modules.values():
-        if not (verdict := judge(module)):
-            continue
-        if verdict.kind == "unclear":
+        result = module if module.flaw else module.scheme.codec.with_true_zero_points(module)
+        if result is None:
             all_known = False
-        elif verdict.kind in ("convention", "damaged"):
-            mended.append(gptq.with_symmetric_zeros(module))
-        else:
-            shifted = gptq.with_zeros_shifted(module, verdict.step) if verdict.step else module
-            mended.append(shifted._replace(scheme=module.scheme._replace(symmetric=False)))
+        elif result is not module:
+            mended.append(result)
     return checkpoint.edit("mend_zero_points", put=mended) if mended else checkpoint, all_known
 
 
@@ -178,15 +164,9 @@ def _schemes(checkpoint: Checkpoint) -> Checkpoint:
     if not names:
         return checkpoint
     wrong = [module for name, module in checkpoint.modules.items() if name in names]
-    put = [
-        m._replace(parts={**m.parts, "weight_scale": casted(m.parts["weight_scale"], checkpoint.dtype)})
-        if m.scheme.kind == "int" and "weight_scale" in m.parts
-        else m
-        for m in wrong
-    ]
-    # auto-round's loader unstacks the experts of all layers once it has to for one.
+    put = [module.scheme.codec.with_loadable_scales(module, checkpoint.dtype) for module in wrong]
     hidden = count(checkpoint.settings, "hidden_size")
-    unstacked = dialect_of(checkpoint).name == "auto-round" and any(
+    unstacked = dialect_of(checkpoint).needs_all_experts_unstacked and any(
         m.place.expert is not None and not m.place.mtp for m in checkpoint.modules.values()
     )
     cut = [module for module in put if unstacked and stacks.splittable(module, hidden)]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ckpt_surgeon.analysis import lineage
-from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
@@ -82,7 +81,7 @@ def counterpart(module: Module, donor: Checkpoint) -> Module:
     if twin is None:
         raise SurgeonError(f"{donor.label} has no {module.name}.")
     if twin.flaw:
-        weights.require_whole(twin._replace(name=f"{donor.label}: {twin.name}"))
+        twin._replace(name=f"{donor.label}: {twin.name}").require_whole()
     if "bias" in module.parts and "bias" not in twin.parts:
         raise SurgeonError(f"{donor.label}: {twin.name} lacks its bias.")
     return twin._replace(name=module.name, place=module.place)

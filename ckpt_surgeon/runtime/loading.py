@@ -13,9 +13,9 @@ import torch
 
 from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
-from ckpt_surgeon.core.roles import locate
 from ckpt_surgeon.engines.transformers_limits import transformers_obstacle
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.storage.read.opening import open_checkpoint
 from ckpt_surgeon.units import counted
 

@@ -3,12 +3,13 @@
 import re
 from functools import cached_property
 
-from ckpt_surgeon.codecs.weights import belongs
+from ckpt_surgeon.codecs.reading import WEIGHT_PARTS
+from ckpt_surgeon.codecs.table import belongs, split_name
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count, text_settings
 from ckpt_surgeon.core.inventory import Inventory, Shard
-from ckpt_surgeon.core.module import WEIGHTS, split_name
 from ckpt_surgeon.core.roles import Place
+from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.families.table import family_of
 
 _EXPERT = re.compile(r"(.*experts)\.([0-9]+\.\w+|gate_up_proj|down_proj)")
@@ -24,7 +25,7 @@ class Membership:
         self._first_mtp = self._depth if self.family and self.family.trailing_mtp else None
 
     def place(self, name: str) -> Place:
-        return roles.locate(split_name(name)[0], self._first_mtp or None, self.inventory.native)
+        return locate(split_name(name)[0], self._first_mtp or None, self.inventory.native)
 
     @cached_property
     def _prefixes(self) -> dict[object, str]:
@@ -41,11 +42,11 @@ class Membership:
         (module, part), tensors = split_name(name), self.inventory.tensors
         if name in tensors:
             return True
-        for main in WEIGHTS[:-1]:
+        for main in WEIGHT_PARTS[:-1]:
             if part and (weight := tensors.get(f"{module}.{main}")):
                 return not belongs(part, main, weight.dtype)
         if expert := _EXPERT.fullmatch(module):
-            other_forms = ["down_proj"] if part else [f"0.down_proj.{main}" for main in WEIGHTS[:-1]]
+            other_forms = ["down_proj"] if part else [f"0.down_proj.{main}" for main in WEIGHT_PARTS[:-1]]
             if any(f"{expert[1]}.{form}" in tensors for form in other_forms):
                 return True
         place = self.place(name)

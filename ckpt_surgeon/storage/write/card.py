@@ -58,5 +58,5 @@ def _section(checkpoint: Checkpoint) -> str:
         lines += ["", "| Quantized role | Scheme |", "|---|---|"]
         lines += [f"| {role} | {', '.join(sorted(labels))} |" for role, labels in sorted(schemes.items())]
     if checkpoint.patched_layout:
-        lines += ["", "This layout needs a patched vLLM. ModuleCensus engines cannot run it."]
+        lines += ["", "This layout needs a patched vLLM. Stock engines cannot run it."]
     return "\n".join([*lines, "", "`provenance.json` has every parameter and the hash of every file.", _END])

@@ -58,9 +58,8 @@ def quantization_copies(checkpoint: Checkpoint) -> dict[str, bytes]:
     for name, old in copies.items():
         if name != modelopt.FILE:
             updated[name] = quantization or {}
-        elif read_dialect(current := effective_quantization(checkpoint.config, copies)).name == "modelopt":
-            assert isinstance(current, dict)
-            updated[name] = modelopt.as_file(current, old)
+        elif file := read_dialect(effective_quantization(checkpoint.config, copies)).updated_file(old):
+            updated[name] = file
     return {name: jsonfile.dump(copy) for name, copy in updated.items()}
 
 

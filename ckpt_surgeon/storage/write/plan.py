@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ckpt_surgeon.codecs.table import split_name
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
-from ckpt_surgeon.core.module import split_name
 from ckpt_surgeon.core.names import patterns
 from ckpt_surgeon.core.tensor import Computed, File, Stored, Tensor
 from ckpt_surgeon.storage.read.local import LocalFile

@@ -9,7 +9,7 @@ from hashlib import sha256
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import BITS
 from ckpt_surgeon.core.inventory import Shard
-from ckpt_surgeon.core.tensor import Computed, File, Stored, Tensor
+from ckpt_surgeon.core.tensor import Computed, File, Op, Stored, Tensor
 from ckpt_surgeon.storage.read.header import build_header
 from ckpt_surgeon.units import ceil_div
 
@@ -54,9 +54,9 @@ class PlannedShard:
                 word, number = (origin.file.stamp, tensor.shape), origin.offset
             else:
                 pending += origin.inputs
-                word, number = (origin.kernel.__name__, origin.args), len(origin.inputs)
+                word, number = origin.op, len(origin.inputs)
             digest.update(b"%d %d " % (words.setdefault(word, len(words)), number))
-        digest.update(ascii(list(words)).encode())
+        digest.update(ascii([word.fingerprint() if isinstance(word, Op) else word for word in words]).encode())
         return digest.hexdigest()
 
 

@@ -1,0 +1,163 @@
+"""What every weight format can do. A format is one subclass in one file, listed in `table.CODECS`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
+from ckpt_surgeon.codecs.declaration import GroupSettings
+from ckpt_surgeon.codecs.reading import Headers, Reading
+from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.core.dtypes import FLOATS
+from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.operations import Scale, rewritten
+from ckpt_surgeon.core.scheme import Block, Scheme
+from ckpt_surgeon.core.tensor import Tensor, band_rows
+from ckpt_surgeon.errors import SurgeonError
+
+
+class Encoding(NamedTuple):
+    """What a user asks for. The `Scheme` of the result also says how it is stored."""
+
+    codec: Codec
+    bits: int
+    block: Block
+
+    @property
+    def label(self) -> str:
+        return self.codec.label(self.bits, self.block)
+
+
+@dataclass(frozen=True)
+class Codec:
+    quantized: ClassVar[bool] = True
+    understood: ClassVar[bool] = True  # if not, the tensors are only copied, and the weight's shape is unknown
+    is_integer: ClassVar[bool] = False  # whole-number codes, with a scale for each group of columns
+    is_packed: ClassVar[bool] = False  # several codes share one stored element
+
+    # The last pieces of tensor names. A tensor that ends otherwise, such as `A_log`, has the part "".
+    weight_parts: ClassVar[tuple[str, ...]] = ("weight", "")
+    scale_parts: ClassVar[tuple[str, ...]] = ()  # one scale for each block of the weight
+    other_scale_parts: ClassVar[tuple[str, ...]] = ()
+    other_parts: ClassVar[tuple[str, ...]] = ()
+
+    # For formats that compressed-tensors has: its name there, and the part and dtype of the codes.
+    compressed_format: ClassVar[str] = ""
+    compressed_codes: ClassVar[tuple[str, str]] = ("", "")
+
+    def label(self, bits: int, block: Block) -> str:
+        raise NotImplementedError
+
+    @property
+    def parts(self) -> frozenset[str]:
+        return frozenset(self.weight_parts + self.scale_parts + self.other_scale_parts + self.other_parts)
+
+    def scale_part(self, parts: Headers | Sequence[str]) -> str | None:
+        return next((part for part in self.scale_parts if part in parts), None)
+
+    # Detecting
+
+    def recognises(self, parts: Headers, declared: Scheme, role: str) -> bool:
+        """Whether these tensors are in this format, whole or damaged."""
+        raise NotImplementedError
+
+    def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
+        """The tensors decide. The declared scheme adds what headers cannot show."""
+        raise NotImplementedError
+
+    def agrees(self, stored: Scheme, declared: Scheme) -> bool:
+        """Whether an engine that expects `declared` reads the stored tensors rightly."""
+        return stored == declared
+
+    # Decoding
+
+    def can_decode(self, module: Module) -> bool:
+        return True
+
+    def coded(self, module: Module) -> CodedWeight | None:
+        """None for a weight that is stored as its values."""
+        return None
+
+    def decode(self, module: Module) -> Tensor:
+        coded = self.coded(module)
+        return coded.decoded() if coded else module.weight
+
+    def input_rounding(self, module: Module) -> InputRounding | None:
+        """How engines round this module's inputs, if its scheme says that they do."""
+        return None
+
+    def first_columns(self, module: Module, count: int) -> Module:
+        """A module with at least the first `count` inputs, whose first rows take one short read."""
+        return module
+
+    def usual_error(self, bits: int) -> float:
+        """The largest relative error that storing a weight in this format explains."""
+        return 2.0**-8
+
+    # Encoding
+
+    def encodings(self) -> dict[str, Encoding]:
+        """What can be written in this format, by the name that users give as `scheme`."""
+        return {}
+
+    def encode(self, group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
+        """Round a fused group to nearest. `dtype` is the model's."""
+        raise NotImplementedError
+
+    # Repacking. None of these changes a code.
+
+    def repacked(self, module: Module, packing: str, dtype: str) -> Module:
+        """The module as `packing` stores it, or as it is if this format cannot be stored that way."""
+        return module
+
+    def confirm(self, module: Module) -> None:
+        """Refuse now what `repacked` would refuse while it streams."""
+
+    def regrouped(self, module: Module, size: int) -> Module:
+        """The same values in groups of `size` columns, which must divide the present groups."""
+        raise NotImplementedError
+
+    def rescaled(self, module: Module, factor: float) -> Module:
+        """The weight times `factor`."""
+        part = self.scale_part(list(module.parts))
+        if part is None or module.parts[part].dtype not in FLOATS or _are_powers_of_two(module.parts[part]):
+            raise SurgeonError(f"{module.name} has no scales that can be multiplied: they are absent or powers of two.")
+        return module.with_parts(**{part: rewritten(module.parts[part], Scale(factor))})
+
+    def with_loadable_scales(self, module: Module, dtype: str) -> Module:
+        """With the scales in the dtype that loaders need in a model of `dtype`."""
+        return module
+
+    # Declaring in compressed-tensors' config
+
+    def declared_by(self, settings: GroupSettings) -> Scheme | None:
+        """The scheme that a config group describes, if it is in this format."""
+        return None
+
+    def declaration(self, scheme: Scheme) -> Config:
+        """The config group for a scheme, without its targets."""
+        raise NotImplementedError
+
+    # Checking stored values
+
+    def value_findings(self, module: Module, part: str, reordering_declared: bool) -> Iterator[Finding]:
+        """Faults that only this format can have in that part."""
+        yield from ()
+
+    def with_true_zero_points(self, module: Module) -> Module | None:
+        """The module itself if they are sound, and None if the true ones cannot be told."""
+        return module
+
+    def has_weights_under_zero_scales(self, module: Module) -> bool:
+        coded = self.coded(module) if self.can_decode(module) else None
+        return coded is not None and coded.has_weights_under_zero_scales()
+
+
+def _are_powers_of_two(scales: Tensor) -> bool:
+    mantissas, _ = np.frexp(scales.floats(0, min(scales.height, band_rows(scales.width))))
+    return bool((np.abs(mantissas) == 0.5).all())

@@ -1,0 +1,165 @@
+"""compressed-tensors' packed integers, of 4 or 8 bits."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckpt_surgeon.codecs import zero_points
+from ckpt_surgeon.codecs.bits import pack, unpack
+from ckpt_surgeon.codecs.codec import Encoding
+from ckpt_surgeon.codecs.coded import CodedWeight
+from ckpt_surgeon.codecs.declaration import GroupSettings, block_settings, number_settings
+from ckpt_surgeon.codecs.integer import IntegerCodec, middle_code, split_groups, unpacked_zeros
+from ckpt_surgeon.codecs.opaque import OPAQUE
+from ckpt_surgeon.codecs.reading import Headers, Reading, group_size, lacking, misshapen, weight_header
+from ckpt_surgeon.codecs.rounding import Rounder
+from ckpt_surgeon.codecs.zero_points import ZeroPointFault
+from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.module import Flaw, Module
+from ckpt_surgeon.core.operations import casted, integers, repeated
+from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.units import ceil_div
+
+USUAL_GROUP = 128
+
+
+class PackedInt(IntegerCodec):
+    weight_parts = ("weight_packed",)
+    scale_parts = ("weight_scale",)
+    zero_part = "weight_zero_point"
+    group_part = "weight_g_idx"
+    other_parts = ("weight_shape", zero_part, group_part)
+    compressed_format = "pack-quantized"
+    compressed_codes = ("weight_packed", "I32")
+
+    def recognises(self, parts: Headers, declared: Scheme, role: str) -> bool:
+        weight = weight_header(parts)
+        return ("weight_packed" in parts or "weight_shape" in parts) and not (weight and weight.dtype == "U8")
+
+    def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
+        if not declared.codec.is_integer:
+            declared = Scheme(self, 4, COMPRESSED, (1, USUAL_GROUP))
+        symmetric = self.zero_part not in parts and (declared.symmetric or declared.codec != self)
+        scheme = Scheme(self, declared.bits, COMPRESSED, declared.block, symmetric, declared.activations)
+        flaw = lacking(parts, ["weight_packed", "weight_scale", "weight_shape"])
+        if not (flaw or symmetric or self.zero_part in parts):
+            flaw = Flaw("tensor-missing", "lacks the weight_zero_point that the config's 'symmetric: false' needs")
+        if "weight_packed" not in parts:
+            return Reading(scheme, (), flaw)
+        codes, scales = parts["weight_packed"], parts.get("weight_scale")
+        if len(codes.shape) != 2:
+            return Reading(scheme._replace(codec=OPAQUE), codes.shape, flaw)
+
+        rows, columns = codes.shape[0], codes.shape[1] * 32 // scheme.bits
+        if scales and len(scales.shape) == 2 and scales.shape[0] == rows:
+            scheme = scheme._replace(block=(1, group_size(columns, scales.shape[1], declared)))
+        groups = scheme.grid((rows, columns))[1]
+        expected = {
+            "weight_scale": (rows, groups),
+            self.zero_part: (ceil_div(rows * scheme.bits, 32), groups),
+            "weight_shape": (2,),
+            self.group_part: (columns,),
+        }
+        if codes.dtype != "I32":
+            flaw = flaw or Flaw("tensor-shape", f"weight_packed is {codes.dtype}, expected I32")
+        return Reading(scheme, (rows, columns), flaw or misshapen(parts, expected))
+
+    def coded(self, module: Module) -> CodedWeight:
+        self.require_decodable(module)
+        parts, scheme = module.parts, module.scheme
+        stored_zeros = parts.get(self.zero_part)
+        return CodedWeight(
+            module.shape,
+            parts["weight_packed"],
+            scheme.bits,
+            parts["weight_scale"],
+            scheme.block,
+            zeros=unpacked_zeros(stored_zeros, module) if stored_zeros else middle_code(scheme.bits),
+            groups=parts.get(self.group_part),
+        )
+
+    def encodings(self) -> dict[str, Encoding]:
+        return {f"int{bits}": Encoding(self, bits, (1, USUAL_GROUP)) for bits in (4, 8)}
+
+    def encode(self, group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
+        """Symmetric, with positive scales in the model's dtype, which every kernel takes."""
+        return [self._encode(module, encoding, dtype) for module in group]
+
+    def _encode(self, module: Module, encoding: Encoding, dtype: str) -> Module:
+        (rows, columns), bits, size = module.shape, encoding.bits, encoding.block[1]
+        if columns % (size or 8):
+            fitting = [size for size in (128, 64, 32) if columns % size == 0]
+            way_out = f"Try `group_size={fitting[0]}`." if fitting else "Select other modules."
+            raise SurgeonError(
+                f"{module.name} has {columns} columns, which groups of {size or 8} do not divide. {way_out}"
+            )
+        rounder = _Rounder(module.name, encoding.block, middle_code(bits) - 0.5, dtype, bits)
+        words, scales = rounder.tensors((module.scheme.codec.decode(module),), "I32", columns * bits // 32)
+        parts = {"weight_packed": words, "weight_scale": scales, "weight_shape": integers(rows, columns)}
+        return module.stored_as(Scheme(self, bits, COMPRESSED, encoding.block), parts)
+
+    def regrouped(self, module: Module, size: int) -> Module:
+        scheme, times, groups = split_groups(module, size)
+        parts = dict(module.parts)
+        for part in parts.keys() & {"weight_scale", self.zero_part}:
+            parts[part] = repeated(parts[part], (1, times), (parts[part].height, groups))
+        if parts.pop(self.group_part, None):
+            self.confirm(module)
+        return module._replace(parts=parts, scheme=scheme)
+
+    def with_loadable_scales(self, module: Module, dtype: str) -> Module:
+        scales = module.parts.get("weight_scale")
+        return module.with_parts(weight_scale=casted(scales, dtype)) if scales and scales.dtype != dtype else module
+
+    def declared_by(self, settings: GroupSettings) -> Scheme | None:
+        is_packed = settings.format in (self.compressed_format, "mixed-precision")
+        if settings.is_float or not is_packed or settings.block[0] != 1:
+            return None
+        activations = json.dumps(settings.inputs, sort_keys=True) if settings.inputs else ""
+        return Scheme(self, settings.bits, COMPRESSED, settings.block, settings.symmetric, activations)
+
+    def declaration(self, scheme: Scheme) -> Config:
+        weights = number_settings(scheme) | block_settings(scheme.block) | {"dynamic": False}
+        return {"weights": weights, "input_activations": json.loads(scheme.activations or "null")}
+
+    def value_findings(self, module: Module, part: str, reordering_declared: bool) -> Iterator[Finding]:
+        # This format stores the order of the groups only where it is meant.
+        yield from super().value_findings(module, part, reordering_declared=True)
+        if part == "weight_shape":
+            rows, columns = module.parts[part].rows().ravel().tolist()
+            # The last word of a row may be partly filled.
+            if rows != module.shape[0] or not 0 <= module.shape[1] - columns < 32 // module.scheme.bits:
+                text = f"says {[rows, columns]}, unlike {list(module.shape)}"
+                yield Finding("error", "tensor-shape", text, (f"{module.name}.{part}",))
+
+    def zero_point_fault(self, module: Module) -> ZeroPointFault | None:
+        scheme = module.scheme
+        if scheme.symmetric or not self.can_decode(module):
+            return None
+        if zero_points.look_sound(unpack(module.parts[self.zero_part].rows(), scheme.bits), scheme.bits):
+            return None
+        # There is one convention only, so no shift can explain a misfit.
+        return ZeroPointFault("unclear") if self.judge_first_group(module) else None
+
+    def with_true_zero_points(self, module: Module) -> Module | None:
+        return None if self.zero_point_fault(module) else module
+
+
+@dataclass(frozen=True)
+class _Rounder(Rounder):
+    bits: int
+
+    def store(self, levels: Array) -> Array:
+        middle = middle_code(self.bits)
+        np.rint(levels, out=levels)
+        np.clip(levels, -middle, middle - 1, out=levels)
+        levels += middle
+        return pack(levels, self.bits)
+
+
+PACKED_INT = PackedInt()

@@ -1,0 +1,56 @@
+"""DeepSeek-V3: latent attention, dense first layers, and an MTP head that is stored as trailing layers."""
+
+from typing import ClassVar
+
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts
+from ckpt_surgeon.families.family import Family, NameRule
+from ckpt_surgeon.families.layers import attention, joining_layers, mlp, norms, routed_experts
+
+
+class DeepSeek(Family):
+    name = "DeepSeek-V3"
+    model_types: ClassVar[tuple[str, ...]] = ("deepseek_v3", "deepseek_v32")
+    names = (
+        NameRule(r"self_attn\.(?:q_a_proj|kv_a_proj_with_mqa)", roles.ATTENTION, "fused_qkv_a_proj"),
+        NameRule(r"self_attn\.(?:q_b_proj|kv_b_proj)", roles.ATTENTION),
+        NameRule(r"self_attn\.indexer\.(?!\w*norm(?:_\w+)?$)\w+", roles.INDEXER),
+        NameRule(r"shared_head\.head", roles.HEAD),
+        NameRule(r"eh_proj", roles.MTP_PROJECTION),
+    )
+    has_mtp = True
+    mtp_key: ClassVar[str | None] = "num_nextn_predict_layers"
+    trailing_mtp = True
+    usual_topk_method: ClassVar[str | None] = "noaux_tc"  # the one whose router has a correction bias
+
+    def layer(self, sizes: Dimensions, index: int) -> Parts:
+        parts = norms(sizes) | (_latent_attention(sizes) if sizes.get("kv_lora_rank") else attention(sizes))
+        kind = sizes.of_layer("mlp_layer_types", index)
+        if not sizes.experts or (kind == "dense" if kind else index < sizes.get("first_k_dense_replace")):
+            return parts | mlp(sizes, "mlp", sizes["intermediate_size"])
+        if sizes.settings.get("topk_method", self.usual_topk_method) == "noaux_tc":
+            parts["mlp.gate.e_score_correction_bias"] = (sizes.experts,)
+        shared = sizes.get("n_shared_experts") * sizes["moe_intermediate_size"]
+        return parts | routed_experts(sizes) | (mlp(sizes, "mlp.shared_experts", shared) if shared else {})
+
+    def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
+        extra = joining_layers(sizes) | norms(sizes, "shared_head.norm")
+        return {index: self.layer(sizes, index) | extra for index in range(sizes.layers, sizes.layers + depth)}
+
+
+def _latent_attention(sizes: Dimensions) -> Parts:
+    hidden, heads, rank = sizes["hidden_size"], sizes["num_attention_heads"], sizes["kv_lora_rank"]
+    plain, rotary, value = sizes["qk_nope_head_dim"], sizes["qk_rope_head_dim"], sizes["v_head_dim"]
+    parts: Parts = {
+        "self_attn.kv_a_proj_with_mqa": (rank + rotary, hidden),
+        "self_attn.kv_a_layernorm": (rank,),
+        "self_attn.kv_b_proj": (heads * (plain + value), rank),
+        "self_attn.o_proj": (hidden, heads * value),
+    }
+    if not (query_rank := sizes.get("q_lora_rank")):
+        return parts | {"self_attn.q_proj": (heads * (plain + rotary), hidden)}
+    return parts | {
+        "self_attn.q_a_proj": (query_rank, hidden),
+        "self_attn.q_a_layernorm": (query_rank,),
+        "self_attn.q_b_proj": (heads * (plain + rotary), query_rank),
+    }

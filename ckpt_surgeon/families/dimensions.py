@@ -1,0 +1,46 @@
+"""The sizes in a config, from which a family works out the shapes of its modules."""
+
+from typing import Any
+
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count
+
+# A path as in roles.Place, and the weight's shape; None where only its presence is known.
+Parts = dict[str, tuple[int, ...] | None]
+
+
+# An MTP head is its parts by layer number; those outside any layer stand under None.
+HeadParts = dict[int | None, Parts]
+
+
+class MissingDimension(Exception):
+    """The config lacks a dimension."""
+
+
+class Dimensions:
+    """A config's text settings, remembering which sizes were asked for."""
+
+    def __init__(self, settings: Config) -> None:
+        self.settings = settings
+        self.used: set[str] = set()
+
+    def __getitem__(self, key: str) -> int:
+        if not (value := self.get(key)):
+            raise MissingDimension(key)
+        return value
+
+    def get(self, *keys: str) -> int:
+        self.used.update(key for key in keys if count(self.settings, key))
+        return count(self.settings, *keys)
+
+    def of_layer(self, key: str, index: int) -> Any:
+        kinds = self.settings.get(key)
+        return kinds[index] if isinstance(kinds, list) and index < len(kinds) else None
+
+    @property
+    def experts(self) -> int:
+        return self.get(*EXPERT_COUNT_KEYS)
+
+    @property
+    def layers(self) -> int:
+        listed = self.settings.get("layers_block_type")
+        return self.get("num_hidden_layers") or (len(listed) if isinstance(listed, list) else self["num_hidden_layers"])

@@ -1,0 +1,73 @@
+"""What every model family says about itself. A family is one subclass in one file, listed in `table.FAMILIES`."""
+
+from collections.abc import Iterable, Mapping
+from typing import ClassVar, NamedTuple
+
+from ckpt_surgeon.core.config import Config, text_settings
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts
+
+# The trunk's prefix in a multimodal model: transformers' name for it, then vLLM's.
+MULTIMODAL_PREFIXES = ("model.language_model.", "language_model.model.")
+
+
+class NameRule(NamedTuple):
+    path: str  # a regular expression for the name below `layers.N.`, or below the model, with * for an expert's number
+    role: str
+    fused: str | None = None  # the module that engines join it into
+
+
+class Family:
+    name: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]] = ()
+    # Its module names, beyond the common ones in `naming`. They apply to any checkpoint, since a config may be absent.
+    names: ClassVar[tuple[NameRule, ...]] = ()
+    final_norm: ClassVar[str | None] = "norm"
+    embedding: ClassVar[str] = "embed_tokens"
+    looked_up: ClassVar[tuple[str, ...]] = ()  # further tables of which a token reads one row
+    ties_by_default: ClassVar[bool] = False
+    stacks: ClassVar[bool] = False  # its 16-bit releases store a layer's experts as 3-D tensors
+    only_stacks: ClassVar[bool] = False  # transformers loads its experts in no other form
+    offset_norms: ClassVar[bool] = False  # norm weights are stored less 1, so zeros are sound
+    reads_attention_bias: ClassVar[tuple[str, ...]] = ()  # the model types whose code heeds `attention_bias`
+
+    has_mtp: ClassVar[bool] = False
+    mtp_key: ClassVar[str | None] = None  # the setting that counts the head's steps
+    trailing_mtp: ClassVar[bool] = False  # the head is stored as further layers, not under `mtp.`
+
+    def layer(self, sizes: Dimensions, index: int) -> Parts:
+        raise NotImplementedError
+
+    def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
+        return {}
+
+    def mtp_depth(self, modules: Iterable[Module]) -> int:
+        """The number of prediction steps that these modules store."""
+        layers = {module.place.layer for module in modules if module.place.mtp}
+        return max(1, len(layers - {None})) if layers else 0
+
+    def vision_tower(self, sizes: Dimensions) -> Parts:
+        """From `vision_config`. Empty if its shapes are not known."""
+        return {}
+
+    def biased_paths(self, settings: Config) -> set[str]:
+        """The modules of a layer that have a bias under these settings."""
+        if settings.get("attention_bias") is True and settings.get("model_type") in self.reads_attention_bias:
+            return set(QKV_PATHS)
+        return set()
+
+    def trunk_prefixes(self, config: Config) -> tuple[str, ...]:
+        """What loaders accept before `layers.N`, the usual one first."""
+        if "text_config" in config:
+            return (*MULTIMODAL_PREFIXES, "model.")
+        # A base model has no prefix, and the text-only export of a multimodal family may keep that family's.
+        if str(text_settings(config).get("model_type")).endswith("_text"):
+            return ("model.", MULTIMODAL_PREFIXES[0], "")
+        return ("model.", "")
+
+    def true_model_type(self, config: Config, modules: Mapping[str, Module]) -> str | None:
+        """What the model is, if the top-level `model_type` names a sibling whose class cannot load it."""
+        return None
+
+
+QKV_PATHS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")

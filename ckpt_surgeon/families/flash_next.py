@@ -1,0 +1,24 @@
+"""Qwen3.8 Flash-Next: Qwen3.5's layers, with hyper-connections for their norms, and an n-gram table (PLE)."""
+
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.families.dimensions import Dimensions, Parts
+from ckpt_surgeon.families.family import NameRule
+from ckpt_surgeon.families.layers import qwen_feed_forward
+from ckpt_surgeon.families.qwen3_5 import Qwen35
+
+
+class FlashNext(Qwen35):
+    name = "Qwen3.8 Flash-Next"
+    model_types = ("qwen4_exp", "qwen4_exp_text")
+    names = (
+        NameRule(r"ple\..*", roles.PLE),
+        NameRule(r"\w*hyper_connection\w*\.(?!\w*norm(?:_\w+)?$)\w+", roles.MIXING),
+    )
+    final_norm = None
+    reads_attention_bias = ()
+
+    def layer(self, sizes: Dimensions, index: int | None) -> Parts:
+        return self.token_mixer(sizes, index) | qwen_feed_forward(sizes, index)
+
+    def mtp_projection(self, sizes: Dimensions) -> Parts:
+        return dict.fromkeys(("fc_embedding", "fc_hidden", "pre_fc_norm_embedding", "pre_fc_norm_hidden"))

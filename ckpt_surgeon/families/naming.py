@@ -1,0 +1,80 @@
+"""From a module's name to its place: its layer, its role, and the modules that an engine fuses it with."""
+
+import re
+from functools import lru_cache
+
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.roles import LAYER, Place
+from ckpt_surgeon.families.family import NameRule
+from ckpt_surgeon.families.mistral_native import USUAL_NAMES
+from ckpt_surgeon.families.table import FAMILIES
+
+_FFN = r"(?:mlp|mixer|moe|block_sparse_moe|feed_forward)\."
+_GATE_UP = r"(?:gate_proj|up_proj|gate_up_proj|w1|w3)"
+_DOWN = r"(?:down_proj|w2)"
+
+_COMMON_NAMES = (
+    NameRule(rf"(?:{_FFN})?experts\.(?:\*\.)?(?:{_GATE_UP}|{_DOWN})", roles.EXPERTS, "experts"),
+    NameRule(rf"(?:{_FFN})?shared_experts?\.{_GATE_UP}", roles.SHARED, "shared_expert.gate_up_proj"),
+    NameRule(rf"(?:{_FFN})?shared_experts?\.{_DOWN}", roles.SHARED),
+    NameRule(rf"{_FFN}{_GATE_UP}", roles.MLP, "gate_up_proj"),
+    NameRule(rf"{_FFN}{_DOWN}", roles.MLP),
+    NameRule(r"self_attn\.[qkv]_proj", roles.ATTENTION, "qkv_proj"),
+    NameRule(r"self_attn\.(?:o_proj|qkv_proj)", roles.ATTENTION),
+    NameRule(rf"{_FFN}(?:gate(?:\.e_score_correction_bias)?|shared_expert_gate)", roles.ROUTER),
+    NameRule(r".*norm(?:_\w+)?", roles.NORM),
+    NameRule(r"embed_tokens", roles.EMBEDDING),
+    NameRule(r"lm_head", roles.HEAD),
+    NameRule(r".*\.(?:[qkv]_scale|[qkv]_zero_point|kv_scale|inv_freq)", roles.BUFFER),
+)
+# The first match wins.
+_RULES = {
+    re.compile(rule.path): rule for rule in (*(rule for family in FAMILIES for rule in family.names), *_COMMON_NAMES)
+}
+_TOWER = re.compile(
+    r"(?:^|\.)(visual|vision_\w+|audio_tower|embed_vision|embed_audio|multi_modal_projector|patch_merger"
+    r"|pre_mm_projector_norm)\."
+)
+_EXPERT = re.compile(r"(?<=experts\.)[0-9]{1,9}(?=\.)")
+_OUTSIDE_LAYERS = re.compile(r"(.*\.(?=lm_head$)|(?:.*\.)?(?:model|language_model|backbone|mtp)\.|)(.*)", re.DOTALL)
+
+
+def locate(name: str, first_mtp_layer: int | None = None, native: bool = False) -> Place:
+    """`first_mtp_layer` is for families that store the MTP head as trailing layers."""
+    in_layer = LAYER.match(name)
+    if in_layer:
+        prefix, number, path = in_layer.groups()
+        layer = int(number)
+    else:
+        prefix, path = _OUTSIDE_LAYERS.findall(name)[0]
+        layer = None
+    tower, mtp = _scope(prefix if in_layer else name)
+    if tower:
+        return Place(roles.VISION, False, None, name[tower[0] :], None, None, name[: tower[0]])
+    role, path, expert, fused = _role(path, native)
+    if layer is None:
+        if mtp and path in ("fc", "fc_embedding", "fc_hidden"):
+            role = roles.MTP_PROJECTION
+    elif first_mtp_layer is not None and layer >= first_mtp_layer:
+        mtp = True
+    return Place(role, mtp, layer, path, expert, fused, prefix)
+
+
+@lru_cache(maxsize=1024)
+def _scope(prefix: str) -> tuple[tuple[int, int] | None, bool]:
+    """Where the name of a vision or audio tower stands in a prefix, and whether the prefix is the MTP head's."""
+    tower = _TOWER.search(prefix)
+    return tower.span(1) if tower else None, ".mtp." in f".{prefix}"
+
+
+@lru_cache(maxsize=1 << 16)
+def _role(path: str, native: bool) -> tuple[str, str, int | None, str | None]:
+    number = _EXPERT.search(path)
+    path = _EXPERT.sub("*", path, count=1)
+    expert = int(number[0]) if number else None
+    if native:
+        path = USUAL_NAMES.get(path, path)
+    for pattern, rule in _RULES.items():
+        if pattern.fullmatch(path):
+            return rule.role, path, expert, rule.fused
+    return roles.UNKNOWN, path, expert, None
