@@ -12,7 +12,6 @@ import pytest
 from safetensors.numpy import load_file
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.codecs import weights
 
 GOLDEN = Path(__file__).parent / "golden"
 DOWN, UP = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.up_proj"
@@ -30,7 +29,7 @@ def assert_has_the_tools_values(checkpoint, sample):
     for name, wanted in tools_values(sample).items():
         module = checkpoint.modules[name]
         assert module.scheme.quantized
-        np.testing.assert_array_equal(weights.decode(module).floats().astype(wanted.dtype), wanted, strict=True)
+        np.testing.assert_array_equal(module.values().astype(wanted.dtype), wanted, strict=True)
 
 
 def test_every_tool_has_samples():
