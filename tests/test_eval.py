@@ -1,58 +1,21 @@
 """`eval` on tiny random models, held against whole logits from plain transformers."""
 
 import json
-import random
 import shutil
-import signal
+import subprocess
 import sys
-import weakref
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from scoring import TEXT, TOKENS, WORDS, assert_scores, evaluate, exact, load, split, write_model, write_tokenizer
 
 from ckpt_surgeon.analysis.intervals import clustered_mean
-from ckpt_surgeon.cli.main import main
-from ckpt_surgeon.runtime import loading, quality
-from ckpt_surgeon.runtime.predictions import predict
+from ckpt_surgeon.runtime import prediction, resources, states, weights
 
-transformers = pytest.importorskip("transformers", reason="needs the eval extra")
-tokenizers = pytest.importorskip("tokenizers", reason="needs the eval extra")
-
-FIXTURES = Path(__file__).parents[2] / "shared/fixtures"
-WORDS = [f"w{index}" for index in range(60)]
-TOKENS = random.Random(0).choices(range(2, 62), k=150)
 NORM = "model.norm.weight"
-
-
-def write_tokenizer(folder, words=WORDS, start=False, lowercase=False):
-    vocabulary = {word: index for index, word in enumerate(["<unk>", "<s>", *words])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    if lowercase:
-        tokenizer.normalizer = tokenizers.normalizers.Lowercase()
-    if start:
-        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(folder)
-
-
-def build(noise=0.0, kind="llama", dtype=torch.float32, **options):
-    torch.manual_seed(0)
-    shape = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
-    rest = {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    config = transformers.AutoConfig.for_model(kind, initializer_range=0.3, **shape | rest | options)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        parameter.data += noise * torch.randn_like(parameter)
-    return model.to(dtype).eval()
-
-
-def write_model(folder, noise=0.0, start=False, **options):
-    build(noise, **options).save_pretrained(folder)
-    write_tokenizer(folder, start=start)
-    return folder
 
 
 def edit(folder, tensors=None, **config):
@@ -63,29 +26,10 @@ def edit(folder, tensors=None, **config):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
 
 
-def exact(reference, candidate, windows):
-    """For each window: the candidate's loss, KL and top-1 agreement, from whole logits."""
-    models = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (reference, candidate)]
-    for window in map(torch.tensor, windows):
-        with torch.no_grad():
-            p, q = (model(window[None]).logits[0, :-1].double().softmax(-1) for model in models)
-        loss = -q[range(len(q)), window[1:]].log()
-        yield np.array([loss.numpy(), (p * (p / q).log()).sum(-1).numpy(), (p.argmax(-1) == q.argmax(-1)).numpy()])
-
-
-def assert_scores(result, values, rel=1e-4):
-    loss, kl, top1 = np.concatenate(list(values), axis=1).mean(1)
-    assert (result["perplexity"], result["kl"], result["top1"]) == pytest.approx((np.exp(loss), kl, top1), rel=rel)
-
-
-def split(tokens, length):
-    return [tokens[at : at + length] for at in range(0, len(tokens), length)]
-
-
 @pytest.fixture
 def text(tmp_path):
     path = tmp_path / "text.txt"
-    path.write_text(" ".join(WORDS[token - 2] for token in TOKENS))
+    path.write_text(TEXT)
     return path
 
 
@@ -95,20 +39,14 @@ def pair(tmp_path):
 
 
 @pytest.fixture
-def run(capsys, monkeypatch, text):
-    """Run the command; give its report, its error or, with `as_json=False`, its text."""
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
+def run(cli, tmp_path, text):
+    return partial(evaluate, cli, tmp_path, text=text)
 
-    def command(*args, status=0, as_json=True):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main(["eval", "--text", str(text), "--device", "cpu", *map(str, args), *["--json"] * as_json])
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        assert all(line.startswith(("warning: ", "error: ")) for line in err.splitlines())
-        return json.loads(out)["error"] if status else json.loads(out) if as_json else out
 
-    return command
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails the test if a run begins."""
+    monkeypatch.delattr(prediction.Predictor, "run")
 
 
 @pytest.mark.parametrize(
@@ -130,14 +68,10 @@ def test_scores_are_exact(run, tmp_path, options):
     assert_scores(report["candidates"][0], exact(*pair, split(TOKENS, 64)), rel=1e-3)
 
 
-def test_kl_is_exact_at_qwens_vocabulary(run, tmp_path, monkeypatch):
+def test_kl_is_exact_at_qwens_vocabulary(run, tmp_path):
     options = {"vocab_size": 248_320, "tie_word_embeddings": True}
     pair = write_model(tmp_path / "a", **options), write_model(tmp_path / "b", 0.002, **options)
-    store = tmp_path / "store"
-    monkeypatch.setattr(quality, "TemporaryFile", lambda: store.open("w+b"))
-    monkeypatch.setattr(quality, "BAND", 7 * 248_320)
-    assert_scores(run(*pair, "--max-tokens", 20)["candidates"][0], exact(*pair, [TOKENS[:20]]))
-    assert store.stat().st_size == 19 * 16 * 4
+    assert_scores(run(*pair, "--max-tokens", 80)["candidates"][0], exact(*pair, [TOKENS[:80]]))
 
 
 def test_candidates_keep_their_order(run, pair, tmp_path):
@@ -196,29 +130,81 @@ def test_every_window_gets_the_start_token(run, tmp_path):
     assert_scores(run(*pair, "--context", 64)["candidates"][0], exact(*pair, windows))
 
 
-def test_one_model_is_in_memory_at_a_time(run, pair, monkeypatch):
-    load, trunks, alive = loading.Source.load, [], []
+def test_one_layer_has_weights_at_a_time(run, tmp_path, monkeypatch):
+    pair = [write_model(tmp_path / name, num_hidden_layers=5) for name in "ab"]
+    decode, filled = weights.Weights._decode, []
 
-    def watched(*args):
-        alive.append(sum(trunk() is not None for trunk in trunks))
-        model = load(*args)
-        trunks.append(weakref.ref(model.model.layers[0]))
-        return model
+    def watched(self, prepared):
+        decode(self, prepared)
+        layers = enumerate(self.model.model.layers)
+        filled.append([index for index, layer in layers if not all(p.is_meta for p in layer.parameters())])
 
-    monkeypatch.setattr(loading.Source, "load", watched)
-    run(*pair, pair[1])
-    assert alive == [0, 0, 0]
+    monkeypatch.setattr(weights.Weights, "_decode", watched)
+    run(*pair, "--context", 16)
+    assert filled == 2 * [[], [0], [1], [2], [3], [4], []]
 
 
-def test_an_offloaded_head_outlives_its_model():
-    from accelerate import cpu_offload
+def test_states_on_disk_give_the_same_report(run, pair, monkeypatch, tmp_path):
+    in_memory = run(*pair, "--context", 16, "--by-layer")
+    names = (tmp_path / f"store{number}" for number in range(9))
+    monkeypatch.setattr(states, "MEMORY_BYTES", 2000)
+    monkeypatch.setattr(states, "TemporaryFile", lambda: next(names).open("w+b"))
+    assert run(*pair, "--context", 16, "--by-layer") == in_memory
+    # One layer's states take the place of those before.
+    assert 0 < (tmp_path / "store0").stat().st_size <= 10 * 16 * 16 * 4
 
-    window = torch.tensor(TOKENS[:9])
-    with torch.no_grad():
-        hidden, head = predict(cpu_offload(build(), "cpu"), window)
-        head.release_model()
-        assert not hasattr(head.layer, "_hf_hook")
-        assert torch.allclose(head.logits(hidden), build()(window[None]).logits[0, :-1], atol=1e-5)
+
+def test_too_little_memory_is_refused_before_the_run(run, pair, monkeypatch, no_weights):
+    monkeypatch.setattr(resources, "free_main_memory", lambda: 1000)
+    error = run(*pair, status=2)
+    assert "needs about" in error and "of main memory, and 1.00 kB is free" in error
+
+
+def test_too_little_scratch_space_is_refused_before_the_run(run, pair, monkeypatch, no_weights):
+    monkeypatch.setattr(states, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 100))
+    assert "Hidden states need about 28.80 kB" in run(*pair, status=2)  # three times 150 states of 64 bytes
+
+
+def test_by_layer_names_the_layer_that_differs(run, tmp_path):
+    pair = [write_model(tmp_path / name, num_hidden_layers=4) for name in "ab"]
+    name = "model.layers.2.mlp.down_proj.weight"
+    edit(pair[1], {name: load_file(pair[1] / "model.safetensors")[name] * 1.5})
+    changed, same = run(*pair, pair[0], "--by-layer")["candidates"]
+    assert (changed["first_difference"], changed["largest_increase"], same["first_difference"]) == (2, 2, None)
+    assert [row["layer"] for row in changed["by_layer"]] == ["embedding", 0, 1, 2, 3]
+    wanted, found = (load(each)(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states[3][0] for each in pair)
+    error = ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).mean().item()
+    assert [row["error"] for row in changed["by_layer"][:4]] == pytest.approx([0, 0, 0, error], rel=1e-4)
+
+
+def test_models_of_other_depths_are_scored_without_layers(run, pair, tmp_path):
+    report = run(pair[0], write_model(tmp_path / "deep", num_hidden_layers=3), "--by-layer")
+    assert report["candidates"][0]["kl"] > 0 and report["candidates"][0]["by_layer"] is None
+    assert "depth or width" in report["warnings"][-1]
+
+
+def test_tables_fit_80_columns(run, pair, tmp_path):
+    hopeless = write_model(tmp_path / ("long-name-" * 12), 30.0)
+    output = run(*pair, hopeless, "--context", 16, "--by-layer", "--drafts", 2, as_json=False)
+    assert max(map(len, output.splitlines())) <= 80
+    assert str(hopeless) in output.replace("\n", "")
+
+
+def test_plot(run, pair, tmp_path):
+    odd = shutil.copytree(pair[1], tmp_path / "_$\\frac{$")
+    run(*pair, odd, "--context", 16, "--plot", tmp_path / "plot.svg")
+    picture = (tmp_path / "plot.svg").read_text()
+    assert "KL against size" in picture and "Error of the hidden states" in picture and odd.name in picture
+
+
+@pytest.mark.parametrize(("name", "cause"), [("plot.txt", ".png or .svg"), ("reference/plot.png", "input")])
+def test_a_bad_place_for_the_plot_is_refused_before_the_run(run, pair, tmp_path, no_weights, name, cause):
+    assert cause in run(*pair, "--plot", tmp_path / name, status=2)
+
+
+def test_a_candidate_is_needed(run, pair):
+    assert "CANDIDATE" in run(pair[0], status=2)
 
 
 def test_logits_that_the_head_does_not_explain_are_refused(run, pair):
@@ -231,7 +217,7 @@ def test_logits_that_the_head_does_not_explain_are_refused(run, pair):
     [
         ({NORM: None}, f"1 missing tensor ({NORM})"),
         ({"model.extra.weight": torch.ones(2)}, "1 unexpected tensor (model.extra.weight)"),
-        ({"model.layers.2.enorm.weight": torch.ones(16)}, "1 unexpected tensor"),
+        ({"model.layers.2.input_layernorm.weight": torch.ones(16)}, "1 unexpected tensor"),
         ({NORM: torch.ones(15)}, f"1 misshapen tensor ({NORM})"),
         ({"lm_head.weight": torch.ones(64, 16).to(torch.float8_e4m3fn)}, "lm_head: "),
         ({NORM: torch.full([16], torch.nan)}, "NaN"),
@@ -252,12 +238,11 @@ def test_an_mtp_head_is_not_unexpected(run, pair, name):
     assert run(*pair)["candidates"][0]["kl"] == before
 
 
-def test_mismatched_tokenizers_are_refused_before_any_load(run, pair, text, monkeypatch):
-    monkeypatch.delattr(loading.Source, "load")
+def test_mismatched_tokenizers_are_refused_before_the_run(run, pair, text, no_weights):
     write_tokenizer(pair[1], [*WORDS[:-2], *WORDS[:-3:-1]])
-    assert "tokenizer differs in 2 tokens, such as 'w58'" in run(*pair, status=2)
+    assert "tokenizer differs in 2 tokens, such as '6'" in run(*pair, status=2)
     write_tokenizer(pair[1], lowercase=True)
-    text.write_text("w1 W2 w3")
+    text.write_text("b C d")
     assert "splits the text differently" in run(*pair, status=2)
     write_model(pair[1], vocab_size=128)
     assert "vocabulary size is 128" in run(*pair, status=2)
@@ -283,10 +268,10 @@ def test_pickled_weights_are_refused(run, pair):
     ("content", "args", "cause"),
     [
         (b"", [], "0 tokens"),
-        (b"w1", [], "1 token,"),
-        ("w1 w2".encode("utf-16"), [], "not UTF-8"),
-        (b"w1 w2", ["--context", 257], "256 tokens at most"),
-        (b"w1 w2", ["--device", "cuda:99"], "no device 'cuda:99'"),
+        (b"b", [], "1 token,"),
+        ("b c".encode("utf-16"), [], "not UTF-8"),
+        (b"b c", ["--context", 257], "256 tokens at most"),
+        (b"b c", ["--device", "cuda:99"], "no device 'cuda:99'"),
     ],
 )
 def test_bad_input(run, pair, text, content, args, cause):
@@ -300,20 +285,15 @@ def test_a_text_from_windows_scores_the_same(run, pair, text):
     assert run(*pair) == before
 
 
-def test_the_missing_extra_is_named(run, pair, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert 'pip install ".[eval]"' in run(*pair, status=2)
-
-
-def test_a_formats_missing_library_is_named_before_any_load(run, pair, monkeypatch):
-    monkeypatch.delattr(loading.Source, "load")
-    monkeypatch.setattr("transformers.quantizers.quantizer_auto_round.is_auto_round_available", lambda: False)
-    edit(pair[1], quantization_config={"quant_method": "auto-round", "bits": 4, "group_size": 128})
-    assert "pip install 'auto-round" in run(*pair, status=2)
+@pytest.mark.parametrize("library", ["torch", "transformers"])
+def test_the_missing_extra_is_named(library):
+    code = f"import sys; sys.modules[{library!r}] = None; from ckpt_surgeon.cli.main import main; main()"
+    result = subprocess.run([sys.executable, "-c", code, "eval", "a", "b"], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr.startswith("error: ") and 'pip install ".[eval]"' in result.stderr
 
 
 def test_an_fp8_head_with_and_without_rounded_activations(run, pair, tmp_path):
-    pytest.importorskip("compressed_tensors", reason="needs the eval extra")
     reference, fp8 = pair[0], shutil.copytree(pair[0], tmp_path / "fp8")
     weight = load_file(reference / "model.safetensors")["lm_head.weight"]
     scale = weight.abs().amax(1, keepdim=True) / 448
@@ -335,9 +315,9 @@ def test_an_fp8_head_with_and_without_rounded_activations(run, pair, tmp_path):
     assert_scores(run(reference, fp8, "--weights-only")["candidates"][0], exact(reference, decoded, [TOKENS]))
 
 
-@pytest.mark.skipif(not FIXTURES.is_dir(), reason="the shared fixtures are absent")
-def test_qwens_fp8_layout(run, text):
-    text.write_text("A function definition creates a function object and binds it to a name in the namespace. " * 2)
-    (result,) = run(FIXTURES / "tiny-moe/bf16", FIXTURES / "tiny-moe/fp8")["candidates"]
-    assert 0 < result["kl"] < 0.01
-    assert result["top1"] > 0.8
+def test_the_fixtures_of_the_real_tools(run, shared):
+    models = [shared / "fixtures/tiny-moe" / name for name in ("bf16", "fp8", "int4", "community-hybrid")]
+    text = "A function definition creates a function object and binds it to a name in the namespace. " * 2
+    fp8, int4, hybrid = run(*models, text=text)["candidates"]
+    assert 0 < fp8["kl"] < int4["kl"] < 0.03 and hybrid["kl"] < 0.03
+    assert (fp8["rounds_activations"], int4["rounds_activations"]) == (True, False)

@@ -2,33 +2,31 @@
 
 import io
 import logging
-import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table
-from ckpt_surgeon.units import counted, size
+from ckpt_surgeon.cli.console import json_option, note, say_json
+from ckpt_surgeon.cli.eval_tables import show_layers, show_positions, show_summary
+from ckpt_surgeon.cli.flags import with_flags
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime import require_libraries
 
-# Each score's heading and number format.
-SCORES = {
-    "perplexity": ("perplexity", ",.2f"),
-    "perplexity_change": ("change", "+.2%"),
-    "kl": ("KL", "#.3g"),
-    "top1": ("top-1", ".1%"),
-}
-HEADINGS = [heading for heading, _ in SCORES.values()]
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command("eval", short_help="Measure the quality of checkpoints against a reference.")
 @click.argument("reference")
-@click.argument("candidates", metavar="CANDIDATE...", nargs=-1, required=True)
-@click.option("--text", required=True, type=click.Path(dir_okay=False, path_type=Path), help="UTF-8 text to predict.")
+@click.argument("candidates", metavar="CANDIDATE...", nargs=-1)
+@click.option(
+    "--text",
+    type=_FILE,
+    help="UTF-8 text to predict: plain, or JSON Lines with 'text' or 'messages'.  "
+    "[default: prose, code and chats made from Python's own library]",
+)
 @click.option(
     "--context",
     metavar="N",
@@ -36,96 +34,115 @@ HEADINGS = [heading for heading, _ in SCORES.values()]
     help="Use windows of N tokens, and show the results by position.  [default: 512]",
 )
 @click.option("--max-tokens", metavar="N", type=click.IntRange(2), help="Use only the first N tokens of the text.")
-@click.option("--device", default="auto", show_default=True, help="cpu, cuda or cuda:N; auto uses every GPU.")
+@click.option(
+    "--device", default="auto", show_default=True, help="cpu, cuda or cuda:N; auto uses a GPU if there is one."
+)
 @click.option(
     "--dtype",
     type=click.Choice(["bfloat16", "float16", "float32"]),
     help="The arithmetic of all models.  [default: the reference's]",
 )
-@click.option("--weights-only", is_flag=True, help="Leave activations unrounded, even where a config declares FP8.")
+@click.option("--weights-only", is_flag=True, help="Leave activations unrounded, even where a config declares it.")
+@click.option(
+    "--drafts",
+    metavar="K",
+    type=click.IntRange(1, 16),
+    help="Also run each MTP head with K drafts a step, and show how many are accepted.",
+)
+@click.option("--by-layer", is_flag=True, help="Show in which layer each candidate parts from the reference.")
+@click.option("--plot", type=_FILE, help="Draw that, and KL against size, in a .png or .svg file.")
+@click.option("--save-reference", type=_FILE, help="Keep the reference's results in a file, to use as REFERENCE later.")
 @json_option
 def command(
     reference: str,
     candidates: tuple[str, ...],
-    text: Path,
+    text: Path | None,
     context: int | None,
     max_tokens: int | None,
     device: str,
     dtype: str | None,
     weights_only: bool,
+    drafts: int | None,
+    by_layer: bool,
+    plot: Path | None,
+    save_reference: Path | None,
     as_json: bool,
 ) -> None:
     """Measure perplexity, KL from the reference and top-1 agreement, with 95% confidence intervals.
 
-    Each model is a folder or a Hub id, and runs in transformers (the 'eval' extra), one at a time.
+    Each model is a folder or a Hub id. It runs one layer at a time, so it need not fit in memory. This needs the
+    'eval' extra. With --drafts or --save-reference, the candidates may be left out.
 
     \b
     Examples:
-      ckpt-surgeon eval ./bf16 ./int4 ./hybrid --text sample.txt
-      ckpt-surgeon eval ./hybrid ./hybrid-rescaled --text book.txt --context 32768
+      ckpt-surgeon eval ./bf16 ./int4 ./hybrid --text chats.jsonl
+      ckpt-surgeon eval ./grafted --drafts 2
+      ckpt-surgeon eval ./bf16 --save-reference bf16.ref
+      ckpt-surgeon eval bf16.ref ./hybrid --by-layer --plot layers.png
     """
+    if not candidates and (by_layer or plot or not (drafts or save_reference)):
+        raise click.UsageError("Missing argument 'CANDIDATE...'.", click.get_current_context())
+    if plot and plot.resolve() in [Path(path).resolve() for path in (reference, text, save_reference) if path]:
+        raise SurgeonError(f"{plot} is given for two purposes. Choose another name for `plot`.")
+    require_libraries()
     with _libraries_hushed():
-        from ckpt_surgeon.runtime.quality import Settings, evaluate
+        from ckpt_surgeon.cli.sigma_plot import check_place
+        from ckpt_surgeon.runtime.evaluation import Evaluation, Settings
 
-        settings = Settings(context, max_tokens, device, dtype, weights_only)
-        report = evaluate(reference, candidates, text, settings, partial(progress, unit="token"))
+        settings = Settings(
+            text=text,
+            context=context,
+            max_tokens=max_tokens,
+            device=device,
+            dtype=dtype,
+            weights_only=weights_only,
+            drafts=drafts or 0,
+            by_layer=by_layer or bool(plot),
+            save_reference=save_reference,
+        )
+        evaluation = Evaluation(reference, candidates, settings)
+    if plot:
+        check_place(plot, evaluation.inputs, None)
+    with _progress() as advance, _libraries_hushed():
+        report = evaluation.run(advance)
+    report["warnings"] = [with_flags(warning) for warning in report["warnings"]]
+
     if as_json:
         say_json(report)
     else:
-        _show(report)
+        show_summary(report)
         if context:
-            _show_positions(report)
+            show_positions(report)
+        if by_layer:
+            show_layers(report)
     for warning in report["warnings"]:
         note(f"warning: {warning}")
+    if save_reference:
+        note(f"Saved the reference in {save_reference}.")
+    if plot:
+        from ckpt_surgeon.cli.eval_plot import draw
+
+        with _libraries_hushed():
+            draw(report, plot)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[float], object]]:
+    """One bar for the whole run. It stays silent unless standard error is a terminal."""
+    from tqdm import tqdm
+
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(desc="eval", total=1.0, bar_format=layout, disable=None, leave=False, smoothing=0) as bar:
+        yield lambda share: bar.update(min(share, 1 - bar.n))
 
 
 @contextmanager
 def _libraries_hushed() -> Iterator[None]:
-    """Only their progress bars come through, and only to a terminal."""
-    terminal = sys.stderr if sys.stderr.isatty() else io.StringIO()
+    """Their logs, warnings and progress bars go nowhere."""
     logging.disable()
     try:
-        with redirect_stdout(io.StringIO()), redirect_stderr(terminal), warnings.catch_warnings():
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-def _rows(labels: list[str], result: dict[str, Any]) -> list[list[str]]:
-    """A row of means, and their intervals beneath."""
-    means = [format(result[key], style) if key in result else "" for key, (_, style) in SCORES.items()]
-    intervals = [_interval(result.get(f"{key}_interval"), style) for key, (_, style) in SCORES.items()]
-    return [labels + means] + ([[""] * len(labels) + intervals] if any(intervals) else [])
-
-
-def _interval(bounds: list[float] | None, style: str) -> str:
-    return f"[{bounds[0]:{style}}, {bounds[1]:{style}}]" if bounds else ""
-
-
-def _show(report: dict[str, Any]) -> None:
-    rows = [["checkpoint", "size", "per token", *HEADINGS]]
-    for result in (report["reference"], *report["candidates"]):
-        rows += _rows([result["source"], size(result["bytes"]), size(result["bytes_per_token"])], result)
-    table(rows, "<>>>>>>")
-    say()
-    say(
-        f"{counted(report['tokens'], 'token')} predicted in {counted(report['windows'], 'window')} of up to "
-        f"{report['context']:,}, in {report['dtype']}. KL is in nats; brackets hold 95% intervals."
-    )
-    first, *later = report["candidates"]
-    for result in later:
-        difference, bounds = result["kl_against_first"].values()
-        if bounds:
-            verdict = "lower than" if bounds[1] < 0 else "higher than" if bounds[0] > 0 else "within noise of"
-            say(f"{result['source']}: KL {verdict} {first['source']}, {difference:+.3g} {_interval(bounds, '+.3g')}")
-
-
-def _show_positions(report: dict[str, Any]) -> None:
-    for result in report["candidates"]:
-        rows = [["position", "tokens", *HEADINGS]]
-        for span in result["by_position"]:
-            rows += _rows([f"{span['first']:,}-{span['last']:,}", f"{span['tokens']:,}"], span)
-        say()
-        say(f"{result['source']}, by position in the window")
-        table(rows, "<>>>>>")

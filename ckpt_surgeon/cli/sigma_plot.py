@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckpt_surgeon.analysis.sigma import Audit
 from ckpt_surgeon.cli.console import printable
@@ -11,6 +12,9 @@ from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.write.destination import protect_inputs
 from ckpt_surgeon.storage.write.stream import write_small
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_PANELS = 8
 
@@ -67,6 +71,10 @@ def draw(audit: Audit, after: dict[str, float], title: str, path: Path) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.25)
         axes.legend(loc="lower center", ncols=6, fontsize=9)
+    save_figure(figure, path)
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
     picture = BytesIO()
     figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
     # By rename, in case the old file is a hard link to something else.

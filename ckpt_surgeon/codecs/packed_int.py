@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt_surgeon.codecs import zero_points
+from ckpt_surgeon.codecs import fp8, zero_points
 from ckpt_surgeon.codecs.bits import pack, unpack
 from ckpt_surgeon.codecs.codec import Encoding
-from ckpt_surgeon.codecs.coded import CodedWeight
+from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
 from ckpt_surgeon.codecs.declaration import GroupSettings, block_settings, number_settings
 from ckpt_surgeon.codecs.integer import IntegerCodec, middle_code, split_groups, unpacked_zeros
 from ckpt_surgeon.codecs.opaque import OPAQUE
@@ -82,6 +82,14 @@ class PackedInt(IntegerCodec):
             zeros=unpacked_zeros(stored_zeros, module) if stored_zeros else middle_code(scheme.bits),
             groups=parts.get(self.group_part),
         )
+
+    def input_rounding(self, module: Module) -> InputRounding | None:
+        """The kinds that engines have kernels for: FP8 or INT8, symmetric, with a scale for each token."""
+        inputs = json.loads(module.scheme.activations or "{}")
+        by_token = inputs.get("strategy") == "token" and inputs.get("dynamic") is True
+        if not by_token or inputs.get("num_bits") != 8 or not inputs.get("symmetric", True):
+            return None
+        return InputRounding(fp8.MAGNITUDES if inputs.get("type") == "float" else tuple(range(128)))
 
     def encodings(self) -> dict[str, Encoding]:
         return {f"int{bits}": Encoding(self, bits, (1, USUAL_GROUP)) for bits in (4, 8)}

@@ -56,7 +56,7 @@ def kl_against(kl: PerToken, other: PerToken) -> dict[str, Any]:
 
 def position_spans(windows: PerToken) -> list[tuple[dict[str, int], slice]]:
     """Ranges of context length that double, since that is the scale on which long-context harm shows."""
-    longest = len(windows[0])
+    longest = max(map(len, windows))
     first = min(256, 1 << max(0, longest.bit_length() - 3))
     edges = [0, *(edge for power in range(32) if (edge := first << power) < longest), longest]
     return [

@@ -1,0 +1,67 @@
+"""Rounding the inputs of quantized layers, as an engine does before it multiplies."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ckpt_surgeon.codecs.coded import InputRounding
+
+_EXPONENT_BITS = 0x7F800000
+_TINY = torch.finfo(torch.float32).tiny
+
+
+def rounded(inputs: torch.Tensor, rounding: InputRounding) -> torch.Tensor:
+    """The nearest values that the format holds, in the dtype of the inputs."""
+    columns = inputs.shape[-1]
+    group = rounding.group or columns
+    values = torch.unflatten(torch.nn.functional.pad(inputs.float(), (0, -columns % group)), -1, (-1, group))
+    if rounding.static_scale is not None and rounding.scale_levels is None:
+        scales = values.new_full((), rounding.static_scale)
+    else:
+        scales = values.abs().amax(-1, keepdim=True) / rounding.levels[-1]
+        if rounding.scale_levels is not None:
+            overall = rounding.static_scale or 1.0
+            scales = _nearest(scales / overall, rounding.scale_levels) * overall
+        scales = scales.clamp(min=_TINY)
+    values = _nearest(values / scales, rounding.levels).mul_(scales)
+    return values.flatten(-2)[..., :columns].to(inputs.dtype).contiguous()
+
+
+def _nearest(values: torch.Tensor, levels: Sequence[float]) -> torch.Tensor:
+    """Round in place, with ties to even. The levels are those of a float or an integer, so no search is needed."""
+    largest, smallest_step = levels[-1], levels[1]
+    relative_step = (largest - levels[-2]) / 2 ** math.floor(math.log2(largest))
+    values.clamp_(-largest, largest)
+    power_of_two_below = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    steps = power_of_two_below.mul_(relative_step).clamp_(min=smallest_step)
+    return values.div_(steps).round_().mul_(steps)
+
+
+def shared_rounding(roundings: Iterable[InputRounding | None]) -> InputRounding | None:
+    """One rounding for modules that an engine runs as one. vLLM gives them the largest of their static scales."""
+    distinct = set(roundings)
+    present = [rounding for rounding in distinct if rounding]
+    if len(present) < len(distinct) or len({rounding._replace(static_scale=None) for rounding in present}) != 1:
+        return None
+    return max(present, key=lambda rounding: rounding.static_scale or 0)
+
+
+def round_input_of(module: torch.nn.Module, rounding: InputRounding, undo: ExitStack) -> None:
+    def hook(_: torch.nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return rounded(arguments[0], rounding), *arguments[1:]
+
+    undo.enter_context(module.register_forward_pre_hook(hook))
+
+
+def round_inside_experts(experts: Any, rounding: InputRounding, undo: ExitStack) -> None:
+    """The input of the down projections exists only inside transformers' code for a layer's experts."""
+    if not experts.has_gate:
+        hook = experts.act_fn.register_forward_hook(lambda _, inputs, output: rounded(output, rounding))
+        undo.enter_context(hook)
+        return
+    gate: Callable[[torch.Tensor], torch.Tensor] = experts._apply_gate
+    experts._apply_gate = lambda projected: rounded(gate(projected), rounding)
+    undo.callback(delattr, experts, "_apply_gate")

@@ -1,0 +1,146 @@
+"""Weights decoded on the device. Every format is `(level - zero) * scale`, and its codec says where those lie."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from ckpt_surgeon.codecs.coded import CodedWeight
+from ckpt_surgeon.core.tensor import Tensor, spans
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime.reading import Reader
+
+# A CPU is fastest on what fits its cache, and a GPU with few launches.
+_ELEMENTS_AT_A_TIME = {"cpu": 1 << 20, "cuda": 1 << 26}
+
+Encoded = Tensor | CodedWeight  # a Tensor holds its values as they are
+
+
+class _PlainStack(NamedTuple):
+    values: torch.Tensor
+
+    def decode_into(self, destinations: Sequence[torch.Tensor]) -> None:
+        for destination, values in zip(destinations, self.values, strict=True):
+            destination.copy_(values, non_blocking=True)
+
+
+class _CodedStack(NamedTuple):
+    """Weights that are coded alike, such as a layer's experts. The first dimension of each array counts them."""
+
+    layout: CodedWeight
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | int
+    groups: torch.Tensor | None
+
+    def decode_into(self, destinations: Sequence[torch.Tensor]) -> None:
+        device = destinations[0].device
+        rows, columns = self.layout.shape
+        if self.groups is not None and not 0 <= self.groups.min() <= self.groups.max() < self.scales.shape[-1]:
+            raise SurgeonError(
+                "a g_idx tensor names a group that has no scale. Run 'ckpt-surgeon check --values' on it."
+            )
+        at_a_time = _ELEMENTS_AT_A_TIME[device.type]
+        for first, last in spans(len(destinations), max(1, at_a_time // (rows * columns))):
+            members = self._members(slice(first, last), device)
+            for start, stop in spans(rows, max(1, at_a_time // columns)):
+                for destination, values in zip(destinations[first:last], members._values(start, stop), strict=True):
+                    destination[start:stop] = values
+
+    def _members(self, which: slice, device: torch.device) -> "_CodedStack":
+        """Some of the weights on the device, with a row of codes for each row of the weight."""
+
+        def moved(array: torch.Tensor) -> torch.Tensor:
+            return array[which].to(device, non_blocking=True)
+
+        codes = moved(self.codes)
+        return _CodedStack(
+            self.layout,
+            codes.transpose(1, 2) if self.layout.transposed else codes,
+            moved(self.scales),
+            self.zeros if isinstance(self.zeros, int) else moved(self.zeros),
+            None if self.groups is None else moved(self.groups),
+        )
+
+    def _values(self, start: int, stop: int) -> torch.Tensor:
+        """A range of rows of each weight, in float32."""
+        rows, columns = self.layout.shape
+        block_rows = self.layout.block[0] or rows
+        block_columns = self.layout.block[1] or columns
+        values = _levels(self.codes[:, start:stop], self.layout)[..., :columns]
+        count, device = len(values), values.device
+        row_blocks = torch.arange(start, stop, device=device) // block_rows
+
+        if self.groups is None and columns % block_columns == 0:
+            column_blocks = None
+            values = torch.unflatten(values, 2, (-1, block_columns))
+        elif self.groups is None:
+            column_blocks = (torch.arange(columns, device=device) // block_columns).expand_as(values)
+        else:
+            column_blocks = self.groups.long().view(count, 1, columns).expand_as(values)
+
+        def for_each_value(of_blocks: torch.Tensor) -> torch.Tensor:
+            grid = of_blocks.view(count, len(range(0, rows, block_rows)), -1)
+            of_rows = grid[:, row_blocks].float()
+            return of_rows[..., None] if column_blocks is None else of_rows.gather(2, column_blocks)
+
+        if not isinstance(self.zeros, int):
+            values -= for_each_value(self.zeros)
+        elif self.zeros:
+            values -= self.zeros
+        values *= for_each_value(self.scales)
+        return values.flatten(2)
+
+
+def _levels(codes: torch.Tensor, layout: CodedWeight) -> torch.Tensor:
+    packed = codes.contiguous().view(-1).view(torch.uint8).view(*codes.shape[:2], -1)
+    table = _levels_by_byte(layout.bits, layout.levels, packed.device)
+    return table.index_select(0, packed.flatten().int()).view(*packed.shape[:2], -1)
+
+
+@cache
+def _levels_by_byte(bits: int, levels: tuple[float, ...] | None, device: torch.device) -> torch.Tensor:
+    """For each of the 256 bytes, the levels of the codes in it."""
+    codes = (torch.arange(256)[:, None] >> torch.arange(0, 8, bits)) % (1 << bits)
+    table = codes.float() if levels is None else torch.tensor(levels, dtype=torch.float32)[codes]
+    return table.to(device)
+
+
+class Fetched:
+    """Weights in main memory, as they are stored. Reading needs no device, so it can run beside a computation."""
+
+    def __init__(self, weights: Sequence[Encoded], reader: Reader) -> None:
+        alike: dict[Hashable, list[int]] = {}
+        for index, weight in enumerate(weights):
+            alike.setdefault(_layout_key(weight), []).append(index)
+        self._stacks = [(indices, _stack([weights[i] for i in indices], reader)) for indices in alike.values()]
+        reader.read()
+
+    def decode_into(self, destinations: Sequence[torch.Tensor]) -> None:
+        """Each destination has its weight's shape. The stored bytes are let go on the way."""
+        while self._stacks:
+            indices, stack = self._stacks.pop()
+            stack.decode_into([destinations[index] for index in indices])
+
+
+def stored_tensors(weight: Encoded) -> Iterator[Tensor]:
+    parts = [weight] if isinstance(weight, Tensor) else [weight.codes, weight.scales, weight.zeros, weight.groups]
+    return (part for part in parts if isinstance(part, Tensor))
+
+
+def _layout_key(weight: Encoded) -> Hashable:
+    headers = tuple((tensor.dtype, tensor.shape) for tensor in stored_tensors(weight))
+    if isinstance(weight, Tensor):
+        return headers
+    common_zero = weight.zeros if isinstance(weight.zeros, int) else None
+    return headers, weight.shape, weight.bits, weight.levels, weight.block, weight.transposed, common_zero
+
+
+def _stack(weights: Sequence[Encoded], reader: Reader) -> _PlainStack | _CodedStack:
+    arrays = [reader.stack(tensors) for tensors in zip(*map(stored_tensors, weights), strict=True)]
+    layout = weights[0]
+    if isinstance(layout, Tensor):
+        return _PlainStack(arrays[0])
+    zeros = layout.zeros if isinstance(layout.zeros, int) else arrays[2]
+    return _CodedStack(layout, arrays[0], arrays[1], zeros, None if layout.groups is None else arrays[-1])

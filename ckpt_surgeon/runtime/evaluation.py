@@ -1,0 +1,270 @@
+"""Score candidates against a reference on a text."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import gettempdir
+from typing import Any
+
+import torch
+
+from ckpt_surgeon.analysis.summary import bytes_per_token
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.inventory import Inventory
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime.acceptance import NO_ACCEPTANCE, acceptance
+from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device, dtype_name
+from ckpt_surgeon.runtime.comparison import TokenScores, score_tokens
+from ckpt_surgeon.runtime.cpu_products import fast_products
+from ckpt_surgeon.runtime.default_text import default_text
+from ckpt_surgeon.runtime.failures import explained
+from ckpt_surgeon.runtime.layer_samples import layer_errors
+from ckpt_surgeon.runtime.prediction import Advance, Prediction, Predictor
+from ckpt_surgeon.runtime.reference import (
+    VERSION,
+    Description,
+    Reference,
+    SavedReference,
+    is_reference_file,
+    save_reference,
+)
+from ckpt_surgeon.runtime.resources import require_memory, require_space
+from ckpt_surgeon.runtime.same_input import input_of, require_saved_input
+from ckpt_surgeon.runtime.scores import kl_against, perplexity, position_spans, scores
+from ckpt_surgeon.runtime.source import Source
+from ckpt_surgeon.runtime.states import spilled
+from ckpt_surgeon.runtime.text import read_text
+from ckpt_surgeon.storage.write.destination import protect_inputs
+
+Model = str | os.PathLike[str] | Checkpoint
+
+# Of a model's part of the progress. The rest is scoring.
+_LAYERS_SHARE = 0.8
+_USELESS_ACCEPTANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """With a saved reference, what is None here is taken from its file."""
+
+    text: Path | None = None
+    context: int | None = None
+    max_tokens: int | None = None
+    device: str = "auto"
+    dtype: str | None = None
+    weights_only: bool = False
+    drafts: int = 0
+    by_layer: bool = False
+    save_reference: Path | None = None
+
+
+class Evaluation:
+    """Whatever can be refused without reading weights is refused when this is made. `run` does the long work."""
+
+    def __init__(self, reference: Model, candidates: Sequence[Model], settings: Settings) -> None:
+        self._settings, self._warnings = settings, list[str]()
+        text = read_text(settings.text) if settings.text else None
+        device = choose_device(settings.device)
+        self._base: Predictor | SavedReference
+        if not isinstance(reference, Checkpoint) and Path(reference).is_file():
+            saved = self._base = SavedReference(Path(reference))
+            self._require_saved_settings(saved)
+            sources = [Source.open(candidate) for candidate in candidates]
+            require_saved_input(saved, sources, text)
+            self._windows, self._text_name = saved.windows, text.name if text else f"the text saved in {saved.path}"
+            self._arithmetic = Arithmetic(device, getattr(torch, saved.description.dtype), not settings.weights_only)
+        else:
+            base, *sources = map(Source.open, [reference, *candidates])
+            text = text or default_text()
+            self._input = input_of(base, sources, text, settings.context, settings.max_tokens)
+            self._windows, self._text_name = self._input.windows, text.name
+            dtype = getattr(torch, settings.dtype) if settings.dtype else base.dtype
+            self._arithmetic = Arithmetic(device, dtype, not settings.weights_only)
+            self._base = self._predictor(base, settings.by_layer or bool(settings.save_reference))
+        self._candidates = [self._predictor(source, settings.by_layer) for source in sources]
+        self._require_resources()
+
+    @property
+    def predictors(self) -> list[Predictor]:
+        return [self._base, *self._candidates] if isinstance(self._base, Predictor) else self._candidates
+
+    @property
+    def inputs(self) -> list[Inventory]:
+        return [inventory for predictor in self.predictors for inventory in predictor.source.checkpoint.sources]
+
+    def run(self, advance: Advance = lambda share: None) -> dict[str, Any]:
+        """The report that `eval --json` prints. `advance` is called with shares that add up to 1."""
+
+        def advance_model(share: float) -> None:
+            advance(share / len(self.predictors))
+
+        base, settings = self._base, self._settings
+        if isinstance(base, SavedReference):
+            name, reference = str(base.path), base.load(self._arithmetic.device, settings.by_layer)
+        else:
+            name, reference = base.source.name, self._run_reference(base, advance_model)
+        with closing(reference.prediction):
+            if settings.save_reference:
+                save_reference(settings.save_reference, reference, self._windows)
+            measured = [self._run_candidate(each, reference, advance_model) for each in self._candidates]
+
+        results = [result for result, _ in measured]
+        for result, tokens in measured[1:]:
+            result["kl_against_first"] = kl_against(tokens.kl, measured[0][1].kl)
+        report = {
+            "text": self._text_name,
+            "tokens": sum(map(len, reference.loss)),
+            "text_tokens": self._windows.text_tokens,
+            "windows": len(self._windows.tokens),
+            "context": max(map(len, self._windows.tokens)),
+            "dtype": dtype_name(self._arithmetic.dtype),
+            "drafts": settings.drafts,
+            "reference": self._reference_result(name, reference),
+            "candidates": results,
+        }
+        remarks = [remark.text for predictor in self.predictors for remark in predictor.remarks]
+        return report | {"warnings": list(dict.fromkeys([*_doubts(report, settings), *remarks, *self._warnings]))}
+
+    def _predictor(self, source: Source, by_layer: bool) -> Predictor:
+        return Predictor(source, self._windows.tokens, self._arithmetic, self._settings.drafts, by_layer)
+
+    def _predict(
+        self, predictor: Predictor, reference: Prediction | None, advance: Advance
+    ) -> tuple[Prediction, TokenScores, dict[str, Any]]:
+        gc.collect()  # Hooks put the last model's weights in reference cycles.
+        name = predictor.source.name
+        prediction = predictor.run(_scaled(advance, _LAYERS_SHARE))
+        with explained(name, "score it"), torch.no_grad(), fast_products(self._arithmetic):
+            windows, rest = self._windows.tokens, _scaled(advance, 1 - _LAYERS_SHARE)
+            tokens = score_tokens(name, prediction, reference, windows, self._arithmetic, rest)
+        for inventory in predictor.source.checkpoint.sources:
+            inventory.source.confirm_unchanged()
+        if prediction.drafts:
+            return prediction, tokens, acceptance(prediction.drafts, tokens.choices)
+        return prediction, tokens, NO_ACCEPTANCE if self._settings.drafts else {}
+
+    def _run_reference(self, predictor: Predictor, advance: Advance) -> Reference:
+        prediction, tokens, accepted = self._predict(predictor, None, advance)
+        checkpoint, head, settings = predictor.source.checkpoint, prediction.head, self._settings
+        description = Description(
+            version=VERSION,
+            source=checkpoint.base.source.name,
+            nbytes=checkpoint.nbytes,
+            bytes_per_token=bytes_per_token(checkpoint),
+            vocabulary_size=predictor.source.text_config.vocab_size,
+            vocabulary_sha256=self._input.vocabulary_sha256,
+            text_sha256=self._input.text_sha256,
+            text_tokens=self._windows.text_tokens,
+            context=self._input.context,
+            max_tokens=settings.max_tokens,
+            dtype=dtype_name(self._arithmetic.dtype),
+            weights_only=settings.weights_only,
+            rounds_activations=prediction.rounds_activations,
+            drafts=settings.drafts,
+            acceptance=accepted,
+            logit_scale=head.scale,
+            logit_cap=head.cap,
+            head_rounding=head.rounding,
+        )
+        return Reference(description, prediction, tokens.loss)
+
+    def _reference_result(self, name: str, reference: Reference) -> dict[str, Any]:
+        description, drafts = reference.description, self._settings.drafts
+        accepted = description.acceptance if drafts else {}
+        if drafts and drafts != description.drafts:
+            accepted = NO_ACCEPTANCE
+            self._warnings.append(f"{name} was not saved with `drafts={drafts}`, so it has no acceptance to show.")
+        return {
+            "source": name,
+            "bytes": description.nbytes,
+            "bytes_per_token": description.bytes_per_token,
+            **perplexity(reference.loss),
+            "rounds_activations": description.rounds_activations,
+            **accepted,
+            "by_position": [where | perplexity(reference.loss, span) for where, span in position_spans(reference.loss)],
+        }
+
+    def _run_candidate(
+        self, predictor: Predictor, reference: Reference, advance: Advance
+    ) -> tuple[dict[str, Any], TokenScores]:
+        prediction, tokens, accepted = self._predict(predictor, reference.prediction, advance)
+        source = predictor.source
+        with closing(prediction):
+            layers = layer_errors(reference.prediction.samples, prediction.samples) if self._settings.by_layer else {}
+        if layers is None:
+            layers = dict.fromkeys(("by_layer", "first_difference", "largest_increase"))
+            self._warnings.append(
+                f"{source.name} differs from the reference in depth or width, so no layers are compared."
+            )
+        arrays = tokens.loss, reference.loss, tokens.kl, tokens.agreement
+        result = {
+            "source": source.name,
+            "bytes": source.checkpoint.nbytes,
+            "bytes_per_token": bytes_per_token(source.checkpoint),
+            **scores(*arrays),
+            "kl_against_first": None,
+            "rounds_activations": prediction.rounds_activations,
+            **accepted,
+            **layers,
+            "by_position": [where | scores(*arrays, span) for where, span in position_spans(reference.loss)],
+        }
+        return result, tokens
+
+    def _require_saved_settings(self, saved: SavedReference) -> None:
+        settings, description = self._settings, saved.description
+        if settings.save_reference:
+            raise SurgeonError(f"{saved.path} is a saved reference already. Leave out `save_reference`.")
+        for name in ("context", "max_tokens", "dtype"):
+            given, stored = getattr(settings, name), getattr(description, name)
+            if given is not None and given != stored:
+                how = f"without `{name}`" if stored is None else f"with `{name}={stored}`"
+                raise SurgeonError(f"{saved.path} was saved {how}, not with `{name}={given}`. Leave that out.")
+        if settings.weights_only and description.rounds_activations:
+            raise SurgeonError(f"{saved.path} was saved with rounded activations. Save it with `weights_only`.")
+
+    def _require_resources(self) -> None:
+        base, scratch = self._base, 0
+        for predictor in self.predictors:
+            needs = predictor.needs()
+            if predictor is not base:  # The reference's head stays in memory, and its states on disk.
+                needs = needs._replace(device=needs.device + base.head_bytes)
+                needs = needs._replace(scratch=needs.scratch + spilled(predictor.kept_bytes))
+            require_memory(predictor.source.name, needs, self._arithmetic)
+            scratch = max(scratch, needs.scratch)
+        require_space(Path(gettempdir()), scratch, "Hidden states need", "Set TMPDIR, or lower `max_tokens`.")
+        if (path := self._settings.save_reference) and isinstance(base, Predictor):
+            protect_inputs(path, self.inputs)
+            if not path.parent.is_dir():
+                raise SurgeonError(f"{path.parent}: no such folder.")
+            if not os.access(path.parent, os.W_OK):
+                raise SurgeonError(f"{path.parent} cannot be written to.")
+            if path.exists() and not (path.is_file() and is_reference_file(path)):
+                raise SurgeonError(f"{path} exists and is no saved reference, so it is not replaced.")
+            require_space(
+                path.parent, base.head_bytes + sum(base.kept_bytes), "The reference needs", "Free some space."
+            )
+
+
+def _scaled(advance: Advance, factor: float) -> Callable[[float], object]:
+    return lambda share: advance(share * factor)
+
+
+def _doubts(report: dict[str, Any], settings: Settings) -> Iterator[str]:
+    if settings.context and report["context"] < settings.context:
+        yield f"The text fills only {report['context']:,} of the {settings.context:,} tokens of `context`."
+    if report["windows"] == 1:
+        yield "One window gives no confidence intervals. Use more text, or a shorter `context`."
+    elif report["windows"] < 10:
+        yield f"Intervals from {report['windows']} windows are rough. Use more text, or a shorter `context`."
+    if settings.drafts and report["context"] < settings.drafts + 2:
+        yield f"No window has the {settings.drafts + 2} tokens that `drafts={settings.drafts}` needs."
+    for result in (report["reference"], *report["candidates"]):
+        by_position = result.get("mtp_acceptance_by_position")
+        if by_position and by_position[0] < _USELESS_ACCEPTANCE:
+            yield (
+                f"{result['source']}: hardly any drafts are accepted, so its MTP head would slow decoding down. "
+                "The head may come from another model, or have shifted norms."
+            )

@@ -1,0 +1,71 @@
+"""Formats that no codec here decodes, such as INT8 with INT8 activations. transformers loads those, as a whole."""
+
+from copy import deepcopy
+from importlib import import_module
+from typing import Any
+
+from ckpt_surgeon.codecs.weights import decodable
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.config import quantization_of
+from ckpt_surgeon.runtime.arithmetic import Arithmetic
+from ckpt_surgeon.runtime.failures import explained
+from ckpt_surgeon.runtime.network import is_mtp, refuse_faults
+from ckpt_surgeon.runtime.source import Source
+
+# Rotations act on the activations too, which decoding the weights would leave out.
+_ROTATIONS = ("transform_config", "rotation_config", "hadamard_config")
+
+
+def is_foreign(source: Source) -> bool:
+    declared = quantization_of(source.checkpoint.config)
+    if not isinstance(declared, dict):
+        return False
+    if any(declared.get(key) for key in _ROTATIONS):
+        return True
+    modules = source.checkpoint.modules.values()
+    used = [m for m in modules if not m.place.mtp and m.role not in (roles.VISION, roles.PLE, roles.BUFFER)]
+    return any(not decodable(m) or (m.needs_declaring and not m.scheme.codec.understood) for m in used)
+
+
+def require_its_library(source: Source, arithmetic: Arithmetic) -> None:
+    """Better to learn of a missing library before the reference has run for an hour."""
+    quantizers = import_module("transformers.quantizers").AutoHfQuantizer
+    declared = deepcopy(quantization_of(source.checkpoint.config))
+    with explained(source.name, "load it"):
+        if quantizers.supports_quant_method(declared):
+            quantizer = quantizers.from_config(declared, pre_quantized=True)
+            quantizer.validate_environment(device_map={"": str(arithmetic.device)})
+
+
+def load_foreign(source: Source, arithmetic: Arithmetic) -> Any:
+    files = source.checkpoint.base.source
+    config = deepcopy(source.config)
+    config.quantization_config = deepcopy(quantization_of(source.checkpoint.config))
+    with explained(source.name, "load it"):
+        model, report = source.model_class.from_pretrained(
+            files.path or files.hub_id,
+            revision=files.commit or "main",
+            config=config,
+            dtype=arithmetic.dtype,
+            device_map=str(arithmetic.device),
+            use_safetensors=True,
+            trust_remote_code=False,
+            attn_implementation=None,  # A config may name a kernel to download.
+            ignore_mismatched_sizes=True,  # They are then reported by name.
+            output_loading_info=True,
+        )
+    faults = {
+        "missing": report["missing_keys"],
+        "unexpected": [name for name in report["unexpected_keys"] if not is_mtp(source, name)],
+        "misshapen": [name for name, *_ in report["mismatched_keys"]],
+    }
+    refuse_faults(source.name, faults)
+    if not arithmetic.rounds_activations:
+        for module in model.modules():
+            module.quantization_enabled = False  # compressed-tensors' switch; the weights are rounded already.
+    return model
+
+
+def declares_activations(source: Source) -> bool:
+    groups = quantization_of(source.checkpoint.config).get("config_groups") or {}
+    return any(isinstance(group, dict) and group.get("input_activations") for group in groups.values())

@@ -1,0 +1,76 @@
+"""From a model's last hidden states to its next-token distributions.
+
+At 248,320 tokens a distribution takes 0.5 MB, and the hidden state that determines it takes 4 kB. So the states are
+kept, and the distributions computed from them in bands.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ckpt_surgeon.codecs.coded import InputRounding
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime.activations import rounded
+
+_CHECKED_POSITIONS = 4
+
+
+@dataclass(frozen=True)
+class Head:
+    """All that lies between hidden states and logits. It outlives its model."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+    rounding: InputRounding | None = None
+
+    @classmethod
+    def of(cls, layer: Any, config: Any, rounding: InputRounding | None = None) -> "Head":
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        cap = getattr(config, "final_logit_softcapping", None)
+        return cls(layer.weight, getattr(layer, "bias", None), scale, cap, rounding)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        hidden = hidden.to(self.weight)
+        if self.rounding:
+            hidden = rounded(hidden, self.rounding)
+        logits = torch.nn.functional.linear(hidden, self.weight, self.bias)
+        if self.scale != 1:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+    def log_probabilities(self, hidden: torch.Tensor) -> torch.Tensor:
+        # In float32, the error of the normalizer alone can exceed a good checkpoint's KL.
+        return self.logits(hidden).log_softmax(-1, dtype=torch.float64)
+
+    def rows_in(self, logits: int) -> int:
+        """How many hidden states give about this many logits."""
+        return max(1, logits // len(self.weight))
+
+    def require_same_logits(self, hidden: torch.Tensor, own: torch.Tensor) -> None:
+        """`own` is what `intercepted` gave beside `hidden`."""
+        ours = self.logits(hidden[:, -_CHECKED_POSITIONS:]).to(own)
+        if ours.shape != own.shape or not torch.allclose(ours, own, rtol=0.01, atol=1e-3, equal_nan=True):
+            raise _unknown_head()
+
+
+def intercepted(layer: torch.nn.Module, run_model: Callable[[], Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The hidden states that reach the head, and the model's own logits for the last few of them."""
+    inputs: list[torch.Tensor] = []
+
+    def shorten(_: torch.nn.Module, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+        inputs.append(arguments[0])
+        return arguments[0][:, -_CHECKED_POSITIONS:]
+
+    with layer.register_forward_pre_hook(shorten, prepend=True):
+        logits = run_model().logits
+    if len(inputs) != 1 or inputs[0].ndim != 3:
+        raise _unknown_head()
+    return inputs[0], logits
+
+
+def _unknown_head() -> SurgeonError:
+    return SurgeonError("it is not known how this architecture turns its head's output into logits.")

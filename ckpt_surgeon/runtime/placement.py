@@ -1,0 +1,196 @@
+"""Which parameter of transformers' model each stored tensor fills. Only names and shapes are looked at."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from ckpt_surgeon.core.module import Module
+
+_EXPERT = re.compile(r"(.*experts)\.[0-9]+\.(\w+)\.weight")
+_TABLE_SHARD = re.compile(r"(.*)\.shard_[0-9]+\.weight")
+# An expert's matrix, and the stacks that can hold it: each with the number of the half that it takes, if any.
+_GATE, _UP, _DOWN = [("gate_up_proj", 0)], [("gate_up_proj", 1), ("up_proj", None)], [("down_proj", None)]
+_STACKS: dict[str, Sequence[tuple[str, int | None]]] = {
+    "gate_proj": _GATE,
+    "up_proj": _UP,
+    "down_proj": _DOWN,
+    "w1": _GATE,
+    "w3": _UP,
+    "w2": _DOWN,
+    "gate_up_proj": [("gate_up_proj", None)],
+}
+
+
+class Value(NamedTuple):
+    """A module's weight, however it is stored, or another of its tensors."""
+
+    module: Module
+    part: str | None = None  # None for the weight
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.module.shape if self.part is None else self.module.parts[self.part].shape
+
+
+class Piece(NamedTuple):
+    """A value, and the part of a parameter that it fills."""
+
+    value: Value
+    expert: int | None = None
+    first_row: int | None = None  # None if it fills all rows
+
+    def region(self, parameter: torch.Tensor) -> torch.Tensor:
+        matrix = parameter if self.expert is None else parameter[self.expert]
+        return matrix if self.first_row is None else matrix[self.first_row : self.first_row + self.value.shape[0]]
+
+
+@dataclass(eq=False)
+class Conversion:
+    """Values that one of transformers' own rules must split, join or transpose."""
+
+    rule: Any
+    first_target: str
+    values: list[tuple[str, Value]] = field(default_factory=list)  # each with the rule's pattern that it matched
+
+    def apply(self, tensors: Sequence[torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
+        rule = deepcopy(self.rule)
+        for (pattern, value), tensor in zip(self.values, tensors, strict=True):
+            rule.add_tensor(self.first_target, value.module.name, pattern, tensor)
+        results = rule.convert(self.first_target, model=model, config=model.config)
+        return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+
+
+class Placement:
+    """`modules` are by the names under which transformers would meet them, and `rules` are how it renames those."""
+
+    def __init__(self, model: torch.nn.Module, modules: Mapping[str, Module], rules: Sequence[Any] = ()) -> None:
+        self.parameters: dict[str, torch.Tensor] = model.state_dict()
+        self.pieces: dict[str, list[Piece]] = {}
+        self.conversions: dict[str, Conversion] = {}
+        self.table_scales: dict[str, Value] = {}  # by parameter: one factor for a table that is stored in shards
+        self.unexpected: list[str] = []
+        self.misshapen: set[str] = set()
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._prefix = getattr(model, "base_model_prefix", None)
+        self._stack_names: dict[tuple[str, str], tuple[str, int | None] | None] = {}
+        self._shards: dict[str, list[tuple[str, Value]]] = {}
+
+        to_convert = []
+        for name, module in modules.items():
+            for key, value in _values(name, module):
+                if not self._place_expert(key, value) and not self._place_table_shard(key, value):
+                    to_convert += self._place(key, value)
+        self._join_shards()
+        self._convert(to_convert, model)
+        for name, pieces in self.pieces.items():
+            if sum(prod(piece.value.shape) for piece in pieces) != self.parameters[name].numel():
+                self.misshapen.add(name)
+
+    def __contains__(self, parameter: str) -> bool:
+        return parameter in self.pieces or parameter in self.conversions
+
+    def values_of(self, parameter: str) -> list[Value]:
+        if parameter in self.conversions:
+            return [value for _, value in self.conversions[parameter].values]
+        return [piece.value for piece in self.pieces[parameter]]
+
+    def tie(self, one: str, other: str) -> None:
+        """Fill whichever of two tied parameters is not stored from the one that is."""
+        for target, source in ((one, other), (other, one)):
+            if target not in self and source in self.pieces:
+                self.pieces[target] = self.pieces[source]
+
+    def _renamed(self, key: str, converters: Sequence[Any] = ()) -> tuple[str, str | None]:
+        """The parameter's name, and the pattern of the converter that it needs, if any."""
+        name, pattern = rename_source_key(key, self._renamings, list(converters), self._prefix, self.parameters)
+        if name not in self.parameters and key in self.parameters:
+            return key, None
+        return name, pattern
+
+    def _place(self, key: str, value: Value) -> list[tuple[str, str, str, Value]]:
+        """Gives the value back if it needs a conversion."""
+        name, pattern = self._renamed(key, self._converters)
+        if name not in self.parameters:
+            self.unexpected.append(key)
+        elif pattern is not None:
+            return [(key, name, pattern, value)]
+        else:
+            self.pieces.setdefault(name, []).append(Piece(value))
+            if self.parameters[name].shape != value.shape:
+                self.misshapen.add(name)
+        return []
+
+    def _place_expert(self, key: str, value: Value) -> bool:
+        """Experts are decoded straight into their stack. Stacking them afterwards would take twice the memory."""
+        expert = value.module.place.expert
+        if expert is None or not (match := _EXPERT.fullmatch(key)):
+            return False
+        parent, leaf = match.groups()
+        if (parent, leaf) not in self._stack_names:
+            self._stack_names[parent, leaf] = self._find_stack(parent, leaf, value.shape)
+        if not (found := self._stack_names[parent, leaf]):
+            return False
+        name, half = found
+        count, rows, columns = self.parameters[name].shape
+        first_row = None if half is None else half * rows // 2
+        self.pieces.setdefault(name, []).append(Piece(value, expert, first_row))
+        if expert >= count or value.shape != (rows if half is None else rows // 2, columns):
+            self.misshapen.add(name)
+        return True
+
+    def _find_stack(self, parent: str, leaf: str, shape: tuple[int, ...]) -> tuple[str, int | None] | None:
+        for stack, half in _STACKS.get(leaf, ()):
+            name, _ = self._renamed(f"{parent}.{stack}")
+            if name in self.parameters and self.parameters[name].shape[2:] == shape[1:]:
+                return name, half
+        return None
+
+    def _place_table_shard(self, key: str, value: Value) -> bool:
+        if not value.module.place.is_ple_table:
+            return False
+        shard = _TABLE_SHARD.fullmatch(key)
+        if not shard and value.part != "weight_scale":
+            return False
+        name, _ = self._renamed(f"{shard[1]}.weight" if shard else key.removesuffix("_scale"))
+        if name not in self.parameters or (not shard and prod(value.shape) != 1):
+            return False
+        if shard:
+            self._shards.setdefault(name, []).append((key, value))
+        else:
+            self.table_scales[name] = value
+        return True
+
+    def _join_shards(self) -> None:
+        for name, shards in self._shards.items():
+            first_row = 0
+            for _, value in sorted(shards, key=lambda shard: dot_natural_key(shard[0].replace("shard_", ""))):
+                self.pieces.setdefault(name, []).append(Piece(value, first_row=first_row))
+                first_row += value.shape[0]
+
+    def _convert(self, matched: list[tuple[str, str, str, Value]], model: torch.nn.Module) -> None:
+        """Each conversion is tried on tensors without data, to learn the names and shapes of its results."""
+        rules = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
+        conversions: dict[str, Conversion] = {}
+        for _, name, pattern, value in sorted(matched, key=lambda match: dot_natural_key(match[0])):
+            conversions.setdefault(name, Conversion(rules[pattern], name)).values.append((pattern, value))
+        for conversion in conversions.values():
+            empty = [torch.empty(value.shape, device="meta") for _, value in conversion.values]
+            for name, result in conversion.apply(empty, model).items():
+                self.conversions[name] = conversion
+                if name not in self.parameters or self.parameters[name].shape != result.shape:
+                    self.misshapen.add(name)
+
+
+def _values(name: str, module: Module) -> Iterator[tuple[str, Value]]:
+    """A module's values, under the names that they have in an unquantized checkpoint."""
+    is_coded = module.scheme.quantized and not module.place.is_ple_table and len(module.parts) > 1
+    for part in ("weight", *module.parts.keys() & {"bias"}) if is_coded else module.parts:
+        key = f"{name}.{part}" if part else name
+        yield key, Value(module, None if part in ("weight", "") else part)

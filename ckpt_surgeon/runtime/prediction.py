@@ -1,0 +1,235 @@
+"""One model's run over a text: planned from its headers, then carried out."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.names import some
+from ckpt_surgeon.runtime import foreign, layer_samples
+from ckpt_surgeon.runtime.arithmetic import Arithmetic
+from ckpt_surgeon.runtime.cpu_products import fast_products
+from ckpt_surgeon.runtime.failures import explained, require_finite
+from ckpt_surgeon.runtime.forward import Forward, LayersEntangled, hidden_of
+from ckpt_surgeon.runtime.head import Head, intercepted
+from ckpt_surgeon.runtime.layer_samples import LayerSamples, Sampler
+from ckpt_surgeon.runtime.mtp import Drafter, NoDrafts
+from ckpt_surgeon.runtime.network import Network, find_layers
+from ckpt_surgeon.runtime.resources import Needs, require_memory
+from ckpt_surgeon.runtime.source import Source
+from ckpt_surgeon.runtime.states import States, spilled
+from ckpt_surgeon.runtime.windows import batched
+
+Advance = Callable[[float], object]  # by a share of the run
+
+# A layer's temporary arrays, in float32 copies of its input. Linear attention and experts need the most.
+_WORKING_COPIES = 48
+
+
+@dataclass
+class Prediction:
+    """All that is left of a model after its run."""
+
+    head: Head
+    hidden: States  # by window: the states before each token but the first
+    samples: LayerSamples
+    drafts: list[torch.Tensor] = field(default_factory=list)  # by window
+    rounds_activations: bool = False
+
+    def close(self) -> None:
+        self.hidden.close()
+        self.samples.states.close()
+
+
+class Predictor:
+    """Whatever is wrong with a checkpoint's names or shapes is refused here, before any weight is read."""
+
+    def __init__(
+        self, source: Source, windows: Sequence[torch.Tensor], arithmetic: Arithmetic, drafts: int, by_layer: bool
+    ) -> None:
+        self.source, self.arithmetic = source, arithmetic
+        self.remarks: list[Remark] = []
+        self._windows, self._draft_count = windows, drafts
+        self._width: int = source.text_config.hidden_size
+        self._batches = batched(windows, arithmetic.batch_elements // self._width)
+        self._sampler = Sampler(windows, self._batches) if by_layer else None
+        self._network: Network | None = None
+        self._drafter: Drafter | None = None
+        if foreign.is_foreign(source):
+            foreign.require_its_library(source, arithmetic)
+            self._no_drafts("its format is not decoded here")
+            return
+        self._network = Network(source, arithmetic)
+        if drafts:
+            with explained(source.name, "build its MTP head"):
+                self._plan_drafts(self._network)
+
+    @property
+    def head_bytes(self) -> int:
+        return int(self.source.text_config.vocab_size) * self._width * self.arithmetic.dtype.itemsize
+
+    @property
+    def kept_bytes(self) -> tuple[int, int]:
+        """The size of the last hidden states and of the samples by layer."""
+        row = self._width * self.arithmetic.dtype.itemsize
+        stages = self.source.text_config.num_hidden_layers + 1 if self._sampler else 0
+        return sum(map(len, self._windows)) * row, stages * layer_samples.POSITIONS * row * self._streams
+
+    @property
+    def _streams(self) -> int:
+        return getattr(self.source.text_config, "hc_count", None) or 1
+
+    def needs(self, whole: bool = False) -> Needs:
+        itemsize, network = self.arithmetic.dtype.itemsize, self._network
+        working = max(batch.ids.numel() for batch in self._batches) * self._width * 4 * _WORKING_COPIES
+        scoring = (
+            4 * 8 * min(self.arithmetic.band_logits, self._batches[0].ids.shape[1] * self.head_bytes // self._width)
+        )
+        tokens = sum(batch.ids.numel() for batch in self._batches)
+        stores = [*self.kept_bytes, tokens * self._width * itemsize * self._streams]
+        if network is None:
+            stored, decoded = 0, sum(prod(m.shape) for m in self.source.checkpoint.modules.values()) * itemsize
+        else:
+            sizes = [network.weights.memory(names) for names in (*network.layer_names, network.head_names)]
+            if self._drafter:
+                head_stored, head_decoded = self._drafter.weights.memory(self._drafter.names)
+                sizes.append((head_stored, head_decoded + self.head_bytes))
+            stored = max(stored for stored, _ in sizes)
+            decoded = sum(each for _, each in sizes) if whole else max(each for _, each in sizes)
+            embedding = min(self.head_bytes, tokens * self._width * itemsize)
+            decoded += network.weights.memory(network.outer_names)[1] + embedding
+        in_memory = sum(stores) - spilled(stores)
+        device = max(decoded + working, self.head_bytes + scoring) + in_memory
+        # Beside a GPU, one layer is read while the one before is still being decoded.
+        return Needs(device, 2 * stored if self.arithmetic.on_gpu else stored, spilled(stores))
+
+    def run(self, advance: Advance) -> Prediction:
+        with explained(self.source.name, "run it"), torch.no_grad(), fast_products(self.arithmetic):
+            network = self._network
+            if network is None:
+                model = foreign.load_foreign(self.source, self.arithmetic)
+                prediction = self._run_whole(model, None, advance)
+                prediction.rounds_activations = self.arithmetic.rounds_activations and foreign.declares_activations(
+                    self.source
+                )
+                return prediction
+            weights = network.weights
+            with ExitStack() as filled:
+                filled.enter_context(weights.filled(weights.read(network.outer_names)))
+                self._read_embeddings(network)
+                try:
+                    prediction = self._run_by_layer(network, advance)
+                except LayersEntangled:
+                    require_memory(
+                        "its layers cannot run one at a time, so it", self.needs(whole=True), self.arithmetic
+                    )
+                    self._no_drafts("its layers cannot run one at a time")
+                    for names in network.layer_names:
+                        filled.enter_context(weights.filled(weights.read(names)))
+                    prediction = self._run_whole(network.model, self._fill_head(network, filled), advance)
+        prediction.rounds_activations = bool(weights.rounded)
+        if weights.unrounded:
+            self._warn(f"the declared rounding of activations is not applied to {some(sorted(weights.unrounded), 1)}.")
+        return prediction
+
+    def _read_embeddings(self, network: Network) -> None:
+        """All rows at once, since each batch looks its rows up again for every layer."""
+        ids = torch.cat([batch.ids.flatten() for batch in self._batches])
+        for name, table in network.weights.tables.items():
+            if network.weights.placement.parameters[name].shape[0] > ids.max():
+                table.hold(ids)
+
+    def _fill_head(self, network: Network, filled: ExitStack) -> Head:
+        prepared = network.weights.read(network.head_names)
+        filled.enter_context(network.weights.filled(prepared))
+        return Head.of(network.head_layer, self.source.text_config, next(iter(prepared.roundings.values()), None))
+
+    def _run_by_layer(self, network: Network, advance: Advance) -> Prediction:
+        share = 1 / ((len(network.layers) + 1) * len(self._batches))
+        samples = LayerSamples()
+        with ExitStack() as stack:
+            forward = Forward(network, [batch.ids for batch in self._batches], stack.enter_context(closing(States())))
+            with closing(forward.layers()) as layers:
+                for layer in layers:
+                    inputs, outputs = [], []
+                    for index in range(len(self._batches)):
+                        before, after = forward.step(index)
+                        if index == 0:
+                            require_finite(after, f"layer {layer}")
+                        if self._sampler:
+                            outputs.append(self._sampler.pick(index, after))
+                            if layer == 0:
+                                inputs.append(self._sampler.pick(index, before))
+                        advance(share)
+                    self._add_samples(samples, inputs, outputs)
+
+            forward.require_separable_end()
+            prediction = Prediction(self._fill_head(network, stack), States(), samples)
+            if self._drafter:
+                stack.enter_context(self._drafter.weights.filled(self._drafter.weights.read(self._drafter.names)))
+            drafts: dict[int, torch.Tensor] = {}
+            for index, batch in enumerate(self._batches):
+                hidden, logits = intercepted(network.head_layer, partial(forward.run_rest, index))
+                self._keep(prediction, index, hidden, logits)
+                if self._drafter:
+                    tokens = self._drafter.drafts(forward, index, batch.ids, hidden, prediction.head, self._draft_count)
+                    drafts.update(zip(batch.windows, tokens, strict=True))
+                advance(share)
+        prediction.drafts = [drafts[window] for window in sorted(drafts)]
+        return prediction
+
+    def _run_whole(self, model: Any, head: Head | None, advance: Advance) -> Prediction:
+        """`head` is None for a model that decodes its own head when it first runs."""
+        head_layer, hidden_states = model.get_output_embeddings(), States()
+        picks_by_batch = []
+        for index, batch in enumerate(self._batches):
+            picks: list[torch.Tensor] = []
+            with ExitStack() as hooks:
+                for layer in find_layers(model) if self._sampler else ():
+                    hooks.enter_context(layer.register_forward_hook(partial(self._pick, index, picks)))
+                ids = batch.ids.to(self.arithmetic.device)
+                hidden, logits = intercepted(head_layer, partial(model, input_ids=ids, use_cache=False))
+            prediction = Prediction(head or Head.of(head_layer, self.source.text_config), hidden_states, LayerSamples())
+            self._keep(prediction, index, hidden, logits)
+            picks_by_batch.append(picks)
+            advance(1 / len(self._batches))
+        self._add_samples(prediction.samples, *zip(*picks_by_batch, strict=True))
+        return prediction
+
+    def _pick(self, batch: int, picks: list[torch.Tensor], _: Any, arguments: tuple[Any, ...], output: Any) -> None:
+        assert self._sampler
+        if not picks:
+            picks.append(self._sampler.pick(batch, arguments[0]))
+        picks.append(self._sampler.pick(batch, hidden_of(output)))
+
+    def _add_samples(self, samples: LayerSamples, *stages: Sequence[torch.Tensor]) -> None:
+        for picks in stages:
+            if self._sampler and picks:
+                samples.append(self._sampler.join(picks))
+
+    def _keep(self, prediction: Prediction, batch: int, hidden: torch.Tensor, logits: torch.Tensor) -> None:
+        prediction.head.require_same_logits(hidden, logits)
+        for row, window in enumerate(self._batches[batch].windows):
+            prediction.hidden[window] = hidden[row, : len(self._windows[window]) - 1].clone()
+
+    def _plan_drafts(self, network: Network) -> None:
+        try:
+            self._drafter = Drafter(network)
+        except NoDrafts as reason:
+            self._no_drafts(str(reason))
+            return
+        if self._drafter.further_layers and self._draft_count > 1:
+            self._warn("all drafts come from the first layer of its MTP head, while vLLM uses one layer for each.")
+
+    def _no_drafts(self, reason: str) -> None:
+        if self._draft_count:
+            self._drafter = None
+            self._warn(f"no drafts are scored, because {reason}.")
+
+    def _warn(self, text: str) -> None:
+        self.remarks.append(Remark.warning(f"{self.source.name}: {text}"))

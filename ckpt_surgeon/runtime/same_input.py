@@ -1,0 +1,88 @@
+"""The windows that all models of a comparison read, and the refusal of a model that would read them differently."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime.reference import SavedReference
+from ckpt_surgeon.runtime.source import Source
+from ckpt_surgeon.runtime.text import Text
+from ckpt_surgeon.runtime.windows import Windows, cut, digest, encoded, rendered, start_tokens
+from ckpt_surgeon.units import counted
+
+DEFAULT_CONTEXT = 512
+
+
+class Input(NamedTuple):
+    windows: Windows
+    context: int
+    vocabulary_sha256: str
+    text_sha256: str
+
+
+def input_of(base: Source, others: Sequence[Source], text: Text, context: int | None, max_tokens: int | None) -> Input:
+    """Chats are put through the template of `base` for all models."""
+    tokenizer = base.tokenizer()
+    vocabulary, documents = tokenizer.get_vocab(), rendered(text, tokenizer)
+    tokens = encoded(documents, tokenizer)
+    for other in others:
+        theirs = other.tokenizer()
+        if differing := {token for token, _ in vocabulary.items() ^ theirs.get_vocab().items()}:
+            difference = f"its tokenizer differs in {counted(len(differing), 'token')}, such as {min(differing)!r}"
+            raise _incomparable(other, base.name, difference)
+        if encoded(documents, theirs) != tokens:
+            raise _incomparable(other, base.name, "its tokenizer splits the text differently")
+        _require_vocabulary_size(other, base.name, base.text_config.vocab_size)
+    sources = [base, *others]
+    context = context or min([DEFAULT_CONTEXT, *filter(None, map(_longest_window, sources))])
+    _require_context(sources, context)
+    windows = cut(tokens, start_tokens(tokenizer), context, max_tokens, text.name)
+    if (largest := max(int(window.max()) for window in windows.tokens)) >= base.text_config.vocab_size:
+        raise SurgeonError(f"{base.name}: its tokenizer gives token {largest:,}, which its embedding does not have.")
+    return Input(windows, context, digest(vocabulary), _text_digest(text))
+
+
+def require_saved_input(saved: SavedReference, candidates: Sequence[Source], text: Text | None) -> None:
+    """Without a text, the candidates read the tokens in the file."""
+    description, name = saved.description, str(saved.path)
+    if text and _text_digest(text) != description.text_sha256:
+        raise SurgeonError(
+            f"{name} was saved for another text than {text.name}. Leave out `text` to use the saved one."
+        )
+    _require_context(candidates, description.context)
+    for candidate in candidates:
+        tokenizer = candidate.tokenizer()
+        if digest(tokenizer.get_vocab()) != description.vocabulary_sha256:
+            raise _incomparable(candidate, name, "its tokenizer has another vocabulary")
+        _require_vocabulary_size(candidate, name, description.vocabulary_size)
+        if text:
+            tokens = encoded(rendered(text, tokenizer), tokenizer)
+            theirs = cut(tokens, start_tokens(tokenizer), description.context, description.max_tokens, text.name).tokens
+            if len(theirs) != len(saved.windows.tokens) or not all(map(torch.equal, theirs, saved.windows.tokens)):
+                raise _incomparable(candidate, name, "its tokenizer or chat template gives other tokens for the text")
+
+
+def _text_digest(text: Text) -> str:
+    return digest([each if isinstance(each, str) else [each.messages, each.tools] for each in text.documents])
+
+
+def _longest_window(source: Source) -> int | None:
+    limit = getattr(source.text_config, "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def _require_context(sources: Sequence[Source], context: int) -> None:
+    for source in sources:
+        if (limit := _longest_window(source)) and context > limit:
+            raise SurgeonError(f"{source.name} takes {limit:,} tokens at most. Lower `context`.")
+
+
+def _require_vocabulary_size(source: Source, reference: str, wanted: int) -> None:
+    if (size := source.text_config.vocab_size) != wanted:
+        raise _incomparable(source, reference, f"its vocabulary size is {size:,}, not {wanted:,}")
+
+
+def _incomparable(source: Source, reference: str, difference: str) -> SurgeonError:
+    return SurgeonError(f"{source.name} cannot be compared with {reference}: {difference}.")

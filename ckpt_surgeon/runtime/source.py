@@ -1,0 +1,82 @@
+"""A checkpoint with transformers' reading of its config and tokenizer. No code that comes with it is run."""
+
+import os
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import with_quantization
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES
+from ckpt_surgeon.runtime.failures import explained
+from ckpt_surgeon.storage.read.opening import open_checkpoint
+
+_TOKENIZER_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
+_LARGEST_TOKENIZER_FILE = 128 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model whose headers have been read, and whose weights have not."""
+
+    checkpoint: Checkpoint
+    config: Any  # without the quantization, since transformers gets decoded weights
+
+    @classmethod
+    def open(cls, source: str | os.PathLike[str] | Checkpoint) -> "Source":
+        if not isinstance(source, Checkpoint) and Path(source).is_file():
+            raise SurgeonError(f"{source} is one file. Give the folder, with its config and tokenizer.")
+        checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
+        name = checkpoint.label
+        for module in checkpoint.modules.values():
+            if module.flaw and not module.place.mtp:
+                raise SurgeonError(f"{name}: {module.name}: {module.flaw.text}. Run 'ckpt-surgeon check' on it.")
+        settings = deepcopy(with_quantization(checkpoint.config, None))
+        model_type = settings.get("model_type")
+        if not isinstance(model_type, str):
+            raise SurgeonError(f"{name} has no config.json with a model_type, so transformers cannot run it.")
+        if model_type not in transformers.CONFIG_MAPPING:
+            if "auto_map" in settings:
+                raise SurgeonError(f"{name} needs its own Python code, which is never run.")
+            raise SurgeonError(f"{name}: transformers {transformers.__version__} has no model type '{model_type}'.")
+        with explained(name, "read its config"):
+            config_class: Any = transformers.CONFIG_MAPPING[model_type]
+            return cls(checkpoint, config_class.from_dict(config_class._decode_special_floats(settings)))
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.label
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return TORCH_DTYPES[self.checkpoint.dtype]
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def model_class(self) -> Any:
+        if type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
+
+    def tokenizer(self) -> Any:
+        files = self.checkpoint.base.source
+        with explained(self.name, "read its tokenizer"), TemporaryDirectory() as downloads:
+            if files.path is None:
+                for name, file in files.files.items():
+                    wanted = name.endswith(_TOKENIZER_SUFFIXES) and not name.endswith(".index.json")
+                    if wanted and Path(name).name == name and 0 < file.size <= _LARGEST_TOKENIZER_FILE:
+                        Path(downloads, name).write_bytes(file.read(0, file.size).data)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(files.path or downloads, trust_remote_code=False)
+            # Without files, transformers makes up a tokenizer that has only special tokens.
+            if tokenizer.get_vocab().keys() <= {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}:
+                raise SurgeonError(f"{self.name} has no tokenizer files. Copy them from the model it was made of.")
+        return tokenizer

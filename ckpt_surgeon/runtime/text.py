@@ -1,0 +1,72 @@
+"""Text as users have it: one plain file, or JSON Lines with a `text` or chat `messages` on each line."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckpt_surgeon.errors import SurgeonError
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson")
+
+
+class Chat(NamedTuple):
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+    line: int = 0
+
+
+Document = str | Chat
+
+
+class Text(NamedTuple):
+    name: str  # for messages
+    documents: list[Document]
+    is_default: bool = False
+
+
+def read_text(path: Path) -> Text:
+    try:
+        content = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SurgeonError(f"{path} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8.") from None
+    if "\0" in content:
+        raise SurgeonError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+    # Not splitlines(), which also cuts at separators that JSON allows inside a string.
+    lines = [(number, line) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
+    if path.suffix.lower() in _JSON_SUFFIXES or (lines and _is_record(lines[0][1])):
+        return Text(str(path), [_document(line, number, path) for number, line in lines])
+    return Text(str(path), [content])
+
+
+def _is_record(line: str) -> bool:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and ("text" in record or "messages" in record)
+
+
+def _document(line: str, number: int, path: Path) -> Document:
+    where = f"{path}, line {number:,}"
+    try:
+        record = json.loads(line)
+        json.dumps(record, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise SurgeonError(f"{where} holds half of a surrogate pair, which is no character.") from None
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", "it is nested too deeply")
+        raise SurgeonError(f"{where} is not JSON: {reason}. JSON Lines has one whole object on each line.") from None
+    fields = record if isinstance(record, dict) else {}
+    if (messages := fields.get("messages")) is not None:
+        if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
+            raise SurgeonError(f'{where}: "messages" must be a list of objects with a "role" and a "content".')
+        return Chat(messages, fields.get("tools") or None, number)
+    if not isinstance(fields.get("text"), str):
+        raise SurgeonError(f'{where} must be an object with a "text" string or a "messages" list.')
+    return str(fields["text"])
+
+
+def _is_message(message: object) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    return isinstance(message.get("content"), str | list) or "tool_calls" in message

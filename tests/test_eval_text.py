@@ -1,0 +1,136 @@
+"""The kinds of text that `eval` takes, and the saved reference."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import tiny
+from scoring import TEXT, TOKENS, WORDS, assert_scores, evaluate, exact, write_model, write_tiny, write_tokenizer
+
+from ckpt_surgeon.runtime.default_text import default_text
+from ckpt_surgeon.runtime.text import Chat
+
+RELEASED = Path(__file__).parent / "released/reference-v1"
+TEMPLATE = "{{ bos_token }}{% for m in messages %} {{ 'a' if m.role == 'user' else 'b' }} {{ m.content }}{% endfor %}"
+CHAT = {"messages": [{"role": "user", "content": "f g"}, {"role": "assistant", "content": "h"}]}
+
+
+@pytest.fixture
+def run(cli, tmp_path):
+    return partial(evaluate, cli, tmp_path)
+
+
+@pytest.fixture
+def pair(tmp_path):
+    folders = write_model(tmp_path / "reference"), write_model(tmp_path / "candidate", 0.02)
+    return [write_tokenizer(folder, start=True, template=TEMPLATE) for folder in folders]
+
+
+def lines(tmp_path, *records, name="text.jsonl"):
+    (tmp_path / name).write_text("".join(f"{r if isinstance(r, str) else json.dumps(r)}\n" for r in records))
+    return tmp_path / name
+
+
+@pytest.mark.parametrize("name", ["text.jsonl", "text.txt"])
+def test_each_record_begins_a_window_and_chats_go_through_the_template(run, pair, tmp_path, name):
+    text = lines(tmp_path, {"text": "d e f", "id": 1}, "", CHAT, {"text": ""}, {"text": TEXT}, name=name)
+    windows = [[1, 5, 6, 7], [1, 2, 7, 8, 3, 9], [1, *TOKENS[:99]], [1, *TOKENS[99:]]]
+    assert_scores(run(*pair, "--context", 100, text=text)["candidates"][0], exact(*pair, windows))
+    assert run(*pair, "--max-tokens", 5, text=text)["tokens"] == 5
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ('{"text": "b"', "line 2 is not JSON"),
+        ("[" * 100_000, "line 2 is not JSON"),
+        ('{"text": "\\ud83d"}', "line 2 holds half of a surrogate pair"),
+        ({"prompt": "b"}, 'line 2 must be an object with a "text"'),
+        (["b"], 'line 2 must be an object with a "text"'),
+        ({"messages": [{"from": "human"}]}, 'line 2: "messages" must be a list'),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_record_is_named(run, pair, tmp_path, record, cause):
+    assert cause in run(*pair, text=lines(tmp_path, {"text": "b c"}, record), status=2)
+
+
+def test_chats_need_a_template_that_takes_them(run, pair, tmp_path):
+    write_tokenizer(pair[0], template="{{ raise_exception('Roles must alternate') }}")
+    assert "line 1: the model's chat template refuses this chat: Roles" in run(
+        *pair, text=lines(tmp_path, CHAT), status=2
+    )
+    (pair[0] / "chat_template.jinja").unlink()
+    assert "no chat template" in run(*pair, text=lines(tmp_path, CHAT), status=2)
+
+
+def test_the_default_text(run, pair):
+    documents = default_text().documents
+    assert [isinstance(each, Chat) for each in documents] == [False, False, True] * 12
+    assert all(code.startswith(("def ", "class ")) for code in documents[1::3])
+    (pair[0] / "chat_template.jinja").unlink()
+    report = run(*pair, text=None)
+    assert "prose, code and chats" in report["text"] and report["windows"] >= 36
+
+
+def without_names(report):
+    return report | {"text": None, "reference": report["reference"] | {"source": None}}
+
+
+def test_a_saved_reference_gives_the_same_report(run, tmp_path):
+    reference, saved = write_tiny(tmp_path / "fp8", tiny.make("ct-fp8", "dense", pattern="lm_head")), tmp_path / "saved"
+    candidate = write_tiny(tmp_path / "int4", tiny.make("auto-round", "dense"))
+    options = "--drafts", 2, "--by-layer"
+    direct = without_names(run(reference, candidate, *options, "--context", 40))
+    assert run(reference, "--save-reference", saved, "--drafts", 2, "--context", 40)["candidates"] == []
+    shutil.rmtree(reference)
+    for text in (TEXT, None):
+        found = without_names(run(saved, candidate, *options, text=text))
+        assert found | {"warnings": None} == direct | {"warnings": None}
+    assert str(tmp_path).encode() not in saved.read_bytes()
+    assert run(saved, candidate, "--drafts", 1)["reference"]["mtp_acceptance"] is None
+    assert "rounded activations" in run(saved, candidate, "--weights-only", status=2)
+
+
+def test_a_saved_reference_refuses_other_input(run, pair, tmp_path):
+    saved, candidate = tmp_path / "saved", pair[1]
+    run(*pair, "--save-reference", saved, "--context", 40)
+    assert "another text" in run(saved, candidate, text=f"{TEXT} b", status=2)
+    assert "with --context 40, not with --context 50" in run(saved, candidate, "--context", 50, status=2)
+    write_tokenizer(candidate, start=False)
+    assert "other tokens" in run(saved, candidate, status=2)
+    write_tokenizer(candidate, WORDS[::-1])
+    assert "another vocabulary" in run(saved, candidate, text=None, status=2)
+
+
+def test_a_file_that_is_no_whole_reference_is_refused(run, pair, tmp_path):
+    saved = tmp_path / "saved"
+    run(*pair, "--save-reference", saved)
+    whole = saved.read_bytes()
+    for content, cause in [
+        (whole[:-10], "nor a whole reference file"),
+        (b"", "nor a whole reference file"),
+        (whole.replace(b'version\\":1', b'version\\":2'), "format version 2"),
+        ((pair[0] / "model.safetensors").read_bytes(), "one file of a model"),
+    ]:
+        saved.write_bytes(content)
+        assert cause in run(saved, pair[1], status=2)
+
+
+def test_saving_replaces_only_a_saved_reference(run, pair, tmp_path):
+    for _ in range(2):
+        run(*pair, "--save-reference", tmp_path / "saved")
+    assert "is not replaced" in run(*pair, "--save-reference", tmp_path / "text.txt", status=2)
+    assert "input" in run(*pair, "--save-reference", pair[1] / "saved", status=2)
+    assert "no such folder" in run(*pair, "--save-reference", tmp_path / "absent/saved", status=2)
+
+
+def test_a_released_reference_file_opens(run):
+    """It was saved from the model beside it."""
+    report = run(RELEASED / "reference.safetensors", RELEASED / "model", "--by-layer")
+    (result,) = report["candidates"]
+    assert report["tokens"] == 147 and result["kl"] < 1e-9 and len(result["by_layer"]) == 3
+    assert result["perplexity"] == pytest.approx(report["reference"]["perplexity"], rel=1e-5)
+    assert result["first_difference"] is None
