@@ -1,4 +1,4 @@
-"""From a checkpoint to a folder: settle the config, check the result, account for every input, and write."""
+"""From a checkpoint to a folder: settle the config, adapt to the target, check the result, and write."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -11,9 +11,12 @@ from ckpt_surgeon.core.finding import Finding, Remark, merged
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects import patched
 from ckpt_surgeon.dialects.layout import declare, dialect_of
+from ckpt_surgeon.engines import advice
+from ckpt_surgeon.engines.serve import missing_files
 from ckpt_surgeon.engines.transformers_limits import transformers_obstacle
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.passes.adapt import adapt, require_runnable
 from ckpt_surgeon.storage.write import extras, writer
 from ckpt_surgeon.storage.write.plan import Plan, account
 from ckpt_surgeon.storage.write.shards import plan_shards
@@ -26,6 +29,9 @@ def save(
     checkpoint: Checkpoint,
     folder: str | os.PathLike[str],
     *,
+    tp: int | None = None,
+    gpu: str | None = None,
+    engine: str | None = None,
     force: bool = False,
     link: bool = False,
     jobs: int | None = None,
@@ -33,10 +39,10 @@ def save(
 ) -> list[str]:
     """Write the checkpoint to a new folder, and return the notes and warnings that the command line would print.
 
-    `force` replaces an earlier output, `link` allows hard links to unchanged shards, and `progress` is called with
-    each number of bytes written.
+    The output is adapted to the target that `tp`, `gpu` and `engine` name. `force` replaces an earlier output, `link`
+    allows hard links to unchanged shards, and `progress` is called with each number of bytes written.
     """
-    planned = plan(checkpoint)
+    planned = plan(checkpoint.for_target(tp, gpu, engine))
     remarks = planned.remarks + writer.write(planned, Path(folder), force, link, jobs, progress)
     return [str(remark) for remark in remarks]
 
@@ -52,11 +58,19 @@ def plan(checkpoint: Checkpoint, name_damage: bool = True) -> Plan:
     return Plan(checkpoint, shards, files, {"tensors": account(checkpoint), "files_left_behind": left_behind}, remarks)
 
 
-def checked(checkpoint: Checkpoint, name_damage: bool = True) -> tuple[Checkpoint, list[Remark]]:
-    """The checkpoint with its final config, and all remarks. Refuses one that has an error which its input had not."""
+def checked(
+    checkpoint: Checkpoint, name_damage: bool = True, in_place: bool = False
+) -> tuple[Checkpoint, list[Remark]]:
+    """The checkpoint with its final config, and all remarks. Refuses one that has an error which its input had not.
+
+    A result that is added to its input `in_place` cannot be adapted to the target, and gets warnings instead.
+    """
     if not checkpoint.modules:
         raise SurgeonError("The checkpoint has no tensors left, so there is nothing to save.")
     result = declare(checkpoint)
+    if not in_place:
+        result = adapt(result)
+        require_runnable(result)
     if result.config != result.original.config:
         result = result.changed(config=dialect_of(result).completed(result.config, result.dtype))
     before, after = check_model(checkpoint.original), check_model(result)
@@ -70,8 +84,19 @@ def checked(checkpoint: Checkpoint, name_damage: bool = True) -> tuple[Checkpoin
         kind = str(result.config.get("model_type"))[:60]
         remarks.append(Remark.note(f"The architecture '{kind}' is not known, so roles go by name alone."))
     if obstacle := transformers_obstacle(result):
-        remarks.append(Remark.note(f"This output is for vLLM. transformers, and so 'eval', cannot load {obstacle}."))
-    return result, [*remarks, *result.remarks]
+        remarks.append(Remark.note(f"This output is for serving engines. transformers cannot load {obstacle}."))
+    remarks += result.remarks
+    remarks += _target_warnings(result, in_place)
+    return result, remarks
+
+
+def _target_warnings(result: Checkpoint, in_place: bool) -> Iterator[Remark]:
+    for finding in merged(advice.findings(result)):
+        if finding.severity != "note":
+            way_out = " A new folder, written with `output=OUT`, is adapted." if in_place else ""
+            yield Remark.warning(finding.message + way_out)
+    if result.config:
+        yield from map(Remark.warning, missing_files(result))
 
 
 def _refuse_broken(result: Checkpoint, before: list[Finding], after: list[Finding]) -> None:

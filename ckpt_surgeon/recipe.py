@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -11,6 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import ckpt_surgeon as api
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.target import Target
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.storage.read.opening import open_checkpoint
 from ckpt_surgeon.units import size
@@ -39,6 +40,7 @@ class Recipe:
     base: str
     output: Path | None
     passes: list[tuple[str, dict[str, Any]]]
+    target: Target
 
     def open_source(self, name: str) -> Checkpoint:
         """Paths are relative to the recipe; what is no path may be a Hub id."""
@@ -49,7 +51,7 @@ class Recipe:
 
     def apply(self) -> Checkpoint:
         opened = {name: self.open_source(name) for name in self.sources}
-        checkpoint = opened[self.base]
+        checkpoint = replace(opened[self.base], target=self.target)
         for number, (name, settings) in enumerate(self.passes, 1):
             hints = get_type_hints(PASSES[name])
             arguments = {key: opened[value] if _is_source(hints[key]) else value for key, value in settings.items()}
@@ -79,7 +81,7 @@ def read_recipe(path: Path) -> Recipe:
 
 
 def _validated(path: Path, table: dict[str, Any]) -> Recipe:
-    _require_known(table, ("version", "sources", "base", "output", "pass"), "key")
+    _require_known(table, ("version", "sources", "base", "output", "tp", "gpu", "engine", "pass"), "key")
     if table.get("version", FORMAT_VERSION) != FORMAT_VERSION:
         raise SurgeonError(f"version is {table['version']!r}; this ckpt-surgeon reads version {FORMAT_VERSION}.")
     sources, passes = table.get("sources"), table.get("pass")
@@ -93,9 +95,9 @@ def _validated(path: Path, table: dict[str, Any]) -> Recipe:
             raise SurgeonError(f"'{key}' must be a line of text.")
     _require_known([base], sources, "source")
     output = path.parent / Path(table["output"]).expanduser() if "output" in table else None
-    return Recipe(
-        path, sources, base, output, [_pass(number, entry, sources) for number, entry in enumerate(passes, 1)]
-    )
+    target = Target().updated(table.get("tp"), table.get("gpu"), table.get("engine"))
+    steps = [_pass(number, entry, sources) for number, entry in enumerate(passes, 1)]
+    return Recipe(path, sources, base, output, steps, target)
 
 
 def _pass(number: int, entry: dict[str, Any], sources: dict[str, str]) -> tuple[str, dict[str, Any]]:

@@ -1,7 +1,8 @@
 """Write a Qwen3.5-MoE pair with random weights: an AutoRound INT4 checkpoint and its FP8 release.
 
-    python scripts/synthetic.py FOLDER [--size tiny|35b]
+    python scripts/synthetic.py FOLDER [--size tiny|narrow|35b]
 
+tiny has about the proportions of a real model. narrow has experts one group wide, which dominate its output.
 Both sides quantize the same matrices, so they pass for one model. At 35b every layer repeats those matrices and the
 donor's routed experts are holes in sparse files, so that pair measures time and memory, never quality.
 """
@@ -22,12 +23,30 @@ from ckpt_surgeon.core.dtypes import Array, from_float, to_float
 
 TRUNK = "model.language_model"
 Shape = tuple[int, ...]
+VISION_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *VISION_TOKENS.values())
+PLAIN_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+TOKEN_IDS = {token: number for number, token in enumerate(SPECIAL_TOKENS + PLAIN_TOKENS, 256)}
+CHAT_TEMPLATE = """\
+{% if tools %}<|im_start|>system
+{{ tools | tojson }}
+To use a tool, write <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call><|im_end|>
+{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content }}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+<think>{% if enable_thinking is defined and not enable_thinking %}</think>{% endif %}{% endif %}"""
 
 
 @dataclass(frozen=True)
 class Size:
     layers: int
     experts: int
+    active_experts: int
     hidden: int
     expert_width: int
     vocabulary: int
@@ -38,12 +57,15 @@ class Size:
     vision_width: int
     vision_inner: int
     shard_bytes: int
-    repeats: bool
+    repeats: bool = False
+    expert_sigma: float = 0.02
 
 
 SIZES = {
-    "tiny": Size(8, 4, 256, 128, 512, 2, 1, 8, 1, 64, 128, 3_000_000, repeats=False),
-    "35b": Size(40, 256, 2048, 512, 248_320, 16, 2, 32, 27, 1152, 4304, 2_000_000_000, repeats=True),
+    "tiny": Size(8, 16, 2, 256, 256, 8192, 2, 1, 8, 1, 64, 128, 10_000_000),
+    # Every expert is active, so that no rounding can change which of them run.
+    "narrow": Size(4, 4, 4, 256, 128, 512, 2, 1, 8, 1, 64, 128, 3_000_000, expert_sigma=0.06),
+    "35b": Size(40, 256, 8, 2048, 512, 248_320, 16, 2, 32, 27, 1152, 4304, 2_000_000_000, repeats=True),
 }
 
 
@@ -61,10 +83,10 @@ def normal(key: str, shape: Shape, sigma: float = 0.02) -> Array:
 
 
 @cache
-def parts(scheme: str, key: str, shape: Shape) -> dict[str, Stored]:
+def parts(scheme: str, key: str, shape: Shape, sigma: float) -> dict[str, Stored]:
     if scheme == "bf16":
-        return {"weight": Stored("BF16", normal(key, shape))}
-    values, (rows, columns) = to_float(normal(key, shape), "BF16"), shape
+        return {"weight": Stored("BF16", normal(key, shape, sigma))}
+    values, (rows, columns) = to_float(normal(key, shape, sigma), "BF16"), shape
     if scheme == "int4":
         groups = values.reshape(rows, -1, 128)
         scales = (np.take_along_axis(groups, np.abs(groups).argmax(2)[..., None], 2) / -8).astype(np.float16)
@@ -92,7 +114,9 @@ class Side:
     def modules(self, prefix: str, scheme: str, **shapes: Shape) -> Iterator[tuple[str, Stored]]:
         for leaf, shape in shapes.items():
             key = leaf if self.size.repeats else f"{prefix}{leaf}"
-            yield from ((f"{prefix}{leaf}.{part}", stored) for part, stored in parts(scheme, key, shape).items())
+            sigma = self.size.expert_sigma if ".experts." in prefix else 0.02
+            for part, stored in parts(scheme, key, shape, sigma).items():
+                yield f"{prefix}{leaf}.{part}", stored
 
     def layer(self, prefix: str, index: int | None) -> Iterator[tuple[str, Stored]]:
         size, hidden, is_int4 = self.size, self.size.hidden, self.scheme == "int4"
@@ -153,9 +177,10 @@ class Side:
             "num_attention_heads": size.heads, "num_key_value_heads": size.key_value_heads, "head_dim": 256,
             "linear_num_key_heads": size.linear_heads // 2, "linear_num_value_heads": size.linear_heads,
             "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
-            "num_experts": size.experts, "num_experts_per_tok": min(8, size.experts // 2),
+            "num_experts": size.experts, "num_experts_per_tok": size.active_experts,
             "moe_intermediate_size": size.expert_width, "shared_expert_intermediate_size": size.expert_width,
             "mtp_num_hidden_layers": 1, "model_type": "qwen3_5_moe_text", "dtype": "bfloat16",
+            "eos_token_id": TOKEN_IDS["<|im_end|>"],
         }  # fmt: skip
         vision = {"depth": size.vision_depth, "hidden_size": size.vision_width, "num_heads": 16}
         vision |= {"intermediate_size": size.vision_inner, "out_hidden_size": size.hidden}
@@ -182,6 +207,7 @@ class Side:
             "tie_word_embeddings": False,
             "text_config": text,
             "vision_config": vision,
+            **{key: TOKEN_IDS[token] for key, token in VISION_TOKENS.items()},
             "quantization_config": quantization,
         }
 
@@ -203,7 +229,43 @@ class Side:
         index = {"metadata": {"total_size": sum(t.array.nbytes for t in tensors.values())}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         (folder / "config.json").write_text(json.dumps(self.config(tensors), indent=2))
+        write_side_files(folder)
         print(f"{folder}: {len(tensors):,} tensors, {index['metadata']['total_size'] / 1e6:,.0f} MB")
+
+
+def write_side_files(folder: Path) -> None:
+    """A tokenizer with one token a byte, a chat template and the processors' settings, so that a server starts."""
+    # A byte-level tokenizer spells the bytes that are not printable with the characters from 256 on.
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    characters = [*map(chr, printable), *(chr(256 + number) for number in range(256 - len(printable)))]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    pixels = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
+    pixels["size"] = {"shortest_edge": 4096, "longest_edge": 65536}
+    files = {
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": number, "content": token, "special": token in SPECIAL_TOKENS, **flags}
+                for token, number in TOKEN_IDS.items()
+            ],
+            "pre_tokenizer": byte_level,
+            "decoder": byte_level,
+            "model": {"type": "BPE", "vocab": {text: number for number, text in enumerate(characters)}, "merges": []},
+        },
+        "tokenizer_config.json": {
+            "tokenizer_class": "Qwen2Tokenizer",
+            "eos_token": "<|im_end|>",
+            "pad_token": "<|endoftext|>",
+            "unk_token": None,
+        },
+        "generation_config.json": {"eos_token_id": [TOKEN_IDS["<|im_end|>"], TOKEN_IDS["<|endoftext|>"]]},
+        "preprocessor_config.json": pixels | {"image_processor_type": "Qwen2VLImageProcessor"},
+        "video_preprocessor_config.json": pixels | {"video_processor_type": "Qwen3VLVideoProcessor"},
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=2))
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
 
 
 def write_shard(path: Path, tensors: dict[str, Stored]) -> None:

@@ -1,6 +1,7 @@
 """Confirms the output in a real vLLM, where one is installed: python -m pytest --noconftest tests/test_vllm.py
 
-It needs only ckpt-surgeon, pytest and vLLM. CKPT_SURGEON_MODEL names a checkpoint of your own to try as well.
+It needs only ckpt-surgeon, pytest and vLLM. CKPT_SURGEON_MODEL names a checkpoint of your own to try as well, and
+CKPT_SURGEON_VLLM_OPTIONS holds more arguments for vllm.LLM, as JSON.
 """
 
 import json
@@ -9,6 +10,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -32,27 +34,45 @@ result = {kind: counts.get(f"vllm:spec_decode_num_{kind}_tokens", 0) for kind in
 result["logprobs"] = [p[t].logprob for t, p in zip(scored.prompt_token_ids[1:], scored.prompt_logprobs[1:])]
 print("\\nRESULT", json.dumps(result), flush=True)
 """
-_MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+_MTP = {"method": "mtp", "num_speculative_tokens": 2}
+_LARGEST_GAP = 0.05
 
 
-def score(folder, prompt, options):
+def score(folder, prompt, with_mtp):
+    options = json.loads(os.environ.get("CKPT_SURGEON_VLLM_OPTIONS", "{}"))
+    drafting = _MTP | options.pop("speculative_config", {})
+    options["speculative_config"] = drafting if with_mtp else None
     command = [sys.executable, "-c", _SCORE, folder, json.dumps(prompt), json.dumps(options)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert "RESULT" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
     return json.loads(done.stdout.rpartition("RESULT")[2].splitlines()[0])
 
 
+def gap(one, other):
+    return fmean(abs(a - b) for a, b in zip(one["logprobs"], other["logprobs"], strict=True))
+
+
+def with_some_signs_flipped(rows):
+    """What misplaced scales do to a weight, since about half of them are negative."""
+    rows[::2] *= -1
+    return rows
+
+
 def test_a_hybrid_scores_like_its_decoded_twin(tmp_path):
-    subprocess.run([sys.executable, Path(__file__).parents[1] / "scripts/synthetic.py", tmp_path], check=True)
+    """The pair's experts are one group wide, which vLLM's Marlin kernel gets wrong unless the build regroups them."""
+    script = Path(__file__).parents[1] / "scripts/synthetic.py"
+    subprocess.run([sys.executable, script, tmp_path, "--size", "narrow"], check=True)
     hybrid = surgeon.hybrid(surgeon.open(tmp_path / "int4"), surgeon.open(tmp_path / "fp8"))
+    twin = surgeon.quantize(hybrid, "*", "bf16")
     surgeon.save(hybrid, tmp_path / "hybrid")
-    surgeon.save(surgeon.quantize(hybrid, "*", "bf16"), tmp_path / "twin")
-    options = _MTP | {"skip_tokenizer_init": True}
-    prompt = {"prompt_token_ids": [7 * i % 500 for i in range(64)]}
-    ours, twin = (score(tmp_path / name, prompt, options) for name in ("hybrid", "twin"))
-    gaps = [abs(a - b) for a, b in zip(ours["logprobs"], twin["logprobs"], strict=True)]
+    surgeon.save(twin, tmp_path / "twin")
+    surgeon.save(surgeon.map_weights(twin, "experts.*.up_proj", with_some_signs_flipped, name="x"), tmp_path / "wrong")
+    prompt = {"prompt_token_ids": [7 * i % 500 for i in range(128)]}
+    ours, twin, wrong = (score(tmp_path / name, prompt, with_mtp=True) for name in ("hybrid", "twin", "wrong"))
+    print(f"The gap to the twin is {gap(ours, twin):.3f}, and with wrong experts {gap(wrong, twin):.3f}.")
+    assert gap(wrong, twin) > 2 * _LARGEST_GAP, "this test would not notice wrong experts"
     # The twin holds the same weights, so only rounded activations may part the two.
-    assert sum(gaps) / len(gaps) < 0.08 and ours["draft"] > 0
+    assert gap(ours, twin) < _LARGEST_GAP and ours["draft"] > 0
 
 
 @pytest.mark.skipif("CKPT_SURGEON_MODEL" not in os.environ, reason="CKPT_SURGEON_MODEL is not set")
@@ -60,6 +80,6 @@ def test_your_checkpoint_reads_english_and_accepts_drafts():
     folder = os.environ["CKPT_SURGEON_MODEL"]
     has_head = any(module.place.mtp for module in surgeon.open(folder).modules.values())
     text = "A function definition creates a function object and binds it to a name in the current namespace. " * 2
-    result = score(folder, text, _MTP if has_head else {})
+    result = score(folder, text, has_head)
     assert -sum(result["logprobs"]) / len(result["logprobs"]) < 5
     assert not has_head or result["accepted"] > 0.2 * result["draft"]

@@ -32,6 +32,7 @@ class Change:
     after: list[str] = field(default_factory=list)
     source: list[str] = field(default_factory=list)
     bytes: int = 0
+    changed: bool = False
 
 
 def _order(module: Module) -> tuple[bool, int]:
@@ -147,6 +148,14 @@ def changes(result: Checkpoint) -> list[Change]:
         _add(row.after, module.label)
         origins = [leaf.origin for leaf in module.weight.leaves() if isinstance(leaf.origin, Stored)]
         _add(row.source, owners[origins[0].file] + _treatment(module) if origins else "computed")
+    old, new = result.original.modules, result.modules
+    for name in old.keys() | new.keys():
+        if old.get(name) is not new.get(name) and (
+            name not in old or name not in new or old[name].parts != new[name].parts
+        ):
+            for modules in (old, new):
+                if name in modules:
+                    rows[modules[name].place.title].changed = True
     return list(rows.values())
 
 

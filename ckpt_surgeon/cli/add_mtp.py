@@ -42,19 +42,19 @@ def command(target: str, source: str | None, replace: bool, allow_different_mode
     with inplace.guarded(Path(target) if in_place else None) as resumed:
         if resumed:
             note("note: Finished a graft that an earlier run had begun.")
-        checkpoint = open_checkpoint(target)
+        checkpoint = writing.aimed(open_checkpoint(target))
         is_other = source is not None and Path(source).resolve() != Path(target).resolve()
         donor = open_checkpoint(source) if source is not None and is_other else None
         result = graft_mtp(checkpoint, donor, replace=replace, allow_different_model=allow_different_model)
         if changes_nothing(checkpoint, result):
-            for remark in build.checked(checkpoint)[1]:
+            for remark in build.checked(checkpoint, in_place=True)[1]:
                 if remark.severity == "warning":
                     note(remark)
             report.nothing_to_do(f"{target} has a complete MTP head, and its config declares it.", writing)
         elif writing.output:
             report.deliver(result, writing)
         else:
-            plan = inplace.plan_addition(*build.checked(result))
+            plan = inplace.plan_addition(*build.checked(result, in_place=True))
             facts, started = report.show_plan(plan, Path(target), writing), time.monotonic()
             if in_place:
                 with progress(

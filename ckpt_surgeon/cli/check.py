@@ -1,7 +1,7 @@
 import click
 
 from ckpt_surgeon.cli.console import json_option, progress, say, say_json
-from ckpt_surgeon.cli.options import SRC, jobs_option
+from ckpt_surgeon.cli.options import SRC, jobs_option, target_options
 
 
 @click.command("check", short_help="Diagnose a checkpoint in seconds, before an engine fails on it.")
@@ -9,12 +9,12 @@ from ckpt_surgeon.cli.options import SRC, jobs_option
 @click.option(
     "--values", is_flag=True, help="Also stream the data: NaN, zero scales, unwritten stretches, zero points, hashes."
 )
-@click.option(
-    "--tp", type=click.IntRange(1), metavar="N", help="Also check that the shapes divide for N-way tensor parallelism."
-)
+@target_options
 @jobs_option
 @json_option
-def command(source: str, values: bool, tp: int | None, jobs: int | None, as_json: bool) -> int:
+def command(
+    source: str, values: bool, tp: int | None, gpu: str | None, engine: str | None, jobs: int | None, as_json: bool
+) -> int:
     """Report every fault that headers, index and config show, with its symptom and its fix. Exits 1 on an error.
 
     \b
@@ -25,11 +25,11 @@ def command(source: str, values: bool, tp: int | None, jobs: int | None, as_json
     from ckpt_surgeon.checks.check import check
     from ckpt_surgeon.cli import findings as rendering
     from ckpt_surgeon.core.finding import merged
-    from ckpt_surgeon.engines.parallel import parallel_findings
+    from ckpt_surgeon.engines import advice
     from ckpt_surgeon.storage.read.opening import take_inventory, tolerant_checkpoint
 
-    checkpoint = tolerant_checkpoint(take_inventory(source))
-    findings = check(checkpoint) + list(parallel_findings(checkpoint, tp) if tp else ())
+    checkpoint = tolerant_checkpoint(take_inventory(source)).for_target(tp, gpu, engine)
+    findings = check(checkpoint) + advice.findings(checkpoint)
     if values:
         from ckpt_surgeon.checks.values import check_values, files_to_read
 
@@ -40,7 +40,7 @@ def command(source: str, values: bool, tp: int | None, jobs: int | None, as_json
         say_json({"findings": rendering.as_json(findings, source)})
     else:
         rendering.show(findings, source)
-        if tp and all(finding.code != "tensor-parallel" for finding in findings):
+        if tp and all(finding.code not in ("tensor-parallel", "marlin-scales") for finding in findings):
             say(f"The shapes divide for --tp {tp}.")
         say(f"{source}: {rendering.tally(findings)}.")
     return int(any(finding.severity == "error" for finding in findings))

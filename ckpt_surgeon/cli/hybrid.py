@@ -12,11 +12,23 @@ _KEEP = click.Choice(["fp8", "keep"])
 @click.command("hybrid", short_help="Build INT4 experts + FP8 dense layers + MTP, for stock engines.")
 @click.option("--int4", "--gptq-dir", "base", type=SRC, required=True, help="The INT4 checkpoint: the base.")
 @click.option("--fp8", "--fp8-repo", "donor", type=SRC, help="The FP8 or 16-bit release of the same model: the donor.")
-@click.option("--attention", type=_KEEP, default="fp8", show_default=True, help="fp8 for precision, keep for speed.")
+@click.option(
+    "--attention",
+    type=_KEEP,
+    default="fp8",
+    show_default=True,
+    help="keep leaves it INT4: fewer bytes, less precise, and slower on an H100.",
+)
 @click.option(
     "--shared-experts", type=_KEEP, default="fp8", show_default=True, help="keep leaves them as the base has them."
 )
-@click.option("--lm-head", type=_KEEP, default="fp8", show_default=True, help="An FP8 head needs vLLM 0.23 or later.")
+@click.option(
+    "--lm-head",
+    type=click.Choice(["fp8", "int4", "keep"]),
+    default="fp8",
+    show_default=True,
+    help="int4 reads the fewest bytes, and the head is read once more for every draft.",
+)
 @click.option(
     "--mtp",
     type=click.Choice(["auto", "fp8", "none"]),
@@ -42,14 +54,14 @@ def command(base: str, donor: str | None, **options: Any) -> None:
     \b
     Examples:
       ckpt-surgeon hybrid --int4 ./model-int4 --fp8 Qwen/Qwen3.5-35B-A3B-FP8
-      ckpt-surgeon hybrid --int4 ./model-int4 --fp8 ./model-fp8 --attention keep --dry-run
+      ckpt-surgeon hybrid --int4 ./model-int4 --fp8 ./model-fp8 --tp 4 --gpu hopper --dry-run
     """
     from ckpt_surgeon.cli.report import deliver
     from ckpt_surgeon.passes.hybrid import hybrid
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     writing = Writing(**{key: options.pop(key) for key in Writing._fields})
-    checkpoint = open_checkpoint(base)
+    checkpoint = writing.aimed(open_checkpoint(base))
     result = hybrid(checkpoint, open_checkpoint(donor) if donor is not None else None, **options)
     deliver(result, writing._replace(output=writing.output or default_output(checkpoint.base.source.name)))
 

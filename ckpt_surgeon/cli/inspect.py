@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from ckpt_surgeon.cli.console import json_option, note, say, say_json, table
-from ckpt_surgeon.cli.options import SRC
+from ckpt_surgeon.cli.options import SRC, target_options
 from ckpt_surgeon.units import counted, quantity, size
 
 _LAST_BUILDS = 5
@@ -13,29 +13,30 @@ _LAST_BUILDS = 5
 @click.command("inspect", short_help="Show what a checkpoint holds, by role and scheme.")
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option("--tensors", "glob", metavar="GLOB", help="List the matching tensors instead.")
-@click.option("--serve", is_flag=True, help="Print the vLLM command instead.")
+@click.option("--serve", is_flag=True, help="Print the command that serves it instead.")
 @click.option(
-    "--drafter", type=SRC, help="Print the vLLM command for this DFlash drafter, after checking that it fits."
+    "--drafter", type=SRC, help="Print the serve command for this DFlash drafter, after checking that it fits."
 )
+@target_options
 @json_option
-def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_json: bool) -> None:
+def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_json: bool, **target: Any) -> None:
     """Show architecture, schemes, sizes, the MTP head and the history, from the headers alone.
 
     \b
     Examples:
       ckpt-surgeon inspect Qwen/Qwen3.5-35B-A3B-FP8
       ckpt-surgeon inspect ./model --tensors 'layers.0.linear_attn.*'
-      ckpt-surgeon inspect ./model --serve
+      ckpt-surgeon inspect ./model --serve --tp 2 --gpu hopper
     """
     from ckpt_surgeon.analysis.summary import overview, tensor_list
-    from ckpt_surgeon.cli.serving import show_serving
+    from ckpt_surgeon.cli import serving as rendering
     from ckpt_surgeon.core.finding import merged
-    from ckpt_surgeon.engines.serve import serving
+    from ckpt_surgeon.engines.serve import requirements, serving
     from ckpt_surgeon.storage.read.opening import open_checkpoint, refuse_fatal, take_inventory, tolerant_checkpoint
 
     if glob is not None and (serve or drafter):
         raise click.UsageError("--tensors does not go with --serve or --drafter.")
-    checkpoint = tolerant_checkpoint(take_inventory(source))
+    checkpoint = tolerant_checkpoint(take_inventory(source)).for_target(**target)
     if serve or drafter or not checkpoint.modules:
         refuse_fatal(checkpoint.base)
     for finding in merged(checkpoint.base.findings)[:3]:
@@ -49,25 +50,29 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
             table([["Tensor", "Dtype", "Shape", "Size", "File"], *rows], "<<<><")
     elif serve or drafter:
         advice = serving(checkpoint, source, open_checkpoint(drafter) if drafter else None)
-        facts = {"serve": asdict(advice)}
+        facts = {"serve": rendering.as_json(advice)}
         if not as_json:
-            show_serving(advice)
+            rendering.show_serving(advice, advice.cautions)
+            say(f"It is {rendering.tp_sizes_in_words(advice)}.")
     else:
-        facts = overview(checkpoint)
+        needs = requirements(checkpoint)
+        facts = overview(checkpoint) | {"engine": asdict(needs)}
         if not as_json:
-            _show(facts)
+            _show(facts, rendering.tp_sizes_in_words(needs))
     if as_json:
         say_json(facts)
 
 
-def _show(facts: dict[str, Any]) -> None:
+def _show(facts: dict[str, Any], tp_sizes: str) -> None:
     mtp = facts["mtp"]
     head = f"{counted(mtp['tensors'], 'tensor')}, {size(mtp['bytes'])}" if mtp["present"] else "none stored"
     if mtp["problem"]:
         head += f"; {mtp['problem']}"
-    layout = [counted(facts["layers"], "layer")] * bool(facts["layers"]) + [f"{facts['experts']} experts"] * bool(
-        facts["experts"]
-    )
+    layout = []
+    if facts["layers"]:
+        layout.append(counted(facts["layers"], "layer"))
+    if facts["experts"]:
+        layout.append(counted(facts["experts"], "expert"))
     contents = (
         f"{quantity(facts['parameters'])} parameters, {size(facts['bytes'])}, {counted(facts['tensors'], 'tensor')}"
     )
@@ -77,6 +82,8 @@ def _show(facts: dict[str, Any]) -> None:
         ["Config dialect", facts["dialect"][:60]],
         ["MTP head", head],
         ["Read per token", f"{size(facts['bytes_per_token'])} of weights"],
+        ["Engine", "{engine} {min_version} or later, {reason}".format(**facts["engine"])],
+        ["Tensor parallel", tp_sizes],
     ]
     table(lines, "<<")
     say()

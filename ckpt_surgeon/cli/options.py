@@ -1,13 +1,19 @@
 """Options that several commands share, so that the same thing has the same name everywhere."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 from click.shell_completion import CompletionItem
 
 from ckpt_surgeon.cli.console import json_option
+from ckpt_surgeon.core.target import GPUS, MOST_RANKS, Target
+
+if TYPE_CHECKING:
+    from ckpt_surgeon.core.checkpoint import Checkpoint
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,6 +42,35 @@ different_model_option = click.option(
 )
 
 
+def _engine(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    Target().updated(engine=text)  # Refuses a wrong one before any source is opened.
+    return text
+
+
+def target_options(command: F) -> F:
+    """The command gets `tp`, `gpu` and `engine`."""
+    options = [
+        click.option(
+            "--tp",
+            type=click.IntRange(1, MOST_RANKS),
+            metavar="N",
+            help="The degree of tensor parallelism. [default: 1]",
+        ),
+        click.option(
+            "--gpu", type=click.Choice(GPUS, case_sensitive=False), help="The GPU to serve on. [default: any]"
+        ),
+        click.option(
+            "--engine",
+            metavar="NAME[@VERSION]",
+            callback=_engine,
+            help="vllm or sglang, as in vllm@0.31. [default: vllm]",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 class Writing(NamedTuple):
     output: Path | None
     dry_run: bool
@@ -43,6 +78,13 @@ class Writing(NamedTuple):
     link: bool
     jobs: int | None
     as_json: bool
+    tp: int | None
+    gpu: str | None
+    engine: str | None
+
+    def aimed(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint with the target that the options name."""
+        return checkpoint.for_target(self.tp, self.gpu, self.engine)
 
 
 def writing_options(output_help: str = "The folder to write.", required: bool = False) -> Callable[[F], F]:
@@ -56,6 +98,7 @@ def writing_options(output_help: str = "The folder to write.", required: bool = 
         click.option(
             "--link", is_flag=True, help="Hard-link unchanged shards. An edit in place then changes both folders."
         ),
+        target_options,
         jobs_option,
         json_option,
     ]

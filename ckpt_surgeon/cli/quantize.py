@@ -34,4 +34,6 @@ def command(source: str, select: tuple[str, ...], scheme: Any, group_size: int, 
     from ckpt_surgeon.passes.quantize import quantize
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
-    deliver(quantize(open_checkpoint(source), select, scheme, group_size=group_size, untie=untie), Writing(**options))
+    writing = Writing(**options)
+    checkpoint = writing.aimed(open_checkpoint(source))
+    deliver(quantize(checkpoint, select, scheme, group_size=group_size, untie=untie), writing)

@@ -16,8 +16,9 @@ def command(source: str, values: bool, **options: Any) -> int:
     No weight is invented. If an error cannot be mended, nothing is written, and the exit status is 1.
 
     \b
-    Example:
+    Examples:
       ckpt-surgeon repair ./community-hybrid -o ./hybrid-for-stock-vllm
+      ckpt-surgeon repair ./model-int4 --tp 4 -o ./model-int4-tp4
     """
     from ckpt_surgeon.checks.values import check_values, files_to_read
     from ckpt_surgeon.cli import findings as rendering
@@ -25,7 +26,8 @@ def command(source: str, values: bool, **options: Any) -> int:
     from ckpt_surgeon.passes.repair import repair
     from ckpt_surgeon.storage.read.opening import take_inventory, tolerant_checkpoint
 
-    writing, checkpoint = Writing(**options), tolerant_checkpoint(take_inventory(source))
+    writing = Writing(**options)
+    checkpoint = writing.aimed(tolerant_checkpoint(take_inventory(source)))
     in_values = []
     if values:
         with progress("Reading", sum(file.size for file in files_to_read(checkpoint.base))) as advance:

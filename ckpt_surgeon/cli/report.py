@@ -10,7 +10,7 @@ from ckpt_surgeon.analysis import summary
 from ckpt_surgeon.cli.console import note, progress, say, say_json, table
 from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.cli.options import Writing
-from ckpt_surgeon.cli.serving import show_serving
+from ckpt_surgeon.cli.serving import as_json, show_serving, tp_sizes_in_words
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.engines import serve
@@ -26,7 +26,7 @@ def deliver(
     """Plan, show, check and write."""
     output = writing.output
     assert output
-    plan = build.plan(checkpoint, name_damage)
+    plan = build.plan(writing.aimed(checkpoint), name_damage)
     facts = show_plan(plan, output, writing) | (extra or {})
     writer.preflight(plan, output, writing.force, writing.link)
     started, remarks = time.monotonic(), []
@@ -38,26 +38,20 @@ def deliver(
 
 def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
     result = plan.checkpoint
-    changes, (version, reason) = summary.changes(result), serve.engine_needed(result)
+    changes, needs = summary.changes(result), serve.requirements(result)
     per_token = {"before": summary.bytes_per_token(result.original), "after": summary.bytes_per_token(result)}
     reused, fetched = sum(bool(shard.reused) for shard in plan.shards), plan.bytes_to_fetch
     total = plan.shard_bytes + plan.other_bytes
     if not writing.as_json:
-        rows = [
-            [c.role, " + ".join(c.before) or "-", " + ".join(c.after) or "removed", size(c.bytes), "; ".join(c.source)]
-            for c in changes
-        ]
-        table([["Role", "Before", "After", "Size", "From"], *rows], "<<<><")
+        _show_roles(changes)
         say()
-        lines = [
-            [
-                "Output",
-                f"{output}: {size(total)}, {counted(len(plan.shards), 'shard')}" + f" ({reused} reused)" * bool(reused),
-            ]
-        ]
-        lines += [["To fetch", size(fetched)]] * bool(fetched)
+        shards = counted(len(plan.shards), "shard") + (f" ({reused} reused)" if reused else "")
+        lines = [["Output", f"{output}: {size(total)}, {shards}"]]
+        if fetched:
+            lines.append(["To fetch", size(fetched)])
         lines.append(["Read per token", f"{size(per_token['before'])} -> {size(per_token['after'])} of weights"])
-        lines.append(["Engine", f"vLLM {version} or later, {reason}"])
+        lines.append(["Engine", f"{needs.engine} {needs.min_version} or later, {needs.reason}"])
+        lines.append(["Tensor parallel", tp_sizes_in_words(needs)])
         for account in plan.accounts["tensors"]:
             fates = ", ".join(f"{number:,} {fate}" for fate, number in account.items() if isinstance(number, int))
             lines.append(["Tensors", f"{account['source']}: {fates}"])
@@ -72,10 +66,25 @@ def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
         "shards_reused": reused,
         "bytes_to_fetch": fetched,
         "bytes_per_token": per_token,
-        "min_vllm": version,
+        "min_vllm": needs.min_vllm,
+        "target": result.target.settings,
+        "tp_sizes": needs.tp_sizes,
         "passes": manifest.passes(result),
         "inputs": plan.accounts["tensors"],
     }
+
+
+def _show_roles(changes: list[summary.Change]) -> None:
+    """A line for each role that changes, and one for all the others."""
+    rows = [["Role", "Before", "After", "Size", "From"]]
+    for change in changes:
+        if change.changed:
+            before, after = " + ".join(change.before) or "-", " + ".join(change.after) or "removed"
+            rows.append([change.role, before, after, size(change.bytes), "; ".join(change.source)])
+    if kept := [change for change in changes if not change.changed]:
+        label = counted(len(kept), "other role" if len(rows) > 1 else "role")
+        rows.append([label, "", "unchanged", size(sum(change.bytes for change in kept)), kept[0].source[0]])
+    table(rows, "<<<><")
 
 
 def conclude(
@@ -87,17 +96,21 @@ def conclude(
     if writing.as_json:
         status = {"written": not writing.dry_run, "dry_run": writing.dry_run}
         notes = [with_flags(str(remark)) for remark in plan.remarks + remarks]
-        say_json(status | facts | {"notes": notes, "serve": asdict(serving)})
+        say_json(status | facts | {"notes": notes, "serve": as_json(serving)})
     elif writing.dry_run:
         note("Dry run: nothing was written.")
     else:
         say()
         say(f"Wrote {output} in {time.monotonic() - started:.1f} s. Serve it with:")
-        show_serving(serving)
+        # The plan has shown the sizes, and the warnings among the cautions.
+        warned = " ".join(remark.text for remark in plan.remarks)
+        show_serving(serving, [caution for caution in serving.cautions if caution not in warned])
 
 
 def nothing_to_do(reason: str, writing: Writing, extra: dict[str, Any] | None = None) -> None:
-    text = f"Nothing to do: {reason}" + (f" {writing.output} was not written." if writing.output else "")
+    text = f"Nothing to do: {reason}"
+    if writing.output:
+        text += f" {writing.output} was not written."
     if writing.as_json:
         say_json({"written": False, "dry_run": writing.dry_run, "notes": [text]} | (extra or {}))
     else:

@@ -32,4 +32,5 @@ def command(path: Path, **options: Any) -> None:
     recipe, writing = read_recipe(path), Writing(**options)
     if not (output := writing.output or recipe.output):
         raise click.UsageError(f"{path} has no 'output', and there is no -o OUT.")
+    recipe.target = recipe.target.updated(writing.tp, writing.gpu, writing.engine)
     deliver(recipe.apply(), writing._replace(output=output))

@@ -15,6 +15,7 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EMBEDDING, HEAD
+from ckpt_surgeon.core.target import ANY_TARGET, Target
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.families.table import family_of
@@ -47,6 +48,7 @@ class Checkpoint:
     must_be_whole: bool = False  # the result must be whole, even where the input was not
     open_parent_folder: Callable[[], Checkpoint] | None = None  # for a single file: the checkpoint that it lies in
     same_model_sources: tuple[Inventory, ...] = ()  # sources known to hold the same model
+    target: Target = ANY_TARGET
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.label!r}: {len(self.modules):,} modules, {len(self.steps)} passes>"
@@ -100,6 +102,11 @@ class Checkpoint:
 
     def changed(self, **changes: Any) -> Checkpoint:
         return replace(self, opened_as=self.original, **changes)
+
+    def for_target(self, tp: int | None = None, gpu: str | None = None, engine: str | None = None) -> Checkpoint:
+        """With those settings of its target that are given. This is no pass, and leaves no entry in the history."""
+        target = self.target.updated(tp, gpu, engine)
+        return self if target == self.target else replace(self, target=target)
 
     def with_remarks(self, *remarks: Remark) -> Checkpoint:
         return self.changed(remarks=tuple(dict.fromkeys((*self.remarks, *remarks)))) if remarks else self

@@ -61,7 +61,14 @@ CATALOGUE = {
     "module-missing": ("The engine starts with weights left unset, or refuses to load.", _REPLACE),
     "vision-absent": ("Loading fails, or images give nonsense.", "vllm serve {source} --language-model-only"),
     "tensor-shape": ("Loading fails on an assertion, or scales apply to the wrong weights.", _REPLACE),
-    "tensor-parallel": ("The engine refuses to start at this size.", "Choose another --tensor-parallel-size."),
+    "tensor-parallel": ("The engine refuses to start at this size, or falls back on a slow kernel.", REPAIR),
+    "marlin-scales": ("The engine starts without a word, and answers much worse. Few drafts are accepted.", REPAIR),
+    "lm-head-unsupported": ("Loading fails on the LM head's scale.", REPAIR),
+    "rope-rows": ("The engine starts, and emits nonsense.", REPAIR),
+    "group-size": ("The engine finds no kernel, or only a slow one.", "Quantize with groups of 32, 64 or 128."),
+    "engine-version": ("That release of the engine fails to load it.", "Use a later release."),
+    "scheme-unsupported": ("The engine fails to load it with its default settings.", REPAIR),
+    "sglang-config": ("SGLang fails while it loads the weights.", REPAIR),
     "not-finite": ("Logits become NaN, and the model repeats one token.", _REPLACE),
     "zero-scale": ("A block of weights is lost without any message.", _REPLACE),
     "zero-stretch": ("The model loads cleanly and answers worse.", _DOWNLOAD),
@@ -77,6 +84,8 @@ def beyond_repair(code: str) -> str:
     """The fix for a fault that `repair` has tried and left."""
     if (fix := CATALOGUE[code][1]) not in (REPAIR, REPAIR_VALUES):
         return fix
+    if code in ("tensor-parallel", "marlin-scales", "scheme-unsupported"):
+        return "Serve it as the finding says, or choose another size of tensor parallelism."
     if code in ("stray-weights", "duplicate-tensor"):
         return "Move the files that are no part of the model out of the folder, then: " + REPAIR
     return CATALOGUE["config-unreadable"][1] if code.startswith("config-") else _REPLACE

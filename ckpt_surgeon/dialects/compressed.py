@@ -49,6 +49,7 @@ class Compressed(Dialect):
         super().__init__(config)
         self.groups = list(tables(config, "config_groups").values())
         self._targets = [(_Names(strings(group, "targets")), _read_group(group, config)) for group in self.groups]
+        self.groups_by_scheme = {scheme: group for (_, scheme), group in zip(self._targets, self.groups, strict=True)}
         self._ignore = _Names(strings(config, "ignore"))
         self.default = self._targets[0][1] if self._targets else FLOAT
 
@@ -62,8 +63,11 @@ class Compressed(Dialect):
         for targets, scheme in self._targets:
             if targets.match(names):
                 return scheme
-        kind = "Embedding" if place.role == roles.EMBEDDING else "Linear"
-        return next((scheme for targets, scheme in self._targets if kind in targets.exact), FLOAT)
+        return self.scheme_of_class("Embedding" if place.role == roles.EMBEDDING else "Linear") or FLOAT
+
+    def scheme_of_class(self, name: str) -> Scheme | None:
+        """That of the group which has a class, such as `Linear`, among its targets."""
+        return next((scheme for targets, scheme in self._targets if name in targets.exact), None)
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
         return scheme.packing == COMPRESSED
@@ -75,10 +79,9 @@ class Compressed(Dialect):
         for module in sorted(modules, key=lambda m: (m.role != roles.EXPERTS, m.place.mtp, m.role == roles.HEAD)):
             if module.scheme.packing == COMPRESSED:
                 by_scheme.setdefault(self._scheme_to_declare(module), []).append(module)
-        known = {scheme: group for (_, scheme), group in zip(self._targets, self.groups, strict=True)}
         groups = {}
         for number, (scheme, chosen) in enumerate(by_scheme.items()):
-            group = known.get(scheme) or _write_group(scheme)
+            group = self.groups_by_scheme.get(scheme) or _write_group(scheme)
             stored = group.get("format") or scheme.codec.compressed_format or self.config.get("format")
             targets = [f"re:{pattern}" for pattern in covering(chosen, modules)]
             # The targets come first in the file, and replace the old ones.

@@ -1,76 +1,176 @@
-"""The vLLM command for a checkpoint, with the version and the cautions that apply to it."""
+"""The command that serves a checkpoint on its target, with the version and the cautions that apply to it."""
 
 import json
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckpt_surgeon.checks.check import check
 from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import count
-from ckpt_surgeon.core.scheme import COMPRESSED
+from ckpt_surgeon.core.target import SGLANG, VLLM, version_text
 from ckpt_surgeon.dialects import patched
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import dialect_of
-from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.engines import advice
+from ckpt_surgeon.engines.dflash import drafted_tokens
+from ckpt_surgeon.engines.parsers import parser_flags
+from ckpt_surgeon.engines.rule import OLDEST, Situation
 from ckpt_surgeon.units import shell_word
 
-_OLDEST_TRIED = "0.19"
+MTP_DRAFTS = 2
 _MTP_FAULTS = ("mtp-incomplete", "mtp-undeclared")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass
-class Serving:
-    command: str
-    min_vllm: str
+class Requirements:
+    engine: str
+    min_version: str  # of that engine
     reason: str
+    min_vllm: str
+    tp_sizes: list[int]  # the usual sizes of tensor parallelism at which the checkpoint is right
+    tp_sizes_after_rebuild: list[int]  # further ones that a build for that size reaches
+
+
+@dataclass
+class Serving(Requirements):
+    command: str
     cautions: list[str]
 
 
-def engine_needed(checkpoint: Checkpoint) -> tuple[str, str]:
-    """The oldest vLLM that takes these schemes, and why."""
-    if patched.needs_patch(checkpoint, dialect_of(checkpoint)):
-        return _OLDEST_TRIED, "in the community's patched image only"
-    if dialect_of(checkpoint).name == COMPRESSED:
-        experts = {m.scheme for m in checkpoint.modules.values() if m.role == roles.EXPERTS}
-        if any(scheme.codec.is_integer and not scheme.symmetric for scheme in experts):
-            return "0.24", "for asymmetric INT4 experts"
-        if checkpoint.lm_head and checkpoint.lm_head.scheme.quantized:
-            return "0.23", "for the quantized LM head"
-    return _OLDEST_TRIED, "if that release knows the architecture"
+class _Model(NamedTuple):
+    location: str
+    revision: str | None
+
+
+def requirements(checkpoint: Checkpoint) -> Requirements:
+    situation = Situation.of(checkpoint)
+    version, reason = advice.minimum_version(situation)
+    vllm_version = version
+    if checkpoint.target.engine != VLLM:
+        vllm_version, _ = advice.minimum_version(situation.on(checkpoint.target._replace(engine=VLLM, version=None)))
+    if patched.needs_patch(checkpoint, situation.dialect):
+        version = vllm_version = OLDEST[VLLM]
+        reason = "in the community's patched image only"
+    sizes = advice.right_tp_sizes(situation)
+    further = [size for size in advice.buildable_tp_sizes(situation) if size not in sizes]
+    return Requirements(
+        situation.engine_name, version_text(version), reason, version_text(vllm_version), sizes, further
+    )
+
+
+def missing_files(checkpoint: Checkpoint) -> list[str]:
+    """Sentences on the files that a server needs and the checkpoint lacks."""
+    sentences, is_sglang = [], checkpoint.target.engine == SGLANG
+    if not any(name.startswith(_TOKENIZER_FILES) for name in checkpoint.base.source.files):
+        flag = "--tokenizer-path" if is_sglang else "--tokenizer"
+        sentences.append(
+            "There is no tokenizer (such as tokenizer.json), so the server will not start. "
+            f"Copy the original model's, or serve with {flag} ORIGINAL."
+        )
+    if _lacks_processor(checkpoint):
+        effect = "the server will not start" if is_sglang else "the command serves text only"
+        sentences.append(
+            f"There is a vision tower but no processor config (preprocessor_config.json), so {effect}. "
+            "Copy the original model's."
+        )
+    return sentences
+
+
+def _has_tower(checkpoint: Checkpoint) -> bool:
+    return any(module.role == roles.VISION for module in checkpoint.modules.values())
+
+
+def _lacks_processor(checkpoint: Checkpoint) -> bool:
+    is_multimodal = "vision_config" in checkpoint.config and not checkpoint.base.native and _has_tower(checkpoint)
+    return is_multimodal and checkpoint.base.source.files.keys().isdisjoint(_PROCESSOR_FILES)
 
 
 def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None) -> Serving:
-    cautions = _cautions(checkpoint)
-    # What is being built has been checked already.
-    faults = (
-        [f for f in check(checkpoint) if f.severity == "error" or f.code == "activation-order"]
-        if checkpoint.opened_as is None
-        else []
-    )
-    if faults:
-        cautions.insert(0, f"A stock engine will not run this as it is. {faults[0].message} See 'ckpt-surgeon check'.")
-    words = ["vllm", "serve", *_model_words(location, checkpoint)]
-    if checkpoint.base.native:
-        words += ["--tokenizer-mode", "mistral", "--config-format", "mistral", "--load-format", "mistral"]
-    if "vision_config" in checkpoint.config and all(m.role != roles.VISION for m in checkpoint.modules.values()):
-        words.append("--language-model-only")
+    situation, is_sglang = Situation.of(checkpoint), checkpoint.target.engine == SGLANG
+    faults, cautioned = advice.faults(situation), advice.cautions(situation)
+    cautions = _damage(checkpoint) + missing_files(checkpoint)
+    cautions += [advice.as_finding(hit, situation).message for hit in faults]
+    cautions += [*advice.later_versions_by_gpu(situation), *(hit.text for hit in cautioned)]
+    ways_round = dict.fromkeys(hit.way_round for hit in faults + cautioned if hit.way_round)
+
+    model = _model(checkpoint, location)
+    words = _sglang_words(checkpoint, model) if is_sglang else _vllm_words(checkpoint, model)
+    words += [flag for way_round in ways_round for flag in way_round.flags]
+    parsers, parser_cautions = parser_flags(checkpoint)
+    words += parsers
+    cautions += parser_cautions
     if drafter:
-        words += ["--speculative-config", json.dumps(_dflash(checkpoint, drafter))]
+        words += _dflash_words(checkpoint, drafter)
     elif checkpoint.mtp_modules and (problem := mtp_problem(checkpoint)):
         cautions.append(f"The command leaves MTP off: {problem}. See 'ckpt-surgeon check'.")
-    elif checkpoint.mtp_modules:
-        words += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2})]
-    return Serving(" ".join(map(shell_word, words)), *engine_needed(checkpoint), cautions)
+    elif checkpoint.mtp_modules and not any(way_round.without_drafts for way_round in ways_round):
+        words += _mtp_words(model, is_sglang)
+    command = " ".join(map(shell_word, words))
+    return Serving(**vars(requirements(checkpoint)), command=command, cautions=list(dict.fromkeys(cautions)))
 
 
-def _model_words(location: str, checkpoint: Checkpoint) -> list[str]:
+def _damage(checkpoint: Checkpoint) -> list[str]:
+    if checkpoint.opened_as:
+        return []  # What is being built has been checked already.
+    faults = [f for f in check(checkpoint) if f.severity == "error" or f.code == "activation-order"]
+    return [f"A stock engine will not run this as it is. {f.message} See 'ckpt-surgeon check'." for f in faults[:1]]
+
+
+def _model(checkpoint: Checkpoint, location: str) -> _Model:
     source = checkpoint.base.source
-    if location == source.label and source.path is None and source.hub_id and source.commit:
-        return [source.hub_id, "--revision", source.commit]
-    if location == source.label and source.path and source.path.is_file():
-        location = str(source.path.parent)
-    return [f"./{location}" if location.startswith("-") else location]
+    if location == source.label and source.path is None and source.hub_id:
+        return _Model(source.hub_id, source.commit)
+    if location == source.label and source.path:
+        location = str(source.path.parent if source.path.is_file() else source.path)
+    return _Model(f"./{location}" if location.startswith("-") else location, None)
+
+
+def _vllm_words(checkpoint: Checkpoint, model: _Model) -> list[str]:
+    words = ["vllm", "serve", model.location]
+    if model.revision:
+        words += ["--revision", model.revision]
+    if checkpoint.target.ranks > 1:
+        words += ["--tensor-parallel-size", str(checkpoint.target.ranks)]
+    if checkpoint.base.native:
+        words += ["--tokenizer-mode", "mistral", "--config-format", "mistral", "--load-format", "mistral"]
+    if ("vision_config" in checkpoint.config and not _has_tower(checkpoint)) or _lacks_processor(checkpoint):
+        words.append("--language-model-only")
+    return words
+
+
+def _sglang_words(checkpoint: Checkpoint, model: _Model) -> list[str]:
+    words = ["sglang", "serve", "--model-path", model.location]
+    if model.revision:
+        words += ["--revision", model.revision]
+    if checkpoint.target.ranks > 1:
+        words += ["--tp-size", str(checkpoint.target.ranks)]
+    return words
+
+
+def _mtp_words(model: _Model, is_sglang: bool) -> list[str]:
+    """Neither engine passes the model's revision on to the drafter."""
+    if is_sglang:
+        words = ["--speculative-algorithm", "NEXTN", "--speculative-num-steps", str(MTP_DRAFTS)]
+        words += ["--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", str(MTP_DRAFTS + 1)]
+        return [*words, "--speculative-draft-model-revision", model.revision] if model.revision else words
+    settings: dict[str, object] = {"method": "mtp", "num_speculative_tokens": MTP_DRAFTS}
+    if model.revision:
+        settings["revision"] = model.revision
+    return ["--speculative-config", json.dumps(settings)]
+
+
+def _dflash_words(checkpoint: Checkpoint, drafter: Checkpoint) -> list[str]:
+    tokens, model = drafted_tokens(checkpoint, drafter), _model(drafter, drafter.label)
+    if checkpoint.target.engine == SGLANG:
+        words = ["--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", model.location]
+        return [*words, "--speculative-draft-model-revision", model.revision] if model.revision else words
+    settings: dict[str, object] = {"method": "dflash", "model": model.location}
+    if model.revision:
+        settings["revision"] = model.revision
+    return ["--speculative-config", json.dumps(settings | {"num_speculative_tokens": tokens})]
 
 
 def mtp_problem(checkpoint: Checkpoint) -> str | None:
@@ -90,56 +190,3 @@ def mtp_problem(checkpoint: Checkpoint) -> str | None:
     ):
         return "the head is incomplete, or the config does not declare it"
     return None
-
-
-def _cautions(checkpoint: Checkpoint) -> list[str]:
-    schemes = {module.scheme for module in checkpoint.modules.values()}
-    cautions = []
-    if _has_negative_scales(checkpoint):
-        cautions.append("Leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads the negative scales in this checkpoint.")
-    in_blocks = any(scheme.in_blocks for scheme in schemes)
-    if in_blocks and engine_needed(checkpoint)[0] == _OLDEST_TRIED:
-        cautions.append("On vLLM 0.19 with a Blackwell GPU, set VLLM_USE_DEEP_GEMM=0.")
-    if any(scheme.block[1] > 1 for scheme in schemes):
-        cautions.append(
-            "Before using --tensor-parallel-size N, run 'ckpt-surgeon check --tp N': blocks must not be cut."
-        )
-    if any(m.role == roles.MTP_PROJECTION and m.scheme.quantized for m in checkpoint.mtp_modules):
-        cautions.append("The MTP projection is quantized, which gives 0% acceptance in some engines. See 'add-mtp -o'.")
-    return cautions
-
-
-def _has_negative_scales(checkpoint: Checkpoint) -> bool:
-    """About half of AutoRound's are, so one module of each scheme tells."""
-    examples = {m.scheme: m for m in checkpoint.modules.values() if m.scheme.codec.is_integer and not m.flaw}
-    scales = [module.parts.get("scales") or module.parts["weight_scale"] for module in examples.values()]
-    return any((scale.floats(0, min(scale.height, 32)) < 0).any() for scale in scales)
-
-
-def _dflash(checkpoint: Checkpoint, drafter: Checkpoint) -> dict[str, object]:
-    model, config = checkpoint.settings, drafter.config
-    nested = config.get("dflash_config")
-    # The speculators library nests the drafter's dimensions, and counts hidden states where DFlash counts layers.
-    inner = config.get("transformer_layer_config")
-    draft = config | (inner if isinstance(inner, dict) else {}) | (nested if isinstance(nested, dict) else {})
-    if (
-        nested is None
-        and "dflash" not in f"{config.get('architectures')}{config.get('speculators_model_type')}".lower()
-    ):
-        raise SurgeonError(f"{drafter.label} is no DFlash drafter: its config has no dflash_config.")
-    depth = count(model, "num_hidden_layers")
-    sizes = {
-        "hidden size": (count(draft, "target_hidden_size", "hidden_size"), count(model, "hidden_size")),
-        "vocabulary": (count(draft, "vocab_size"), count(model, "vocab_size")),
-        "depth": (count(draft, "num_target_layers") or depth, depth),
-    }
-    for what, (theirs, ours) in sizes.items():
-        if theirs != ours:
-            raise SurgeonError(f"The drafter {drafter.label} is for a {what} of {theirs}, but the model's is {ours}.")
-    for key, limit in (("target_layer_ids", depth), ("aux_hidden_state_layer_ids", depth + 1)):
-        layers = draft.get(key) or []
-        if not isinstance(layers, list) or not all(type(layer) is int and 0 <= layer < limit for layer in layers):
-            raise SurgeonError(f"The drafter {drafter.label} reads layers {layers!s:.80}, but the model has {depth}.")
-    source = drafter.base.source
-    location = {"model": source.label} if source.path else {"model": source.hub_id, "revision": source.commit}
-    return {"method": "dflash", **location, "num_speculative_tokens": max(1, (count(draft, "block_size") or 16) - 1)}

@@ -1,11 +1,15 @@
-"""An LM head in FP8 per channel, the one form of FP8 head that vLLM runs."""
+"""An LM head in FP8 per channel, the one form of FP8 head that engines run, or in INT4."""
 
+from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.fp8 import FP8_CHANNEL
+from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.dialects.layout import unify
+from ckpt_surgeon.engines.advice import objection_to
+from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES
 from ckpt_surgeon.passes.encoding import Encoded
 from ckpt_surgeon.passes.vetting import counterpart, vetted
 
@@ -13,32 +17,61 @@ from ckpt_surgeon.passes.vetting import counterpart, vetted
 def fp8_lm_head(
     checkpoint: Checkpoint, donor: Checkpoint | None = None, *, allow_different_model: bool = False
 ) -> Checkpoint:
-    """Take the donor's FP8 head where it has one, or else quantize the checkpoint's. A tied head is left alone."""
+    """Take the donor's FP8 head where it has one, or else quantize the checkpoint's.
+
+    A tied head is left alone, and so is one that the target's engine would not load.
+    """
+    return _quantized_head(checkpoint, donor, FP8_CHANNEL, "fp8_lm_head", allow_different_model)
+
+
+def int4_lm_head(checkpoint: Checkpoint, donor: Checkpoint | None) -> Checkpoint:
+    """The same for INT4, in the largest groups that fit. The donor must have been vetted."""
+    columns = checkpoint.lm_head.shape[-1] if checkpoint.lm_head and checkpoint.lm_head.shape else 0
+    group_size = next((size for size in KERNEL_GROUP_SIZES if columns % size == 0), 0)
+    encoding = ENCODINGS["int4"]._replace(block=(1, group_size))
+    return _quantized_head(checkpoint, donor, encoding, "int4_lm_head", allow_different_model=False)
+
+
+def _quantized_head(
+    checkpoint: Checkpoint, donor: Checkpoint | None, encoding: Encoding, step: str, allow_different_model: bool
+) -> Checkpoint:
     head = checkpoint.lm_head
     if checkpoint.is_tied or head is None:
         why = "is tied to the embedding" if checkpoint.is_tied else "was not found"
         return checkpoint.with_remarks(Remark.note(f"The LM head {why}, and is left alone."))
-    offered = donor.lm_head if donor and not donor.is_tied else None
-    if donor and offered and (_is_ready(offered) or (head.scheme.quantized and not offered.scheme.quantized)):
+    drafts = bool(checkpoint.mtp_modules or (donor and donor.mtp_modules))
+    if objection := objection_to([head], encoding, checkpoint, drafts):
+        return checkpoint.with_remarks(Remark.note(f"The LM head stays {head.label}: {objection}."))
+
+    parameters: dict[str, object] = {"donor": None}
+    if donor and _has_better_head(donor, head, encoding):
         checkpoint, head = vetted(checkpoint, donor, allow_different_model), counterpart(head, donor)
-        parameters: dict[str, object] = {"donor": donor.base.source.name}
-    elif _is_ready(head):
+        parameters = {"donor": donor.base.source.name}
+    elif head.scheme.label == encoding.label:
         return checkpoint
-    elif head.scheme.quantized and head.scheme.codec != FP8_CHANNEL.codec:
-        return checkpoint.with_remarks(
-            Remark.note(f"The LM head stays {head.label}: FP8 would add bytes and no precision.")
-        )
-    else:
-        parameters = {"donor": None}
-    if not _is_ready(head):
-        encoded = Encoded([head], FP8_CHANNEL, checkpoint.dtype)
-        checkpoint, head, parameters = (
-            checkpoint.with_remarks(*encoded.remarks),
-            encoded.modules[0],
-            parameters | encoded.parameters,
-        )
-    return unify(checkpoint.edit("fp8_lm_head", put=[head], config=untied(checkpoint.config), parameters=parameters))
+    elif _is_no_larger(head, encoding):
+        text = f"The LM head stays {head.label}: {encoding.label} would save no bytes and add no precision."
+        return checkpoint.with_remarks(Remark.note(text))
+    if head.scheme.label != encoding.label:
+        encoded = Encoded([head], encoding, checkpoint.dtype)
+        checkpoint, head = checkpoint.with_remarks(*encoded.remarks), encoded.modules[0]
+        parameters |= encoded.parameters
+    return unify(checkpoint.edit(step, put=[head], config=untied(checkpoint.config), parameters=parameters))
 
 
-def _is_ready(head: Module) -> bool:
-    return head.scheme.label == FP8_CHANNEL.label
+def _has_better_head(donor: Checkpoint, head: Module, encoding: Encoding) -> bool:
+    """One that is encoded already, or one in 16 bits where ours is not."""
+    offered = None if donor.is_tied else donor.lm_head
+    if offered is None:
+        return False
+    if offered.scheme.label == encoding.label:
+        return True
+    # A tuned INT4 head is better than one that is rounded here.
+    is_as_small = head.scheme.codec.is_packed and head.scheme.bits == encoding.bits == 4
+    return head.scheme.quantized and not offered.scheme.quantized and not is_as_small
+
+
+def _is_no_larger(head: Module, encoding: Encoding) -> bool:
+    """FP8 in blocks or per tensor does not count, since it is rounded again to the form that engines run."""
+    scheme = head.scheme
+    return scheme.quantized and scheme.codec != FP8_CHANNEL.codec and scheme.bits <= encoding.bits

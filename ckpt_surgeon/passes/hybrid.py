@@ -9,7 +9,7 @@ from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.dialects.patched import require_auto_round
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.passes.fp8_dense import fp8_dense
-from ckpt_surgeon.passes.fp8_lm_head import fp8_lm_head
+from ckpt_surgeon.passes.fp8_lm_head import fp8_lm_head, int4_lm_head
 from ckpt_surgeon.passes.int4_experts import int4_experts, quantized_experts
 from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, misfit
 from ckpt_surgeon.passes.quantize import quantize
@@ -17,6 +17,7 @@ from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
 from ckpt_surgeon.passes.vetting import vetted
 
 Choice = Literal["fp8", "keep"]
+HeadChoice = Literal["fp8", "int4", "keep"]
 MtpChoice = Literal["auto", "fp8", "none"]
 Layout = Literal["compressed-tensors", "patched-vllm"]
 
@@ -27,7 +28,7 @@ def hybrid(
     *,
     attention: Choice = "fp8",
     shared_experts: Choice = "fp8",
-    lm_head: Choice = "fp8",
+    lm_head: HeadChoice = "fp8",
     mtp: MtpChoice = "auto",
     fix_sigma: bool = False,
     layout: Layout = "compressed-tensors",
@@ -37,7 +38,7 @@ def hybrid(
     for value, kind in (
         (attention, Choice),
         (shared_experts, Choice),
-        (lm_head, Choice),
+        (lm_head, HeadChoice),
         (mtp, MtpChoice),
         (layout, Layout),
     ):
@@ -53,14 +54,11 @@ def hybrid(
     result = fp8_dense(result, donor, attention=attention == "fp8", shared_experts=shared_experts == "fp8")
     if lm_head == "fp8" and not patched:
         result = fp8_lm_head(result, donor)
+    elif lm_head == "int4" and not patched:
+        result = int4_lm_head(result, donor)
     if head_source or (result.mtp_modules and result.family and result.family.has_mtp):
         result = graft_mtp(result, head_source)
-    if (
-        mtp == "fp8"
-        and head_source
-        and not patched
-        and not any(m.scheme.quantized for m in head_source.modules.values())
-    ):
+    if mtp == "fp8" and head_source and not head_source.is_quantized and not patched:
         result = quantize(result, "mtp", "fp8-block")
     if fix_sigma and not any(module.role == roles.CONV1D for module in result.modules.values()):
         return result.with_remarks(Remark.note("This model has no conv1d weights, so there is no sigma to fix."))
@@ -79,10 +77,10 @@ def _choose_head(base: Checkpoint, donor: Checkpoint | None, mtp: MtpChoice) -> 
         and base.family.has_mtp
         and (mtp == "fp8" or problem or not base.mtp_modules)
     ):
-        remarks = [Remark.warning(f"The base's MTP head is unusable ({problem}), so the donor's is taken.")] * bool(
-            problem
-        )
-        return (drop_mtp(base) if base.mtp_modules else base).with_remarks(*remarks), donor
+        if problem:
+            text = f"The base's MTP head is unusable ({problem}), so the donor's is taken."
+            base = base.with_remarks(Remark.warning(text))
+        return drop_mtp(base) if base.mtp_modules else base, donor
     if problem:
         raise SurgeonError(
             f"The MTP head of {base.label} is unusable: {problem}. Give a donor that has one, or `mtp=none`."
@@ -101,9 +99,7 @@ def _in_patched_layout(checkpoint: Checkpoint) -> Checkpoint:
         checkpoint.edit("patched_vllm_layout")
         .changed(patched_layout=True)
         .with_remarks(
-            Remark.warning(
-                "This layout runs only on the community's patched vLLM. Stock engines cannot run it."
-            ),
+            Remark.warning("This layout runs only on the community's patched vLLM. Stock engines cannot run it."),
             Remark.note("The LM head stays as it is, since the patched image quantizes it at run time."),
         )
     )

@@ -14,6 +14,7 @@ from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import listed, some
 from ckpt_surgeon.core.names import select as matching
 from ckpt_surgeon.dialects.layout import dialect_of, unify
+from ckpt_surgeon.engines.advice import objection_to
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.passes.encoding import Encoded, per_channel
@@ -115,10 +116,22 @@ def _selection(checkpoint: Checkpoint, select: str | Sequence[str]) -> tuple[lis
     return widened(matching(modules + members, select), modules)
 
 
+def _objections(chosen: list[Module], checkpoint: Checkpoint, target: Encoding) -> dict[object, str]:
+    """By fused group: why the engine would need it in 16 bits. No rule says that of experts, which are many."""
+    objections: dict[object, str] = {}
+    for group in fused_groups(module for module in chosen if module.role in (roles.HEAD, roles.ATTENTION)):
+        encoding = per_channel(target) if group[0].role == roles.HEAD else target
+        drafts = bool(checkpoint.mtp_modules)
+        if objection := objection_to(group, encoding, checkpoint, drafts):
+            objections[group[0].group] = objection
+    return objections
+
+
 def _eligible(
     chosen: list[Module], checkpoint: Checkpoint, target: Encoding, untie: bool
 ) -> tuple[list[Module], list[Remark]]:
     eligible, left = [], {}
+    objections = _objections(chosen, checkpoint, target)
     for module in chosen:
         is_head = module.role == roles.HEAD and not module.place.mtp
         if is_head and checkpoint.is_tied and not untie:
@@ -127,6 +140,8 @@ def _eligible(
             left[module.place.title] = True
         elif module.scheme.label == target.label:
             left[f"layers that are {target.label} already"] = True
+        elif module.group in objections:
+            left[f"{module.place.fused or module.role}, since {objections[module.group]}"] = True
         else:
             eligible.append(module)
     if not eligible:

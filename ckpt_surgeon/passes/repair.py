@@ -13,10 +13,12 @@ from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config, count, quantization_of, untied, with_dtype, with_quantization
-from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import declare, dialect_of
+from ckpt_surgeon.engines import advice
 from ckpt_surgeon.families.dimensions import MissingDimension
+from ckpt_surgeon.passes.adapt import adapt
 from ckpt_surgeon.passes.general import renamed
 from ckpt_surgeon.storage.read.opening import all_equal
 
@@ -58,6 +60,11 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding]) -> tuple[Checkpoint
         for f in (*check_model(checkpoint), *outside)
         if f.severity != "note" and (f not in outside or f.code not in mendable)
     ]
+    if not any(finding.severity == "error" for finding in remaining):
+        # What an engine makes of a checkpoint can be told only once it is sound in itself.
+        found += merged(finding for finding in advice.findings(checkpoint) if finding.severity != "note")
+        checkpoint = adapt(declare(checkpoint))
+        remaining += merged(finding for finding in advice.findings(checkpoint) if finding.severity != "note")
     lasting = {finding.code for finding in remaining}
     return checkpoint, [finding for finding in found if finding.code not in lasting], remaining
 

@@ -1,0 +1,70 @@
+"""Where a checkpoint is to run: the engine, the GPU and the degree of tensor parallelism."""
+
+import re
+from typing import NamedTuple
+
+from ckpt_surgeon.errors import SurgeonError, suggestion
+
+VLLM, SGLANG = "vllm", "sglang"
+GPUS = ("ampere", "ada", "hopper", "blackwell", "spark")
+MOST_RANKS = 1024
+Version = tuple[int, ...]
+
+
+class Target(NamedTuple):
+    engine: str = VLLM
+    version: Version | None = None  # None stands for the newest release that the rules know
+    gpu: str | None = None  # None stands for any
+    tp: int | None = None  # None stands for 1, which the user did not ask for
+
+    @property
+    def ranks(self) -> int:
+        return self.tp or 1
+
+    def updated(self, tp: int | None = None, gpu: str | None = None, engine: str | None = None) -> "Target":
+        """With the settings that are given, as users spell them."""
+        target = self
+        if tp is not None:
+            if type(tp) is not int or not 1 <= tp <= MOST_RANKS:
+                raise SurgeonError(f"`tp` must be a whole number from 1 to {MOST_RANKS}, not {tp!r:.40}.")
+            target = target._replace(tp=tp)
+        if gpu is not None:
+            name = str(gpu).lower()[:40]
+            if name not in GPUS:
+                raise SurgeonError(f"'{name}' is no known GPU.{suggestion(name, GPUS)} Choose from {', '.join(GPUS)}.")
+            target = target._replace(gpu=name)
+        if engine is not None:
+            name, version = _parse_engine(str(engine))
+            target = target._replace(engine=name, version=version)
+        return target
+
+    @property
+    def settings(self) -> dict[str, int | str]:
+        """What `updated` takes to make this target, without the defaults."""
+        settings: dict[str, int | str] = {}
+        if self.tp:
+            settings["tp"] = self.tp
+        if self.gpu:
+            settings["gpu"] = self.gpu
+        if self.version:
+            settings["engine"] = f"{self.engine}@{version_text(self.version)}"
+        elif self.engine != VLLM:
+            settings["engine"] = self.engine
+        return settings
+
+
+ANY_TARGET = Target()
+
+
+def version_text(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def _parse_engine(text: str) -> tuple[str, Version | None]:
+    # A suffix such as rc1 or .post2 changes nothing that the rules depend on.
+    match = re.fullmatch(
+        rf"({VLLM}|{SGLANG})(?:@v?([0-9]{{1,4}}(?:\.[0-9]{{1,4}}){{1,2}})(?:[.+]?[a-z][\w.+]*)?)?", text.lower()
+    )
+    if not match:
+        raise SurgeonError(f"'{text:.40}' is no engine. Give {VLLM} or {SGLANG}, or a release such as {VLLM}@0.31.")
+    return match[1], tuple(map(int, match[2].split("."))) if match[2] else None

@@ -1,0 +1,123 @@
+"""What the rules say of a checkpoint on its target. `check`, the plan, the serve command and the passes ask here."""
+
+from collections.abc import Iterator, Sequence
+
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.codec import Encoding
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Finding, Severity
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.target import SGLANG, Version, version_text
+from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
+from ckpt_surgeon.engines.remedies import sixteen_bits
+from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation, WayRound, hits
+from ckpt_surgeon.engines.rules import RULES
+from ckpt_surgeon.errors import SurgeonError
+
+USUAL_TP_SIZES = (1, 2, 4, 8)
+_FAULT_RULES = [rule for rule in RULES if rule.code]
+_CAUTION_RULES = [rule for rule in RULES if not rule.code]
+_GPU_NAMES = {"spark": "a DGX Spark"}
+
+
+def faults(situation: Situation) -> list[Hit]:
+    return hits(_FAULT_RULES, situation)
+
+
+def findings(checkpoint: Checkpoint) -> list[Finding]:
+    situation = Situation.of(checkpoint)
+    found = [as_finding(hit, situation) for hit in faults(situation)]
+    if checkpoint.target.tp and not checkpoint.family:
+        text = "Unknown architecture: only standard names were checked for tensor parallelism"
+        found.append(Finding("note", "checks-skipped", text))
+    return found
+
+
+def as_finding(hit: Hit, situation: Situation) -> Finding:
+    rule, text = hit.rule, hit.text
+    is_error = rule.is_fatal and (situation.target.tp is not None or not rule.depends_on_tp)
+    severity: Severity = "error" if is_error else "warning"
+    if rule.code == "engine-version" and rule.fixed_in:
+        text += f"; it needs {situation.engine_name} {version_text(rule.fixed_in)} or later"
+    if hit.way_round:
+        text += f". Without a rebuild, {in_words(hit.way_round)}"
+    subjects = tuple(module.name for module in hit.modules) or (situation.checkpoint.base.config_name,)
+    return Finding(severity, rule.code, text, subjects)
+
+
+def in_words(way_round: WayRound) -> str:
+    return "serve it without MTP" if way_round.without_drafts else f"serve it with {' '.join(way_round.flags)}"
+
+
+def objection_to(group: Sequence[Module], encoding: Encoding, checkpoint: Checkpoint, drafts: bool) -> str | None:
+    """Why the target would need this fused group in 16 bits, and not in that encoding. Passes ask before they round."""
+    try:
+        encoded = weights.encode(group, encoding, checkpoint.dtype)
+    except SurgeonError:
+        return None  # The pass reports that itself, if it does encode the group.
+    # A pass brings what it quantizes into compressed-tensors, whatever the config is now.
+    situation = Situation.of(checkpoint, encoded, Compressed(NEW_CONFIG))._replace(drafts=drafts)
+    return next((hit.text for hit in faults(situation) if hit.rule.remedy is sixteen_bits), None)
+
+
+def minimum_version(situation: Situation) -> tuple[Version, str]:
+    """The oldest release from which on every one runs the checkpoint, and the reason."""
+    target = situation.target
+    needs = [(OLDEST[target.engine], _reason_for_oldest(situation))]
+    for rule in _FAULT_RULES:
+        if rule.fixed_in:
+            earlier = situation.on(target._replace(version=rule.since or OLDEST[target.engine]))
+            if hits([rule], earlier):
+                needs.append((rule.fixed_in, rule.needs))
+    for hit in faults(situation):
+        if hit.way_round and hit.way_round.since:
+            needs.append((hit.way_round.since, f"for {' '.join(hit.way_round.flags)}"))
+    return max(needs, key=lambda need: need[0])
+
+
+def _reason_for_oldest(situation: Situation) -> str:
+    if situation.target.engine == SGLANG:
+        return "the only release that the rules were read from"
+    return "the oldest release that the rules cover" if situation.checkpoint.family else "if it knows the architecture"
+
+
+def right_tp_sizes(situation: Situation) -> list[int]:
+    """Those of the usual sizes at which the checkpoint runs rightly with no further flag."""
+    sizes = sorted({*USUAL_TP_SIZES, situation.target.ranks})
+    rules = [rule for rule in _FAULT_RULES if rule.depends_on_tp]
+    return [size for size in sizes if not hits(rules, situation.on(situation.target._replace(tp=size)))]
+
+
+def buildable_tp_sizes(situation: Situation) -> list[int]:
+    """The usual sizes that the model's dimensions allow."""
+    rules = [rule for rule in _FAULT_RULES if rule.depends_on_tp and not rule.remedy]
+    return [size for size in USUAL_TP_SIZES if not hits(rules, situation.on(situation.target._replace(tp=size)))]
+
+
+def cautions(situation: Situation) -> list[Hit]:
+    """Their texts are sentences. Where the target names no GPU, those for certain GPUs are included, and say so."""
+    found = [hit._replace(text=f"{hit.text[0].upper()}{hit.text[1:]}.") for hit in hits(_CAUTION_RULES, situation)]
+    return found if situation.target.gpu else [*found, *_on_other_gpus(situation)]
+
+
+def _on_other_gpus(situation: Situation) -> Iterator[Hit]:
+    gpus: dict[str, dict[str, Hit]] = {}
+    for rule in RULES:
+        for gpu in rule.gpus:
+            on_gpu = situation.on(situation.target._replace(gpu=gpu))
+            for hit in hits([rule], on_gpu):
+                advice = f"; build it with `gpu={gpu}`" if rule.remedy else ""
+                gpus.setdefault(hit.text + advice, {})[_GPU_NAMES.get(gpu, gpu.title())] = hit
+    for text, by_gpu in gpus.items():
+        yield next(iter(by_gpu.values()))._replace(text=f"On {' or '.join(by_gpu)}, {text}.", way_round=None)
+
+
+def later_versions_by_gpu(situation: Situation) -> Iterator[str]:
+    """Where the target names no GPU: sentences on those that need a later release than the others."""
+    if situation.target.gpu:
+        return
+    usual, _ = minimum_version(situation)
+    for gpu in dict.fromkeys(gpu for rule in _FAULT_RULES for gpu in rule.gpus):
+        version, reason = minimum_version(situation.on(situation.target._replace(gpu=gpu)))
+        if version > usual:
+            yield f"It needs {situation.engine_name} {version_text(version)} or later {reason}."

@@ -1,0 +1,231 @@
+"""The tests that the rules in `rules` use. Each returns what is wrong, in words, or an empty string."""
+
+from collections.abc import Callable
+from math import gcd
+
+import numpy as np
+
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
+from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.scheme import CHANNEL, WHOLE
+from ckpt_surgeon.dialects.compressed import Compressed
+from ckpt_surgeon.dialects.dialect import agrees
+from ckpt_surgeon.dialects.sglang import CLASS_TARGET, as_fused, in_drafter
+from ckpt_surgeon.engines.rule import Situation
+from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES, cut_of
+
+ModuleTest = Callable[[Module, Situation], str]
+_HEAD_COUNTS = (
+    "num_attention_heads",
+    "num_key_value_heads",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "mamba_num_heads",
+)
+
+
+def saying(text: str, condition: Callable[[Module], bool]) -> ModuleTest:
+    """A test with a fixed text, in which {label} and {engine} are filled in."""
+
+    def test(module: Module, situation: Situation) -> str:
+        return text.format(label=module.label, engine=situation.engine_name) if condition(module) else ""
+
+    return test
+
+
+def is_quantized_head(module: Module) -> bool:
+    is_head = module.role == roles.HEAD and not module.place.mtp
+    return is_head and module.scheme.quantized and module.scheme.codec.understood
+
+
+def is_trunk_expert(module: Module) -> bool:
+    return module.place.expert is not None and not module.place.mtp
+
+
+# Tensor parallelism
+
+
+def heads_do_not_divide(situation: Situation) -> str:
+    ranks, problems = situation.target.ranks, []
+    for key in _HEAD_COUNTS:
+        heads = count(situation.checkpoint.settings, key)
+        is_replicated = key == "num_key_value_heads" and heads > 0 and ranks % heads == 0
+        if heads % ranks and not is_replicated:
+            problems.append(f"{key} is {heads}")
+    return f"{' and '.join(problems)}, which {ranks} does not divide" if problems else ""
+
+
+def does_not_divide(module: Module, situation: Situation) -> str:
+    cut = cut_of(module, situation)
+    return cut.problem(1) if cut and not heads_do_not_divide(situation) else ""
+
+
+def groups_are_cut(module: Module, situation: Situation) -> str:
+    cut, (rows, columns) = cut_of(module, situation), module.scheme.block
+    if not cut or not cut.by_inputs or cut.ranks == 1 or rows != 1 or not columns or cut.problem(1):
+        return ""
+    return cut.problem(columns)
+
+
+def _blocks_are_cut(module: Module, situation: Situation) -> str:
+    cut = cut_of(module, situation)
+    if not cut or not module.scheme.in_blocks or cut.problem(1):
+        return ""
+    rows, columns = module.scheme.block
+    return cut.problem(columns if cut.by_inputs else rows)
+
+
+def _can_refine_blocks(module: Module, situation: Situation) -> bool:
+    """From 0.29 on, vLLM divides the blocks of experts in Qwen's config by itself, down to 32."""
+    cut = cut_of(module, situation)
+    is_qwen_expert = module.role == roles.EXPERTS and situation.dialect.name == "fp8"
+    return is_qwen_expert and cut is not None and gcd(module.scheme.block[0], cut.width, *module.shape) >= 32
+
+
+def blocks_are_cut(module: Module, situation: Situation) -> str:
+    if situation.target.ranks == 1 and module.role != roles.EXPERTS:
+        return ""
+    if situation.target.engine == "vllm" and _can_refine_blocks(module, situation):
+        return ""
+    return _blocks_are_cut(module, situation)
+
+
+def blocks_need_refining(module: Module, situation: Situation) -> str:
+    return _blocks_are_cut(module, situation) if _can_refine_blocks(module, situation) else ""
+
+
+# Kernels
+
+
+def slice_is_one_group(module: Module, situation: Situation) -> str:
+    scheme, cut = module.scheme, cut_of(module, situation)
+    if module.role != roles.EXPERTS or not scheme.codec.is_integer or not cut or cut.by_inputs or cut.problem(1):
+        return ""
+    size, hidden = scheme.block[1], module.shape[-1]
+    runs_on_marlin = size in KERNEL_GROUP_SIZES and hidden % 128 == 0
+    # A matrix with one group in all does have the layout that Marlin picks.
+    if not runs_on_marlin or cut.width != size or hidden == size:
+        return ""
+    return (
+        f"at TP {cut.ranks} a slice of these experts is one group ({size}) wide, "
+        f"so {situation.engine_name}'s Marlin kernel puts their scales on the wrong rows"
+    )
+
+
+def has_no_kernel(module: Module, situation: Situation) -> str:
+    scheme = module.scheme
+    size = scheme.block[1]
+    if not scheme.codec.is_integer or size == 0:
+        return ""
+    if size not in KERNEL_GROUP_SIZES:
+        slow = "only a slow kernel" if (scheme.bits, size) == (4, 256) else "no standard kernel"
+        return f"{situation.engine_name} has {slow} for groups of {size}; the usual ones take 32, 64, 128 or whole rows"
+    if module.shape[-1] % size:
+        return f"{module.shape[-1]} inputs are no multiple of the group size {size}, which the kernels need"
+    return ""
+
+
+def has_unpermuted_rows(module: Module, situation: Situation) -> str:
+    """vLLM reorders the rows of a dense native model's wq and wk only in tensors named weight and qscale_weight."""
+    settings, scheme = situation.checkpoint.settings, module.scheme
+    is_rotated = module.place.path in ("self_attn.q_proj", "self_attn.k_proj")
+    if not is_rotated or not scheme.quantized or not scheme.codec.understood or count(settings, *EXPERT_COUNT_KEYS):
+        return ""
+    if module.weight_part == "weight" and not scheme.codec.is_packed:
+        scales_are_reordered = "qscale_weight" in module.parts
+        head_size = count(settings, "head_dim") or module.shape[1] // (count(settings, "num_attention_heads") or 1)
+        stays_in_block = scheme.in_blocks and scheme.block[0] % (head_size or 1) == 0 and not scales_are_reordered
+        if scheme.block == WHOLE or stays_in_block or (scheme.block == CHANNEL and scales_are_reordered):
+            return ""
+    return f"vLLM reorders the rows of wq and wk for RoPE, and leaves those of {module.label} partly out of order"
+
+
+def is_text_only_qwen(situation: Situation) -> str:
+    is_text_only = "text_config" not in situation.checkpoint.config
+    return "this release knows Qwen3.5 only as a multimodal model" if is_text_only else ""
+
+
+# SGLang
+
+
+def lacks_sglang_names(module: Module, situation: Situation) -> str:
+    dialect, family = situation.dialect, situation.checkpoint.family
+    if not isinstance(dialect, Compressed) or module.role not in roles.PROJECTIONS:
+        return ""
+    if module.place.mtp and family and family.trailing_mtp and not _is_declared(in_drafter(module), situation):
+        return "SGLang calls the MTP layer model.decoder, which the config does not"
+    if not module.scheme.quantized:
+        return ""
+    by_class = dialect.scheme_of_class(CLASS_TARGET)
+    if module.scheme.in_blocks and not (by_class and by_class.block == module.scheme.block):
+        return f"SGLang looks for the size of FP8 blocks only under the target {CLASS_TARGET}"
+    # It falls back on the names of the parts only for Qwen's families, and only after trying the class.
+    knows_parts = by_class is None and family is not None and family.name.startswith("Qwen")
+    fused = as_fused(module)
+    if fused and not knows_parts and not _is_declared(fused, situation):
+        return "SGLang looks for the name of the fused layer, which is no target"
+    return ""
+
+
+def _is_declared(module: Module, situation: Situation) -> bool:
+    return agrees(module, situation.dialect.lookup(module.name, module.place))
+
+
+def drafter_differs_from_trunk(module: Module, situation: Situation) -> str:
+    if not module.place.mtp or module.role not in roles.PROJECTIONS or not situation.dialect.is_understood:
+        return ""
+    if _is_declared(
+        module.under("model.")._replace(place=module.place._replace(prefix="model.", mtp=False)), situation
+    ):
+        return ""
+    return "SGLang gives this family's MTP layer the schemes of the trunk's first layer, which it does not have"
+
+
+def shared_experts_differ(module: Module, situation: Situation) -> str:
+    routed = {expert.scheme for expert in situation.examples(roles.EXPERTS) if expert.place.mtp == module.place.mtp}
+    if module.role != roles.SHARED or not module.scheme.quantized or routed <= {module.scheme}:
+        return ""
+    return "SGLang would fold the shared expert into the routed ones, which have another scheme"
+
+
+# Cautions
+
+
+def has_negative_scales(module: Module) -> bool:
+    """About half of AutoRound's are, so the first rows tell."""
+    return module.scheme.codec.is_integer and bool((_first_scales(module) < 0).any())
+
+
+def has_blocks_to_round_again(module: Module) -> bool:
+    """Scales that are powers of two come through unchanged."""
+    return module.scheme.in_blocks and bool((np.frexp(_first_scales(module))[0] != 0.5).any())
+
+
+def _first_scales(module: Module) -> Array:
+    part = module.scheme.codec.scale_part(list(module.parts))
+    if part is None or not weights.decodable(module):
+        return np.zeros(0)
+    return module.parts[part].floats(0, min(module.parts[part].height, 32))
+
+
+# transformers
+
+
+def has_mixed_experts(situation: Situation) -> str:
+    schemes = {module.scheme for module in situation.examples(roles.EXPERTS) if is_trunk_expert(module)}
+    return "routed experts whose scheme differs between layers" if len(schemes) > 1 else ""
+
+
+def has_unloadable_experts(module: Module, situation: Situation) -> str:
+    scheme = module.scheme
+    if not is_trunk_expert(module):
+        return ""
+    if "weight_global_scale" in module.parts:
+        return f"{module.label} experts (it leaves out their global scale, and does not say so)"
+    has_several_blocks = scheme.in_blocks and scheme.grid(module.shape) != (1, 1)
+    if has_several_blocks or not scheme.symmetric or not scheme.quantized:
+        return f"{scheme.label} {roles.EXPERTS} under compressed-tensors"
+    return ""

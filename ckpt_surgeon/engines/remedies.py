@@ -1,0 +1,130 @@
+"""What a build does about a rule that strikes its result. Each remedy says what it did and what that cost."""
+
+from ckpt_surgeon.analysis.error import sampled_error
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME, FP8_CHANNEL
+from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import with_quantization
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.operations import casted
+from ckpt_surgeon.core.tensor import Computed, Stored
+from ckpt_surgeon.dialects.compressed import Compressed
+from ckpt_surgeon.dialects.layout import declare
+from ckpt_surgeon.dialects.sglang import config_for_sglang
+from ckpt_surgeon.engines.rule import Mended, Situation
+from ckpt_surgeon.engines.slices import cut_of, fitting_group_size
+from ckpt_surgeon.units import size
+
+
+def smaller_groups(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+    """Write each scale several times, which changes no value."""
+    example, checkpoint = struck[0], situation.checkpoint
+    cut = cut_of(example, situation)
+    group_size = fitting_group_size(example, cut) if cut and example.scheme.codec.is_integer else None
+    if situation.dialect.mixes_group_sizes:
+        old = _whole_groups(struck, checkpoint)
+    else:
+        old = [module for module in checkpoint.modules.values() if module.scheme == example.scheme]
+    if not group_size or not _can_change(old, situation) or situation.dialect.reorders_groups:
+        return None
+    if any(module.scheme.block != example.scheme.block for module in old):
+        return None
+    new = [module.scheme.codec.regrouped(module, group_size) for module in old]
+    done = f"{example.label} becomes {new[0].label} with the same values"
+    return _replaced("regroup", old, new, done, reason, situation, {"group_size": group_size})
+
+
+def fp8_per_channel(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+    """A row is never cut, so a scale for each row suits any slice."""
+    checkpoint = situation.checkpoint
+    scheme = BLOCK_SCHEME._replace(block=FP8_CHANNEL.block)
+    if not situation.dialect.can_declare(scheme, []) and struck[0].role != roles.EXPERTS:
+        # Another dialect would cost the experts the engine's own, exact way of refining their blocks.
+        return sixteen_bits(struck, reason, situation)
+    old = _whole_groups(struck, checkpoint)
+    if not _can_change(old, situation) or not situation.dialect.is_convertible or checkpoint.patched_layout:
+        return None
+    sources = _most_exact(old, checkpoint)
+    new = [module for group in fused_groups(sources) for module in weights.encode(group, FP8_CHANNEL, checkpoint.dtype)]
+    by_name = {module.name: module for module in new}
+    error = sampled_error([(source, by_name[source.name]) for source in sources])
+    if sources[0].scheme.quantized:
+        how = f"rounded a second time, which adds a relative error of {100 * error:#.3g}%"
+    else:
+        how = f"rounded from the 16-bit weights, relative error {100 * error:#.3g}%"
+    done = f"{old[0].label} becomes {new[0].label}, {how}"
+    return _replaced("fp8_per_channel", old, new, done, reason, situation, {"relative_error": error})
+
+
+def sixteen_bits(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+    checkpoint = situation.checkpoint
+    old = [module for module in _whole_groups(struck, checkpoint) if module.scheme.quantized]
+    if not _can_change(old, situation):
+        return None
+    sources = _most_exact(old, checkpoint)
+    new = [weights.as_floats(module, checkpoint.dtype) for module in sources]
+    how = "is decoded to" if sources[0].scheme.quantized else "gives way to the original weights in"
+    return _replaced("keep_16_bits", old, new, f"{old[0].label} {how} {new[0].label}", reason, situation, {})
+
+
+def sglang_config(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+    checkpoint, dialect = situation.checkpoint, situation.dialect
+    if not isinstance(dialect, Compressed) or not (quantization := config_for_sglang(dialect, checkpoint)):
+        return None
+    config = with_quantization(checkpoint.config, quantization)
+    edited = checkpoint.edit("sglang_config", config=config, parameters=situation.target.settings)
+    return Mended(edited, [Remark.note("The config also names layers as SGLang does. vLLM reads it as before.")])
+
+
+def _whole_groups(struck: list[Module], checkpoint: Checkpoint) -> list[Module]:
+    groups = {module.group for module in struck}
+    return [module for module in checkpoint.modules.values() if module.group in groups]
+
+
+def _can_change(modules: list[Module], situation: Situation) -> bool:
+    is_readable = all(module.scheme.codec.understood and weights.decodable(module) for module in modules)
+    return is_readable and situation.dialect.is_present and situation.dialect.is_understood
+
+
+def _most_exact(modules: list[Module], checkpoint: Checkpoint) -> list[Module]:
+    """The 16-bit weights that these modules were rounded from, if they are at hand. Else the modules themselves."""
+    before_rounding = [_before_rounding(module, checkpoint.dtype) for module in modules]
+    if all(before_rounding):
+        return [module for module in before_rounding if module]
+    # A donor's module may have replaced 16-bit weights of the base. They count if rounding explains the difference.
+    pairs = []
+    for module in modules:
+        twin = checkpoint.original.modules.get(module.name)
+        is_taken = all(isinstance(tensor.origin, Stored) for tensor in module.parts.values())
+        if not is_taken or twin is None or twin.scheme.quantized or twin.flaw or twin.shape != module.shape:
+            return modules
+        pairs.append((module.stored_as(FLOAT, {"weight": twin.weight}), module))
+    scheme = modules[0].scheme
+    return [twin for twin, _ in pairs] if sampled_error(pairs) < scheme.codec.usual_error(scheme.bits) else modules
+
+
+def _before_rounding(module: Module, dtype: str) -> Module | None:
+    origin = module.weight.origin
+    is_rounded_here = isinstance(origin, Computed) and origin.op.rounds
+    if not is_rounded_here or not isinstance(origin, Computed) or origin.inputs[0].dtype != dtype:
+        return None
+    return module.stored_as(FLOAT, {"weight": casted(origin.inputs[0], dtype)})
+
+
+def _replaced(
+    step: str,
+    old: list[Module],
+    new: list[Module],
+    done: str,
+    reason: str,
+    situation: Situation,
+    parameters: dict[str, object],
+) -> Mended:
+    edited = situation.checkpoint.edit(step, put=new, parameters={**situation.target.settings, **parameters})
+    titles = ", ".join(dict.fromkeys(module.place.title for module in old))
+    added = sum(module.nbytes for module in new) - sum(module.nbytes for module in old)
+    cost = f"{size(abs(added))} {'more' if added >= 0 else 'less'}"
+    return Mended(declare(edited), [Remark.note(f"{titles}: {done} ({cost}). Reason: {reason}.")])

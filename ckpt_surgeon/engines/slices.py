@@ -1,0 +1,63 @@
+"""How tensor parallelism cuts a linear layer, by the rules that vLLM and SGLang share."""
+
+from typing import NamedTuple
+
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.config import count
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.engines.rule import Situation
+
+KERNEL_GROUP_SIZES = (128, 64, 32)
+_REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
+
+
+class Cut(NamedTuple):
+    length: int  # of the side that is cut
+    ranks: int
+    by_inputs: bool
+
+    @property
+    def width(self) -> int:
+        """Of one rank's slice."""
+        return self.length // self.ranks
+
+    def problem(self, unit: int) -> str:
+        """Empty if every slice is a whole number of units."""
+        if self.length % (self.ranks * unit) == 0:
+            return ""
+        side = f"{self.length} {'inputs' if self.by_inputs else 'outputs'}"
+        if self.ranks == 1:
+            return f"{side} are no multiple of {unit}"
+        multiples = f" that are multiples of {unit}" if unit > 1 else ""
+        return f"{side} do not split into {self.ranks} parts{multiples}"
+
+
+def cut_of(module: Module, situation: Situation) -> Cut | None:
+    """None for a module that every rank holds whole, or whose shape is unknown."""
+    leaf, settings = module.place.path.rpartition(".")[2], situation.checkpoint.settings
+    is_known = module.role in roles.PROJECTIONS and len(module.shape) >= 2 and module.scheme.codec.understood
+    if not is_known or leaf in _REPLICATED:
+        return None
+    by_inputs, ranks = module.place.is_output_projection, situation.target.ranks
+    length = module.shape[-1] if by_inputs else module.shape[-2]
+    if leaf in ("k_proj", "v_proj"):
+        # With fewer key and value heads than ranks, each is held by several.
+        ranks = min(ranks, count(settings, "num_key_value_heads", "num_attention_heads") or ranks)
+    elif leaf == "gate_up_proj":
+        length //= 2
+    elif leaf in ("in_proj_qkv", "in_proj_qkvz"):
+        # Each of the joined parts is cut on its own, and the keys are the narrowest.
+        length = count(settings, "linear_num_key_heads") * count(settings, "linear_key_head_dim") or length
+    return Cut(length, ranks, by_inputs)
+
+
+def fitting_group_size(module: Module, cut: Cut) -> int | None:
+    """The largest that kernels take and that divides both the present groups and a slice.
+
+    A slice of experts must hold more than one group, or Marlin misplaces their scales.
+    """
+    least_groups = 2 if module.role == roles.EXPERTS else 1
+    for size in KERNEL_GROUP_SIZES:
+        if module.scheme.block[1] % size == 0 and not cut.problem(size) and cut.width >= least_groups * size:
+            return size
+    return None
