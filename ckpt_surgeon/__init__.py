@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from ckpt_surgeon.build import save
     from ckpt_surgeon.core.checkpoint import Checkpoint
     from ckpt_surgeon.core.module import Module
+    from ckpt_surgeon.passes.custom import combine_weights, map_weights, put_tensors
     from ckpt_surgeon.passes.fp8_dense import fp8_dense
     from ckpt_surgeon.passes.fp8_lm_head import fp8_lm_head
-    from ckpt_surgeon.passes.general import drop, map_weights, rename, take
+    from ckpt_surgeon.passes.general import drop, rename, take
     from ckpt_surgeon.passes.hybrid import hybrid
     from ckpt_surgeon.passes.int4_experts import int4_experts
     from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
@@ -25,6 +26,7 @@ __all__ = [
     "Checkpoint",
     "Module",
     "SurgeonError",
+    "combine_weights",
     "drop",
     "drop_mtp",
     "fp8_dense",
@@ -34,6 +36,7 @@ __all__ = [
     "int4_experts",
     "map_weights",
     "open",
+    "put_tensors",
     "quantize",
     "rename",
     "rescale_conv1d",
@@ -47,7 +50,8 @@ _HOMES = {
     "Module": "core.module",
     "open": "storage.read.opening",
     "save": "build",
-    **dict.fromkeys(("drop", "map_weights", "rename", "take"), "passes.general"),
+    **dict.fromkeys(("drop", "rename", "take"), "passes.general"),
+    **dict.fromkeys(("combine_weights", "map_weights", "put_tensors"), "passes.custom"),
     **dict.fromkeys(("drop_mtp", "graft_mtp"), "passes.mtp"),
 }
 

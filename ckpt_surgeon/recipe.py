@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import msgspec
 
 import ckpt_surgeon as api
 from ckpt_surgeon import limits
@@ -33,6 +35,25 @@ PASSES: dict[str, Callable[..., Checkpoint]] = {
 _TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
 
 
+class _RecipeFile(msgspec.Struct, rename={"passes": "pass"}):
+    """The top level of a recipe. The keys of each pass are checked against its function."""
+
+    sources: Annotated[dict[str, Any], msgspec.Meta(min_length=1)]
+    passes: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
+    version: Any = FORMAT_VERSION
+    base: str | None = None
+    output: str | None = None
+    tp: int | None = None
+    gpu: str | None = None
+    engine: str | None = None
+
+
+_IF_ABSENT_OR_WRONG = {
+    "sources": "a [sources] table must name at least one checkpoint.",
+    "pass": "there must be at least one [[pass]] table.",
+}
+
+
 @dataclass
 class Recipe:
     path: Path
@@ -43,7 +64,7 @@ class Recipe:
     target: Target
 
     def open_source(self, name: str) -> Checkpoint:
-        """Paths are relative to the recipe; what is no path may be a Hub id."""
+        """Paths are relative to the recipe. A location of the form org/model that does not exist is a Hub id."""
         location = self.sources[name]
         path = self.path.parent / Path(location).expanduser()
         is_path = path.exists() or location.count("/") != 1 or location.startswith((".", "~", "/"))
@@ -81,82 +102,97 @@ def read_recipe(path: Path) -> Recipe:
 
 
 def _validated(path: Path, table: dict[str, Any]) -> Recipe:
-    _require_known(table, ("version", "sources", "base", "output", "tp", "gpu", "engine", "pass"), "key")
+    # The version comes first, since a later one may have keys that this one does not know.
     if table.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise SurgeonError(f"version is {table['version']!r}; this ckpt-surgeon reads version {FORMAT_VERSION}.")
-    sources, passes = table.get("sources"), table.get("pass")
-    if not isinstance(sources, dict) or not sources:
-        raise SurgeonError("a [sources] table must name at least one checkpoint.")
-    if not isinstance(passes, list) or not passes or not all(isinstance(entry, dict) for entry in passes):
-        raise SurgeonError("there must be at least one [[pass]] table.")
-    base = table.get("base", next(iter(sources)))
-    for key, value in (*sources.items(), ("base", base), ("output", table.get("output", "."))):
-        if not isinstance(value, str) or not value or not value.isprintable():
-            raise SurgeonError(f"'{key}' must be a line of text.")
-    _require_known([base], sources, "source")
-    output = path.parent / Path(table["output"]).expanduser() if "output" in table else None
-    target = Target().updated(table.get("tp"), table.get("gpu"), table.get("engine"))
-    steps = [_pass(number, entry, sources) for number, entry in enumerate(passes, 1)]
-    return Recipe(path, sources, base, output, steps, target)
+        raise SurgeonError(f"version is {table['version']!r:.60}; this ckpt-surgeon reads version {FORMAT_VERSION}.")
+    hints = {field.encode_name: field.type for field in msgspec.structs.fields(_RecipeFile)}
+    _require_known(table, hints, "key")
+    for key, hint in hints.items():
+        if key not in _IF_ABSENT_OR_WRONG:
+            _require_type(key, table.get(key), hint)
+        elif not _has_type(table.get(key), hint):
+            raise SurgeonError(_IF_ABSENT_OR_WRONG[key])
+    file = msgspec.convert(table, _RecipeFile)
+
+    for key, value in (*file.sources.items(), ("output", "." if file.output is None else file.output)):
+        if not (_has_type(value, str) and value and value.isprintable()):
+            raise SurgeonError(f"'{key:.60}' must be a line of text.")
+    base = next(iter(file.sources)) if file.base is None else file.base
+    _require_known([base], file.sources, "source")
+    passes = []
+    for number, entry in enumerate(file.passes, 1):
+        try:
+            passes.append(_validated_pass(entry, file.sources))
+        except SurgeonError as error:
+            raise SurgeonError(f"pass {number}: {error}") from None
+    output = None if file.output is None else path.parent / Path(file.output).expanduser()
+    return Recipe(path, file.sources, base, output, passes, Target().updated(file.tp, file.gpu, file.engine))
 
 
-def _pass(number: int, entry: dict[str, Any], sources: dict[str, str]) -> tuple[str, dict[str, Any]]:
+def _validated_pass(entry: dict[str, Any], sources: dict[str, str]) -> tuple[str, dict[str, Any]]:
+    """The name of the pass and its settings, in which a hyphen may stand for an underscore."""
     settings = {key.replace("-", "_"): value for key, value in entry.items()}
-    try:
-        if "name" not in settings:
-            raise SurgeonError(f"it needs a name, one of {', '.join(PASSES)}.")
-        name = str(settings.pop("name")).replace("-", "_")
-        _require_known([name], PASSES, "pass")
-        hints = get_type_hints(PASSES[name])
-        parameters = list(inspect.signature(PASSES[name]).parameters.values())[1:]
-        _require_known(settings, [parameter.name for parameter in parameters], f"key of {name}")
-        for parameter in parameters:
-            key, hint = parameter.name, hints[parameter.name]
-            if key not in settings:
-                if parameter.default is parameter.empty:
-                    raise SurgeonError(f"{name} needs the key '{key}'.")
-            elif _is_source(hint):
-                _require_known(
-                    [settings[key] if isinstance(settings[key], str) else repr(settings[key])], sources, "source"
-                )
-            elif get_origin(hint) is Literal:
-                _require_known([str(settings[key])], get_args(hint), f"value of {key}")
-            elif not _fits(settings[key], hint):
-                raise SurgeonError(f"'{key}' must be {_in_words(hint)}, not {settings[key]!r:.60}.")
-    except SurgeonError as error:
-        raise SurgeonError(f"pass {number}: {error}") from None
+    if "name" not in settings:
+        raise SurgeonError(f"it needs a name, one of {', '.join(PASSES)}.")
+    name = str(settings.pop("name")).replace("-", "_")
+    _require_known([name], PASSES, "pass")
+    hints = get_type_hints(PASSES[name])
+    _, *parameters = inspect.signature(PASSES[name]).parameters.values()
+    _require_known(settings, [parameter.name for parameter in parameters], f"key of {name}")
+    for parameter in parameters:
+        key, hint = parameter.name, hints[parameter.name]
+        if key not in settings:
+            if parameter.default is parameter.empty:
+                raise SurgeonError(f"{name} needs the key '{key}'.")
+        elif _is_source(hint):
+            _require_type(key, settings[key], str)
+            _require_known([settings[key]], sources, "source")
+        elif get_origin(hint) is Literal:
+            _require_known([str(settings[key])], get_args(hint), f"value of {key}")
+        else:
+            _require_type(key, settings[key], hint)
     return name, settings
 
 
 def _require_known(words: Iterable[str], known: Iterable[str], what: str) -> None:
+    """msgspec would refuse these too, but it suggests no other spelling."""
     known = list(known)
     for word in words:
         if word not in known:
-            raise SurgeonError(
-                f"'{word:.60}' is no {what}.{suggestion(word[:60], known)} Known: {', '.join(known) or 'none'}."
-            )
+            hint = suggestion(word[:60], known)
+            raise SurgeonError(f"'{word:.60}' is not a known {what}.{hint} Known: {', '.join(known) or 'none'}.")
 
 
-def _options(hint: Any) -> list[Any]:
-    return (
-        [option for option in get_args(hint) if option is not type(None)]
-        if get_origin(hint) in (Union, UnionType)
-        else [hint]
-    )
+def _require_type(key: str, value: object, hint: Any) -> None:
+    if not _has_type(value, hint):
+        raise SurgeonError(f"'{key}' must be {_in_words(hint)}, not {value!r:.60}.")
+
+
+def _has_type(value: object, hint: Any) -> bool:
+    try:
+        msgspec.convert(value, hint)
+    except msgspec.ValidationError:
+        return False
+    return True
+
+
+def _alternatives(hint: Any) -> list[Any]:
+    """The members of a union without None, which TOML cannot express."""
+    if get_origin(hint) not in (Union, UnionType):
+        return [hint]
+    return [member for member in get_args(hint) if member is not type(None)]
 
 
 def _is_source(hint: Any) -> bool:
-    return Checkpoint in _options(hint)
-
-
-def _fits(value: object, hint: Any) -> bool:
-    return any(
-        isinstance(value, list) and all(_fits(item, get_args(option)[0]) for item in value)
-        if get_origin(option) is Sequence
-        else type(value) is option or (option is float and type(value) is int and abs(value) < 1 << 53)
-        for option in _options(hint)
-    )
+    return Checkpoint in _alternatives(hint)
 
 
 def _in_words(hint: Any) -> str:
-    return " or ".join(_TYPE_NAMES.get(o) or f"a list, each item {_in_words(get_args(o)[0])}" for o in _options(hint))
+    """A type in the words of someone who writes TOML, where msgspec's message would use those of Python and JSON."""
+    words = []
+    for alternative in _alternatives(hint):
+        if get_origin(alternative) is Sequence:
+            words.append(f"a list, each item {_in_words(get_args(alternative)[0])}")
+        else:
+            words.append(_TYPE_NAMES.get(alternative, "text"))
+    return " or ".join(words)

@@ -56,8 +56,35 @@ def test_every_public_name_exists_and_is_documented():
     assert all(getattr(surgeon, name).__doc__ and f"`{name}" in manual for name in surgeon.__all__)
 
 
+def run_example(name, *arguments):
+    return subprocess.run([sys.executable, EXAMPLES / name, *arguments], check=True, stdout=subprocess.PIPE, text=True)
+
+
+def test_the_example_that_averages(made, out):
+    run_example("average.py", made("bf16"), made("fp8"), out)
+    name, stored = f"{LAYERS}.3.self_attn.q_proj.weight", tiny.load(out)
+    assert torch.equal(stored[name], ((tiny.model()[0][name] + tiny.make("fp8").values[name]) / 2).bfloat16())
+
+
+def test_the_example_of_a_task_vector(made, out):
+    run_example("task_vector.py", *(made(dialect, "llama") for dialect in ("fp8", "gptq", "bf16")), out)
+    target, tuned, base = (tiny.make(dialect, "llama").values for dialect in ("fp8", "gptq", "bf16"))
+    name, stored = "model.layers.1.mlp.up_proj.weight", tiny.load(out)
+    assert torch.equal(stored[name], (target[name] + (tuned[name] - base[name]).bfloat16()).bfloat16())
+    assert stored["model.layers.0.mlp.up_proj.weight"].dtype == torch.float8_e4m3fn
+
+
+def test_the_example_that_edits_weights(made, out):
+    run_example("edit_weights.py", made("auto-round", "dense"), out)
+    stored = tiny.load(out)
+    table, weight = stored["model.language_model.embed_tokens.weight"], stored[f"{LAYERS}.1.mlp.down_proj.weight"]
+    assert table.dtype == torch.bfloat16 and table[0].abs().max() < 0.01
+    assert (table[1].float() @ weight.float()).norm() < 0.01 * (table[2].float() @ weight.float()).norm()
+    assert f"{LAYERS}.2.mlp.down_proj.qweight" in stored
+
+
 def test_the_example_of_ones_own_pass(cli, made, out):
-    subprocess.run([sys.executable, EXAMPLES / "own_pass.py", made("bf16"), out], check=True)
+    run_example("own_pass.py", made("bf16"), out)
     name = f"{LAYERS}.0.linear_attn.conv1d.weight"
     assert torch.equal(tiny.load(out)[name], tiny.load(made("bf16"))[name].clamp(-0.125, 0.125))
     assert history(cli, out) == ["clip_conv1d", "drop_vision"]
@@ -67,9 +94,9 @@ def test_the_example_of_ones_own_pass(cli, made, out):
 def test_example_recipes_run(cli, made, tmp_path, out, recipe):
     family = "dense" if "27b" in recipe else "moe"
     sources = {"int4": made("auto-round", family, mtp=family == "moe"), "fp8": made("fp8", family)}
-    sources["model"] = made("fp8", mtp=False)
+    sources |= {"model": made("fp8", mtp=False), "bf16": made("bf16", family)}
     text = re.sub(
-        r'^(int4|fp8|model) = ".*"',
+        r'^(int4|fp8|bf16|model) = ".*"',
         lambda m: f'{m[1]} = "{sources[m[1]]}"',
         (EXAMPLES / recipe).read_text(),
         flags=re.M,
@@ -131,11 +158,35 @@ def test_take_drop_and_rename(run, made, out):
         ('name = "take"\nselect = "mtp"', "needs the key 'source'"),
         ('name = "rescale_conv1d"\nlayers = "36"', "must be a list"),
         ('name = "drop"\nselect = "*.layers.2.*"', "would be broken"),
+        ('name = "rescale_conv1d"\nlayers = [1.5]', "each item a whole number, not [1.5]"),
+        ('name = "rescale_conv1d"\nthreshold = true', "must be a number"),
+        (f'name = "rescale_conv1d"\nthreshold = {"9" * 400}', "must be a number"),
+        ('name = "drop"\nselect = 2026-01-01', "must be text or a list"),
+        ('name = "take"\nsource = ["fp8"]\nselect = "mtp"', "'source' must be text"),
         ("name = drop", "not valid TOML"),
     ],
 )
 def test_recipe_errors(run, out, entry, words):
     assert words in run(entry).error and not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("version = 2\nnew_key = 1", "reads version 1"),
+        ("ouput = 'x'", "Did you mean 'output'"),
+        ("", "[sources] table"),
+        ("[sources]\na = 'a'", "at least one [[pass]]"),
+        ("[sources]\na = 'a'\n[pass]\nname = 'drop_mtp'", "at least one [[pass]]"),
+        ("[sources]\na = 1\n[[pass]]", "'a' must be a line of text"),
+        ("tp = '2'\n[sources]\na = 'a'\n[[pass]]", "'tp' must be a whole number"),
+        ("base = 'bse'\n[sources]\nbase = 'a'\n[[pass]]", "Did you mean 'base'"),
+        ("[sources]\na = 'a'\n[[pass]]", "pass 1: it needs a name"),
+    ],
+)
+def test_errors_at_a_recipes_top_level(cli, tmp_path, out, text, words):
+    (tmp_path / "recipe.toml").write_text(text)
+    assert words in cli("run", tmp_path / "recipe.toml", "-o", out).error
 
 
 def test_an_unused_source_is_protected_too(run, cli, tmp_path):

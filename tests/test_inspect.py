@@ -125,3 +125,21 @@ def test_diff_sees_through_stacks_and_shards_but_not_one_value(cli, made, tmp_pa
     model.tensors[f"{name}.weight"][-1, -1] = 1
     (module,) = cli("diff", made(), model.write(tmp_path / "other"), "--json", status=1).json["modules"]
     assert (module["name"], module["status"]) == (name, "changed")
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"mlp.experts.down_proj_blocks": (32, 64, 2, 16), "mlp.experts.down_proj_scales": (32, 64, 2)},
+        {"mlp.experts.gate_up_proj_bias": (32, 128)},
+        {"block_sparse_moe.input_linear.weight": (32, 16, 64)},
+        {f"mlp.experts.{number}.fc1.weight": (16, 64) for number in range(32)},
+    ],
+)
+def test_a_token_reads_only_the_active_share_of_experts_with_unknown_names(cli, tmp_path, shapes):
+    experts = {f"model.layers.0.{path}": torch.ones(shape, dtype=torch.uint8) for path, shape in shapes.items()}
+    router = {"model.layers.0.mlp.router.weight": torch.ones(32, 64), "model.layers.0.mlp.router.bias": torch.ones(32)}
+    config = {"model_type": "gpt_oss", "num_local_experts": 32, "num_experts_per_tok": 4}
+    folder = tiny.Model(experts | router, config).write(tmp_path / "in", shards=1)
+    wanted = sum(t.nbytes for t in experts.values()) * 4 // 32 + sum(t.nbytes for t in router.values())
+    assert cli("inspect", folder, "--json").json["bytes_per_token"] == wanted

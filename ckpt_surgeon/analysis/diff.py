@@ -1,6 +1,8 @@
 """Two checkpoints compared module by module, across formats."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import asdict, dataclass
+from math import inf, isnan
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +12,6 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 from ckpt_surgeon.storage.read.opening import all_equal
@@ -25,36 +26,71 @@ class Difference:
     name: str
     role: str
     status: Status  # repacked: the same codes in another format, so only the rounding of scales can differ
-    a: str | None
+    a: str | None  # the scheme in the first checkpoint, if it has the module
     b: str | None
     error: float | None = None
 
 
 def pairs(a: Checkpoint, b: Checkpoint) -> list[Pair]:
-    """Matched by name, or else by place, so that a changed prefix is no difference in weights."""
-    ours, theirs = _comparable(a, b), {module.name: module for module in _comparable(b, a)}
-    twins = {module.name: theirs.pop(module.name, None) for module in ours}
-    by_place = {module.place.key: module for module in theirs.values()}
-    for module in ours:
-        if not twins[module.name] and (twin := by_place.pop(module.place.key, None)):
-            twins[module.name] = theirs.pop(twin.name)
-    return [*((module, twins[module.name]) for module in ours), *((None, module) for module in theirs.values())]
+    """Modules are matched by name, or else by place, so that a changed prefix does not count as a change of weights."""
+    a, b = _with_experts_like(a, b), _with_experts_like(b, a)
+    unmatched = {name: module for name, module in b.modules.items() if name not in a.modules}
+    matched: list[Pair] = []
+    for name, module in a.modules.items():
+        twin = b.modules.get(name)
+        if twin is None and (candidate := b.counterpart(module, a)):
+            twin = unmatched.pop(candidate.name, None)
+        matched.append((module, twin))
+    return [*matched, *((None, module) for module in unmatched.values())]
 
 
-def _comparable(checkpoint: Checkpoint, other: Checkpoint) -> list[Module]:
-    hidden, modules = count(checkpoint.settings, "hidden_size"), []
+def _with_experts_like(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """The checkpoint with those stacks split into experts that the other does not have as stacks."""
+    modules = []
     for module in checkpoint.modules.values():
-        cut = stacks.splittable(module, hidden) and module.place.key not in other.by_place
-        modules += stacks.split([module], hidden) if cut else [module]
-    return modules
+        if stacks.splittable(module, checkpoint.hidden_size) and not other.counterpart(module, checkpoint):
+            modules += stacks.split([module], checkpoint.hidden_size)
+        else:
+            modules.append(module)
+    return checkpoint.changed(modules={module.name: module for module in modules})
 
 
-def diff(matched: list[Pair], jobs: int | None = None, progress: Advance | None = None) -> list[Difference]:
+def bytes_to_compare(matched: list[Pair]) -> int:
+    return sum(first.nbytes for first, second in matched if first and second)
+
+
+def report(
+    a: Checkpoint, b: Checkpoint, matched: list[Pair], jobs: int | None, progress: Advance | None = None
+) -> dict[str, Any]:
+    """What `diff --json` prints. `matched` comes from `pairs`."""
+
     def compare(batch: list[Pair], advance: Advance) -> list[Difference]:
-        return [_compare(ours, theirs, advance) for ours, theirs in batch]
+        return [_compare(first, second, advance) for first, second in batch]
 
     batches = [matched[start:stop] for start, stop in spans(len(matched), 64)]
-    return [item for batch in in_parallel(compare, batches, jobs, progress) for item in batch]
+    modules = [module for batch in in_parallel(compare, batches, jobs, progress) for module in batch]
+    modules.sort(key=_severity, reverse=True)
+    differing = [asdict(module) for module in modules if module.status != "identical"]
+    config = config_differences(a.config, b.config)
+    return {"identical": not (differing or config), "roles": _by_role(modules), "modules": differing, "config": config}
+
+
+def _severity(module: Difference) -> tuple[bool, float]:
+    """Identical modules rank lowest, and those that cannot be compared highest."""
+    return module.status != "identical", inf if module.error is None or isnan(module.error) else module.error
+
+
+def _by_role(worst_first: list[Difference]) -> list[dict[str, Any]]:
+    worst: dict[tuple[str, str, str | None, str | None], float | None] = {}
+    counts: Counter[object] = Counter()
+    for module in worst_first:
+        key = (module.role, module.status, module.a, module.b)
+        worst.setdefault(key, module.error)
+        counts[key] += 1
+    return [
+        {"role": role, "status": status, "a": a, "b": b, "modules": counts[role, status, a, b], "worst_error": error}
+        for (role, status, a, b), error in worst.items()
+    ]
 
 
 def _compare(a: Module | None, b: Module | None, advance: Advance) -> Difference:
@@ -70,22 +106,21 @@ def _compare(a: Module | None, b: Module | None, advance: Advance) -> Difference
         result.status = "changed" if a.label == b.label else "scheme changed"
         if weights.decodable(a) and weights.decodable(b):
             result.error = max(relative_error(a, b, lambda: advance(0)), _bias_error(a, b))
-            if (
-                a.label == b.label
-                and a.scheme.packing != b.scheme.packing
-                and result.error < 0.01
-                and _same_codes(a, b)
-            ):
+            only_packing_differs = a.label == b.label and a.scheme.packing != b.scheme.packing
+            if only_packing_differs and result.error < 0.01 and _same_codes(a, b):
                 result.status = "repacked"
     advance(a.nbytes)
     return result
 
 
 def _bias_error(a: Module, b: Module) -> float:
-    biases = [m._replace(parts={"weight": m.parts["bias"]}, scheme=FLOAT) for m in (a, b) if "bias" in m.parts]
+    """A bias that only one side has, or whose shape differs, counts as wholly wrong."""
+    biases = [
+        side._replace(parts={"weight": side.parts["bias"]}, scheme=FLOAT) for side in (a, b) if "bias" in side.parts
+    ]
     if len(biases) == 2 and biases[0].weight.shape == biases[1].weight.shape:
         return relative_error(biases[0], biases[1])
-    return float(bool(biases))
+    return 1.0 if biases else 0.0
 
 
 def _same_codes(a: Module, b: Module) -> bool:
@@ -103,4 +138,5 @@ def config_differences(a: Any, b: Any, path: str = "") -> list[dict[str, Any]]:
     if isinstance(a, dict) and isinstance(b, dict):
         keys = sorted(a.keys() | b.keys())
         return [item for key in keys for item in config_differences(a.get(key), b.get(key), f"{path}{key}.")]
+    # The texts are compared too, since NaN does not equal itself.
     return [] if a == b or repr(a) == repr(b) else [{"key": path[:-1], "a": a, "b": b}]

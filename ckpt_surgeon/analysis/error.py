@@ -13,9 +13,10 @@ from ckpt_surgeon.units import ceil_div
 _SAMPLED_MODULES, _SAMPLED_ELEMENTS = 32, 16 << 20
 
 
-def _squares(
+def _sums_of_squares(
     reference: Module, other: Module, bands: Iterable[tuple[int, int]], tick: Callable[[], object]
 ) -> tuple[float, float]:
+    """That of the difference, and that of the reference. `tick` is called after each band."""
     ours, theirs = weights.decode(reference), weights.decode(other)
     distance = size = 0.0
     with np.errstate(all="ignore"):
@@ -29,17 +30,19 @@ def _squares(
 
 
 def _relative(distance: float, size: float) -> float:
-    return sqrt(distance / size) if size else inf if distance else 0.0
+    if size:
+        return sqrt(distance / size)
+    return inf if distance else 0.0
 
 
 def relative_error(reference: Module, other: Module, tick: Callable[[], object] = lambda: None) -> float:
     """The norm of the difference over the norm of the reference, on every value."""
     values = weights.decode(reference)
-    return _relative(*_squares(reference, other, spans(values.height, band_rows(values.width)), tick))
+    return _relative(*_sums_of_squares(reference, other, spans(values.height, band_rows(values.width)), tick))
 
 
 def sampled_error(pairs: Sequence[tuple[Module, Module]]) -> float:
-    """The same over several modules: on all of a small selection, and on evenly spread bands of a large one."""
+    """The relative error over several modules. Of a large selection, only evenly spread bands are read."""
     chosen = pairs[:: ceil_div(len(pairs), _SAMPLED_MODULES)]
     distance = size = 0.0
     for reference, other in chosen:
@@ -47,6 +50,6 @@ def sampled_error(pairs: Sequence[tuple[Module, Module]]) -> float:
         step = band_rows(columns, max(1, other.scheme.block[0]))
         bands = list(spans(rows, step))
         stride = ceil_div(len(bands), max(1, _SAMPLED_ELEMENTS // len(chosen) // (step * columns)))
-        squares = _squares(reference, other, bands[::stride], lambda: None)
+        squares = _sums_of_squares(reference, other, bands[::stride], lambda: None)
         distance, size = distance + squares[0], size + squares[1]
     return float(f"{_relative(distance, size):.3g}")

@@ -45,5 +45,6 @@ def relative_change(before: Sequence[float], after: Sequence[float]) -> Estimate
     errors = [variance(sample) / len(sample) for sample in samples]
     if not any(errors):
         return Estimate(change, 0.0)
-    freedom = 1 / sum((error / sum(errors)) ** 2 / (len(s) - 1) for error, s in zip(errors, samples, strict=True))
+    shares = [error / sum(errors) for error in errors]
+    freedom = 1 / sum(share**2 / (len(sample) - 1) for share, sample in zip(shares, samples, strict=True))
     return Estimate(change, student_t(freedom) * math.sqrt(sum(errors)) / base)

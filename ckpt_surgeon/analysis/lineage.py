@@ -1,6 +1,6 @@
 """Whether two checkpoints hold the same model, judged by shapes and sampled values."""
 
-from collections.abc import Set
+from collections.abc import Sequence
 from math import hypot, sqrt
 from statistics import median
 from typing import NamedTuple
@@ -10,14 +10,21 @@ import numpy as np
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import natural
 from ckpt_surgeon.workers import in_parallel
 
 _LINEAR = (roles.ATTENTION, roles.LINEAR_ATTENTION, roles.SHARED, roles.MLP)
-# conv1d is left out, since people rescale it; routed experts, since a donor's need not be there at all.
-_SAMPLES = {_LINEAR: 64, (roles.EMBEDDING, roles.HEAD): 2, (roles.ROUTER, roles.RECURRENT_STATE): 12, (roles.NORM,): 16}
-_ROUNDING = 2.0**-8
+# How many modules of which roles are sampled. conv1d is left out because people rescale it, and routed experts
+# because a donor need not have them.
+_SAMPLE_COUNTS = {
+    _LINEAR: 64,
+    (roles.EMBEDDING, roles.HEAD): 2,
+    (roles.ROUTER, roles.RECURRENT_STATE): 12,
+    (roles.NORM,): 16,
+}
+_BF16_ROUNDING = 2.0**-8
 # llmcompressor moves norm weights, which are stored as offsets from 1, by up to 0.004.
 _NORM_ROUNDING = 0.008
 _RELATED_COSINE = 0.5
@@ -26,12 +33,12 @@ _RELATED_COSINE = 0.5
 class Sample(NamedTuple):
     name: str
     role: str
-    cosine: float | None  # of matrices; vectors such as norms look alike in any two models
+    cosine: float | None  # None for vectors such as norms, which look alike in any two models
     differs: bool  # by more than quantization and rounding explain
     rescaled: bool  # column by column, as AWQ and SmoothQuant do
 
 
-class Lineage(NamedTuple):
+class Comparison(NamedTuple):
     samples: list[Sample]
 
     @property
@@ -45,7 +52,8 @@ class Lineage(NamedTuple):
 
     @property
     def unrelated_samples(self) -> list[Sample]:
-        return [s for s in self.samples if s.role in _LINEAR and s.cosine is not None and s.cosine < _RELATED_COSINE]
+        linear = [sample for sample in self.samples if sample.role in _LINEAR]
+        return [sample for sample in linear if sample.cosine is not None and sample.cosine < _RELATED_COSINE]
 
     @property
     def differing(self) -> list[Sample]:
@@ -53,55 +61,77 @@ class Lineage(NamedTuple):
 
     @property
     def smoothed(self) -> list[Sample]:
-        """Scales were moved between the norms and the layers that follow them."""
-        moved = any(sample.role == roles.NORM for sample in self.differing)
-        return [sample for sample in self.samples if sample.rescaled and moved]
+        """The layers whose scales were moved into the norms before them."""
+        norms_differ = any(sample.role == roles.NORM for sample in self.differing)
+        return [sample for sample in self.samples if sample.rescaled and norms_differ]
 
 
-def shape_conflict(base: Checkpoint, other: Checkpoint, replaced: Set[object]) -> str | None:
-    """The first difference in the trunk's shapes or depth. The places to be `replaced` may be damaged or absent."""
+def shape_conflict(base: Checkpoint, other: Checkpoint, taken: Sequence[Module]) -> str | None:
+    """The first difference in the trunk's shapes or depth. The base may lack the modules `taken` from the other."""
+    taken_names = {module.name for module in taken}
     for module in base.modules.values():
-        twin = None if module.place.key in replaced else other.by_place.get(module.place.key)
-        if twin and twin.shape != module.shape and not module.place.mtp and module.role != roles.VISION:
-            known = all(m.scheme.codec.understood and not m.flaw for m in (module, twin))
-            if known:
-                return f"{module.name} has shape {list(twin.shape)} in the one and {list(module.shape)} in the other"
-    ours, theirs = ({m.place.layer for m in c.modules.values() if not m.place.mtp} - {None} for c in (base, other))
-    ours |= {other.by_place[key].place.layer for key in replaced} & theirs
-    return f"they have {len(theirs)} and {len(ours)} layers" if theirs and len(ours) != len(theirs) else None
+        twin = other.counterpart(module, base)
+        if not twin or twin.name in taken_names or module.place.mtp or module.role == roles.VISION:
+            continue
+        if twin.shape != module.shape and _has_known_shape(module) and _has_known_shape(twin):
+            return f"{module.name} has shape {list(twin.shape)} in the one and {list(module.shape)} in the other"
+    their_layers = _trunk_layers(list(other.modules.values()))
+    our_layers = _trunk_layers([*base.modules.values(), *taken])
+    # A checkpoint that holds only some submodels of the other may well have fewer layers.
+    are_comparable = len(base.submodels) == len(other.submodels) or not base.submodels
+    if their_layers and are_comparable and len(our_layers) != len(their_layers):
+        return f"they have {len(their_layers)} and {len(our_layers)} layers"
+    return None
 
 
-def compare(base: Checkpoint, other: Checkpoint) -> Lineage:
-    pairs: dict[tuple[str, ...], list[tuple[Module, Module]]] = {kinds: [] for kinds in _SAMPLES}
-    by_role = {role: pairs[kinds] for kinds in _SAMPLES for role in kinds}
+def _has_known_shape(module: Module) -> bool:
+    return module.scheme.codec.understood and not module.flaw
+
+
+def _trunk_layers(modules: list[Module]) -> set[int | None]:
+    return {module.place.layer for module in modules if not module.place.mtp} - {None}
+
+
+def compare(base: Checkpoint, other: Checkpoint) -> Comparison:
+    pairs: dict[tuple[str, ...], list[tuple[Module, Module]]] = {kinds: [] for kinds in _SAMPLE_COUNTS}
+    by_role = {role: pairs[kinds] for kinds in _SAMPLE_COUNTS for role in kinds}
     for module in base.modules.values():
-        if module.role in by_role and not module.place.mtp and (twin := other.by_place.get(module.place.key)):
+        if module.role in by_role and not module.place.mtp and (twin := other.counterpart(module, base)):
             usable = weights.decodable(module) and weights.decodable(twin)
             if usable and twin.shape == module.shape and module.parameters:
                 by_role[module.role].append((module, twin))
-    chosen = [pair for kinds, limit in _SAMPLES.items() for pair in _spread(pairs[kinds], limit)]
-    return Lineage(in_parallel(lambda pair, _: _compare(*pair), chosen, 8))
+    chosen = [pair for kinds, limit in _SAMPLE_COUNTS.items() for pair in _spread(pairs[kinds], limit)]
+    return Comparison(in_parallel(lambda pair, _: _compare(*pair), chosen, 8))
 
 
 def _spread(pairs: list[tuple[Module, Module]], limit: int) -> list[tuple[Module, Module]]:
-    """Some of every kind of module, from the first layer to the last."""
+    """At most `limit` pairs, evenly spread over the kinds of module and over the layers."""
     pairs = sorted(pairs, key=lambda pair: (pair[0].place.path, natural(pair[0].name)))
-    return pairs if len(pairs) <= limit else [pairs[i * (len(pairs) - 1) // (limit - 1)] for i in range(limit)]
+    if len(pairs) <= limit:
+        return pairs
+    return [pairs[step * (len(pairs) - 1) // (limit - 1)] for step in range(limit)]
+
+
+def _finite_sample(module: Module) -> Array:
+    return np.nan_to_num(weights.sample(module), posinf=0, neginf=0).astype(np.float64)
 
 
 def _compare(module: Module, twin: Module) -> Sample:
-    ours, theirs = (np.nan_to_num(weights.sample(m), posinf=0, neginf=0).astype(np.float64) for m in (module, twin))
-    sizes = sqrt((ours**2).sum()), sqrt((theirs**2).sum())
-    if not max(sizes):
-        return Sample(module.name, module.role, None, False, False)
+    ours, theirs = _finite_sample(module), _finite_sample(twin)
+    our_norm, their_norm = sqrt((ours**2).sum()), sqrt((theirs**2).sum())
+    if not (our_norm or their_norm):
+        return Sample(module.name, module.role, cosine=None, differs=False, rescaled=False)
+    difference = ours - theirs
     if len(module.shape) < 2:
-        slack = _NORM_ROUNDING * (module.role == roles.NORM) + 2 * _ROUNDING * np.abs(ours)
-        return Sample(module.name, module.role, None, bool((np.abs(ours - theirs) > slack).any()), False)
-    cosine = float((ours * theirs).sum()) / (sizes[0] * sizes[1]) if min(sizes) else 0.0
-    distance = sqrt(((ours - theirs) ** 2).sum())
-    tolerance = hypot(*(m.scheme.codec.usual_error(m.scheme.bits) for m in (module, twin)))
-    # One factor for each input explains much of the distance only if the inputs were really rescaled.
-    energy = (theirs**2).sum(axis=0)
-    explained = float(((((ours - theirs) * theirs).sum(axis=0)) ** 2 / np.maximum(energy, 1e-30)).sum())
-    rescaled = len(ours) >= 32 and cosine > _RELATED_COSINE and explained > max(0.05 * sizes[1], 0.35 * distance) ** 2
-    return Sample(module.name, module.role, cosine, distance > tolerance * max(sizes), rescaled)
+        allowed = 2 * _BF16_ROUNDING * np.abs(ours) + (_NORM_ROUNDING if module.role == roles.NORM else 0)
+        differs = bool((np.abs(difference) > allowed).any())
+        return Sample(module.name, module.role, cosine=None, differs=differs, rescaled=False)
+
+    cosine = float((ours * theirs).sum()) / (our_norm * their_norm) if our_norm and their_norm else 0.0
+    distance = sqrt((difference**2).sum())
+    tolerance = hypot(*(side.scheme.codec.usual_error(side.scheme.bits) for side in (module, twin)))
+    # Fit one factor to each column. That explains much of the distance only if the inputs were really rescaled.
+    column_squares = np.maximum((theirs**2).sum(axis=0), 1e-30)
+    explained = sqrt(((difference * theirs).sum(axis=0) ** 2 / column_squares).sum())
+    rescaled = len(ours) >= 32 and cosine > _RELATED_COSINE and explained > max(0.05 * their_norm, 0.35 * distance)
+    return Sample(module.name, module.role, cosine, distance > tolerance * max(our_norm, their_norm), rescaled)

@@ -1,5 +1,6 @@
-"""The standard deviation of conv1d weights, or of any other family of tensors, against their peers."""
+"""The standard deviation of conv1d weights, or of any other tensors, against their peers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, isfinite, nan, sqrt
 from statistics import median_low
@@ -7,8 +8,9 @@ from statistics import median_low
 import numpy as np
 
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.core import roles
+from ckpt_surgeon.core import roles, selectors
 from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import natural, starred
 from ckpt_surgeon.core.tensor import band_rows, spans
@@ -23,12 +25,11 @@ DISPUTED = (
 
 
 @dataclass
-class Entry:
+class Measurement:
     module: Module
-    family: str
     layer: int | None
     sigma: float
-    baseline: float = nan  # the lower median of the family, or the same layer's sigma in the reference
+    baseline: float = nan  # the lower median of its peers, or the same layer's sigma in the reference
     flagged: bool = False
     borderline: bool = False
 
@@ -44,18 +45,19 @@ class Entry:
 
 @dataclass
 class Audit:
-    families: dict[str, list[Entry]]
+    families: dict[str, list[Measurement]]  # peers by their common name, with * for the layer
+    match: str | Sequence[str] | None
     threshold: float
     against_reference: bool
-    notes: list[str]
+    remarks: list[Remark]
 
     @property
-    def entries(self) -> list[Entry]:
-        return [entry for family in self.families.values() for entry in family]
+    def entries(self) -> list[Measurement]:
+        return [entry for entries in self.families.values() for entry in entries]
 
 
 def sigma_of(module: Module) -> float:
-    """Of the decoded values, in float64."""
+    """The standard deviation of the decoded values. Bands are merged in float64, by Chan's formula."""
     values = weights.decode(module)
     count, mean, squares = 0, 0.0, 0.0
     with np.errstate(all="ignore"):
@@ -69,27 +71,37 @@ def sigma_of(module: Module) -> float:
 
 
 def audit(
-    checkpoint: Checkpoint, match: str | None = None, threshold: float = THRESHOLD, reference: Checkpoint | None = None
+    checkpoint: Checkpoint,
+    match: str | Sequence[str] | None = None,
+    threshold: float = THRESHOLD,
+    reference: Checkpoint | None = None,
 ) -> Audit:
     if not (isfinite(threshold) and threshold > 1):
         raise SurgeonError(f"The threshold is a ratio above 1, not {threshold}.")
-    modules = checkpoint.select(match) if match else [m for m in checkpoint.modules.values() if m.role == roles.CONV1D]
+    remarks: list[Remark] = []
+    if match:
+        wanted = selectors.listed(match)
+        if wanted and all(selector.startswith("!") for selector in wanted):
+            wanted.insert(0, roles.CONV1D)
+        modules, _, remarks = selectors.select(checkpoint.modules.values(), wanted)
+    else:
+        modules = [module for module in checkpoint.modules.values() if module.role == roles.CONV1D]
     if not modules:
         raise SurgeonError(f"{checkpoint.label} has no linear-attention conv1d weights. `match` audits other tensors.")
     modules.sort(key=lambda module: natural(module.name))
-    result = Audit({}, threshold, reference is not None, [])
+    result = Audit({}, match, threshold, reference is not None, remarks)
     for module, sigma in zip(modules, _sigmas(modules), strict=True):
-        family, numbers = starred(module.name), [int(n) for n in module.name.split(".") if n.isdecimal()]
-        result.families.setdefault(family, []).append(Entry(module, family, numbers[0] if numbers else None, sigma))
+        numbers = [int(piece) for piece in module.name.split(".") if piece.isdecimal()]
+        entry = Measurement(module, numbers[0] if numbers else None, sigma)
+        result.families.setdefault(starred(module.name), []).append(entry)
     if broken := [entry.name for entry in result.entries if not isfinite(entry.sigma)]:
         raise SurgeonError(f"{broken[0]} is empty, or holds NaN or infinity. See 'check --values'.")
     if reference:
-        for entry, sigma in zip(
-            result.entries, _sigmas([_twin(e.module, reference) for e in result.entries]), strict=True
-        ):
+        twins = [_twin(entry.module, checkpoint, reference) for entry in result.entries]
+        for entry, sigma in zip(result.entries, _sigmas(twins), strict=True):
             entry.baseline = sigma
-    for family, entries in result.families.items():
-        _judge(result, family, entries)
+    for pattern, entries in result.families.items():
+        _flag_outliers(result, pattern, entries)
     return result
 
 
@@ -97,37 +109,41 @@ def _sigmas(modules: list[Module]) -> list[float]:
     return in_parallel(lambda module, advance: sigma_of(module), modules)
 
 
-def _twin(module: Module, reference: Checkpoint) -> Module:
-    twin = reference.by_place.get(module.place.key)
+def _twin(module: Module, checkpoint: Checkpoint, reference: Checkpoint) -> Module:
+    twin = reference.counterpart(module, checkpoint)
     if twin is None or twin.shape != module.shape:
         raise SurgeonError(f"The reference {reference.label} has no {module.name} of shape {list(module.shape)}.")
     return twin
 
 
-def _judge(result: Audit, family: str, entries: list[Entry]) -> None:
+def _flag_outliers(result: Audit, pattern: str, entries: list[Measurement]) -> None:
     if not result.against_reference:
         middle = median_low(entry.sigma for entry in entries)
         for entry in entries:
             entry.baseline = middle
         if len(entries) < MIN_PEERS:
-            result.notes.append(
-                f"{family}: the rule needs {MIN_PEERS} peers and has {len(entries)}, so none is flagged."
-            )
+            text = f"{pattern}: the rule needs {MIN_PEERS} peers and has {len(entries)}, so none is flagged."
+            result.remarks.append(Remark.note(text))
             return
         if _climbs(entries):
-            result.notes.append(
-                f"{family}: sigma climbs with depth, so high ratios in late layers may be the trend, not drift."
-            )
+            text = f"{pattern}: sigma climbs with depth, so high ratios in late layers may be the trend, not drift."
+            result.remarks.append(Remark.note(text))
     for entry in entries:
-        # Against a reference, drift has two directions.
-        low, high = sorted((entry.sigma, entry.baseline))
-        drift = (high / low if low else inf if high else 1) if result.against_reference else entry.ratio
-        entry.flagged = drift > result.threshold
-        entry.borderline = not entry.flagged and drift > 1 + (result.threshold - 1) * 0.75
+        ratio = _larger_over_smaller(entry.sigma, entry.baseline) if result.against_reference else entry.ratio
+        entry.flagged = ratio > result.threshold
+        entry.borderline = not entry.flagged and ratio > 1 + (result.threshold - 1) * 0.75
 
 
-def _climbs(entries: list[Entry]) -> bool:
-    """A high rank correlation with depth, and a rise that is more than noise."""
+def _larger_over_smaller(first: float, second: float) -> float:
+    """Against a reference, a sigma that is too low counts too."""
+    smaller, larger = sorted((first, second))
+    if smaller:
+        return larger / smaller
+    return inf if larger else 1
+
+
+def _climbs(entries: list[Measurement]) -> bool:
+    """Whether sigma has a high rank correlation with depth, and rises by more than noise."""
     sigmas = np.array([entry.sigma for entry in entries])
     third = len(sigmas) // 3
     ranks = sigmas.argsort(kind="stable").argsort()

@@ -15,9 +15,14 @@ from ckpt_surgeon.engines.serve import mtp_problem
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.storage import manifest
 
+_ACTIVE_EXPERT_KEYS = (
+    *("num_experts_per_tok", "top_k_experts", "experts_per_token", "num_experts_per_token"),
+    *("moe_top_k", "moe_topk", "moe_k"),
+)
+
 
 @dataclass
-class Row:
+class RoleTotals:
     role: str
     scheme: str
     modules: int = 0
@@ -40,24 +45,24 @@ def _order(module: Module) -> tuple[bool, int]:
 
 
 def _alike(checkpoint: Checkpoint) -> list[tuple[Module, int]]:
-    """One module of each kind, with their number: a hundred thousand experts are three kinds."""
+    """One module of each kind, with the number of its kind. The experts of a layer are alike, and are counted once."""
     examples: dict[object, Module] = {}
     counts: Counter[object] = Counter()
     for name, module in checkpoint.modules.items():
         place = module.place
-        key = (
-            name if place.expert is None or module.flaw else (place[:4], module.scheme, module.shape, len(module.parts))
-        )
+        key: object = name
+        if place.expert is not None and not module.flaw:
+            key = (place.mtp, place.layer, place.path, module.scheme, module.shape, len(module.parts))
         examples.setdefault(key, module)
         counts[key] += 1
     return sorted(((module, counts[key]) for key, module in examples.items()), key=lambda pair: _order(pair[0]))
 
 
-def role_table(checkpoint: Checkpoint) -> list[Row]:
-    rows: dict[tuple[str, str], Row] = {}
+def role_table(checkpoint: Checkpoint) -> list[RoleTotals]:
+    rows: dict[tuple[str, str], RoleTotals] = {}
     for module, number in _alike(checkpoint):
         key = (module.place.title, module.label)
-        row = rows.setdefault(key, Row(*key))
+        row = rows.setdefault(key, RoleTotals(*key))
         row.modules += number
         row.parameters += number * module.parameters
         row.bytes += number * module.nbytes
@@ -67,41 +72,55 @@ def role_table(checkpoint: Checkpoint) -> list[Row]:
 def bytes_per_token(checkpoint: Checkpoint) -> int:
     """The weight bytes that decoding one token reads: the trunk without its look-up tables, and the active experts."""
     settings = checkpoint.settings
-    experts, active = count(settings, *EXPERT_COUNT_KEYS), count(settings, "num_experts_per_tok", "top_k_experts")
+    experts, active = count(settings, *EXPERT_COUNT_KEYS, "moe_num_experts"), count(settings, *_ACTIVE_EXPERT_KEYS)
+    active_share = active / experts if experts and active else 1
     total = 0.0
     for module, number in _alike(checkpoint):
-        place = module.place
-        looked_up = place.is_ple_table or (checkpoint.family and place.path in checkpoint.family.looked_up)
-        if (
-            place.mtp
-            or place.role == roles.VISION
-            or looked_up
-            or (place.role == roles.EMBEDDING and checkpoint.lm_head)
-        ):
-            continue
-        total += (
-            number * module.nbytes * (active / experts if place.role == roles.EXPERTS and experts and active else 1)
-        )
+        if not (module.place.mtp or module.role == roles.VISION or _is_looked_up(module, checkpoint)):
+            total += number * module.nbytes * (active_share if _belongs_to_experts(module, experts) else 1)
     return round(total)
+
+
+def _is_looked_up(module: Module, checkpoint: Checkpoint) -> bool:
+    """Whether a token reads only one row. An embedding that also serves as the LM head is read whole."""
+    if module.role == roles.EMBEDDING:
+        return checkpoint.lm_head is not None
+    family = checkpoint.family
+    return module.place.is_ple_table or (family is not None and module.place.path in family.looked_up)
+
+
+def _belongs_to_experts(module: Module, experts: int) -> bool:
+    """Also true of tensors of unknown role that have one slice for each expert, such as gpt-oss's MXFP4 blocks."""
+    place = module.place
+    if place.role == roles.EXPERTS or place.expert is not None:
+        return True
+    if place.role != roles.UNKNOWN or place.layer is None or module.shape[:1] != (experts,):
+        return False
+    # A router has a row for each expert too, but it is a matrix outside the experts.
+    return len(module.shape) >= 3 or "experts" in place.path.split(".")
 
 
 def overview(checkpoint: Checkpoint) -> dict[str, Any]:
     config, family, inventory, rows = checkpoint.config, checkpoint.family, checkpoint.base, role_table(checkpoint)
     architectures, head = config.get("architectures"), checkpoint.mtp_modules
+    if architectures and isinstance(architectures, list):
+        architecture = architectures[0]
+    else:
+        architecture = config.get("model_type", "not stated")
     declared = bool(family and family.mtp_key and count(checkpoint.settings, family.mtp_key))
+    problem = "the config declares one" if declared else None
+    if head:
+        problem = mtp_problem(checkpoint)
+    trunk_layers = {module.place.layer for module in checkpoint.modules.values() if not module.place.mtp} - {None}
     return {
-        "architecture": str(
-            architectures[0]
-            if architectures and isinstance(architectures, list)
-            else config.get("model_type", "not stated")
-        ),
+        "architecture": str(architecture),
         "family": family and family.name,
-        "layers": len({m.place.layer for m in checkpoint.modules.values() if not m.place.mtp} - {None}),
+        "layers": len(trunk_layers),
         "experts": count(checkpoint.settings, *EXPERT_COUNT_KEYS),
         "dialect": dialect_of(checkpoint).name,
         "parameters": sum(row.parameters for row in rows),
         "bytes": sum(row.bytes for row in rows),
-        "tensors": len(inventory.tensors),
+        "tensors": len(checkpoint.tensors),
         "shards": len(inventory.shards),
         "bytes_per_token": bytes_per_token(checkpoint),
         "mtp": {
@@ -109,7 +128,7 @@ def overview(checkpoint: Checkpoint) -> dict[str, Any]:
             "declared": declared,
             "tensors": sum(len(module.parts) for module in head),
             "bytes": sum(module.nbytes for module in head),
-            "problem": mtp_problem(checkpoint) if head else "the config declares one" if declared else None,
+            "problem": problem,
         },
         "roles": [asdict(row) for row in rows],
         "history": manifest.history(inventory.manifest) if inventory.manifest else [],
@@ -117,37 +136,38 @@ def overview(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def tensor_list(checkpoint: Checkpoint, glob: str) -> list[dict[str, Any]]:
-    matches, tensors = glob_matcher(glob).match, checkpoint.base.tensors
-    names = sorted(filter(matches, tensors), key=natural)
+    """The tensors whose names match a glob, or else those of the modules that it selects as a selector."""
+    tensors = checkpoint.tensors
+    names = list(filter(glob_matcher(glob).match, tensors))
     if not names:
-        raise SurgeonError(f"'{glob}' matches no tensor.{suggestion(glob, set(map(starred, tensors)))}")
-    return [
-        {
-            "name": name,
-            "dtype": tensor.dtype,
-            "shape": list(tensor.shape),
-            "bytes": tensor.nbytes,
-            "file": tensor.origin.file.name,
-        }
-        for name in names
-        if isinstance((tensor := tensors[name]).origin, Stored)
-    ]
+        try:
+            names = [name for module in checkpoint.select(glob) for name in module.tensors]
+        except SurgeonError:
+            raise SurgeonError(f"'{glob}' matches no tensor.{suggestion(glob, set(map(starred, tensors)))}") from None
+    rows = []
+    for name in sorted(names, key=natural):
+        tensor = tensors[name]
+        file = tensor.origin.file.name if isinstance(tensor.origin, Stored) else None
+        rows.append(
+            {"name": name, "dtype": tensor.dtype, "shape": list(tensor.shape), "bytes": tensor.nbytes, "file": file}
+        )
+    return rows
 
 
 def changes(result: Checkpoint) -> list[Change]:
     """Per role: the schemes before and after, and where the result's weights come from."""
-    owners = {shard.file: i.source.name for i in result.sources for shard in i.shards.values()}
+    owners = {shard.file: inventory.source.name for inventory in result.sources for shard in inventory.shards.values()}
     before, after = _alike(result.original), _alike(result)
     titles = [module.place.title for module, _ in sorted(before + after, key=lambda pair: _order(pair[0]))]
     rows = {title: Change(title) for title in titles}
     for module, _ in before:
-        _add(rows[module.place.title].before, module.label)
+        _append_once(rows[module.place.title].before, module.label)
     for module, number in after:
         row = rows[module.place.title]
         row.bytes += number * module.nbytes
-        _add(row.after, module.label)
+        _append_once(row.after, module.label)
         origins = [leaf.origin for leaf in module.weight.leaves() if isinstance(leaf.origin, Stored)]
-        _add(row.source, owners[origins[0].file] + _treatment(module) if origins else "computed")
+        _append_once(row.source, owners[origins[0].file] + _treatment(module) if origins else "computed")
     old, new = result.original.modules, result.modules
     for name in old.keys() | new.keys():
         if old.get(name) is not new.get(name) and (
@@ -160,6 +180,7 @@ def changes(result: Checkpoint) -> list[Change]:
 
 
 def _treatment(module: Module) -> str:
+    """What happens to the weight on its way from the source, as the end of a table cell."""
     leaf, weight = module.weight.leaves()[0], module.weight
     if isinstance(weight.origin, Stored):
         return ""
@@ -168,6 +189,6 @@ def _treatment(module: Module) -> str:
     return ", quantized" if any(op.rounds for op in weight.operations()) else ", repacked"
 
 
-def _add(items: list[str], item: str) -> None:
+def _append_once(items: list[str], item: str) -> None:
     if item not in items:
         items.append(item)

@@ -11,24 +11,27 @@ from ckpt_surgeon.cli.options import PATH, SRC, Writing, writing_options
 from ckpt_surgeon.units import counted
 
 if TYPE_CHECKING:
-    from ckpt_surgeon.analysis.sigma import Audit
+    from ckpt_surgeon.analysis.sigma import Audit, Measurement
 
-_BAR = 30
+_BAR_WIDTH = 30
 
 
 def _layer_list(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
     if text is None:
         return None
-    ranges = [re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", piece) for piece in text.replace(",", " ").split()]
-    if not ranges or not all(match and int(match[1]) <= int(match[2] or match[1]) for match in ranges):
-        raise click.BadParameter("expected layer numbers such as 36,37 or 52-54.")
-    return sorted({n for match in ranges if match for n in range(int(match[1]), int(match[2] or match[1]) + 1)})
+    layers: set[int] = set()
+    for piece in text.replace(",", " ").split() or [""]:
+        match = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", piece)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise click.BadParameter("expected layer numbers such as 36,37 or 52-54.")
+        layers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(layers)
 
 
 @click.command("audit-sigma", short_help="Report, or rescale, conv1d weights whose sigma is an outlier.")
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option("--threshold", type=float, default=1.5, show_default=True, help="Flag a ratio above this.")
-@click.option("--match", metavar="GLOB", help="Audit these tensors, or this role, instead of conv1d.")
+@click.option("--match", metavar="SELECTOR", help="Audit these modules instead of conv1d, as in quantize --select.")
 @click.option("--reference", type=SRC, help="Measure against the same layers of this checkpoint, not the median.")
 @click.option("--plot", type=PATH, metavar="FILE", help="Draw sigma against depth, as .png or .svg.")
 @click.option("--fix", is_flag=True, help="Rescale the flagged tensors. Needs -o.")
@@ -65,9 +68,10 @@ def command(
     from ckpt_surgeon.passes.rescale_conv1d import rescale
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
-    checkpoint, other = open_checkpoint(source), open_checkpoint(reference) if reference is not None else None
+    checkpoint = open_checkpoint(source)
+    other = None if reference is None else open_checkpoint(reference)
     if plot:
-        sigma_plot.check_place(plot, [c.base for c in (checkpoint, other) if c], writing.output)
+        sigma_plot.check_place(plot, [opened.base for opened in (checkpoint, other) if opened], writing.output)
     audit = sigma.audit(checkpoint, match, threshold, other)
     result = rescale(checkpoint, audit, target_sigma, layers, other) if fix else checkpoint
     factors = result.steps[-1].parameters["factors"] if result.steps else {}
@@ -75,13 +79,17 @@ def command(
     if not writing.as_json:
         _show(audit)
     flagged = any(entry.flagged for entry in audit.entries)
-    for text in audit.notes + [sigma.DISPUTED] * (flagged and not fix):
-        note(f"note: {text}")
+    for remark in audit.remarks:
+        if remark not in result.remarks:  # The plan shows those.
+            note(remark)
+    if flagged and not fix:
+        note(f"note: {sigma.DISPUTED}")
     if plot and writing.dry_run:
         note(f"note: A dry run does not write {plot}.")
     elif plot:
         sigma_plot.draw(audit, after, checkpoint.base.source.name, plot)
-    facts = {"threshold": threshold, "tensors": _as_json(audit, after), "audit_notes": audit.notes}
+    notes = [remark.text for remark in audit.remarks]
+    facts = {"threshold": threshold, "tensors": _as_json(audit, after), "audit_notes": notes}
     if after:
         report.deliver(result, writing, facts)
     elif fix:
@@ -93,24 +101,38 @@ def command(
 
 def _as_json(audit: Audit, after: dict[str, float]) -> list[dict[str, Any]]:
     return [
-        {"name": e.name, "layer": e.layer, "sigma": e.sigma, "ratio": e.ratio, "flagged": e.flagged}
-        | {"borderline": e.borderline, "baseline": e.baseline, "sigma_after": after.get(e.name)}
-        for e in audit.entries
+        {
+            "name": entry.name,
+            "layer": entry.layer,
+            "sigma": entry.sigma,
+            "ratio": entry.ratio,
+            "flagged": entry.flagged,
+            "borderline": entry.borderline,
+            "baseline": entry.baseline,
+            "sigma_after": after.get(entry.name),
+        }
+        for entry in audit.entries
     ]
 
 
+def _verdict(entry: Measurement) -> str:
+    if entry.flagged:
+        return "outlier"
+    return "borderline" if entry.borderline else ""
+
+
 def _show(audit: Audit) -> None:
-    for family, entries in audit.families.items():
+    for pattern, entries in audit.families.items():
         against = "the reference" if audit.against_reference else f"the median {entries[0].baseline:.4g}"
-        say(f"{family}: ratio to {against}")
+        say(f"{pattern}: ratio to {against}")
         longest = max(entry.sigma for entry in entries) or 1
         rows = [
             [
                 ".".join(piece for piece in entry.module.name.split(".") if piece.isdecimal()) or "-",
                 f"{entry.sigma:.4f}" if entry.sigma >= 0.01 else f"{entry.sigma:.3e}",
                 f"{entry.ratio:.2f}",
-                "#" * round(_BAR * entry.sigma / longest),
-                "outlier" if entry.flagged else "borderline" * entry.borderline,
+                "#" * round(_BAR_WIDTH * entry.sigma / longest),
+                _verdict(entry),
             ]
             for entry in entries
         ]

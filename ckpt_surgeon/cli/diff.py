@@ -1,20 +1,13 @@
-from __future__ import annotations
-
 import json
-from collections import Counter
-from dataclasses import asdict
-from math import inf, isnan
-from typing import TYPE_CHECKING, Any
+from math import isnan
+from typing import Any
 
 import click
 
 from ckpt_surgeon.cli.console import json_option, progress, say, say_json, table
 from ckpt_surgeon.cli.options import SRC, jobs_option
 
-if TYPE_CHECKING:
-    from ckpt_surgeon.analysis.diff import Difference
-
-_WORST, _CONFIG_LINES = 10, 20
+_MODULES_SHOWN, _CONFIG_KEYS_SHOWN = 10, 20
 
 
 @click.command("diff", short_help="Compare two checkpoints module by module, across formats.")
@@ -31,62 +24,51 @@ def command(a: str, b: str, jobs: int | None, as_json: bool) -> int:
     Example:
       ckpt-surgeon diff ./model-int4 ./model-int4fp8
     """
-    from ckpt_surgeon.analysis.diff import config_differences, diff, pairs
+    from ckpt_surgeon.analysis import diff
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     first, second = open_checkpoint(a), open_checkpoint(b)
-    matched = pairs(first, second)
-    with progress("Comparing", sum(ours.nbytes for ours, theirs in matched if ours and theirs)) as advance:
-        modules = sorted(diff(matched, jobs, advance), key=_badness, reverse=True)
-    differing = [module for module in modules if module.status != "identical"]
-    config, groups = config_differences(first.config, second.config), _by_role(modules)
+    matched = diff.pairs(first, second)
+    with progress("Comparing", diff.bytes_to_compare(matched)) as advance:
+        report = diff.report(first, second, matched, jobs, advance)
     if as_json:
-        identical = not (differing or config)
-        say_json({"identical": identical, "roles": groups, "modules": [asdict(m) for m in differing], "config": config})
+        say_json(report)
     else:
-        _show(groups, differing, config)
-    return int(bool(differing or config))
-
-
-def _badness(module: Difference) -> tuple[bool, float]:
-    """Identical modules come last, and those that cannot be compared first."""
-    return module.status != "identical", inf if module.error is None or isnan(module.error) else module.error
-
-
-def _by_role(worst_first: list[Difference]) -> list[dict[str, Any]]:
-    groups: dict[object, Difference] = {}
-    counts: Counter[object] = Counter()
-    for module in worst_first:
-        key = (module.role, module.status, module.a, module.b)
-        groups.setdefault(key, module)
-        counts[key] += 1
-    return [
-        {"role": m.role, "status": m.status, "a": m.a, "b": m.b, "modules": counts[key], "worst_error": m.error}
-        for key, m in groups.items()
-    ]
+        _show(report)
+    return 0 if report["identical"] else 1
 
 
 def _percent(error: float | None) -> str:
-    return "" if error is None else "NaN" if isnan(error) else f"{100 * error:.3g}%"
+    if error is None:
+        return ""
+    return "NaN" if isnan(error) else f"{100 * error:.3g}%"
 
 
-def _show(groups: list[dict[str, Any]], differing: list[Difference], config: list[dict[str, Any]]) -> None:
+def _show(report: dict[str, Any]) -> None:
     rows = [
-        [g["role"], g["status"], g["a"] or "-", g["b"] or "-", f"{g['modules']:,}", _percent(g["worst_error"])]
-        for g in groups
+        [
+            row["role"],
+            row["status"],
+            row["a"] or "-",
+            row["b"] or "-",
+            f"{row['modules']:,}",
+            _percent(row["worst_error"]),
+        ]
+        for row in report["roles"]
     ]
     table([["Role", "Status", "A", "B", "Modules", "Worst error"], *rows], "<<<<>>")
-    measured = [[m.name, _percent(m.error)] for m in differing if m.error is not None]
-    unmatched = [[m.name, m.status] for m in differing if m.error is None]
+    modules, config = report["modules"], report["config"]
+    measured = [[module["name"], _percent(module["error"])] for module in modules if module["error"] is not None]
+    unmatched = [[module["name"], module["status"]] for module in modules if module["error"] is None]
     for title, lines in (("Worst modules", measured), ("Not comparable", unmatched)):
-        if lines:
+        if shown := lines[:_MODULES_SHOWN]:
             say()
-            table([[f"{title} ({min(len(lines), _WORST)} of {len(lines):,})", ""], *lines[:_WORST]], "<>")
+            table([[f"{title} ({len(shown)} of {len(lines):,})", ""], *shown], "<>")
     if config:
         say()
-        rows = [[c["key"], *(_short(c[side]) for side in "ab")] for c in config[:_CONFIG_LINES]]
+        rows = [[entry["key"], _short(entry["a"]), _short(entry["b"])] for entry in config[:_CONFIG_KEYS_SHOWN]]
         table([[f"Config ({len(rows)} of {len(config):,})", "A", "B"], *rows], "<<<")
-    if not differing and not config:
+    if report["identical"]:
         say("The checkpoints are identical.")
 
 

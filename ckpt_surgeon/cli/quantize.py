@@ -7,7 +7,7 @@ from ckpt_surgeon.cli.options import SRC, Writing, writing_options
 
 @click.command("quantize", short_help="Quantize or decode chosen layers, without calibration data.")
 @click.argument("source", type=SRC, metavar="SRC")
-@click.option("--select", multiple=True, required=True, metavar="ROLE_OR_GLOB", help="Repeat it, or join with commas.")
+@click.option("--select", multiple=True, required=True, metavar="SELECTOR", help="Repeat it, or join with commas.")
 @click.option(
     "--scheme",
     type=click.Choice(["fp8-block", "fp8-channel", "int4", "int8", "nvfp4", "bf16"]),
@@ -23,12 +23,14 @@ def command(source: str, select: tuple[str, ...], scheme: Any, group_size: int, 
     """Round linear layers to nearest in FP8, INT4, INT8 or NVFP4, or decode them to BF16. Reports the error per role.
 
     Roles are those that 'inspect' shows, such as routed-experts, attention, mlp and lm-head. They mean the trunk;
-    'mtp' and 'mtp:ROLE' select in the MTP head.
+    'mtp' and 'mtp:ROLE' select in the MTP head. A selector can also be a glob on names, a range such as
+    'layers.4-7' or 'layers.4-7:attention', or an exclusion such as '!mtp'.
 
     \b
     Examples:
       ckpt-surgeon quantize ./model --select routed-experts,mtp --scheme int4 -o ./model-int4
       ckpt-surgeon quantize ./model --select '*.self_attn.*' --scheme fp8-block -o ./model-fp8
+      ckpt-surgeon quantize ./model --select 'mlp,!layers.0-1' --scheme nvfp4 -o ./model-nvfp4
     """
     from ckpt_surgeon.cli.report import deliver
     from ckpt_surgeon.passes.quantize import quantize

@@ -47,7 +47,11 @@ class Awq(Gptq):
 
 @dataclass(frozen=True)
 class PackAlongInputs(Op):
-    """Transposes each square of fields by swapping ever smaller corners, without unpacking."""
+    """Repacks AWQ's words as GPTQ's, without unpacking them.
+
+    The words of 8 rows (4 for 8 bits) form a square of fields. Swapping its upper right and lower left quarters, and
+    then those of each quarter in turn, transposes it.
+    """
 
     bits: int
 
@@ -70,6 +74,8 @@ class PackAlongInputs(Op):
 
 @dataclass(frozen=True)
 class OrderFields(Op):
+    """Puts the fields of each word into the order of their columns."""
+
     bits: int
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:

@@ -25,5 +25,5 @@ def pack_bytes(codes: Array, bits: int) -> Array:
 
 
 def pack(codes: Array, bits: int) -> Array:
-    """As 32-bit words."""
+    """The codes packed into 32-bit words."""
     return pack_bytes(codes, bits).view("<i4")

@@ -43,7 +43,8 @@ class CodedWeight(NamedTuple):
         return Tensor("F32", self.shape, Computed(op, tuple(inputs), band_rows(self.shape[1])))
 
     def has_weights_under_zero_scales(self) -> bool:
-        """A zero scale over a block of zeros loses nothing. So decode with 1 for each zero scale and 0 for the rest."""
+        """Whether a zero scale erases codes that are not zero."""
+        # With 1 for each zero scale and 0 for all others, only the erased weights decode to anything.
         values = self._replace(scales=rewritten(self.scales, MarkZeros())).decoded()
         return any(values.floats(start, stop).any() for start, stop in spans(values.height, band_rows(values.width)))
 
@@ -59,7 +60,7 @@ class InputRounding(NamedTuple):
 
 @lru_cache(maxsize=16)
 def _as_bytes(levels: tuple[float, ...] | None) -> bytes:
-    """Unlike a tuple that holds NaN, bytes equal their own copy."""
+    """An operation must equal its pickled copy, and a tuple that holds NaN would not."""
     return np.array(levels or (), np.float32).tobytes()
 
 
@@ -86,6 +87,7 @@ class Decode(Op):
         return values
 
     def _apply(self, operation: np.ufunc, values: Array, grid: Tensor, start: int, inputs: tuple[Tensor, ...]) -> None:
+        """Subtract the zero points or multiply by the scales, in place. `grid` has one of them for each block."""
         stop, height = start + len(values), self.block[0] or inputs[0].height
         first = start // height
         factors = grid.floats(first, ceil_div(stop, height))
@@ -96,12 +98,17 @@ class Decode(Op):
             return
         groups = inputs[-1].rows().ravel()
         if groups.min() < 0 or groups.max() >= grid.width:
-            raise SurgeonError(f"A g_idx tensor names group {groups.max()} or {groups.min()} of {grid.width}.")
+            raise SurgeonError(
+                f"A g_idx tensor holds group numbers from {groups.min()} to {groups.max()}, "
+                f"but there are only {grid.width} groups."
+            )
         operation(values, factors[:, groups], out=values)
 
 
 @dataclass(frozen=True)
 class MarkZeros(Op):
+    """1 where the input is 0, and 0 elsewhere."""
+
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
         (scales,) = inputs
         return from_float((scales.floats(start, stop) == 0).astype(np.float32), scales.dtype)

@@ -28,7 +28,7 @@ from ckpt_surgeon.core.tensor import Computed, Op, Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import ceil_div
 
-# Version 1 stores each zero point less 1, and version 2 stores it as it is.
+# Version 1 stores each zero point minus 1, and version 2 stores it as it is.
 V1, V2 = "gptq", "gptq_v2"
 _MATRICES = ("qweight", "qzeros", "scales")
 
@@ -165,14 +165,14 @@ class Gptq(IntegerCodec):
     def has_weights_under_zero_scales(self, module: Module) -> bool:
         if "g_idx" in module.parts and not in_order(module.parts["g_idx"], module.scheme):
             return True
-        # With the zero points as they are stored, since they may be damaged too.
+        # Decode with the zero points as they are stored, since they may be damaged too.
         return super().has_weights_under_zero_scales(module._replace(scheme=module.scheme._replace(symmetric=False)))
 
 
 def _malformed(parts: Headers) -> Flaw | None:
     for part in _MATRICES:
         if part in parts and (len(parts[part].shape) != 2 or 0 in parts[part].shape):
-            return Flaw("tensor-shape", f"{part} has shape {list(parts[part].shape)}: no matrix")
+            return Flaw("tensor-shape", f"{part} has shape {list(parts[part].shape)}, expected a matrix")
         if part in parts and part != "scales" and parts[part].dtype != "I32":
             return Flaw("tensor-shape", f"{part} is {parts[part].dtype}, expected I32")
     return None
@@ -195,7 +195,7 @@ def _as_packed_int(scheme: Scheme) -> Scheme:
 
 @dataclass(frozen=True)
 class TransposeAndConfirm(Transpose):
-    """The further inputs are tensors that the result has no place for. They must hold what it takes for granted."""
+    """Also checks the further inputs, which the result drops: zero points must be symmetric, and groups in order."""
 
     name: str
     scheme: Scheme
@@ -234,7 +234,7 @@ def _byte_of(field: int, bits: int) -> bytes:
 
 
 def _constant_zero(qzeros: Tensor, bits: int) -> int | None:
-    """The stored zero point, if it is the symmetric one throughout. Tools store it as it is, or less 1."""
+    """The stored zero point, if it is the symmetric one throughout. Tools store it as it is, or minus 1."""
     data, middle = qzeros.rows().tobytes(), middle_code(bits)
     return next((zero for zero in (middle - 1, middle) if data == _byte_of(zero, bits) * len(data)), None)
 
@@ -246,6 +246,8 @@ def _symmetric_zero(scheme: Scheme) -> int:
 
 @dataclass(frozen=True)
 class ShiftZeros(Op):
+    """Adds `step` to every zero point."""
+
     bits: int
     borrows: bool
     step: int
@@ -260,6 +262,8 @@ class ShiftZeros(Op):
 
 @dataclass(frozen=True)
 class Fill(Op):
+    """Words in the shape of the input, with every byte the same."""
+
     byte: bytes
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
@@ -268,6 +272,8 @@ class Fill(Op):
 
 @dataclass(frozen=True)
 class RenumberGroups(Op):
+    """The g_idx for groups of `size` columns, after checking that the old one is in order."""
+
     name: str
     old_scheme: Scheme
     size: int

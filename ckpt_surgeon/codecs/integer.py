@@ -42,7 +42,7 @@ class IntegerCodec(Codec):
         raise NotImplementedError
 
     def usual_error(self, bits: int) -> float:
-        return 0.27 if bits == 4 else 0.03  # Tuned INT4 lies at about 0.17.
+        return 0.27 if bits == 4 else 0.03  # Tuned INT4 releases have an error of about 0.17.
 
     def confirm(self, module: Module) -> None:
         if self.group_part in module.parts:
@@ -62,7 +62,7 @@ class IntegerCodec(Codec):
         raise NotImplementedError
 
     def judge_first_group(self, module: Module) -> ZeroPointFault | None:
-        """Hold the stored zero points of the first rows against their codes."""
+        """Compare the stored zero points of the first rows with their codes."""
         size, rows = module.scheme.block[1] or module.shape[1], min(module.shape[0], _JUDGED_ROWS)
         coded = self.coded(self.first_columns(module._replace(scheme=module.scheme._replace(symmetric=False)), size))
         assert isinstance(coded.zeros, Tensor)
@@ -84,7 +84,7 @@ class UnpackDownwards(Op):
 
 
 def unpacked_zeros(words: Tensor, module: Module) -> Tensor:
-    """From zero points that are packed along the weight's rows."""
+    """One zero point for each row and group, from words that each hold those of several rows."""
     shape = (module.shape[0], words.width)
     return Tensor("U8", shape, Computed(UnpackDownwards(module.scheme.bits), (words,), band_rows(words.width)))
 
@@ -106,6 +106,9 @@ def require_in_order(name: str, groups: Tensor, scheme: Scheme) -> None:
 
 
 def split_groups(module: Module, size: int) -> tuple[Scheme, int, int]:
-    """For `regrouped`: the new scheme, how many new groups an old one has, and how many a row has."""
+    """For `regrouped`: the new scheme, the number of new groups in an old one, and their number in a row."""
+    present = module.scheme.block[1]
+    if present % size and present < module.shape[1]:
+        raise SurgeonError(f"{module.name} has groups of {present} columns, which groups of {size} do not divide.")
     scheme = module.scheme._replace(block=(1, size))
-    return scheme, ceil_div(module.scheme.block[1] or module.shape[1], size), scheme.grid(module.shape)[1]
+    return scheme, ceil_div(present or module.shape[1], size), scheme.grid(module.shape)[1]

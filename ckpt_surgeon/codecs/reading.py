@@ -27,7 +27,7 @@ class Reading(NamedTuple):
 
 
 def weight_header(parts: Headers) -> Header | None:
-    """That of the codes or the values, whichever format they are in."""
+    """The header of the tensor that holds the codes or the values, in any format."""
     return next((parts[part] for part in WEIGHT_PARTS if part in parts), None)
 
 
@@ -44,10 +44,13 @@ def misshapen(parts: Headers, expected: Mapping[str, Shape]) -> Flaw | None:
 
 
 def group_size(columns: int, groups: int, declared: Scheme) -> int:
-    """The declared size where the shapes allow it, since ragged ones allow several. 0 is one group a row."""
+    """The columns in a group, or 0 for one group a row. With a short last group, the shapes allow several sizes."""
     size = declared.block[1]
     if size and ceil_div(columns, size) == groups:
         return size
     if groups <= 1:
         return 0
-    return columns // groups if columns % groups == 0 else 1 << (ceil_div(columns, groups) - 1).bit_length()
+    if columns % groups == 0:
+        return columns // groups
+    # The smallest power of two that is large enough.
+    return 1 << (ceil_div(columns, groups) - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Rounding to nearest with one scale per block: the streaming frame that the encoders share."""
+"""Rounding to nearest with one scale per block, band by band. All encoders share this."""
 
 import threading
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import ceil_div
 
-# The scales that this thread found while it wrote a weight's codes. They are written next, which saves a second read.
+# The scales that this thread computed while it wrote a weight's codes. The scales are written next, and keeping them
+# saves reading the weight a second time.
 _recent = threading.local()
 
 
@@ -53,6 +54,7 @@ class Rounder:
         return codes, Tensor(self.scale_dtype, grid(self.block, source.shape), scales)
 
     def measure(self, values: Array, inputs: tuple[Tensor, ...]) -> Array:
+        """The stored scales for these rows."""
         height, width = self.block
         bands = spans(len(values), band_rows(values.shape[1]))
         maxima = np.concatenate([_group_maxima(values[start:stop], width) for start, stop in bands])
@@ -103,8 +105,8 @@ def _recent_scales(inputs: tuple[Tensor, ...]) -> dict[tuple[int, int], Array]:
 def _group_maxima(values: Array, size: int) -> Array:
     magnitudes = np.abs(values)
     size = size or values.shape[1]
-    if ragged := -values.shape[1] % size:
-        magnitudes = np.pad(magnitudes, ((0, 0), (0, ragged)))
+    if missing_columns := -values.shape[1] % size:
+        magnitudes = np.pad(magnitudes, ((0, 0), (0, missing_columns)))
     maxima: Array = magnitudes.reshape(len(values), -1, size).max(axis=2)
     return maxima
 

@@ -29,7 +29,7 @@ def decode(module: Module) -> Tensor:
 
 
 def sample(module: Module) -> Array:
-    """The values in the weight's first rows and columns: one short read in every format."""
+    """The values in the weight's first rows and columns, which take one short read in every format."""
     module.require_whole()
     values = decode(module.scheme.codec.first_columns(module, SAMPLE_COLUMNS))
     rows = SAMPLE_ROWS if len(values.shape) > 1 else SAMPLE_ROWS * SAMPLE_COLUMNS
@@ -37,6 +37,7 @@ def sample(module: Module) -> Array:
 
 
 def as_floats(module: Module, dtype: str) -> Module:
+    """The module decoded to `dtype`, if it is quantized."""
     if not module.scheme.quantized:
         return module
     return module.stored_as(FLOAT, {"weight": casted(decode(module), dtype)})
@@ -57,32 +58,39 @@ def encode(group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Modu
 
 
 def rescaled(module: Module, factor: float) -> Module:
-    """Multiply the weight; a quantized one through its scales, so that no code changes."""
+    """Multiply the weight. A quantized one is multiplied through its scales, so that no code changes."""
     module.require_whole()
     return module.scheme.codec.rescaled(module, factor)
 
 
-def mapped(module: Module, function: Callable[[Array], Array], dtype: str) -> Module:
-    """The module with `function` applied to bands of its decoded rows."""
-    values = decode(module)
-    dtype = dtype if module.scheme.quantized else values.dtype
-    origin = Computed(MapRows(function, dtype), (values,), band_rows(values.width))
-    part = "weight" if module.scheme.quantized else module.weight_part
-    return module.stored_as(FLOAT, {part: Tensor(dtype, values.shape, origin)})
+def mapped(module: Module, function: Callable[..., Array], dtype: str, *others: Module) -> Module:
+    """The module with `function` applied to bands of its decoded rows, and to the same bands of `others`.
+
+    `dtype` is the one that a quantized weight ends in.
+    """
+    inputs = tuple(decode(source) for source in (module, *others))
+    if module.scheme.quantized:
+        return module.stored_as(FLOAT, {"weight": mapped_tensor(function, inputs, dtype)})
+    return module.with_parts(**{module.weight_part: mapped_tensor(function, inputs, inputs[0].dtype)})
+
+
+def mapped_tensor(function: Callable[..., Array], inputs: tuple[Tensor, ...], dtype: str) -> Tensor:
+    return Tensor(dtype, inputs[0].shape, Computed(MapRows(function, dtype), inputs, band_rows(inputs[0].width)))
 
 
 @dataclass(frozen=True)
 class MapRows(Op):
     """Runs a user's function. It can be pickled if that function can."""
 
-    function: Callable[[Array], Array]
+    function: Callable[..., Array]
     dtype: str
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        rows = inputs[0].floats(start, stop)
-        result = np.asarray(self.function(rows))
-        if result.shape != rows.shape:
-            raise SurgeonError(f"The function turned rows of shape {list(rows.shape)} into {list(result.shape)}.")
+        bands = [tensor.floats(start, stop) for tensor in inputs]
+        shape = bands[0].shape
+        result = np.asarray(self.function(*bands))
+        if result.shape != shape:
+            raise SurgeonError(f"The function turned rows of shape {list(shape)} into {list(result.shape)}.")
         return from_float(result, self.dtype)
 
     def fingerprint(self) -> str:

@@ -31,7 +31,10 @@ def look_sound(zeros: Array, bits: int) -> bool:
 
 
 def judge(codes: Array, zeros: Array, scheme: Scheme) -> ZeroPointFault | None:
-    """`codes` has one group in each row, and `zeros` the stored zero point of each."""
+    """`codes` has one group in each row, and `zeros` the stored zero point of each.
+
+    A misfit is the mean squared distance between the groups' mean codes and a candidate for their zero points.
+    """
     means, spread = codes.mean(axis=1), codes.var(axis=1).mean()
     misfit = {step: np.mean((means - zeros - step) ** 2) for step in (0, 1, -1)}
     step = min(misfit, key=misfit.__getitem__)

@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ckpt_surgeon.core import names
-from ckpt_surgeon.core.config import Config, is_tied, text_settings, with_quantization, with_setting
+from ckpt_surgeon.core import selectors as selecting
+from ckpt_surgeon.core.config import Config, count, is_tied, text_settings, with_quantization, with_setting
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.readonly import ReadOnlyDict
 from ckpt_surgeon.core.roles import EMBEDDING, HEAD
 from ckpt_surgeon.core.target import ANY_TARGET, Target
 from ckpt_surgeon.core.tensor import Tensor
+from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.families.table import family_of
 
@@ -29,9 +31,16 @@ class Step(NamedTuple):
     modules: tuple[str, ...]
 
 
+class DonorSteps(NamedTuple):
+    """The passes that another checkpoint had been through, without being saved, when this one drew on it."""
+
+    sources: tuple[Inventory, ...]
+    steps: tuple[Step, ...]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
-    """Modules by name, and a config. Passes return a new one; neither may be changed in place.
+    """Modules by name, and a config. Passes return a new checkpoint, and leave their argument as it is.
 
     The members that docs/python.md lists are public. The others serve this package, and may change in any release.
     """
@@ -40,8 +49,9 @@ class Checkpoint:
     config: Config
     # The first source is the base, whose other files are carried over.
     sources: tuple[Inventory, ...]
-    opened_as: Checkpoint | None = None
+    opened_as: Checkpoint | None = None  # None until a pass has run
     steps: tuple[Step, ...] = ()
+    donor_steps: tuple[DonorSteps, ...] = ()
     remarks: tuple[Remark, ...] = ()
     patched_layout: bool = False
     dialect_dropped: bool = False  # at some step nothing was quantized, so the opened config declares nothing
@@ -50,24 +60,31 @@ class Checkpoint:
     same_model_sources: tuple[Inventory, ...] = ()  # sources known to hold the same model
     target: Target = ANY_TARGET
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.modules, ReadOnlyDict):
+            object.__setattr__(self, "modules", ReadOnlyDict(self.modules))
+        if self.opened_as is None:
+            # The inventory keeps the config as it is stored, so that saving notices an edit that was made in place.
+            object.__setattr__(self, "config", _json_copy(self.config, "The config"))
+
     def __repr__(self) -> str:
         return f"<Checkpoint {self.label!r}: {len(self.modules):,} modules, {len(self.steps)} passes>"
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        return {
-            f"{name}.{part}" if part else name: tensor
+        return ReadOnlyDict(
+            (f"{name}.{part}" if part else name, tensor)
             for name, module in self.modules.items()
             for part, tensor in module.parts.items()
-        }
+        )
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def select(self, selectors: str | Sequence[str]) -> list[Module]:
-        """The modules with a role or a name that matches a glob. A selector that matches nothing is an error."""
-        return names.select(self.modules.values(), selectors)
+        """The modules that match roles, globs or ranges of layers. A selector that matches nothing is an error."""
+        return selecting.select(self.modules.values(), selectors).modules
 
     def edit(
         self,
@@ -81,12 +98,11 @@ class Checkpoint:
         """A copy with modules dropped, added or replaced, and one more entry in its history."""
         added, dropped = {module.name: module for module in put}, {module.name for module in drop}
         modules = {key: module for key, module in self.modules.items() if key not in dropped} | added
-        # Through JSON, so that what the manifest cannot hold fails here and not after the shards are written.
-        step = Step(name, json.loads(json.dumps(dict(parameters or {}))), (*added, *sorted(dropped - added.keys())))
-        edited = self.changed(
-            modules=modules, config=self.config if config is None else config, steps=(*self.steps, step)
-        )
-        # At once and not on saving, so that later passes see what they would after a save.
+        touched = (*added, *sorted(dropped - added.keys()))
+        step = Step(name, _json_copy(dict(parameters or {}), "`parameters`"), touched)
+        own_config = _json_copy(self.config if config is None else config, "The config")
+        edited = self.changed(modules=modules, config=own_config, steps=(*self.steps, step))
+        # The quantization config goes now and not on saving, so that later passes see what they would after a save.
         return edited.without_dialect() if self.is_quantized and not edited.is_quantized else edited
 
     def without_dialect(self) -> Checkpoint:
@@ -112,13 +128,19 @@ class Checkpoint:
         return self.changed(remarks=tuple(dict.fromkeys((*self.remarks, *remarks)))) if remarks else self
 
     def with_source(self, other: Checkpoint) -> Checkpoint:
-        inventories = (*self.sources, *(i for i in other.sources if i not in self.sources))
-        return self.changed(sources=inventories).with_remarks(*other.remarks)
+        """Make another checkpoint an input, which protects its files and puts its history into the manifest."""
+        new_sources = [inventory for inventory in other.sources if inventory not in self.sources]
+        donor_steps = list(self.donor_steps)
+        for record in (*other.donor_steps, DonorSteps(other.sources, other.steps)):
+            if record.steps and record not in donor_steps:
+                donor_steps.append(record)
+        result = self.changed(sources=(*self.sources, *new_sources), donor_steps=tuple(donor_steps))
+        return result.with_remarks(*other.remarks)
 
-    @property
+    @cached_property
     def original(self) -> Checkpoint:
         """This checkpoint as it was opened."""
-        return self.opened_as or self
+        return self.opened_as or replace(self, config=self.base.config)
 
     @property
     def base(self) -> Inventory:
@@ -137,25 +159,50 @@ class Checkpoint:
         return text_settings(self.config)
 
     @property
+    def hidden_size(self) -> int:
+        """0 if the config does not state it."""
+        return count(self.settings, "hidden_size")
+
+    @property
     def trunk_prefix(self) -> str:
         places = (module.place for module in self.modules.values())
         return next((place.prefix for place in places if place.layer is not None and not place.mtp), "model.")
 
     def with_true_mtp_key(self) -> Checkpoint:
+        """The checkpoint with a config that declares as many MTP steps as are stored."""
         family = self.family
         if not family or not family.mtp_key:
             return self
         depth, stated = family.mtp_depth(self.mtp_modules), self.settings.get(family.mtp_key)
         if (type(stated) is int and stated == depth) or (stated is None and not depth):
             return self
-        # Without the key, the config classes of trailing heads assume one.
-        return self.changed(
-            config=with_setting(self.config, family.mtp_key, depth or (0 if family.trailing_mtp else None))
-        )
+        # Families with a trailing head assume one step where the key is absent, so they need an explicit 0.
+        value = depth if depth or family.trailing_mtp else None
+        return self.changed(config=with_setting(self.config, family.mtp_key, value))
 
     @cached_property
-    def by_place(self) -> dict[object, Module]:
-        return {module.place.key: module for module in self.modules.values()}
+    def by_place(self) -> dict[object, list[Module]]:
+        """A place has several modules only where the checkpoint has several submodels."""
+        places: dict[object, list[Module]] = {}
+        for module in self.modules.values():
+            places.setdefault(module.place.key, []).append(module)
+        return places
+
+    @cached_property
+    def submodels(self) -> dict[str, str]:
+        """The trunk's sets of numbered layers, such as an encoder and a decoder, each with its prefix."""
+        places = (module.place for module in self.modules.values())
+        return {place.submodel: place.prefix for place in places if place.layer is not None and not place.mtp}
+
+    def counterpart(self, module: Module, owner: Checkpoint) -> Module | None:
+        """This checkpoint's version of a module of `owner`, whatever prefixes the two use."""
+        candidates = self.by_place.get(module.place.key, [])
+        for candidate in candidates:
+            if candidate.place.prefix == module.place.prefix:
+                return candidate
+        if len(self.submodels) > 1 or len(owner.submodels) > 1:
+            candidates = [candidate for candidate in candidates if candidate.place.submodel == module.place.submodel]
+        return candidates[0] if len(candidates) == 1 else None
 
     @cached_property
     def mtp_modules(self) -> list[Module]:
@@ -163,7 +210,8 @@ class Checkpoint:
 
     @cached_property
     def _outside_layers(self) -> dict[str, Module]:
-        return {m.role: m for m in self.modules.values() if m.place.layer is None and not m.place.mtp}
+        trunk = (module for module in self.modules.values() if not module.place.mtp)
+        return {module.role: module for module in trunk if module.place.layer is None}
 
     @property
     def embedding(self) -> Module | None:
@@ -186,3 +234,12 @@ class Checkpoint:
             return self.embedding.weight.dtype
         stated = [config.get(key) for config in (self.config, self.settings) for key in ("dtype", "torch_dtype")]
         return "F16" if "float16" in stated and "bfloat16" not in stated else "BF16"
+
+
+def _json_copy(value: dict[str, Any], what: str) -> dict[str, Any]:
+    """A deep copy. Going through JSON makes a value that cannot be saved fail now, and not after the long write."""
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps(value))
+    except (TypeError, ValueError) as error:
+        raise SurgeonError(f"{what} cannot be written as JSON: {error}.") from None
+    return copy

@@ -1,4 +1,4 @@
-"""Reading and editing a model's config, whose text settings may lie one level down."""
+"""Reading and editing a model's config, whose settings for the language model may be nested under `text_config`."""
 
 from typing import Any
 
@@ -21,6 +21,7 @@ EXPERT_COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
 
 
 def is_native(config: Config) -> bool:
+    """Whether this is the params.json of Mistral's native layout."""
     return "model_type" not in config and "n_layers" in config and "dim" in config
 
 
@@ -37,7 +38,9 @@ def with_setting(config: Config, key: str, value: object) -> Config:
     """Set one of the language model's settings, or remove it with None."""
 
     def changed(settings: Config, key: str) -> Config:
-        return {k: v for k, v in settings.items() if k != key} if value is None else settings | {key: value}
+        if value is None:
+            return {name: setting for name, setting in settings.items() if name != key}
+        return settings | {key: value}
 
     if is_native(config):
         key = _NATIVE_KEYS.get(key, key)
@@ -61,15 +64,13 @@ def is_tied(config: Config) -> bool:
 def untied(config: Config) -> Config:
     if not is_native(config):
         config = config | {"tie_word_embeddings": False}
-    return (
-        with_setting(config, "tie_word_embeddings", False)
-        if text_settings(config).get("tie_word_embeddings")
-        else config
-    )
+    if text_settings(config).get("tie_word_embeddings"):
+        config = with_setting(config, "tie_word_embeddings", False)
+    return config
 
 
 def quantization_of(config: Config) -> Any:
-    """Engines look at the top level first."""
+    """The embedded quantization config. Engines look for it at the top level first."""
     native = config.get("quantization") if is_native(config) else None
     return config.get("quantization_config") or text_settings(config).get("quantization_config") or native
 
@@ -84,7 +85,7 @@ def with_quantization(config: Config, quantization: Config | None) -> Config:
 
 
 def with_dtype(config: Config, dtype: str) -> Config:
-    """Without a true `dtype` at the top level, transformers loads in FP32 and crashes on CUDA."""
+    """Correct every stated dtype. Without one at the top level, transformers loads in FP32 and crashes on CUDA."""
     if is_native(config):
         return config
     stated = {"dtype": TORCH_NAMES[dtype], "torch_dtype": TORCH_NAMES[dtype]}

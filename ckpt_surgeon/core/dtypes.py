@@ -1,4 +1,4 @@
-"""The safetensors dtypes. numpy has no BF16 or FP8, so those travel as their bit patterns."""
+"""The safetensors dtypes. numpy has no BF16 or FP8, so those are held as their bit patterns."""
 
 from functools import cache
 from typing import Any
@@ -11,6 +11,7 @@ from ckpt_surgeon.errors import SurgeonError
 Array = NDArray[Any]
 
 _BYTE_FLOATS = ("F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+# The numpy dtype that holds each dtype's stored elements.
 CARRIERS: dict[str, np.dtype[Any]] = {
     dtype: np.dtype(code)
     for dtype, code in {
@@ -70,7 +71,8 @@ def from_float(values: Array, dtype: str) -> Array:
         rounded[np.isnan(values)] = 0x7FC0
         return rounded
     if dtype == "F8_E4M3":
-        # The upper 16 bits decide the rounding, once their last bit tells whether any lower one is set.
+        # The code is looked up by the upper 16 bits. The last of them is first set if any lower bit is, so that a
+        # value just above a tie is not taken for the tie.
         key = bits & 0xFFFF
         key += 0xFFFF
         key |= bits

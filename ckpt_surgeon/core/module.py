@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.readonly import ReadOnlyDict
 from ckpt_surgeon.core.roles import EXPERTS, PROJECTIONS, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
@@ -14,7 +15,7 @@ from ckpt_surgeon.errors import SurgeonError
 
 
 class Flaw(NamedTuple):
-    """Why a module's tensors do not make a whole."""
+    """What is wrong with a module's tensors, such as a missing scale."""
 
     code: str
     text: str
@@ -24,7 +25,7 @@ class Module(NamedTuple):
     """The tensors of one layer or table, and how they store its weight."""
 
     name: str
-    parts: Mapping[str, Tensor]
+    parts: Mapping[str, Tensor]  # by the last piece of their names, such as `weight`
     scheme: Scheme
     shape: tuple[int, ...]  # of the decoded weight
     place: Place
@@ -35,8 +36,9 @@ class Module(NamedTuple):
         return self.place.role
 
     @property
-    def tensors(self) -> dict[str, Tensor]:
-        return {f"{self.name}.{part}" if part else self.name: tensor for part, tensor in self.parts.items()}
+    def tensors(self) -> Mapping[str, Tensor]:
+        """The stored tensors by their full names."""
+        return ReadOnlyDict({f"{self.name}.{part}" if part else self.name: self.parts[part] for part in self.parts})
 
     @property
     def weight_part(self) -> str:
@@ -60,11 +62,12 @@ class Module(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        return prod(self.shape) + (self.parts["bias"].size if "bias" in self.parts and len(self.parts) > 1 else 0)
+        has_weight_and_bias = "bias" in self.parts and len(self.parts) > 1
+        return prod(self.shape) + (self.parts["bias"].size if has_weight_and_bias else 0)
 
     @property
     def needs_declaring(self) -> bool:
-        """Integer buffers and PLE tables are not listed in a quantization config."""
+        """Whether a quantization config must describe it. Integer buffers and PLE tables are not listed there."""
         return self.scheme.quantized and (self.scheme.codec.understood or self.role in PROJECTIONS)
 
     @property
@@ -73,10 +76,10 @@ class Module(NamedTuple):
         return self.place.role == EXPERTS and self.place.expert is None
 
     @property
-    def group(self) -> tuple[bool, int | None, str] | str:
-        """Equal for the modules that engines fuse."""
+    def group(self) -> tuple[str, bool, int | None, str] | str:
+        """Equal for the modules of one checkpoint that engines fuse."""
         place = self.place
-        return (place.mtp, place.layer, place.fused) if place.fused else self.name
+        return (place.prefix, place.mtp, place.layer, place.fused) if place.fused else self.name
 
     def values(self) -> Array:
         """The decoded weight, as a new float32 array."""

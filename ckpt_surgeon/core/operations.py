@@ -13,7 +13,9 @@ from ckpt_surgeon.units import ceil_div
 # The largest INT4 linear layers of today's models fit into one band, so they are read once.
 _TRANSPOSE_BYTES = 64 << 20
 _TILE_ROWS = 256
-_last_transpose = threading.local()
+# Enough for the codes, scales and zero points of two weights that are read side by side.
+_CACHED_BANDS = 6
+_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -81,13 +83,13 @@ class Repeat(Op):
 
 def repeated(matrix: Tensor, times: tuple[int, int], shape: tuple[int, int]) -> Tensor:
     """`shape` may leave out the last copies, where the last group of a weight is short."""
-    # All of a band of the input at once, since a transposed input is dear to compute in parts.
+    # Use the input's band, since a transposed input is slow to compute in smaller parts.
     band = matrix.origin.band if isinstance(matrix.origin, Computed) else band_rows(shape[1])
     return Tensor(matrix.dtype, shape, Computed(Repeat(times, shape[1]), (matrix,), band))
 
 
 def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Between (), (1,) and (1, 1), or (n,) and (n, 1): shapes with the same rows."""
+    """Only for shapes that have the same rows: (), (1,) and (1, 1), or (n,) and (n, 1)."""
     return tensor._replace(shape=shape)
 
 
@@ -132,14 +134,19 @@ def _transposed_rows(start: int, stop: int, band: int, matrix: Tensor) -> Array:
         return _transpose_columns(matrix, start, stop)
     if matrix.size <= 1 << 16:
         return matrix.rows()[:, start:stop].T
-    # A decoder asks for a few rows at a time, and each of them runs through the whole input.
-    held: list[tuple[Tensor, int, int, Array]] = _last_transpose.__dict__.setdefault("held", [])
-    for tensor, low, high, rows in held:
+    # A decoder asks for a few rows at a time, and each such request would read the whole input. So a band is
+    # computed once, and kept until its last row has been asked for.
+    cached: list[tuple[Tensor, int, int, Array]] = _thread.__dict__.setdefault("bands", [])
+    for position, (tensor, low, high, rows) in enumerate(cached):
         if tensor is matrix and low <= start and stop <= high:
+            if stop == high:
+                del cached[position]
             return rows[start - low : stop - low]
-    del held[:-3]
-    held.append((matrix, first, last, _transpose_columns(matrix, first, last)))
-    return held[-1][3][start - first : stop - first]
+    if len(cached) == _CACHED_BANDS:
+        del cached[0]
+    rows = _transpose_columns(matrix, first, last)
+    cached.append((matrix, first, last, rows))
+    return rows[start - first : stop - first]
 
 
 def _transpose_columns(matrix: Tensor, start: int, stop: int) -> Array:
@@ -156,6 +163,7 @@ def _transpose_columns(matrix: Tensor, start: int, stop: int) -> Array:
     result, origin = np.empty((stop - start, matrix.height), carrier), matrix.origin
     for low, high in spans(matrix.height, step):
         if isinstance(origin, Stored) and (matrix.width - stop + start) * carrier.itemsize > 1 << 17:
+            # Most of each row is not needed, so only the wanted columns are read.
             for row in range(low, high):
                 offset = origin.offset + row * stride + start * carrier.itemsize
                 tile[row - low] = origin.file.read(offset, (stop - start) * carrier.itemsize).view(carrier)

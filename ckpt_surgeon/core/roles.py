@@ -1,6 +1,7 @@
 """What a module can be for, and where it sits. `families.naming` reads both from its name."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 EXPERTS = "routed-experts"
@@ -28,27 +29,34 @@ ROLES = (
     *(NORM, EMBEDDING, HEAD, MTP_PROJECTION, PLE, MIXING, BUFFER, VISION, UNKNOWN),
 )
 PROJECTIONS = frozenset({EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION})
-# Engines break on these when they are quantized: recurrent gates under tensor parallelism, mtp.fc by accepting nothing.
+# Quantized recurrent gates fail under tensor parallelism, and with a quantized mtp.fc no draft is accepted.
 ALWAYS_16_BIT = frozenset({RECURRENT_GATE, MTP_PROJECTION})
 
 LAYER = re.compile(r"((?:[^.]*\.)*?)layers\.([0-9]{1,9})\.(.+)", re.DOTALL)
+# The pieces of a prefix that vary between exports of one model.
+_WRAPPER_NAMES = frozenset({"model", "language_model", "backbone", "module", "base_model", "_orig_mod", "mtp"})
 
 
 class Place(NamedTuple):
     """Where a module sits, whatever prefix its checkpoint uses."""
 
     role: str
-    mtp: bool
+    mtp: bool  # whether it belongs to the MTP head; all else is called the trunk
     layer: int | None
     path: str  # below the layer or the model, with * for the expert's number
     expert: int | None
-    fused: str | None
-    prefix: str
+    fused: str | None  # the module that engines join it into
+    prefix: str  # what stands before `layers.` or the path
 
     @property
     def key(self) -> tuple[bool, int | None, str, int | None]:
-        """Equal for the same module in two checkpoints of one model."""
+        """Equal for the same module in two checkpoints of one model, but also in two submodels of one checkpoint."""
         return self.mtp, self.layer, self.path, self.expert
+
+    @property
+    def submodel(self) -> str:
+        """Tells apart layers that share their numbers, such as "encoder" and "decoder". Most models have only one."""
+        return _submodel(self.prefix)
 
     @property
     def is_ple_table(self) -> bool:
@@ -63,3 +71,8 @@ class Place(NamedTuple):
     def title(self) -> str:
         """The role as tables show it."""
         return f"mtp {self.role}" if self.mtp and self.role != MTP_PROJECTION else self.role
+
+
+@lru_cache(maxsize=1024)
+def _submodel(prefix: str) -> str:
+    return ".".join(piece for piece in prefix.split(".") if piece and piece not in _WRAPPER_NAMES)

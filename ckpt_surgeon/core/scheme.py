@@ -26,7 +26,7 @@ class Scheme(NamedTuple):
     symmetric: bool = True
     # "" for 16 bits, "dynamic", "static", or the JSON of a declaration that is only passed on.
     activations: str = ""
-    # GPTQModel takes the 1 off whole words, so a zero point of 0 borrows from its neighbour.
+    # GPTQModel subtracts 1 from all zero points of a word at once, so a zero point of 0 borrows from its neighbour.
     borrows: bool = False
 
     @property

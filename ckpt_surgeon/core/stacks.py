@@ -17,10 +17,11 @@ def members(stack: Module) -> dict[str, tuple[int, int]]:
 
 
 def splittable(module: Module, hidden_size: int) -> bool:
-    """Some families stack their experts transposed; those are left alone."""
+    """Whether `split` can cut this stack. It cannot if the family stacks its experts transposed."""
     if not module.is_stack or len(module.shape) != 3 or module.scheme.quantized or len(module.parts) > 1:
         return False
-    return not hidden_size or module.shape[1 if module.name.endswith("down_proj") else 2] == hidden_size
+    hidden_axis = 1 if module.name.endswith("down_proj") else 2
+    return not hidden_size or module.shape[hidden_axis] == hidden_size
 
 
 def stacked(experts: list[Module]) -> list[Module]:
@@ -39,7 +40,7 @@ def stacked(experts: list[Module]) -> list[Module]:
 
 
 def split(modules: Iterable[Module], hidden_size: int) -> list[Module]:
-    """The same modules with every stack cut into experts. These are ranges of the same bytes."""
+    """The same modules with every stack cut into experts. Each expert is a range of its stack's bytes."""
     result = []
     for module in modules:
         if not module.is_stack:

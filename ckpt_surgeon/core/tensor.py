@@ -125,7 +125,7 @@ class Tensor(NamedTuple):
                 yield origin.op.rows(start, stop, origin.inputs)
 
     def chunks(self) -> Iterator[Array]:
-        """The same as bytes."""
+        """The same as `pieces`, but as flat arrays of bytes."""
         return self.pieces() if isinstance(self.origin, Stored) else map(as_bytes, self.pieces())
 
     def sliced(self, start: int, stop: int) -> Tensor:
@@ -144,7 +144,7 @@ class Tensor(NamedTuple):
         return [leaf for tensor in self.origin.inputs for leaf in tensor.leaves()]
 
     def operations(self) -> list[Op]:
-        """All that lie between this tensor and the stored ones."""
+        """Every operation between the stored tensors and this one."""
         if isinstance(self.origin, Stored):
             return []
         return [self.origin.op, *(op for tensor in self.origin.inputs for op in tensor.operations())]
@@ -163,10 +163,12 @@ def width(shape: tuple[int, ...]) -> int:
 
 
 def band_rows(columns: int, multiple: int = 1) -> int:
+    """How many rows of this width to compute at a time, as a multiple of `multiple`."""
     return max(1, BAND_ELEMENTS // max(1, columns * multiple)) * multiple
 
 
 def spans(count: int, step: int) -> Iterator[tuple[int, int]]:
+    """The start and stop of each piece, when `count` items are cut into pieces of `step`."""
     for start in range(0, count, step):
         yield start, min(start + step, count)
 

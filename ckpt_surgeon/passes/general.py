@@ -1,14 +1,12 @@
-"""Passes that work on any modules: take, drop, rename, and a user's own function."""
+"""Passes that move whole modules: take, drop and rename."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.core import roles, stacks
+from ckpt_surgeon.core import roles, selectors, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import count, untied
-from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.names import listed
 from ckpt_surgeon.dialects.assembly import first_mtp_layer
 from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.errors import SurgeonError, suggestion
@@ -21,32 +19,46 @@ def take(
     checkpoint: Checkpoint, source: Checkpoint, select: str | Sequence[str], *, allow_different_model: bool = False
 ) -> Checkpoint:
     """Take the selected modules, in whole fused groups, from another checkpoint of the same model."""
-    chosen, remarks = widened(source.select(select), list(source.modules.values()))
+    chosen, remarks = widened(selectors.select(source.modules.values(), select), source.modules.values())
     checkpoint = vetted(checkpoint, source, allow_different_model, chosen)
-    groups = {module.group for module in chosen if module.place.fused}
-    replaced = [module for module in checkpoint.modules.values() if module.group in groups]
     if not any(module.is_stack for module in checkpoint.modules.values()):
-        chosen = stacks.split(chosen, count(checkpoint.settings, "hidden_size"))
+        chosen = stacks.split(chosen, checkpoint.hidden_size)
     taken = []
     for module in chosen:
         module.require_whole()
-        if twin := checkpoint.by_place.get(module.place.key):
-            module = module.under(twin.place.prefix)
-        elif module.place.prefix == source.trunk_prefix and module.role != roles.VISION:
-            module = module.under(checkpoint.trunk_prefix)
+        module = module.under(_prefix_for(module, source, checkpoint))
         taken.append(weights.as_floats(module, checkpoint.dtype) if module.role in roles.ALWAYS_16_BIT else module)
+    # Whole groups are replaced, since the two checkpoints may divide a group into different modules.
+    groups = {module.group for module in taken if module.place.fused}
+    replaced = [module for module in checkpoint.modules.values() if module.group in groups]
     has_head = any(module.role == roles.HEAD and not module.place.mtp for module in taken) and not source.is_tied
-    parameters = {"source": source.base.source.name, "select": listed(select)}
+    parameters = {"source": source.base.source.name, "select": selectors.listed(select)}
     edited = checkpoint.edit(
         "take", put=taken, drop=replaced, config=untied(checkpoint.config) if has_head else None, parameters=parameters
     )
     return unify(_with_true_mtp_key(edited, taken).with_remarks(*remarks))
 
 
+def _prefix_for(module: Module, source: Checkpoint, target: Checkpoint) -> str:
+    """The prefix that a module of the source gets in the target."""
+    if counterpart := target.counterpart(module, source):
+        return counterpart.place.prefix
+    place = module.place
+    if place.role == roles.VISION:
+        return place.prefix
+    if place.prefix not in source.submodels.values():
+        in_head = place.mtp and target.mtp_modules and place.submodel == target.mtp_modules[0].place.submodel
+        return target.mtp_modules[0].place.prefix if in_head else place.prefix
+    if len(source.submodels) > 1 or len(target.submodels) > 1:
+        return target.submodels.get(place.submodel, place.prefix)
+    return target.trunk_prefix
+
+
 def drop(checkpoint: Checkpoint, select: str | Sequence[str]) -> Checkpoint:
     """Remove the selected modules. Saving refuses the result if the config still needs them."""
-    chosen = checkpoint.select(select)
-    return _with_true_mtp_key(checkpoint.edit("drop", drop=chosen, parameters={"select": listed(select)}), chosen)
+    selection = selectors.select(checkpoint.modules.values(), select)
+    edited = checkpoint.edit("drop", drop=selection.modules, parameters={"select": selectors.listed(select)})
+    return _with_true_mtp_key(edited, selection.modules).with_remarks(*selection.remarks)
 
 
 def _with_true_mtp_key(checkpoint: Checkpoint, touched: list[Module]) -> Checkpoint:
@@ -63,25 +75,17 @@ def rename(checkpoint: Checkpoint, old: str, new: str) -> Checkpoint:
 
 
 def renamed(checkpoint: Checkpoint, names: dict[str, str], step: str, parameters: dict[str, object]) -> Checkpoint:
-    final: dict[str, str] = {}
+    """Rename modules by a table from old to new names, and record that as `step`."""
+    old_names: dict[str, str] = {}
     for name in checkpoint.modules:
         new = names.get(name, name)
-        if "" in new.split(".") or final.setdefault(new, name) != name:
-            raise SurgeonError(f"{name} cannot be renamed to '{new}': that name is taken, or is no name.")
-    first_mtp = first_mtp_layer(final, checkpoint.config)
+        if "" in new.split("."):
+            raise SurgeonError(f"{name} cannot be renamed to '{new}': a name cannot be empty between its dots.")
+        if old_names.setdefault(new, name) != name:
+            raise SurgeonError(f"{name} and {old_names[new]} cannot both be named '{new}': that name is taken.")
+    first_mtp = first_mtp_layer(old_names, checkpoint.config)
     moved = [
         checkpoint.modules[old]._replace(name=new, place=locate(new, first_mtp, checkpoint.base.native))
         for old, new in names.items()
     ]
     return checkpoint.edit(step, put=moved, drop=[checkpoint.modules[old] for old in names], parameters=parameters)
-
-
-def map_weights(
-    checkpoint: Checkpoint, select: str | Sequence[str], function: Callable[[Array], Array], *, name: str
-) -> Checkpoint:
-    """Apply `function` to the selected weights while they are saved, and record the pass as `name`.
-
-    It gets float32 bands of whole rows, on any thread, and returns the same shape. Quantized weights end in 16 bits.
-    """
-    modules = [weights.mapped(module, function, checkpoint.dtype) for module in checkpoint.select(select)]
-    return checkpoint.edit(name, put=modules, parameters={"select": listed(select)})

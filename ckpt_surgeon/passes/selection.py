@@ -1,15 +1,62 @@
-"""Widening a selection to the groups that engines fuse, since those need one scheme."""
+"""What passes do about fused groups: engines join their modules into one, so a group needs one scheme."""
 
+from collections.abc import Iterable
+
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.core import stacks
+from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
-from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.selectors import Selection
+from ckpt_surgeon.dialects.layout import dialect_of
+from ckpt_surgeon.errors import SurgeonError
 
 
-def widened(matches: list[Module], modules: list[Module]) -> tuple[list[Module], list[Remark]]:
-    """The whole fused groups of the matches, and a remark if that is more."""
-    groups, names = {module.group for module in matches}, {module.name for module in matches}
+def widened(selection: Selection, modules: Iterable[Module]) -> tuple[list[Module], list[Remark]]:
+    """The whole fused groups of the selected modules, without any group that has an excluded member."""
+    remarks = list(selection.remarks)
+    excluded_groups = {module.group for module in selection.excluded}
+    groups = {module.group for module in selection.modules} - excluded_groups
+    if left_out := [module.name for module in selection.modules if module.group in excluded_groups]:
+        if not groups:
+            raise SurgeonError(
+                f"Nothing is left of the selection: engines fuse {some(left_out, 2)} with an excluded module, "
+                "and a fused group can only be changed as a whole."
+            )
+        remarks.append(Remark.note(f"Also left out, since fused with an excluded module: {some(left_out, 2)}."))
     chosen = [module for module in modules if module.group in groups]
-    added = [module.name for module in chosen if module.name not in names]
-    if not added:
-        return chosen, []
-    return chosen, [Remark.note(f"The selection widens to whole fused groups: {some(added, 2)}.")]
+    selected_names = {module.name for module in selection.modules}
+    if added := [module.name for module in chosen if module.name not in selected_names]:
+        remarks.append(Remark.note(f"The selection widens to whole fused groups: {some(added, 2)}."))
+    return chosen, remarks
+
+
+def with_decoded_groups(checkpoint: Checkpoint, changed: list[Module]) -> tuple[list[Module], list[Remark]]:
+    """The changed modules, and in 16 bits the quantized ones that are fused with one that is no longer quantized."""
+    names = {module.name for module in changed}
+    groups = {module.group for module in changed if not module.scheme.quantized}
+    decoded = [
+        weights.as_floats(module, checkpoint.dtype)
+        for module in checkpoint.modules.values()
+        if module.scheme.quantized and module.group in groups and module.name not in names
+    ]
+    if not decoded:
+        return changed, []
+    examples = some([module.name for module in decoded], 2)
+    text = f"Decoded to 16 bits and otherwise unchanged, since fused with a changed module: {examples}."
+    return changed + decoded, [Remark.note(text)]
+
+
+def with_stacked_experts(checkpoint: Checkpoint, decoded: list[Module]) -> tuple[list[Module], list[Module]]:
+    """The modules to put and to drop, given that transformers loads some 16-bit experts only as stacks."""
+    modules = {**checkpoint.modules, **{module.name: module for module in decoded}}.values()
+    experts = [module for module in modules if module.place.expert is not None and not module.place.mtp]
+    family, stays_quantized = checkpoint.family, any(module.scheme.quantized for module in modules)
+    dialect_needs_stacks = stays_quantized and dialect_of(checkpoint).needs_stacked_plain_experts
+    needs_stacks = family and family.stacks and (family.only_stacks or dialect_needs_stacks)
+    if not needs_stacks or any(module.scheme.quantized for module in experts):
+        return decoded, []
+    expert_names = {module.name for module in experts}
+    others = [module for module in decoded if module.name not in expert_names]
+    return others + [stack for layer in fused_groups(experts) for stack in stacks.stacked(layer)], experts

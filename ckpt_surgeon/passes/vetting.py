@@ -1,4 +1,4 @@
-"""The gate that another checkpoint's modules pass before they are mixed in."""
+"""Checking that another checkpoint holds the same model, before its modules are mixed in."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,75 +9,113 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
 
-_OVERRIDE = "`allow_different_model` overrides this."
-
 
 def vetted(
     checkpoint: Checkpoint, donor: Checkpoint, allow_different_model: bool, taken: Sequence[Module] = ()
 ) -> Checkpoint:
-    """For swapping trunk modules, which needs the very same model."""
+    """The checkpoint with the donor as a source of trunk modules, for which it must be the very same model."""
+    _require_same_submodels(checkpoint, donor, taken or list(checkpoint.modules.values()))
     if donor.base in checkpoint.same_model_sources:
-        return checkpoint
+        return checkpoint.with_source(donor)
+    _require_same_layout(checkpoint, donor)
     names = f"{donor.label} and {checkpoint.label}"
-    if donor.base.native != checkpoint.base.native:
-        raise SurgeonError(f"{names} cannot be mixed: Mistral's native layout orders attention rows differently.")
-    if conflict := lineage.shape_conflict(checkpoint, donor, {module.place.key for module in taken}):
+    if conflict := lineage.shape_conflict(checkpoint, donor, taken):
         raise SurgeonError(f"{names} are different models: {conflict}.")
-    found, remarks = lineage.compare(checkpoint, donor), []
-    if found.unrelated or found.unrelated_samples:
-        cosine, where = (
-            (found.cosine, "their weights")
-            if found.unrelated
-            else (found.unrelated_samples[0].cosine, found.unrelated_samples[0].name)
+    comparison = lineage.compare(checkpoint, donor)
+    problem = _why_not_the_same(comparison, names)
+    result = _admitted(checkpoint, donor, problem, allow_different_model)
+    if comparison.differing and not problem:
+        result = result.with_remarks(
+            Remark.warning(
+                f"{names} look like a fine-tune and its base: {len(comparison.differing)} of "
+                f"{len(comparison.samples)} sampled modules differ, such as {comparison.differing[0].name}. "
+                "The swap undoes part of the tuning."
+            )
         )
-        problem = f"{names} are not the same model: the cosine of {where} is {cosine:.2f}, where 1 is expected."
-    elif found.smoothed:
-        problem = (
-            f"{names} scale their inputs differently, as AWQ and SmoothQuant do ({found.smoothed[0].name}), "
-            "so one's layers do not fit the other's norms. Build without a donor."
+    return result.changed(same_model_sources=(*checkpoint.same_model_sources, donor.base))
+
+
+def vetted_for_combining(
+    checkpoint: Checkpoint, other: Checkpoint, allow_different_model: bool, chosen: Sequence[Module]
+) -> Checkpoint:
+    """The checkpoint with the other as a source of values to compute with, where a fine-tune is the normal case."""
+    _require_same_submodels(checkpoint, other, chosen)
+    _require_same_layout(checkpoint, other)
+    problem = _why_not_the_same(lineage.compare(checkpoint, other), f"{other.label} and {checkpoint.label}")
+    return _admitted(checkpoint, other, problem, allow_different_model)
+
+
+def _require_same_layout(checkpoint: Checkpoint, donor: Checkpoint) -> None:
+    if donor.base.native != checkpoint.base.native:
+        raise SurgeonError(
+            f"{donor.label} and {checkpoint.label} cannot be mixed: "
+            "Mistral's native layout orders attention rows differently."
+        )
+
+
+def _require_same_submodels(checkpoint: Checkpoint, donor: Checkpoint, modules: Sequence[Module]) -> None:
+    """Where layer numbers occur twice, only the prefix says which layer is meant, so both sides must have it."""
+    if len(checkpoint.submodels) <= 1 and len(donor.submodels) <= 1:
+        return
+    for module in modules:
+        place = module.place
+        for side in (checkpoint, donor):
+            if place.layer is not None and not place.mtp and side.submodels and place.submodel not in side.submodels:
+                prefixes = " and ".join(f"{prefix}layers" for prefix in side.submodels.values())
+                raise SurgeonError(
+                    f"There are several stacks of layers, and it is unclear where {module.name} belongs in "
+                    f"{side.label}, which has {prefixes}. Give both checkpoints the same prefixes with 'rename'."
+                )
+
+
+def _why_not_the_same(comparison: lineage.Comparison, names: str) -> str | None:
+    if comparison.unrelated:
+        cosine, subject = comparison.cosine, "their weights"
+    elif comparison.unrelated_samples:
+        cosine, subject = comparison.unrelated_samples[0].cosine, comparison.unrelated_samples[0].name
+    elif comparison.smoothed:
+        return (
+            f"{names} scale their inputs differently, as AWQ and SmoothQuant do ({comparison.smoothed[0].name}), "
+            "so the layers of one do not fit the norms of the other. Use only one of them."
         )
     else:
-        problem = ""
-        if found.differing:
-            remarks.append(
-                Remark.warning(
-                    f"{names} look like a fine-tune and its base: {len(found.differing)} of {len(found.samples)} "
-                    f"sampled modules differ, such as {found.differing[0].name}. The swap undoes part of the tuning."
-                )
-            )
-    return (
-        _admitted(checkpoint, donor, problem, allow_different_model)
-        .with_remarks(*remarks)
-        .changed(same_model_sources=(*checkpoint.same_model_sources, donor.base))
-    )
+        return None
+    return f"{names} are not the same model: the cosine of {subject} is {cosine:.2f}, where 1 is expected."
 
 
 def related(checkpoint: Checkpoint, source: Checkpoint, allow_different_model: bool) -> Checkpoint:
-    """For grafting a head, where a base model's on its fine-tune is the normal case."""
+    """The checkpoint with a source of an MTP head, where a base model's head on its fine-tune is the normal case."""
     if source.base in checkpoint.same_model_sources:
-        return checkpoint
-    found = lineage.compare(checkpoint, source)
-    if found.cosine is None and source.open_parent_folder:
+        return checkpoint.with_source(source)
+    comparison = lineage.compare(checkpoint, source)
+    if comparison.cosine is None and source.open_parent_folder:
         with suppress(SurgeonError):
-            found = lineage.compare(checkpoint, source.open_parent_folder())
-    if found.cosine is None:
+            comparison = lineage.compare(checkpoint, source.open_parent_folder())
+    if comparison.cosine is None:
         remark = Remark.note(
             f"{source.label} has no trunk to compare, so only the shapes show that its head belongs here."
         )
         return checkpoint.with_source(source).with_remarks(remark)
-    problem = f"{source.label} is unrelated to {checkpoint.label}: the cosine of their weights is {found.cosine:.2f}."
-    return _admitted(checkpoint, source, problem * found.unrelated, allow_different_model)
+    problem = None
+    if comparison.unrelated:
+        problem = (
+            f"{source.label} is unrelated to {checkpoint.label}: "
+            f"the cosine of their weights is {comparison.cosine:.2f}."
+        )
+    return _admitted(checkpoint, source, problem, allow_different_model)
 
 
-def _admitted(checkpoint: Checkpoint, donor: Checkpoint, problem: str, allowed: bool) -> Checkpoint:
+def _admitted(checkpoint: Checkpoint, donor: Checkpoint, problem: str | None, allowed: bool) -> Checkpoint:
     if problem and not allowed:
-        raise SurgeonError(f"{problem} {_OVERRIDE}")
-    return checkpoint.with_source(donor).with_remarks(*[Remark.warning(f"{problem}")] * bool(problem))
+        raise SurgeonError(f"{problem} `allow_different_model` overrides this.")
+    result = checkpoint.with_source(donor)
+    return result.with_remarks(Remark.warning(problem)) if problem else result
 
 
 def counterpart(module: Module, donor: Checkpoint) -> Module:
-    """The donor's version of a module, under this checkpoint's name."""
-    twin = donor.by_place.get(module.place.key)
+    """A vetted donor's version of a module, under that module's name."""
+    # `vetted` has made sure that the donor has all submodels of the module's own checkpoint.
+    twin = donor.counterpart(module, owner=donor)
     if twin is None:
         raise SurgeonError(f"{donor.label} has no {module.name}.")
     if twin.flaw:

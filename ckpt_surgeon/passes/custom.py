@@ -1,0 +1,178 @@
+"""Passes that bring in a user's own values: a function of one checkpoint or of two, or ready arrays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.codecs.table import identify, split_name
+from ckpt_surgeon.core import roles, selectors, stacks
+from ckpt_surgeon.core.arrays import converted, from_array
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import untied
+from ckpt_surgeon.core.dtypes import FLOATS, Array
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.operations import casted, concatenated
+from ckpt_surgeon.core.tensor import Tensor
+from ckpt_surgeon.dialects.assembly import assemble, first_mtp_layer
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
+from ckpt_surgeon.passes.vetting import vetted_for_combining
+
+
+def map_weights(
+    checkpoint: Checkpoint, select: str | Sequence[str], function: Callable[[Array], Array], *, name: str
+) -> Checkpoint:
+    """Apply `function` to the selected weights while they are saved, and record the pass as `name`.
+
+    It gets float32 bands of whole rows, on any thread, and returns the same shape. Quantized weights end in 16 bits,
+    and so do those that engines fuse with them.
+    """
+    selection = selectors.select(checkpoint.modules.values(), select)
+    mapped = [weights.mapped(module, function, checkpoint.dtype) for module in selection.modules]
+    modules, remarks = with_decoded_groups(checkpoint, mapped)
+    edited = checkpoint.edit(name, put=modules, parameters={"select": selectors.listed(select)})
+    return edited.with_remarks(*selection.remarks, *remarks)
+
+
+def combine_weights(
+    checkpoint: Checkpoint,
+    other: Checkpoint,
+    select: str | Sequence[str],
+    function: Callable[[Array, Array], Array],
+    *,
+    name: str,
+    allow_different_model: bool = False,
+) -> Checkpoint:
+    """Replace the selected weights and their biases with `function(ours, theirs)`, and record the pass as `name`.
+
+    The function gets the same float32 band of rows from both checkpoints, whatever their formats, while the result
+    is saved. Quantized weights end in 16 bits, and so do those that engines fuse with them.
+    """
+    selection = selectors.select(checkpoint.modules.values(), select)
+    remarks = list(selection.remarks)
+    if buffers := [module.name for module in selection.modules if _is_integer_buffer(module)]:
+        remarks.append(Remark.warning(f"Not combined, since they are stored as integers: {some(buffers)}."))
+    chosen = [module for module in selection.modules if not _is_integer_buffer(module)]
+    checkpoint = vetted_for_combining(checkpoint, other, allow_different_model, chosen)
+    partners = _Partners(checkpoint, other)
+    combined = [_combined(module, partners, function, checkpoint.dtype) for module in chosen]
+
+    modules, widening = with_decoded_groups(checkpoint, combined)
+    dropped: list[Module] = []
+    if any(module.role == roles.EXPERTS and module.scheme.quantized for module in chosen):
+        modules, dropped = with_stacked_experts(checkpoint, modules)
+    parameters = {"other": other.base.source.name, "select": selectors.listed(select)}
+    return checkpoint.edit(name, put=modules, drop=dropped, parameters=parameters).with_remarks(*remarks, *widening)
+
+
+def _is_integer_buffer(module: Module) -> bool:
+    return not module.scheme.codec.understood and len(module.parts) == 1 and not module.weight.dtype.startswith("F")
+
+
+class _Partners:
+    """Finds a module's values in the other checkpoint, whether or not the two stack their experts alike."""
+
+    def __init__(self, checkpoint: Checkpoint, other: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        splittable = [module for module in other.modules.values() if stacks.splittable(module, other.hidden_size)]
+        experts = {expert.name: expert for expert in stacks.split(splittable, other.hidden_size)}
+        self.other = other.changed(modules={**experts, **other.modules})
+
+    def find(self, module: Module) -> Module:
+        partner = self.other.counterpart(module, self.checkpoint)
+        if partner is None and module.is_stack and stacks.splittable(module, self.checkpoint.hidden_size):
+            experts = [self.find(expert) for expert in stacks.split([module], self.checkpoint.hidden_size)]
+            stack = concatenated([casted(weights.decode(expert), "F32") for expert in experts], module.shape)
+            return module._replace(parts={module.weight_part: stack})
+        if partner is None and module.role == roles.HEAD and self.other.is_tied:
+            partner = self.other.embedding
+        if partner is None:
+            example = "mtp" if module.place.mtp else module.name
+            raise SurgeonError(f"{self.other.label} has no {module.name}. The selector '!{example}' leaves it out.")
+        if partner.flaw:
+            raise SurgeonError(f"{self.other.label}: {partner.name} {partner.flaw.text}.")
+        if partner.shape != module.shape:
+            raise SurgeonError(
+                f"{module.name} has shape {list(module.shape)} in {self.checkpoint.label} "
+                f"and {list(partner.shape)} in {self.other.label}, so the two cannot be combined."
+            )
+        return partner
+
+
+def _combined(module: Module, partners: _Partners, function: Callable[[Array, Array], Array], dtype: str) -> Module:
+    partner = partners.find(module)
+    result = weights.mapped(module, function, dtype, partner)
+    if module.weight_part == "bias" or not ("bias" in module.parts or "bias" in partner.parts):
+        return result
+    ours, theirs = module.parts.get("bias"), partner.parts.get("bias")
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        raise SurgeonError(f"{module.name} does not have a bias of the same shape in both checkpoints.")
+    return result.with_parts(bias=weights.mapped_tensor(function, (ours, theirs), ours.dtype))
+
+
+def put_tensors(
+    checkpoint: Checkpoint, arrays: Mapping[str, Any], *, name: str = "put_tensors", dtype: str | None = None
+) -> Checkpoint:
+    """Add or replace tensors with copies of numpy arrays or torch tensors, and record the pass as `name`.
+
+    A key is a tensor's name, or a module's name to replace its weight with these values. A replacement is stored in
+    the dtype of the tensor that it replaces and a new tensor in its own, unless `dtype` names another, such as "BF16".
+    """
+    if not arrays:
+        raise SurgeonError("put_tensors was given no arrays.")
+    changed: dict[str, Module] = {}
+    new_tensors: dict[str, Tensor] = {}
+    digests = {}
+    for key, array in arrays.items():
+        if not isinstance(key, str) or "" in key.split(".") or not key.isprintable() or key == "__metadata__":
+            raise SurgeonError(f"{key!r} cannot be the name of a tensor.")
+        tensor = from_array(array, key)
+        digests[key] = sha256(tensor.rows().data).hexdigest() if tensor.size else sha256().hexdigest()
+        module_name, part = (key, "") if key in checkpoint.modules else split_name(key)
+        if module := changed.get(module_name) or checkpoint.modules.get(module_name):
+            changed[module_name] = _with_tensor(module, part, tensor, dtype, checkpoint.dtype)
+        else:
+            new_tensors[key] = converted(tensor, dtype or tensor.dtype, key)
+
+    put = [identify(module.name, module.parts, module.place, module.scheme) for module in changed.values()]
+    put += _new_modules(checkpoint, new_tensors)
+    for module in put:
+        if module.flaw:
+            raise SurgeonError(f"With these arrays, {module.name} would be broken: {module.flaw.text}.")
+    modules, remarks = with_decoded_groups(checkpoint, put)
+    config = None
+    if checkpoint.is_tied and any(module.role == roles.HEAD and not module.place.mtp for module in put):
+        config = untied(checkpoint.config)
+        remarks.append(Remark.note("The LM head is no longer tied to the embedding, since engines would ignore it."))
+    edited = checkpoint.edit(name, put=modules, config=config, parameters={"sha256": digests})
+    if any(module.place.mtp for module in put):
+        edited = edited.with_true_mtp_key()
+    return edited.with_remarks(*remarks)
+
+
+def _with_tensor(module: Module, part: str, tensor: Tensor, dtype: str | None, model_dtype: str) -> Module:
+    """An empty `part` stands for the module's weight as values."""
+    key = f"{module.name}.{part}" if part else module.name
+    is_coded = module.scheme.quantized and len(module.parts.keys() - {"bias"}) > 1
+    if is_coded and part in ("", "weight") and (dtype or tensor.dtype) in FLOATS:
+        if part in module.parts and not dtype:
+            raise SurgeonError(
+                f"{key} holds {module.label} codes, so an array of floats is ambiguous. Use the key '{module.name}' "
+                f"for the weight's values, or `dtype={module.weight.dtype}` for codes that keep their scales."
+            )
+        return module.stored_as(FLOAT, {"weight": converted(tensor, dtype or model_dtype, key)})
+    part = part or module.weight_part
+    stored_dtype = module.parts[part].dtype if part in module.parts else tensor.dtype
+    return module.with_parts(**{part: converted(tensor, dtype or stored_dtype, key)})
+
+
+def _new_modules(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> list[Module]:
+    modules = assemble(tensors, checkpoint.config, checkpoint.quantization_copies)
+    # Only the names of all modules show where a trailing MTP head starts.
+    first_mtp = first_mtp_layer({**checkpoint.modules, **modules}, checkpoint.config)
+    return [module._replace(place=locate(name, first_mtp, checkpoint.base.native)) for name, module in modules.items()]
