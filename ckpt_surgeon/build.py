@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from ckpt_surgeon.checks.check import check_model
 from ckpt_surgeon.core import roles
@@ -17,6 +16,7 @@ from ckpt_surgeon.engines.transformers_limits import transformers_obstacle
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.passes.adapt import adapt, require_runnable
+from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.write import extras, writer
 from ckpt_surgeon.storage.write.plan import Plan, account
 from ckpt_surgeon.storage.write.shards import plan_shards
@@ -43,7 +43,9 @@ def save(
     allows hard links to unchanged shards, and `progress` is called with each number of bytes written.
     """
     planned = plan(checkpoint.for_target(tp, gpu, engine))
-    remarks = planned.remarks + writer.write(planned, Path(folder), force, link, jobs, progress)
+    output = user_path(folder)
+    remarks = planned.remarks + writer.preflight(planned, output, force, link, dry_run=False)
+    remarks += writer.write(planned, output, force, link, jobs, progress)
     return [str(remark) for remark in remarks]
 
 

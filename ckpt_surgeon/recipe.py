@@ -15,6 +15,7 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.target import Target
 from ckpt_surgeon.errors import SurgeonError, suggestion
+from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.read.opening import open_checkpoint
 from ckpt_surgeon.units import size
 
@@ -66,7 +67,7 @@ class Recipe:
     def open_source(self, name: str) -> Checkpoint:
         """Paths are relative to the recipe. A location of the form org/model that does not exist is a Hub id."""
         location = self.sources[name]
-        path = self.path.parent / Path(location).expanduser()
+        path = self.path.parent / user_path(location)
         is_path = path.exists() or location.count("/") != 1 or location.startswith((".", "~", "/"))
         return open_checkpoint(path if is_path or Path(location).exists() else location)
 
@@ -125,7 +126,7 @@ def _validated(path: Path, table: dict[str, Any]) -> Recipe:
             passes.append(_validated_pass(entry, file.sources))
         except SurgeonError as error:
             raise SurgeonError(f"pass {number}: {error}") from None
-    output = None if file.output is None else path.parent / Path(file.output).expanduser()
+    output = None if file.output is None else path.parent / user_path(file.output)
     return Recipe(path, file.sources, base, output, passes, Target().updated(file.tp, file.gpu, file.engine))
 
 

@@ -1,4 +1,4 @@
-"""Counting, quantities as people read them, and words as a shell reads them."""
+"""Rounding of counts, and formatting of sizes, counts and shell words."""
 
 import re
 import shlex
@@ -8,8 +8,12 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
 
 
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
 def size(count: float) -> str:
-    """Decimal units, as the Hub shows them."""
+    """A number of bytes in decimal units, as the Hub shows them: 1.50 GB."""
     for unit, step in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= step:
             return f"{count / step:.2f} {unit}"
@@ -17,6 +21,7 @@ def size(count: float) -> str:
 
 
 def quantity(count: int) -> str:
+    """A number of parameters, as model names give it: 1.5B."""
     for unit, step in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= step:
             return f"{count / step:.1f}{unit}"
@@ -24,12 +29,14 @@ def quantity(count: int) -> str:
 
 
 def shell_word(word: str) -> str:
-    """Plain ASCII that a shell takes as one word."""
+    """Quote any text as printable ASCII that a shell takes as one word."""
     if word.isascii() and word.isprintable():
         return shlex.quote(word)
     data = word.encode(errors="surrogateescape")
-    return "$'" + re.sub(rb"[^\w./-]", lambda match: b"\\x%02x" % match[0][0], data).decode() + "'"
+    escaped = re.sub(rb"[^\w./-]", lambda match: b"\\x%02x" % ord(match[0]), data).decode()
+    return f"$'{escaped}'"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """The count and the noun in its singular or plural: 1 file, 2 files."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

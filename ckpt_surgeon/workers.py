@@ -1,14 +1,15 @@
 """Work spread over threads. Hashing, I/O and numpy release the interpreter's lock, so threads are enough."""
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
+from ckpt_surgeon.storage.system import usable_cores
+
 T = TypeVar("T")
 R = TypeVar("R")
-Advance = Callable[[int], object]
+Advance = Callable[[int], object]  # is told each amount of work that is done, usually in bytes
 _worker = threading.local()
 
 
@@ -17,9 +18,8 @@ class Cancelled(Exception):
 
 
 def default_jobs() -> int:
-    """More than the cores, since each thread also waits for the disk."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores + 2, 8)
+    """More threads than cores, since each thread also waits for the disk."""
+    return min(usable_cores() + 2, 8)
 
 
 def stop_if_cancelled() -> None:
@@ -32,7 +32,10 @@ def stop_if_cancelled() -> None:
 def in_parallel(
     work: Callable[[T, Advance], R], items: Sequence[T], jobs: int | None = None, progress: Advance | None = None
 ) -> list[R]:
-    """Results in the order of the items. The first failure stops the other threads at their next report of progress."""
+    """Call `work` on each item, and return the results in the order of the items.
+
+    The first failure is raised, and stops the other threads at their next report of progress.
+    """
     stopped, lock = threading.Event(), threading.Lock()
 
     def advance(count: int) -> None:

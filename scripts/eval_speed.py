@@ -45,10 +45,11 @@ def prepare(folder: Path, size: str, tokens: int) -> None:
 def read_files(models: list[Path]) -> int:
     """As `eval` reads them: with several threads, past the page cache."""
     from ckpt_surgeon.core.tensor import CHUNK_BYTES, spans
-    from ckpt_surgeon.storage.read.local import list_files
+    from ckpt_surgeon.storage.read.local import FolderListing
     from ckpt_surgeon.workers import in_parallel
 
-    files = [file for model in models for name, file in list_files(model).items() if name.endswith(".safetensors")]
+    listed = [file for model in models for file in FolderListing(model).files.values()]
+    files = [file for file in listed if file.name.endswith(".safetensors")]
     ranges = [(file, start, stop - start) for file in files for start, stop in spans(file.size, CHUNK_BYTES)]
     return sum(in_parallel(lambda item, _: len(item[0].read(*item[1:])), ranges))
 

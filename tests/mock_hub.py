@@ -38,6 +38,7 @@ class MockHub:
     redirects = True  # as the Hub does; many mirrors serve files themselves
     page_size = 1000
     epoch = 0  # addresses that were signed in another are refused
+    upstream = None  # as a mirror, it redirects requests for files to this address
     reply = None  # stands in for every reply of the API
 
     def __init__(self, repos):
@@ -128,6 +129,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if action != "resolve":
             return self.send_api(repo, action, int(query.get("cursor", 0)))
+        if hub.upstream:
+            return self.answer(307, {"Location": hub.upstream + self.path})
         if hub.gated and not known:
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if not hub.redirects or url.path.startswith("/api/cache/"):
@@ -174,7 +177,7 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"Content-Range": f"bytes {first}-{last}/{size + (fault == 'resized')}"} if span else {}
         self.start(206 if span else 200, headers | {"Content-Length": count})
         if fault in ("cut", "stall", "silent"):
-            count, self.close_connection = count // 2 * (fault != "silent"), True
+            count, self.close_connection = 0 if fault == "silent" else count // 2, True
         with path.open("rb") as file:
             file.seek(first)
             while count and (chunk := file.read(min(count, 1 << 20))):

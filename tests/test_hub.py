@@ -15,6 +15,8 @@ from random import Random
 import numpy as np
 import pytest
 from huggingface_hub import close_session, constants
+from huggingface_hub.utils import _http as library_http
+from huggingface_hub.utils import httpx
 from mock_hub import COMMIT, SIGNATURE, MockHub
 from safetensors.numpy import save_file
 
@@ -191,7 +193,7 @@ def test_a_foreign_reply_is_refused(hub, reply):
 @pytest.mark.parametrize("entry", [{"path": "a", "size": -1}, {"path": "a", "size": None}, {"path": 1, "size": 1}, {}])
 def test_a_malformed_listing_is_refused(hub, entry):
     hub.extra_entries = [{"type": "file"} | entry]
-    assert "not one of the Hub's API" in refusal(ID)
+    assert "did not come from the Hub's API" in refusal(ID)
 
 
 def test_an_endless_listing_is_refused(hub, monkeypatch):
@@ -232,7 +234,7 @@ def test_a_mirror_that_gives_no_reason_is_not_retried(hub, label, status, words)
 @pytest.mark.parametrize("endpoint", ["mirror", "ftp://127.0.0.1", "http://127.0.0.1:port"])
 def test_a_malformed_endpoint_is_refused(hub, monkeypatch, endpoint):
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    assert refusal(ID) == "HF_ENDPOINT is no http or https address."
+    assert refusal(ID).endswith("HF_ENDPOINT is not an http or https address.")
 
 
 # The token
@@ -254,6 +256,97 @@ def test_a_bad_token_is_named_and_not_shown(hub, monkeypatch, token, words):
     hub.token = "hf_other"
     monkeypatch.setenv("HF_TOKEN", token)
     assert words in refusal(ID)
+
+
+@pytest.mark.parametrize("is_the_hub", [True, False])
+def test_a_mirror_that_redirects_keeps_the_token_only_for_the_hub(hub, folder, monkeypatch, is_the_hub):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with MockHub({ID: folder}) as upstream:
+        upstream.token, upstream.private, hub.upstream = TOKEN, True, upstream.url
+        monkeypatch.setattr(hub_http, "HUB_ADDRESSES", (upstream.url,) if is_the_hub else ())
+        if is_the_hub:
+            next(iter(open_checkpoint(ID).tensors.values())).rows()
+        else:
+            assert "HTTP 401" in refusal(ID)
+    expected = {("hub", f"Bearer {TOKEN}"), ("store", None)} if is_the_hub else {("hub", None)}
+    assert {(request.server, request.authorization) for request in upstream.requests} == expected
+
+
+@pytest.mark.parametrize(
+    ("target", "gets_token"),
+    [
+        ("https://mirror.invalid:443/b", True),
+        ("https://huggingface.co/b", True),
+        ("https://hf.co/b", True),
+        ("https://hub-ci.huggingface.co/b", True),
+        ("https://cdn.huggingface.co/b", False),
+        ("https://huggingface.co.invalid/b", False),
+        ("http://huggingface.co/b", False),
+        ("http://mirror.invalid/b", False),
+        ("https://mirror.invalid:8443/b", False),
+    ],
+)
+def test_the_rule_for_the_token_is_the_librarys(target, gets_token):
+    """Compares addresses only. No request is made."""
+    endpoint = "https://mirror.invalid"
+    assert hub_http.may_get_token(httpx.URL(target), httpx.URL(endpoint)) == gets_token
+    assert library_http._is_same_or_hub_host(endpoint, target) == gets_token
+
+
+def test_a_plain_http_mirror_may_move_the_token_to_https():
+    assert hub_http.may_get_token(httpx.URL("https://mirror.invalid/b"), httpx.URL("http://mirror.invalid"))
+
+
+# The environment
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("HF_HUB_DOWNLOAD_TIMEOUT", "2.5", "whole number"),
+        ("HF_HUB_DOWNLOAD_TIMEOUT", "-1", "whole number"),
+        ("HF_HUB_ETAG_TIMEOUT", "", "whole number"),
+        ("HF_ENDPOINT", "http://[", "not an http"),
+        ("HF_ENDPOINT", "http://127.0.0.1:99999", "not an http"),
+    ],
+)
+def test_a_setting_that_the_library_cannot_be_imported_with_is_named(hub, name, value, words):
+    command = [sys.executable, "-m", "ckpt_surgeon", "inspect", ID]
+    result = subprocess.run(command, env=os.environ | {name: value}, capture_output=True, text=True)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2 and name in line and words in line and not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("all_proxy", "socks5://{address}", "pip install socksio"),
+        ("all_proxy", "socks4://{address}", "ALL_PROXY"),
+        ("https_proxy", "http://127.0.0.1:port", "HTTPS_PROXY"),
+        ("SSL_CERT_FILE", "absent.pem", "SSL_CERT_FILE"),
+    ],
+)
+def test_an_unusable_proxy_or_certificate_is_named_and_the_cache_stands_in(hub, monkeypatch, name, value, words):
+    close_session()
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setenv(name, value.format(address=hub.url.removeprefix("http://")))
+    assert words in refusal(ID)
+    put_in_cache(hub, [FIRST, SECOND, INDEX, "config.json"])
+    assert len(open_checkpoint(ID).tensors) == 34
+
+
+def test_a_token_file_that_cannot_be_read_is_named(hub, tmp_path):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/token").write_text(TOKEN, encoding="utf-16")
+    assert "token cannot be read" in refusal(ID)
+
+
+@pytest.mark.parametrize("offline", [True, False])
+def test_a_mistyped_path_is_not_only_a_failure_of_the_hub(hub, monkeypatch, offline):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    hub.api_faults = [503] * 100
+    message = refusal(ID)
+    assert message.startswith(f"{ID}: no such file or folder.") and ("offline" if offline else "HTTP 503") in message
 
 
 # The cache

@@ -266,5 +266,5 @@ def test_carries_what_belongs_and_reports_the_rest(build, copy, out):
     assert all((out / name).read_text() == name for name in kept) and (out / "LICENSE").exists()
     assert all(not (out / name).exists() and name in notes for name in [*stale, "quantization_config.json"])
     card = (out / "README.md").read_bytes()
-    assert card.startswith(b"---\nlicense: mit\r\nbase_model:") and b"# Caf\xe9\r\n" in card and b"fp8_dense" in card
+    assert card.startswith(b"---\nlicense: mit\r\n---\n") and b"# Caf\xe9\r\n" in card and b"fp8_dense" in card
     assert config_of(out)["dtype"] == "bfloat16"

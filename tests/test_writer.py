@@ -29,19 +29,22 @@ def test_stopped_at_any_step_nothing_looks_complete_and_a_rerun_finishes(cli, co
     cli(*command, "--lm-head", "keep", status=0)
     old = out.rename(tmp_path / "old")
     cli(*command, status=0)
-    wanted, command, resumed = contents(out), command + ["--force"] * force, 0
+    wanted, command, resumed = contents(out), [*command, "--force"] if force else command, 0
     for step in itertools.count():
         shutil.rmtree(out)
         if force:
             shutil.copytree(old, out)
         if (status := faults.run_with_fault(command, step, fault)) is None:
             break
-        assert status in (faults.KILLED, 2)
+        assert status in (0, faults.KILLED, 2)
+        if status == 0 or (status == 2 and fault is faults.disk_full):
+            assert (status == 0) == (out.exists() and contents(out) == wanted), step
         if out.exists():
-            assert contents(out) in [wanted] + [contents(old)] * force
+            assert contents(out) == wanted or (force and contents(out) == contents(old))
         elif force:
             assert contents(Staging(out).old) == contents(old)
-        complete, rerun = out.exists() and contents(out) == wanted, cli(*command)
+        complete, dry_run, rerun = out.exists() and contents(out) == wanted, cli(*command, "--dry-run"), cli(*command)
+        assert dry_run.status == rerun.status, step
         assert rerun.status == 0 or (complete and "exists" in rerun.error)
         assert contents(out) == wanted and sorted(path.name for path in tmp_path.iterdir()) == ["old", "out"], step
         resumed += "Resumed" in rerun.err
@@ -154,9 +157,8 @@ def test_unchanged_shards_are_copied_or_on_request_linked(cli, copy, tmp_path):
         same = [
             path.name for path in folder.glob("*.safetensors") if path.read_bytes() == (source / path.name).read_bytes()
         ]
-        assert len(same) == 2 and sorted(p.name for p in folder.iterdir() if p.stat().st_nlink > 1) == sorted(
-            same
-        ) * len(flags)
+        linked = [path.name for path in folder.iterdir() if path.stat().st_nlink > 1]
+        assert len(same) == 2 and sorted(linked) == (sorted(same) if flags else [])
         cli("verify", folder, status=0)
 
 

@@ -6,6 +6,8 @@ import click
 
 from ckpt_surgeon.cli.console import note, progress
 from ckpt_surgeon.cli.options import SRC, Writing, different_model_option, writing_options
+from ckpt_surgeon.cli.signals import ignore_signals
+from ckpt_surgeon.storage.paths import real_path
 
 
 @click.command("add-mtp", short_help="Graft a multi-token-prediction head onto a checkpoint.")
@@ -38,13 +40,12 @@ def command(target: str, source: str | None, replace: bool, allow_different_mode
     from ckpt_surgeon.storage.write import inplace
 
     writing = Writing(**options)
-    in_place = not writing.output and not writing.dry_run
-    with inplace.guarded(Path(target) if in_place else None) as resumed:
-        if resumed:
-            note("note: Finished a graft that an earlier run had begun.")
+    with inplace.guarded(None if writing.output else Path(target), writing.dry_run) as remarks:
+        for remark in remarks:
+            note(remark)
         checkpoint = writing.aimed(open_checkpoint(target))
-        is_other = source is not None and Path(source).resolve() != Path(target).resolve()
-        donor = open_checkpoint(source) if source is not None and is_other else None
+        has_donor = source is not None and real_path(source) != real_path(target)
+        donor = open_checkpoint(source) if source is not None and has_donor else None
         result = graft_mtp(checkpoint, donor, replace=replace, allow_different_model=allow_different_model)
         if changes_nothing(checkpoint, result):
             for remark in build.checked(checkpoint, in_place=True)[1]:
@@ -56,9 +57,9 @@ def command(target: str, source: str | None, replace: bool, allow_different_mode
         else:
             plan = inplace.plan_addition(*build.checked(result, in_place=True))
             facts, started = report.show_plan(plan, Path(target), writing), time.monotonic()
-            if in_place:
-                with progress(
-                    "Adding", plan.shard_bytes + sum(file.size for file in inplace.files_to_hash(plan))
-                ) as advance:
-                    inplace.add(plan, writing.jobs, advance)
+            inplace.preflight(plan)
+            if not writing.dry_run:
+                total_bytes = plan.shard_bytes + sum(file.size for file in inplace.files_to_hash(plan))
+                with progress("Adding", total_bytes) as advance:
+                    inplace.add(plan, writing.jobs, advance, ignore_signals)
             report.conclude(plan, Path(target), writing, facts, [], started)

@@ -84,6 +84,8 @@ def command(
             note(remark)
     if flagged and not fix:
         note(f"note: {sigma.DISPUTED}")
+    if plot:
+        sigma_plot.check_panels(audit)
     if plot and writing.dry_run:
         note(f"note: A dry run does not write {plot}.")
     elif plot:

@@ -11,7 +11,9 @@ import click
 
 from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table
 from ckpt_surgeon.cli.flags import with_flags
+from ckpt_surgeon.cli.options import UserPath
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.units import counted
 
 # The keys of bench.prompts.TASKS. They are repeated here so that --help need not import the library.
@@ -19,7 +21,7 @@ PROMPTS = ("prose", "code", "json")
 CASE_HEADINGS = ["prompt", "depth", "streams"]
 # Each metric's heading, and the factor that converts its values to the heading's unit.
 COLUMNS = {"ttft_s": ("first token ms", 1000), "decode_tok_s": ("decode tok/s", 1), "total_tok_s": ("total tok/s", 1)}
-FILE = click.Path(dir_okay=False, path_type=Path)
+FILE = UserPath(dir_okay=False, path_type=Path)
 
 
 def _list_of(item_type: Callable[..., Any]) -> Callable[[click.Context, click.Parameter, tuple[str, ...]], list[Any]]:
@@ -128,10 +130,10 @@ def command(
         if earlier and save.exists() and save.samefile(earlier):
             raise SurgeonError(f"--save would replace {earlier}, which --compare reads. Choose another name.")
         check_destination(save, force)
-    if "://" not in url and (url.endswith(".json") or Path(url).is_file()):
+    if "://" not in url and (url.endswith(".json") or user_path(url).is_file()):
         if save:
             raise SurgeonError(f"{url} is already a saved run. --save needs a server's URL.")
-        run = load_run(Path(url))
+        run = load_run(user_path(url))
     else:
         server = Server(url, api_key, timeout)
         default_cases = list(before.results) if before else [Case(kind, 0, 1) for kind in PROMPTS]

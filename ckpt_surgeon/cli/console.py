@@ -1,39 +1,86 @@
 """Everything that reaches the terminal passes through here, so that text from a checkpoint stays text."""
 
+import io
 import json
 import math
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 import click
 
 from ckpt_surgeon.cli.flags import with_flags
+from ckpt_surgeon.errors import SurgeonError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 
 
+def prepare_streams() -> None:
+    """Replace a standard stream that was closed, and escape characters that the terminal's encoding lacks."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115 (it stays open until the exit)
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def flush_streams() -> None:
+    """Python exits with status 120 if its own last flush fails, as it does when a pipe's reader has gone."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            _discard_from_now_on(stream)
+
+
+def _discard_from_now_on(stream: TextIO) -> None:
+    with suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _print_result(text: str) -> None:
+    """If the reader has gone, as `head` does, the command goes on and its exit status stays true."""
+    try:
+        click.echo(text)
+    except OSError as error:
+        _discard_from_now_on(sys.stdout)
+        if not isinstance(error, ConnectionError):
+            raise SurgeonError(f"Standard output cannot be written to: {error.strerror}.") from None
+
+
+def print_to_stderr(text: str) -> None:
+    try:
+        click.echo(text, err=True)
+    except OSError:
+        _discard_from_now_on(sys.stderr)
+
+
 def printable(text: str) -> str:
     """Spell out control characters, line breaks included."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def say(line: str = "") -> None:
-    """One line of a result."""
-    click.echo(printable(line))
+    """Print one line of a result to standard output."""
+    _print_result(printable(line))
 
 
 def note(line: object) -> None:
-    """One line that is no result: a remark, a warning or an error."""
-    click.echo(printable(with_flags(str(line))), err=True)
+    """Print a note, a warning or an error to standard error."""
+    print_to_stderr(printable(with_flags(str(line))))
 
 
 def say_json(value: dict[str, Any]) -> None:
-    click.echo(json.dumps(_finite(value), indent=2))
+    _print_result(json.dumps(_finite(value), indent=2))
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity, which JSON lacks, with null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -53,7 +100,10 @@ def table(rows: Sequence[Sequence[str]], align: str, write: Callable[[str], None
 @contextmanager
 def progress(label: str, total: int, unit: str = "B") -> Iterator[Callable[[int], object]]:
     """A bar with amount, rate and time left. It stays silent unless standard error is a terminal."""
-    from tqdm import tqdm
+    try:
+        from tqdm import tqdm
+    except (TypeError, ValueError) as error:  # it parses its environment variables while it is imported
+        raise SurgeonError(f"An environment variable that starts with TQDM_ is invalid: {error}.") from None
 
     with tqdm(desc=label, total=total, unit=unit, unit_scale=unit == "B", disable=None, leave=False) as bar:
         yield bar.update

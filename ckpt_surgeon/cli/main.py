@@ -2,16 +2,18 @@
 
 import gc
 import os
-import signal
 import sys
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from typing import NoReturn
 
 import click
 
-from ckpt_surgeon.cli.console import note, say_json
+from ckpt_surgeon.cli.console import flush_streams, note, prepare_streams, print_to_stderr, say_json
 from ckpt_surgeon.cli.flags import use_flags_of, with_flags
+from ckpt_surgeon.cli.signals import handlers_restored, ignore_signals, stop_on_sigterm
 from ckpt_surgeon.errors import SurgeonError, suggestion
+from ckpt_surgeon.storage.hub.settings import invalid_setting
 from ckpt_surgeon.version import VERSION
 
 COMMANDS = (
@@ -31,6 +33,8 @@ COMMANDS = (
 
 
 class Commands(click.Group):
+    """Imports the module of a command only when that command is asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -56,30 +60,57 @@ def cli() -> None:
 
 
 def main(args: list[str] | None = None) -> NoReturn:
-    """Run a command, and turn every expected failure into one line."""
-    args = sys.argv[1:] if args is None else args
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Run a command and exit. A program that passes `args` gets its own signal handlers back afterwards."""
+    with nullcontext() if args is None else handlers_restored():
+        stop_on_sigterm()
+        prepare_streams()
+        status = _run(sys.argv[1:] if args is None else args)
+        flush_streams()
+    sys.exit(status)
+
+
+def _run(args: list[str]) -> int:
+    """Returns the exit status, having turned every expected failure into one line."""
     # A checkpoint is a million small objects without cycles, and the collector would walk them again and again.
     gc.set_threshold(5_000_000)
     if args[:1] != ["eval"]:
         # No matrix is ever multiplied, and starting BLAS's threads is a third of numpy's import.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        sys.exit(cli.main(args, prog_name="ckpt-surgeon", standalone_mode=False) or 0)
+        return cli.main(args, prog_name="ckpt-surgeon", standalone_mode=False) or 0
+    except SystemExit as stop:
+        # click exits with 1 when its own text, such as --help, meets a closed pipe. Here 1 means "found something".
+        return 2 if stop.code else 0
     except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
-        sys.exit(2)
-    except click.UsageError as error:
-        message = error.format_message() + (f" See '{error.ctx.command_path} --help'." if error.ctx else "")
-    except click.Abort:
-        message = "Interrupted. A build resumes from its finished shards if it is run again."
-    except (SurgeonError, click.ClickException) as error:
-        message = str(error)
-    except OSError as error:
-        message = f"{os.fsdecode(error.filename)}: {error.strerror}." if error.filename else f"{error}."
-    except MemoryError:
-        message = "Out of memory."
+        print_to_stderr(error.format_message())
+        return 2
+    except (Exception, KeyboardInterrupt) as error:
+        ignore_signals()
+        message = _message_for(error)
+        if message is None:
+            raise
     note(f"error: {message}")
     if "--json" in args:
-        say_json({"error": with_flags(message)})
-    sys.exit(2)
+        with suppress(SurgeonError):  # standard output itself may be what failed
+            say_json({"error": with_flags(message)})
+    return 2
+
+
+def _message_for(error: BaseException) -> str | None:
+    """None for an error that is a bug, and so deserves its traceback."""
+    if isinstance(error, click.UsageError):
+        hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
+        return error.format_message() + hint
+    if isinstance(error, click.Abort | KeyboardInterrupt):
+        return "Interrupted. A build resumes from its finished shards if it is run again."
+    if isinstance(error, SurgeonError | click.ClickException):
+        return str(error)
+    if isinstance(error, OSError):
+        reason = error.strerror or error
+        return f"{error.filename}: {reason}." if error.filename else f"{reason}."
+    if isinstance(error, MemoryError):
+        return "Out of memory."
+    if isinstance(error, ValueError):
+        # Every command that imports transformers or huggingface_hub can end here.
+        return invalid_setting()
+    return None

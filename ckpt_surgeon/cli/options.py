@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from click.shell_completion import CompletionItem
 
 from ckpt_surgeon.cli.console import json_option
 from ckpt_surgeon.core.target import GPUS, MOST_RANKS, Target
+from ckpt_surgeon.storage.paths import expand_home
 
 if TYPE_CHECKING:
     from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -23,12 +25,22 @@ class _Source(click.ParamType):  # type: ignore[type-arg]
 
     name = "src"
 
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return expand_home(value)
+
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
         return [CompletionItem(incomplete, type="file")]
 
 
+class UserPath(click.Path):
+    """A path in which `~` is expanded, since a shell leaves --output=~/out alone."""
+
+    def convert(self, value: str | os.PathLike[str], param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(expand_home(value), param, ctx)
+
+
 SRC = _Source()
-PATH = click.Path(path_type=Path, readable=False)
+PATH = UserPath(path_type=Path, readable=False)
 
 jobs_option = click.option(
     "-j",

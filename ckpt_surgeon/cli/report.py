@@ -11,6 +11,7 @@ from ckpt_surgeon.cli.console import note, progress, say, say_json, table
 from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.cli.options import Writing
 from ckpt_surgeon.cli.serving import as_json, show_serving, tp_sizes_in_words
+from ckpt_surgeon.cli.signals import ignore_signals
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.engines import serve
@@ -28,11 +29,13 @@ def deliver(
     assert output
     plan = build.plan(writing.aimed(checkpoint), name_damage)
     facts = show_plan(plan, output, writing) | (extra or {})
-    writer.preflight(plan, output, writing.force, writing.link)
+    for warning in writer.preflight(plan, output, writing.force, writing.link, writing.dry_run):
+        note(warning)
+        plan.remarks.append(warning)
     started, remarks = time.monotonic(), []
     if not writing.dry_run:
         with progress("Writing", plan.shard_bytes) as advance:
-            remarks = writer.write(plan, output, writing.force, writing.link, writing.jobs, advance)
+            remarks = writer.write(plan, output, writing.force, writing.link, writing.jobs, advance, ignore_signals)
     conclude(plan, output, writing, facts, remarks, started)
 
 

@@ -1,86 +1,112 @@
 """Sigma against depth, as a picture."""
 
 import os
-from importlib.util import find_spec
+from importlib import import_module
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckpt_surgeon.analysis.sigma import Audit
+from ckpt_surgeon.analysis.sigma import Audit, Measurement
 from ckpt_surgeon.cli.console import printable
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage.write.destination import protect_inputs
+from ckpt_surgeon.storage import system
+from ckpt_surgeon.storage.paths import real_path
+from ckpt_surgeon.storage.write.destination import protect_inputs, require_creatable
 from ckpt_surgeon.storage.write.stream import write_small
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _MOST_PANELS = 8
+_BLUE, _RED, _ORANGE, _GREEN = "#3b6ea5", "#c0392b", "#e69f00", "#1b9e77"
 
 
 def check_place(path: Path, inputs: list[Inventory], output: Path | None) -> None:
+    """Refuse, before any work is done, a plot that could not be written. This also imports matplotlib."""
     if path.suffix.lower() not in (".png", ".svg") or path.is_dir():
         raise SurgeonError(f"--plot takes a .png or .svg file, not {path}.")
     protect_inputs(path, inputs)
-    if output and path.resolve().is_relative_to(output.resolve()):
+    if output and real_path(path).is_relative_to(real_path(output)):
         raise SurgeonError(f"The plot {path} would lie inside the output, which holds only what its manifest lists.")
     if not path.parent.is_dir():
         raise SurgeonError(f"{path.parent}: no such folder.")
-    if not find_spec("matplotlib"):
-        raise SurgeonError("--plot needs matplotlib: pip install matplotlib")
+    require_creatable(path, extra_name_bytes=0)
+    _import_matplotlib()
 
 
-def draw(audit: Audit, after: dict[str, float], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
+def _import_matplotlib() -> None:
+    """A plot goes to a file and needs no backend. The one that a notebook names may not even be installed here."""
+    backend = os.environ.pop("MPLBACKEND", None)
+    try:
+        import_module("matplotlib")
+    except ImportError:
+        raise SurgeonError("--plot needs matplotlib: pip install matplotlib") from None
+    except UnicodeDecodeError:
+        raise SurgeonError("matplotlib cannot read its matplotlibrc file. Save that as UTF-8.") from None
+    finally:
+        if backend is not None:
+            os.environ["MPLBACKEND"] = backend
 
+
+def check_panels(audit: Audit) -> None:
     if len(audit.families) > _MOST_PANELS:
         raise SurgeonError(
             f"--plot draws at most {_MOST_PANELS} families of tensors; --match gives {len(audit.families)}."
         )
+
+
+def draw(audit: Audit, sigma_after: dict[str, float], title: str, path: Path) -> None:
+    """One panel for each family of tensors. `sigma_after` holds the new sigma of each tensor that was rescaled."""
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(9, 1 + 3.5 * len(audit.families)), layout="constrained")
     figure.suptitle(printable(title), parse_math=False)
     for row, (family, entries) in enumerate(audit.families.items(), 1):
         axes = figure.add_subplot(len(audit.families), 1, row)
-        depth = [entry.layer or 0 for entry in entries]
-        axes.plot(depth, [entry.sigma for entry in entries], "o-", color="#3b6ea5", markersize=4, label="sigma")
-        axes.plot(
-            depth,
-            [e.baseline for e in entries],
-            "--",
-            color="gray",
-            label="reference" if audit.against_reference else "median",
-        )
-        axes.plot(
-            depth,
-            [e.baseline * audit.threshold for e in entries],
-            ":",
-            color="#c0392b",
-            label=f"threshold ({audit.threshold:g}x)",
-        )
-        for label, style, color, points in (
-            ("outlier", "o", "#c0392b", [(e.layer or 0, e.sigma) for e in entries if e.flagged]),
-            ("borderline", "o", "#e69f00", [(e.layer or 0, e.sigma) for e in entries if e.borderline]),
-            ("after the fix", "D", "#1b9e77", [(e.layer or 0, after[e.name]) for e in entries if e.name in after]),
-        ):
-            if points:
-                axes.plot([x for x, _ in points], [y for _, y in points], style, color=color, markersize=7, label=label)
         axes.set_title(printable(family), fontsize=10, parse_math=False)
-        axes.set(xlabel="layer", ylabel="standard deviation", ylim=(0, 1.08 * axes.get_ylim()[1]))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.grid(alpha=0.25)
-        axes.legend(loc="lower center", ncols=6, fontsize=9)
+        _draw_panel(axes, audit, entries, sigma_after)
     save_figure(figure, path)
+
+
+def _draw_panel(axes: "Axes", audit: Audit, entries: list[Measurement], sigma_after: dict[str, float]) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    layers = [entry.layer or 0 for entry in entries]
+    baselines = [entry.baseline for entry in entries]
+    thresholds = [baseline * audit.threshold for baseline in baselines]
+    axes.plot(layers, [entry.sigma for entry in entries], "o-", color=_BLUE, markersize=4, label="sigma")
+    axes.plot(layers, baselines, "--", color="gray", label="reference" if audit.against_reference else "median")
+    axes.plot(layers, thresholds, ":", color=_RED, label=f"threshold ({audit.threshold:g}x)")
+    outliers = [(entry.layer or 0, entry.sigma) for entry in entries if entry.flagged]
+    borderline = [(entry.layer or 0, entry.sigma) for entry in entries if entry.borderline]
+    rescaled = [(entry.layer or 0, sigma_after[entry.name]) for entry in entries if entry.name in sigma_after]
+    for label, marker, color, points in (
+        ("outlier", "o", _RED, outliers),
+        ("borderline", "o", _ORANGE, borderline),
+        ("after the fix", "D", _GREEN, rescaled),
+    ):
+        if points:
+            axes.plot([x for x, _ in points], [y for _, y in points], marker, color=color, markersize=7, label=label)
+    axes.set(xlabel="layer", ylabel="standard deviation", ylim=(0, 1.08 * axes.get_ylim()[1]))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.25)
+    axes.legend(loc="lower center", ncols=6, fontsize=9)
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
     picture = BytesIO()
-    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
-    # By rename, in case the old file is a hard link to something else.
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
+    except (RuntimeError, ValueError) as error:  # from its settings, such as LaTeX text on a machine without LaTeX
+        raise SurgeonError(f"matplotlib cannot draw {path} ({error}). Check its matplotlibrc and variables.") from None
+    # The file is replaced by a rename, since the old one may be a hard link to something else.
+    temporary = path.with_name(f".ckpt-surgeon-plot-{os.getpid()}")
     try:
         write_small(temporary, picture.getvalue())
+        if path.exists():
+            system.copy_permissions(path, temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from ckpt_surgeon.cli.options import PATH, jobs_option
 from ckpt_surgeon.units import counted
 
 
-@click.command("verify", short_help="Hold a folder against its manifest.")
+@click.command("verify", short_help="Compare a folder with its manifest.")
 @click.argument("folder", type=PATH)
 @jobs_option
 @json_option
@@ -21,14 +21,15 @@ def command(folder: Path, jobs: int | None, as_json: bool) -> int:
     """
     from ckpt_surgeon.storage.read.verify import listed_files, verify
 
-    with progress("Hashing", sum(digest.size for digest in listed_files(folder).values())) as advance:
-        verdict = verify(folder, jobs, advance)
+    total_bytes = sum(digest.size for digest in listed_files(folder).values())
+    with progress("Hashing", total_bytes) as advance:
+        result = verify(folder, jobs, advance)
     if as_json:
-        say_json({"ok": verdict.ok} | asdict(verdict))
-    elif verdict.ok:
-        say(f"{folder}: all {counted(verdict.files, 'file')} match the manifest.")
+        say_json({"ok": result.ok} | asdict(result))
+    elif result.ok:
+        say(f"{folder}: all {counted(result.files, 'file')} match the manifest.")
     else:
-        for fault, names in (("changed", verdict.changed), ("missing", verdict.missing), ("surplus", verdict.surplus)):
+        for fault, names in (("changed", result.changed), ("missing", result.missing), ("surplus", result.surplus)):
             for name in names:
                 say(f"{fault}: {name}")
-    return int(not verdict.ok)
+    return 0 if result.ok else 1

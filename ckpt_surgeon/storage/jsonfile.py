@@ -1,6 +1,7 @@
-"""JSON within limits."""
+"""Reading JSON within the limits on size and depth, and writing it."""
 
 import json
+from codecs import BOM_UTF8
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
@@ -13,7 +14,7 @@ NOT_PLAIN = "starts with a byte order mark, or is not UTF-8"
 
 
 class Unreadable(SurgeonError):
-    """A file's content is not what its name promises. The message leaves out the name."""
+    """A file's content is not what its name promises. The message is a clause, to follow the file's name."""
 
 
 class TooLarge(Unreadable):
@@ -27,14 +28,14 @@ def content(file: File, limit: int = limits.JSON_BYTES) -> bytes:
 
 
 def parse(data: bytes, strict: bool = False) -> dict[str, Any]:
-    """One object. `strict` is for safetensors headers: plain UTF-8, no repeated key, no NaN."""
+    """Parse one JSON object. `strict` is for safetensors headers: plain UTF-8, no repeated key, no NaN."""
     if data.count(b"{") + data.count(b"[") > limits.JSON_CONTAINERS or data.count(b",") > limits.JSON_VALUES:
         raise TooLarge(f"is past the limit of {limits.JSON_VALUES:,} values or {limits.JSON_CONTAINERS:,} containers")
     try:
         value = json.loads(data.decode(), parse_constant=int) if strict else json.loads(data)
-        # Every key has a colon, so the slow search for a repeated one is needed only where colons are left over.
-        if strict and type(value) is dict and data.count(b":") != _two_levels_of_keys(value):
-            json.loads(data, object_pairs_hook=_unique)
+        # Every key is followed by a colon, so the slow search for a repeated key is needed only if there are more.
+        if strict and type(value) is dict and data.count(b":") != _count_outer_keys(value):
+            json.loads(data, object_pairs_hook=_refuse_repeated_keys)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -45,8 +46,9 @@ def parse(data: bytes, strict: bool = False) -> dict[str, Any]:
 
 
 def parse_settings(data: bytes) -> dict[str, Any]:
-    """For files whose structure is walked and written back."""
-    level: list[Any] = [value := parse(data)]
+    """Parse a file that is later walked or written back, which needs a limit on its depth."""
+    value = parse(data)
+    level: list[Any] = [value]
     for _ in range(limits.JSON_DEPTH):
         items = (item for held in level for item in (held.values() if isinstance(held, dict) else held))
         if not (level := [item for item in items if isinstance(item, dict | list)]):
@@ -58,11 +60,12 @@ def _too_deep() -> TooLarge:
     return TooLarge(f"is nested deeper than the limit of {limits.JSON_DEPTH} levels")
 
 
-def _two_levels_of_keys(value: dict[str, Any]) -> int:
+def _count_outer_keys(value: dict[str, Any]) -> int:
+    """The number of keys in the first two levels, which is all that a safetensors header has."""
     return len(value) + sum([len(entry) for entry in value.values() if type(entry) is dict])
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         seen: set[str] = set()
@@ -74,12 +77,16 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def is_plain_utf8(data: bytes) -> bool:
-    """transformers reads nothing else, not even a byte order mark."""
+    """Whether the data is UTF-8 without a byte order mark. transformers reads nothing else."""
     return json.detect_encoding(data) == "utf-8"
 
 
 def as_plain_utf8(data: bytes) -> bytes:
-    return data.decode(json.detect_encoding(data), errors="replace").encode()
+    """Remove a byte order mark, and convert UTF-16 and UTF-32. This serves for any text, not only for JSON."""
+    encoding = json.detect_encoding(data)
+    if encoding.startswith("utf-8"):
+        return data.removeprefix(BOM_UTF8)
+    return data.decode(encoding, errors="replace").encode()
 
 
 def quote(text: str) -> str:

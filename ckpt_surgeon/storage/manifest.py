@@ -1,6 +1,5 @@
 """An unsigned in-toto Statement with the SLSA v1 provenance predicate. See docs/manifest.md."""
 
-import re
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -70,29 +69,25 @@ def _describe(inventory: Inventory) -> dict[str, Any]:
 
 
 def read(file: File) -> Manifest:
-    """A manifest that the accessors below can trust."""
+    """Parse and validate a manifest, so that the functions below can rely on its structure."""
+    # Imported here, since most sources have no manifest.
+    from ckpt_surgeon.storage.manifest_schema import validate
+
     manifest = jsonfile.parse_settings(jsonfile.content(file))
-    try:
-        if manifest["predicate"]["runDetails"]["builder"]["id"] != BUILDER:
-            raise KeyError
-        version = manifest["predicate"]["buildDefinition"]["internalParameters"]["format_version"]
-        if version != FORMAT_VERSION:
-            raise Unreadable(f"has format version {str(version)[:20]}; upgrade ckpt-surgeon to read it")
-        listed = subjects(manifest)
-        valid = len(listed) == len(manifest["subject"]) > 0 and all(
-            re.fullmatch("[0-9a-f]{64}", digest.sha256) and type(digest.size) is int and _stays_inside(name)
-            for name, digest in listed.items()
-        )
-        named = [item for build in history(manifest) for item in (*build["passes"], *build["sources"])]
-        if not valid or not all(isinstance(item["name"], str) for item in named):
-            raise ValueError
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise Unreadable("is damaged, or was not written by ckpt-surgeon") from None
+    # These two come first, since another tool's or a later version's manifest may have any structure.
+    if _look_up(manifest, "predicate", "runDetails", "builder", "id") != BUILDER:
+        raise Unreadable("is damaged, or was not written by ckpt-surgeon")
+    version = _look_up(manifest, "predicate", "buildDefinition", "internalParameters", "format_version")
+    if version not in (None, FORMAT_VERSION):
+        raise Unreadable(f"has format version {str(version)[:20]}; upgrade ckpt-surgeon to read it")
+    validate(manifest)
     return manifest
 
 
-def _stays_inside(name: str) -> bool:
-    return "\0" not in name and all(piece not in ("", ".", "..") for piece in name.split("/"))
+def _look_up(value: object, *keys: str) -> object:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def subjects(manifest: Manifest) -> dict[str, Digest]:
@@ -114,4 +109,4 @@ def history(manifest: Manifest) -> list[dict[str, Any]]:
         "sources": definition["resolvedDependencies"],
         "passes": definition["externalParameters"]["passes"],
     }
-    return [*earlier, last | internal]
+    return [*earlier, last | {key: value for key, value in internal.items() if key not in last}]

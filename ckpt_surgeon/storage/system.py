@@ -1,26 +1,46 @@
-"""Reading and writing past the page cache.
+"""Everything that differs between operating systems and file systems: direct I/O, flushes, locks, links and mounts.
 
-On unified memory the cache competes with the model. Direct I/O also saves the kernel's copy, which is most of the
-processor time of `cp`. Where a file system refuses it, pages are dropped behind the stream instead.
+Bulk data is read and written past the page cache. On unified memory that cache competes with the model, and direct
+I/O also saves the kernel's copy, which is most of the processor time of `cp`. Where a file system refuses direct I/O,
+pages are dropped from the cache after use instead.
 """
 
 import errno
 import fcntl
 import os
+import re
+import stat
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from ckpt_surgeon.core.dtypes import Array
 
 ALIGNMENT = 4096
-_LAG_BYTES = 128 << 20
+_WRITEBACK_LAG_BYTES = 128 << 20
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
+_FICLONE = 0x40049409
+_ACCESS_LIST = "system.posix_acl_access"
+# How network and FUSE file systems say that they lack an operation.
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EBADF}
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+# Direct I/O
 
 
 def aligned(count: int) -> Array:
+    """An uninitialized buffer at an address that direct I/O accepts."""
     memory = np.empty(count + ALIGNMENT, np.uint8)
     skip = -memory.__array_interface__["data"][0] % ALIGNMENT
     return memory[skip : skip + count]
@@ -28,11 +48,11 @@ def aligned(count: int) -> Array:
 
 def set_direct(descriptor: int, wanted: bool) -> None:
     with suppress(OSError):
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, _O_DIRECT * wanted)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, _O_DIRECT if wanted else 0)
 
 
 def _transfer(call: Callable[[], int], descriptor: int) -> int:
-    """Some file systems accept the flag and refuse the call."""
+    """Some file systems accept the flag for direct I/O and then refuse the call, which is repeated without it."""
     try:
         return call()
     except OSError as error:
@@ -43,14 +63,14 @@ def _transfer(call: Callable[[], int], descriptor: int) -> int:
 
 
 def read_into(descriptor: int, buffer: Array, offset: int, wanted: int) -> int:
-    """Read at least `wanted` bytes, unless the file ends first. Buffer and offset are aligned."""
+    """Read at least `wanted` bytes, unless the file ends first. The buffer and the offset must be aligned."""
     filled = 0
     while filled < wanted:
         count = _transfer(partial(os.preadv, descriptor, [buffer[filled:].data], offset + filled), descriptor)
         if not count:
             break
         filled += count
-    _leave_no_pages(descriptor, offset, filled)
+    _drop_used_pages(descriptor, offset, filled)
     return filled
 
 
@@ -60,17 +80,126 @@ def write_all(descriptor: int, buffer: Array, offset: int) -> None:
     written = 0
     while written < len(buffer):
         written += _transfer(partial(os.pwrite, descriptor, buffer[written:].data, offset + written), descriptor)
-    _leave_no_pages(descriptor, offset, written)
+    _drop_used_pages(descriptor, offset, written)
 
 
-def _leave_no_pages(descriptor: int, offset: int, count: int) -> None:
+def _drop_used_pages(descriptor: int, offset: int, count: int) -> None:
     if not fcntl.fcntl(descriptor, fcntl.F_GETFL) & _O_DIRECT:
-        # Pages that were still dirty at the last call are clean by now.
-        behind = min(offset, _LAG_BYTES)
+        # Earlier pages are included because they could not be dropped while they waited to be written.
+        behind = min(offset, _WRITEBACK_LAG_BYTES)
         drop_pages(descriptor, offset - behind, behind + count)
 
 
 def drop_pages(descriptor: int, offset: int = 0, count: int = 0) -> None:
-    """Clean pages leave the cache, and dirty ones start on their way to the disk."""
+    """Remove clean pages from the cache, and start writing dirty ones to the disk."""
     if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, offset, count, os.POSIX_FADV_DONTNEED)
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, offset, count, os.POSIX_FADV_DONTNEED)
+
+
+# Flushes and locks
+
+
+def sync_file(descriptor: int) -> None:
+    """Wait until the data is on the disk, if the file system offers that."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def sync_folder(path: Path) -> None:
+    """Wait until the folder's list of names is on the disk, if the file system offers that."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync_file(descriptor)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int) -> Literal["locked", "busy", "unsupported"]:
+    """Take an exclusive lock without waiting. It ends when the descriptor is closed, or with the process."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return "busy"
+    except OSError:
+        return "unsupported"
+    return "locked"
+
+
+# Links, permissions and mounts
+
+
+def try_hard_link(source: Path, path: Path) -> bool:
+    try:
+        os.link(source, path)
+    except OSError as error:
+        if error.errno not in {errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, *_UNSUPPORTED}:
+            raise
+        return False
+    return True
+
+
+def try_reflink(source_descriptor: int, descriptor: int) -> bool:
+    """Make an empty file share the source's blocks until either is written to. Few file systems can."""
+    if sys.platform != "linux":
+        return False
+    try:
+        fcntl.ioctl(descriptor, _FICLONE, source_descriptor)
+    except OSError:
+        return False
+    return True
+
+
+def copy_permissions(source: Path, path: Path) -> None:
+    """Copy the group, owner, mode and access list, as far as this user may and the file system has them."""
+    status = source.stat()
+    # Separately, since every user may choose among their groups, and only root may choose the owner.
+    with suppress(OSError):
+        os.chown(path, -1, status.st_gid)
+    with suppress(OSError):
+        os.chown(path, status.st_uid, -1)
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(status.st_mode))
+    if hasattr(os, "getxattr"):
+        with suppress(OSError):
+            os.setxattr(path, _ACCESS_LIST, os.getxattr(source, _ACCESS_LIST))
+
+
+def _mount_id(path: Path) -> str | None:
+    """Linux numbers its mounts. The device number cannot tell a bind mount from the file system around it."""
+    if not hasattr(os, "O_PATH"):
+        return None
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        match = re.search(r"^mnt_id:\s*([0-9]+)", Path(f"/proc/self/fdinfo/{descriptor}").read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+    return match[1] if match else None
+
+
+def on_same_mount(first: Path, second: Path) -> bool:
+    """Hard links work only within one mount."""
+    return first.stat().st_dev == second.stat().st_dev and _mount_id(first) == _mount_id(second)
+
+
+def is_mount_point(path: Path) -> bool:
+    """A mount point cannot be renamed or replaced. In a container, a single file can be one too."""
+    if path.is_symlink():
+        return False
+    return (path.is_dir() and path.is_mount()) or _mount_id(path) != _mount_id(path.parent)
+
+
+def name_limits(folder: Path) -> tuple[int, int]:
+    """The most bytes that a file name and a whole path may have below a folder."""
+    with suppress(OSError):
+        limits = os.pathconf(folder, "PC_NAME_MAX"), os.pathconf(folder, "PC_PATH_MAX")
+        if min(limits) > 0:
+            return limits
+    return 255, 4096

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from huggingface_hub import constants, get_session
@@ -18,35 +18,44 @@ from huggingface_hub.utils import build_hf_headers, httpx, parse_ratelimit_heade
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.errors import SurgeonError, TransientError
+from ckpt_surgeon.storage.hub.settings import INVALID_ENDPOINT
 from ckpt_surgeon.version import VERSION
 from ckpt_surgeon.workers import Cancelled, stop_if_cancelled
 
 T = TypeVar("T")
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
 _LOOKUP_RETRIES = 2  # without a network, a mistyped path must not take half a minute
-_PATIENCE_SECONDS = 600  # two of the Hub's rate limit windows
+_LONGEST_WAIT_SECONDS = 600  # two of the Hub's rate limit windows
 _REDIRECTS = 10
+# huggingface_hub sends the token to these too, so that a mirror can redirect to the Hub for a gated model.
+HUB_ADDRESSES = ("https://huggingface.co", "https://hf.co", "https://hub-ci.huggingface.co")
 _LOG_IN = "log in with 'hf auth login' or set HF_TOKEN"
 log = logging.getLogger("ckpt_surgeon")
 
 
 class UnknownModel(SurgeonError):
-    """The Hub does not tell a missing model from a private one."""
+    """The model does not exist, or is private. The Hub gives the same answer for both."""
 
 
 class Unreachable(TransientError):
-    """Every try failed."""
+    """No request could be made, or every try failed."""
 
 
-class _Setback(Exception):
-    """One try failed. `pause` is what the server asked for."""
+class _TryFailed(Exception):
+    """One try failed. `pause` is the number of seconds that the server asked us to wait."""
 
     def __init__(self, reason: str, pause: int = 0) -> None:
         super().__init__(reason)
         self.pause = pause
 
 
+class _Address(NamedTuple):
+    url: httpx.URL
+    gets_token: bool
+
+
 def wait_until(ready: Callable[[float], object]) -> None:
+    """`ready` waits for at most the seconds that it is given. Between its calls, the work can be cancelled."""
     while not ready(0.1):
         stop_if_cancelled()
 
@@ -55,25 +64,33 @@ def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
     return url.scheme, url.host, url.port
 
 
+def may_get_token(url: httpx.URL, endpoint: httpx.URL) -> bool:
+    """As in huggingface_hub: the endpoint, the Hub itself, and the https form of a plain http endpoint."""
+    trusted = {_origin(endpoint), *(_origin(httpx.URL(address)) for address in HUB_ADDRESSES)}
+    if endpoint.scheme == "http" and endpoint.port is None:
+        trusted.add(("https", endpoint.host, None))
+    return _origin(url) in trusted
+
+
 class Client:
-    """Speaks for one repository, from any thread."""
+    """Makes the requests for one repository. Any thread may use it."""
 
     def __init__(self, hub_id: str, revision: str) -> None:
         self.hub_id, self.revision = hub_id, revision
         try:
-            self._home = httpx.URL(constants.ENDPOINT)
-            if self._home.scheme not in ("http", "https") or not self._home.host:
+            self._endpoint = httpx.URL(constants.ENDPOINT)
+            if self._endpoint.scheme not in ("http", "https") or not self._endpoint.host:
                 raise httpx.InvalidURL("")
         except httpx.InvalidURL:
-            raise SurgeonError("HF_ENDPOINT is no http or https address.") from None
-        self._targets: dict[str, httpx.URL] = {}
-        self._limited_until = 0.0
+            raise SurgeonError(INVALID_ENDPOINT) from None
+        self._redirects: dict[str, _Address] = {}  # where the address of each file last led
+        self._paused_until = 0.0
 
     def page(self, path: str, query: bytes | None = None) -> tuple[bytes, bytes | None]:
-        """A reply of the API, and the query for the next page. A mirror's links may name another host."""
+        """A reply of the API, and the query for the next page. A mirror's link to that page may name another host."""
 
         def attempt() -> tuple[bytes, bytes | None]:
-            with self._opened(url, {}) as response:
+            with self._opened(_Address(url, gets_token=True), {}) as (response, _):
                 body = bytearray()
                 for chunk in response.iter_bytes():
                     body += chunk
@@ -83,22 +100,24 @@ class Client:
                 return bytes(body), httpx.URL(link["url"]).query if link else None
 
         url = httpx.URL(f"{constants.ENDPOINT}/api/models/{self.hub_id}/{path}", query=query)
-        return self._persist(attempt, "look it up", PAUSES[:_LOOKUP_RETRIES], threading.Event())
+        return self._with_retries(attempt, "look it up", PAUSES[:_LOOKUP_RETRIES], threading.Event())
 
     def fill(self, buffer: Array, name: str, url: str, size: int, offset: int, stopped: threading.Event) -> None:
-        """With the bytes from `offset` on of a file of that size. Each try goes on where the last one stopped."""
+        """Fill the buffer from `offset` of a file of `size` bytes. Each try goes on where the last one stopped."""
         filled, last = 0, offset + len(buffer) - 1
 
         def attempt() -> None:
             nonlocal filled
             first = offset + filled
             span = None if (first, last) == (0, size - 1) else f"{first}-{last}"
-            headers = {"accept-encoding": "identity"} | ({"range": f"bytes={span}"} if span else {})
-            target = self._targets.get(url) or httpx.URL(url)
+            headers = {"accept-encoding": "identity"}
+            if span:
+                headers["range"] = f"bytes={span}"
+            address = self._redirects.get(url) or _Address(httpx.URL(url), gets_token=True)
             try:
-                with self._opened(target, headers, remembered=target != url) as response:
-                    _require_exactly(response, span, size)
-                    self._targets[url] = response.url
+                with self._opened(address, headers, may_have_expired=address.url != url) as (response, reached):
+                    _require_requested_bytes(response, span, size)
+                    self._redirects[url] = reached
                     for chunk in response.iter_bytes():
                         if stopped.is_set():
                             raise Cancelled
@@ -107,77 +126,84 @@ class Client:
                         buffer[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
                         filled += len(chunk)
                 if filled < len(buffer):
-                    raise _Setback("the reply was cut short")
-            except _Setback:
+                    raise _TryFailed("the reply was cut short")
+            except _TryFailed:
                 # The address may have expired, or lead to a server that is down.
-                self._targets.pop(url, None)
+                self._redirects.pop(url, None)
                 if filled < len(buffer):
                     raise
 
-        self._persist(attempt, f"fetch {name}", PAUSES, stopped, lambda: filled)
+        self._with_retries(attempt, f"fetch {name}", PAUSES, stopped, lambda: filled)
 
-    def _persist(
+    def _with_retries(
         self,
         attempt: Callable[[], T],
         job: str,
         pauses: tuple[float, ...],
         stopped: threading.Event,
-        progress: Callable[[], int] = int,
+        progress: Callable[[], int] = lambda: 0,
     ) -> T:
-        """Only tries that bring nothing count against the limit."""
+        """Repeat the attempt after each of the pauses. A try that made progress starts the count again."""
         failures, reached, waited, pause = 0, 0, 0.0, 0.0
-        while not stopped.wait(max(pause, self._limited_until - time.monotonic())):
+        while not stopped.wait(max(pause, self._paused_until - time.monotonic())):
             try:
                 return attempt()
-            except _Setback as setback:
+            except _TryFailed as failure:
                 if progress() > reached:
                     failures, reached, waited = 0, progress(), 0.0
-                waited += setback.pause
-                if failures == len(pauses) or waited > _PATIENCE_SECONDS:
+                waited += failure.pause
+                if failures == len(pauses) or waited > _LONGEST_WAIT_SECONDS:
                     raise Unreachable(
-                        f"{self.hub_id}: could not {job} at {self._home.host}: {setback}. Try again later; "
+                        f"{self.hub_id}: could not {job} at {self._endpoint.host}: {failure}. Try again later; "
                         "a build resumes from its finished shards."
                     ) from None
                 pause, failures = pauses[failures], failures + 1
-                if setback.pause:
-                    self._hold_all(setback.pause)
+                if failure.pause:
+                    self._pause_all_threads(failure.pause)
         raise Cancelled
 
-    def _hold_all(self, seconds: int) -> None:
+    def _pause_all_threads(self, seconds: int) -> None:
         now = time.monotonic()
-        if self._limited_until < now:
+        if self._paused_until < now:
             log.warning("note: The Hub asks for a pause of %d s. Waiting.", seconds)
-        self._limited_until = max(self._limited_until, now + seconds)
+        self._paused_until = max(self._paused_until, now + seconds)
 
     @contextmanager
-    def _opened(self, url: httpx.URL, headers: dict[str, str], remembered: bool = False) -> Iterator[httpx.Response]:
-        """A successful reply, with its body unread. Redirects are followed here, to keep the token at home."""
+    def _opened(
+        self, address: _Address, headers: dict[str, str], may_have_expired: bool = False
+    ) -> Iterator[tuple[httpx.Response, _Address]]:
+        """A successful reply with its body unread, and the address that gave it.
+
+        Redirects are followed here, to decide where the token goes. Once it is dropped, it stays dropped.
+        """
+        session = _session()
         try:
             for _ in range(_REDIRECTS):
-                at_home = _origin(url) == _origin(self._home)
-                with get_session().stream(
+                with session.stream(
                     "GET",
-                    url,
-                    headers=_identity(at_home) | headers,
+                    address.url,
+                    headers=_request_headers(address.gets_token) | headers,
                     timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
                     follow_redirects=False,
                 ) as response:
                     if response.is_success:
-                        yield response
+                        yield response, address
                         return
                     if not response.next_request:
-                        raise self._failure(response, final=at_home and not remembered)
+                        raise self._failure(response, is_final=address.gets_token and not may_have_expired)
                     url = response.next_request.url
-            raise _Setback("its redirects never end")
+                    address = _Address(url, address.gets_token and may_get_token(url, self._endpoint))
+            raise _TryFailed("its redirects never end")
         except httpx.TimeoutException:
-            raise _Setback(f"no data came for {constants.HF_HUB_DOWNLOAD_TIMEOUT} s") from None
+            raise _TryFailed(f"no data came for {constants.HF_HUB_DOWNLOAD_TIMEOUT} s") from None
         except httpx.ConnectError as error:
-            raise _Setback(f"no connection ({error})") from None
-        except (httpx.RequestError, httpx.InvalidURL) as error:
-            raise _Setback(f"the connection broke ({type(error).__name__})") from None
+            raise _TryFailed(f"no connection ({error})") from None
+        except (httpx.RequestError, httpx.InvalidURL, UnicodeError, OverflowError) as error:
+            raise _TryFailed(f"the connection broke ({type(error).__name__})") from None
 
-    def _failure(self, response: httpx.Response, final: bool) -> Exception:
+    def _failure(self, response: httpx.Response, is_final: bool) -> Exception:
         """A refusal is final if it comes from the Hub itself. Elsewhere it means that a signature has expired."""
+        host = self._endpoint.host
         status, code = response.status_code, response.headers.get("x-error-code")
         if code == "GatedRepo":
             return TransientError(f"{self.hub_id} is gated. Accept its terms on its page on the Hub, then {_LOG_IN}.")
@@ -186,46 +212,74 @@ class Client:
         if code == "EgressLimitReached":
             return TransientError(f"{self.hub_id}: your account has used up its download allowance on the Hub.")
         if status == 429:
-            pause = _pause(response)
-            return _Setback("too many requests (HTTP 429)" + f", for another {pause} s" * bool(pause), pause)
-        if status >= 500 or status == 408 or not (final or code == "RepoNotFound"):
-            return _Setback(f"the server answered HTTP {status}", _pause(response))
+            pause = _requested_pause(response)
+            duration = f", for another {pause} s" if pause else ""
+            return _TryFailed(f"too many requests (HTTP 429){duration}", pause)
+        if status >= 500 or status == 408 or not (is_final or code == "RepoNotFound"):
+            return _TryFailed(f"the server answered HTTP {status}", _requested_pause(response))
         if status == 401 and "Invalid credentials" in response.headers.get("x-error-message", ""):
             return TransientError(f"{self.hub_id}: the Hub rejects your token. To replace it, {_LOG_IN}.")
         if status in (401, 404) and "/api/models/" in response.url.path and "/revision/" in response.url.path:
             if status == 404 and not code and self.revision != "main":  # a mirror does not say which
-                return SurgeonError(f"{self.hub_id}: {self._home.host} lacks it, or its revision '{self.revision}'.")
+                return SurgeonError(f"{self.hub_id}: {host} lacks it, or its revision '{self.revision}'.")
             return UnknownModel(
                 f"{self.hub_id} is neither a folder nor a model on the Hub. For a private model, {_LOG_IN}."
             )
         return TransientError(
-            f"{self.hub_id}: {self._home.host} refuses it (HTTP {status}). Check the id, your token and HF_ENDPOINT."
+            f"{self.hub_id}: {host} refuses it (HTTP {status}). Check the id, your token and HF_ENDPOINT."
         )
 
 
-def _identity(with_token: bool) -> dict[str, str]:
-    """Asked for each time, since the library renews a token that expires during a build."""
-    headers = build_hf_headers(
-        token=None if with_token else False, library_name="ckpt-surgeon", library_version=VERSION
-    )
-    if not re.fullmatch("[ -~]*", headers.get("authorization", "")):
+def _session() -> httpx.Client:
+    """The library's shared client. Making it reads the proxy and certificate settings from the environment."""
+    try:
+        return get_session()
+    except ImportError:
+        problem = "a SOCKS proxy is set, which needs another package: pip install socksio"
+    except (ValueError, httpx.InvalidURL):
+        problem = "one of HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY is invalid. A proxy is http, https or socks5"
+    except OSError:
+        problem = "the file that SSL_CERT_FILE, SSL_CERT_DIR or SSLKEYLOGFILE names cannot be used"
+    raise Unreachable(f"The Hub cannot be reached: {problem}.")
+
+
+def _request_headers(with_token: bool) -> dict[str, str]:
+    """Made for each request, since the library renews a token that expires during a build."""
+    try:
+        headers = build_hf_headers(
+            token=None if with_token else False, library_name="ckpt-surgeon", library_version=VERSION
+        )
+    except Exception as error:  # each place that a token can come from has errors of its own
+        raise SurgeonError(
+            f"Your Hub token cannot be read ({type(error).__name__}). Check HF_TOKEN_PATH and HF_OIDC_RESOURCE, "
+            f"or {_LOG_IN}."
+        ) from None
+    if not _is_header_text(headers.get("authorization", "")):
         raise SurgeonError(f"Your Hub token holds characters that no token has. To replace it, {_LOG_IN}.")
+    if not _is_header_text(headers.get("user-agent", "")):
+        raise SurgeonError("HF_HUB_USER_AGENT_ORIGIN must be printable ASCII.")
     return headers
 
 
-def _pause(response: httpx.Response) -> int:
+def _is_header_text(text: str) -> bool:
+    return text.isascii() and text.isprintable()
+
+
+def _requested_pause(response: httpx.Response) -> int:
     if re.fullmatch("[0-9]{1,9}", seconds := response.headers.get("retry-after", "")):
         return int(seconds)
     limit = parse_ratelimit_headers(response.headers)
     return limit.reset_in_seconds + 1 if limit and not limit.remaining else 0
 
 
-def _require_exactly(response: httpx.Response, span: str | None, size: int) -> None:
-    headers, encoded = response.headers, response.headers.get("content-encoding", "identity") != "identity"
+def _require_requested_bytes(response: httpx.Response, span: str | None, size: int) -> None:
+    """`span` is the requested range, or None for the whole file."""
+    headers = response.headers
+    encoded = response.headers.get("content-encoding", "identity") != "identity"
     if span is None:
         if response.status_code != 200 or not (encoded or headers.get("content-length", str(size)) == str(size)):
-            raise _Setback("the reply does not have the file's listed size")
+            raise _TryFailed("the reply does not have the file's listed size")
     elif response.status_code != 206:
-        raise _Setback("the server ignores byte ranges (files from 'hf download' need none)")
+        raise _TryFailed("the server ignores byte ranges (files from 'hf download' need none)")
     elif encoded or headers.get("content-range") != f"bytes {span}/{size}":
-        raise _Setback("the server sent another byte range than was asked for")
+        raise _TryFailed("the server sent another byte range than was asked for")

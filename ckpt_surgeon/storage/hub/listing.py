@@ -13,14 +13,14 @@ from ckpt_surgeon.core.names import some
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import jsonfile
 from ckpt_surgeon.storage.hub.http import Client, log
-from ckpt_surgeon.storage.read.local import LocalFile, list_files
+from ckpt_surgeon.storage.read.local import FolderListing, LocalFile
 
-_PAGES = 200  # of 1,000 entries
+_PAGES = 200  # the most that are read; each has 1,000 entries
 _COMMIT = re.compile("[0-9a-f]{40}")
 _BLOB = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 
 
-class Entry(NamedTuple):
+class ListedFile(NamedTuple):
     name: str
     size: int
     blob: str  # its name in the cache
@@ -31,19 +31,22 @@ class NotCached(SurgeonError):
     """The message is a clause that says what the cache lacks."""
 
 
-def from_hub(client: Client) -> tuple[str, list[Entry]]:
-    """Not by `resolve_revision`, which moves the cache's ref away from the snapshot that offline engines load.
+def from_hub(client: Client) -> tuple[str, list[ListedFile]]:
+    """The commit and its files.
 
-    The sizes come from the tree, since mirrors leave them out of a model's description.
+    The library's `resolve_revision` is not used, since it points the cache's ref at the new commit, away from the
+    snapshot that offline engines load. The sizes come from the tree, since mirrors omit them from other replies.
     """
     try:
         commit = json.loads(client.page(f"revision/{quote(client.revision, safe='')}")[0])["sha"]
         if not _COMMIT.fullmatch(commit):
             raise ValueError
-        entries = [_entry(item) for item in _tree(client, commit) if item["type"] == "file" and _usable(item["path"])]
+        entries = [
+            _listed_file(item) for item in _tree(client, commit) if item["type"] == "file" and _usable(item["path"])
+        ]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise SurgeonError(
-            f"{client.hub_id}: the reply is not one of the Hub's API. Check HF_ENDPOINT, and any proxy on the way."
+            f"{client.hub_id}: the reply did not come from the Hub's API. Check HF_ENDPOINT, and any proxy."
         ) from None
     return commit, sorted(entries, key=lambda entry: entry.name.split("/"))
 
@@ -59,23 +62,23 @@ def _tree(client: Client, commit: str) -> Iterator[dict[str, Any]]:
 
 
 def _usable(name: str) -> bool:
-    """The names that a local folder would list too. They become paths in the output, so none may lead out of it."""
+    """Whether a local folder would list this name too. It becomes a path in the output, and must stay inside it."""
     *folders, base = name.split("/")
     plain_folders = all(folder and not folder.startswith(".") for folder in folders)
     return name.isprintable() and len(folders) <= 1 and plain_folders and base not in ("", ".", "..")
 
 
-def _entry(item: dict[str, Any]) -> Entry:
+def _listed_file(item: dict[str, Any]) -> ListedFile:
     blob, size = (item.get("lfs") or item).get("oid") or "", item["size"]
     if type(size) is not int or size < 0:
         raise ValueError
     # The Hub blanks out the hashes of a gated model.
     blob = blob if _BLOB.fullmatch(blob) else ""
-    return Entry(item["path"], size, blob, blob if len(blob) == 64 else None)
+    return ListedFile(item["path"], size, blob, blob if len(blob) == 64 else None)
 
 
-def cached_copy(cache: Path, commit: str, entry: Entry) -> LocalFile | None:
-    """A blob that another commit brought counts too: most commits change only the model card."""
+def cached_copy(cache: Path, commit: str, entry: ListedFile) -> LocalFile | None:
+    """The file in the cache. A blob of another commit counts too, since most commits change only the model card."""
     for path in (cache / "snapshots" / commit / entry.name, cache / "blobs" / entry.blob):
         with suppress(OSError):
             if path.is_file() and (status := path.stat()).st_size == entry.size:
@@ -86,7 +89,7 @@ def cached_copy(cache: Path, commit: str, entry: Entry) -> LocalFile | None:
 
 
 def from_cache(cache: Path, hub_id: str, revision: str) -> tuple[str, dict[str, LocalFile]]:
-    """A snapshot may be partial, which must not pass for a damaged or a smaller model."""
+    """The commit and its cached files. A partial snapshot is refused, or it would look like a damaged model."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
@@ -94,7 +97,7 @@ def from_cache(cache: Path, hub_id: str, revision: str) -> tuple[str, dict[str, 
     commit = ref.read_text(errors="replace").strip() if ref.is_file() else revision
     if not _COMMIT.fullmatch(commit) or not (snapshot := cache / "snapshots" / commit).is_dir():
         raise NotCached(f"the Hub cache has no revision '{revision}' of it")
-    files, absent = list_files(snapshot), set()
+    files, absent = FolderListing(snapshot).files, set()
     with suppress(CachedRepoTreeNotFoundError):
         absent = {file.path for file in get_cached_repo_tree(hub_id, revision=commit)} - files.keys()
     if missing := _needed(files, absent) - files.keys():
@@ -105,6 +108,7 @@ def from_cache(cache: Path, hub_id: str, revision: str) -> tuple[str, dict[str, 
 
 
 def _needed(files: dict[str, LocalFile], absent: set[str]) -> set[str]:
+    """The names without which the snapshot cannot be opened."""
     native = "params.json" in files and "config.json" not in files
     config, stem = ("params.json", "consolidated") if native else ("config.json", "model")
     if (index := f"{stem}.safetensors.index.json") in files:

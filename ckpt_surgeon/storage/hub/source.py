@@ -15,16 +15,16 @@ from ckpt_surgeon.core.tensor import File, Stored, Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.hub import listing
 from ckpt_surgeon.storage.hub.http import Client, Unreachable, log
-from ckpt_surgeon.storage.hub.listing import Entry, NotCached
+from ckpt_surgeon.storage.hub.listing import ListedFile, NotCached
 from ckpt_surgeon.storage.hub.spool import Range, Spool, plan_pieces
-from ckpt_surgeon.storage.hub.windows import Windows
-from ckpt_surgeon.storage.read.local import LocalFile
+from ckpt_surgeon.storage.hub.windows import WindowCache
+from ckpt_surgeon.storage.read.local import LocalFile, confirm_model_files_unchanged
 
 _REVISION = re.compile(r"(?!.*\.\.)[^\s./][^\s]{0,199}")
 
 
 class HubFile:
-    def __init__(self, source: "HubSource", entry: Entry) -> None:
+    def __init__(self, source: "HubSource", entry: ListedFile) -> None:
         self.source, self.name, self.size, self.sha256 = source, entry.name, entry.size, entry.sha256
         self.stamp = f"{source.commit}:{entry.name}"
         self._url = hf_hub_url(source.name, entry.name, revision=source.commit)
@@ -48,16 +48,16 @@ class HubSource:
         self.files: dict[str, File] = {}
         self.cache_root = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
         self.homes = [self.cache_root]
-        self.client, self.windows = Client(self.name, revision), Windows()
-        self.spools: dict[int, Spool] = {}  # by reading thread
+        self.client, self.windows = Client(self.name, revision), WindowCache()
+        self.spools: dict[int, Spool] = {}  # by the id of the thread that reads from it
         if constants.is_offline_mode():
             self._list_cache(revision)
         else:
             self._list_hub(revision)
-        self.local_files = {name: file for name, file in self.files.items() if isinstance(file, LocalFile)}
-        for file in self.local_files.values():
-            # A cache without links holds plain files, and an output must not link to those either.
-            file.blob = file.blob or "unnamed"
+        for file in self.files.values():
+            if isinstance(file, LocalFile):
+                # Some caches hold plain files in place of links to blobs. An output must not link to those either.
+                file.blob = file.blob or "unnamed"
 
     def _list_hub(self, revision: str) -> None:
         try:
@@ -77,8 +77,8 @@ class HubSource:
     def _list_cache(self, revision: str) -> None:
         try:
             self.commit, files = listing.from_cache(self.cache_root, self.name, revision)
-        except NotCached as lack:
-            raise SurgeonError(f"{self.name}: offline mode is on (HF_HUB_OFFLINE), and {lack}.") from None
+        except NotCached as reason:
+            raise SurgeonError(f"{self.name}: offline mode is on (HF_HUB_OFFLINE), and {reason}.") from None
         self.files.update(files)
 
     @contextmanager
@@ -90,7 +90,7 @@ class HubSource:
         try:
             yield
         except BaseException as error:
-            # The build is lost, so its other shard must not go on waiting for the network.
+            # The build has failed, so its other shards must not go on waiting for the network.
             for other in list(self.spools.values()):
                 if other.folder == scratch:
                     other.stop(error)
@@ -107,8 +107,7 @@ class HubSource:
 
     def confirm_unchanged(self) -> None:
         """A commit never changes, but the cache may."""
-        for file in self.local_files.values():
-            file.confirm_unchanged()
+        confirm_model_files_unchanged(self.files)
 
 
 def _parse(label: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The bytes that one shard needs, fetched ahead of its writer into a file without a name."""
+"""The bytes that one shard needs, fetched ahead of its writer into a temporary file."""
 
 import tempfile
 import threading
@@ -12,56 +12,57 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.hub.http import wait_until
-from ckpt_surgeon.storage.hub.windows import Remote, joined
+from ckpt_surgeon.storage.hub.windows import RemoteFile, joined
+from ckpt_surgeon.units import round_up
 
 PIECE_BYTES = 16 << 20
-GAP_BYTES = 128 << 10  # arrives sooner than the answer to another request
-AHEAD = 32  # pieces
+GAP_BYTES = 128 << 10  # a gap of this size is fetched too, which is faster than a second request
+AHEAD = 32  # how many pieces may be fetched beyond the one that is being read
 THREADS = 4
 _BLOCK_BYTES = 1 << 20
 _KEPT_BLOCKS = 8
-Range = tuple[Remote, int, int]
+Range = tuple[RemoteFile, int, int]
 
 
 @dataclass(eq=False)
-class Piece:
-    """One request."""
+class RequestedPiece:
+    """The range of one request. `first_use` is the position of the first tensor that needs it."""
 
-    file: Remote
+    file: RemoteFile
     start: int
     stop: int
     first_use: int
 
 
-def plan_pieces(ranges: Iterable[Range]) -> list[Piece]:
-    """Neighbours merged and long ranges cut, in the order of their first use."""
-    by_file: dict[Remote, list[tuple[int, int, int]]] = {}
+def plan_pieces(ranges: Iterable[Range]) -> list[RequestedPiece]:
+    """Merge neighbouring ranges and cut long ones. The pieces come in the order of their first use."""
+    by_file: dict[RemoteFile, list[tuple[int, int, int]]] = {}
     for use, (file, start, stop) in enumerate(ranges):
         by_file.setdefault(file, []).append((start, stop, use))
     pieces = []
     for file, rows in by_file.items():
-        own: list[Piece] = []
+        own: list[RequestedPiece] = []
         for start, stop, use in sorted(rows):
             if own and start <= own[-1].stop + GAP_BYTES and start < own[-1].start + PIECE_BYTES:
                 own[-1].stop = max(own[-1].stop, min(stop, own[-1].start + PIECE_BYTES))
                 own[-1].first_use = min(own[-1].first_use, use)
             start = max(start, own[-1].stop) if own else start
-            own += [Piece(file, start + a, start + b, use) for a, b in spans(stop - start, PIECE_BYTES)]
+            own += [RequestedPiece(file, start + a, start + b, use) for a, b in spans(stop - start, PIECE_BYTES)]
         pieces += own
     return sorted(pieces, key=lambda piece: piece.first_use)
 
 
 def _padded(count: int) -> int:
-    return count + -count % system.ALIGNMENT
+    return round_up(count, system.ALIGNMENT)
 
 
 class Spool:
-    """One thread reads, in any order. Those that fetch are daemons, and nobody waits for them to end."""
+    """One thread reads, in any order. The threads that fetch are daemons, so a silent server cannot delay the exit."""
 
-    def __init__(self, pieces: list[Piece], folder: Path) -> None:
+    def __init__(self, pieces: list[RequestedPiece], folder: Path) -> None:
         self.folder, self._pieces = folder, pieces
-        self._places = [0, *accumulate(_padded(piece.stop - piece.start) for piece in pieces)]
-        self._by_file: dict[Remote, list[int]] = {}
+        self._file_offsets = [0, *accumulate(_padded(piece.stop - piece.start) for piece in pieces)]
+        self._by_file: dict[RemoteFile, list[int]] = {}
         for number in sorted(range(len(pieces)), key=lambda number: pieces[number].start):
             self._by_file.setdefault(pieces[number].file, []).append(number)
         self._blocks: dict[tuple[int, int], Array] = {}
@@ -78,7 +79,7 @@ class Spool:
             threading.Thread(target=self._fetch, name="hub-spool", daemon=True).start()
 
     def stop(self, error: BaseException | None = None) -> None:
-        """The reader gets the first error."""
+        """Stop fetching. The first error that is given here is raised in the reading thread."""
         with self._changed:
             self._error = self._error or error
             self._stopped.set()
@@ -90,6 +91,7 @@ class Spool:
             self._file.close()
 
     def _take(self) -> int | None:
+        """The number of the next piece to fetch, or None if there is no more to do."""
         with self._changed:
             while self._pending and not self._stopped.is_set():
                 number = self._wanted if self._wanted in self._pending else next(iter(self._pending))
@@ -107,7 +109,7 @@ class Spool:
                 count = piece.stop - piece.start
                 piece.file.fill(buffer[:count], piece.start, self._stopped)
                 with self._writing:
-                    system.write_all(self._file.fileno(), buffer[: _padded(count)], self._places[number])
+                    system.write_all(self._file.fileno(), buffer[: _padded(count)], self._file_offsets[number])
                 with self._changed:
                     self._arrived.add(number)
                     self._changed.notify_all()
@@ -116,7 +118,7 @@ class Spool:
         except Exception as error:
             self.stop(error)
 
-    def read(self, file: Remote, offset: int, count: int) -> Array | None:
+    def read(self, file: RemoteFile, offset: int, count: int) -> Array | None:
         """None if some of the bytes were not announced."""
         numbers, stop, parts = self._by_file.get(file, []), offset + count, []
         while offset < stop:
@@ -129,20 +131,20 @@ class Spool:
         return joined(parts)
 
     def _block(self, number: int, start: int) -> Array:
-        """The last few are kept, since most tensors are much smaller than a read from the disk should be."""
+        """Read a block of a piece. The last few are kept, since most tensors are much smaller than a block."""
         if (block := self._blocks.pop((number, start), None)) is None:
-            self._await(number)
+            self._wait_for_piece(number)
             piece = self._pieces[number]
             count = min(_BLOCK_BYTES, piece.stop - piece.start - start)
             buffer = system.aligned(_padded(count))
-            system.read_into(self._file.fileno(), buffer, self._places[number] + start, count)
+            system.read_into(self._file.fileno(), buffer, self._file_offsets[number] + start, count)
             block = buffer[:count]
         self._blocks[number, start] = block
         if len(self._blocks) > _KEPT_BLOCKS:
             del self._blocks[next(iter(self._blocks))]
         return block
 
-    def _await(self, number: int) -> None:
+    def _wait_for_piece(self, number: int) -> None:
         with self._changed:
             if number != self._wanted:
                 self._wanted = number

@@ -11,9 +11,10 @@ from ckpt_surgeon.core.dtypes import BITS
 from ckpt_surgeon.core.inventory import Shard
 from ckpt_surgeon.core.tensor import File, Stored, Tensor
 from ckpt_surgeon.storage.jsonfile import TooLarge, Unreadable, parse
-from ckpt_surgeon.units import size
+from ckpt_surgeon.units import round_up, size
 
-_IMPOSTORS = (
+# How other kinds of file begin that are often found under the name of a shard.
+_OTHER_FORMATS = (
     (b"version https://git-lfs", "a Git LFS pointer"),
     (b"<", "a web page"),
     (b'{"', "a JSON message"),
@@ -27,11 +28,11 @@ def read_shard(file: File) -> Shard:
     start = file.read(0, min(file.size, 64)).tobytes()
     length = int.from_bytes(start[:8], "little")
     if file.size < 8 or length > min(file.size - 8, limits.HEADER_BYTES):
-        for signature, what in _IMPOSTORS:
+        for signature, what in _OTHER_FORMATS:
             if start.lstrip().startswith(signature) and length > 1 << 32:
                 raise Unreadable(f"is {what}, not a safetensors file")
         if length > limits.HEADER_BYTES:
-            raise TooLarge(f"is no safetensors file, or its header is past the limit of {size(limits.HEADER_BYTES)}")
+            raise TooLarge(f"is not a safetensors file, or its header is past the limit of {size(limits.HEADER_BYTES)}")
         raise Unreadable(f"is cut short: its {file.size:,} bytes do not hold its header")
     if length == 0:
         raise Unreadable("starts with zeros where its header should be")
@@ -49,7 +50,8 @@ def read_shard(file: File) -> Shard:
 
 
 def _tensors(entries: dict[str, Any], file: File, base: int) -> dict[str, Tensor]:
-    """In the order of their bytes, which must fill the file without hole or overlap."""
+    """The tensors in the order of their bytes, which must fill the file without a hole or an overlap."""
+    # Most tensors share their dtype and shape with others, so each pair is validated and stored once.
     kinds: dict[tuple[str, tuple[int, ...]], tuple[str, tuple[int, ...], int]] = {}
     rows = []
     for name, entry in entries.items():
@@ -84,6 +86,7 @@ def _tensors(entries: dict[str, Any], file: File, base: int) -> dict[str, Tensor
 
 
 def _validated(name: str, dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...], int]:
+    """The dtype, the shape and the number of bytes."""
     if dtype not in BITS:
         raise Unreadable(f"gives '{name[:200]}' the unknown dtype {str(dtype)[:40]!r}")
     if len(shape) > _MAX_DIMENSIONS or not all(type(side) is int and 0 <= side < 1 << 64 for side in shape):
@@ -95,7 +98,7 @@ def _validated(name: str, dtype: str, shape: tuple[int, ...]) -> tuple[str, tupl
 
 
 def build_header(tensors: Sequence[tuple[str, Tensor]]) -> bytes:
-    """The length and the header for tensors in this order."""
+    """The start of a file that holds these tensors in this order: the length of the header, then the header."""
     entries, position = ['"__metadata__":{"format":"pt"}'], 0
     kinds: dict[tuple[str, tuple[int, ...]], tuple[str, int]] = {}
     for name, tensor in tensors:
@@ -106,5 +109,5 @@ def build_header(tensors: Sequence[tuple[str, Tensor]]) -> bytes:
         entries.append(f'{encode_basestring_ascii(name)}:{{{text},"data_offsets":[{position},{position + nbytes}]}}')
         position += nbytes
     header = ("{" + ",".join(entries) + "}").encode()
-    header += b" " * (-len(header) % 8)
+    header = header.ljust(round_up(len(header), 8))
     return len(header).to_bytes(8, "little") + header

@@ -12,10 +12,17 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.tensor import CHUNK_BYTES, File, Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import system
+from ckpt_surgeon.storage.file_kinds import belongs_to_model, is_carried_folder
+from ckpt_surgeon.storage.paths import real_path
+from ckpt_surgeon.units import round_up
 
-_FIRST_WINDOW = 64 << 10
-_WINDOWS = 3
+_FIRST_WINDOW_BYTES = 64 << 10
+_WINDOWS_PER_THREAD = 3
 _thread = threading.local()
+
+
+class InputChanged(SurgeonError):
+    """A file is no longer what it was when its source was opened."""
 
 
 def _stamp(status: os.stat_result) -> str:
@@ -28,35 +35,42 @@ class LocalFile:
     def __init__(self, name: str, path: Path, status: os.stat_result) -> None:
         self.name, self.path = name, path
         self.size, self.modified, self.stamp = status.st_size, status.st_mtime_ns, _stamp(status)
-        # Find siblings before resolving links: in the Hub cache, a file is a link to a blob named by its hash.
-        target = path.resolve()
+        # In the Hub cache, a file is a link to a blob that is named by its hash.
+        target = real_path(path)
         is_blob = "blobs" in target.parent.parts[-2:] and re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", target.name)
         self.blob = target.name if is_blob else None
-        # Blobs that repositories share are named by another hash.
-        first = path.readlink().name if is_blob and path.is_symlink() else target.name
-        self.sha256 = first if is_blob and re.fullmatch(r"[0-9a-f]{64}", first) else None
+        # A blob that repositories share is reached by a second link, and only the first is named by the SHA-256.
+        first_link = path.readlink().name if is_blob and path.is_symlink() else target.name
+        self.sha256 = first_link if is_blob and re.fullmatch(r"[0-9a-f]{64}", first_link) else None
+
+    @classmethod
+    def in_folder(cls, folder: Path, name: str) -> "LocalFile":
+        return cls(name, folder / name, (folder / name).stat())
 
     def read(self, offset: int, count: int) -> Array:
-        """Each thread keeps a few windows, which grow while it reads front to back."""
+        """Each thread keeps the last few ranges that it read ("windows"), which grow while it reads front to back."""
         windows: list[tuple[LocalFile, int, Array]] = _thread.__dict__.setdefault("windows", [])
-        wanted = _FIRST_WINDOW
+        wanted = _FIRST_WINDOW_BYTES
         for file, start, data in windows:
             if file is self and start <= offset and offset + count <= start + len(data):
                 return data[offset - start : offset - start + count]
         for position, (file, start, data) in enumerate(windows):
-            if file is self and start <= offset <= start + len(data) + _FIRST_WINDOW:
+            if file is self and start <= offset <= start + len(data) + _FIRST_WINDOW_BYTES:
                 wanted = min(4 * len(data), CHUNK_BYTES)
                 del windows[position]
                 break
         start = offset - offset % system.ALIGNMENT
         data = self._load(start, max(min(start + wanted, self.size), offset + count))
         if len(data) < 2 * CHUNK_BYTES:
-            windows[:] = [(self, start, data), *windows[: _WINDOWS - 1]]
+            windows[:] = [(self, start, data), *windows[: _WINDOWS_PER_THREAD - 1]]
         return data[offset - start : offset - start + count]
 
     def _load(self, start: int, stop: int) -> Array:
-        buffer = system.aligned(stop - start + -stop % system.ALIGNMENT)
-        descriptor = os.open(self.path, os.O_RDONLY)
+        buffer = system.aligned(round_up(stop - start, system.ALIGNMENT))
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise self._changed() from None
         try:
             system.set_direct(descriptor, True)
             filled = system.read_into(descriptor, buffer, start, stop - start)
@@ -70,63 +84,109 @@ class LocalFile:
         return buffer[:filled]
 
     def confirm_unchanged(self) -> None:
-        if not self.path.exists() or _stamp(self.path.stat()) != self.stamp:
-            raise self._changed()
+        with suppress(FileNotFoundError):
+            if _stamp(self.path.stat()) == self.stamp:
+                return
+        raise self._changed()
 
-    def _changed(self) -> SurgeonError:
-        return SurgeonError(
+    def _changed(self) -> InputChanged:
+        return InputChanged(
             f"{self.path} changed while it was being read. Let whatever writes it finish, then run again."
         )
 
 
 class LocalSource:
     def __init__(self, path: Path, label: str) -> None:
-        """A single file brings its folder's other files only if that folder is a checkpoint's."""
+        """A single file brings the other files of its folder along only if that folder has a config."""
         self.label = label
         self.path: Path | None = path
-        self.only = None if path.is_dir() else path.name
+        self.only = None if path.is_dir() else path.name  # the one weight file, if the source is no folder
         folder = path.parent if self.only else path
         has_config = (folder / "config.json").exists() or (folder / "params.json").exists()
         self.folder = folder if has_config or not self.only else None
-        self.local_files = list_files(folder) if self.folder else {}
+        listing = FolderListing(self.folder)
         if self.only:
-            self.local_files[self.only] = LocalFile(self.only, path, path.stat())
-        self.files: dict[str, File] = dict(self.local_files)
-        real = folder.resolve()
+            listing.files[self.only] = LocalFile.in_folder(folder, self.only)
+        self.files: dict[str, File] = dict(listing.files)
+        self.skipped = listing.skipped
+        real = real_path(folder)
         snapshot = re.fullmatch(r"models--(.+)/snapshots/([^/]+)", "/".join(real.parts[-3:]))
         self.hub_id: str | None = snapshot[1].replace("--", "/") if snapshot else None
         self.commit: str | None = snapshot[2] if snapshot else None
-        in_cache = snapshot or (real.parent.name == "snapshots" and any(f.blob for f in self.local_files.values()))
+        has_blobs = any(file.blob for file in listing.files.values())
+        in_cache = snapshot or (real.parent.name == "snapshots" and has_blobs)
         self.cache_root = real.parent.parent if in_cache else None
-        self.homes = [place for place in (self.folder or path, self.cache_root) if place]
+        self.homes = [self.folder or path, *listing.linked_folders]
+        if self.cache_root:
+            self.homes.append(self.cache_root)
         self.name = self.only or self.hub_id or real.name
 
     def fetching(self, tensors: Iterable[Tensor], scratch: Path) -> AbstractContextManager[object]:
         return nullcontext()
 
     def confirm_unchanged(self) -> None:
-        for file in self.local_files.values():
+        confirm_model_files_unchanged(self.files)
+
+
+def confirm_model_files_unchanged(files: dict[str, File]) -> None:
+    """Other files in the folder, such as a log, may change at any time."""
+    for name, file in files.items():
+        if isinstance(file, LocalFile) and belongs_to_model(name):
             file.confirm_unchanged()
 
 
 def is_own_log(status: os.stat_result) -> bool:
-    """Our own output, redirected into the folder as nohup does, is no input that changes under us."""
-    with suppress(OSError):
-        return any(os.path.samestat(status, os.fstat(descriptor)) for descriptor in (1, 2))
+    """Whether this file receives our standard output or error, as nohup.out does."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(status, os.fstat(descriptor)):
+                return True
     return False
 
 
-def list_files(folder: Path) -> dict[str, LocalFile]:
-    """Regular files, or links to them, in a folder and in its direct subfolders that are neither hidden nor links."""
-    files = {}
-    for entry in sorted(folder.iterdir()):
-        paths = [entry]
-        if entry.is_dir():
-            paths = []
-            with suppress(PermissionError):
-                paths = [] if entry.name.startswith(".") or entry.is_symlink() else sorted(entry.iterdir())
+class FolderListing:
+    """The regular files, and links to them, in a folder and in its direct subfolders that are not hidden."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.files: dict[str, LocalFile] = {}
+        self.skipped: dict[str, str] = {}  # every other entry, with the reason
+        self.linked_folders: list[Path] = []  # links to folders that were followed
+        for path in sorted(folder.iterdir()) if folder else ():
+            if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a link into a forbidden folder)
+                self._add_file(path.name, path)
+            elif not path.name.startswith("."):
+                self._add_subfolder(path)
+
+    def _add_subfolder(self, folder: Path) -> None:
+        is_carried = is_carried_folder(folder.name)
+        if folder.is_symlink():
+            # Any other link may lead to a whole disk, or to the output.
+            if not is_carried:
+                self.skipped[folder.name] = "a link to a folder"
+                return
+            self.linked_folders.append(folder)
+        try:
+            paths = sorted(folder.iterdir())
+        except OSError:
+            self.skipped[folder.name] = "cannot be read"
+            return
+        deeper = [path for path in paths if os.path.isdir(path)]  # noqa: PTH112
         for path in paths:
-            if path.exists() and stat.S_ISREG((status := path.stat()).st_mode) and not is_own_log(status):
-                name = path.relative_to(folder).as_posix()
-                files[name] = LocalFile(name, path, status)
-    return files
+            if path not in deeper:
+                self._add_file(f"{folder.name}/{path.name}", path)
+        # Where the subfolder has files of its own that stay behind, their names already tell the user.
+        if is_carried or len(deeper) == len(paths):
+            self.skipped |= {f"{folder.name}/{path.name}": "in a subfolder" for path in deeper}
+
+    def _add_file(self, name: str, path: Path) -> None:
+        try:
+            status = path.stat()
+        except PermissionError:
+            self.skipped[name] = "cannot be read"
+        except OSError:
+            self.skipped[name] = "a broken link" if path.is_symlink() else "cannot be read"
+        else:
+            if not stat.S_ISREG(status.st_mode):
+                self.skipped[name] = "not a regular file"
+            elif not is_own_log(status):
+                self.files[name] = LocalFile(name, path, status)

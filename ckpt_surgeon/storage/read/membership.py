@@ -16,7 +16,7 @@ _EXPERT = re.compile(r"(.*experts)\.([0-9]+\.\w+|gate_up_proj|down_proj)")
 
 
 class Membership:
-    """Judges against the tensors that the inventory holds so far."""
+    """Compares a tensor with those that the inventory holds so far."""
 
     def __init__(self, inventory: Inventory) -> None:
         self.inventory, self.family = inventory, family_of(inventory.config)
@@ -29,7 +29,7 @@ class Membership:
 
     @cached_property
     def _prefixes(self) -> dict[object, str]:
-        """Only in a known family does a place have one name: an encoder and a decoder both have a layer 0."""
+        """The prefix of each place. Empty for an unknown family, which may have two stacks, each with a layer 0."""
         places = map(self.place, self.inventory.tensors if self.family else ())
         return {place.key: place.prefix for place in places if place.role != roles.UNKNOWN}
 
@@ -53,7 +53,7 @@ class Membership:
         return self._prefixes.get(place.key, place.prefix) != place.prefix
 
     def has_no_place(self, name: str) -> bool:
-        """For a tensor inside a listed file, such as one of a layer that was pruned."""
+        """Whether an unlisted tensor in a listed file is left over, such as one of a layer that was pruned."""
         place = self.place(name)
         if self.conflicts(name) or not self.family or place.mtp:
             return self.conflicts(name)
@@ -61,14 +61,17 @@ class Membership:
         return pruned or place.role == roles.UNKNOWN
 
     def wanted_from(self, shard: Shard) -> list[str]:
-        """For a file that the index does not list."""
+        """The tensors that belong to the model, in a file that the index does not list."""
         inventory, name = self.inventory, shard.file.name
-        fresh = {tensor: self.place(tensor) for tensor in shard.tensors if not self.conflicts(tensor)}
-        if len(fresh) < len(shard.tensors):
-            # A sidecar may repeat some of the trunk beside its head. Anything else that overlaps is another export.
-            head = [tensor for tensor, place in fresh.items() if place.mtp]
+        unseen = {tensor: self.place(tensor) for tensor in shard.tensors if not self.conflicts(tensor)}
+        if len(unseen) < len(shard.tensors):
+            # A file with an MTP head may repeat some of the trunk. Any other file that does is another export.
+            head = [tensor for tensor, place in unseen.items() if place.mtp]
             whole_head = len(head) == sum(self.place(tensor).mtp for tensor in shard.tensors)
             return head if whole_head and name != f"{inventory.stem}.safetensors" else []
-        promised = inventory.index["weight_map"] if inventory.index else {}
-        sibling = re.sub("[0-9]+", "", name) in {re.sub("[0-9]+", "", listed) for listed in inventory.loaded}
-        return [t for t, place in fresh.items() if sibling or t in promised or place.mtp or place.role != roles.UNKNOWN]
+        listed = inventory.index["weight_map"] if inventory.index else {}
+        if re.sub("[0-9]+", "", name) in {re.sub("[0-9]+", "", loaded) for loaded in inventory.loaded}:
+            return list(unseen)  # the file differs from a listed one only in its number
+        return [
+            tensor for tensor, place in unseen.items() if tensor in listed or place.mtp or place.role != roles.UNKNOWN
+        ]

@@ -2,7 +2,6 @@
 
 import re
 from functools import cached_property
-from itertools import filterfalse
 from pathlib import PurePosixPath
 
 from ckpt_surgeon import limits
@@ -20,13 +19,13 @@ from ckpt_surgeon.storage.read.membership import Membership
 from ckpt_surgeon.workers import in_parallel
 
 SUFFIX = ".safetensors"
-_OTHER_SETS = ("adapter", "consolidated", "optimizer")
+_OTHER_WEIGHT_SETS = ("adapter", "consolidated", "optimizer")
 _OUTSIDE = re.compile(r"^[/\\]|^\w+:|(^|[/\\])\.\.([/\\]|$)")
 _NUMBERED = re.compile(r"(.*-)([0-9]{1,5})(-of-([0-9]{1,5})\.safetensors)")
 
 
 def scan(source: Source, only: str | None = None) -> Inventory:
-    """`only` names the one weight file to look at."""
+    """Read the settings, index and headers. If `only` is given, it names the one weight file to look at."""
     names = [name for name in source.files if name.endswith(SUFFIX) and "/" not in name and name[0] != "."]
     has_model_set = "config.json" in source.files and any(not name.startswith("consolidated") for name in names)
     inventory = Inventory(source, native="params.json" in source.files and not has_model_set)
@@ -44,12 +43,15 @@ def scan(source: Source, only: str | None = None) -> Inventory:
 
 
 def _hint(source: Source) -> str:
+    """What the user may have meant by a source without weights."""
     if below := [name for name in source.files if name.endswith(SUFFIX)]:
         return f" Did you mean its subfolder '{PurePosixPath(below[0]).parent}'?"
     if any(name.startswith("refs/") for name in source.files):
         return " In the Hub cache, name a folder under snapshots/, or give the Hub id."
     pickled = any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in source.files)
-    return " Pickled and GGUF weights are never opened; convert them to safetensors first." * pickled
+    if pickled:
+        return " Pickled and GGUF weights are never opened; convert them to safetensors first."
+    return ""
 
 
 class _Scanner:
@@ -62,6 +64,7 @@ class _Scanner:
         return Membership(self.inventory)
 
     def report(self, severity: Severity, code: str, text: str, *subjects: str) -> None:
+        """Record a finding, unless it has no subjects."""
         if subjects:
             self.inventory.findings.append(Finding(severity, code, text, subjects))
 
@@ -72,8 +75,8 @@ class _Scanner:
         else:
             self.report("error", "config-missing", "is absent", name)
         for name in COPIES:
-            is_only = name == modelopt.FILE and not quantization_of(inventory.config)
-            if name in self.files and (copy := self._settings(name, "error" if is_only else "warning")):
+            is_only_config = name == modelopt.FILE and not quantization_of(inventory.config)
+            if name in self.files and (copy := self._settings(name, "error" if is_only_config else "warning")):
                 inventory.quantization_copies[name] = copy
         if MANIFEST in self.files:
             try:
@@ -118,7 +121,9 @@ class _Scanner:
         self.inventory.index = index
         return weight_map
 
-    def _read(self, names: list[str], severity: Severity = "error", code: str = "file-unreadable") -> dict[str, Shard]:
+    def _read_headers(
+        self, names: list[str], severity: Severity = "error", code: str = "file-unreadable"
+    ) -> dict[str, Shard]:
         def attempt(name: str) -> Shard | Unreadable:
             try:
                 shard = read_shard(self.files[name])
@@ -133,7 +138,7 @@ class _Scanner:
                 )
             return shard
 
-        # Threads hide the network's latency; on a disk they would only fight over the interpreter.
+        # Threads hide the network's latency. On a disk they would only wait for the interpreter's lock.
         remote = not self.inventory.source.path
         results = in_parallel(lambda name, _: attempt(name), names, 8) if remote else [attempt(name) for name in names]
         for name, result in zip(names, results, strict=True):
@@ -144,7 +149,7 @@ class _Scanner:
     def take_all(self, names: list[str]) -> None:
         inventory = self.inventory
         inventory.loaded.update(names)
-        for name, shard in self._read(names).items():
+        for name, shard in self._read_headers(names).items():
             inventory.shards[name] = shard
             for tensor_name, tensor in shard.tensors.items():
                 if inventory.tensors.setdefault(tensor_name, tensor) is not tensor:
@@ -159,7 +164,8 @@ class _Scanner:
         main = [single] if single in own else own
         for head, tail, total in {(m[1], m[3], m[4]) for name in main if (m := _NUMBERED.fullmatch(name))}:
             numbers = {int(m[2]) for name in main if (m := _NUMBERED.fullmatch(name)) and m[3] == tail}
-            absent = set(range(1, int(total) + (0 not in numbers))) - numbers
+            first = 0 if 0 in numbers else 1
+            absent = set(range(first, first + int(total))) - numbers
             self.report(
                 "error",
                 "file-missing",
@@ -173,22 +179,23 @@ class _Scanner:
 
     def take_indexed(self, weight_map: dict[str, str], names: list[str]) -> None:
         inventory = self.inventory
-        # Only what the source lists is ever opened, so no entry can reach outside it.
-        spelled = {name: name.removeprefix("./") for name in set(weight_map.values())}
-        listed = sorted(set(spelled.values()))
+        # Only files that the source lists are opened, so no entry of the index can reach outside the folder.
+        file_names = {name: name.removeprefix("./") for name in set(weight_map.values())}
+        listed = sorted(set(file_names.values()))
         inventory.loaded.update(listed)
-        shards = self._read([name for name in listed if name in self.files])
+        shards = self._read_headers([name for name in listed if name in self.files])
         inventory.shards.update(shards)
 
         misplaced: list[tuple[str, str, Tensor]] = []
         confirmed: dict[str, str] = {}
         for file_name, shard in shards.items():
+            # The usual case, in which the index is right about the whole file, needs no loop over its tensors.
             if set(map(weight_map.get, shard.tensors)) == {file_name}:
                 inventory.tensors.update(shard.tensors)
                 confirmed.update(dict.fromkeys(shard.tensors, file_name))
                 continue
             for name, tensor in shard.tensors.items():
-                if spelled.get(weight_map.get(name, "")) == file_name:
+                if file_names.get(weight_map.get(name, "")) == file_name:
                     inventory.tensors[name] = tensor
                 else:
                     misplaced.append((file_name, name, tensor))
@@ -198,19 +205,19 @@ class _Scanner:
         self._check_single_file()
 
         lost: dict[str, list[str]] = {}
-        for name in filterfalse(inventory.tensors.__contains__, weight_map):
-            lost.setdefault(spelled[weight_map[name]], []).append(name)
+        for name in [name for name in weight_map if name not in inventory.tensors]:
+            lost.setdefault(file_names[weight_map[name]], []).append(name)
         for name in listed:
             if name in shards:
                 self.report("error", "index-phantom", "in the index, but in no file", *lost.get(name, ()))
             elif name not in self.files:
                 self._report_absent(name, lost.get(name, []))
         if inventory.index and len(confirmed) == len(weight_map):
-            # An equal map that shares the headers' strings, which saves 200 bytes a tensor.
+            # This map is equal to the index's, but shares the headers' strings, which saves 200 bytes a tensor.
             inventory.index["weight_map"] = confirmed
 
     def _check_single_file(self) -> None:
-        """Beside a lone model.safetensors only an MTP head can live, since transformers never loads one anyway."""
+        """If model.safetensors exists, transformers reads no other file. Only the MTP head may then be elsewhere."""
         shards, single = self.inventory.shards, f"model{SUFFIX}"
         hidden = (name for file, shard in shards.items() if file != single for name in shard.tensors)
         if single in shards and not all(self.membership.place(name).mtp for name in hidden):
@@ -244,18 +251,18 @@ class _Scanner:
             self.report("warning", "index-unlisted-tensor", f"stored in {file_name}, but not in the index", name)
 
     def _is_other_set(self, name: str) -> bool:
-        return not name.startswith("consolidated") if self.inventory.native else name.startswith(_OTHER_SETS)
+        return not name.startswith("consolidated") if self.inventory.native else name.startswith(_OTHER_WEIGHT_SETS)
 
     def _consider_unlisted(self, names: list[str], indexed: bool) -> None:
         inventory, single = self.inventory, f"{self.inventory.stem}{SUFFIX}"
         others = [name for name in names if self._is_other_set(name)]
         self.report("note", "other-weights", "a separate set of weights, which is not examined", *others)
         inventory.left_out.update({name: [] for name in others})
-        # A whole second model comes last, so that it cannot stand in for a sidecar.
+        # model.safetensors may be a whole second model. It comes last, so that a separate file with the head wins.
         for name in sorted(set(names) - set(others), key=lambda name: (name == single, name)):
             # transformers prefers a lone model.safetensors to the index, and without an index vLLM reads every file.
             severity: Severity = "error" if name == single or not indexed else "warning"
-            shard = self._read([name], severity, "stray-weights" if indexed else "file-unreadable").get(name)
+            shard = self._read_headers([name], severity, "stray-weights" if indexed else "file-unreadable").get(name)
             wanted = self.membership.wanted_from(shard) if shard else []
             if shard and wanted:
                 self._adopt(shard, wanted, indexed)
@@ -265,6 +272,7 @@ class _Scanner:
                 inventory.left_out[name] = sorted(shard.tensors.keys() - set(wanted)) if shard else []
 
     def _adopt(self, shard: Shard, wanted: list[str], indexed: bool) -> None:
+        """Add tensors of a file that no index lists to the model."""
         inventory, name = self.inventory, shard.file.name
         inventory.shards[name] = shard
         inventory.tensors.update({tensor: shard.tensors[tensor] for tensor in wanted})

@@ -1,55 +1,100 @@
-"""The model card: `base_model` metadata and one section are ours, and the rest stays as it is."""
+"""The model card. Its `base_model` metadata and one section are ours, and the rest stays as it is."""
 
 import re
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import jsonfile, manifest
 from ckpt_surgeon.version import VERSION
 
 NAME = "README.md"
 _BEGIN, _END = "<!-- ckpt-surgeon -->", "<!-- /ckpt-surgeon -->"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
+_BASE_MODEL_KEY = re.compile(r"[\"']?base_model(_relation)?[\"']?[ \t]*:")
+# A YAML line that starts with anything else is blank, a comment, or part of the value above it.
+_TOP_LEVEL_KEY = re.compile(r"[^\s#\]-]")
+# Version 0.1.0 wrote the name of a local folder here, which is no Hub id.
+_FOLDER_AS_BASE_MODEL = re.compile(r'^base_model:\n- "[^"/\n]*"\n\Z', re.MULTILINE)
 
 
 def updated(checkpoint: Checkpoint) -> bytes:
-    file = checkpoint.base.source.files.get(NAME)
-    text = jsonfile.content(file).decode("utf-8-sig", "surrogateescape") if file else ""
-    front = _FRONT_MATTER.match(text)
-    metadata, body = (front[1], text[front.end() :]) if front else ("", text)
+    text = _original_text(checkpoint)
+    front_matter = _FRONT_MATTER.match(text)
+    metadata, body = (front_matter[1], text[front_matter.end() :]) if front_matter else ("", text)
     before, _, rest = body.partition(_BEGIN)
     if _END in rest:
+        metadata = _FOLDER_AS_BASE_MODEL.sub("", metadata)
         body = before + _section(checkpoint) + rest.partition(_END)[2]
     else:
-        body += ("\n" if body.endswith("\n") or not body else "\n\n") + _section(checkpoint) + "\n"
-    return f"---\n{_with_base_model(metadata, checkpoint)}---\n{body}".encode(errors="surrogateescape")
+        separator = "\n" if body.endswith("\n") or not body else "\n\n"
+        body += separator + _section(checkpoint) + "\n"
+    metadata = _with_base_model(metadata, checkpoint)
+    card = f"---\n{metadata}---\n{body}" if metadata else body
+    return card.encode(errors="surrogateescape")
+
+
+def _original_text(checkpoint: Checkpoint) -> str:
+    """UTF-16 and UTF-32 are converted. Bytes in any other encoding pass through unchanged."""
+    source = checkpoint.base.source
+    if NAME not in source.files:
+        return ""
+    try:
+        data = jsonfile.content(source.files[NAME])
+    except jsonfile.TooLarge as error:
+        raise SurgeonError(f"{source.label}: {NAME} {error}.") from None
+    return jsonfile.as_plain_utf8(data).decode(errors="surrogateescape")
 
 
 def _with_base_model(metadata: str, checkpoint: Checkpoint) -> str:
-    """An entry that is there stays true, since surgery leaves the model the same model."""
-    if re.search(r"^[\"']?base_model[\"']?\s*:", metadata, re.MULTILINE):
+    """Name the Hub models that the output was made from.
+
+    A local base has no Hub id, and naming only a donor would mislead, so its metadata stays. So does an entry of a
+    model that is not quantized before or after, since surgery leaves a fine-tune a fine-tune of the same model.
+    """
+    if not checkpoint.base.source.hub_id:
         return metadata
-    sources = [inventory.source for inventory in checkpoint.sources]
-    names = [source.hub_id for source in sources if source.hub_id] or [sources[0].name]
-    entries = "".join(f"- {jsonfile.quote(_tame(name))}\n" for name in dict.fromkeys(names))
-    return ("" if metadata.strip() == "{}" else metadata) + f"base_model:\n{entries}"
+    if metadata.lstrip().startswith("{"):
+        if metadata.strip() != "{}":
+            return metadata  # no line can be added to YAML in this form
+        metadata = ""
+    other_metadata = _without_base_model(metadata)
+    if other_metadata != metadata and not (checkpoint.is_quantized or checkpoint.original.is_quantized):
+        return metadata
+    hub_ids = [inventory.source.hub_id for inventory in checkpoint.sources if inventory.source.hub_id]
+    lines = ["base_model:", *(f"- {jsonfile.quote(_harmless(hub_id))}" for hub_id in dict.fromkeys(hub_ids))]
+    if checkpoint.is_quantized:
+        lines.append("base_model_relation: quantized")
+    return other_metadata + "\n".join(lines) + "\n"
 
 
-def _tame(text: str) -> str:
-    """Nothing that Markdown, HTML or YAML would act on."""
+def _without_base_model(metadata: str) -> str:
+    """Works on lines, since parsing and writing the YAML again would lose its comments and layout."""
+    kept, in_base_model = [], False
+    for line in re.findall(r".*\n", metadata):
+        if _TOP_LEVEL_KEY.match(line):
+            in_base_model = bool(_BASE_MODEL_KEY.match(line))
+        if not in_base_model or line.startswith("#"):
+            kept.append(line)
+    return "".join(kept)
+
+
+def _harmless(text: str) -> str:
+    """Replace every character that Markdown, HTML or YAML would act on."""
     return re.sub(r"[^\w./@+-]", "_", text)
+
+
+def _names(items: list[dict[str, str]]) -> str:
+    return ", ".join(f"`{_harmless(item['name'])}`" for item in items)
 
 
 def _section(checkpoint: Checkpoint) -> str:
     parent = checkpoint.base.manifest
+    builds = manifest.history(parent) if parent else []
     sources = [{"name": inventory.source.name} for inventory in checkpoint.sources]
-    builds = [
-        *(manifest.history(parent) if parent else ()),
-        {"sources": sources, "passes": manifest.passes(checkpoint)},
-    ]
+    builds.append({"sources": sources, "passes": manifest.passes(checkpoint)})
     lines = [_BEGIN, "## Checkpoint surgery", "", f"Written by ckpt-surgeon {VERSION}:", ""]
     for number, build in enumerate(builds, 1):
-        passes, names = (", ".join(f"`{_tame(item['name'])}`" for item in build[key]) for key in ("passes", "sources"))
-        lines.append(f"{number}. From {names}: {passes or 'a copy'}.")
+        lines.append(f"{number}. From {_names(build['sources'])}: {_names(build['passes']) or 'a copy'}.")
     schemes: dict[str, set[str]] = {}
     for module in checkpoint.modules.values():
         if module.scheme.quantized:

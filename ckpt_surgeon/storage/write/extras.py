@@ -11,10 +11,12 @@ from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.dialects import modelopt
 from ckpt_surgeon.dialects.choice import COPIES, effective_quantization, read_dialect
 from ckpt_surgeon.storage import jsonfile
+from ckpt_surgeon.storage.file_kinds import belongs_to_model, is_carried_folder
+from ckpt_surgeon.storage.read.local import InputChanged, LocalSource
 from ckpt_surgeon.storage.write import card
 from ckpt_surgeon.storage.write.shards import PlannedShard
 
-_FOLDERS = ("additional_chat_templates", "chat_templates", "licenses")
+STILL_CHANGING = "changed during the build"
 # The first reason that applies is the one reported.
 _LEFT_BEHIND = [
     (re.compile(pattern, re.IGNORECASE | re.DOTALL), reason)
@@ -32,7 +34,7 @@ _LEFT_BEHIND = [
 
 def config_bytes(checkpoint: Checkpoint) -> bytes:
     base = checkpoint.base
-    # Not ==, under which 256.0 is 256.
+    # An unchanged config keeps its bytes. It is compared as text, since == would take 256.0 for 256.
     if repr(checkpoint.config) == repr(base.config) and (file := base.source.files.get(base.config_name)):
         data = jsonfile.content(file)
         if jsonfile.is_plain_utf8(data):
@@ -41,7 +43,7 @@ def config_bytes(checkpoint: Checkpoint) -> bytes:
 
 
 def index_bytes(weight_map: dict[str, str], total_size: int) -> bytes:
-    """Written by hand, since the library's indenting encoder is ten times slower."""
+    """Formatted here, since json.dumps with an indent is ten times slower."""
     quote, index, separator = jsonfile.quote, BytesIO(), ""
     index.write(f'{{\n  "metadata": {{\n    "total_size": {total_size}\n  }},\n  "weight_map": {{'.encode())
     for name in sorted(weight_map):
@@ -52,7 +54,7 @@ def index_bytes(weight_map: dict[str, str], total_size: int) -> bytes:
 
 
 def quantization_copies(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """Each stand-alone copy that the base has, agreeing with the config."""
+    """Each separate file with a quantization config that the base has, updated to agree with the config."""
     copies, quantization = checkpoint.quantization_copies, quantization_of(checkpoint.config)
     updated = {}
     for name, old in copies.items():
@@ -64,21 +66,26 @@ def quantization_copies(checkpoint: Checkpoint) -> dict[str, bytes]:
 
 
 def other_files(checkpoint: Checkpoint, shards: list[PlannedShard]) -> tuple[dict[str, bytes | File], dict[str, str]]:
-    """What goes beside the shards, the config last; and what is left behind, with the reason."""
+    """The files to write beside the shards, with the config last, and the reason for each that is left behind."""
     base = checkpoint.base
     files: dict[str, bytes | File] = {}
     left_behind = {}
     rewritten = {base.config_name, base.index_name, MANIFEST, card.NAME, *base.shards}
     for name, file in base.source.files.items():
-        if name in rewritten or any(piece.startswith(".") for piece in name.split("/")):
+        if name in rewritten or _is_hidden(name):
             continue
         if reason := _reason_to_leave(name, file):
             left_behind[name] = reason
-        elif name.endswith(".json") and not jsonfile.is_plain_utf8(file.read(0, min(4, file.size)).tobytes()):
-            files[name] = jsonfile.as_plain_utf8(jsonfile.content(file, limits.CARRIED_FILE_BYTES))
-        else:
-            files[name] = file
-    # vLLM releases before the embedded form read only this file.
+            continue
+        try:
+            files[name] = _as_carried(name, file)
+        except InputChanged:
+            if belongs_to_model(name):
+                raise
+            left_behind[name] = STILL_CHANGING
+    if isinstance(base.source, LocalSource):
+        left_behind |= {name: reason for name, reason in base.source.skipped.items() if not _is_hidden(name)}
+    # Older vLLM releases read ModelOpt's config only from this file, and not from config.json.
     if copy := quantization_copies(checkpoint).get(modelopt.FILE):
         files[modelopt.FILE] = copy
         del left_behind[modelopt.FILE]
@@ -91,6 +98,17 @@ def other_files(checkpoint: Checkpoint, shards: list[PlannedShard]) -> tuple[dic
     return files, left_behind
 
 
+def _is_hidden(name: str) -> bool:
+    return any(piece.startswith(".") for piece in name.split("/"))
+
+
+def _as_carried(name: str, file: File) -> bytes | File:
+    """JSON that transformers could not read is converted to plain UTF-8. All else is copied."""
+    if name.endswith(".json") and not jsonfile.is_plain_utf8(file.read(0, min(4, file.size)).tobytes()):
+        return jsonfile.as_plain_utf8(jsonfile.content(file, limits.CARRIED_FILE_BYTES))
+    return file
+
+
 def _reason_to_leave(name: str, file: File) -> str | None:
     folder = name.rpartition("/")[0]
     if name in COPIES:
@@ -99,6 +117,6 @@ def _reason_to_leave(name: str, file: File) -> str | None:
         return "the config of another set of weights"
     if reason := next((reason for pattern, reason in _LEFT_BEHIND if pattern.fullmatch(name)), None):
         return reason
-    if folder and folder.lower() not in _FOLDERS:
+    if folder and not is_carried_folder(folder):
         return "in a subfolder"
     return "too large" if file.size > limits.CARRIED_FILE_BYTES else None

@@ -1,15 +1,15 @@
-"""Adding an MTP head to its target folder: the one write into an input.
+"""Adding an MTP head to its target folder: the only write into an input.
 
-All new files are first staged in a hidden subfolder. They are then renamed into place in an order after each step of
-which the folder loads as before or as after: exclusions, shard, index, and only then the key that announces the head.
-A rerun finds the staged files and finishes the renames.
+All new files are first written to a hidden subfolder, the stage. They are then renamed into place, in an order that
+leaves the folder loadable after every rename. A rerun finds the staged files and finishes the renames.
 """
 
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from pathlib import Path
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -20,30 +20,43 @@ from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.dialects.choice import COPIES
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import jsonfile, manifest
+from ckpt_surgeon.storage import jsonfile, manifest, system
+from ckpt_surgeon.storage.file_kinds import belongs_to_model, is_log, is_system_clutter
 from ckpt_surgeon.storage.manifest import Digest
-from ckpt_surgeon.storage.read.local import LocalFile, LocalSource, is_own_log
+from ckpt_surgeon.storage.paths import all_entries
+from ckpt_surgeon.storage.read.local import InputChanged, LocalFile, LocalSource, is_own_log
 from ckpt_surgeon.storage.write import destination, extras, stream
-from ckpt_surgeon.storage.write.plan import Plan, account
+from ckpt_surgeon.storage.write.locking import locked
+from ckpt_surgeon.storage.write.plan import Plan, account, require_readable
 from ckpt_surgeon.storage.write.shards import PlannedShard, aligned_order, free_name, in_source_order, survives
-from ckpt_surgeon.storage.write.staging import locked
-from ckpt_surgeon.storage.write.writer import confirm_readable
 from ckpt_surgeon.workers import Advance, in_parallel
 
 STAGE = ".ckpt-surgeon-graft"
-_READY = "ready"
-_STAGED = re.compile(r"[0-9]{2}-(.+)\.part")
-_JSON_FILES = ("config.json", "model.safetensors.index.json", MANIFEST, *COPIES)
+_READY = "ready"  # this file in the stage says that all the others are complete
+_STAGED_NAME = re.compile(r"[0-9]{2}-(.+)\.part")
+_REPLACEABLE_FILES = ("config.json", "model.safetensors.index.json", MANIFEST, *COPIES)
+_USE_OUTPUT = "Write a new folder with `output=OUT`."
+
+
+class _RenameOrder(IntEnum):
+    """The config must describe the head's schemes before the head appears, and may announce it only afterwards."""
+
+    CONFIG_WITHOUT_MTP_KEY = 0
+    QUANTIZATION_COPIES = 10
+    SHARD = 20
+    INDEX = 30
+    CONFIG_WITH_MTP_KEY = 40
+    MANIFEST = 50
 
 
 def target_folder(inventory: Inventory) -> Path:
     source = inventory.source
     if not isinstance(source, LocalSource) or source.cache_root or source.only or not source.folder:
         kind = "a single file" if isinstance(source, LocalSource) and source.only else "on the Hub or in its cache"
-        raise SurgeonError(f"{source.label} is {kind}, so it cannot be added to. Write a new folder with `output=OUT`.")
+        raise SurgeonError(f"{source.label} is {kind}, so it cannot be added to. {_USE_OUTPUT}")
     if MANIFEST in source.files and not inventory.manifest:
         raise SurgeonError(
-            f"{source.label}: its {MANIFEST} is not ours to replace. Write a new folder with `output=OUT`."
+            f"{source.label}: its {MANIFEST} is damaged or from another tool, and is not ours to replace. {_USE_OUTPUT}"
         )
     return source.folder
 
@@ -54,145 +67,197 @@ def plan_addition(checkpoint: Checkpoint, remarks: list[Remark]) -> Plan:
     if lost := [name for name, tensor in base.tensors.items() if checkpoint.tensors.get(name) != tensor]:
         raise SurgeonError(
             f"This would replace or remove the stored tensor {lost[0]}, and a target is only ever added to. "
-            "Write a new folder with `output=OUT`."
+            f"{_USE_OUTPUT}"
         )
-    # An unlisted file that holds more than the model stays unlisted, and what is wanted from it is copied.
-    listed = {name: s for name, s in base.shards.items() if name in base.loaded or survives(s, checkpoint)}
-    weight_map = {
-        name: file for file, shard in listed.items() for name, t in shard.tensors.items() if base.tensors.get(name) is t
-    }
-    new = in_source_order([item for item in checkpoint.tensors.items() if item[0] not in weight_map])
-    shards = [PlannedShard("", aligned_order([item for items in new.values() for item in items]))] if new else []
-    for shard in shards:
-        shard.name = free_name(base.stem, {path.name for path in folder.iterdir()}, shard)
-        weight_map |= {name: shard.name for name, _ in shard.tensors}
+    # A file outside the index that holds more than the model stays outside it, and its wanted tensors are copied.
+    indexed = {name: shard for name, shard in base.shards.items() if name in base.loaded or survives(shard, checkpoint)}
+    weight_map: dict[str, str] = {}
+    for file_name, shard in indexed.items():
+        weight_map |= {name: file_name for name, tensor in shard.tensors.items() if base.tensors.get(name) is tensor}
+    shards = []
+    if new := in_source_order([item for item in checkpoint.tensors.items() if item[0] not in weight_map]):
+        new_shard = PlannedShard("", aligned_order([item for items in new.values() for item in items]))
+        new_shard.name = free_name(base.stem, {path.name for path in folder.iterdir()}, new_shard)
+        weight_map |= {name: new_shard.name for name, _ in new_shard.tensors}
+        shards.append(new_shard)
     files: dict[str, bytes | File] = {**extras.quantization_copies(checkpoint)}
     files[base.index_name] = extras.index_bytes(weight_map, checkpoint.nbytes)
     files[base.config_name] = extras.config_bytes(checkpoint)
-    promised = _promised(base)
-    originals = (
-        not base.manifest or manifest.holds_original_files(base.manifest) or not listed.keys() <= promised.keys()
+
+    recorded = _recorded_digests(base)
+    holds_original_files = (
+        not base.manifest or manifest.holds_original_files(base.manifest) or not indexed.keys() <= recorded.keys()
     )
-    rewritten = files.keys() | {shard.name for shard in shards}
-    if wrong := [n for n, d in promised.items() if n not in rewritten and not _has_size(folder / n, d.size)]:
+    untouched = recorded.keys() - files.keys() - {shard.name for shard in shards}
+    if wrong := [name for name in sorted(untouched) if not stream.has_size(folder / name, recorded[name].size)]:
         remarks = [*remarks, Remark.warning(f"{some(wrong)}: missing or changed since the last build. See 'verify'.")]
-    return Plan(
-        checkpoint,
-        shards,
-        files,
-        {"tensors": account(checkpoint), "files_left_behind": {}, "holds_original_files": originals},
-        remarks,
-    )
+    accounts = {"tensors": account(checkpoint), "files_left_behind": {}, "holds_original_files": holds_original_files}
+    return Plan(checkpoint, shards, files, accounts, remarks)
 
 
-def _promised(inventory: Inventory) -> dict[str, Digest]:
+def _recorded_digests(inventory: Inventory) -> dict[str, Digest]:
     return manifest.subjects(inventory.manifest) if inventory.manifest else {}
 
 
-def _has_size(path: Path, size: int) -> bool:
-    return path.is_file() and path.stat().st_size == size
-
-
 def files_to_hash(plan: Plan) -> list[File]:
-    """Without a manifest, all. With one, only new shards: hashing again would vouch for damage and for users' files."""
-    base, promised = plan.checkpoint.base, _promised(plan.checkpoint.base)
-    if promised:
-        return [shard.file for name, shard in base.shards.items() if name not in promised]
-    folder, files = target_folder(base), base.source.files
-    deeper = [n for n in destination.all_entries(folder) if n not in files and not n.startswith(".")]
-    statuses = {name: (folder / name).stat() for name in deeper if (folder / name).is_file()}
-    return [
-        *(file for name, file in files.items() if name not in plan.files),
-        *(LocalFile(name, folder / name, status) for name, status in statuses.items() if not is_own_log(status)),
-    ]
+    """The target's own files that the new manifest needs a hash for.
+
+    If the target has a manifest, these are only the shards that it lacks. Hashing more would hide earlier damage
+    from `verify`, and would let `force` delete files that the user added.
+    """
+    base = plan.checkpoint.base
+    if recorded := _recorded_digests(base):
+        return [shard.file for name, shard in base.shards.items() if name not in recorded]
+    folder, files = target_folder(base), dict(base.source.files)
+    for name in all_entries(folder):
+        is_unlisted = name not in files and not name.startswith(".")
+        if is_unlisted and (folder / name).is_file() and not is_own_log((folder / name).stat()):
+            files[name] = LocalFile.in_folder(folder, name)
+    return [file for name, file in files.items() if not (name in plan.files or is_log(name) or is_system_clutter(name))]
 
 
-def add(plan: Plan, jobs: int | None, progress: Advance | None) -> None:
-    """The checkpoint must have been opened under `guarded`."""
-    checkpoint, base = plan.checkpoint, plan.checkpoint.base
-    folder = target_folder(base)
-    destination.require_space(folder, plan.shard_bytes + 2 * plan.other_bytes + plan.bytes_to_fetch)
+def preflight(plan: Plan) -> None:
+    """Make every refusal that is possible before the work starts. Nothing is written."""
+    folder = target_folder(plan.checkpoint.base)
+    destination.require_writable(folder)
+    for path in (folder / name for name in (*plan.files, MANIFEST)):
+        if path.exists() and (path.is_dir() or system.is_mount_point(path)):
+            raise SurgeonError(f"{path} is a folder or a mount point, so it cannot be replaced. {_USE_OUTPUT}")
+    require_readable(files_to_hash(plan))
+    # The config is staged twice. Only a dry run meets an earlier stage here, which a real run removes or finishes.
+    needed = plan.shard_bytes + 2 * plan.other_bytes + plan.bytes_to_fetch
+    destination.require_space(folder, needed - destination.bytes_held(folder / STAGE))
+
+
+def add(
+    plan: Plan, jobs: int | None, progress: Advance | None, before_commit: Callable[[], None] | None = None
+) -> None:
+    """Add the files, after `preflight`. The checkpoint must have been opened inside `guarded`.
+
+    `before_commit` is called when only the renames are left.
+    """
+    folder = target_folder(plan.checkpoint.base)
     stage = folder / STAGE
-    stage.mkdir()
+    stage.mkdir(mode=0o700)  # private, since its files get their permissions last
     try:
-        key = checkpoint.family.mtp_key if checkpoint.family else None
-        if key and checkpoint.settings.get(key) != (before := checkpoint.original.settings.get(key)):
-            stream.write_small(
-                stage / f"00-{base.config_name}.part", jsonfile.dump(with_setting(checkpoint.config, key, before))
-            )
-            config_step = 40
-        else:
-            config_step = 0
-        digests = _stage_shards(plan, stage, jobs, progress)
-        for name, content in plan.files.items():
-            assert isinstance(content, bytes)
-            step = {base.config_name: config_step, base.index_name: 30}.get(name, 10)
-            stream.write_small(stage / f"{step:02}-{name}.part", content)
-            digests[name] = manifest.digest_of(content)
-        stream.write_small(stage / f"50-{MANIFEST}.part", manifest.build(checkpoint, plan.accounts, digests))
-        for inventory in plan.sources:
-            inventory.source.confirm_unchanged()
-        stream.sync_folder(stage)
+        digests = _stage_shards(plan, stage, jobs, progress) | _stage_json_files(plan, stage)
+        record = manifest.build(plan.checkpoint, plan.accounts, digests)
+        stream.write_small(_staged_path(stage, _RenameOrder.MANIFEST, MANIFEST), record)
+        _copy_permissions(plan.checkpoint.base, folder)
+        plan.confirm_inputs_unchanged()
+        system.sync_folder(stage)
+        if before_commit:
+            before_commit()
         stream.write_small(stage / _READY, b"")
-        stream.sync_folder(stage)
+        system.sync_folder(stage)
     except BaseException:
         shutil.rmtree(stage, ignore_errors=True)
         raise
     _rename_into_place(folder)
 
 
+def _staged_path(stage: Path, order: _RenameOrder, name: str) -> Path:
+    return stage / f"{order.value:02}-{name}.part"
+
+
+def _staged_files(stage: Path) -> list[tuple[Path, str]]:
+    """Each staged file with its final name, in the order of the renames."""
+    return [(path, match[1]) for path in sorted(stage.iterdir()) if (match := _STAGED_NAME.fullmatch(path.name))]
+
+
 def _stage_shards(plan: Plan, stage: Path, jobs: int | None, progress: Advance | None) -> dict[str, Digest]:
-    def work(item: PlannedShard | File, advance: Advance) -> Digest:
-        if not isinstance(item, PlannedShard):
-            return stream.hash_file(item, advance)
-        path = stage / f"20-{item.name}.part"
-        with stream.fetching(plan.sources, item.content, stage):
-            digest = stream.write_stream(path, item.header, item.content, advance, alone=True)
-        confirm_readable(path)
+    """Write the new shard, and meanwhile hash the target's files. Returns the digests of both."""
+    base = plan.checkpoint.base
+
+    def write_or_hash(item: PlannedShard | File, advance: Advance) -> Digest | None:
+        if isinstance(item, PlannedShard):
+            path = _staged_path(stage, _RenameOrder.SHARD, item.name)
+            with stream.fetching(plan.sources, item.content, stage):
+                digest = stream.write_stream(path, item.header, item.content, advance, overlap_writes=True)
+            stream.confirm_readable(path)
+            return digest
+        try:
+            digest = stream.hash_file(item, advance)
+            if isinstance(item, LocalFile):
+                item.confirm_unchanged()
+        except InputChanged:
+            if item.name in base.shards or belongs_to_model(item.name):
+                raise
+            return None  # something else is still writing this file, so it stays out of the manifest
         return digest
 
     items: list[PlannedShard | File] = [*plan.shards, *files_to_hash(plan)]
-    digests = in_parallel(work, items, jobs, progress)
-    return _promised(plan.checkpoint.base) | {item.name: digest for item, digest in zip(items, digests, strict=True)}
+    digests = in_parallel(write_or_hash, items, jobs, progress)
+    return _recorded_digests(base) | {item.name: digest for item, digest in zip(items, digests, strict=True) if digest}
+
+
+def _stage_json_files(plan: Plan, stage: Path) -> dict[str, Digest]:
+    checkpoint, base = plan.checkpoint, plan.checkpoint.base
+    orders = {base.config_name: _RenameOrder.CONFIG_WITHOUT_MTP_KEY, base.index_name: _RenameOrder.INDEX}
+    key = checkpoint.family.mtp_key if checkpoint.family else None
+    if key and checkpoint.settings.get(key) != checkpoint.original.settings.get(key):
+        interim_config = with_setting(checkpoint.config, key, checkpoint.original.settings.get(key))
+        path = _staged_path(stage, _RenameOrder.CONFIG_WITHOUT_MTP_KEY, base.config_name)
+        stream.write_small(path, jsonfile.dump(interim_config))
+        orders[base.config_name] = _RenameOrder.CONFIG_WITH_MTP_KEY
+    digests = {}
+    for name, content in plan.files.items():
+        assert isinstance(content, bytes)
+        stream.write_small(_staged_path(stage, orders.get(name, _RenameOrder.QUANTIZATION_COPIES), name), content)
+        digests[name] = manifest.digest_of(content)
+    return digests
+
+
+def _copy_permissions(base: Inventory, folder: Path) -> None:
+    """A replaced file keeps its permissions. A new shard gets those of a shard, and a new JSON file the config's."""
+    for path, name in _staged_files(folder / STAGE):
+        sibling = min(base.shards) if name.endswith(".safetensors") else base.config_name
+        system.copy_permissions(folder / (name if (folder / name).exists() else sibling), path)
 
 
 @contextmanager
-def guarded(folder: Path | None) -> Iterator[bool]:
-    """Hold the folder's lock, having dealt with what a killed run staged. True if that completed a graft."""
-    if folder is None or not folder.is_dir():
-        yield False
+def guarded(folder: Path | None, dry_run: bool = False) -> Iterator[list[Remark]]:
+    """Hold the folder's lock, having finished or removed what a killed run staged. A dry run changes nothing."""
+    if folder is None or not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        yield []
         return
-    with locked(folder, str(folder)):
-        yield _finish(folder)
+    with locked(folder, folder) as remarks:
+        stage = folder / STAGE
+        if stage.is_symlink() or (stage.exists() and not stage.is_dir()):
+            raise SurgeonError(f"{stage} is a link or a file, which no run left there. Move it away.")
+        if _can_be_finished(folder):
+            _require_free_names(folder)
+            if dry_run:
+                remarks.append(Remark.note("A real run would first finish a graft that an earlier run had begun."))
+            else:
+                _rename_into_place(folder)
+                remarks.append(Remark.note("Finished a graft that an earlier run had begun."))
+        elif stage.exists() and not dry_run:
+            (stage / _READY).unlink(missing_ok=True)
+            shutil.rmtree(stage)
+        yield remarks
 
 
-def _finish(folder: Path) -> bool:
+def _can_be_finished(folder: Path) -> bool:
+    """Whether a killed run staged all its files, and none that they replace has been edited since."""
     stage = folder / STAGE
-    if stage.is_symlink():
-        raise SurgeonError(f"{stage} is a link, which no run left there. Move it away.")
-    if not stage.exists():
+    if not (stage / _READY).exists():
         return False
-    if (stage / _READY).exists():
-        staged_at = (stage / _READY).stat().st_mtime_ns
-        targets = [folder / name for _, name in _staged(stage)]
-        # A file that was edited since then must not be overwritten with what was planned before.
-        if not any(path.exists() and path.stat().st_mtime_ns > staged_at for path in targets):
-            _rename_into_place(folder)
-            return True
-    (stage / _READY).unlink(missing_ok=True)
-    shutil.rmtree(stage)
-    return False
+    staged_at = (stage / _READY).stat().st_mtime_ns
+    targets = [folder / name for _, name in _staged_files(stage)]
+    return not any(path.exists() and path.stat().st_mtime_ns > staged_at for path in targets)
 
 
-def _staged(stage: Path) -> list[tuple[Path, str]]:
-    return [(path, match[1]) for path in sorted(stage.iterdir()) if (match := _STAGED.fullmatch(path.name))]
+def _require_free_names(folder: Path) -> None:
+    stage = folder / STAGE
+    for _, name in _staged_files(stage):
+        if name not in _REPLACEABLE_FILES and os.path.lexists(folder / name):
+            raise SurgeonError(f"{folder / name} is in the way of an interrupted graft. Remove {stage}, and run again.")
 
 
 def _rename_into_place(folder: Path) -> None:
-    stage = folder / STAGE
-    for path, name in _staged(stage):
-        if name not in _JSON_FILES and os.path.lexists(folder / name):
-            raise SurgeonError(f"{folder / name} is in the way of an interrupted graft. Remove {stage}, and run again.")
+    _require_free_names(folder)
+    for path, name in _staged_files(folder / STAGE):
         path.rename(folder / name)
-        stream.sync_folder(folder)
-    shutil.rmtree(stage)
+        system.sync_folder(folder)
+    shutil.rmtree(folder / STAGE)

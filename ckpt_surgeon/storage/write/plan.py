@@ -1,5 +1,7 @@
 """Everything about an output that is known before its first byte is written."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +12,7 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.names import patterns
 from ckpt_surgeon.core.tensor import Computed, File, Stored, Tensor
+from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.write.shards import PlannedShard
 
@@ -49,9 +52,23 @@ class Plan:
         others = (file for file in self.files.values() if not isinstance(file, bytes | LocalFile))
         return sum(self.remote_bytes.values()) + sum(file.size for file in others)
 
+    def confirm_inputs_unchanged(self) -> None:
+        for inventory in self.sources:
+            inventory.source.confirm_unchanged()
+            # An index may name shards of any name, and in a subfolder.
+            for shard in inventory.shards.values():
+                if isinstance(shard.file, LocalFile):
+                    shard.file.confirm_unchanged()
+
+
+def require_readable(files: Iterable[File]) -> None:
+    for file in files:
+        if isinstance(file, LocalFile) and file.path.exists() and not os.access(file.path, os.R_OK):
+            raise SurgeonError(f"{file.path} cannot be read: permission denied.")
+
 
 def account(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    """The fate of every input tensor, read off the origins of the output's."""
+    """For each source, count what became of its tensors. The origins of the output's tensors show which are read."""
     used: set[Stored] = set()
     pending: list[Tensor] = list(checkpoint.tensors.values())
     while pending:
@@ -62,7 +79,8 @@ def account(checkpoint: Checkpoint) -> list[dict[str, Any]]:
             used.add(origin)
     accounts = []
     for inventory in checkpoint.sources:
-        is_base, fates = inventory is checkpoint.base, dict[str, list[str]]()
+        is_base = inventory is checkpoint.base
+        fates: dict[str, list[str]] = {}
         for name, tensor in inventory.tensors.items():
             if checkpoint.tensors.get(name) == tensor:
                 fate = "kept" if is_base else "taken"
@@ -73,15 +91,16 @@ def account(checkpoint: Checkpoint) -> list[dict[str, Any]]:
             else:
                 fate = _fate_of_unread(name, checkpoint, used)
             fates.setdefault(fate, []).append(name)
-        if is_base and (
-            surplus := [*inventory.duplicates, *(n for names in inventory.left_out.values() for n in names)]
-        ):
+        surplus = [*inventory.duplicates, *(name for names in inventory.left_out.values() for name in names)]
+        if is_base and surplus:
             fates.setdefault("dropped", []).extend(surplus)
-        order = ("kept", "converted", "replaced", "dropped") if is_base else ("taken", "unused")
-        entry = {"source": inventory.source.name} | {fate: len(fates.get(fate, ())) for fate in order}
-        accounts.append(
-            entry | {f"{fate}_tensors": patterns(fates[fate]) for fate in ("replaced", "dropped") if fate in fates}
-        )
+        entry: dict[str, Any] = {"source": inventory.source.name}
+        for fate in ("kept", "converted", "replaced", "dropped") if is_base else ("taken", "unused"):
+            entry[fate] = len(fates.get(fate, ()))
+        for fate in ("replaced", "dropped"):
+            if fate in fates:
+                entry[f"{fate}_tensors"] = patterns(fates[fate])
+        accounts.append(entry)
     return accounts
 
 

@@ -17,14 +17,14 @@ from ckpt_surgeon.units import ceil_div
 SHARD_BYTES = 2_100_000_000
 _SHARD_TENSORS = 50_000
 _LARGEST_KEPT_WHOLE = 10_000_000_000
-Named = tuple[str, Tensor]
+NamedTensor = tuple[str, Tensor]
 
 
 @dataclass(eq=False)
 class PlannedShard:
     name: str
-    tensors: list[Named]
-    reused: File | None = None  # a source shard, byte for byte
+    tensors: list[NamedTensor]
+    reused: File | None = None  # a shard of a source that is copied or linked whole
 
     @cached_property
     def header(self) -> bytes:
@@ -44,19 +44,21 @@ class PlannedShard:
         return [whole_file(self.reused)] if self.reused else [tensor for _, tensor in self.tensors]
 
     def fingerprint(self) -> str:
-        """Equal only for shards that come out the same."""
-        digest, pending = sha256(self.header), self.content
-        words: dict[object, int] = {}
-        word: object
-        for tensor in pending:
+        """Equal in two runs only if the shard comes out the same: it covers every operation and input range."""
+        digest = sha256(self.header)
+        # Thousands of tensors share a few origins. Each distinct origin is numbered, and described once at the end.
+        numbers: dict[object, int] = {}
+        key: object
+        tensors = self.content
+        for tensor in tensors:  # the list grows as the inputs of computed tensors are appended
             origin = tensor.origin
             if isinstance(origin, Stored):
-                word, number = (origin.file.stamp, tensor.shape), origin.offset
+                key, detail = (origin.file.stamp, tensor.shape), origin.offset
             else:
-                pending += origin.inputs
-                word, number = origin.op, len(origin.inputs)
-            digest.update(b"%d %d " % (words.setdefault(word, len(words)), number))
-        digest.update(ascii([word.fingerprint() if isinstance(word, Op) else word for word in words]).encode())
+                tensors += origin.inputs
+                key, detail = origin.op, len(origin.inputs)
+            digest.update(b"%d %d " % (numbers.setdefault(key, len(numbers)), detail))
+        digest.update(ascii([key.fingerprint() if isinstance(key, Op) else key for key in numbers]).encode())
         return digest.hexdigest()
 
 
@@ -78,35 +80,37 @@ def plan_shards(checkpoint: Checkpoint) -> list[PlannedShard]:
     placed = {name for shard in kept.values() for name in shard.tensors}
     by_file = in_source_order([item for item in checkpoint.tensors.items() if item[0] not in placed])
 
-    shards, whole = [], []
+    # Two layouts are planned side by side: one file for each of the base's, under its name, or new even shards.
+    shards, same_names = [], []
     for name, shard in sorted(base.shards.items()):
         if shard.file in kept:
-            whole.append(PlannedShard(name, list(kept.pop(shard.file).tensors.items()), shard.file))
-            shards.append(whole[-1])
+            same_names.append(PlannedShard(name, list(kept.pop(shard.file).tensors.items()), shard.file))
+            shards.append(same_names[-1])
         else:
             tensors = by_file.pop(shard.file, [])
-            whole.append(PlannedShard(name, aligned_order(tensors)))
+            same_names.append(PlannedShard(name, aligned_order(tensors)))
             shards += _cut(tensors)
     added = [PlannedShard("", list(shard.tensors.items()), file) for file, shard in kept.items()]
     added += _cut([item for tensors in by_file.values() for item in tensors])
 
-    if _can_keep_names(whole, added, base.stem):
+    if _can_keep_names(same_names, added, base.stem):
         for new in added:
-            new.name = free_name(base.stem, {other.name for other in (*whole, *added)}, new)
-        return whole + added
-    for number, planned in enumerate(shards := shards + added, 1):
+            new.name = free_name(base.stem, {other.name for other in (*same_names, *added)}, new)
+        return same_names + added
+    shards += added
+    for number, planned in enumerate(shards, 1):
         planned.name = f"{base.stem}-{number:05}-of-{len(shards):05}.safetensors"
     return shards
 
 
-def _can_keep_names(whole: list[PlannedShard], added: list[PlannedShard], stem: str) -> bool:
-    """A small change leaves the folder recognizable. A lone model.safetensors would hide its siblings, though."""
-    names = [shard.name for shard in whole]
-    rewritten = [shard for shard in whole if not shard.reused]
+def _can_keep_names(same_names: list[PlannedShard], added: list[PlannedShard], stem: str) -> bool:
+    """After a small change the files keep their names, unless model.safetensors would make loaders skip the rest."""
+    names = [shard.name for shard in same_names]
+    rewritten = [shard for shard in same_names if not shard.reused]
     return (
         all(re.fullmatch(r"\w[\w.-]*\.safetensors", name, re.ASCII) for name in names)
         and (f"{stem}.safetensors" not in names or len(names) + len(added) == 1)
-        and len(rewritten) < len(whole)
+        and len(rewritten) < len(same_names)
         and not (rewritten and added)
         and all(0 < len(s.tensors) <= _SHARD_TENSORS and s.data_bytes <= _LARGEST_KEPT_WHOLE for s in rewritten)
     )
@@ -114,11 +118,12 @@ def _can_keep_names(whole: list[PlannedShard], added: list[PlannedShard], stem: 
 
 def free_name(stem: str, taken: set[str], shard: PlannedShard) -> str:
     kind = "mtp" if any(name.startswith("mtp.") or "eh_proj" in name for name, _ in shard.tensors) else "extra"
-    names = (f"{stem}-{kind}{f'-{number}' * (number > 1)}.safetensors" for number in range(1, len(taken) + 2))
+    names = [f"{stem}-{kind}.safetensors"]
+    names += [f"{stem}-{kind}-{number}.safetensors" for number in range(2, len(taken) + 2)]
     return next(name for name in names if name not in taken)
 
 
-def _anchor(tensor: Tensor) -> Stored | None:
+def _first_stored_input(tensor: Tensor) -> Stored | None:
     origin = tensor.origin
     while isinstance(origin, Computed):
         if not origin.inputs:
@@ -127,29 +132,35 @@ def _anchor(tensor: Tensor) -> Stored | None:
     return origin
 
 
-def in_source_order(tensors: list[Named]) -> dict[File | None, list[Named]]:
-    """By the file that they are read from, front to back. A tensor that reads nothing follows its predecessor."""
-    by_file: dict[File | None, list[tuple[int, int, Named]]] = {}
+def in_source_order(tensors: list[NamedTensor]) -> dict[File | None, list[NamedTensor]]:
+    """Group tensors by the file that they are read from, front to back. One that reads none follows the one before."""
+    by_file: dict[File | None, list[tuple[int, int, NamedTensor]]] = {}
     file, offset = None, 0
     for position, item in enumerate(tensors):
-        file, offset = _anchor(item[1]) or (file, offset)
+        file, offset = _first_stored_input(item[1]) or (file, offset)
         by_file.setdefault(file, []).append((offset, position, item))
     return {file: [row[2] for row in sorted(rows)] for file, rows in by_file.items()}
 
 
-def aligned_order(tensors: list[Named]) -> list[Named]:
+def aligned_order(tensors: list[NamedTensor]) -> list[NamedTensor]:
     """Loaders map files and need each tensor aligned, so those of an odd length go last, widest dtype first."""
-    return sorted(tensors, key=lambda item: 64 - BITS[item[1].dtype] if item[1].nbytes % 8 else -1)
+    aligned = [item for item in tensors if item[1].nbytes % 8 == 0]
+    unaligned = [item for item in tensors if item[1].nbytes % 8 != 0]
+    return aligned + sorted(unaligned, key=lambda item: -BITS[item[1].dtype])
 
 
-def _cut(tensors: list[Named]) -> Iterator[PlannedShard]:
+def _cut(tensors: list[NamedTensor]) -> Iterator[PlannedShard]:
+    """Divide the tensors, in their order, into shards of about equal size."""
     sizes = [tensor.nbytes for _, tensor in tensors]
     pieces = max(1, ceil_div(sum(sizes), SHARD_BYTES))
     target, first, filled = sum(sizes) / pieces, 0, 0
     for position, nbytes in enumerate(sizes):
         full = (pieces > 1 and filled >= target) or position - first >= _SHARD_TENSORS
-        # An encoder's codes and scales stay together: the second comes free with the first.
-        if full and _anchor(tensors[position][1]) not in (None, _anchor(tensors[position - 1][1])):
+        # The codes and scales of one weight stay in one shard, since they are computed together.
+        if full and _first_stored_input(tensors[position][1]) not in (
+            None,
+            _first_stored_input(tensors[position - 1][1]),
+        ):
             yield PlannedShard("", aligned_order(tensors[first:position]))
             first, filled = position, 0
         filled += nbytes

@@ -1,12 +1,11 @@
 """The hidden folder beside an output in which it is built, resumed and committed.
 
 .OUT.partial/new/        the output so far
-.OUT.partial/done/NAME   a receipt for each finished shard
+.OUT.partial/done/NAME   a receipt for each finished shard: the fingerprint of its plan, its hash and its size
 .OUT.partial/old/        the output that is being replaced
-.OUT.partial/commit      what is being committed
+.OUT.partial/commit      the fingerprint of the plan that is being committed
 """
 
-import fcntl
 import json
 import os
 import shutil
@@ -14,87 +13,107 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.storage import system
+from ckpt_surgeon.storage.file_kinds import is_system_clutter
 from ckpt_surgeon.storage.manifest import Digest
-from ckpt_surgeon.storage.write.stream import sync_folder, write_small
+from ckpt_surgeon.storage.paths import real_path
+from ckpt_surgeon.storage.write import destination
+from ckpt_surgeon.storage.write.locking import locked
+from ckpt_surgeon.storage.write.stream import write_small
 
-_OWN = {"new", "done", "old", "commit"}
-
-
-@contextmanager
-def locked(folder: Path, name: str) -> Iterator[None]:
-    """The lock is on the folder itself, so it leaves no file, and it dies with its process."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The other run may have finished, and removed this folder, since it was opened.
-            if not os.path.samestat(os.fstat(descriptor), folder.stat()):
-                raise BlockingIOError
-        except (BlockingIOError, FileNotFoundError):
-            raise SurgeonError(f"Another run is writing {name}. Wait for it to end.") from None
-        yield
-    finally:
-        os.close(descriptor)
+EXTRA_NAME_BYTES = len("..partial")
+_OWN_ENTRIES = ("new", "done", "old", "commit")
 
 
 class Staging:
     def __init__(self, output: Path) -> None:
-        self.output = output.resolve()
+        self.label = output
+        self.output = real_path(output)
         self.root = self.output.with_name(f".{self.output.name}.partial")
-        self.new, self.done, self.old, self.marker = (self.root / name for name in ("new", "done", "old", "commit"))
+        self.new, self.done, self.old, self.marker = (self.root / name for name in _OWN_ENTRIES)
+        self.has_committed = False  # whether this run has put its output in place
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """After a failure that another try may get past, finished shards stay. Nothing else ever does."""
+    def locked_if_present(self) -> Iterator[list[Remark]]:
+        """Lock the folder, if there is one, and refuse it if a build did not make it. Nothing is written."""
+        if not os.path.lexists(self.root):
+            yield []
+            return
+        if not self.root.is_dir():
+            raise SurgeonError(f"{self.root} is needed for the build, and is not a folder. Move it away.")
+        destination.require_writable(self.root)
+        with locked(self.root, self.label) as remarks:
+            for entry in self.root.iterdir():
+                if entry.is_symlink() or not (entry.name in _OWN_ENTRIES or is_system_clutter(entry.name)):
+                    raise SurgeonError(f"{self.root} holds files that no build left there. Move it away.")
+            yield remarks
+
+    @contextmanager
+    def held(self) -> Iterator[list[Remark]]:
+        """Make and lock the folder. It is removed at the end, unless a failure leaves finished shards in it."""
         self.root.mkdir(parents=True, exist_ok=True)
-        with locked(self.root, str(self.output)):
-            if any(entry.name not in _OWN or entry.is_symlink() for entry in self.root.iterdir()):
-                raise SurgeonError(f"{self.root} holds files that no build left there. Move it away.")
-            self._restore()
+        with self.locked_if_present() as remarks:
+            self._undo_interrupted_replacement()
             try:
-                yield
+                yield remarks
             except BaseException:
                 with suppress(OSError):
-                    self._restore()
-                    self._keep_only({name for name in self._receipts() if (self.new / name).exists()})
-                    if not self._receipts() and not self.committed():
-                        self.remove()
+                    self.recover()
                 raise
             self.remove()
 
-    def _restore(self) -> None:
-        """Undo a replacement that stopped between its two renames."""
-        if self.old.exists() and self.new.exists() and not self.output.exists():
+    def recover(self) -> None:
+        """Put a half-replaced output back, and delete whatever a later run cannot use."""
+        self._undo_interrupted_replacement()
+        self._keep_only({name for name in self.finished_names() if (self.new / name).exists()})
+        if not self.finished_names() and not self.committed_fingerprint():
+            self.remove()
+
+    @property
+    def earlier_output(self) -> Path:
+        """Where the output that is to be replaced lies now. A run that died between its two renames has moved it."""
+        was_moved = self.old.exists() and self.new.exists() and not self.output.exists()
+        return self.old if was_moved else self.output
+
+    def _undo_interrupted_replacement(self) -> None:
+        if self.earlier_output == self.old:
             self.old.rename(self.output)
 
-    def committed(self) -> str | None:
-        """The plan of an earlier run that died after its last rename."""
+    def committed_fingerprint(self) -> str | None:
+        """The fingerprint of an earlier run that put its output in place, and died before it cleaned up."""
         if self.marker.exists() and not self.new.exists() and self.output.exists():
             return self.marker.read_text(errors="replace")
         return None
 
-    def _receipts(self) -> list[str]:
-        return [path.name for path in self.done.iterdir()] if self.done.exists() else []
+    def reusable_bytes(self) -> int:
+        """The disk space that an earlier run left occupied. The next run either keeps it as a shard, or frees it."""
+        freed = 0 if self.earlier_output == self.old else destination.bytes_held(self.old)
+        return freed + destination.bytes_held(self.new)
 
-    def resume(self, fingerprints: dict[str, str]) -> dict[str, Digest]:
-        """The shards that an earlier run finished from the same plan and inputs. All else is cleared away."""
-        finished = {}
-        for name in fingerprints.keys() & set(self._receipts()):
-            with suppress(OSError, ValueError, TypeError):
-                fingerprint, stamp, sha256, size = json.loads((self.done / name).read_bytes())
-                if [fingerprint, stamp] == [fingerprints[name], self._stamp(name)]:
-                    finished[name] = Digest(sha256, size)
+    def finished_names(self) -> set[str]:
+        return {path.name for path in self.done.iterdir()} if self.done.exists() else set()
+
+    def receipt(self, name: str, fingerprint: str) -> Digest | None:
+        """The digest that a shard had when it was finished, if it was made from the same plan and inputs."""
+        path = self.new / name
+        with suppress(OSError, ValueError, TypeError):
+            recorded_fingerprint, sha256, size = json.loads((self.done / name).read_bytes())
+            if recorded_fingerprint == fingerprint and path.is_file() and not path.is_symlink():
+                return Digest(sha256, size)
+        return None
+
+    def write_receipt(self, name: str, fingerprint: str, digest: Digest) -> None:
+        write_small(self.done / name, json.dumps([fingerprint, *digest]).encode())
+
+    def start(self, kept_shards: set[str]) -> None:
+        """Clear away all that an earlier run left, except for these shards."""
         self.marker.unlink(missing_ok=True)
         _delete(self.old)
-        self._keep_only(set(finished))
+        self._keep_only(kept_shards)
         self.new.mkdir(exist_ok=True)
         self.done.mkdir(exist_ok=True)
-        return finished
-
-    def _stamp(self, name: str) -> str:
-        status = (self.new / name).lstat()
-        return f"{status.st_size}:{status.st_mtime_ns}"
 
     def _keep_only(self, names: set[str]) -> None:
         for folder in (self.done, self.new):
@@ -105,26 +124,27 @@ class Staging:
     def discard_shards(self) -> None:
         self._keep_only(set())
 
-    def record(self, name: str, fingerprint: str, digest: Digest) -> None:
-        write_small(self.done / name, json.dumps([fingerprint, self._stamp(name), *digest]).encode())
-
     def commit(self, plan_fingerprint: str) -> None:
+        """Put the new output in place, with the permissions of the folder that it replaces."""
+        if self.output.exists():
+            system.copy_permissions(self.output, self.new)
         for folder in (*(path for path in self.new.iterdir() if path.is_dir()), self.new):
-            sync_folder(folder)
+            system.sync_folder(folder)
         write_small(self.marker, plan_fingerprint.encode())
         if self.output.exists():
             self.output.rename(self.old)
         self.new.rename(self.output)
-        sync_folder(self.output.parent)
+        self.has_committed = True
+        system.sync_folder(self.output.parent)
 
     def remove(self) -> None:
-        for path in (self.old, self.done, self.new, self.marker):
+        # The marker goes last: it tells the next run that the output in place is this run's.
+        for path in (self.old, self.done, self.new, self.marker, self.root):
             _delete(path)
-        self.root.rmdir()
 
 
 def _delete(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    elif os.path.lexists(path):
+        path.unlink()

@@ -1,177 +1,260 @@
 """Carrying out a plan: build beside the output, and rename at the end."""
 
-import os
 import threading
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext
 from hashlib import sha256
 from pathlib import Path
 
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import MANIFEST, Inventory
+from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.errors import SurgeonError, TransientError
-from ckpt_surgeon.storage import manifest
+from ckpt_surgeon.storage import manifest, system
+from ckpt_surgeon.storage.file_kinds import belongs_to_model
 from ckpt_surgeon.storage.manifest import Digest
-from ckpt_surgeon.storage.read.local import LocalFile
-from ckpt_surgeon.storage.write import destination, stream
-from ckpt_surgeon.storage.write.plan import Plan
+from ckpt_surgeon.storage.paths import real_path
+from ckpt_surgeon.storage.read.local import InputChanged, LocalFile
+from ckpt_surgeon.storage.read.verify import changed_files
+from ckpt_surgeon.storage.write import destination, replacing, stream
+from ckpt_surgeon.storage.write.extras import STILL_CHANGING
+from ckpt_surgeon.storage.write.plan import Plan, require_readable
 from ckpt_surgeon.storage.write.shards import PlannedShard, whole_file
-from ckpt_surgeon.storage.write.staging import Staging
+from ckpt_surgeon.storage.write.staging import EXTRA_NAME_BYTES, Staging
 from ckpt_surgeon.version import VERSION
 from ckpt_surgeon.workers import Advance, in_parallel
 
-# A shard that is being fetched does so in parallel by itself, and holds its source bytes on the disk.
-_REMOTE_JOBS = 2
+# Few, since each shard that is fetched uses several connections, and holds its source bytes on the disk.
+_SHARDS_FETCHED_AT_ONCE = 2
+# With this many shards or fewer, the threads alone cannot keep the disk busy.
+_FEW_SHARDS = 3
 
 
-def preflight(plan: Plan, output: Path, force: bool, link: bool) -> None:
-    """Every refusal that needs no write. What a killed run left is judged later, under the lock."""
-    staging = Staging(output)
-    for path in (output, staging.root):
-        destination.protect_inputs(path, plan.sources)
-    if not staging.root.exists():
-        destination.require_replaceable(output, force)
-        _require_space(plan, plan.shards, staging, link)
+def preflight(plan: Plan, output: Path, force: bool, link: bool, dry_run: bool) -> list[Remark]:
+    """Make every refusal that is possible before the work starts, and warn of edits that `force` would replace.
+
+    A real run first cleans up after a killed one. A dry run only judges the state that this would lead to.
+    """
+    build = _Build(plan, output, force, link)
+    staging = build.staging
+    has_leftovers = staging.root.exists()
+    with staging.locked_if_present():
+        if build.was_committed_earlier():
+            return []
+        if has_leftovers and not dry_run:
+            if staging.committed_fingerprint():
+                staging.remove()
+            staging.recover()
+        build.require_possible()
+        return replacing.warn_of_edits(staging.earlier_output, output)
 
 
 def write(
-    plan: Plan, output: Path, force: bool, link: bool, jobs: int | None, progress: Advance | None
+    plan: Plan,
+    output: Path,
+    force: bool,
+    link: bool,
+    jobs: int | None,
+    progress: Advance | None,
+    before_commit: Callable[[], None] | None = None,
 ) -> list[Remark]:
-    """Returns remarks on how the shards came about."""
-    preflight(plan, output, force, link)
-    staging = Staging(output)
-    with staging.held():
-        job = _Job(plan, staging, link)
-        if (committed := staging.committed()) and committed == job.fingerprint():
-            return [Remark.note("An earlier run had finished this output; its leftovers are now removed.")]
-        if committed:
-            staging.resume({})
-        destination.require_replaceable(output, force)
-        finished = staging.resume(
-            {s.name: job.fingerprint_of(s) for s in plan.shards if (staging.done / s.name).exists()}
-        )
-        pending = sorted(
-            (shard for shard in plan.shards if shard.name not in finished),
-            key=lambda s: (not plan.remote_bytes[s], -s.size),
-        )
-        _require_space(plan, pending, staging, link)
-        if progress:
-            progress(sum(digest.size for digest in finished.values()))
-        try:
-            digests = in_parallel(job.produce, pending, jobs, progress)
-            files = finished | {shard.name: digest for shard, digest in zip(pending, digests, strict=True)}
-            files |= {name: job.write_other(name, content) for name, content in plan.files.items()}
-            for inventory in plan.sources:
-                inventory.source.confirm_unchanged()
-        except SurgeonError as error:
-            if not isinstance(error, TransientError):
-                staging.discard_shards()
-            raise
-        stream.write_small(staging.new / MANIFEST, manifest.build(plan.checkpoint, plan.accounts, files))
-        destination.require_replaceable(output, force)
-        staging.commit(job.fingerprint())
-    resumed = [Remark.note(f"Resumed: {len(finished)} of {len(plan.shards)} shards were finished by an earlier run.")]
-    return resumed * bool(finished) + sorted(job.remarks)
-
-
-def _require_space(plan: Plan, shards: list[PlannedShard], staging: Staging, link: bool) -> None:
-    folder = destination.existing_parent(staging.new)
-    written = [shard for shard in shards if not (link and _linkable(shard.reused, folder))]
-    fetched = sorted(plan.remote_bytes[shard] for shard in written)[-_REMOTE_JOBS:]
-    destination.require_space(folder, sum(shard.size for shard in written) + plan.other_bytes + sum(fetched))
-
-
-def _linkable(file: File | None, folder: Path) -> bool:
-    """A link to a cache blob would let an edit of the output corrupt the cache."""
-    return isinstance(file, LocalFile) and not file.blob and file.path.stat().st_dev == folder.stat().st_dev
-
-
-def _known_digest(file: File, sources: tuple[Inventory, ...]) -> Digest | None:
-    """From the source's manifest, unless the file has been touched since that was written."""
-    for inventory in sources:
-        files = inventory.source.files
-        if inventory.manifest and files.get(file.name) is file:
-            record, digest = files[MANIFEST], manifest.subjects(inventory.manifest).get(file.name)
-            fresh = isinstance(file, LocalFile) and isinstance(record, LocalFile) and file.modified <= record.modified
-            return digest if fresh and digest and digest.size == file.size else None
-    return None
-
-
-def confirm_readable(path: Path) -> None:
-    """The official reader has the last word on every shard."""
-    from safetensors import SafetensorError, safe_open
-
+    """Write the output, after `preflight`. `before_commit` is called when only the final renames are left."""
+    build = _Build(plan, output, force, link)
+    staging = build.staging
     try:
-        with safe_open(path, "numpy"):
-            pass
-    except SafetensorError as error:
-        raise SurgeonError(f"The safetensors library rejects {path.name} as written: {error}.") from None
+        with staging.held() as lock_remarks:
+            build.remarks += lock_remarks
+            if build.was_committed_earlier():
+                return [Remark.note("An earlier run had finished this output. Its temporary files are now removed.")]
+            build.require_possible()
+            build.write_files(jobs, progress)
+            # Once more, since the user may have changed the earlier output during the build.
+            replacing.require_replaceable(staging.output, output, force)
+            build.remarks += replacing.keep_edits(staging.output)
+            fingerprint = build.fingerprint()
+            if before_commit:
+                before_commit()
+            staging.commit(fingerprint)
+    except OSError as error:
+        if not staging.has_committed:
+            raise
+        text = f"{output} is complete, but cleaning up failed ({error.strerror}). You can delete {staging.root}."
+        build.remarks.append(Remark.warning(text))
+    return build.remarks
 
 
-class _Job:
-    def __init__(self, plan: Plan, staging: Staging, link: bool) -> None:
-        self.plan, self.staging, self.link = plan, staging, link
-        self.remarks: set[Remark] = set()
-        self._fetching = threading.Semaphore(_REMOTE_JOBS)
-        self._few_to_write = sum(not (link and shard.reused) for shard in plan.shards) <= 3
+class _Build:
+    """One run of a plan. Making one refuses an output that is in an impossible place, and writes nothing."""
+
+    def __init__(self, plan: Plan, output: Path, force: bool, link: bool) -> None:
+        destination.protect_inputs(output, plan.sources)
+        destination.require_creatable(output, EXTRA_NAME_BYTES)
+        self.plan, self.force, self.link = plan, force, link
+        self.staging = Staging(output)
+        destination.protect_inputs(self.staging.root, plan.sources)
+        self.remarks: list[Remark] = []
+        self._shard_remarks: set[Remark] = set()  # added to by several threads, in any order
+        self._fetch_slots = threading.Semaphore(_SHARDS_FETCHED_AT_ONCE)
+        self._has_few_shards = sum(not (link and shard.reused) for shard in plan.shards) <= _FEW_SHARDS
         self._fingerprints: dict[str, str] = {}
 
-    def fingerprint_of(self, shard: PlannedShard) -> str:
+    def _fingerprint_of(self, shard: PlannedShard) -> str:
         if shard.name not in self._fingerprints:
             self._fingerprints[shard.name] = f"{VERSION}:{self.link and bool(shard.reused)}:{shard.fingerprint()}"
         return self._fingerprints[shard.name]
 
     def fingerprint(self) -> str:
-        others = [file if isinstance(file, bytes) else file.stamp.encode() for file in self.plan.files.values()]
-        return sha256(
-            b"".join([*(self.fingerprint_of(shard).encode() for shard in self.plan.shards), *others])
-        ).hexdigest()
+        """Equal in two runs only if they write the same output."""
+        digest = sha256()
+        for shard in self.plan.shards:
+            digest.update(self._fingerprint_of(shard).encode())
+        for name, content in self.plan.files.items():
+            if isinstance(content, bytes):
+                digest.update(content)
+            elif belongs_to_model(name):
+                digest.update(content.stamp.encode())
+        return digest.hexdigest()
 
-    def produce(self, shard: PlannedShard, advance: Advance) -> Digest:
+    def was_committed_earlier(self) -> bool:
+        """Whether a killed run of the same plan has put this output in place, and it is still as that run left it."""
+        committed, output = self.staging.committed_fingerprint(), self.staging.output
+        if not committed or committed != self.fingerprint():
+            return False
+        is_whole = all((output / name).is_file() for name in (MANIFEST, *(shard.name for shard in self.plan.shards)))
+        return is_whole and not replacing.edited_files(output)
+
+    def require_possible(self) -> None:
+        plan, staging = self.plan, self.staging
+        replacing.require_replaceable(staging.earlier_output, staging.label, self.force)
+        require_readable(content for content in plan.files.values() if not isinstance(content, bytes))
+        folder, finished = destination.existing_parent(staging.new), staging.finished_names()
+        written = [shard for shard in plan.shards if not (self.link and _can_link(shard.reused, folder))]
+        fetched = sorted(plan.remote_bytes[shard] for shard in written if shard.name not in finished)
+        needed = sum(shard.size for shard in written) + plan.other_bytes + sum(fetched[-_SHARDS_FETCHED_AT_ONCE:])
+        destination.require_space(folder, needed - staging.reusable_bytes())
+
+    def write_files(self, jobs: int | None, progress: Advance | None) -> None:
+        """Fill the staging folder with the whole output."""
+        plan, staging = self.plan, self.staging
+        digests = self._resume(jobs)
+        if progress:
+            progress(sum(digest.size for digest in digests.values()))
+        pending = [shard for shard in plan.shards if shard.name not in digests]
+        # The slowest first, so that the threads end together: those that are fetched, then the largest.
+        pending.sort(key=lambda shard: (not plan.remote_bytes[shard], -shard.size))
+        try:
+            results = in_parallel(self._write_shard, pending, jobs, progress)
+            digests |= {shard.name: digest for shard, digest in zip(pending, results, strict=True)}
+            other_digests, still_changing = self._write_other_files()
+            digests |= other_digests
+            plan.confirm_inputs_unchanged()
+        except SurgeonError as error:
+            if not isinstance(error, TransientError):
+                staging.discard_shards()
+            raise
+        self.remarks += sorted(self._shard_remarks)
+        left_behind = plan.accounts["files_left_behind"] | dict.fromkeys(still_changing, STILL_CHANGING)
+        accounts = plan.accounts | {"files_left_behind": left_behind}
+        stream.write_small(staging.new / MANIFEST, manifest.build(plan.checkpoint, accounts, digests))
+        # On a file system without locks, a second run may have deleted files.
+        if lost := [name for name, digest in digests.items() if not stream.has_size(staging.new / name, digest.size)]:
+            raise SurgeonError(f"Another program changed {some(lost)} in {staging.new}. Run the command again.")
+
+    def _resume(self, jobs: int | None) -> dict[str, Digest]:
+        """Keep the shards that an earlier run finished from the same plan, if they still have their hashes."""
+        staging, finished = self.staging, self.staging.finished_names()
+        receipts = {}
+        for shard in self.plan.shards:
+            if shard.name in finished and (digest := staging.receipt(shard.name, self._fingerprint_of(shard))):
+                receipts[shard.name] = digest
+        damaged = changed_files(staging.new, receipts, jobs)
+        kept = {name: digest for name, digest in receipts.items() if name not in damaged}
+        staging.start(set(kept))
+        if kept:
+            total = len(self.plan.shards)
+            self.remarks.append(Remark.note(f"Resumed: {len(kept)} of {total} shards were finished by an earlier run."))
+        if damaged:
+            self.remarks.append(Remark.note(f"Written again, since an earlier run's copy is damaged: {some(damaged)}."))
+        return kept
+
+    def _write_shard(self, shard: PlannedShard, advance: Advance) -> Digest:
         path, sources, source = self.staging.new / shard.name, self.plan.sources, shard.reused
-        if isinstance(source, LocalFile) and self._share(source, path):
-            if digest := _known_digest(source, sources):
+        if isinstance(source, LocalFile) and self._link_or_reflink(source, path):
+            if digest := _recorded_digest(source, sources):
                 advance(digest.size)
             else:
                 digest = stream.hash_file(source, advance)
         else:
-            turn = self._fetching if self.plan.remote_bytes[shard] else nullcontext()
-            with turn, stream.fetching(sources, shard.content, self.staging.root):
-                digest = stream.write_stream(path, shard.header, shard.content, advance, self._few_to_write)
+            slot = self._fetch_slots if self.plan.remote_bytes[shard] else nullcontext()
+            with slot, stream.fetching(sources, shard.content, self.staging.root):
+                digest = stream.write_stream(path, shard.header, shard.content, advance, self._has_few_shards)
         if source:
-            self._compare(source, digest)
-        confirm_readable(path)
-        self.staging.record(shard.name, self.fingerprint_of(shard), digest)
+            self._compare_with_recorded_hashes(source, digest)
+        stream.confirm_readable(path)
+        self.staging.write_receipt(shard.name, self._fingerprint_of(shard), digest)
         return digest
 
-    def _share(self, source: LocalFile, path: Path) -> bool:
-        if self.link and _linkable(source, path.parent):
-            with suppress(PermissionError):
-                os.link(source.path.resolve(), path)
-                return True
+    def _link_or_reflink(self, source: LocalFile, path: Path) -> bool:
+        """False if the file has to be copied."""
+        if self.link and _can_link(source, path.parent) and system.try_hard_link(real_path(source.path), path):
+            return True
         if stream.reflink(source.path, path):
             return True
         if self.link:
-            self.remarks.add(Remark.note("`link` made copies of shards in the Hub cache or on another file system."))
+            reasons = "they are in the Hub cache, on another mount, or on a file system that refuses hard links"
+            self._shard_remarks.add(Remark.note(f"`link` made copies of some shards, since {reasons}."))
         return False
 
-    def _compare(self, source: File, digest: Digest) -> None:
-        """Having hashed a whole input file, say so if it is not what its store or manifest promised."""
-        promised = {source.sha256}
-        for inventory in self.plan.sources:
-            if inventory.manifest and inventory.source.files.get(source.name) is source:
-                promised.add(manifest.subjects(inventory.manifest).get(source.name, digest).sha256)
+    def _compare_with_recorded_hashes(self, source: File, digest: Digest) -> None:
+        """A whole input file has just been hashed. Say so if the Hub or its manifest lists another hash."""
         if source.sha256 not in (None, digest.sha256) and not isinstance(source, LocalFile):
             raise TransientError(f"{source.name} arrived with another hash than the Hub lists. Run the command again.")
-        if promised - {None, digest.sha256}:
-            self.remarks.add(
+        recorded = {source.sha256}
+        for inventory in self.plan.sources:
+            if inventory.manifest and inventory.source.files.get(source.name) is source:
+                recorded.add(manifest.subjects(inventory.manifest).get(source.name, digest).sha256)
+        if recorded - {None, digest.sha256}:
+            self._shard_remarks.add(
                 Remark.warning(f"The input {source.name} does not have its recorded hash. See 'check --values'.")
             )
 
-    def write_other(self, name: str, content: bytes | File) -> Digest:
-        path = self.staging.new / name
-        path.parent.mkdir(exist_ok=True)
-        if isinstance(content, bytes):
-            stream.write_small(path, content)
-            return manifest.digest_of(content)
-        return stream.write_stream(path, b"", [whole_file(content)], lambda count: None)
+    def _write_other_files(self) -> tuple[dict[str, Digest], list[str]]:
+        """Returns their digests, and the names of those, such as logs, that are left out because they changed."""
+        digests, still_changing = {}, []
+        for name, content in self.plan.files.items():
+            path = self.staging.new / name
+            path.parent.mkdir(exist_ok=True)
+            if isinstance(content, bytes):
+                stream.write_small(path, content)
+                digests[name] = manifest.digest_of(content)
+                continue
+            try:
+                digest = stream.write_stream(path, b"", [whole_file(content)], lambda count: None)
+                if isinstance(content, LocalFile):
+                    content.confirm_unchanged()
+                digests[name] = digest
+            except InputChanged:
+                if belongs_to_model(name):
+                    raise
+                path.unlink()
+                still_changing.append(name)
+        if still_changing:
+            self.remarks.append(Remark.note(f"Not carried over ({STILL_CHANGING}): {some(still_changing)}."))
+        return digests, still_changing
+
+
+def _can_link(file: File | None, folder: Path) -> bool:
+    """A blob of the Hub cache is never linked, since an edit of the output would then corrupt the cache."""
+    return isinstance(file, LocalFile) and not file.blob and system.on_same_mount(file.path, folder)
+
+
+def _recorded_digest(file: LocalFile, sources: tuple[Inventory, ...]) -> Digest | None:
+    """The digest in the source's manifest, unless the file has been modified since that was written."""
+    for inventory in sources:
+        files = inventory.source.files
+        if inventory.manifest and files.get(file.name) is file:
+            record, digest = files[MANIFEST], manifest.subjects(inventory.manifest).get(file.name)
+            is_untouched = isinstance(record, LocalFile) and file.modified <= record.modified
+            return digest if is_untouched and digest and digest.size == file.size else None
+    return None
