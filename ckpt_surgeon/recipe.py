@@ -105,7 +105,7 @@ def read_recipe(path: Path) -> Recipe:
 def _validated(path: Path, table: dict[str, Any]) -> Recipe:
     # The version comes first, since a later one may have keys that this one does not know.
     if table.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise SurgeonError(f"version is {table['version']!r:.60}; this ckpt-surgeon reads version {FORMAT_VERSION}.")
+        raise SurgeonError(f"version is {table['version']!r:.60}; this ckpt-surgeon reads version = {FORMAT_VERSION}.")
     hints = {field.encode_name: field.type for field in msgspec.structs.fields(_RecipeFile)}
     _require_known(table, hints, "key")
     for key, hint in hints.items():

@@ -255,3 +255,38 @@ def test_the_manifest_records_what_was_rescaled(cli, made, out):
     cli("audit-sigma", made("bf16", "dense"), "--match", "*.mlp.down_proj", *flags, status=0)
     (step,) = json.loads(manifest_text(out))["predicate"]["buildDefinition"]["externalParameters"]["passes"]
     assert step["parameters"]["match"] == "*.mlp.down_proj"
+
+
+@pytest.mark.parametrize("saved", [True, False])
+@pytest.mark.parametrize("how", ["take", "graft", "combine"])
+def test_a_donors_history_reaches_the_manifest(made, tmp_path, out, how, saved):
+    donor = surgeon.map_weights(surgeon.open(made()), "*.self_attn.*", np.positive, name="my_clipping")
+    if saved:
+        surgeon.save(donor, tmp_path / "donor")
+        donor = surgeon.open(tmp_path / "donor")
+    base = surgeon.open(made("gptq"))
+    if how == "take":
+        result = surgeon.take(base, donor, "attention")
+    elif how == "graft":
+        result = surgeon.graft_mtp(base, donor, replace=True)
+    else:
+        result = surgeon.combine_weights(base, donor, "attention", np.maximum, name="maximum")
+    surgeon.save(result, out)
+    assert manifest_text(out).count("my_clipping") == 1
+    # It stays on record when the output is a base in turn, and when it is a donor.
+    surgeon.save(surgeon.drop_mtp(surgeon.open(out)), tmp_path / "as_base")
+    surgeon.save(surgeon.take(base, surgeon.open(out), "attention"), tmp_path / "as_donor")
+    assert all(manifest_text(tmp_path / name).count("my_clipping") == 1 for name in ("as_base", "as_donor"))
+
+
+def test_the_history_of_a_donor_made_from_the_base_is_recorded(made, out):
+    base = surgeon.open(made())
+    surgeon.save(surgeon.take(base, surgeon.map_weights(base, "attention", np.positive, name="mine"), "attention"), out)
+    assert '"mine"' in manifest_text(out)
+
+
+def test_a_dropped_module_is_not_called_replaced_by_its_twin_in_another_stack(tmp_path, out):
+    base, _ = two_stacks(tmp_path / "a", torch.bfloat16)
+    surgeon.save(surgeon.drop(base, "decoder.layers.1"), out)
+    (account,) = json.loads(manifest_text(out))["predicate"]["buildDefinition"]["internalParameters"]["tensors"]
+    assert (account["dropped"], account["replaced"]) == (4, 0)

@@ -173,7 +173,7 @@ def test_recipe_errors(run, out, entry, words):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("version = 2\nnew_key = 1", "reads version 1"),
+        ("version = 2\nnew_key = 1", "reads version = 1"),
         ("ouput = 'x'", "Did you mean 'output'"),
         ("", "[sources] table"),
         ("[sources]\na = 'a'", "at least one [[pass]]"),

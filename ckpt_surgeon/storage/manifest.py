@@ -3,7 +3,7 @@
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.checkpoint import Checkpoint, DonorSteps
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.names import patterns
 from ckpt_surgeon.core.tensor import File
@@ -31,7 +31,7 @@ def build(checkpoint: Checkpoint, accounts: dict[str, Any], files: dict[str, Dig
         {"name": name, "digest": {"sha256": digest.sha256}, "annotations": {"size": digest.size}}
         for name, digest in sorted(files.items())
     ]
-    definition = {
+    definition: dict[str, Any] = {
         "buildType": f"{BUILDER}:build",
         "externalParameters": {"passes": passes(checkpoint)},
         "internalParameters": {
@@ -41,6 +41,8 @@ def build(checkpoint: Checkpoint, accounts: dict[str, Any], files: dict[str, Dig
         },
         "resolvedDependencies": [_describe(inventory) for inventory in checkpoint.sources],
     }
+    if donor_builds := donor_history(checkpoint):
+        definition["internalParameters"]["donor_history"] = donor_builds
     return jsonfile.dump(
         {
             "_type": "https://in-toto.io/Statement/v1",
@@ -54,8 +56,29 @@ def build(checkpoint: Checkpoint, accounts: dict[str, Any], files: dict[str, Dig
     )
 
 
-def passes(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    return [{"name": s.name, "parameters": s.parameters, "modules": patterns(s.modules)} for s in checkpoint.steps]
+def passes(checkpoint: Checkpoint | DonorSteps) -> list[dict[str, Any]]:
+    return [
+        {"name": step.name, "parameters": step.parameters, "modules": patterns(step.modules)}
+        for step in checkpoint.steps
+    ]
+
+
+def donor_history(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """The builds behind the sources other than the base, and the passes that ran on them without a save.
+
+    The list is flat, so that a long chain of donors cannot nest past the limit for JSON files.
+    """
+    builds = []
+    for inventory in checkpoint.sources[1:]:
+        for earlier in history(inventory.manifest) if inventory.manifest else ():
+            own = {"donor": inventory.source.name} | earlier
+            inherited = own.pop("donor_history", None)
+            builds += [*inherited, own] if isinstance(inherited, list) else [own]
+    for donor in checkpoint.donor_steps:
+        sources = [_describe(inventory) for inventory in donor.sources]
+        builds.append({"donor": sources[0]["name"], "version": VERSION, "sources": sources, "passes": passes(donor)})
+    # Two donors may share earlier builds.
+    return list({jsonfile.dump(entry): entry for entry in builds}.values())
 
 
 def _describe(inventory: Inventory) -> dict[str, Any]:

@@ -109,5 +109,5 @@ def _fate_of_unread(name: str, checkpoint: Checkpoint, used: set[Stored]) -> str
     module = checkpoint.original.modules[split_name(name)[0]]
     if module.weight.origin in used:
         return "dropped" if module.flaw else "converted"
-    replaced = module.name in checkpoint.modules or module.place.key in checkpoint.by_place
+    replaced = module.name in checkpoint.modules or checkpoint.counterpart(module, checkpoint.original)
     return "replaced" if replaced else "dropped"
