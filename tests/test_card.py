@@ -71,6 +71,11 @@ def test_a_donor_alone_is_no_base_model(tmp_path, out):
     assert card.data.base_model is None and "acme/donor" in card.text
 
 
+def test_line_ends_of_only_cr_keep_the_licence(tmp_path, out):
+    (plain.write(tmp_path / "local") / "README.md").write_bytes(FINE_TUNE.replace("\n", "\r").encode())
+    assert saved_card(quantized(tmp_path / "local"), out).data.license == "mit"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_any_unicode_encoding_gives_the_same_card(tmp_path, out, encoding):
     source = plain.write(tmp_path / "local")

@@ -478,6 +478,16 @@ def test_a_name_outside_the_terminals_encoding_is_escaped(source, tmp_path):
     assert result.returncode == 0 and rb"\u6a21\u578b" in result.stdout
 
 
+def test_an_invalid_setting_of_the_progress_bar_is_ignored(source, out):
+    surgeon.save(surgeon.open(source), out)
+    screen, terminal = os.openpty()
+    environment = os.environ | {"TQDM_MININTERVAL": "soon", "TQDM_POSITION": "top"}
+    status = subprocess.run([*SURGEON, "verify", out], env=environment, stderr=terminal).returncode
+    os.close(terminal)
+    os.close(screen)
+    assert status == 0
+
+
 # The manifest
 
 

@@ -15,6 +15,10 @@ from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.errors import SurgeonError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
+_NUMERIC_BAR_SETTINGS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(("ncols", "nrows", "position", "unit_divisor"), int),
+    **dict.fromkeys(("delay", "initial", "maxinterval", "mininterval", "miniters", "smoothing"), float),
+}
 
 
 def prepare_streams() -> None:
@@ -25,6 +29,17 @@ def prepare_streams() -> None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115 (it stays open until the exit)
         elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    _drop_invalid_bar_settings()
+
+
+def _drop_invalid_bar_settings() -> None:
+    """tqdm reads TQDM_* variables when it is imported, and fails much later if one that should be a number is not."""
+    for name in [name for name in os.environ if name.startswith("TQDM_")]:
+        convert = _NUMERIC_BAR_SETTINGS.get(name.removeprefix("TQDM_").lower(), str)
+        try:
+            convert(os.environ[name])
+        except ValueError:
+            del os.environ[name]
 
 
 def flush_streams() -> None:
@@ -100,10 +115,7 @@ def table(rows: Sequence[Sequence[str]], align: str, write: Callable[[str], None
 @contextmanager
 def progress(label: str, total: int, unit: str = "B") -> Iterator[Callable[[int], object]]:
     """A bar with amount, rate and time left. It stays silent unless standard error is a terminal."""
-    try:
-        from tqdm import tqdm
-    except (TypeError, ValueError) as error:  # it parses its environment variables while it is imported
-        raise SurgeonError(f"An environment variable that starts with TQDM_ is invalid: {error}.") from None
+    from tqdm import tqdm
 
     with tqdm(desc=label, total=total, unit=unit, unit_scale=unit == "B", disable=None, leave=False) as bar:
         yield bar.update

@@ -34,7 +34,7 @@ def updated(checkpoint: Checkpoint) -> bytes:
 
 
 def _original_text(checkpoint: Checkpoint) -> str:
-    """UTF-16 and UTF-32 are converted. Bytes in any other encoding pass through unchanged."""
+    """UTF-16, UTF-32 and line ends of only CR are converted. Bytes in any other encoding pass through unchanged."""
     source = checkpoint.base.source
     if NAME not in source.files:
         return ""
@@ -42,7 +42,8 @@ def _original_text(checkpoint: Checkpoint) -> str:
         data = jsonfile.content(source.files[NAME])
     except jsonfile.TooLarge as error:
         raise SurgeonError(f"{source.label}: {NAME} {error}.") from None
-    return jsonfile.as_plain_utf8(data).decode(errors="surrogateescape")
+    text = jsonfile.as_plain_utf8(data).decode(errors="surrogateescape")
+    return text if "\n" in text else text.replace("\r", "\n")
 
 
 def _with_base_model(metadata: str, checkpoint: Checkpoint) -> str:
