@@ -1,6 +1,6 @@
 """Time `eval` of a hybrid against its INT4 base, beside the time that only reading their files takes.
 
-    python scripts/eval_speed.py FOLDER [--size tiny|35b] [--tokens 32768] [--device auto] [--drafts K] [--profile]
+    python scripts/eval_speed.py FOLDER [--size 35b] [--layers N] [--tokens N] [--device cpu] [--drafts K] [--profile]
 
 The pair comes from synthetic.py and stays in FOLDER; at 35b, it and the hybrid need 47 GB. Its weights are random, so
 the scores mean nothing.
@@ -15,8 +15,12 @@ import resource
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+
+import synthetic
 
 
 def write_tokenizer(folder: Path, size: int) -> list[str]:
@@ -30,10 +34,12 @@ def write_tokenizer(folder: Path, size: int) -> list[str]:
     return words
 
 
-def prepare(folder: Path, size: str, tokens: int) -> None:
+def prepare(folder: Path, size: str, layers: int | None, tokens: int) -> None:
     """In other processes, so that their memory does not count."""
     if not (folder / "hybrid").exists():
-        subprocess.run([sys.executable, Path(__file__).with_name("synthetic.py"), folder, "--size", size], check=True)
+        shape = synthetic.SIZES[size]
+        with ProcessPoolExecutor(1) as writer:
+            writer.submit(synthetic.write_pair, folder, replace(shape, layers=layers or shape.layers)).result()
         build = ["hybrid", "--int4", folder / "int4", "--fp8", folder / "fp8", "-o", folder / "hybrid"]
         subprocess.run([sys.executable, "-m", "ckpt_surgeon", *build], check=True, stdout=subprocess.DEVNULL)
     vocabulary = json.loads((folder / "int4/config.json").read_text())["text_config"]["vocab_size"]
@@ -57,14 +63,15 @@ def read_files(models: list[Path]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--size", default="tiny")
+    parser.add_argument("--size", choices=synthetic.SIZES, default="tiny")
+    parser.add_argument("--layers", type=int)
     parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--drafts", type=int, default=0)
     parser.add_argument("--profile", action="store_true", help="also show where the time goes, which costs some")
     arguments = parser.parse_args()
     folder = arguments.folder
-    prepare(folder, arguments.size, arguments.tokens)
+    prepare(folder, arguments.size, arguments.layers, arguments.tokens)
     models = [folder / "int4", folder / "hybrid"]
 
     began = time.perf_counter()

@@ -1,6 +1,7 @@
 """`eval` on tiny random models, held against whole logits from plain transformers."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,9 +10,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from mock_hub import MockHub
 from safetensors.torch import load_file, save_file
 from scoring import TEXT, TOKENS, WORDS, assert_scores, evaluate, exact, load, split, write_model, write_tokenizer
 
+import ckpt_surgeon as surgeon
+from ckpt_surgeon import runtime
 from ckpt_surgeon.analysis.intervals import clustered_mean
 from ckpt_surgeon.runtime import prediction, resources, states, weights
 
@@ -201,6 +205,24 @@ def test_plot(run, pair, tmp_path):
 @pytest.mark.parametrize(("name", "cause"), [("plot.txt", ".png or .svg"), ("reference/plot.png", "input")])
 def test_a_bad_place_for_the_plot_is_refused_before_the_run(run, pair, tmp_path, no_weights, name, cause):
     assert cause in run(*pair, "--plot", tmp_path / name, status=2)
+
+
+def test_a_model_on_the_hub(run, pair, tmp_path, text):
+    with MockHub({"org/model": pair[1]}) as hub:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        command = [sys.executable, "-m", "ckpt_surgeon", "eval", pair[0], "org/model", "--text", text, "--json"]
+        result = subprocess.run(command, env=environment | hub.environment(tmp_path / "home"), capture_output=True)
+    assert_scores(json.loads(result.stdout)["candidates"][0], exact(*pair, [TOKENS]))
+
+
+def test_python_scores_a_checkpoint_that_is_not_saved(run, tmp_path, text):
+    reference = write_model(tmp_path / "reference", hidden_size=64, dtype=torch.bfloat16)
+    rounded = surgeon.quantize(surgeon.open(reference), select="mlp", scheme="int4", group_size=32)
+    surgeon.save(rounded, tmp_path / "saved")
+    (result,) = runtime.evaluate(reference, rounded, text=text, device="cpu")["candidates"]
+    assert result["kl"] == run(reference, tmp_path / "saved")["candidates"][0]["kl"] > 0
+    with pytest.raises(surgeon.SurgeonError, match="`context` must be"):
+        runtime.evaluate(reference, rounded, context=1)
 
 
 def test_a_candidate_is_needed(run, pair):

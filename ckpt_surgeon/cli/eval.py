@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -13,7 +14,7 @@ from ckpt_surgeon.cli.console import json_option, note, say_json
 from ckpt_surgeon.cli.eval_tables import show_layers, show_positions, show_summary
 from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.runtime import require_libraries
+from ckpt_surgeon.runtime import MOST_DRAFTS, require_libraries
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -46,7 +47,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option(
     "--drafts",
     metavar="K",
-    type=click.IntRange(1, 16),
+    type=click.IntRange(1, MOST_DRAFTS),
     help="Also run each MTP head with K drafts a step, and show how many are accepted.",
 )
 @click.option("--by-layer", is_flag=True, help="Show in which layer each candidate parts from the reference.")
@@ -82,7 +83,9 @@ def command(
     """
     if not candidates and (by_layer or plot or not (drafts or save_reference)):
         raise click.UsageError("Missing argument 'CANDIDATE...'.", click.get_current_context())
-    if plot and plot.resolve() in [Path(path).resolve() for path in (reference, text, save_reference) if path]:
+    if plot and os.path.realpath(plot) in [
+        os.path.realpath(path) for path in (reference, text, save_reference) if path
+    ]:
         raise SurgeonError(f"{plot} is given for two purposes. Choose another name for `plot`.")
     require_libraries()
     with _libraries_hushed():

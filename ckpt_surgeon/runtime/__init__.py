@@ -8,15 +8,55 @@ From the files upwards:
     network             transformers' model without weights, and its layers
     forward             all windows through one layer, then through the next, with `states` between them
     head, mtp           from the last states to logits and to drafts
+    prediction          one model's run over a text
     evaluation          `eval`, from `text` and `windows` to `scores`
 """
 
+import os
 from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ckpt_surgeon.errors import SurgeonError
+
+if TYPE_CHECKING:
+    from ckpt_surgeon.runtime.evaluation import Model
+
+MOST_DRAFTS = 16
 
 
 def require_libraries() -> None:
     """Call this before importing any other module of this package."""
     if not all(find_spec(library) for library in ("torch", "transformers")):
         raise SurgeonError('Running a model needs the eval extra. In a clone of ckpt-surgeon: pip install ".[eval]"')
+
+
+def evaluate(
+    reference: "Model",
+    *candidates: "Model",
+    text: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+    max_tokens: int | None = None,
+    device: str = "auto",
+    dtype: str | None = None,
+    weights_only: bool = False,
+    drafts: int = 0,
+    by_layer: bool = False,
+    save_reference: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """The report that `eval --json` prints. A model is a folder, a Hub id or a Checkpoint, which need not be saved."""
+    require_libraries()
+    from ckpt_surgeon.runtime.evaluation import Evaluation, Settings
+
+    settings = Settings(
+        text=None if text is None else Path(text),
+        context=context,
+        max_tokens=max_tokens,
+        device=device,
+        dtype=dtype,
+        weights_only=weights_only,
+        drafts=drafts,
+        by_layer=by_layer,
+        save_reference=None if save_reference is None else Path(save_reference),
+    )
+    return Evaluation(reference, candidates, settings).run()

@@ -44,6 +44,8 @@ def score_tokens(
                 log_p = reference.head.log_probabilities(reference_hidden[band])
                 agreements.append(log_p.argmax(-1) == choices[-1])
                 divergences.append(log_q.neg_().add_(log_p).mul_(log_p.exp_()).sum(-1).clamp(min=0))
+        if divergences:
+            require_finite(torch.cat(divergences), f"{name}: the reference")
         scores.choices.append(torch.cat(choices).cpu())
         for result, bands in ((scores.loss, losses), (scores.kl, divergences), (scores.agreement, agreements)):
             if bands:

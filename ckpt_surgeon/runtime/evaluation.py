@@ -13,8 +13,10 @@ import torch
 
 from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime import MOST_DRAFTS
 from ckpt_surgeon.runtime.acceptance import NO_ACCEPTANCE, acceptance
 from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device, dtype_name
 from ckpt_surgeon.runtime.comparison import TokenScores, score_tokens
@@ -28,10 +30,10 @@ from ckpt_surgeon.runtime.reference import (
     Description,
     Reference,
     SavedReference,
-    is_reference_file,
+    require_place,
     save_reference,
 )
-from ckpt_surgeon.runtime.resources import require_memory, require_space
+from ckpt_surgeon.runtime.resources import Needs, require_memory, require_space
 from ckpt_surgeon.runtime.same_input import input_of, require_saved_input
 from ckpt_surgeon.runtime.scores import kl_against, perplexity, position_spans, scores
 from ckpt_surgeon.runtime.source import Source
@@ -59,6 +61,15 @@ class Settings:
     drafts: int = 0
     by_layer: bool = False
     save_reference: Path | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("context", "max_tokens"):
+            if (count := getattr(self, name)) is not None and (type(count) is not int or count < 2):
+                raise SurgeonError(f"`{name}` must be a whole number of at least 2, not {count!r}.")
+        if type(self.drafts) is not int or not 0 <= self.drafts <= MOST_DRAFTS:
+            raise SurgeonError(f"`drafts` must be a whole number up to {MOST_DRAFTS}, not {self.drafts!r}.")
+        if self.dtype is not None and self.dtype not in TORCH_NAMES.values():
+            raise SurgeonError(f"`dtype` must be one of {', '.join(TORCH_NAMES.values())}, not {self.dtype!r}.")
 
 
 class Evaluation:
@@ -227,25 +238,18 @@ class Evaluation:
 
     def _require_resources(self) -> None:
         base, scratch = self._base, 0
+        reference_head = base.footprint.head if isinstance(base, Predictor) else base.head_bytes
         for predictor in self.predictors:
-            needs = predictor.needs()
-            if predictor is not base:  # The reference's head stays in memory, and its states on disk.
-                needs = needs._replace(device=needs.device + base.head_bytes)
-                needs = needs._replace(scratch=needs.scratch + spilled(predictor.kept_bytes))
-            require_memory(predictor.source.name, needs, self._arithmetic)
-            scratch = max(scratch, needs.scratch)
+            device, main_memory, on_disk = predictor.needs()
+            if predictor is not base:  # The reference's head and states are still there.
+                device += reference_head
+                on_disk += spilled(predictor.footprint.kept)
+            require_memory(predictor.source.name, Needs(device, main_memory, on_disk), self._arithmetic)
+            scratch = max(scratch, on_disk)
         require_space(Path(gettempdir()), scratch, "Hidden states need", "Set TMPDIR, or lower `max_tokens`.")
         if (path := self._settings.save_reference) and isinstance(base, Predictor):
             protect_inputs(path, self.inputs)
-            if not path.parent.is_dir():
-                raise SurgeonError(f"{path.parent}: no such folder.")
-            if not os.access(path.parent, os.W_OK):
-                raise SurgeonError(f"{path.parent} cannot be written to.")
-            if path.exists() and not (path.is_file() and is_reference_file(path)):
-                raise SurgeonError(f"{path} exists and is no saved reference, so it is not replaced.")
-            require_space(
-                path.parent, base.head_bytes + sum(base.kept_bytes), "The reference needs", "Free some space."
-            )
+            require_place(path, reference_head + sum(base.footprint.kept))
 
 
 def _scaled(advance: Advance, factor: float) -> Callable[[float], object]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.errors import SurgeonError, TransientError
 
 
 def first_words(error: Exception) -> str:
@@ -20,10 +20,13 @@ def explained(source: str, action: str) -> Iterator[None]:
     except SurgeonError as error:
         if str(error).startswith(source):
             raise
-        raise type(error)(f"{source}: {error}") from None
+        kind = TransientError if isinstance(error, TransientError) else SurgeonError
+        raise kind(f"{source}: {error}") from None
     except (MemoryError, torch.cuda.OutOfMemoryError):
         raise SurgeonError(f"{source}: out of memory. Try a shorter `context`, or another `device`.") from None
     except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # a failure of the file system, and no fault of the checkpoint
+            raise
         if "trust_remote_code" in str(error):
             raise SurgeonError(f"{source} needs its own Python code, which is never run.") from None
         advice = "Install it." if isinstance(error, ImportError) else "'ckpt-surgeon check' may tell why."

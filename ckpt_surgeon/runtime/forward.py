@@ -5,10 +5,12 @@ learn what a layer is called with, the model's own `forward` is run up to that l
 by a function that returns the output that was saved for the batch.
 """
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +20,8 @@ from ckpt_surgeon.runtime.network import Network
 from ckpt_surgeon.runtime.states import States
 from ckpt_surgeon.runtime.weights import Prepared
 
+# A GPU waits for the disk, which has work all the time only if one read begins before the other ends.
+LAYERS_AHEAD_OF_A_GPU = 3
 _PLAIN = (torch.Tensor, bool, int, float, str, torch.dtype, torch.device, type(None))
 
 
@@ -81,21 +85,21 @@ class Forward:
         self._layers_done = [0] * len(batches)
 
     def layers(self) -> Generator[int, None, None]:
-        """Fill each layer in turn, while the next one is read."""
+        """Fill each layer in turn, while the next is read."""
         weights, groups = self.network.weights, self.network.layer_names
         if not groups:
             raise LayersEntangled
-        with ThreadPoolExecutor(1) as reader:
-            reading = reader.submit(weights.read, groups[0])
+        on_gpu = self.network.arithmetic.on_gpu
+        unread, reading = iter(groups), deque[Future[Prepared]]()
+        with ThreadPoolExecutor(LAYERS_AHEAD_OF_A_GPU) as readers:
+
+            def read_next(count: int) -> None:
+                reading.extend(readers.submit(weights.read, names) for names in islice(unread, count))
+
+            read_next(LAYERS_AHEAD_OF_A_GPU if on_gpu else 1)
             for index in range(len(groups)):
-                prepared: Prepared = reading.result()
-                following = groups[index + 1] if index + 1 < len(groups) else []
-                # On a CPU, reading waits for decoding to free the stored bytes, which lowers the peak of memory.
-                if self.network.arithmetic.on_gpu:
-                    reading = reader.submit(weights.read, following)
-                with weights.filled(prepared):
-                    if not self.network.arithmetic.on_gpu:
-                        reading = reader.submit(weights.read, following)
+                with weights.filled(reading.popleft().result()):
+                    read_next(1)  # Only now, when decoding has freed the stored bytes of this layer.
                     yield index
 
     def call(self, batch: int) -> Call:

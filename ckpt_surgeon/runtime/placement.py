@@ -12,6 +12,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from ckpt_surgeon.core.module import Module
 
+# What a quantized module can hold beside its weight. No model has a place for the second, so it is refused.
+_OUTSIDE_CODECS = ("bias", "pre_quant_scale")
 _EXPERT = re.compile(r"(.*experts)\.[0-9]+\.(\w+)\.weight")
 _TABLE_SHARD = re.compile(r"(.*)\.shard_[0-9]+\.weight")
 # An expert's matrix, and the stacks that can hold it: each with the number of the half that it takes, if any.
@@ -191,6 +193,7 @@ class Placement:
 def _values(name: str, module: Module) -> Iterator[tuple[str, Value]]:
     """A module's values, under the names that they have in an unquantized checkpoint."""
     is_coded = module.scheme.quantized and not module.place.is_ple_table and len(module.parts) > 1
-    for part in ("weight", *module.parts.keys() & {"bias"}) if is_coded else module.parts:
+    parts = ["weight", *(part for part in _OUTSIDE_CODECS if part in module.parts)] if is_coded else module.parts
+    for part in parts:
         key = f"{name}.{part}" if part else name
         yield key, Value(module, None if part in ("weight", "") else part)

@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
 
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.runtime import foreign, layer_samples
+from ckpt_surgeon.runtime import foreign
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.cpu_products import fast_products
 from ckpt_surgeon.runtime.failures import explained, require_finite
+from ckpt_surgeon.runtime.footprint import Footprint
 from ckpt_surgeon.runtime.forward import Forward, LayersEntangled, hidden_of
 from ckpt_surgeon.runtime.head import Head, intercepted
 from ckpt_surgeon.runtime.layer_samples import LayerSamples, Sampler
@@ -22,13 +22,10 @@ from ckpt_surgeon.runtime.mtp import Drafter, NoDrafts
 from ckpt_surgeon.runtime.network import Network, find_layers
 from ckpt_surgeon.runtime.resources import Needs, require_memory
 from ckpt_surgeon.runtime.source import Source
-from ckpt_surgeon.runtime.states import States, spilled
+from ckpt_surgeon.runtime.states import States
 from ckpt_surgeon.runtime.windows import batched
 
 Advance = Callable[[float], object]  # by a share of the run
-
-# A layer's temporary arrays, in float32 copies of its input. Linear attention and experts need the most.
-_WORKING_COPIES = 48
 
 
 @dataclass
@@ -55,8 +52,8 @@ class Predictor:
         self.source, self.arithmetic = source, arithmetic
         self.remarks: list[Remark] = []
         self._windows, self._draft_count = windows, drafts
-        self._width: int = source.text_config.hidden_size
-        self._batches = batched(windows, arithmetic.batch_elements // self._width)
+        self._batches = batched(windows, arithmetic.batch_elements // source.text_config.hidden_size)
+        self.footprint = Footprint(source, self._batches, arithmetic, by_layer)
         self._sampler = Sampler(windows, self._batches) if by_layer else None
         self._network: Network | None = None
         self._drafter: Drafter | None = None
@@ -69,72 +66,36 @@ class Predictor:
             with explained(source.name, "build its MTP head"):
                 self._plan_drafts(self._network)
 
-    @property
-    def head_bytes(self) -> int:
-        return int(self.source.text_config.vocab_size) * self._width * self.arithmetic.dtype.itemsize
-
-    @property
-    def kept_bytes(self) -> tuple[int, int]:
-        """The size of the last hidden states and of the samples by layer."""
-        row = self._width * self.arithmetic.dtype.itemsize
-        stages = self.source.text_config.num_hidden_layers + 1 if self._sampler else 0
-        return sum(map(len, self._windows)) * row, stages * layer_samples.POSITIONS * row * self._streams
-
-    @property
-    def _streams(self) -> int:
-        return getattr(self.source.text_config, "hc_count", None) or 1
-
-    def needs(self, whole: bool = False) -> Needs:
-        itemsize, network = self.arithmetic.dtype.itemsize, self._network
-        working = max(batch.ids.numel() for batch in self._batches) * self._width * 4 * _WORKING_COPIES
-        scoring = (
-            4 * 8 * min(self.arithmetic.band_logits, self._batches[0].ids.shape[1] * self.head_bytes // self._width)
-        )
-        tokens = sum(batch.ids.numel() for batch in self._batches)
-        stores = [*self.kept_bytes, tokens * self._width * itemsize * self._streams]
-        if network is None:
-            stored, decoded = 0, sum(prod(m.shape) for m in self.source.checkpoint.modules.values()) * itemsize
-        else:
-            sizes = [network.weights.memory(names) for names in (*network.layer_names, network.head_names)]
-            if self._drafter:
-                head_stored, head_decoded = self._drafter.weights.memory(self._drafter.names)
-                sizes.append((head_stored, head_decoded + self.head_bytes))
-            stored = max(stored for stored, _ in sizes)
-            decoded = sum(each for _, each in sizes) if whole else max(each for _, each in sizes)
-            embedding = min(self.head_bytes, tokens * self._width * itemsize)
-            decoded += network.weights.memory(network.outer_names)[1] + embedding
-        in_memory = sum(stores) - spilled(stores)
-        device = max(decoded + working, self.head_bytes + scoring) + in_memory
-        # Beside a GPU, one layer is read while the one before is still being decoded.
-        return Needs(device, 2 * stored if self.arithmetic.on_gpu else stored, spilled(stores))
+    def needs(self) -> Needs:
+        return self.footprint.by_layer(self._network, self._drafter) if self._network else self.footprint.whole()
 
     def run(self, advance: Advance) -> Prediction:
         with explained(self.source.name, "run it"), torch.no_grad(), fast_products(self.arithmetic):
-            network = self._network
-            if network is None:
-                model = foreign.load_foreign(self.source, self.arithmetic)
-                prediction = self._run_whole(model, None, advance)
-                prediction.rounds_activations = self.arithmetic.rounds_activations and foreign.declares_activations(
-                    self.source
-                )
-                return prediction
-            weights = network.weights
-            with ExitStack() as filled:
-                filled.enter_context(weights.filled(weights.read(network.outer_names)))
-                self._read_embeddings(network)
-                try:
-                    prediction = self._run_by_layer(network, advance)
-                except LayersEntangled:
-                    require_memory(
-                        "its layers cannot run one at a time, so it", self.needs(whole=True), self.arithmetic
-                    )
-                    self._no_drafts("its layers cannot run one at a time")
-                    for names in network.layer_names:
-                        filled.enter_context(weights.filled(weights.read(names)))
-                    prediction = self._run_whole(network.model, self._fill_head(network, filled), advance)
+            return self._run_decoded(self._network, advance) if self._network else self._run_foreign(advance)
+
+    def _run_foreign(self, advance: Advance) -> Prediction:
+        prediction = self._run_whole(foreign.load_foreign(self.source, self.arithmetic), None, advance)
+        if self.arithmetic.rounds_activations:
+            prediction.rounds_activations = foreign.declares_activations(self.source)
+        return prediction
+
+    def _run_decoded(self, network: Network, advance: Advance) -> Prediction:
+        weights = network.weights
+        with ExitStack() as filled:
+            filled.enter_context(weights.filled(weights.read(network.outer_names)))
+            self._read_embeddings(network)
+            try:
+                prediction = self._run_by_layer(network, advance)
+            except LayersEntangled:
+                reason = "its layers cannot run one at a time"
+                require_memory(f"{reason}, so it", self.footprint.whole(), self.arithmetic)
+                self._no_drafts(reason)
+                for names in network.layer_names:
+                    filled.enter_context(weights.filled(weights.read(names)))
+                prediction = self._run_whole(network.model, self._fill_head(network, filled), advance)
         prediction.rounds_activations = bool(weights.rounded)
-        if weights.unrounded:
-            self._warn(f"the declared rounding of activations is not applied to {some(sorted(weights.unrounded), 1)}.")
+        if unrounded := weights.unrounded.union(self._drafter.weights.unrounded if self._drafter else ()):
+            self._warn(f"the declared rounding of activations is not applied to {some(sorted(unrounded), 1)}.")
         return prediction
 
     def _read_embeddings(self, network: Network) -> None:

@@ -23,6 +23,7 @@ from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES
 from ckpt_surgeon.runtime.head import Head
 from ckpt_surgeon.runtime.layer_samples import LayerSamples
 from ckpt_surgeon.runtime.prediction import Prediction
+from ckpt_surgeon.runtime.resources import require_space
 from ckpt_surgeon.runtime.scores import PerToken
 from ckpt_surgeon.runtime.states import States
 from ckpt_surgeon.runtime.windows import Windows
@@ -60,7 +61,18 @@ class Reference:
     loss: PerToken
 
 
-def is_reference_file(path: Path) -> bool:
+def require_place(path: Path, nbytes: int) -> None:
+    """Refuse, before the run, a file that could not be saved."""
+    if not path.parent.is_dir():
+        raise SurgeonError(f"{path.parent}: no such folder.")
+    if not os.access(path.parent, os.W_OK):
+        raise SurgeonError(f"{path.parent} cannot be written to.")
+    if path.exists() and not (path.is_file() and _is_reference_file(path)):
+        raise SurgeonError(f"{path} exists and is no saved reference, so it is not replaced.")
+    require_space(path.parent, nbytes, "The reference needs", "Free some space.")
+
+
+def _is_reference_file(path: Path) -> bool:
     try:
         with safe_open(path, "pt") as file:
             return _KEY in (file.metadata() or {})
@@ -94,7 +106,7 @@ def save_reference(path: Path, reference: Reference, windows: Windows) -> None:
         end += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = path.with_name(f".ckpt-surgeon-reference-{os.getpid()}")
     try:
         with temporary.open("xb") as file:
             file.write(len(text).to_bytes(8, "little") + text)

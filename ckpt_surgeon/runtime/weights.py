@@ -27,6 +27,13 @@ class Prepared(NamedTuple):
     roundings: dict[str, InputRounding]  # by parameter
 
 
+class Sizes(NamedTuple):
+    """The bytes of some parameters."""
+
+    stored: int
+    decoded: int
+
+
 class Weights:
     """The link between a checkpoint's modules and a model's parameters, which are named as in `state_dict`."""
 
@@ -61,14 +68,14 @@ class Weights:
                     round_input_of(owner, rounding, undo)
             yield
 
-    def memory(self, names: Sequence[str]) -> tuple[int, int]:
-        """The bytes of these parameters as they are stored, and once they are decoded."""
+    def memory(self, names: Sequence[str]) -> Sizes:
         names = [name for name in names if not self._is_table(name)]
         values = [value for name in names for value in self.placement.values_of(name)]
         stored = sum(value.module.nbytes for value in values if value.part is None)
         decoded = sum(self.placement.parameters[name].nbytes for name in names)
         converted = sum(prod(value.shape) for each in self._conversions(names) for _, value in each.values)
-        return stored, decoded + 2 * converted * self.arithmetic.dtype.itemsize
+        # A conversion holds its inputs and one step of its work beside its results.
+        return Sizes(stored, decoded + 2 * converted * self.arithmetic.dtype.itemsize)
 
     def _direct(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name not in self.placement.conversions and not self._is_table(name)]
