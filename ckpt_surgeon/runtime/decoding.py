@@ -96,15 +96,15 @@ class _CodedStack(NamedTuple):
 def _levels(codes: torch.Tensor, layout: CodedWeight) -> torch.Tensor:
     packed = codes.contiguous().view(-1).view(torch.uint8).view(*codes.shape[:2], -1)
     table = _levels_by_byte(layout.bits, layout.levels, packed.device)
-    return table.index_select(0, packed.flatten().int()).view(*packed.shape[:2], -1)
+    return table.index_select(0, packed.flatten().int()).view(torch.float32).view(*packed.shape[:2], -1)
 
 
 @cache
 def _levels_by_byte(bits: int, levels: tuple[float, ...] | None, device: torch.device) -> torch.Tensor:
-    """For each of the 256 bytes, the levels of the codes in it."""
+    """For each of the 256 bytes, the float32 levels of its codes as one integer, which is faster to look up."""
     codes = (torch.arange(256)[:, None] >> torch.arange(0, 8, bits)) % (1 << bits)
     table = codes.float() if levels is None else torch.tensor(levels, dtype=torch.float32)[codes]
-    return table.to(device)
+    return table.view({4: torch.int64, 8: torch.int32}[bits]).flatten().to(device)
 
 
 class Fetched:
