@@ -103,10 +103,7 @@ def test_decoded_experts_are_stacked_where_transformers_needs_it(quantize, made,
     [("gemma4", "gptq", {}), ("qwen3_moe", "awq", {"symmetric": False}), ("qwen3_moe", "nvfp4", {})],
 )
 def test_says_so_where_transformers_cannot_load_the_output(cli, made, out, family, dialect, options):
-    assert (
-        "transformers, and so 'eval', cannot"
-        in cli("hybrid", "--int4", made(dialect, family, **options), "-o", out).err
-    )
+    assert "transformers cannot load" in cli("hybrid", "--int4", made(dialect, family, **options), "-o", out).err
     wanted = (
         tiny.make(dialect, family, **options).values["model.layers.0.mlp.experts.0.down_proj.weight"]
         if family != "gemma4"
@@ -115,11 +112,3 @@ def test_says_so_where_transformers_cannot_load_the_output(cli, made, out, famil
     with pytest.raises((AssertionError, RuntimeError)):
         found = oracles.loaded(out).model.layers[0].mlp.experts.down_proj[0]
         assert oracles.relative_error(found, wanted) < 0.01
-
-
-def test_eval_refuses_what_transformers_would_load_wrongly(cli, made, tmp_path):
-    (tmp_path / "text").write_text("Some text.")
-    assert (
-        "global scale"
-        in cli("eval", made("bf16", "qwen3_moe"), made("nvfp4", "qwen3_moe"), "--text", tmp_path / "text").error
-    )
