@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from ckpt_surgeon.passes.general import drop, rename, take
     from ckpt_surgeon.passes.hybrid import hybrid
     from ckpt_surgeon.passes.int4_experts import int4_experts
+    from ckpt_surgeon.passes.merge_lora import merge_lora
     from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
     from ckpt_surgeon.passes.quantize import quantize
     from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
+    from ckpt_surgeon.passes.structural import set_config, text_only
     from ckpt_surgeon.storage.read.opening import open_checkpoint as open
 
 __version__ = VERSION
@@ -35,13 +37,16 @@ __all__ = [
     "hybrid",
     "int4_experts",
     "map_weights",
+    "merge_lora",
     "open",
     "put_tensors",
     "quantize",
     "rename",
     "rescale_conv1d",
     "save",
+    "set_config",
     "take",
+    "text_only",
 ]
 
 # Imported on first use, since the command line imports this package too, and --help must not wait for numpy.
@@ -53,6 +58,7 @@ _HOMES = {
     **dict.fromkeys(("drop", "rename", "take"), "passes.general"),
     **dict.fromkeys(("combine_weights", "map_weights", "put_tensors"), "passes.custom"),
     **dict.fromkeys(("drop_mtp", "graft_mtp"), "passes.mtp"),
+    **dict.fromkeys(("set_config", "text_only"), "passes.structural"),
 }
 
 if not TYPE_CHECKING:

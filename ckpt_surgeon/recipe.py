@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import UnionType
@@ -31,6 +31,7 @@ PASSES: dict[str, Callable[..., Checkpoint]] = {
     for name in (
         *("hybrid", "int4_experts", "fp8_dense", "fp8_lm_head", "graft_mtp", "drop_mtp"),
         *("rescale_conv1d", "quantize", "take", "drop", "rename"),
+        *("merge_lora", "text_only", "set_config"),
     )
 }
 _TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
@@ -194,6 +195,8 @@ def _in_words(hint: Any) -> str:
     for alternative in _alternatives(hint):
         if get_origin(alternative) is Sequence:
             words.append(f"a list, each item {_in_words(get_args(alternative)[0])}")
+        elif get_origin(alternative) is Mapping:
+            words.append("a table")
         else:
             words.append(_TYPE_NAMES.get(alternative, "text"))
     return " or ".join(words)

@@ -197,9 +197,11 @@ def fp8_parts(weight, scale_name, block=(128, 128)):
     return {"weight": codes, scale_name: scales.reshape(1) if block == (0, 0) else scales}, codes.float() * factors
 
 
-def nvfp4_parts(weight, modelopt=False):
+def nvfp4_parts(weight, modelopt=False, largest=None):
+    """`largest` sets the global scale, which fused modules share."""
     table = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    groups, overall = weight.float().reshape(len(weight), -1, 16), weight.float().abs().max().reshape(1) / (448 * 6)
+    groups = weight.float().reshape(len(weight), -1, 16)
+    overall = (weight.abs().max() if largest is None else largest).float().reshape(1) / (448 * 6)
     scales = (groups.abs().amax(2, keepdim=True) / 6 / overall).to(torch.float8_e4m3fn)
     ratios = groups / (scales.float() * overall)
     nearest = (ratios.abs()[..., None] - table).abs().argmin(-1)
@@ -224,12 +226,13 @@ def quantized(tensors, config, dialect, pattern=None, bits=4, group=128, symmetr
     plain = [name for name in linear if name not in chosen]
     packing = {"auto-round": "gptq", "auto-round-awq": "awq", "ct": "compressed-tensors"}.get(dialect, dialect)
     result, values = dict(tensors), dict(tensors)
+    largest = max((tensors[f"{name}.weight"].abs().max() for name in chosen), default=None)
     for name in chosen:
         weight = result.pop(f"{name}.weight")
         if is_fp8:
             parts, decoded = fp8_parts(weight, "weight_scale_inv" if dialect == "fp8" else "weight_scale", block)
         elif dialect in ("nvfp4", "modelopt"):
-            parts, decoded = nvfp4_parts(weight, dialect == "modelopt")
+            parts, decoded = nvfp4_parts(weight, dialect == "modelopt", largest)
         else:
             parts, decoded = integer_parts(weight, packing, bits, group, symmetric)
         if dialect in ("gptq", "gptq_v2"):
@@ -329,6 +332,8 @@ class Model:
         if self.config.get("quantization_config", {}).get("quant_method") in ("auto-round", "gptq"):
             (folder / "quantization_config.json").write_text(json.dumps(self.config["quantization_config"]))
         (folder / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+        if "vision_config" in self.config:
+            (folder / "preprocessor_config.json").write_text('{"patch_size": 4}')
         (folder / "LICENSE").write_text("A licence.\n")
         return folder
 

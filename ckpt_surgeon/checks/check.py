@@ -1,15 +1,20 @@
-"""All checks that need only headers, index and config."""
+"""All checks that need only the headers and the small files."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Set
 
+from ckpt_surgeon.checks import other_kinds
+from ckpt_surgeon.checks.architecture import architecture_findings
 from ckpt_surgeon.checks.copies import copy_findings
-from ckpt_surgeon.checks.prefixes import lacks_wrapper, surplus_prefixes
+from ckpt_surgeon.checks.prefixes import has_text_only_names, surplus_prefixes, wrapper_renames
 from ckpt_surgeon.checks.schemes import scheme_findings
 from ckpt_surgeon.checks.structure import structure_findings
+from ckpt_surgeon.checks.tokenizer import tokenizer_findings
 from ckpt_surgeon.codecs.table import split_name
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.inventory import Inventory
+from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.dialects.assembly import first_mtp_layer
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.storage import jsonfile
@@ -25,40 +30,74 @@ _LOADER_FILES = (
     "tokenizer.json",
     "vocab.json",
 )
+_LARGE_JSON_BYTES = 2_000_000
 
 
 def check(checkpoint: Checkpoint) -> list[Finding]:
-    """For a checkpoint as it was opened: its files and its model."""
+    """For a checkpoint as it was opened: its files, its model and its tokenizer."""
     inventory = checkpoint.base
     findings = [*inventory.findings, *_total_size(inventory), *_loader_files(inventory)]
-    if checkpoint.open_parent_folder and sum(name.endswith(".safetensors") for name in inventory.source.files) > 1:
-        findings.append(
-            Finding("note", "checks-skipped", "This is one of several files: check the folder for the rest")
-        )
+    weight_files = [name for name in inventory.source.files if name.endswith(".safetensors")]
+    if other_kinds.is_adapter(checkpoint):
+        # An adapter rightly has neither a config nor an index.
+        findings = [finding for finding in findings if finding.code not in ("config-missing", "index-missing")]
+        findings.append(other_kinds.adapter_finding(checkpoint))
+    elif checkpoint.open_parent_folder and len(weight_files) > 1:
+        text = "This is one of several files: check the folder for the rest"
+        findings.append(Finding("note", "checks-skipped", text))
     elif checkpoint.config and not any(finding.code == "config-unreadable" for finding in inventory.findings):
-        findings += [*copy_findings(checkpoint), *check_model(checkpoint, _excused(checkpoint))]
+        findings += copy_findings(checkpoint)
+        findings += check_model(checkpoint, _in_unreadable_files(checkpoint))
+        findings += check_small_files(checkpoint)
     else:
-        findings += _flaws(checkpoint, _excused(checkpoint))
+        findings += _flaws(checkpoint, _in_unreadable_files(checkpoint))
         findings.append(Finding("note", "checks-skipped", "Without a config, only the files and modules were checked"))
     return merged(findings)
 
 
 def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> list[Finding]:
-    """For any checkpoint, a planned one too."""
+    """The modules and the config of any checkpoint, a planned one too. Modules in `excused` places may be absent."""
+    # In these two cases, the other checks would only report consequences.
+    if unmerged := merged(other_kinds.unmerged_findings(checkpoint)):
+        return unmerged
+    if other_kinds.is_mlx(checkpoint):
+        return merged(other_kinds.mlx_findings(checkpoint))
+
     findings = list(_flaws(checkpoint, excused))
-    if renames := surplus_prefixes(checkpoint):
+    is_draft = other_kinds.is_draft(checkpoint)
+    renames = wrapper_renames(checkpoint) if is_draft else surplus_prefixes(checkpoint)
+    if renames:
         old, new = next(iter(renames.items()))
-        findings.append(
-            Finding(
-                "error",
-                "surplus-prefix",
-                f"named with a surplus or wrong prefix ({old} should be {new})",
-                tuple(renames),
-            )
-        )
-    if checkpoint.config:
-        findings += [*structure_findings(checkpoint, excused), *scheme_findings(checkpoint), *_settings(checkpoint)]
+        text = f"named with a surplus or wrong prefix ({old} should be {new})"
+        findings.append(Finding("error", "surplus-prefix", text, tuple(renames)))
+    if not checkpoint.config:
+        return merged(findings)
+    if is_draft:
+        findings.append(other_kinds.draft_finding())
+    else:
+        checkpoint = _without_wrappers(checkpoint)
+        findings += structure_findings(checkpoint, excused)
+        findings += architecture_findings(checkpoint)
+    findings += scheme_findings(checkpoint)
+    findings += _settings(checkpoint)
     return merged(findings)
+
+
+def check_small_files(checkpoint: Checkpoint) -> list[Finding]:
+    """The tokenizer, templates and processor of any checkpoint. A draft model uses those of its target."""
+    return [] if other_kinds.is_draft(checkpoint) else merged(tokenizer_findings(checkpoint))
+
+
+def _without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
+    """So that a module with a wrapper in its name is not reported as missing too."""
+    renames = wrapper_renames(checkpoint)
+    if not renames:
+        return checkpoint
+    modules = {renames.get(name, name): module for name, module in checkpoint.modules.items()}
+    first_mtp = first_mtp_layer(modules, checkpoint.config)
+    for name in renames.values():
+        modules[name] = modules[name]._replace(name=name, place=locate(name, first_mtp, checkpoint.base.native))
+    return checkpoint.changed(modules=modules)
 
 
 def _flaws(checkpoint: Checkpoint, excused: Set[object]) -> Iterator[Finding]:
@@ -67,25 +106,23 @@ def _flaws(checkpoint: Checkpoint, excused: Set[object]) -> Iterator[Finding]:
             yield Finding("error", module.flaw.code, module.flaw.text, (module.name,))
 
 
-def _excused(checkpoint: Checkpoint) -> set[object]:
+def _in_unreadable_files(checkpoint: Checkpoint) -> set[object]:
     """The places of modules that the index assigns to a file which could not be read."""
     inventory = checkpoint.base
     if inventory.index is None or not any(f.code.startswith(("file-", "index-outside")) for f in inventory.findings):
         return set()
-    lost = {
-        split_name(name)[0]: 0 for name, file in inventory.index["weight_map"].items() if file not in inventory.shards
-    }
-    first_mtp = first_mtp_layer({**checkpoint.modules, **lost}, checkpoint.config)
+    weight_map = inventory.index["weight_map"]
+    lost = [split_name(name)[0] for name, file in weight_map.items() if file not in inventory.shards]
+    first_mtp = first_mtp_layer(dict.fromkeys([*checkpoint.modules, *lost]), checkpoint.config)
     return {locate(name, first_mtp, inventory.native).key for name in lost}
 
 
 def _settings(checkpoint: Checkpoint) -> Iterator[Finding]:
     head, subject = checkpoint.lm_head, (checkpoint.base.config_name,)
     if head and head.scheme.quantized and (checkpoint.is_tied or checkpoint.settings.get("tie_word_embeddings")):
-        yield Finding(
-            "error", "config-tied", f"tie_word_embeddings is true, although {head.name} is {head.label}", subject
-        )
-    if lacks_wrapper(checkpoint):
+        text = f"tie_word_embeddings is true, although {head.name} is {head.label}"
+        yield Finding("error", "config-tied", text, subject)
+    if has_text_only_names(checkpoint):
         yield Finding("warning", "text-only-names", "is multimodal, but the trunk is named model.layers.N", subject)
 
 
@@ -98,27 +135,22 @@ def _total_size(inventory: Inventory) -> Iterator[Finding]:
 
 
 def _loader_files(inventory: Inventory) -> Iterator[Finding]:
-    """A large tokenizer is judged by its two ends, which is where a failed download shows."""
     for name in _LOADER_FILES:
         if file := inventory.source.files.get(name):
-            data = file.read(0, file.size if file.size < 2_000_000 else 64).tobytes()
-            if len(data) < file.size:
-                whole = (
-                    data.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
-                    and b"}" in file.read(file.size - 16, 16).tobytes()
-                )
-                problem = "" if whole else "is not valid JSON"
-            else:
-                problem = _parse_error(data)
-            if problem:
+            if problem := _json_problem(file):
                 yield Finding("error", "config-unreadable", problem, (name,))
-            elif not jsonfile.is_plain_utf8(data):
+            elif not jsonfile.is_plain_utf8(file.read(0, min(4, file.size)).tobytes()):
                 yield Finding("error", "config-encoding", jsonfile.NOT_PLAIN, (name,))
 
 
-def _parse_error(data: bytes) -> str:
+def _json_problem(file: File) -> str | None:
+    """A large file is judged by its two ends, which is where a failed download shows."""
+    if file.size >= _LARGE_JSON_BYTES:
+        start, end = file.read(0, 64).tobytes(), file.read(file.size - 16, 16).tobytes()
+        is_whole = start.removeprefix(BOM_UTF8).lstrip().startswith(b"{") and b"}" in end
+        return None if is_whole else "is not valid JSON"
     try:
-        jsonfile.parse(data)
+        jsonfile.parse(jsonfile.content(file))
     except jsonfile.Unreadable as error:
         return str(error)
-    return ""
+    return None

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import quantization_of
 from ckpt_surgeon.core.finding import Finding
-from ckpt_surgeon.dialects.choice import (
-    from_copy,
-    read_dialect,
-)
+from ckpt_surgeon.dialects import modelopt
+from ckpt_surgeon.dialects.choice import from_copy, read_dialect
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.dialects.patterns import BadConfig
 
@@ -19,15 +17,14 @@ def copy_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     copies = dict(checkpoint.base.quantization_copies)
     if nested := checkpoint.settings.get("quantization_config"):
         copies["text_config.quantization_config"] = nested
+    dialect = dialect_of(checkpoint)
+    ours = dialect.default
     for name, copy in copies.items():
-        dialect = dialect_of(checkpoint)
-        if copy == main or (not main and dialect.has_own_file):
+        is_the_one_in_use = copy == main or (not main and dialect.has_own_file)
+        if is_the_one_in_use:
             continue
-        ours = dialect.default
         try:
-            if isinstance(copy, dict) and isinstance(main, dict) and not name.startswith("hf_"):
-                copy = {key: main[key] for key in ("quant_method",) if key in main} | copy
-            theirs = read_dialect(from_copy(name, copy) if isinstance(copy, dict) else copy).default
+            theirs = read_dialect(_with_method(name, copy, main)).default
         except BadConfig as error:
             yield Finding("warning", "config-copies-disagree", f"cannot be used: {error}", (name,))
             continue
@@ -36,3 +33,12 @@ def copy_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
             yield Finding("warning", "config-copies-disagree", text, (name,))
         elif not dialect.has_own_file:
             yield Finding("note", "config-copy-stale", "differs from the main config in details", (name,))
+
+
+def _with_method(name: str, copy: object, main: object) -> object:
+    """A copy that names no method is read as being in the main config's. ModelOpt's file has a form of its own."""
+    if not isinstance(copy, dict):
+        return copy
+    if isinstance(main, dict) and "quant_method" in main and name != modelopt.FILE:
+        copy = {"quant_method": main["quant_method"]} | copy
+    return from_copy(name, copy)

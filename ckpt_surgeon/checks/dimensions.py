@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -13,14 +13,35 @@ from ckpt_surgeon.families.expected import Expected, Section, expect
 from ckpt_surgeon.families.family import Family
 
 Shape = tuple[int, ...]
+_MOST_EXPERTS = 1 << 16
 _PER_LAYER_KEYS = ("layer_types", "layers_block_type", "mlp_layer_types", "hybrid_override_pattern")
 
 
 class Discrepancy(NamedTuple):
-    kind: str  # shape, missing, surplus, or list for a per-layer setting of the wrong length
+    kind: Literal["shape", "missing", "surplus", "layer-list"]  # the last: a per-layer setting of the wrong length
     section: Section
     path: str = ""  # empty for a whole layer
     found: Shape = ()
+
+    @property
+    def in_mtp(self) -> bool:
+        return self.section[0]
+
+    @property
+    def layer(self) -> int | None:
+        return self.section[1]
+
+
+class _Outcome(NamedTuple):
+    """What changing the config in one way leaves of the discrepancies."""
+
+    changes: Config
+    remaining: set[Discrepancy]
+    is_implausible: bool
+
+    @property
+    def cost(self) -> tuple[int, bool]:
+        return len(self.remaining), self.is_implausible
 
 
 class ModuleCensus:
@@ -29,7 +50,9 @@ class ModuleCensus:
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         self.checkpoint, self.family = checkpoint, family
         self.depth = family.mtp_depth(checkpoint.mtp_modules)
+        # By section, path and shape.
         self.modules: dict[Section, dict[str, dict[Shape, list[Module]]]] = {}
+        # By section and path: the numbers of the experts that are stored.
         self.experts: dict[tuple[Section, str], set[int]] = {}
         for module in checkpoint.modules.values():
             place = module.place
@@ -41,7 +64,7 @@ class ModuleCensus:
             elif place.role == roles.EXPERTS and len(module.shape) == 3:
                 paths = {**stacks.members(module)}
                 for path in paths:
-                    self.experts.setdefault((section, path), set()).update(range(min(module.shape[0], 1 << 16)))
+                    self.experts.setdefault((section, path), set()).update(range(min(module.shape[0], _MOST_EXPERTS)))
             for path, shape in paths.items():
                 self.modules.setdefault(section, {}).setdefault(path, {}).setdefault(shape, []).append(module)
 
@@ -56,14 +79,16 @@ class ModuleCensus:
     def discrepancies(self, config: Config) -> set[Discrepancy]:
         expected = self.expected if config is self.checkpoint.config else expect(self.family, config, self.depth)
         found = set(self._against(expected))
-        settings, layers = text_settings(config), sum(not mtp and n is not None for mtp, n in expected.sections)
-        if isinstance(settings.get("layer_types"), list) and len(settings["layer_types"]) != layers:
-            found.add(Discrepancy("list", (False, None), "layer_types"))
+        layer_types = text_settings(config).get("layer_types")
+        trunk_layers = [layer for mtp, layer in expected.sections if not mtp and layer is not None]
+        if isinstance(layer_types, list) and len(layer_types) != len(trunk_layers):
+            found.add(Discrepancy("layer-list", (False, None), "layer_types"))
         return found
 
     def _against(self, expected: Expected) -> Iterator[Discrepancy]:
         for section in self.modules.keys() - expected.sections.keys():
-            if section[1] is not None and (self.family.has_mtp or not section[0]):
+            in_mtp, layer = section
+            if layer is not None and (self.family.has_mtp or not in_mtp):
                 yield Discrepancy("surplus", section)
         for section, parts in expected.sections.items():
             stored = self.modules.get(section, {})
@@ -72,13 +97,14 @@ class ModuleCensus:
                 continue
             for path, shape in parts.items():
                 numbers = self.experts.get((section, path), set())
-                if path not in stored or (numbers and sum(n < expected.experts for n in numbers) < expected.experts):
+                lacks_experts = bool(numbers) and sum(n < expected.experts for n in numbers) < expected.experts
+                if path not in stored or lacks_experts:
                     if path != "lm_head" or self._needs_head:
                         yield Discrepancy("missing", section, path)
                 elif numbers and max(numbers) >= expected.experts:
                     yield Discrepancy("surplus", section, path)
                 for found, modules in stored.get(path, {}).items():
-                    if shape and found != shape and not all(m.flaw or not m.scheme.codec.understood for m in modules):
+                    if shape and found != shape and any(map(_has_known_shape, modules)):
                         yield Discrepancy("shape", section, path, found)
 
     @cached_property
@@ -87,7 +113,7 @@ class ModuleCensus:
         return not self.checkpoint.is_tied and ("CausalLM" in architecture or "ConditionalGeneration" in architecture)
 
     def corrections(self) -> Config:
-        """Settings that the tensors contradict with one voice, and their true values.
+        """The settings that all tensors contradict in the same way, with the values that the tensors show.
 
         A change must mend something and break nothing, and no other change may do just as well.
         """
@@ -101,16 +127,19 @@ class ModuleCensus:
                 except MissingDimension:
                     continue
                 if remaining < faults:
-                    outcomes.append((len(remaining), _implausible(applied(config, candidate)), remaining, candidate))
-            outcomes.sort(key=lambda outcome: outcome[:2])
-            if not outcomes or any(other[:3] == outcomes[0][:3] for other in outcomes[1:]):
+                    outcomes.append(_Outcome(candidate, remaining, _implausible(applied(config, candidate))))
+            if not outcomes:
                 break
-            *_, faults, candidate = outcomes[0]
-            config, changes = applied(config, candidate), changes | candidate
+            best, *others = sorted(outcomes, key=lambda outcome: outcome.cost)
+            if any(other.cost == best.cost and other.remaining == best.remaining for other in others):
+                break
+            config, changes, faults = applied(config, best.changes), changes | best.changes, best.remaining
         return changes
 
     def _candidates(self, config: Config, faults: set[Discrepancy]) -> Iterator[Config]:
+        """Changes of one setting that might explain the faults."""
         settings, expected = text_settings(config), expect(self.family, config, self.depth)
+        # Sides of a weight that differ: as found, and as expected.
         pairs = {
             pair
             for fault in faults
@@ -121,30 +150,39 @@ class ModuleCensus:
         for key in sorted(expected.keys - {"num_hidden_layers"}):
             now = settings[key]
             values = {now * found // wanted for found, wanted in sorted(pairs)[:16] if wanted}
-            # Where a size is a sum, the ratio says nothing.
-            values |= {now * 2, now // 2, now * 4, now // 4} if pairs else set()
+            if pairs:
+                # Where a side is a sum of several sizes, its ratio does not show the one that is wrong.
+                values |= {now * 2, now // 2, now * 4, now // 4}
             if key in EXPERT_COUNT_KEYS:
                 values.add(1 + max((max(numbers, default=0) for numbers in self.experts.values()), default=0))
             yield from ({key: value} for value in sorted(values - {0, now}))
         yield from self._layer_candidates(settings)
 
     def _layer_candidates(self, settings: Config) -> Iterator[Config]:
-        """Absent last layers look like a count that is too high, unless a per-layer list sides with the tensors."""
         stated = count(settings, "num_hidden_layers")
-        vouched = any(
-            isinstance(settings.get(k), list | str) and len(settings[k]) == self.layers for k in _PER_LAYER_KEYS
-        )
-        vouched = vouched or any(
-            mtp and layer == self.layers for mtp, layer in self.modules if self.family.trailing_mtp
-        )
-        if not stated or (stated > self.layers and not vouched):
+        # A count that is too high looks just like lost last layers, so something else has to confirm the lower one.
+        if not stated or (stated > self.layers and not self._is_layer_count_confirmed(settings)):
             return
         candidate: Config = {"num_hidden_layers": self.layers} if stated != self.layers else {}
-        paths = [" ".join(self.modules.get((False, layer), ())) for layer in range(min(self.layers, 10_000))]
-        if "layer_types" in settings and any("linear_attn." in text for text in paths):
-            kinds = ["linear_attention" if "linear_attn." in text else "full_attention" for text in paths]
-            candidate |= {"layer_types": kinds} if kinds != settings["layer_types"] else {}
+        kinds = [self._attention_kind(layer) for layer in range(min(self.layers, 10_000))]
+        if "layer_types" in settings and "linear_attention" in kinds and kinds != settings["layer_types"]:
+            candidate["layer_types"] = kinds
         yield candidate
+
+    def _is_layer_count_confirmed(self, settings: Config) -> bool:
+        """By a per-layer setting of that length, or by an MTP head that is stored as the next layer."""
+        per_layer = (settings.get(key) for key in _PER_LAYER_KEYS)
+        if any(isinstance(listed, list | str) and len(listed) == self.layers for listed in per_layer):
+            return True
+        return self.family.trailing_mtp and (True, self.layers) in self.modules
+
+    def _attention_kind(self, layer: int) -> str:
+        is_linear = any("linear_attn." in path for path in self.modules.get((False, layer), ()))
+        return "linear_attention" if is_linear else "full_attention"
+
+
+def _has_known_shape(module: Module) -> bool:
+    return not module.flaw and module.scheme.codec.understood
 
 
 def applied(config: Config, changes: Config) -> Config:

@@ -1,33 +1,48 @@
-"""Prefixes that wrappers and faulty exports leave in tensor names."""
+"""Surplus pieces that training wrappers and faulty exports leave in tensor names."""
 
-import re
 from collections import Counter
-from functools import lru_cache
 
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
+from ckpt_surgeon.families.naming import locate, without_wrappers
 
-_WRAPPERS = re.compile(
-    r"^(?:module\.|base_model\.model\.)+|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
-)
+
+def wrapper_renames(checkpoint: Checkpoint) -> dict[str, str]:
+    """Module names with a training wrapper's piece in them, and what they should be."""
+    # The first test is only there for speed: a model can have 100,000 modules.
+    likely = (name for name in checkpoint.modules if "._" in name or name.startswith(("_", "module.", "base_model.")))
+    return {name: clean for name in likely if (clean := without_wrappers(name)) != name}
 
 
 def surplus_prefixes(checkpoint: Checkpoint) -> dict[str, str]:
     """Module names that no loader knows, and what they should be."""
-    known = checkpoint.family is not None and not checkpoint.base.native
-    trunk, renames = _trunk_prefix(checkpoint) if known else "", {}
+    renames = wrapper_renames(checkpoint)
+    if checkpoint.family is None or checkpoint.base.native:
+        return renames
+    trunk = _trunk_prefix(checkpoint)
     for name, module in checkpoint.modules.items():
-        place, prefix = module.place, module.place.prefix
-        if known and (place.layer is not None or place.role != roles.UNKNOWN):
-            clean = _clean(prefix, place.role if place.layer is None else "", trunk)
-            new = name if clean == prefix else clean + name[len(prefix) :]
-            new = _WRAPPERS.sub("", new) if "._" in new else new
-        else:
-            new = _WRAPPERS.sub("", name)
-        if new != name:
-            renames[name] = new
+        unwrapped = renames.get(name, name)
+        place = locate(unwrapped) if name in renames else module.place
+        if place.prefix == trunk and place.layer is not None:
+            continue
+        if place.layer is not None or place.role != roles.UNKNOWN:
+            right_name = _right_prefix(place, trunk) + unwrapped.removeprefix(place.prefix)
+            if right_name != name:
+                renames[name] = right_name
     return renames
+
+
+def _right_prefix(place: Place, trunk: str) -> str:
+    if ".mtp." in f".{place.prefix}":
+        return "mtp."
+    if place.role == roles.HEAD and place.layer is None:
+        has_vllm_names = place.prefix == "language_model." and trunk == MULTIMODAL_PREFIXES[1]
+        return place.prefix if has_vllm_names else ""
+    if place.role == roles.VISION:
+        return "model." if place.prefix else ""
+    return trunk
 
 
 def _trunk_prefix(checkpoint: Checkpoint) -> str:
@@ -38,30 +53,14 @@ def _trunk_prefix(checkpoint: Checkpoint) -> str:
     return max(known, key=counts.__getitem__)
 
 
-def lacks_wrapper(checkpoint: Checkpoint) -> bool:
-    """A text-only trunk under a multimodal config."""
-    return (
-        "text_config" in checkpoint.config and checkpoint.family is not None and _trunk_prefix(checkpoint) == "model."
-    )
+def has_text_only_names(checkpoint: Checkpoint) -> bool:
+    """Whether the trunk is named as in a text-only model, while the config is multimodal."""
+    is_multimodal = "text_config" in checkpoint.config
+    return is_multimodal and checkpoint.family is not None and _trunk_prefix(checkpoint) == "model."
 
 
-def wrapped_names(checkpoint: Checkpoint) -> dict[str, str]:
-    """What such a trunk should be called."""
+def multimodal_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """What the modules of such a trunk should be called."""
     trunk = (m for m in checkpoint.modules.values() if m.place.prefix == "model." and m.role != roles.VISION)
-    return {
-        m.name: m.under(MULTIMODAL_PREFIXES[0]).name
-        for m in trunk
-        if m.role != roles.UNKNOWN or m.place.layer is not None
-    }
-
-
-@lru_cache(maxsize=256)
-def _clean(prefix: str, role: str, trunk: str) -> str:
-    prefix = _WRAPPERS.sub("", prefix)
-    if ".mtp." in f".{prefix}":
-        return "mtp."
-    if role == roles.HEAD:
-        return prefix if prefix == "language_model." and trunk == MULTIMODAL_PREFIXES[1] else ""
-    if role == roles.VISION:
-        return "model." if prefix else ""
-    return trunk
+    known = (module for module in trunk if module.role != roles.UNKNOWN or module.place.layer is not None)
+    return {module.name: module.under(MULTIMODAL_PREFIXES[0]).name for module in known}

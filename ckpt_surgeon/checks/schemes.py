@@ -1,10 +1,13 @@
 """Findings on schemes: what the config declares against what is stored, and fused groups."""
 
+from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.config import count
+from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.dialects.dialect import Dialect, agrees
@@ -12,56 +15,102 @@ from ckpt_surgeon.dialects.layout import dialect_of
 
 
 def misdeclared(checkpoint: Checkpoint) -> list[tuple[Module, Scheme]]:
+    """The modules that are not stored as the config says, each with what it says."""
     dialect = dialect_of(checkpoint)
     if not dialect.is_understood:
         return []
     modules = [module for module in checkpoint.modules.values() if not module.flaw and not dialect.is_exempt(module)]
+    if not checkpoint.config.get("quantization_config") and checkpoint.settings.get("quantization_config"):
+        # A declaration under text_config is about the language model alone.
+        modules = [module for module in modules if module.role != roles.VISION or module.scheme.quantized]
     pairs = ((module, dialect.declared(module.name, module.place)) for module in modules)
     return [(module, declared) for module, declared in pairs if not agrees(module, declared)]
 
 
 def mixed_groups(checkpoint: Checkpoint) -> list[list[Module]]:
+    """The fused groups whose members differ in scheme."""
     groups = fused_groups(module for module in checkpoint.modules.values() if module.place.fused and not module.flaw)
-    return [group for group in groups if len({module.scheme for module in group}) > 1 and not _doubled(group)]
+    return [group for group in groups if len({m.scheme for m in group}) > 1 and not _has_experts_twice(group)]
 
 
-def _doubled(group: list[Module]) -> bool:
-    return len({module.place.expert is None for module in group}) > 1
+def _has_experts_twice(group: list[Module]) -> bool:
+    return len({module.is_stack for module in group}) > 1
 
 
-def doubled_experts(checkpoint: Checkpoint) -> Iterator[tuple[list[Module], bool]]:
-    """Of a layer's experts that are both stacked and single: the surplus form, and whether the config says so."""
-    if not any(module.place.expert is None and module.is_stack for module in checkpoint.modules.values()):
+class SurplusExperts(NamedTuple):
+    modules: list[Module]
+    is_certain: bool  # the single experts are quantized, so the config shows which form counts
+
+
+def surplus_experts(checkpoint: Checkpoint) -> Iterator[SurplusExperts]:
+    """For each layer that stores its experts both stacked and one by one: the form that is left over."""
+    if not any(module.is_stack for module in checkpoint.modules.values()):
         return
-    for group in filter(_doubled, fused_groups(checkpoint.modules.values())):
-        stacked, single = ([module for module in group if module.is_stack == wanted] for wanted in (True, False))
+    for group in filter(_has_experts_twice, fused_groups(checkpoint.modules.values())):
+        stacked = [module for module in group if module.is_stack]
+        single = [module for module in group if not module.is_stack]
         declared = dialect_of(checkpoint).declared(single[0].name, single[0].place)
-        yield stacked if declared.quantized else single, single[0].scheme.quantized
+        yield SurplusExperts(stacked if declared.quantized else single, single[0].scheme.quantized)
+
+
+def quantized_routers(checkpoint: Checkpoint) -> list[Module]:
+    routers = (module for module in checkpoint.modules.values() if module.role == roles.ROUTER)
+    return [module for module in routers if module.needs_declaring and not module.flaw]
 
 
 def scheme_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     dialect = dialect_of(checkpoint)
     yield from _mismatches(checkpoint, dialect)
-    for group in mixed_groups(checkpoint):
-        labels = {module.scheme: module.scheme.label for module in group}
-        names = sorted(set(labels.values())) if len(set(labels.values())) > 1 else sorted(map(_in_full, labels))
-        if group[0].role == roles.EXPERTS:
-            rarest = min(labels, key=lambda scheme: sum(module.scheme == scheme for module in group))
-            group = [module for module in group if module.scheme == rarest]
-        text = f"fused into {group[0].place.fused} by engines, but stored as {' and '.join(names)}"
-        yield Finding("error", "fused-mixed", text, tuple(module.name for module in group))
-    for surplus, _ in doubled_experts(checkpoint):
-        yield Finding(
-            "error",
-            "stale-tensor",
-            "the layer's experts are stored both stacked and one by one",
-            tuple(m.name for m in surplus),
-        )
-    if projections := tuple(
-        m.name for m in checkpoint.mtp_modules if m.role == roles.MTP_PROJECTION and m.scheme.quantized
-    ):
-        yield Finding("warning", "mtp-projection-quantized", "quantized, where 16 bits are safe", projections)
+    yield from map(_describe_mixed, mixed_groups(checkpoint))
+    for surplus in surplus_experts(checkpoint):
+        text = "the layer's experts are stored both stacked and one by one"
+        yield Finding("error", "stale-tensor", text, tuple(module.name for module in surplus.modules))
+    for module in checkpoint.mtp_modules:
+        if module.role == roles.MTP_PROJECTION and module.scheme.quantized:
+            yield Finding("warning", "mtp-projection-quantized", "quantized, where 16 bits are safe", (module.name,))
+    yield from _router_findings(checkpoint)
+    yield from _cache_scale_findings(checkpoint, dialect)
     yield from dialect.findings(checkpoint)
+
+
+def _describe_mixed(group: list[Module]) -> Finding:
+    counts = Counter(module.scheme for module in group)
+    labels = {scheme.label for scheme in counts}
+    if len(labels) == 1:
+        labels = set(map(_in_full, counts))
+    if group[0].role == roles.EXPERTS:
+        # Of a layer's hundreds of experts, name those that stand out.
+        rarest = min(counts, key=counts.__getitem__)
+        group = [module for module in group if module.scheme == rarest]
+    text = f"fused into {group[0].place.fused} by engines, but stored as {' and '.join(sorted(labels))}"
+    return Finding("error", "fused-mixed", text, tuple(module.name for module in group))
+
+
+def _router_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    family = checkpoint.family
+    for module in quantized_routers(checkpoint):
+        # vLLM loads the integer routers of some AutoRound releases, and any router of a few families.
+        may_load = not family or family.takes_quantized_router or module.scheme.codec.is_integer
+        severity: Severity = "warning" if may_load else "error"
+        text = f"a router that is stored as {module.label}, where most engines build a 16-bit one"
+        yield Finding(severity, "router-quantized", text, (module.name,))
+
+
+def _cache_scale_findings(checkpoint: Checkpoint, dialect: Dialect) -> Iterator[Finding]:
+    """vLLM reads one scale for each layer's cache, or one for each head if `kv_cache_scheme` says so."""
+    if not dialect.is_understood or not (checkpoint.family or dialect.is_present):
+        return
+    cache_scheme = dialect.config.get("kv_cache_scheme")
+    is_per_head = isinstance(cache_scheme, dict) and cache_scheme.get("strategy") == "attn_head"
+    heads = count(checkpoint.settings, "num_key_value_heads", "num_attention_heads")
+    for name, module in checkpoint.modules.items():
+        if module.role != roles.BUFFER or not name.endswith((".k_scale", ".v_scale", ".kv_scale")):
+            continue
+        size = module.weight.size
+        if size != 1 and not (is_per_head and heads in (size, 0)):
+            expected = f"one for each of {heads} heads" if is_per_head else "one for each layer"
+            text = f"holds {size} scales for the KV cache, where the declared method reads {expected}"
+            yield Finding("error", "kv-scale-shape", text, (name,))
 
 
 def _mismatches(checkpoint: Checkpoint, dialect: Dialect) -> Iterator[Finding]:
@@ -72,7 +121,10 @@ def _mismatches(checkpoint: Checkpoint, dialect: Dialect) -> Iterator[Finding]:
         if module.scheme.label == said:
             stored, said = (_in_full(scheme) for scheme in (module.scheme, declared))
         text = f"stored as {stored}, while the config declares {said}"
-        if _vllm_infers(dialect, module) and quantized_paths and module.place.path not in quantized_paths:
+        is_whole_kind_plain = bool(quantized_paths) and module.place.path not in quantized_paths
+        # Whether an engine quantizes the tower of an unknown architecture cannot be told.
+        is_unknown_tower = module.role == roles.VISION and not checkpoint.family and not module.scheme.quantized
+        if is_unknown_tower or (is_whole_kind_plain and _vllm_infers(dialect, module)):
             yield Finding("warning", "scheme-undeclared", text, (module.name,))
         else:
             yield Finding("error", "scheme-mismatch", text, (module.name,))

@@ -25,9 +25,8 @@ def vision_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     for path, shape in expected.items():
         module = tower.get(f"visual.{path}")
         if module is None:
-            yield Finding(
-                "error", "module-missing", "required by the config, but in no file", (f"{prefix}visual.{path}",)
-            )
+            name = f"{prefix}visual.{path}"
+            yield Finding("error", "module-missing", "required by the config, but in no file", (name,))
         elif module.parts.keys() == {"bias"} or ("bias" not in module.parts and path != "pos_embed"):
             yield Finding("error", "tensor-missing", "lacks its weight or its bias", (module.name,))
         elif module.shape != shape and not module.flaw and module.scheme.codec.understood:

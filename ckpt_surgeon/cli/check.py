@@ -7,29 +7,47 @@ from ckpt_surgeon.cli.options import SRC, jobs_option, target_options
 @click.command("check", short_help="Diagnose a checkpoint in seconds, before an engine fails on it.")
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option(
-    "--values", is_flag=True, help="Also stream the data: NaN, zero scales, unwritten stretches, zero points, hashes."
+    "--values", is_flag=True, help="Also stream the data: NaN, scales, norms, unwritten stretches, zero points, hashes."
+)
+@click.option(
+    "--against",
+    "original",
+    type=SRC,
+    metavar="ORIGINAL",
+    help="Also say what SRC lost or changed, next to the model that it was made from.",
 )
 @target_options
 @jobs_option
 @json_option
 def command(
-    source: str, values: bool, tp: int | None, gpu: str | None, engine: str | None, jobs: int | None, as_json: bool
+    source: str,
+    values: bool,
+    original: str | None,
+    tp: int | None,
+    gpu: str | None,
+    engine: str | None,
+    jobs: int | None,
+    as_json: bool,
 ) -> int:
-    """Report every fault that headers, index and config show, with its symptom and its fix. Exits 1 on an error.
+    """Report every fault that the headers and the small files show, with its symptom and its fix. Exits 1 on an error.
 
     \b
     Examples:
       ckpt-surgeon check Qwen/Qwen3.5-35B-A3B-FP8 --tp 2
       ckpt-surgeon check ./model --values
+      ckpt-surgeon check ./my-finetune --against Qwen/Qwen3.5-27B
     """
+    from ckpt_surgeon.checks.against import with_comparison
     from ckpt_surgeon.checks.check import check
     from ckpt_surgeon.cli import findings as rendering
     from ckpt_surgeon.core.finding import merged
     from ckpt_surgeon.engines import advice
-    from ckpt_surgeon.storage.read.opening import take_inventory, tolerant_checkpoint
+    from ckpt_surgeon.storage.read.opening import open_checkpoint, take_inventory, tolerant_checkpoint
 
     checkpoint = tolerant_checkpoint(take_inventory(source)).for_target(tp, gpu, engine)
     findings = check(checkpoint) + advice.findings(checkpoint)
+    if original is not None:
+        findings = with_comparison(findings, checkpoint, open_checkpoint(original))
     if values:
         from ckpt_surgeon.checks.values import check_values, files_to_read
 
@@ -37,9 +55,9 @@ def command(
             findings += check_values(checkpoint, jobs, advance)
     findings = merged(findings)
     if as_json:
-        say_json({"findings": rendering.as_json(findings, source)})
+        say_json({"findings": rendering.as_json(findings, source, original=original)})
     else:
-        rendering.show(findings, source)
+        rendering.show(findings, source, original=original)
         if tp and all(finding.code not in ("tensor-parallel", "marlin-scales") for finding in findings):
             say(f"The shapes divide for --tp {tp}.")
         say(f"{source}: {rendering.tally(findings)}.")

@@ -11,20 +11,35 @@ _MOST_SUBJECTS = 20
 _MOST_OF_A_CODE = 8
 
 
-def _fix(finding: Finding, source: str, after_repair: bool) -> str:
+def fix_for(finding: Finding, source: str, after_repair: bool = False, original: str | None = None) -> str:
+    """The way out, with the user's own paths in its command."""
     fix = beyond_repair(finding.code) if after_repair else CATALOGUE[finding.code][1]
-    return fix.format(source=shell_word(f"./{source}" if source.startswith("-") else source))
+    words = {"ORIGINAL": _as_argument(original)} if original else {}
+    return " ".join(words.get(word) or word.format(source=_as_argument(source)) for word in fix.split(" "))
 
 
-def as_json(findings: list[Finding], source: str, after_repair: bool = False) -> list[dict[str, Any]]:
+def _as_argument(path: str) -> str:
+    return shell_word(f"./{path}" if path.startswith("-") else path)
+
+
+def as_json(
+    findings: list[Finding], source: str, after_repair: bool = False, original: str | None = None
+) -> list[dict[str, Any]]:
     return [
-        {"severity": f.severity, "code": f.code, "message": f.message, "symptom": CATALOGUE[f.code][0]}
-        | {"fix": _fix(f, source, after_repair), "count": len(f.subjects), "subjects": f.subjects[:_MOST_SUBJECTS]}
-        for f in findings
+        {
+            "severity": finding.severity,
+            "code": finding.code,
+            "message": finding.message,
+            "symptom": CATALOGUE[finding.code][0],
+            "fix": fix_for(finding, source, after_repair, original),
+            "count": len(finding.subjects),
+            "subjects": finding.subjects[:_MOST_SUBJECTS],
+        }
+        for finding in findings
     ]
 
 
-def show(findings: list[Finding], source: str, after_repair: bool = False) -> None:
+def show(findings: list[Finding], source: str, after_repair: bool = False, original: str | None = None) -> None:
     by_code: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
         by_code.setdefault((finding.severity, finding.code), []).append(finding)
@@ -35,7 +50,7 @@ def show(findings: list[Finding], source: str, after_repair: bool = False) -> No
             say(f"{severity} [{code}] And {len(group) - _MOST_OF_A_CODE:,} more; --json lists them.")
         if severity != "note":
             say(f"  Symptom: {CATALOGUE[code][0]}")
-            say(f"  Fix: {_fix(group[0], source, after_repair)}")
+            say(f"  Fix: {fix_for(group[0], source, after_repair, original)}")
 
 
 def tally(findings: list[Finding]) -> str:

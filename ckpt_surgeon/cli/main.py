@@ -20,6 +20,7 @@ COMMANDS = (
     "hybrid",
     "add-mtp",
     "audit-sigma",
+    "merge-lora",
     "quantize",
     "run",
     "inspect",
@@ -27,6 +28,7 @@ COMMANDS = (
     "repair",
     "diff",
     "verify",
+    "seal",
     "eval",
     "bench",
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -19,6 +19,11 @@ from ckpt_surgeon.core.operations import Scale, rewritten
 from ckpt_surgeon.core.scheme import Block, Scheme
 from ckpt_surgeon.core.tensor import Tensor, band_rows
 from ckpt_surgeon.errors import SurgeonError
+
+# No trained linear layer comes near this.
+LARGEST_WEIGHT = 1e4
+# The largest magnitude in each of a module's float tensors, by part.
+Peaks = Mapping[str, float]
 
 
 class Encoding(NamedTuple):
@@ -148,6 +153,29 @@ class Codec:
     def value_findings(self, module: Module, part: str, reordering_declared: bool) -> Iterator[Finding]:
         """Faults that only this format can have in that part."""
         yield from ()
+
+    def weight_bound(self, module: Module, peaks: Peaks) -> float:
+        """No decoded value is larger than this. 0 if that cannot be told."""
+        if not self.quantized:
+            return peaks.get(module.weight_part, 0)
+        largest_code = 2.0**module.scheme.bits if self.is_integer else peaks.get(module.weight_part, 0)
+        return largest_code * peaks.get(self.scale_part(list(module.parts)) or "scales", 0)
+
+    def scale_fault(self, module: Module, peaks: Peaks) -> Finding | None:
+        """A known way of misusing this format's scales, if the magnitudes show it."""
+        return None
+
+    def input_range(self, module: Module, peaks: Peaks) -> tuple[str, float] | None:
+        """The part that holds a global scale for the inputs, and the largest input that it provides for."""
+        return None
+
+    def shared_scale_part(self, module: Module) -> str:
+        """The part of which engines keep one value for all modules that they fuse. Empty if there is none."""
+        return ""
+
+    def with_shared_scale(self, matrix: Sequence[Module]) -> list[Module]:
+        """Nearly the same weights, with one value in that part."""
+        raise NotImplementedError
 
     def with_true_zero_points(self, module: Module) -> Module | None:
         """The module itself if they are sound, and None if the true ones cannot be told."""

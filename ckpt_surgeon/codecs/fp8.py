@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from ckpt_surgeon.codecs.codec import Codec, Encoding
+from ckpt_surgeon.codecs.codec import Codec, Encoding, Peaks
 from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
 from ckpt_surgeon.codecs.declaration import GroupSettings, block_settings, number_settings
 from ckpt_surgeon.codecs.reading import Headers, Reading, Shape, lacking, weight_header
@@ -14,6 +14,7 @@ from ckpt_surgeon.codecs.rounding import Rounder
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS, FP8_MAX, Array, from_float, to_float
+from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Flaw, Module
 from ckpt_surgeon.core.operations import reshaped
 from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, COMPRESSED, WHOLE, Block, Scheme, block_label, grid
@@ -112,6 +113,16 @@ class Fp8(Codec):
         for part in module.parts.keys() & self.other_scale_parts:
             parts["input_scale"] = reshaped(module.parts[part], (1,))
         return module.stored_as(scheme, parts)
+
+    def scale_fault(self, module: Module, peaks: Peaks) -> Finding | None:
+        """Divided by its scale, the largest weight has a code near 448. Undivided, it is near 448 times the scale."""
+        largest_code = peaks.get("weight", 0)
+        largest_weight = FP8_MAX * peaks.get(self.scale_part(list(module.parts)) or "", 0)
+        # The lower bound spares dead experts, whose scales are held at a minimum.
+        if 0.01 < largest_code < FP8_MAX / 16 and largest_weight / 8 < largest_code < largest_weight * 8:
+            text = "cast to FP8 without being divided by its scales, so that it decodes to nearly zero"
+            return Finding("error", "fp8-unscaled", text, (module.name,))
+        return None
 
     def declared_by(self, settings: GroupSettings) -> Scheme | None:
         activations = settings.float_activations

@@ -9,7 +9,7 @@ import numpy as np
 
 from ckpt_surgeon.codecs import fp8
 from ckpt_surgeon.codecs.bits import pack_bytes
-from ckpt_surgeon.codecs.codec import Codec, Encoding
+from ckpt_surgeon.codecs.codec import LARGEST_WEIGHT, Codec, Encoding, Peaks
 from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
 from ckpt_surgeon.codecs.declaration import GroupSettings, number_settings
 from ckpt_surgeon.codecs.opaque import OPAQUE
@@ -17,6 +17,7 @@ from ckpt_surgeon.codecs.reading import Headers, Reading, lacking, misshapen, we
 from ckpt_surgeon.codecs.rounding import Rounder, require_finite
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FP8_MAX, Array, from_float, to_float
+from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module, fused_matrices
 from ckpt_surgeon.core.operations import Scale, rewritten
 from ckpt_surgeon.core.scheme import COMPRESSED, Block, Scheme
@@ -33,6 +34,10 @@ class _Convention(NamedTuple):
     global_scale: str
     input_scale: str
     divides: bool  # compressed-tensors stores the reciprocals of ModelOpt's global scales
+
+    def factor(self, stored: float) -> float:
+        """What a stored global scale multiplies by. 0 stays 0."""
+        return 1 / stored if self.divides and stored else stored
 
 
 _CONVENTIONS = {
@@ -128,6 +133,43 @@ class Nvfp4(Codec):
         scale = rewritten(module.parts[names.global_scale], Scale(1 / factor if names.divides else factor))
         return module.with_parts(**{names.global_scale: scale})
 
+    def weight_bound(self, module: Module, peaks: Peaks) -> float:
+        names = _CONVENTIONS[module.scheme.packing]
+        return _MAGNITUDES[-1] * peaks.get("weight_scale", 0) * names.factor(peaks.get(names.global_scale, 0))
+
+    def scale_fault(self, module: Module, peaks: Peaks) -> Finding | None:
+        """The scale is inverted if it gives absurd weights, and its reciprocal ordinary ones."""
+        part = self.shared_scale_part(module)
+        if self.weight_bound(module, peaks) <= LARGEST_WEIGHT:
+            return None
+        if not 1e-4 < self.weight_bound(module, {**peaks, part: 1 / peaks[part]}) < 100:
+            return None
+        text = "inverted: this global scale is the reciprocal of what its format defines"
+        return Finding("error", "global-scale-inverted", text, (f"{module.name}.{part}",))
+
+    def input_range(self, module: Module, peaks: Peaks) -> tuple[str, float] | None:
+        names = _CONVENTIONS[module.scheme.packing]
+        stored = peaks.get(names.input_scale)
+        return (names.input_scale, _MAGNITUDES[-1] * FP8_MAX * names.factor(stored)) if stored else None
+
+    def shared_scale_part(self, module: Module) -> str:
+        return _CONVENTIONS[module.scheme.packing].global_scale
+
+    def with_shared_scale(self, matrix: Sequence[Module]) -> list[Module]:
+        """All take the scale with the widest range. The codes stay, and the FP8 scales are rounded again."""
+        names = _CONVENTIONS[matrix[0].scheme.packing]
+        stored = [module.parts[names.global_scale] for module in matrix]
+        factors = [names.factor(float(scale.floats().max())) for scale in stored]
+        widest = max(factors)
+        shared = []
+        for module, factor in zip(matrix, factors, strict=True):
+            if factor != widest:
+                block_scales = rewritten(module.parts["weight_scale"], ShrinkScales(factor / widest))
+                parts = {"weight_scale": block_scales, names.global_scale: stored[factors.index(widest)]}
+                module = module.with_parts(**parts)
+            shared.append(module)
+        return shared
+
     def declared_by(self, settings: GroupSettings) -> Scheme | None:
         activations = settings.float_activations
         if not settings.is_float or (settings.bits, settings.group_size) != (4, GROUP) or activations is None:
@@ -149,6 +191,18 @@ class ApplyGlobalScale(Op):
         scales, global_scale = inputs[0].floats(start, stop), inputs[1].floats()[0, 0]
         result: Array = scales / global_scale if self.divides else scales * global_scale
         return result
+
+
+@dataclass(frozen=True)
+class ShrinkScales(Op):
+    """Multiplies FP8 scales, and lets none of them become zero."""
+
+    factor: float
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        scales = inputs[0].floats(start, stop)
+        shrunk = np.maximum(scales * np.float32(self.factor), np.minimum(scales, fp8.MAGNITUDES[1]))
+        return from_float(shrunk, inputs[0].dtype)
 
 
 @dataclass(frozen=True)

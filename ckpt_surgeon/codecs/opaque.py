@@ -13,7 +13,7 @@ class Opaque(Codec):
     understood = False
     weight_parts = WEIGHT_PARTS
     scale_parts = ("scales", "weight_scale_inv", "weight_scale", "qscale_weight")
-    other_parts = ("input_zero_point", "pre_quant_scale")
+    other_parts = ("input_zero_point", "pre_quant_scale", "biases")
 
     def label(self, bits: int, block: Block) -> str:
         return "other"

@@ -51,7 +51,7 @@ def belongs(part: str, main: str, dtype: str) -> bool:
     if main in GPTQ.parts:
         return part in GPTQ.parts
     if dtype == "U32":
-        return part == "scales"
+        return part in ("scales", "biases")
     return dtype not in FLOATS and part in _PARTS - GPTQ.parts
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.readonly import ReadOnlyDict
 from ckpt_surgeon.core.roles import EMBEDDING, HEAD
 from ckpt_surgeon.core.target import ANY_TARGET, Target
-from ckpt_surgeon.core.tensor import Tensor
+from ckpt_surgeon.core.tensor import File, Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.families.table import family_of
@@ -53,6 +53,7 @@ class Checkpoint:
     steps: tuple[Step, ...] = ()
     donor_steps: tuple[DonorSteps, ...] = ()
     remarks: tuple[Remark, ...] = ()
+    file_changes: Mapping[str, File | None] = field(default_factory=dict)  # to the base's small files; None removes
     patched_layout: bool = False
     dialect_dropped: bool = False  # at some step nothing was quantized, so the opened config declares nothing
     must_be_whole: bool = False  # the result must be whole, even where the input was not
@@ -77,6 +78,12 @@ class Checkpoint:
             for name, module in self.modules.items()
             for part, tensor in module.parts.items()
         )
+
+    @cached_property
+    def files(self) -> Mapping[str, File]:
+        """The base's files, as the passes have left them."""
+        files: dict[str, File | None] = {**self.base.source.files, **self.file_changes}
+        return {name: file for name, file in files.items() if file is not None}
 
     @property
     def nbytes(self) -> int:

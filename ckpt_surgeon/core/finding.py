@@ -10,8 +10,9 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 REPAIR = "ckpt-surgeon repair {source} -o OUT"
 REPAIR_VALUES = "ckpt-surgeon repair {source} --values -o OUT"
+_RESTORE = "ckpt-surgeon repair {source} --from ORIGINAL -o OUT"
 _DOWNLOAD = "Download the file again: hf download ORG/MODEL FILE --force-download --local-dir {source}"
-_REPLACE = "Download or export the checkpoint again, or fetch the modules with a 'take' pass: ckpt-surgeon run RECIPE"
+_REPLACE = f"Download or export the checkpoint again, or take the original's modules: {_RESTORE}"
 _GRAFT = "ckpt-surgeon add-mtp --target {source} --source ORIGINAL"
 _NOTHING = "Nothing to do."
 
@@ -35,7 +36,7 @@ CATALOGUE = {
     "other-weights": ("None: loaders read one set.", _NOTHING),
     "duplicate-tensor": ("File order decides which copy is used; some loaders refuse.", REPAIR),
     "stale-tensor": ("Engines read whole files, and meet a tensor that they have no place for.", REPAIR),
-    "config-missing": ("No engine can tell what model this is.", "Copy config.json from the original release."),
+    "config-missing": ("No engine can tell what model this is.", f"Copy the original's config.json: {_RESTORE}"),
     "config-unreadable": ("Loading fails.", "Correct the file, or copy it from the original release."),
     "config-encoding": ("transformers says that the file is not valid JSON.", REPAIR),
     "config-copies-disagree": ("An edit has no effect, or tools disagree: engines read config.json first.", REPAIR),
@@ -69,6 +70,46 @@ CATALOGUE = {
     "engine-version": ("That release of the engine fails to load it.", "Use a later release."),
     "scheme-unsupported": ("The engine fails to load it with its default settings.", REPAIR),
     "sglang-config": ("SGLang fails while it loads the weights.", REPAIR),
+    "adapter-only": ("Engines find no model here.", "ckpt-surgeon merge-lora --base BASE --adapter {source} -o OUT"),
+    "lora-unmerged": ("vLLM stops on an unknown name; transformers runs on fresh weights.", REPAIR),
+    "architecture-stale": ("vLLM builds another model than the stored one, and fails while loading.", REPAIR),
+    "router-quantized": ("Engines have no place for the router's scale, and fail or route wrongly.", REPAIR),
+    "kv-scale-shape": (
+        "vLLM stops while loading.",
+        "Quantize again with one KV scale for each layer, or remove these with a 'drop' pass: ckpt-surgeon run RECIPE",
+    ),
+    "tokenizer-absent": ("The engine does not start.", _RESTORE),
+    "processor-absent": ("The processor does not load, so the engine starts only for text.", _RESTORE),
+    "template-broken": ("The server starts, and chat requests fail.", f"Correct the template, or: {_RESTORE}"),
+    "stop-token-lost": ("Answers run on to the token limit.", REPAIR),
+    "tokenizer-truncates": ("Prompts are cut short or padded, and large images fail.", REPAIR),
+    "tokens-past-embedding": (
+        "An index error or a CUDA assertion, on prompts with these tokens.",
+        "Call resize_token_embeddings before training, and save again; or use the model's own tokenizer.",
+    ),
+    "lost-mtp": ("No speculative decoding, or one that accepts nothing.", _RESTORE),
+    "lost-vision": ("The model takes no images, or fails to load.", _RESTORE),
+    "lost-processor": ("Images or videos fail, or the engine does not start.", _RESTORE),
+    "lost-tokenizer": ("The tokenizer does not load, or works otherwise than in training.", _RESTORE),
+    "lost-template": ("Chat requests fail, or get another format than in training.", _RESTORE),
+    "lost-stop-token": ("Answers run on past their end.", _RESTORE),
+    "lost-setting": ("A default takes the place of the original's value.", _RESTORE),
+    "lost-token": (
+        "Text is split into other ids than the model was trained on.",
+        "Unless the model was trained with this tokenizer, copy the original's and add your tokens to that.",
+    ),
+    "changed": ("None, if you meant it.", _NOTHING),
+    "other-format": ("None.", _NOTHING),
+    "norms-shifted": ("The model loads cleanly and emits nonsense.", REPAIR_VALUES),
+    "mtp-norms-shifted": ("Speculative decoding accepts few drafts, without any message.", REPAIR_VALUES),
+    "tied-head-differs": (
+        "vLLM uses the embedding in place of the head, and answers worse or nonsense.",
+        REPAIR_VALUES,
+    ),
+    "global-scales-unshared": ("vLLM applies one of the scales to all, and answers worse.", REPAIR_VALUES),
+    "global-scale-inverted": ("The model loads cleanly and emits nonsense.", REPAIR_VALUES),
+    "fp8-unscaled": ("The model loads cleanly, and these layers contribute nothing.", _REPLACE),
+    "weight-huge": ("Activations overflow, although no weight is NaN or infinite.", _REPLACE),
     "not-finite": ("Logits become NaN, and the model repeats one token.", _REPLACE),
     "zero-scale": ("A block of weights is lost without any message.", _REPLACE),
     "zero-stretch": ("The model loads cleanly and answers worse.", _DOWNLOAD),
@@ -86,6 +127,10 @@ def beyond_repair(code: str) -> str:
         return fix
     if code in ("tensor-parallel", "marlin-scales", "scheme-unsupported"):
         return "Serve it as the finding says, or choose another size of tensor parallelism."
+    if code == "lora-unmerged":
+        return (
+            "Put the adapter_config.json of this training into the folder, since it gives lora_alpha, then: " + REPAIR
+        )
     if code in ("stray-weights", "duplicate-tensor"):
         return "Move the files that are no part of the model out of the folder, then: " + REPAIR
     return CATALOGUE["config-unreadable"][1] if code.startswith("config-") else _REPLACE

@@ -21,6 +21,13 @@ class Flaw(NamedTuple):
     text: str
 
 
+class Recognised(NamedTuple):
+    """What is known of a module in a format that is named and counted, but never decoded."""
+
+    label: str
+    weights: int
+
+
 class Module(NamedTuple):
     """The tensors of one layer or table, and how they store its weight."""
 
@@ -30,6 +37,7 @@ class Module(NamedTuple):
     shape: tuple[int, ...]  # of the decoded weight
     place: Place
     flaw: Flaw | None = None
+    recognised: Recognised | None = None
 
     @property
     def role(self) -> str:
@@ -54,6 +62,8 @@ class Module(NamedTuple):
     @property
     def label(self) -> str:
         """The scheme as tables show it."""
+        if self.recognised:
+            return self.recognised.label
         return self.scheme.label if self.scheme.quantized and self.scheme.codec.understood else self.weight.dtype
 
     @property
@@ -63,7 +73,8 @@ class Module(NamedTuple):
     @property
     def parameters(self) -> int:
         has_weight_and_bias = "bias" in self.parts and len(self.parts) > 1
-        return prod(self.shape) + (self.parts["bias"].size if has_weight_and_bias else 0)
+        weights = self.recognised.weights if self.recognised else prod(self.shape)
+        return weights + (self.parts["bias"].size if has_weight_and_bias else 0)
 
     @property
     def needs_declaring(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.codecs.recognised import with_recognised_formats
 from ckpt_surgeon.codecs.table import identify, split_name
 from ckpt_surgeon.core.config import Config, count, is_native, text_settings
 from ckpt_surgeon.core.module import Module
@@ -36,6 +37,7 @@ def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Co
         regrouped = regrouped or (module.scheme.codec.is_integer and module.scheme.block != declared.block)
     if isinstance(dialect, Compressed):
         modules |= _with_true_bits(modules, config)
+    modules |= with_recognised_formats(modules, config)
     return modules | _with_true_groups(modules, dialect) if regrouped else modules
 
 

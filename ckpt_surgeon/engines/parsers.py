@@ -86,7 +86,7 @@ def _first_fitting(parsers: tuple[Parser, ...], template: str, family: str) -> P
 
 def _chat_template(checkpoint: Checkpoint) -> str:
     """From the file that transformers prefers. One that cannot be read is for `check` to report."""
-    files = checkpoint.base.source.files
+    files = checkpoint.files
     for name in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json"):
         with suppress(jsonfile.Unreadable):
             if name in files and (template := _template_in(name, jsonfile.content(files[name], _LARGEST_FILE))):

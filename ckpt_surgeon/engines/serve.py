@@ -64,7 +64,7 @@ def requirements(checkpoint: Checkpoint) -> Requirements:
 def missing_files(checkpoint: Checkpoint) -> list[str]:
     """Sentences on the files that a server needs and the checkpoint lacks."""
     sentences, is_sglang = [], checkpoint.target.engine == SGLANG
-    if not any(name.startswith(_TOKENIZER_FILES) for name in checkpoint.base.source.files):
+    if not any(name.startswith(_TOKENIZER_FILES) for name in checkpoint.files):
         flag = "--tokenizer-path" if is_sglang else "--tokenizer"
         sentences.append(
             "There is no tokenizer (such as tokenizer.json), so the server will not start. "
@@ -85,7 +85,7 @@ def _has_tower(checkpoint: Checkpoint) -> bool:
 
 def _lacks_processor(checkpoint: Checkpoint) -> bool:
     is_multimodal = "vision_config" in checkpoint.config and not checkpoint.base.native and _has_tower(checkpoint)
-    return is_multimodal and checkpoint.base.source.files.keys().isdisjoint(_PROCESSOR_FILES)
+    return is_multimodal and checkpoint.files.keys().isdisjoint(_PROCESSOR_FILES)
 
 
 def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None) -> Serving:

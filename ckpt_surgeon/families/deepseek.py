@@ -1,5 +1,6 @@
 """DeepSeek-V3: latent attention, dense first layers, and an MTP head that is stored as trailing layers."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 from ckpt_surgeon.core import roles
@@ -11,6 +12,16 @@ from ckpt_surgeon.families.layers import attention, joining_layers, mlp, norms, 
 class DeepSeek(Family):
     name = "DeepSeek-V3"
     model_types: ClassVar[tuple[str, ...]] = ("deepseek_v3", "deepseek_v32")
+    classes: ClassVar[Mapping[str, str]] = {
+        "deepseek_v3": "DeepseekV3ForCausalLM",
+        "deepseek_v32": "DeepseekV32ForCausalLM",
+    }
+    interchangeable_classes = (
+        "DeepseekV3ForCausalLM",
+        "DeepseekV32ForCausalLM",
+        "Glm4MoeLiteForCausalLM",
+        "GlmMoeDsaForCausalLM",
+    )
     names = (
         NameRule(r"self_attn\.(?:q_a_proj|kv_a_proj_with_mqa)", roles.ATTENTION, "fused_qkv_a_proj"),
         NameRule(r"self_attn\.(?:q_b_proj|kv_b_proj)", roles.ATTENTION),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple
 
+from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, text_settings
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts
@@ -20,6 +21,9 @@ class NameRule(NamedTuple):
 class Family:
     name: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]] = ()
+    # By model type: the class that `architectures` names.
+    classes: ClassVar[Mapping[str, str]] = {}
+    interchangeable_classes: ClassVar[tuple[str, ...]] = ()  # releases name one of these for another's model type
     # Its module names, beyond the common ones in `naming`. They apply to any checkpoint, since a config may be absent.
     names: ClassVar[tuple[NameRule, ...]] = ()
     final_norm: ClassVar[str | None] = "norm"
@@ -29,6 +33,7 @@ class Family:
     stacks: ClassVar[bool] = False  # its 16-bit releases store a layer's experts as 3-D tensors
     only_stacks: ClassVar[bool] = False  # transformers loads its experts in no other form
     offset_norms: ClassVar[bool] = False  # norm weights are stored less 1, so zeros are sound
+    takes_quantized_router: ClassVar[bool] = False  # in vLLM
     reads_attention_bias: ClassVar[tuple[str, ...]] = ()  # the model types whose code heeds `attention_bias`
 
     has_mtp: ClassVar[bool] = False
@@ -45,6 +50,10 @@ class Family:
         """The number of prediction steps that these modules store."""
         layers = {module.place.layer for module in modules if module.place.mtp}
         return max(1, len(layers - {None})) if layers else 0
+
+    def stores_offset(self, module: Module) -> bool:
+        """Whether this is a norm whose weight is its gain less 1. The gated norm of linear attention never is."""
+        return self.offset_norms and module.role == roles.NORM and not module.name.endswith("linear_attn.norm")
 
     def vision_tower(self, sizes: Dimensions) -> Parts:
         """From `vision_config`. Empty if its shapes are not known."""

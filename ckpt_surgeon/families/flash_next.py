@@ -1,5 +1,8 @@
 """Qwen3.8 Flash-Next: Qwen3.5's layers, with hyper-connections for their norms, and an n-gram table (PLE)."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.families.dimensions import Dimensions, Parts
 from ckpt_surgeon.families.family import NameRule
@@ -10,6 +13,10 @@ from ckpt_surgeon.families.qwen3_5 import Qwen35
 class FlashNext(Qwen35):
     name = "Qwen3.8 Flash-Next"
     model_types = ("qwen4_exp", "qwen4_exp_text")
+    classes: ClassVar[Mapping[str, str]] = {
+        "qwen4_exp": "Qwen4ExpForConditionalGeneration",
+        "qwen4_exp_text": "Qwen4ExpForCausalLM",
+    }
     names = (
         NameRule(r"ple\..*", roles.PLE),
         NameRule(r"\w*hyper_connection\w*\.(?!\w*norm(?:_\w+)?$)\w+", roles.MIXING),

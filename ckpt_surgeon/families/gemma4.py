@@ -1,5 +1,8 @@
 """Gemma 4: sliding and full attention, and experts beside a dense MLP."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.families.dimensions import Dimensions, Parts
@@ -10,6 +13,10 @@ from ckpt_surgeon.families.layers import mlp, norms
 class Gemma4(Family):
     name = "Gemma 4"
     model_types = ("gemma4", "gemma4_text")
+    classes: ClassVar[Mapping[str, str]] = {
+        "gemma4": "Gemma4ForConditionalGeneration",
+        "gemma4_text": "Gemma4ForCausalLM",
+    }
     names = (
         NameRule(r"router\.\w+", roles.ROUTER),
         NameRule(r"(?:embed_tokens_)?per_layer(?:_\w+)?", roles.PLE),

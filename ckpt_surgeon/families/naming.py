@@ -15,6 +15,7 @@ _DOWN = r"(?:down_proj|w2)"
 
 _COMMON_NAMES = (
     NameRule(rf"(?:{_FFN})?experts\.(?:\*\.)?(?:{_GATE_UP}|{_DOWN})", roles.EXPERTS, "experts"),
+    NameRule(rf"{_FFN}experts\.(?:{_GATE_UP}|{_DOWN})_(?:blocks|scales)", roles.EXPERTS),  # MXFP4
     NameRule(rf"(?:{_FFN})?shared_experts?\.{_GATE_UP}", roles.SHARED, "shared_expert.gate_up_proj"),
     NameRule(rf"(?:{_FFN})?shared_experts?\.{_DOWN}", roles.SHARED),
     NameRule(rf"{_FFN}{_GATE_UP}", roles.MLP, "gate_up_proj"),
@@ -33,10 +34,20 @@ _RULES = {
 }
 _TOWER = re.compile(
     r"(?:^|\.)(visual|vision_\w+|audio_tower|embed_vision|embed_audio|multi_modal_projector|patch_merger"
-    r"|pre_mm_projector_norm)\."
+    r"|pre_mm_projector_norm|mm_projector|vit|vpm|mlp1|(?:audio|image|sound)_(?:encoder|model))\."
 )
+# What DDP, PEFT, torch.compile, XLA, FSDP and activation checkpointing add to the names of the model that they wrap.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(?:_orig_mod|_orig_module|_fsdp_wrapped_module|_fpw_module|_checkpoint_wrapped_module"
+    r"|_checkpoint_wrapper|_forward_module|_original_module)\."
+)
+_OUTER_WRAPPERS = re.compile(r"^(?:module\.|base_model\.model\.)+")
 _EXPERT = re.compile(r"(?<=experts\.)[0-9]{1,9}(?=\.)")
 _OUTSIDE_LAYERS = re.compile(r"(.*\.(?=lm_head$)|(?:.*\.)?(?:model|language_model|backbone|mtp)\.|)(.*)", re.DOTALL)
+
+
+def without_wrappers(name: str) -> str:
+    return _OUTER_WRAPPERS.sub("", _WRAPPERS.sub("", name))
 
 
 def locate(name: str, first_mtp_layer: int | None = None, native: bool = False) -> Place:

@@ -1,7 +1,7 @@
 """Nemotron-H: each layer is one block of Mamba, attention, an MLP or experts."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config
@@ -14,6 +14,7 @@ from ckpt_surgeon.families.layers import attention, joining_layers, mlp, norms
 class NemotronH(Family):
     name = "Nemotron-H"
     model_types = ("nemotron_h",)
+    classes: ClassVar[Mapping[str, str]] = {"nemotron_h": "NemotronHForCausalLM"}
     names = (
         NameRule(r"mixer\.[qkv]_proj", roles.ATTENTION, "qkv_proj"),
         NameRule(r"mixer\.(?:o_proj|qkv_proj|q_b_proj|kv_b_proj)", roles.ATTENTION),

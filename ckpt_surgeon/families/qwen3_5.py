@@ -15,6 +15,12 @@ from ckpt_surgeon.families.layers import attention, norms, qwen_feed_forward
 class Qwen35(Family):
     name = "Qwen3.5"
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+    classes: ClassVar[Mapping[str, str]] = {
+        "qwen3_5": "Qwen3_5ForConditionalGeneration",
+        "qwen3_5_text": "Qwen3_5ForCausalLM",
+        "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+        "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    }
     names: ClassVar[tuple[NameRule, ...]] = (
         NameRule(r"linear_attn\.in_proj_(?:qkv|z)", roles.LINEAR_ATTENTION, "in_proj_qkvz"),
         NameRule(r"linear_attn\.out_proj", roles.LINEAR_ATTENTION),

@@ -1,17 +1,25 @@
 """Grafting and removing the multi-token-prediction head."""
 
-from ckpt_surgeon.checks.dimensions import ModuleCensus
+from collections.abc import Iterator
+from functools import cache
+
+from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
+from ckpt_surgeon.checks.norms import shifted_head_norms, shifted_trunk_norms
+from ckpt_surgeon.checks.other_kinds import is_mlx
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.family import Family
+from ckpt_surgeon.passes.mend_values import lowered_by_one
 from ckpt_surgeon.passes.vetting import related
 
 
@@ -24,38 +32,63 @@ def graft_mtp(
 ) -> Checkpoint:
     """Give the checkpoint a complete, declared MTP head: its own, or if it has none (or with `replace`) the source's.
 
-    The config keeps its dialect, and a scheme that this cannot declare is decoded to 16 bits.
+    The config keeps its dialect, and a scheme that this cannot declare is decoded to 16 bits. Norms that hold 1 + w, in
+    a family that stores w, are converted.
     """
     _family_with_head(checkpoint)
-    own = checkpoint.mtp_modules
+    own, source_name = checkpoint.mtp_modules, None
     if source is None or (own and not replace):
-        head, name = _own_head(checkpoint, replace), None
+        head = _own_head(checkpoint, replace)
         if source:
-            remark = Remark.note(
-                f"{checkpoint.label} has a head of its own, which stays. `replace` takes the source's."
-            )
-            checkpoint = checkpoint.with_source(source).with_remarks(remark)
+            text = f"{checkpoint.label} has a head of its own, which stays. `replace` takes the source's."
+            checkpoint = checkpoint.with_source(source).with_remarks(Remark.note(text))
     else:
-        head, name = _head_of(source, checkpoint), source.base.source.name
+        head, source_name = _head_of(source, checkpoint), source.base.source.name
         checkpoint = related(checkpoint, source, allow_different_model)
-    fitted, dialect = _fitted(head, checkpoint, is_own=name is None), dialect_of(checkpoint)
-    plain = {module.name for module in fitted if not module.scheme.quantized and module.role in roles.PROJECTIONS}
-    if decoded := sorted({module.label for module in head if module.scheme.quantized and module.name in plain}):
-        why = f"'s {dialect.name} config cannot declare it" if dialect.is_present else " is not quantized"
-        checkpoint = checkpoint.with_remarks(
-            Remark.note(f"The MTP head is decoded from {' and '.join(decoded)}: the target{why}.")
-        )
-    grafted = checkpoint.edit("graft_mtp", put=fitted, drop=own, parameters={"source": name, "replace": replace})
+    parameters: dict[str, object] = {"source": source_name, "replace": replace}
+
+    shifted = shifted_head_norms(checkpoint, head)
+    if shifted:
+        lowered = {module.name: module for module in lowered_by_one(shifted)}
+        head = [lowered.get(module.name, module) for module in head]
+        parameters["norms_lowered_by_one"] = list(lowered)
+    fitted = _fitted(head, checkpoint, is_own=source_name is None)
+    checkpoint = checkpoint.with_remarks(
+        *_norm_remarks(checkpoint, shifted), *_decoding_remarks(checkpoint, head, fitted)
+    )
+
+    grafted = checkpoint.edit("graft_mtp", put=fitted, drop=own, parameters=parameters).with_true_mtp_key()
+    dialect = dialect_of(checkpoint)
     undeclared = [module for module in fitted if not agrees(module, dialect.declared(module.name, module.place))]
-    return declare(grafted.with_true_mtp_key(), undeclared) if undeclared else grafted.with_true_mtp_key()
+    return declare(grafted, undeclared) if undeclared else grafted
+
+
+def _norm_remarks(checkpoint: Checkpoint, shifted: list[Module]) -> Iterator[Remark]:
+    if shifted:
+        yield Remark.warning(
+            f"The MTP head's norms held 1 + w, as MLX stores them, and engines add the 1 themselves. "
+            f"It is subtracted from {some([module.name for module in shifted])}."
+        )
+    if shifted_trunk_norms(checkpoint):
+        yield Remark.warning(f"The trunk's norms in {checkpoint.label} hold 1 + w. 'repair --values' mends that.")
+
+
+def _decoding_remarks(checkpoint: Checkpoint, head: list[Module], fitted: list[Module]) -> Iterator[Remark]:
+    plain = {module.name for module in fitted if not module.scheme.quantized and module.role in roles.PROJECTIONS}
+    if labels := sorted({module.label for module in head if module.scheme.quantized and module.name in plain}):
+        dialect = dialect_of(checkpoint)
+        reason = "the target is not quantized"
+        if dialect.is_present:
+            reason = f"the target's {dialect.name} config cannot declare it"
+        yield Remark.note(f"The MTP head is decoded from {' and '.join(labels)}: {reason}.")
 
 
 def changes_nothing(stored: Checkpoint, grafted: Checkpoint) -> bool:
     """Whether the stored checkpoint has that head already, where every loader finds it."""
     names = [name for module in grafted.mtp_modules for name in module.tensors]
-    return (
-        repr(grafted.config) == repr(stored.config) and grafted.tensors == stored.tensors and stored.base.indexes(names)
-    )
+    # Compared as text, since == would take 1.0 and true for 1.
+    has_same_config = repr(grafted.config) == repr(stored.config)
+    return has_same_config and grafted.tensors == stored.tensors and stored.base.indexes(names)
 
 
 def drop_mtp(checkpoint: Checkpoint) -> Checkpoint:
@@ -81,6 +114,8 @@ def _family_with_head(checkpoint: Checkpoint) -> Family:
     family = checkpoint.family
     if not checkpoint.config:
         raise SurgeonError(f"{checkpoint.label} has no {checkpoint.base.config_name}, so no head can be fitted to it.")
+    if is_mlx(checkpoint):
+        raise SurgeonError(f"{checkpoint.label} is an MLX conversion, whose names and norms no grafted head would fit.")
     if not family or not family.has_mtp:
         name = family.name if family else f"'{checkpoint.config.get('model_type')!s:.60}'"
         raise SurgeonError(f"{checkpoint.label}: no MTP head is known for {name} models, so none can be grafted.")
@@ -92,13 +127,14 @@ def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
     if not source.mtp_modules:
         raise SurgeonError(f"{source.label} holds no MTP tensors. The original BF16 or FP8 release usually does.")
     trailing = _family_with_head(target).trailing_mtp
-    if trailing == ("mtp." in source.mtp_modules[0].place.prefix):
+    source_is_trailing = "mtp." not in source.mtp_modules[0].place.prefix
+    if trailing != source_is_trailing:
         raise SurgeonError(f"The MTP head of {source.label} ({source.mtp_modules[0].name}) is of another model family.")
     head = [module.under(target.trunk_prefix if trailing else "mtp.") for module in source.mtp_modules]
     if problem := misfit(target, head):
         raise SurgeonError(f"The MTP head of {source.label} does not fit {target.label}: {problem}.")
     if not source.config:
-        # Without a config, symmetry is an assumption.
+        # Without a config, symmetry is only assumed. A few modules' zero points show whether that is right.
         for module in [module for module in head if module.scheme.codec.is_integer][:4]:
             module.scheme.codec.confirm(module)
     return head
@@ -113,44 +149,52 @@ def misfit(checkpoint: Checkpoint, head: list[Module]) -> str | None:
         return None
     census = ModuleCensus(checkpoint.changed(modules={module.name: module for module in head}), checkpoint.family)
     try:
-        faults = sorted((fault for fault in census.discrepancies(checkpoint.config) if fault.section[0]), key=str)
+        faults = [fault for fault in census.discrepancies(checkpoint.config) if fault.in_mtp]
     except MissingDimension as error:
         return f"the config does not state {error}, which is needed to tell"
-    routed = [any(module.role == roles.EXPERTS for module in head), bool(census.expected.experts)]
-    if faults and routed[0] != routed[1] and any(module.role in (roles.EXPERTS, roles.MLP) for module in head):
-        return "it is {}, and the model is {}".format(*("MoE" if moe else "dense" for moe in routed))
-    for fault in sorted(faults, key=lambda fault: fault.kind != "shape"):
-        layer = fault.section[1]
-        stem = head[0].place.prefix + ("" if layer is None else f"layers.{layer}.")
-        name = (stem + fault.path).rstrip(".")
-        if fault.kind == "shape":
-            wanted = census.expected.sections[fault.section][fault.path] or ()
-            return f"{name} has shape {list(fault.found)}, expected {list(wanted)}"
-        if "*" in fault.path and (numbers := census.experts.get((fault.section, fault.path))):
-            absent = min(set(range(census.expected.experts)) - numbers, default=None)
-            example = "" if absent is None else f" ({name.replace('*', str(absent))} is missing)"
-            return f"it has {len(numbers)} experts, and the config says {census.expected.experts}{example}"
-        return f"{name} is missing" if fault.kind == "missing" else f"the config has no place for {name}"
-    return None
+    if not faults:
+        return None
+    head_roles = {module.role for module in head}
+    if roles.EXPERTS in head_roles and not census.expected.experts:
+        return "it is MoE, and the model is dense"
+    if roles.EXPERTS not in head_roles and roles.MLP in head_roles and census.expected.experts:
+        return "it is dense, and the model is MoE"
+    # A wrong shape says the most about which model the head is for.
+    first = min(faults, key=lambda fault: (fault.kind != "shape", str(fault)))
+    return _in_words(first, census, head[0].place.prefix)
+
+
+def _in_words(fault: Discrepancy, census: ModuleCensus, prefix: str) -> str:
+    stem = prefix if fault.layer is None else f"{prefix}layers.{fault.layer}."
+    name, expected = (stem + fault.path).rstrip("."), census.expected
+    if fault.kind == "shape":
+        wanted = expected.sections[fault.section][fault.path] or ()
+        return f"{name} has shape {list(fault.found)}, expected {list(wanted)}"
+    if numbers := census.experts.get((fault.section, fault.path)):
+        text = f"it has {len(numbers)} experts, and the config says {expected.experts}"
+        absent = set(range(expected.experts)) - numbers
+        return f"{text} ({name.replace('*', str(min(absent)))} is missing)" if absent else text
+    return f"{name} is missing" if fault.kind == "missing" else f"the config has no place for {name}"
 
 
 def _fitted(head: list[Module], checkpoint: Checkpoint, is_own: bool) -> list[Module]:
-    """In a form that the checkpoint's dialect can declare and its engines can load."""
+    """The head in a form that the checkpoint's dialect can declare and its engines can load."""
     dialect, dtype = dialect_of(checkpoint), checkpoint.dtype
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
     if not is_own and not any(module.is_stack for module in trunk):
         head = stacks.split(head, count(checkpoint.settings, "hidden_size"))
-    declarable: dict[object, bool] = {}
+
+    @cache
+    def can_declare(scheme: Scheme) -> bool:
+        return not scheme.quantized or dialect.can_declare(scheme, trunk)
+
     fitted = {}
     for group in fused_groups(head):
-        converted = [dialect.adopt(module, dtype) for module in group]
-        schemes = {module.scheme for module in converted}
-        scheme = converted[0].scheme
-        if scheme not in declarable:
-            declarable[scheme] = not scheme.quantized or dialect.can_declare(scheme, trunk)
-        stays = len(schemes) == 1 and declarable[scheme] and group[0].role not in (*roles.ALWAYS_16_BIT, roles.HEAD)
-        for module, form in zip(group, converted, strict=True):
-            fitted[module.name] = (
-                form if stays or not module.scheme.codec.understood else weights.as_floats(module, dtype)
-            )
+        adopted = [dialect.adopt(module, dtype) for module in group]
+        has_one_scheme = len({module.scheme for module in adopted}) == 1
+        may_be_quantized = group[0].role not in (*roles.ALWAYS_16_BIT, roles.HEAD)
+        keeps_scheme = has_one_scheme and may_be_quantized and can_declare(adopted[0].scheme)
+        for module, adopted_module in zip(group, adopted, strict=True):
+            must_decode = not keeps_scheme and module.scheme.codec.understood
+            fitted[module.name] = weights.as_floats(module, dtype) if must_decode else adopted_module
     return [fitted[module.name] for module in head]

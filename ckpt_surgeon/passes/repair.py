@@ -1,76 +1,176 @@
-"""Mending what the checkpoint alone can mend. Each mend is a pass of its own in the manifest."""
+"""Mending what the checkpoint alone can mend, or with its original. Each mend is a pass of its own in the manifest."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
-from ckpt_surgeon.checks.check import check, check_model
+from ckpt_surgeon.adapters.settings import CONFIG_FILE
+from ckpt_surgeon.checks import other_kinds
+from ckpt_surgeon.checks.against import with_comparison
+from ckpt_surgeon.checks.architecture import true_class
+from ckpt_surgeon.checks.check import check, check_model, check_small_files
 from ckpt_surgeon.checks.dimensions import ModuleCensus, applied
-from ckpt_surgeon.checks.prefixes import lacks_wrapper, surplus_prefixes, wrapped_names
-from ckpt_surgeon.checks.schemes import doubled_experts, misdeclared, mixed_groups, scheme_findings
+from ckpt_surgeon.checks.prefixes import has_text_only_names, multimodal_names, surplus_prefixes, wrapper_renames
+from ckpt_surgeon.checks.schemes import misdeclared, mixed_groups, quantized_routers, scheme_findings, surplus_experts
 from ckpt_surgeon.checks.structure import malformed_sizes
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import Config, count, quantization_of, untied, with_dtype, with_quantization
+from ckpt_surgeon.core.config import Config, quantization_of, untied, with_dtype, with_quantization
 from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.families.dimensions import MissingDimension
+from ckpt_surgeon.folder import files
+from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
 from ckpt_surgeon.passes.general import renamed
+from ckpt_surgeon.passes.mend_tokenizer import mend_tokenizer
+from ckpt_surgeon.passes.mend_values import mend_values
+from ckpt_surgeon.passes.merge_lora import merge_lora, merge_own_adapter
 from ckpt_surgeon.storage.read.opening import all_equal
 
-_BLOCKING = ("file-missing", "file-unreadable", "index-outside", "config-missing", "config-unreadable")
+_FILE_LOST = ("file-missing", "file-unreadable", "index-outside")
+_SETTINGS_LOST = ("config-missing", "config-unreadable")
 # Any save mends these, since it writes a true index, clean JSON and only the model's tensors.
 _MENDED_BY_SAVING = {
-    *("index-unreadable", "index-missing", "index-wrong-file", "index-phantom", "index-metadata"),
-    *("index-unlisted-file", "index-unlisted-tensor", "stray-weights", "duplicate-tensor", "stale-tensor"),
-    *("config-encoding", "config-copies-disagree"),
+    "index-unreadable",
+    "index-missing",
+    "index-wrong-file",
+    "index-phantom",
+    "index-metadata",
+    "index-unlisted-file",
+    "index-unlisted-tensor",
+    "stray-weights",
+    "duplicate-tensor",
+    "stale-tensor",
+    "config-encoding",
+    "config-copies-disagree",
 }
+# Only the original can stand in for modules with these errors.
+_VALUES_LOST = ("not-finite", "zero-scale", "zero-stretch", "weight-huge", "fp8-unscaled")
+_MODULES_LOST = ("module-missing", "mtp-incomplete", "tensor-missing", "tensor-shape")
+_CONFIG_FAULTS = {"mtp-undeclared", "config-tied", "config-dtype", "config-status", "architecture-stale"}
 
 
-def repair(checkpoint: Checkpoint, in_values: list[Finding]) -> tuple[Checkpoint, list[Finding], list[Finding]]:
-    """The mended checkpoint, the faults that are mended, and those that remain. `in_values` is from `check_values`."""
-    inventory = checkpoint.base
-    found = [finding for finding in (*check(checkpoint), *in_values) if finding.severity != "note"]
-    if any(finding.severity == "error" and finding.code in _BLOCKING for finding in found):
-        return checkpoint, [], [finding for finding in found if finding.code not in _MENDED_BY_SAVING]
-    in_model = set(check_model(checkpoint))
-    outside = [finding for finding in found if finding not in in_model]
-    mendable = set(_MENDED_BY_SAVING)
-    if not all(
-        all_equal(inventory.tensors[name], inventory.duplicates[name]) for name in inventory.undecided_duplicates()
-    ):
+class Repair(NamedTuple):
+    checkpoint: Checkpoint
+    mended: list[Finding]
+    remaining: list[Finding]
+
+
+def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoint | None = None) -> Repair:
+    """`in_values` is from `check_values`. With `original`, what the checkpoint lost comes back from there."""
+    in_headers = _faults(check(checkpoint))
+    found = _faults(with_comparison(in_headers, checkpoint, original)) if original else list(in_headers)
+    found += _faults(in_values)
+    restorable = _restorable_files(in_headers, checkpoint, original)
+    blocking = [f for f in _errors(found, *_FILE_LOST, *_SETTINGS_LOST) if f not in restorable]
+    is_adapter = other_kinds.is_adapter(checkpoint)
+    if blocking or (is_adapter and not original):
+        return Repair(checkpoint, [], [finding for finding in found if finding.code not in _MENDED_BY_SAVING])
+    if is_adapter and original:
+        return Repair(merge_lora(original.changed(target=checkpoint.target), checkpoint), found, [])
+
+    # The findings on files describe the folder as it was opened. All others can be made again from the result.
+    repeatable = {*check_model(checkpoint), *check_small_files(checkpoint), *restorable}
+    checkpoint, in_files = _mend_files(
+        checkpoint, [finding for finding in in_headers if finding not in repeatable], found
+    )
+    checkpoint, in_values = mend_values(checkpoint, _faults(in_values))
+    if original:
+        checkpoint = _with_restored_files(checkpoint, original, restorable)
+        checkpoint, in_values = _with_restored_values(checkpoint, original, in_values)
+    checkpoint = mend_tokenizer(_mend_model(checkpoint, original), original)
+
+    remaining = [*check_model(checkpoint), *check_small_files(checkpoint)]
+    if original:
+        remaining = with_comparison(remaining, checkpoint, original)
+    remaining = _faults([*remaining, *in_files, *in_values])
+    if not any(finding.severity == "error" for finding in remaining):
+        # What an engine makes of a checkpoint can be told only once it is sound in itself.
+        found += merged(_faults(advice.findings(checkpoint)))
+        checkpoint = adapt(declare(checkpoint))
+        remaining += merged(_faults(advice.findings(checkpoint)))
+    lasting = {finding.code for finding in remaining}
+    return Repair(checkpoint, [finding for finding in found if finding.code not in lasting], remaining)
+
+
+def _faults(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity != "note"]
+
+
+def _errors(findings: Iterable[Finding], *codes: str) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error" and finding.code in codes]
+
+
+def _mend_files(
+    checkpoint: Checkpoint, in_files: list[Finding], found: list[Finding]
+) -> tuple[Checkpoint, list[Finding]]:
+    """Records the faults that saving will mend, and returns the others."""
+    inventory, mendable = checkpoint.base, set(_MENDED_BY_SAVING)
+    undecided = inventory.undecided_duplicates()
+    if not all(all_equal(inventory.tensors[name], inventory.duplicates[name]) for name in undecided):
         mendable.remove("duplicate-tensor")
     if inventory.index is None and any(finding.code == "scheme-mismatch" for finding in found):
         # No index says which set of weights is the model, and the config speaks against the one that loaders take.
         mendable.remove("stray-weights")
-    if codes := sorted({finding.code for finding in outside} & mendable):
+    if codes := sorted({finding.code for finding in in_files} & mendable):
         checkpoint = checkpoint.edit("mend_files", parameters={"findings": codes})
-    for mend in (_method, _prefixes, _wrapper, _stale_tensors, _dimensions, _settings):
-        checkpoint = mend(checkpoint)
-    if any(finding.code == "zero-point" for finding in found):
-        checkpoint, all_known = _zero_points(checkpoint)
-        mendable.update(["zero-point"] * all_known)
-    checkpoint = _schemes(_fused_groups(checkpoint))
-    remaining = [
-        f
-        for f in (*check_model(checkpoint), *outside)
-        if f.severity != "note" and (f not in outside or f.code not in mendable)
-    ]
-    if not any(finding.severity == "error" for finding in remaining):
-        # What an engine makes of a checkpoint can be told only once it is sound in itself.
-        found += merged(finding for finding in advice.findings(checkpoint) if finding.severity != "note")
-        checkpoint = adapt(declare(checkpoint))
-        remaining += merged(finding for finding in advice.findings(checkpoint) if finding.severity != "note")
-    lasting = {finding.code for finding in remaining}
-    return checkpoint, [finding for finding in found if finding.code not in lasting], remaining
+    return checkpoint, [finding for finding in in_files if finding.code not in mendable]
+
+
+def _restorable_files(findings: list[Finding], checkpoint: Checkpoint, original: Checkpoint | None) -> list[Finding]:
+    """The findings on JSON files that are absent or do not parse, where the original has the file."""
+    if not original:
+        return []
+    available = files.names(original) - checkpoint.base.quantization_copies.keys()
+    if checkpoint.config:
+        available.discard(checkpoint.base.config_name)
+    return [finding for finding in _errors(findings, *_SETTINGS_LOST) if available >= set(finding.subjects)]
+
+
+def _with_restored_files(checkpoint: Checkpoint, original: Checkpoint, findings: list[Finding]) -> Checkpoint:
+    names = {name for finding in findings for name in finding.subjects}
+    if checkpoint.base.config_name in names:
+        names.remove(checkpoint.base.config_name)
+        checkpoint = _read_again(restore.with_config_of(checkpoint, original))
+    return restore.with_files_of(checkpoint, original, sorted(names)) if names else checkpoint
+
+
+def _with_restored_values(
+    checkpoint: Checkpoint, original: Checkpoint, in_values: list[Finding]
+) -> tuple[Checkpoint, list[Finding]]:
+    """Also returns the findings that remain."""
+    damage = _errors(in_values, *_VALUES_LOST)
+    subjects = [subject for finding in damage for subject in finding.subjects]
+    checkpoint, restored = restore.restore_modules(checkpoint, original, subjects)
+    return checkpoint, [f for f in in_values if f not in damage or not restored >= set(f.subjects)]
+
+
+def _mend_model(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
+    """Names first, since the config can be judged only by the right ones, and schemes last."""
+    if any(other_kinds.unmerged_findings(checkpoint)):
+        if CONFIG_FILE not in files.names(checkpoint):
+            return checkpoint
+        checkpoint = merge_own_adapter(checkpoint)
+    if other_kinds.is_mlx(checkpoint):
+        return checkpoint
+    checkpoint = _stale_tensors(_prefixes(_method(checkpoint)))
+    if not other_kinds.is_draft(checkpoint):
+        checkpoint = _dimensions(_text_only_names(checkpoint))
+    if original:
+        checkpoint = restore.restore_lost(checkpoint, original)
+        lost = [subject for f in _errors(check_model(checkpoint), *_MODULES_LOST) for subject in f.subjects]
+        checkpoint, _ = restore.restore_modules(checkpoint, original, lost)
+    return _schemes(_fused_groups(_routers(_settings(checkpoint))))
 
 
 def _read_again(checkpoint: Checkpoint) -> Checkpoint:
-    """Once names and config meet, the config may have more to say about the modules."""
+    """After a change of names or config, the config may describe modules that it did not match before."""
     return checkpoint.changed(modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint.quantization_copies))
 
 
@@ -84,15 +184,20 @@ def _method(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _prefixes(checkpoint: Checkpoint) -> Checkpoint:
-    names = surplus_prefixes(checkpoint)
-    # Where two modules claim one name, neither can be called the right one.
-    if not names or len({*checkpoint.modules.keys() - names.keys(), *names.values()}) < len(checkpoint.modules):
+    names = wrapper_renames(checkpoint) if other_kinds.is_draft(checkpoint) else surplus_prefixes(checkpoint)
+    final_names = {names.get(name, name) for name in checkpoint.modules}
+    # Where two modules would get one name, neither can be called the right one.
+    if not names or len(final_names) < len(checkpoint.modules):
         return checkpoint
     return _read_again(renamed(checkpoint, names, "mend_prefixes", {}))
 
 
-def _wrapper(checkpoint: Checkpoint) -> Checkpoint:
-    if not lacks_wrapper(checkpoint) or surplus_prefixes(checkpoint) or not (names := wrapped_names(checkpoint)):
+def _text_only_names(checkpoint: Checkpoint) -> Checkpoint:
+    if (
+        not has_text_only_names(checkpoint)
+        or surplus_prefixes(checkpoint)
+        or not (names := multimodal_names(checkpoint))
+    ):
         return checkpoint
     return _read_again(renamed(checkpoint, names, "mend_prefixes", {}))
 
@@ -100,7 +205,7 @@ def _wrapper(checkpoint: Checkpoint) -> Checkpoint:
 def _stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
     stale = [module for module in checkpoint.modules.values() if module.flaw and module.flaw.code == "stale-tensor"]
     cleaned = [without_stale_parts(module) for module in stale]
-    surplus = [module for modules, certain in doubled_experts(checkpoint) if certain for module in modules]
+    surplus = [module for found in surplus_experts(checkpoint) if found.is_certain for module in found.modules]
     return checkpoint.edit("mend_stale_tensors", put=cleaned, drop=surplus) if cleaned or surplus else checkpoint
 
 
@@ -114,31 +219,27 @@ def _dimensions(checkpoint: Checkpoint) -> Checkpoint:
     }
     changes: Config = {key: int(match[1]) for key, match in written.items() if match}
     with suppress(MissingDimension):
-        changes |= ModuleCensus(
-            checkpoint.changed(config=applied(checkpoint.config, changes)), checkpoint.family
-        ).corrections()
+        with_numbers = checkpoint.changed(config=applied(checkpoint.config, changes))
+        changes |= ModuleCensus(with_numbers, checkpoint.family).corrections()
     if not changes:
         return checkpoint
-    return _read_again(
-        checkpoint.edit("mend_dimensions", config=applied(checkpoint.config, changes), parameters=changes)
-    )
+    config = applied(checkpoint.config, changes)
+    return _read_again(checkpoint.edit("mend_dimensions", config=config, parameters=changes))
 
 
 def _settings(checkpoint: Checkpoint) -> Checkpoint:
     config = checkpoint.config
-    codes = {f.code for f in check_model(checkpoint)} & {
-        "mtp-undeclared",
-        "config-tied",
-        "config-dtype",
-        "config-status",
-    }
+    codes = {finding.code for finding in check_model(checkpoint)} & _CONFIG_FAULTS
     if "mtp-undeclared" in codes:
         config = checkpoint.with_true_mtp_key().config
+    if "architecture-stale" in codes:
+        config = config | {"architectures": [true_class(checkpoint)]}
     if "config-tied" in codes:
         config = untied(config)
     if "config-dtype" in codes:
         config = with_dtype(config, checkpoint.dtype)
     if quantization := quantization_of(config):
+        # This also makes a copy under text_config equal to the one that counts.
         status = {"quantization_status": "compressed"} if "config-status" in codes else {}
         config = with_quantization(config, quantization | status)
     if config == checkpoint.config and not codes:
@@ -146,16 +247,10 @@ def _settings(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.edit("mend_config", config=config, parameters={"findings": sorted(codes)})
 
 
-def _zero_points(checkpoint: Checkpoint) -> tuple[Checkpoint, bool]:
-    """Also says whether the true zero points of every module could be told."""
-    mended, all_known = [], True
-    for module in checkpoint.modules.values():
-        result = module if module.flaw else module.scheme.codec.with_true_zero_points(module)
-        if result is None:
-            all_known = False
-        elif result is not module:
-            mended.append(result)
-    return checkpoint.edit("mend_zero_points", put=mended) if mended else checkpoint, all_known
+def _routers(checkpoint: Checkpoint) -> Checkpoint:
+    routers = filter(weights.decodable, quantized_routers(checkpoint))
+    decoded = [weights.as_floats(router, checkpoint.dtype) for router in routers]
+    return checkpoint.edit("mend_routers", put=decoded) if decoded else checkpoint
 
 
 def _fused_groups(checkpoint: Checkpoint) -> Checkpoint:
@@ -166,16 +261,16 @@ def _fused_groups(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _schemes(checkpoint: Checkpoint) -> Checkpoint:
+    """Make the config declare the modules as they are stored."""
     details = [f for f in scheme_findings(checkpoint) if f.code in ("scheme-undeclared", "head-target", "scale-dtype")]
     names = {module.name for module, _ in misdeclared(checkpoint)} | {name for f in details for name in f.subjects}
     if not names:
         return checkpoint
     wrong = [module for name, module in checkpoint.modules.items() if name in names]
     put = [module.scheme.codec.with_loadable_scales(module, checkpoint.dtype) for module in wrong]
-    hidden = count(checkpoint.settings, "hidden_size")
-    unstacked = dialect_of(checkpoint).needs_all_experts_unstacked and any(
-        m.place.expert is not None and not m.place.mtp for m in checkpoint.modules.values()
-    )
-    cut = [module for module in put if unstacked and stacks.splittable(module, hidden)]
-    put = [module for module in put if module not in cut] + stacks.split(cut, hidden)
-    return declare(checkpoint.edit("mend_schemes", put=put, drop=cut), put)
+    to_split = []
+    has_single_experts = any(m.place.expert is not None and not m.place.mtp for m in checkpoint.modules.values())
+    if has_single_experts and dialect_of(checkpoint).needs_all_experts_unstacked:
+        to_split = [module for module in put if stacks.splittable(module, checkpoint.hidden_size)]
+    put = [module for module in put if module not in to_split] + stacks.split(to_split, checkpoint.hidden_size)
+    return declare(checkpoint.edit("mend_schemes", put=put, drop=to_split), put)

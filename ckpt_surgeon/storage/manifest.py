@@ -27,10 +27,6 @@ def digest_of(data: bytes) -> Digest:
 
 def build(checkpoint: Checkpoint, accounts: dict[str, Any], files: dict[str, Digest]) -> bytes:
     parent = checkpoint.base.manifest
-    subjects = [
-        {"name": name, "digest": {"sha256": digest.sha256}, "annotations": {"size": digest.size}}
-        for name, digest in sorted(files.items())
-    ]
     definition: dict[str, Any] = {
         "buildType": f"{BUILDER}:build",
         "externalParameters": {"passes": passes(checkpoint)},
@@ -43,6 +39,37 @@ def build(checkpoint: Checkpoint, accounts: dict[str, Any], files: dict[str, Dig
     }
     if donor_builds := donor_history(checkpoint):
         definition["internalParameters"]["donor_history"] = donor_builds
+    return _statement(definition, files)
+
+
+def sealed(earlier: Manifest, name: str, edits: dict[str, list[str]], files: dict[str, Digest]) -> bytes:
+    """The manifest of a folder whose user edited it. The earlier one becomes its history."""
+    own_files = {*sealed_files(earlier), *edits["changed"], *edits["added"]} & files.keys()
+    definition = {
+        "buildType": f"{BUILDER}:build",
+        "externalParameters": {"passes": [{"name": "seal", "parameters": edits, "modules": {}}]},
+        "internalParameters": {
+            "format_version": FORMAT_VERSION,
+            "sealed_files": sorted(own_files),
+            "holds_original_files": holds_original_files(earlier),
+            "history": history(earlier),
+        },
+        "resolvedDependencies": [{"name": name}],
+    }
+    return _statement(definition, files)
+
+
+def sealed_files(manifest: Manifest) -> list[str]:
+    """The files that the user has edited or added since the build, and then sealed."""
+    names = history(manifest)[-1].get("sealed_files")
+    return [name for name in subjects(manifest) if name in names] if isinstance(names, list) else []
+
+
+def _statement(definition: dict[str, Any], files: dict[str, Digest]) -> bytes:
+    subjects = [
+        {"name": name, "digest": {"sha256": digest.sha256}, "annotations": {"size": digest.size}}
+        for name, digest in sorted(files.items())
+    ]
     return jsonfile.dump(
         {
             "_type": "https://in-toto.io/Statement/v1",
@@ -68,7 +95,7 @@ def donor_history(checkpoint: Checkpoint) -> list[dict[str, Any]]:
 
     The list is flat, so that a long chain of donors cannot nest past the limit for JSON files.
     """
-    builds = []
+    builds: list[dict[str, Any]] = []
     for inventory in checkpoint.sources[1:]:
         for earlier in history(inventory.manifest) if inventory.manifest else ():
             own = {"donor": inventory.source.name} | earlier

@@ -7,6 +7,7 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import quantization_of
 from ckpt_surgeon.core.inventory import MANIFEST
+from ckpt_surgeon.core.memory_file import MemoryFile
 from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.dialects import modelopt
 from ckpt_surgeon.dialects.choice import COPIES, effective_quantization, read_dialect
@@ -71,7 +72,7 @@ def other_files(checkpoint: Checkpoint, shards: list[PlannedShard]) -> tuple[dic
     files: dict[str, bytes | File] = {}
     left_behind = {}
     rewritten = {base.config_name, base.index_name, MANIFEST, card.NAME, *base.shards}
-    for name, file in base.source.files.items():
+    for name, file in checkpoint.files.items():
         if name in rewritten or _is_hidden(name):
             continue
         if reason := _reason_to_leave(name, file):
@@ -106,7 +107,7 @@ def _as_carried(name: str, file: File) -> bytes | File:
     """JSON that transformers could not read is converted to plain UTF-8. All else is copied."""
     if name.endswith(".json") and not jsonfile.is_plain_utf8(file.read(0, min(4, file.size)).tobytes()):
         return jsonfile.as_plain_utf8(jsonfile.content(file, limits.CARRIED_FILE_BYTES))
-    return file
+    return file.content if isinstance(file, MemoryFile) else file
 
 
 def _reason_to_leave(name: str, file: File) -> str | None:

@@ -59,7 +59,7 @@ def _holds_working_folder(folder: Path) -> bool:
 
 
 def edited_files(folder: Path, small_only: bool = False) -> list[str]:
-    """The files of an earlier output that differ from its manifest.
+    """The files of an earlier output that differ from its manifest, or that the user changed and sealed.
 
     A large file is hashed only if it was touched after the manifest was written, since hashing all of them would
     take as long as the build. Its ctime shows that even where its mtime was set back.
@@ -67,15 +67,19 @@ def edited_files(folder: Path, small_only: bool = False) -> list[str]:
     if not (folder / MANIFEST).is_file():
         return []
     built = (folder / MANIFEST).stat().st_mtime_ns
-    suspects = {}
+    suspects, edited = {}, []
+    sealed = manifest.sealed_files(manifest.read(LocalFile.in_folder(folder, MANIFEST)))
     for name, digest in listed_files(folder).items():
         if not (folder / name).is_file():
             continue
         status = (folder / name).stat()
         was_touched = status.st_size != digest.size or max(status.st_mtime_ns, status.st_ctime_ns) >= built
-        if status.st_size <= SMALL_FILE_BYTES or (was_touched and not small_only):
+        is_small = status.st_size <= SMALL_FILE_BYTES
+        if name in sealed and (is_small or not small_only):
+            edited.append(name)
+        elif is_small or (was_touched and not small_only):
             suspects[name] = digest
-    return changed_files(folder, suspects)
+    return sorted(edited + changed_files(folder, suspects))
 
 
 def warn_of_edits(folder: Path, label: Path) -> list[Remark]:

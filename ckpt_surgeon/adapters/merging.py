@@ -1,0 +1,155 @@
+"""Lazy tensors for a weight with a low-rank update added to it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ckpt_surgeon.core.dtypes import Array, cast, from_float
+from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans, width
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.units import ceil_div
+
+# A thread keeps this much of the factors, which every band of rows needs again.
+_KEPT_BYTES = 24 << 20
+_EXPERT_BLOCK_BYTES = 8 << 20
+_thread = threading.local()
+
+
+class Update(NamedTuple):
+    """The change of a stored matrix is `scaling * left @ right`."""
+
+    left: Tensor
+    right: Tensor
+    scaling: float
+    magnitudes: Tensor | None = None  # DoRA: the length that each output's vector is then given
+    outputs_are_columns: bool = False  # as in an embedding
+
+
+def updated(name: str, matrix: Tensor, update: Update, dtype: str) -> Tensor:
+    """Computed in float32 and rounded once."""
+    inputs = [matrix, update.left, update.right]
+    if update.magnitudes:
+        inputs.append(update.magnitudes)
+    op = AddProduct(name, update.scaling, update.outputs_are_columns, dtype)
+    return Tensor(dtype, matrix.shape, Computed(op, tuple(inputs), band_rows(matrix.width)))
+
+
+@dataclass(frozen=True)
+class AddProduct(Op):
+    """The inputs are the matrix, the two factors and, for DoRA, the magnitudes."""
+
+    name: str
+    scaling: float
+    outputs_are_columns: bool
+    dtype: str
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        with np.errstate(all="ignore"):
+            values = self._sum(start, stop, inputs)
+            if len(inputs) > 3 and self.outputs_are_columns:
+                values *= _kept((self, inputs), lambda: self._column_factors(inputs))
+            elif len(inputs) > 3:
+                values *= inputs[3].floats(start, stop) / _lengths(np.square(values).sum(axis=1, keepdims=True))
+        if not np.isfinite(values).all():
+            raise SurgeonError(f"Merging gives NaN or infinity in {self.name}. The adapter or the base is damaged.")
+        return from_float(values, self.dtype)
+
+    def _sum(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        matrix, left, right = inputs[:3]
+        values: Array = (left.floats(start, stop) * np.float32(self.scaling)) @ _kept(right, right.floats)
+        values += matrix.floats(start, stop)
+        return values
+
+    def _column_factors(self, inputs: tuple[Tensor, ...]) -> Array:
+        squares = np.zeros(inputs[0].width, np.float64)
+        for start, stop in spans(inputs[0].height, band_rows(inputs[0].width)):
+            squares += np.square(self._sum(start, stop, inputs)).sum(axis=0)
+        factors: Array = inputs[3].floats().ravel() / _lengths(squares)
+        return factors.astype(np.float32)
+
+
+def _lengths(squares: Array) -> Array:
+    """A vector of zeros stays zero."""
+    return np.where(squares > 0, np.sqrt(squares), 1)
+
+
+def expert_columns(factor: Tensor, expert: int, experts: int) -> Tensor:
+    """One expert's part of PEFT's lora_B for stacked experts, which is every `experts`-th column."""
+    shape = (factor.height, factor.width // experts)
+    return Tensor(factor.dtype, shape, Computed(ExpertColumns(expert, experts), (factor,), factor.height))
+
+
+@dataclass(frozen=True)
+class ExpertColumns(Op):
+    """Neighbouring experts are gathered together, since gathering one takes a read of the whole factor."""
+
+    expert: int
+    experts: int
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        (factor,) = inputs
+        in_block = max(1, _EXPERT_BLOCK_BYTES * self.experts // factor.nbytes)
+        first = self.expert - self.expert % in_block
+        last = min(first + in_block, self.experts)
+        block = _kept((factor, first), lambda: self._gather(factor, first, last))
+        rows: Array = block[self.expert - first, start:stop]
+        return rows
+
+    def _gather(self, factor: Tensor, first: int, last: int) -> Array:
+        block = np.empty((last - first, factor.height, factor.width // self.experts), factor.rows(0, 1).dtype)
+        for start, stop in spans(factor.height, band_rows(factor.width)):
+            by_expert = factor.rows(start, stop).reshape(stop - start, -1, self.experts).transpose(2, 0, 1)
+            block[:, start:stop] = by_expert[first:last]
+        return block
+
+
+def with_rows(table: Tensor, indices: list[int], rows: Tensor, dtype: str) -> Tensor:
+    op = ReplaceRows(tuple(indices), dtype)
+    return Tensor(dtype, table.shape, Computed(op, (table, rows), band_rows(table.width)))
+
+
+@dataclass(frozen=True)
+class ReplaceRows(Op):
+    indices: tuple[int, ...]
+    dtype: str
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        table, new_rows = inputs
+        result = cast(table.rows(start, stop), table.dtype, self.dtype).copy()
+        for position, index in enumerate(self.indices):
+            if start <= index < stop:
+                result[index - start] = from_float(new_rows.floats(position, position + 1), self.dtype)[0]
+        return result
+
+
+def in_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The same elements in the same order, such as a convolution's as a matrix."""
+    if shape == tensor.shape:
+        return tensor
+    return Tensor(tensor.dtype, shape, Computed(Reshape(width(shape)), (tensor,), band_rows(width(shape))))
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    width: int
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        (tensor,) = inputs
+        first, skipped = divmod(start * self.width, tensor.width)
+        elements = tensor.rows(first, ceil_div(stop * self.width, tensor.width)).ravel()
+        return elements[skipped : skipped + (stop - start) * self.width].reshape(-1, self.width)
+
+
+def _kept(key: object, compute: Callable[[], Array]) -> Array:
+    """A result that this thread computed lately, or else a new one. The least recently used go first."""
+    kept: dict[object, Array] = _thread.__dict__.setdefault("kept", {})
+    if key in kept:
+        kept[key] = kept.pop(key)
+        return kept[key]
+    kept[key] = result = compute()
+    while len(kept) > 64 or (len(kept) > 2 and sum(array.nbytes for array in kept.values()) > _KEPT_BYTES):
+        del kept[next(iter(kept))]
+    return result

@@ -1,0 +1,108 @@
+"""PEFT's adapter_config.json."""
+
+import re
+from math import isfinite, sqrt
+
+import msgspec
+
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.dialects.patterns import BadConfig, Rules
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.folder import files
+from ckpt_surgeon.storage import jsonfile
+from ckpt_surgeon.storage.jsonfile import Unreadable
+
+CONFIG_FILE = "adapter_config.json"
+# With these settings, the adapter's effect is not that of adding a product of two factors to each weight.
+_NOT_MERGEABLE = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "use_bdlora",
+    "use_qalora",
+)
+# These initializations move part of each weight into the adapter.
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+
+class _Stored(msgspec.Struct):
+    """With PEFT's defaults."""
+
+    r: int = 8
+    lora_alpha: float = 8
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool | None = False
+    use_dora: bool | None = False
+    fan_in_fan_out: bool | None = False
+    ensure_weight_tying: bool | None = False
+    init_lora_weights: bool | str | None = True
+    modules_to_save: list[str] | None = None
+    target_parameters: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+    peft_version: str | None = None
+
+
+class AdapterSettings:
+    def __init__(self, adapter: Checkpoint) -> None:
+        self.label = f"{adapter.label}: {CONFIG_FILE}"
+        try:
+            data = files.read(adapter, CONFIG_FILE)
+            if data is None:
+                raise Unreadable("is absent, and only that file gives lora_alpha. Name the folder that PEFT saved")
+            content = jsonfile.parse_settings(data)
+            if str(kind := content.get("peft_type", "LORA")).upper() != "LORA":
+                raise Unreadable(f"describes a {kind!s:.40} adapter, and only LoRA adapters can be merged")
+            if key := next(filter(content.get, _NOT_MERGEABLE), None):
+                raise Unreadable(f"sets {key}, and such an adapter cannot be merged here")
+            self.stored = msgspec.convert(content, _Stored)
+            self._rank_rules = _rules(self.stored.rank_pattern or {})
+            self._alpha_rules = _rules(self.stored.alpha_pattern or {})
+        except Unreadable as error:
+            raise SurgeonError(f"{self.label} {error}.") from None
+        except (msgspec.ValidationError, BadConfig) as error:
+            raise SurgeonError(f"{self.label} cannot be used: {error}.") from None
+
+    def scaling(self, target: str, rank: int) -> float:
+        """What the product of the factors is multiplied by. `rank` is the one that the factors have."""
+        stored = self.stored
+        ranks, alphas = list((stored.rank_pattern or {}).values()), list((stored.alpha_pattern or {}).values())
+        rank_rule, alpha_rule = self._rank_rules.first([target]), self._alpha_rules.first([target])
+        stated_rank = stored.r if rank_rule is None else ranks[rank_rule]
+        alpha = stored.lora_alpha if alpha_rule is None else alphas[alpha_rule]
+        if stated_rank != rank or not rank:
+            raise SurgeonError(f"{self.label} gives {target} the rank {stated_rank}, but its factors have rank {rank}.")
+        if not isfinite(alpha):
+            raise SurgeonError(f"{self.label} gives {target} an alpha of {alpha}.")
+        return alpha / sqrt(rank) if stored.use_rslora else alpha / rank
+
+    def target_name(self, module: str) -> str:
+        """What the patterns are matched against: the parameter's name, if PEFT was told to adapt that."""
+        parameter = f"{module}.weight"
+        is_listed = any(f".{parameter}".endswith(f".{entry}") for entry in self.stored.target_parameters or ())
+        return parameter if is_listed else module
+
+    def token_indices(self, module: str, is_table: bool) -> list[int] | None:
+        stated = self.stored.trainable_token_indices
+        if not isinstance(stated, dict):
+            return stated
+        own = (indices for key, indices in stated.items() if f".{module}".endswith(f".{key}"))
+        # A tied head follows the embedding without being named.
+        return next(own, next(iter(stated.values()), None) if is_table else None)
+
+    @property
+    def base_changing_initialization(self) -> str | None:
+        method = str(self.stored.init_lora_weights)
+        return method if method.lower().startswith(_CHANGING_THE_BASE) else None
+
+    @property
+    def predates_expert_layout(self) -> bool:
+        """Before 0.19, PEFT took the rows of stacked experts for the inputs. Before 0.18, it gave no version."""
+        version = re.match(r"([0-9]{1,4})\.([0-9]{1,4})", self.stored.peft_version or "")
+        return version is None or (int(version[1]), int(version[2])) < (0, 19)
+
+
+def _rules(patterns: dict[str, int] | dict[str, float]) -> Rules:
+    """A key is a regular expression for a whole name, or for its end from a dot on."""
+    return Rules(rf"(.*\.)?({key})$" for key in patterns)

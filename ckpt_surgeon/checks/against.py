@@ -1,0 +1,212 @@
+"""What a fine-tune or a quantization lost or changed, judged by headers and small files."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from ckpt_surgeon.checks.other_kinds import is_adapter
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Finding, merged
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.folder import files, templates
+from ckpt_surgeon.folder.comparing import Difference, differences
+from ckpt_surgeon.folder.templates import Template
+from ckpt_surgeon.folder.tokenizer import MAIN, PIPELINE, Tokenizer, tokenizer_files, vocabulary_files
+from ckpt_surgeon.storage import manifest
+from ckpt_surgeon.units import counted
+
+# A finding of the comparison, and the one that says less about the same fault.
+_SUPERSEDES = {
+    "lost-mtp": "mtp-absent",
+    "lost-vision": "vision-absent",
+    "lost-processor": "processor-absent",
+    "lost-tokenizer": "tokenizer-absent",
+}
+
+
+def with_comparison(findings: list[Finding], checkpoint: Checkpoint, original: Checkpoint) -> list[Finding]:
+    """The findings of `check`, together with those of the comparison."""
+    if is_adapter(checkpoint):
+        return findings
+    compared = list(Comparison(checkpoint, original).findings())
+    superseded = {_SUPERSEDES.get(finding.code) for finding in compared}
+    lost_stops = {token for f in compared if f.code == "lost-stop-token" for token in f.subjects}
+    kept = [
+        finding
+        for finding in findings
+        if finding.code not in superseded
+        and not (finding.code == "stop-token-lost" and lost_stops >= {*finding.subjects})
+    ]
+    return merged([*kept, *compared])
+
+
+class Comparison:
+    def __init__(self, checkpoint: Checkpoint, original: Checkpoint) -> None:
+        if not original.config:
+            raise SurgeonError(f"{original.label} has no {original.base.config_name}, so it cannot be the original.")
+        sizes = checkpoint.hidden_size, original.hidden_size
+        families = checkpoint.family, original.family
+        problem = None
+        if all(sizes) and sizes[0] != sizes[1]:
+            problem = f"their hidden sizes are {sizes[0]} and {sizes[1]}"
+        elif families[0] and families[1] and families[0] != families[1]:
+            problem = f"the one is a {families[0].name} model, and the other a {families[1].name} model"
+        if problem:
+            raise SurgeonError(f"{checkpoint.label} was not made from {original.label}: {problem}.")
+        self.checkpoint, self.original = checkpoint, original
+        self.own_tokenizer, self.original_tokenizer = Tokenizer(checkpoint), Tokenizer(original)
+
+    # What the manifest shows to have been removed on purpose is not lost.
+
+    @cached_property
+    def _passes(self) -> list[dict[str, Any]]:
+        record = self.checkpoint.base.manifest
+        return [step for build in manifest.history(record) for step in build["passes"]] if record else []
+
+    def _was_dropped(self, own_pass: str, word: str) -> bool:
+        return any(
+            step["name"] == own_pass or (step["name"] == "drop" and word in str(step.get("modules")))
+            for step in self._passes
+        )
+
+    def _was_removed(self, difference: Difference) -> bool:
+        for step in self._passes:
+            parameters = step.get("parameters")
+            if (
+                step["name"] == "set_config"
+                and isinstance(parameters, dict)
+                and parameters.get("file") == difference.file
+            ):
+                spellings = (difference.key, difference.key.removeprefix("text_config."))
+                if any(json.dumps(spelling) in json.dumps(parameters.get("remove")) for spelling in spellings):
+                    return True
+        return False
+
+    # What is lost
+
+    @cached_property
+    def _has_unreadable_shards(self) -> bool:
+        return any(finding.code.startswith("file-") for finding in self.checkpoint.base.findings)
+
+    @property
+    def lost_head(self) -> list[Module]:
+        is_kept = self.checkpoint.mtp_modules or self._has_unreadable_shards
+        return [] if is_kept or self._was_dropped("drop_mtp", "mtp") else self.original.mtp_modules
+
+    @property
+    def lost_tower(self) -> list[Module]:
+        is_kept = _tower(self.checkpoint) or self._has_unreadable_shards
+        return [] if is_kept or self._was_dropped("text_only", "vis") else _tower(self.original)
+
+    @property
+    def lost_processor_files(self) -> list[str]:
+        if not _tower(self.checkpoint) and not self.lost_tower:
+            return []
+        absent = files.names(self.original) - files.names(self.checkpoint)
+        # transformers 5 saves all three in one file.
+        combined = files.settings(self.checkpoint, files.PROCESSOR)
+        has_equal = {
+            files.IMAGE_PROCESSOR: "image_processor" in combined,
+            files.VIDEO_PROCESSOR: "video_processor" in combined,
+            files.PROCESSOR: files.has_image_processor(self.checkpoint),
+        }
+        return [name for name in files.PROCESSOR_FILES if name in absent and not has_equal[name]]
+
+    @property
+    def lost_tokenizer_files(self) -> list[str]:
+        absent = tokenizer_files(self.original) - files.names(self.checkpoint)
+        if not vocabulary_files(self.checkpoint):
+            return sorted(absent)
+        # Beside a vocabulary of its own, the original's further files could undo the user's changes.
+        wanted = {"tokenizer_config.json"}
+        if self.own_tokenizer.ids.items() <= self.original_tokenizer.ids.items():
+            wanted.add(MAIN)
+        return sorted(absent & wanted)
+
+    @property
+    def has_lost_generation_config(self) -> bool:
+        return files.GENERATION in files.names(self.original) - files.names(self.checkpoint)
+
+    @property
+    def lost_templates(self) -> list[Template]:
+        own_names = {template.name for template in templates.templates_of(self.checkpoint)}
+        return [template for name, template in templates.in_use(self.original).items() if name not in own_names]
+
+    @property
+    def lost_stop_ids(self) -> list[int]:
+        own, theirs = self.own_tokenizer, self.original_tokenizer
+        lost = [number for number in theirs.engine_stops if number not in own.engine_stops]
+        lost += [number for number in theirs.generation_stops if number not in own.generation_stops]
+        # In another vocabulary, the number would stop at another token.
+        return [number for number in dict.fromkeys(lost) if own.text_of(number) in (None, theirs.text_of(number))]
+
+    @cached_property
+    def _differences(self) -> list[Difference]:
+        return list(differences(self.checkpoint, self.original))
+
+    @property
+    def lost_settings(self) -> list[Difference]:
+        return [found for found in self._differences if found.is_lost and not self._was_removed(found)]
+
+    # Findings
+
+    def findings(self) -> Iterator[Finding]:
+        for code, what, modules in (
+            ("lost-mtp", "MTP head", self.lost_head),
+            ("lost-vision", "vision tower", self.lost_tower),
+        ):
+            if modules:
+                text = f"The original's {what} is lost: {counted(len(modules), 'module')}, such as {modules[0].name}"
+                yield Finding("warning", code, text)
+        yield from self._file_findings()
+        yield from self._token_findings()
+        for lost in self.lost_settings:
+            yield Finding("warning", "lost-setting", f"in the original's {lost.file}, and absent here", (lost.key,))
+        for changed in self._differences:
+            if not changed.is_lost:
+                values = f"{json.dumps(changed.own):.80}, and {json.dumps(changed.original):.80} in the original"
+                yield Finding("note", "changed", f"{changed.key:.200} is {values}", (changed.file,))
+
+    def _file_findings(self) -> Iterator[Finding]:
+        for name in self.lost_processor_files:
+            yield Finding("warning", "lost-processor", "the original's processor settings are lost", (name,))
+        for name in self.lost_tokenizer_files:
+            yield Finding("warning", "lost-tokenizer", "part of the original's tokenizer, and absent here", (name,))
+        if self.has_lost_generation_config:
+            text = "the original's stop tokens and sampling defaults are lost with this file"
+            yield Finding("warning", "lost-setting", text, (files.GENERATION,))
+        for template in self.lost_templates:
+            yield Finding("warning", "lost-template", f"{template.title} of the original is lost", (template.file,))
+        theirs = templates.in_use(self.original)
+        for name, template in templates.in_use(self.checkpoint).items():
+            if name in theirs and template.text.strip() != theirs[name].text.strip():
+                yield Finding("note", "changed", f"{template.title} differs from the original's", (template.file,))
+
+    def _token_findings(self) -> Iterator[Finding]:
+        own, theirs = self.own_tokenizer, self.original_tokenizer
+        if not self.has_lost_generation_config:
+            for number in self.lost_stop_ids:
+                text = "a stop token of the original (eos_token_id), and no longer one here"
+                yield Finding("warning", "lost-stop-token", text, (theirs.text_of(number) or f"id {number}",))
+        if not vocabulary_files(self.checkpoint) or not own.ids or not theirs.ids:
+            return
+        if added := [token[:100] for token in own.ids if token not in theirs.ids]:
+            yield Finding("note", "changed", "added to the original's tokenizer", tuple(added))
+        # People rename reserved tokens on purpose, so an id that is still in use is not lost.
+        used_ids = set(own.ids.values())
+        moved = [token for token, number in theirs.ids.items() if own.ids.get(token, number) != number]
+        gone = [token for token, number in theirs.ids.items() if token not in own.ids and number not in used_ids]
+        if (moved or gone) and not self.lost_tokenizer_files:
+            text = "in the original's tokenizer, and absent or under another id here"
+            yield Finding("warning", "lost-token", text, tuple(token[:100] for token in moved + gone))
+        if own.main.model.vocab and theirs.main.model.vocab:
+            for stage in PIPELINE:
+                if getattr(own.main, stage) != getattr(theirs.main, stage):
+                    yield Finding("note", "changed", f"its {stage} differs from the original's", (MAIN,))
+
+
+def _tower(checkpoint: Checkpoint) -> list[Module]:
+    return [module for module in checkpoint.modules.values() if module.role == roles.VISION]

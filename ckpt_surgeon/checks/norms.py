@@ -1,0 +1,83 @@
+"""Norms that hold the gain 1 + w, as MLX and GGUF store it, in a family whose engines add the 1 themselves.
+
+Only means are judged. docs/diagnose.md gives the figures behind the thresholds.
+"""
+
+from collections.abc import Iterable, Iterator
+from statistics import median
+
+import numpy as np
+
+from ckpt_surgeon.checks.other_kinds import is_mlx
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.module import Module
+
+# Trained norms grow with depth, and the last ones pass 1 in sound releases. The first layers' stay near 0.
+_FIRST_LAYERS = 4
+# A norm with a lower mean than this is taken to hold w, since such a low gain is unheard of.
+_LOWEST_GAIN = 0.6
+# The exception: the two norms that damp an MTP head's inputs, whose w is at most a little above 0.
+_LOWEST_INPUT_GAIN = 0.15
+# What one norm has to show, alone, to count as shifted.
+_CLEAR_SHIFT = 0.8
+
+Means = list[tuple[Module, float]]
+
+
+def norm_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if is_mlx(checkpoint):
+        return
+    text = "norms that hold 1 + w, as MLX stores them, while engines expect w and add the 1 again"
+    if trunk := shifted_trunk_norms(checkpoint):
+        yield Finding("error", "norms-shifted", text, tuple(module.name for module in trunk))
+    if head := shifted_head_norms(checkpoint, checkpoint.mtp_modules):
+        yield Finding("warning", "mtp-norms-shifted", text, tuple(module.name for module in head))
+
+
+def shifted_trunk_norms(checkpoint: Checkpoint) -> list[Module]:
+    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    first = _means(checkpoint, (m for m in trunk if m.place.layer is not None and m.place.layer < _FIRST_LAYERS))
+    if not first or median(mean for _, mean in first) < _LOWEST_GAIN:
+        return []
+    # A converter shifts norms by name, and may have missed a kind.
+    by_path: dict[str, Means] = {}
+    for module, mean in _means(checkpoint, trunk):
+        by_path.setdefault(module.place.path, []).append((module, mean))
+    shifted_kinds = [kind for kind in by_path.values() if median(mean for _, mean in kind) >= _LOWEST_GAIN]
+    return [module for kind in shifted_kinds for module, _ in kind]
+
+
+def shifted_head_norms(checkpoint: Checkpoint, head: Iterable[Module]) -> list[Module]:
+    """Of an MTP head for this checkpoint. Converters have shifted all of its norms, and also only some."""
+    means = _means(checkpoint, head)
+    inputs = [(module, mean) for module, mean in means if module.place.path.startswith("pre_fc_norm")]
+    others = [(module, mean) for module, mean in means if not module.place.path.startswith("pre_fc_norm")]
+    if not inputs or not others:
+        return []
+    lowest_input, lowest_other = min(mean for _, mean in inputs), min(mean for _, mean in others)
+    if lowest_input >= _LOWEST_INPUT_GAIN and lowest_other >= _LOWEST_GAIN:
+        return [module for module, _ in means]
+    if lowest_other >= _CLEAR_SHIFT:
+        return [module for module, _ in others]
+    # Some norms hold w. Each of the rest is judged alone, and one outlier is not enough.
+    shifted = [module for module, mean in inputs if mean >= _CLEAR_SHIFT]
+    high = [(module, mean) for module, mean in others if mean >= _CLEAR_SHIFT]
+    shifted += [module for module, mean in high if mean - _highest_in_trunk(checkpoint, module) >= _CLEAR_SHIFT]
+    return shifted if len(shifted) > 1 else []
+
+
+def _highest_in_trunk(checkpoint: Checkpoint, norm: Module) -> float:
+    peers = (m for m in checkpoint.modules.values() if m.place.path == norm.place.path and not m.place.mtp)
+    return max((mean for _, mean in _means(checkpoint, peers)), default=float("inf"))
+
+
+def _means(checkpoint: Checkpoint, modules: Iterable[Module]) -> Means:
+    """Of the modules that this family stores as offsets from 1. Damaged ones are left to other checks."""
+    family = checkpoint.family
+    if not family:
+        return []
+    norms = [m for m in modules if family.stores_offset(m) and not m.scheme.quantized and m.weight.size]
+    with np.errstate(all="ignore"):
+        means = [(module, float(module.weight.floats().mean())) for module in norms]
+    return [(module, mean) for module, mean in means if abs(mean) < 100]

@@ -1,0 +1,78 @@
+"""Checkpoints that are no ordinary model for vLLM: MLX conversions, draft models and PEFT adapters."""
+
+import re
+from collections.abc import Iterator
+
+from ckpt_surgeon.adapters import names as peft_names
+from ckpt_surgeon.adapters.settings import CONFIG_FILE
+from ckpt_surgeon.codecs.recognised import mlx_settings
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.folder import files
+
+_DRAFT_CLASS = re.compile(r"Eagle|DFlash|DSpark|Draft|Medusa|Speculator|Assistant|MTP", re.IGNORECASE)
+_DRAFT_KEYS = ("draft_vocab_size", "dflash_config", "eagle_config", "speculators_model_type", "speculators_config")
+
+
+def is_mlx(checkpoint: Checkpoint) -> bool:
+    """A 16-bit conversion counts only where its layout is MLX's own. That of a Llama, say, is the usual one."""
+    modules = checkpoint.modules.values()
+    if mlx_settings(checkpoint.config) and any(module.weight.dtype == "U32" for module in modules):
+        return True
+    if all(shard.metadata.get("format") != "mlx" for shard in checkpoint.base.shards.values()):
+        return False
+    channels_last = (m.role == roles.CONV1D and len(m.shape) == 3 and m.shape[1] > m.shape[2] for m in modules)
+    return any(channels_last) or any(".switch_mlp." in name for name in checkpoint.modules)
+
+
+def is_draft(checkpoint: Checkpoint) -> bool:
+    """A model for speculative decoding, which borrows the embedding or other parts from its target."""
+    config = checkpoint.config
+    if any(key in config for key in _DRAFT_KEYS):
+        return True
+    classes = str(config.get("architectures"))
+    # NVIDIA's Eagle vision models share the name.
+    if _DRAFT_CLASS.search(classes) and "ConditionalGeneration" not in classes:
+        return True
+    # The first EAGLE drafts carry their target's config, and join their two inputs in `fc`.
+    return checkpoint.family is not None and not checkpoint.modules.keys().isdisjoint(("fc", "model.fc"))
+
+
+def is_adapter(checkpoint: Checkpoint) -> bool:
+    """An adapter without its base."""
+    shards = checkpoint.base.shards
+    if shards and all(name.startswith("adapter_model") for name in shards):
+        return True
+    entries = peft_names.peft_entries(checkpoint.modules)
+    adapted = {entry.module for entry in entries if entry.kind in peft_names.FACTORS}
+    based = {entry.module for entry in entries if entry.kind == peft_names.BASE}
+    has_norms = any(module.role == roles.NORM for module in checkpoint.modules.values())
+    return bool(adapted - based) and not has_norms and adapted.isdisjoint(checkpoint.modules)
+
+
+def adapter_finding(checkpoint: Checkpoint) -> Finding:
+    settings = files.settings(checkpoint, CONFIG_FILE)
+    kind = str(settings.get("peft_type", "LORA")).replace("LORA", "LoRA")
+    base = settings.get("base_model_name_or_path") or "another model"
+    text = f"holds a PEFT adapter ({kind:.40}) for {base!s:.200}, and no model"
+    return Finding("error", "adapter-only", text, tuple(checkpoint.base.shards))
+
+
+def unmerged_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if modules := {entry.module for entry in peft_names.peft_entries(checkpoint.modules)}:
+        text = "saved with PEFT's wrappers (base_layer, lora_A, lora_B), so the LoRA adapter is unmerged"
+        yield Finding("error", "lora-unmerged", text, tuple(modules))
+
+
+def mlx_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    text = "This is an MLX conversion, which MLX loads and vLLM does not. Its shapes and norms were not checked"
+    yield Finding("note", "other-format", text)
+    for module in checkpoint.modules.values():
+        if module.weight.dtype == "U32" and "scales" not in module.parts:
+            yield Finding("error", "tensor-missing", "lacks its scales", (module.name,))
+
+
+def draft_finding() -> Finding:
+    text = "This is a draft model for speculative decoding. It borrows from its target, so its layers were not checked"
+    return Finding("note", "other-format", text)

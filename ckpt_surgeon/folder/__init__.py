@@ -1,0 +1,1 @@
+"""The small files beside the weights: the tokenizer, chat templates, and generation and processor settings."""

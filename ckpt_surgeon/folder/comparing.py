@@ -1,0 +1,120 @@
+"""The keys of two JSON files side by side, apart from those that transformers respells or drops when it saves."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config
+from ckpt_surgeon.folder import files
+from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer
+
+Path = tuple[str, ...]
+
+# Bookkeeping, and what other comparisons cover.
+_NEVER_COMPARED = {
+    *("transformers_version", "name_or_path", "is_local", "local_files_only", "backend", "auto_map"),
+    *("quantization_config", "compression_config", "architectures", "model_type", "torch_dtype", "dtype"),
+    *("text_config", "eos_token_id", "tie_word_embeddings", "chat_template", "added_tokens_decoder"),
+    *("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"),
+}
+# Later versions of transformers state these under other names, so their absence means nothing.
+_RESPELT = {*EXPERT_COUNT_KEYS, "hybrid_override_pattern", "mtp_hybrid_override_pattern"}
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
+_ROPE = "rope_parameters"
+
+
+class Difference(NamedTuple):
+    file: str
+    path: Path  # where the key stands in the checkpoint's file, or would stand
+    original: Any
+    own: Any = None
+    is_lost: bool = False
+
+    @property
+    def key(self) -> str:
+        return ".".join(self.path)
+
+
+def differences(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Difference]:
+    """For the files that both have."""
+    if checkpoint.config and checkpoint.base.native == original.base.native:
+        yield from _of_config(checkpoint, original)
+    for name in (files.GENERATION, *files.PROCESSOR_FILES):
+        own, theirs = files.settings(checkpoint, name), files.settings(original, name)
+        if own.get("do_sample") is False:
+            theirs = {key: value for key, value in theirs.items() if key not in _SAMPLING_KEYS}
+        if name in files.names(checkpoint):
+            yield from _compare(name, (), own, theirs)
+    if SETTINGS in files.names(checkpoint):
+        own, theirs = (tokenizer.settings | tokenizer.named for tokenizer in map(Tokenizer, (checkpoint, original)))
+        if "vision_config" not in checkpoint.config:
+            theirs.pop("processor_class", None)
+        # Tokenizers leave out the switches that are off.
+        yield from (d for d in _compare(SETTINGS, (), own, theirs) if not (d.is_lost and d.original is False))
+
+
+def _of_config(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Difference]:
+    name, is_nested = checkpoint.base.config_name, "text_config" in checkpoint.config
+    own, theirs = dict(checkpoint.settings), dict(original.settings)
+    if original.family:
+        theirs.pop(original.family.mtp_key or "", None)
+    if own.get("num_hidden_layers") != theirs.get("num_hidden_layers"):
+        theirs = {key: value for key, value in theirs.items() if not isinstance(value, list) or key in own}
+    theirs = _with_rope_spelt_as(own, theirs)
+    found = list(_compare(name, ("text_config",) if is_nested else (), own, theirs))
+    if is_nested and "text_config" in original.config:
+        found += _compare(name, (), checkpoint.config, original.config)
+    for difference in found:
+        last_key = difference.path[-1]
+        has_moved = len(difference.path) <= 2 and (last_key in own or last_key in checkpoint.config)
+        is_setting = difference.path[0] == "text_config" or len(difference.path) == 1
+        if not (difference.is_lost and (last_key in _RESPELT or (has_moved and is_setting))):
+            yield difference
+    if checkpoint.is_tied != original.is_tied:
+        yield Difference(name, ("tie_word_embeddings",), original.is_tied, checkpoint.is_tied)
+
+
+def _with_rope_spelt_as(own: Config, theirs: Config) -> Config:
+    """transformers 5 gathers rope_theta and rope_scaling in rope_parameters."""
+    own_rope, their_rope = _rope(own), _rope(theirs)
+    if own_rope and own_rope.get("rope_type", "default") != their_rope.get("rope_type", "default"):
+        # Another kind of RoPE has other keys, and lacks none.
+        their_rope = {key: value for key, value in their_rope.items() if key in own_rope}
+    if not own_rope:
+        return theirs
+    rest = {key: value for key, value in theirs.items() if key not in (_ROPE, "rope_scaling", "rope_theta")}
+    if isinstance(own.get(_ROPE), dict):
+        if "partial_rotary_factor" in own[_ROPE] and "partial_rotary_factor" not in own:
+            rest.pop("partial_rotary_factor", None)
+        return rest | {_ROPE: their_rope}
+    rest |= {key: their_rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in their_rope}
+    if "type" in (own.get("rope_scaling") or ()) and "rope_type" in their_rope:
+        their_rope["type"] = their_rope.pop("rope_type")
+    return rest if their_rope in ({}, {"rope_type": "default"}) else rest | {"rope_scaling": their_rope}
+
+
+def _rope(settings: Config) -> Config:
+    stated = settings.get(_ROPE) or settings.get("rope_scaling")
+    rope = dict(stated) if isinstance(stated, dict) else {}
+    if "type" in rope:
+        rope.setdefault("rope_type", rope.pop("type"))
+    return {"rope_theta": settings["rope_theta"]} | rope if "rope_theta" in settings else rope
+
+
+def _compare(file: str, parents: Path, own: Config, theirs: Config) -> Iterator[Difference]:
+    for key, value in theirs.items():
+        path = (*parents, key)
+        if key in _NEVER_COMPARED or key.startswith("_"):
+            continue
+        if key not in own:
+            if value not in (None, {}):
+                yield Difference(file, path, value, is_lost=True)
+        elif isinstance(value, dict) and isinstance(own[key], dict):
+            yield from _compare(file, path, own[key], value)
+        elif own[key] != value:
+            yield Difference(file, path, value, own[key])
+
+
+def with_key(content: Config, path: Path, value: object) -> Config:
+    first, rest = path[0], path[1:]
+    return content | {first: with_key(content.get(first) or {}, rest, value) if rest else value}

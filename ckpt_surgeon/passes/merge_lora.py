@@ -1,0 +1,225 @@
+"""Merging a PEFT LoRA adapter into its base. Whatever the adapter does not touch is copied as it is."""
+
+from collections.abc import Mapping
+
+from ckpt_surgeon.adapters import names
+from ckpt_surgeon.adapters.names import Entry
+from ckpt_surgeon.adapters.placing import Merger
+from ckpt_surgeon.adapters.settings import AdapterSettings
+from ckpt_surgeon.checks.check import check_small_files
+from ckpt_surgeon.checks.other_kinds import is_adapter, is_mlx
+from ckpt_surgeon.checks.tied_head import have_same_values
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import count, untied, with_setting
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.tensor import Tensor
+from ckpt_surgeon.dialects.assembly import assemble
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.folder import files, templates
+from ckpt_surgeon.folder.tokenizer import tokenizer_files, vocabulary_files
+from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
+from ckpt_surgeon.storage.read.opening import refuse_fatal
+from ckpt_surgeon.storage.read.scan import scan
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+Tensors = dict[Entry, Tensor]
+
+
+def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint) -> Checkpoint:
+    """Add a PEFT LoRA adapter to the weights of its base, and take the tokenizer that was saved with it.
+
+    The MTP head and the vision tower stay. On a quantized base, the modules that the adapter touches end in 16 bits.
+    """
+    if is_adapter(checkpoint) or not checkpoint.config:
+        raise SurgeonError(f"{checkpoint.label} is no whole model with a config, so it cannot be the base.")
+    if is_mlx(checkpoint):
+        raise SurgeonError(f"{checkpoint.label} is an MLX conversion. Merge into the model that it was made from.")
+    adapter = _only_the_adapter(adapter)
+    settings = AdapterSettings(adapter)
+    if method := settings.base_changing_initialization:
+        raise SurgeonError(
+            f"{settings.label} has init_lora_weights={method:.40}, so the adapter belongs to a changed base. "
+            "Convert it with PEFT's path_initial_model_for_weight_conversion or, if this base is the changed one, "
+            "set that key to true."
+        )
+    whole, factors, remarks = _sorted_tensors(adapter.tensors)
+    if any(module.role == roles.NORM for module in adapter.modules.values()) and not factors:
+        raise SurgeonError(f"{adapter.label} holds no LoRA factors, so it is no adapter.")
+    merged = _merged(checkpoint.with_source(adapter), whole, factors, settings, {"adapter": adapter.base.source.name})
+    merged = _with_files_of(adapter, merged).with_remarks(*remarks)
+    inherited = {finding.code for finding in check_small_files(checkpoint)}
+    for finding in check_small_files(merged):
+        if finding.severity != "note" and finding.code not in inherited:
+            merged = merged.with_remarks(Remark.warning(f"In the output, {finding.message} See 'check'."))
+    return merged
+
+
+def merge_own_adapter(checkpoint: Checkpoint) -> Checkpoint:
+    """For a whole model that was saved with PEFT's wrappers in it."""
+    settings = AdapterSettings(checkpoint)
+    whole, factors, remarks = _sorted_tensors(checkpoint.tensors)
+    tensors = {entry.tensor_name: tensor for entry, tensor in whole.items()}
+    modules = assemble(tensors, checkpoint.config, checkpoint.quantization_copies)
+    unwrapped = checkpoint.edit("unwrap_lora", put=modules.values(), drop=checkpoint.modules.values())
+    return _merged(unwrapped.with_remarks(*remarks), {}, factors, settings, {})
+
+
+def _only_the_adapter(adapter: Checkpoint) -> Checkpoint:
+    """A trainer may have saved a whole model into the same folder."""
+    source = adapter.base.source
+    if WEIGHTS_FILE not in source.files or WEIGHTS_FILE in adapter.base.shards:
+        return adapter
+    inventory = scan(source, only=WEIGHTS_FILE)
+    refuse_fatal(inventory)
+    return Checkpoint(assemble(inventory.tensors, {}, {}), {}, (inventory,))
+
+
+def _sorted_tensors(tensors: Mapping[str, Tensor]) -> tuple[Tensors, Tensors, list[Remark]]:
+    """The tensors that are weights by themselves, the factors, and a remark on those that are neither."""
+    entries = {name: names.parse(name) for name in tensors}
+    if len(adapters := sorted({entry.adapter for entry in entries.values()} - {""})) > 1:
+        raise SurgeonError(f"There are several adapters ({some(adapters)}). Save the one that you want with PEFT.")
+    trained = {entry.tensor_name for entry in entries.values() if entry.kind == names.SAVED}
+    whole: Tensors = {}
+    factors: Tensors = {}
+    superseded = []
+    for name, entry in entries.items():
+        if entry.kind == names.UNTRAINED or (
+            entry.kind in (names.BASE, names.ORDINARY) and entry.tensor_name in trained
+        ):
+            superseded.append(name)
+            continue
+        held, key = factors, entry._replace(adapter="")
+        if entry.kind not in names.FACTORS:
+            held, key = whole, Entry(names.ORDINARY, entry.module, entry.part)
+        if key in held:
+            raise SurgeonError(f"{name} is stored a second time, under another name.")
+        held[key] = tensors[name]
+    remark = Remark.note(f"Left out, since the trained copies count: {some(superseded, 2)}.")
+    return whole, factors, [remark] if superseded else []
+
+
+def _merged(
+    base: Checkpoint, whole: Tensors, factors: Tensors, settings: AdapterSettings, parameters: dict[str, object]
+) -> Checkpoint:
+    merger, tying = Merger(base, settings), _Tying(base, whole, factors, settings)
+    tying.add_head(merger)
+    for entry, tensor in whole.items():
+        merger.replace(entry, tensor)
+    tying.after_replacing(merger)
+    merger.add_factors(factors)
+    merger.restack()
+    base = tying.settle(merger)
+    base = _with_vocabulary_size(base, merger)
+
+    touched = [module for name, module in merger.modules.items() if module is not base.modules.get(name)]
+    if not touched:
+        return base
+    unpacked = [m.name for m in touched if m.name in base.modules and base.modules[m.name].scheme != m.scheme]
+    put, remarks = with_decoded_groups(base, touched)
+    drop: list[Module] = []
+    if unpacked:
+        text = f"Quantized in the base, and 16-bit after the merge: {some(unpacked, 2)}. 'quantize' rounds them again."
+        remarks.insert(0, Remark.note(text))
+        put, drop = with_stacked_experts(base, put)
+    stored = settings.stored
+    parameters |= {"r": stored.r, "lora_alpha": stored.lora_alpha, "rslora": stored.use_rslora, "dora": stored.use_dora}
+    return base.edit("merge_lora", put=put, drop=drop, parameters=parameters).with_remarks(*remarks)
+
+
+class _Tying:
+    """Training can part a tied LM head from the embedding. The result then stores both, as they were in training."""
+
+    def __init__(self, base: Checkpoint, whole: Tensors, factors: Tensors, settings: AdapterSettings) -> None:
+        self.base, self.settings = base, settings
+        self.embedding = base.embedding if base.is_tied else None
+        self.head_name = base.lm_head.name if base.lm_head else "lm_head"
+        self.has_saved_head = any(locate(entry.module).role == roles.HEAD for entry in whole)
+        adapted_roles = {locate(entry.module).role for entry in factors if entry.kind != names.TOKEN_ROWS}
+        self.stays_tied = adapted_roles.isdisjoint((roles.EMBEDDING, roles.HEAD))
+
+    def _as_head(self, embedding: Module) -> Module:
+        return embedding._replace(name=self.head_name, place=locate(self.head_name))
+
+    def add_head(self, merger: Merger) -> None:
+        if self.embedding and not self.base.lm_head:
+            merger.put(self._as_head(self.embedding))
+
+    def after_replacing(self, merger: Merger) -> None:
+        if not self.embedding:
+            return
+        embedding, head = merger.modules[self.embedding.name], merger.modules[self.head_name]
+        if embedding is self.embedding and not self.has_saved_head:
+            return
+        # modules_to_save trains a copy, and leaves the head with the old weights. Resizing changes both.
+        is_copy = any(embedding.name.endswith(name) for name in self.settings.stored.modules_to_save or ())
+        if not self.has_saved_head and (not is_copy or embedding.shape != head.shape):
+            merger.put(self._as_head(embedding))
+        elif self.stays_tied:
+            self.stays_tied = have_same_values(embedding.weight, head.weight)
+
+    def settle(self, merger: Merger) -> Checkpoint:
+        """The base, with a config that says whether the two are still tied."""
+        if not self.embedding:
+            return self.base
+        if not self.stays_tied and not self.settings.stored.ensure_weight_tying:
+            remark = Remark.note("The adapter parts the LM head from the embedding, so they are no longer tied.")
+            return self.base.changed(config=untied(self.base.config)).with_remarks(remark)
+        embedding = merger.modules[self.embedding.name]
+        if not self.base.lm_head:
+            del merger.modules[self.head_name]
+        elif embedding is not self.embedding:
+            merger.put(self._as_head(embedding))
+        return self.base
+
+
+def _with_vocabulary_size(base: Checkpoint, merger: Merger) -> Checkpoint:
+    """The base with the vocabulary size of the tables that the adapter resized."""
+    resized = [m for name, m in merger.modules.items() if name in base.modules and m.shape != base.modules[name].shape]
+    if not resized:
+        return base
+    rows = resized[0].shape[0]
+    tables = [module for module in merger.modules.values() if module.role in (roles.EMBEDDING, roles.HEAD)]
+    in_trunk = {module.role: module for module in tables if not module.place.mtp}
+    for table in (*in_trunk.values(), *resized):
+        if table.shape[0] != rows:
+            raise SurgeonError(
+                f"The adapter's {resized[0].name} has {rows} rows, but it brings no {table.name} of that size. "
+                "Save the adapter with both in modules_to_save, or resize the base first."
+            )
+    # DeepSeek's MTP head stores copies of both tables.
+    for copy in (table for table in tables if table.place.mtp):
+        source = in_trunk.get(copy.role, resized[0])
+        merger.put(source._replace(name=copy.name, place=copy.place))
+    remark = Remark.note(f"vocab_size changes from {count(base.settings, 'vocab_size')} to {rows}, as in the adapter.")
+    return base.changed(config=with_setting(base.config, "vocab_size", rows)).with_remarks(remark)
+
+
+def _with_files_of(adapter: Checkpoint, merged: Checkpoint) -> Checkpoint:
+    """The tokenizer and the templates beside an adapter are those that it was trained with."""
+    wanted = templates.in_use(merged) | templates.in_use(adapter)
+    taken = {template.file for template in templates.templates_of(adapter)}
+    taken |= files.names(adapter) & {files.GENERATION, *files.PROCESSOR_FILES}
+    outdated: set[str] = set()
+    if vocabulary_files(adapter):
+        taken |= tokenizer_files(adapter)
+        outdated |= tokenizer_files(merged)
+    changes = dict.fromkeys(outdated, None) | {name: files.read(adapter, name) for name in taken}
+    changes = {name: content for name, content in changes.items() if content != files.read(merged, name)}
+    if not changes:
+        return merged
+    result = files.changed(merged, changes)
+    # The base's templates may have gone with its tokenizer, or may stand in a file that hides the adapter's.
+    present = templates.templates_of(result)
+    for template in present:
+        if template.text != wanted[template.name].text and template.file not in taken:
+            result = templates.with_template(result, template._replace(text=wanted[template.name].text))
+    for name in wanted.keys() - {template.name for template in present}:
+        result = templates.with_template(result, templates.as_own_file(wanted[name]))
+    brought = sorted(name for name, content in changes.items() if content is not None)
+    remarks = [Remark.note(f"Taken from the adapter's folder: {', '.join(brought)}.")] if brought else []
+    return result.with_remarks(*remarks)
