@@ -8,6 +8,7 @@ from ckpt_surgeon.version import VERSION
 
 if TYPE_CHECKING:
     from ckpt_surgeon.build import save
+    from ckpt_surgeon.commands import check, diff, inspect, repair, verify
     from ckpt_surgeon.core.checkpoint import Checkpoint
     from ckpt_surgeon.core.module import Module
     from ckpt_surgeon.passes.custom import combine_weights, map_weights, put_tensors
@@ -28,13 +29,16 @@ __all__ = [
     "Checkpoint",
     "Module",
     "SurgeonError",
+    "check",
     "combine_weights",
+    "diff",
     "drop",
     "drop_mtp",
     "fp8_dense",
     "fp8_lm_head",
     "graft_mtp",
     "hybrid",
+    "inspect",
     "int4_experts",
     "map_weights",
     "merge_lora",
@@ -42,11 +46,13 @@ __all__ = [
     "put_tensors",
     "quantize",
     "rename",
+    "repair",
     "rescale_conv1d",
     "save",
     "set_config",
     "take",
     "text_only",
+    "verify",
 ]
 
 # Imported on first use, since the command line imports this package too, and --help must not wait for numpy.
@@ -55,6 +61,7 @@ _HOMES = {
     "Module": "core.module",
     "open": "storage.read.opening",
     "save": "build",
+    **dict.fromkeys(("check", "diff", "inspect", "repair", "verify"), "commands"),
     **dict.fromkeys(("drop", "rename", "take"), "passes.general"),
     **dict.fromkeys(("combine_weights", "map_weights", "put_tensors"), "passes.custom"),
     **dict.fromkeys(("drop_mtp", "graft_mtp"), "passes.mtp"),

@@ -83,6 +83,12 @@ def test_the_example_that_edits_weights(made, out):
     assert f"{LAYERS}.2.mlp.down_proj.qweight" in stored
 
 
+def test_the_example_that_reports(made):
+    lines = run_example("report.py", made("bf16", "dense")).stdout.splitlines()
+    assert re.fullmatch(r"A token reads [5-9]\d% of the bytes that it did.", lines[0])
+    assert sum("BF16 -> INT8 g128, error 0." in line for line in lines) == 9
+
+
 def test_the_example_of_ones_own_pass(cli, made, out):
     run_example("own_pass.py", made("bf16"), out)
     name = f"{LAYERS}.0.linear_attn.conv1d.weight"

@@ -14,6 +14,7 @@ from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines.serve import mtp_problem
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.storage import manifest
+from ckpt_surgeon.storage.write.shards import plan_shards
 
 _ACTIVE_EXPERT_KEYS = (
     *("num_experts_per_tok", "top_k_experts", "experts_per_token", "num_experts_per_token"),
@@ -121,7 +122,7 @@ def overview(checkpoint: Checkpoint) -> dict[str, Any]:
         "parameters": sum(row.parameters for row in rows),
         "bytes": sum(row.bytes for row in rows),
         "tensors": len(checkpoint.tensors),
-        "shards": len(inventory.shards),
+        "shards": len(inventory.shards if checkpoint.opened_as is None else plan_shards(checkpoint)),
         "bytes_per_token": bytes_per_token(checkpoint),
         "mtp": {
             "present": bool(head),

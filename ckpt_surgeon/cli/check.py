@@ -37,23 +37,13 @@ def command(
       ckpt-surgeon check ./model --values
       ckpt-surgeon check ./my-finetune --against Qwen/Qwen3.5-27B
     """
-    from ckpt_surgeon.checks.against import with_comparison
-    from ckpt_surgeon.checks.check import check
+    from ckpt_surgeon import commands
     from ckpt_surgeon.cli import findings as rendering
-    from ckpt_surgeon.core.finding import merged
-    from ckpt_surgeon.engines import advice
-    from ckpt_surgeon.storage.read.opening import open_checkpoint, take_inventory, tolerant_checkpoint
+    from ckpt_surgeon.storage.read.opening import open_checkpoint
 
-    checkpoint = tolerant_checkpoint(take_inventory(source)).for_target(tp, gpu, engine)
-    findings = check(checkpoint) + advice.findings(checkpoint)
-    if original is not None:
-        findings = with_comparison(findings, checkpoint, open_checkpoint(original))
-    if values:
-        from ckpt_surgeon.checks.values import check_values, files_to_read
-
-        with progress("Reading", sum(file.size for file in files_to_read(checkpoint.base))) as advance:
-            findings += check_values(checkpoint, jobs, advance)
-    findings = merged(findings)
+    checkpoint = commands.open_despite_damage(source).for_target(tp, gpu, engine)
+    origin = None if original is None else open_checkpoint(original)
+    findings = commands.find_faults(checkpoint, values, origin, jobs, progress)
     if as_json:
         say_json({"findings": rendering.as_json(findings, source, original=original)})
     else:

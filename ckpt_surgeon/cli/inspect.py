@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -28,39 +27,31 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
       ckpt-surgeon inspect ./model --tensors 'layers.0.linear_attn.*'
       ckpt-surgeon inspect ./model --serve --tp 2 --gpu hopper
     """
-    from ckpt_surgeon.analysis.summary import overview, tensor_list
+    from ckpt_surgeon import commands
     from ckpt_surgeon.cli import serving as rendering
     from ckpt_surgeon.core.finding import merged
-    from ckpt_surgeon.engines.serve import requirements, serving
-    from ckpt_surgeon.storage.read.opening import open_checkpoint, refuse_fatal, take_inventory, tolerant_checkpoint
+    from ckpt_surgeon.engines.serve import Requirements, Serving
 
     if glob is not None and (serve or drafter):
         raise click.UsageError("--tensors does not go with --serve or --drafter.")
-    checkpoint = tolerant_checkpoint(take_inventory(source)).for_target(**target)
-    if serve or drafter or not checkpoint.modules:
-        refuse_fatal(checkpoint.base)
+    checkpoint = commands.open_despite_damage(source)
+    facts = commands.inspect(checkpoint, tensors=glob, serve=serve, drafter=drafter, **target)
     for finding in merged(checkpoint.base.findings)[:3]:
         if finding.severity != "note":
             note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
-    facts: dict[str, Any]
-    if glob is not None:
-        facts = {"tensors": tensor_list(checkpoint, glob)}
-        rows = [[t["name"], t["dtype"], str(t["shape"]), size(t["bytes"]), t["file"]] for t in facts["tensors"]]
-        if not as_json:
-            table([["Tensor", "Dtype", "Shape", "Size", "File"], *rows], "<<<><")
-    elif serve or drafter:
-        advice = serving(checkpoint, source, open_checkpoint(drafter) if drafter else None)
-        facts = {"serve": rendering.as_json(advice)}
-        if not as_json:
-            rendering.show_serving(advice, advice.cautions)
-            say(f"It is {rendering.tp_sizes_in_words(advice)}.")
-    else:
-        needs = requirements(checkpoint)
-        facts = overview(checkpoint) | {"engine": asdict(needs)}
-        if not as_json:
-            _show(facts, rendering.tp_sizes_in_words(needs))
+    advice = Serving(**facts["serve"]) if "serve" in facts else None
     if as_json:
-        say_json(facts)
+        say_json({"serve": rendering.as_json(advice)} if advice else facts)
+    elif advice:
+        rendering.show_serving(advice, advice.cautions)
+        say(f"It is {rendering.tp_sizes_in_words(advice)}.")
+    elif glob is not None:
+        rows = [
+            [row["name"], row["dtype"], str(row["shape"]), size(row["bytes"]), row["file"]] for row in facts["tensors"]
+        ]
+        table([["Tensor", "Dtype", "Shape", "Size", "File"], *rows], "<<<><")
+    else:
+        _show(facts, rendering.tp_sizes_in_words(Requirements(**facts["engine"])))
 
 
 def _show(facts: dict[str, Any], tp_sizes: str) -> None:

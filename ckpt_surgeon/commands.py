@@ -1,0 +1,158 @@
+"""The commands `check`, `inspect`, `diff`, `verify` and `repair` as functions. They print nothing."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+from typing import Any
+
+from ckpt_surgeon.analysis import diff as differences
+from ckpt_surgeon.analysis import summary
+from ckpt_surgeon.checks import check as checks
+from ckpt_surgeon.cli.findings import as_json
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Finding, merged
+from ckpt_surgeon.dialects.layout import declare, dialect_of
+from ckpt_surgeon.engines import advice
+from ckpt_surgeon.engines.serve import requirements, serving
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.storage.paths import user_path
+from ckpt_surgeon.storage.read.opening import open_checkpoint, refuse_fatal, take_inventory, tolerant_checkpoint
+from ckpt_surgeon.workers import Advance
+
+Location = str | os.PathLike[str]
+# Given a label and a total, it yields the function that each amount of finished work is reported to.
+ProgressBar = Callable[[str, int], AbstractContextManager[Advance | None]]
+
+
+def _no_bar(label: str, total: int) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+def check(
+    source: Location | Checkpoint,
+    *,
+    values: bool = False,
+    against: Location | Checkpoint | None = None,
+    tp: int | None = None,
+    gpu: str | None = None,
+    engine: str | None = None,
+    jobs: int | None = None,
+) -> dict[str, Any]:
+    """What `ckpt-surgeon check --json` prints: `{"findings": [...]}`, the worst first. The source may be damaged."""
+    checkpoint = open_despite_damage(source).for_target(tp, gpu, engine)
+    original = None if against is None else _opened(against)
+    findings = find_faults(checkpoint, values, original, jobs)
+    return {"findings": as_json(findings, checkpoint.label, original=original.label if original else None)}
+
+
+def find_faults(
+    checkpoint: Checkpoint, values: bool, original: Checkpoint | None, jobs: int | None, bar: ProgressBar = _no_bar
+) -> list[Finding]:
+    is_stored = checkpoint.opened_as is None
+    if values and not is_stored:
+        raise SurgeonError("`values` reads a checkpoint's files, and this one has been changed. Save it first.")
+    findings = checks.check(checkpoint) if is_stored else checks.check_model(checkpoint)
+    findings += advice.findings(checkpoint)
+    if original:
+        from ckpt_surgeon.checks.against import with_comparison
+
+        findings = with_comparison(findings, checkpoint, original)
+    if values:
+        findings += _faults_in_values(checkpoint, jobs, bar)
+    return merged(findings)
+
+
+def _faults_in_values(checkpoint: Checkpoint, jobs: int | None, bar: ProgressBar) -> list[Finding]:
+    from ckpt_surgeon.checks.values import check_values, files_to_read
+
+    with bar("Reading", sum(file.size for file in files_to_read(checkpoint.base))) as advance:
+        return check_values(checkpoint, jobs, advance)
+
+
+def inspect(
+    source: Location | Checkpoint,
+    *,
+    tensors: str | None = None,
+    serve: bool = False,
+    drafter: Location | Checkpoint | None = None,
+    tp: int | None = None,
+    gpu: str | None = None,
+    engine: str | None = None,
+) -> dict[str, Any]:
+    """What `ckpt-surgeon inspect --json` prints: an overview, or the matching `tensors`, or the `serve` command."""
+    wants_command = serve or bool(drafter)
+    if tensors is not None and wants_command:
+        raise SurgeonError("`tensors` does not go with `serve` or `drafter`.")
+    checkpoint = open_despite_damage(source).for_target(tp, gpu, engine)
+    if wants_command or not checkpoint.modules:
+        refuse_fatal(checkpoint.base)
+    if tensors is not None:
+        return {"tensors": summary.tensor_list(checkpoint, tensors)}
+    if wants_command:
+        location = checkpoint.label if checkpoint.opened_as is None else "OUT"
+        return {"serve": asdict(serving(checkpoint, location, _opened(drafter) if drafter else None))}
+    return summary.overview(checkpoint) | {"engine": asdict(requirements(checkpoint))}
+
+
+def diff(a: Location | Checkpoint, b: Location | Checkpoint, *, jobs: int | None = None) -> dict[str, Any]:
+    """What `ckpt-surgeon diff --json` prints: whether the two are `identical`, and which modules and settings differ."""
+    first, second = _opened(a), _opened(b)
+    return differences.report(first, second, differences.pairs(first, second), jobs)
+
+
+def verify(folder: Location, *, jobs: int | None = None) -> dict[str, Any]:
+    """What `ckpt-surgeon verify --json` prints: `ok`, and the files that are changed, missing or surplus."""
+    from ckpt_surgeon.storage.read import verify as verifying
+
+    result = verifying.verify(user_path(folder), jobs)
+    return {"ok": result.ok} | asdict(result)
+
+
+def repair(
+    source: Location | Checkpoint,
+    *,
+    values: bool = False,
+    original: Location | Checkpoint | None = None,
+    jobs: int | None = None,
+) -> Checkpoint:
+    """The checkpoint that `ckpt-surgeon repair` would write, ready to save. An error that it cannot mend is raised."""
+    checkpoint = open_despite_damage(source)
+    if checkpoint.opened_as is not None:
+        raise SurgeonError("repair works on a checkpoint as it is stored, and this one has been changed. Repair first.")
+    result, _, remaining = mend_faults(checkpoint, values, None if original is None else _opened(original), jobs)
+    for finding in remaining:
+        if finding.severity == "error":
+            raise SurgeonError(f"{checkpoint.label} has a fault that cannot be mended. {finding.message}")
+    return result
+
+
+def repair_reads_values(checkpoint: Checkpoint, values: bool, original: Checkpoint | None) -> bool:
+    """An original implies it, except on the Hub, where reading the values would download everything a second time."""
+    return values or (original is not None and checkpoint.base.source.path is not None)
+
+
+def mend_faults(
+    checkpoint: Checkpoint, values: bool, original: Checkpoint | None, jobs: int | None, bar: ProgressBar = _no_bar
+) -> tuple[Checkpoint, list[Finding], list[Finding]]:
+    """The mended checkpoint, the faults that are mended, and those that remain."""
+    from ckpt_surgeon.passes import repair as repairing
+
+    in_values = _faults_in_values(checkpoint, jobs, bar) if repair_reads_values(checkpoint, values, original) else []
+    return repairing.repair(checkpoint, in_values, original)
+
+
+def open_despite_damage(source: Location | Checkpoint) -> Checkpoint:
+    return _opened(source) if isinstance(source, Checkpoint) else tolerant_checkpoint(take_inventory(source))
+
+
+def _opened(source: Location | Checkpoint) -> Checkpoint:
+    """The result of passes gets the quantization config that saving would give it."""
+    if not isinstance(source, Checkpoint):
+        return open_checkpoint(source)
+    if source.opened_as is None:
+        return source
+    declared = declare(source)
+    if declared.config == declared.original.config:
+        return declared
+    return declared.changed(config=dialect_of(declared).completed(declared.config, declared.dtype))
