@@ -96,7 +96,7 @@ def inspect(
 
 
 def diff(a: Location | Checkpoint, b: Location | Checkpoint, *, jobs: int | None = None) -> dict[str, Any]:
-    """What `ckpt-surgeon diff --json` prints: whether the two are `identical`, and which modules and settings differ."""
+    """What `ckpt-surgeon diff --json` prints: `identical`, and the modules and settings that differ."""
     first, second = _opened(a), _opened(b)
     return differences.report(first, second, differences.pairs(first, second), jobs)
 

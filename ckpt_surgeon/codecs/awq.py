@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckpt_surgeon.codecs.bits import pack, unpack
-from ckpt_surgeon.codecs.gptq import Gptq, stored_bits
+from ckpt_surgeon.codecs.gptq import GptqCodec, stored_bits
 from ckpt_surgeon.codecs.reading import Headers, Shape
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
@@ -18,7 +18,7 @@ _ORDER = {4: [0, 4, 1, 5, 2, 6, 3, 7], 8: [0, 2, 1, 3]}
 _SWAPS = ((16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F))
 
 
-class Awq(Gptq):
+class AwqCodec(GptqCodec):
     usual_packing = "awq"
 
     def recognises(self, parts: Headers, declared: Scheme, role: str) -> bool:
@@ -83,4 +83,4 @@ class OrderFields(Op):
         return pack(fields[:, :, _ORDER[self.bits]].reshape(stop - start, -1), self.bits)
 
 
-AWQ = Awq()
+AWQ = AwqCodec()

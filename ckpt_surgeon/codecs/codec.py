@@ -72,11 +72,11 @@ class Codec:
         raise NotImplementedError
 
     def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
-        """The tensors decide. The declared scheme adds what headers cannot show."""
+        """The scheme, shape and any flaw, read from the headers. `declared` adds what they cannot show."""
         raise NotImplementedError
 
     def agrees(self, stored: Scheme, declared: Scheme) -> bool:
-        """Whether an engine that expects `declared` reads the stored tensors rightly."""
+        """Whether an engine that expects `declared` reads the stored tensors correctly."""
         return stored == declared
 
     # Decoding
@@ -85,7 +85,7 @@ class Codec:
         return True
 
     def coded(self, module: Module) -> CodedWeight | None:
-        """None for a weight that is stored as its values."""
+        """The codes and scales in the common form, or None for a weight that is stored as its values."""
         return None
 
     def decode(self, module: Module) -> Tensor:
@@ -121,7 +121,7 @@ class Codec:
         return module
 
     def confirm(self, module: Module) -> None:
-        """Refuse now what `repacked` would refuse while it streams."""
+        """Raise now any error that the tensors from `repacked` would raise while they are written."""
 
     def regrouped(self, module: Module, size: int) -> Module:
         """The same values in groups of `size` columns, which must divide the present groups."""
@@ -178,7 +178,7 @@ class Codec:
         raise NotImplementedError
 
     def with_true_zero_points(self, module: Module) -> Module | None:
-        """The module itself if they are sound, and None if the true ones cannot be told."""
+        """The module with corrected zero points: itself if they are right, and None if they cannot be worked out."""
         return module
 
     def has_weights_under_zero_scales(self, module: Module) -> bool:

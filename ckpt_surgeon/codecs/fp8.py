@@ -26,7 +26,7 @@ MAGNITUDES = _LEVELS[:127]
 _USUAL_BLOCKS = (BLOCK, (64, 64), (32, 32), (256, 256))
 
 
-class Fp8(Codec):
+class Fp8Codec(Codec):
     weight_parts = ("weight",)
     scale_parts = ("weight_scale_inv", "weight_scale", "qscale_weight")  # All three multiply, whatever the name says.
     other_scale_parts = ("input_scale", "qscale_act")
@@ -42,7 +42,10 @@ class Fp8(Codec):
             return scale is not None
         if weight.dtype != "F8_E4M3" or "weight" not in parts or len(weight.shape) != 2:
             return False
-        return parts[scale].dtype in FLOATS if scale else role != roles.UNKNOWN or declared.codec == self
+        if scale:
+            return parts[scale].dtype in FLOATS
+        # FP8 codes without a scale are a damaged layer, unless nothing says that the tensor is a layer at all.
+        return role != roles.UNKNOWN or declared.codec == self
 
     def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
         is_declared = declared.codec == self
@@ -68,7 +71,7 @@ class Fp8(Codec):
         if part == "weight_scale" and packing == QWEN_PACKING and block != WHOLE:
             packing = COMPRESSED
 
-        has_input_scale = any(part in parts for part in self.other_scale_parts)
+        has_input_scale = any(name in parts for name in self.other_scale_parts)
         scheme = Scheme(self, 8, packing, block, activations="static" if has_input_scale else declared.activations)
         if scheme.activations == "static" and not has_input_scale:
             text = "lacks the input_scale that the config's static activations need"
@@ -89,7 +92,7 @@ class Fp8(Codec):
         return InputRounding(MAGNITUDES, scheme.block[1]) if scheme.activations else None
 
     def usual_error(self, bits: int) -> float:
-        return 0.042  # Releases lie at about 0.027.
+        return 0.042  # FP8 releases have an error of about 0.027.
 
     def encodings(self) -> dict[str, Encoding]:
         return {"fp8-block": FP8_BLOCK, "fp8-channel": FP8_CHANNEL}
@@ -97,7 +100,7 @@ class Fp8(Codec):
     def encode(self, group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
         scheme, encoded = BLOCK_SCHEME._replace(block=encoding.block), []
         for module in group:
-            rounder = _Rounder(module.name, encoding.block, FP8_MAX, "F32")
+            rounder = Fp8Rounder(module.name, encoding.block, FP8_MAX, "F32")
             weight, scale = rounder.tensors((module.scheme.codec.decode(module),), "F8_E4M3", module.shape[1])
             encoded.append(module.stored_as(scheme, {"weight": weight, "weight_scale": scale}))
         return encoded
@@ -144,7 +147,7 @@ class Fp8(Codec):
 
 
 @dataclass(frozen=True)
-class _Rounder(Rounder):
+class Fp8Rounder(Rounder):
     def store(self, levels: Array) -> Array:
         return from_float(levels, "F8_E4M3")
 
@@ -159,7 +162,7 @@ def _fits(block: Block, shape: Shape, scale_shape: Shape) -> bool:
     return scale_shape == grid(block, shape) or (block == CHANNEL and scale_shape == shape[:1])
 
 
-FP8 = Fp8()
+FP8 = Fp8Codec()
 FP8_BLOCK = Encoding(FP8, 8, BLOCK)
 FP8_CHANNEL = Encoding(FP8, 8, CHANNEL)
 BLOCK_SCHEME = Scheme(FP8, 8, COMPRESSED, BLOCK, activations="dynamic")

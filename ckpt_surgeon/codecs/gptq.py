@@ -33,7 +33,7 @@ V1, V2 = "gptq", "gptq_v2"
 _MATRICES = ("qweight", "qzeros", "scales")
 
 
-class Gptq(IntegerCodec):
+class GptqCodec(IntegerCodec):
     weight_parts = ("qweight",)
     scale_parts = ("scales",)
     zero_part = "qzeros"
@@ -64,7 +64,7 @@ class Gptq(IntegerCodec):
         return "qweight" in parts or (weight_header(parts) is None and not self.parts.isdisjoint(parts))
 
     def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
-        scheme = declared if isinstance(declared.codec, Gptq) else self.usual_scheme()
+        scheme = declared if isinstance(declared.codec, GptqCodec) else self.usual_scheme()
         if flaw := _malformed(parts):
             return Reading(scheme, (), flaw)
         flaw = lacking(parts, _MATRICES)
@@ -284,4 +284,4 @@ class RenumberGroups(Op):
         return (np.arange(start, stop) // self.size).astype(old.rows(0, 1).dtype).reshape(-1, 1)
 
 
-GPTQ = Gptq()
+GPTQ = GptqCodec()

@@ -46,7 +46,7 @@ _CONVENTIONS = {
 }
 
 
-class Nvfp4(Codec):
+class Nvfp4Codec(Codec):
     is_packed = True
     weight_parts = ("weight_packed", "weight")
     scale_parts = ("weight_scale",)
@@ -122,7 +122,7 @@ class Nvfp4(Codec):
         if columns % GROUP:
             raise SurgeonError(f"{module.name} has {columns} columns, and NVFP4 needs a multiple of {GROUP}.")
         global_scale = Tensor("F32", (1,), Computed(FindGlobalScale(module.name), sources, 1))
-        rounder = _Rounder(module.name, (1, GROUP), _MAGNITUDES[-1], "F8_E4M3")
+        rounder = Nvfp4Rounder(module.name, (1, GROUP), _MAGNITUDES[-1], "F8_E4M3")
         codes, scales = rounder.tensors((sources[0], global_scale), "U8", columns // 2)
         parts = {"weight_packed": codes, "weight_scale": scales, "weight_global_scale": global_scale}
         return module.stored_as(Scheme(self, 4, COMPRESSED, (1, GROUP)), parts)
@@ -228,7 +228,7 @@ def _largest_magnitude(source: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class _Rounder(Rounder):
+class Nvfp4Rounder(Rounder):
     """The second input is the global scale."""
 
     def stored_scales(self, maxima: Array, inputs: tuple[Tensor, ...]) -> Array:
@@ -251,4 +251,4 @@ class _Rounder(Rounder):
         return pack_bytes(codes, 4)
 
 
-NVFP4 = Nvfp4()
+NVFP4 = Nvfp4Codec()

@@ -9,7 +9,7 @@ from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
 
 
-class Opaque(Codec):
+class OpaqueCodec(Codec):
     understood = False
     weight_parts = WEIGHT_PARTS
     scale_parts = ("scales", "weight_scale_inv", "weight_scale", "qscale_weight")
@@ -28,5 +28,5 @@ class Opaque(Codec):
         return module.weight
 
 
-OPAQUE = Opaque()
+OPAQUE = OpaqueCodec()
 OTHER = Scheme(OPAQUE, 0)

@@ -28,7 +28,7 @@ from ckpt_surgeon.units import ceil_div
 USUAL_GROUP = 128
 
 
-class PackedInt(IntegerCodec):
+class PackedIntCodec(IntegerCodec):
     weight_parts = ("weight_packed",)
     scale_parts = ("weight_scale",)
     zero_part = "weight_zero_point"
@@ -99,14 +99,16 @@ class PackedInt(IntegerCodec):
         return [self._encode(module, encoding, dtype) for module in group]
 
     def _encode(self, module: Module, encoding: Encoding, dtype: str) -> Module:
-        (rows, columns), bits, size = module.shape, encoding.bits, encoding.block[1]
-        if columns % (size or 8):
+        (rows, columns), bits = module.shape, encoding.bits
+        # With one group a row, the codes must still fill whole words.
+        multiple = encoding.block[1] or 8
+        if columns % multiple:
             fitting = [size for size in (128, 64, 32) if columns % size == 0]
             way_out = f"Try `group_size={fitting[0]}`." if fitting else "Select other modules."
             raise SurgeonError(
-                f"{module.name} has {columns} columns, which groups of {size or 8} do not divide. {way_out}"
+                f"{module.name} has {columns} columns, which groups of {multiple} do not divide. {way_out}"
             )
-        rounder = _Rounder(module.name, encoding.block, middle_code(bits) - 0.5, dtype, bits)
+        rounder = IntegerRounder(module.name, encoding.block, middle_code(bits) - 0.5, dtype, bits)
         words, scales = rounder.tensors((module.scheme.codec.decode(module),), "I32", columns * bits // 32)
         parts = {"weight_packed": words, "weight_scale": scales, "weight_shape": integers(rows, columns)}
         return module.stored_as(Scheme(self, bits, COMPRESSED, encoding.block), parts)
@@ -136,7 +138,7 @@ class PackedInt(IntegerCodec):
         return {"weights": weights, "input_activations": json.loads(scheme.activations or "null")}
 
     def value_findings(self, module: Module, part: str, reordering_declared: bool) -> Iterator[Finding]:
-        # This format stores the order of the groups only where it is meant.
+        # This format has no desc_act setting: it stores a g_idx only where the groups are meant to be reordered.
         yield from super().value_findings(module, part, reordering_declared=True)
         if part == "weight_shape":
             rows, columns = module.parts[part].rows().ravel().tolist()
@@ -151,7 +153,7 @@ class PackedInt(IntegerCodec):
             return None
         if zero_points.look_sound(unpack(module.parts[self.zero_part].rows(), scheme.bits), scheme.bits):
             return None
-        # There is one convention only, so no shift can explain a misfit.
+        # Unlike GPTQ, this format has only one convention, so wrong zero points cannot be corrected by a shift.
         return ZeroPointFault("unclear") if self.judge_first_group(module) else None
 
     def with_true_zero_points(self, module: Module) -> Module | None:
@@ -159,7 +161,7 @@ class PackedInt(IntegerCodec):
 
 
 @dataclass(frozen=True)
-class _Rounder(Rounder):
+class IntegerRounder(Rounder):
     bits: int
 
     def store(self, levels: Array) -> Array:
@@ -170,4 +172,4 @@ class _Rounder(Rounder):
         return pack(levels, self.bits)
 
 
-PACKED_INT = PackedInt()
+PACKED_INT = PackedIntCodec()

@@ -8,7 +8,7 @@ from ckpt_surgeon.core.operations import Scale, rewritten
 from ckpt_surgeon.core.scheme import Block, Scheme
 
 
-class Plain(Codec):
+class PlainCodec(Codec):
     quantized = False
 
     def label(self, bits: int, block: Block) -> str:
@@ -24,5 +24,5 @@ class Plain(Codec):
         return module.with_parts(**{module.weight_part: rewritten(module.weight, Scale(factor))})
 
 
-PLAIN = Plain()
+PLAIN = PlainCodec()
 FLOAT = Scheme(PLAIN)

@@ -34,7 +34,7 @@ def split_name(tensor_name: str) -> tuple[str, str]:
 
 
 def identify(name: str, parts: Mapping[str, Tensor], place: Place, declared: Scheme) -> Module:
-    """The tensors decide. The declared scheme adds what headers cannot show."""
+    """Make a module of these tensors. Their headers decide its scheme, and `declared` adds what they cannot show."""
     headers = tuple([(part, tensor.dtype, tensor.shape) for part, tensor in parts.items()])
     role = roles.UNKNOWN if place.role == roles.PLE and not place.is_ple_table else place.role
     scheme, shape, flaw = _describe(headers, declared, role)
@@ -95,11 +95,11 @@ def _describe_one_format(parts: Headers, declared: Scheme, role: str) -> Reading
     if weight and weight.dtype in FLOATS and not PLAIN.parts.isdisjoint(parts):
         return PLAIN.describe(parts, declared, role)
     if weight and not declared.codec.understood:
-        # A declaration that is not understood is passed on, unless the tensors plainly are something else.
-        # Packed integers never are, since their headers do not show the bits.
+        # A declaration that is not understood is passed on, unless the tensors are clearly in a known format.
+        # That is never so for packed integers, since their headers do not show the bits.
         found = _describe_one_format(parts, BLOCK_SCHEME._replace(block=declared.block), role)
-        is_plain_to_see = found.scheme.codec in CODECS and not found.scheme.codec.is_integer and not found.flaw
-        return found if is_plain_to_see and declared.packing == COMPRESSED else Reading(declared, weight.shape)
+        is_unmistakable = found.scheme.codec in CODECS and not found.scheme.codec.is_integer and not found.flaw
+        return found if is_unmistakable and declared.packing == COMPRESSED else Reading(declared, weight.shape)
     for codec in CODECS:
         if codec.recognises(parts, declared, role):
             return codec.describe(parts, declared, role)

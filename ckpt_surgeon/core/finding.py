@@ -122,7 +122,7 @@ CATALOGUE = {
 
 
 def beyond_repair(code: str) -> str:
-    """The fix for a fault that `repair` has tried and left."""
+    """The fix for a fault that `repair` could not mend."""
     if (fix := CATALOGUE[code][1]) not in (REPAIR, REPAIR_VALUES):
         return fix
     if code in ("tensor-parallel", "marlin-scales", "scheme-unsupported"):

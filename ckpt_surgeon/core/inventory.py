@@ -55,7 +55,7 @@ class Inventory:
     findings: list[Finding] = field(default_factory=list)
 
     def undecided_duplicates(self) -> list[str]:
-        """Those of which the index names no copy."""
+        """The tensors that are stored twice, and for which the index does not say which copy counts."""
         listed = self.index["weight_map"] if self.index else {}
         return [
             name

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ckpt_surgeon.codecs.fp8 import FP8, QWEN_PACKING
-from ckpt_surgeon.codecs.gptq import Gptq
+from ckpt_surgeon.codecs.gptq import GptqCodec
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import BLOCK
@@ -21,7 +21,7 @@ def adopt(modules: Sequence[Module], dtype: str) -> dict[str, Module]:
     """Quantized modules under the names that the patch reads."""
     for module in modules:
         in_whole_blocks = module.scheme.block == BLOCK and not any(side % 128 for side in module.shape)
-        if not in_whole_blocks and not isinstance(module.scheme.codec, Gptq):
+        if not in_whole_blocks and not isinstance(module.scheme.codec, GptqCodec):
             raise SurgeonError(
                 f"{module.name} is {module.label} {list(module.shape)}, but the patched vLLM reads "
                 "only AutoRound's INT4, and FP8 in whole blocks of 128."
@@ -36,4 +36,4 @@ def is_found_by_patch(module: Module) -> bool:
 def needs_patch(checkpoint: Checkpoint, dialect: Dialect) -> bool:
     if checkpoint.patched_layout:
         return True
-    return isinstance(dialect.default.codec, Gptq) and any(map(is_found_by_patch, checkpoint.modules.values()))
+    return isinstance(dialect.default.codec, GptqCodec) and any(map(is_found_by_patch, checkpoint.modules.values()))

@@ -36,17 +36,22 @@ class DeepSeek(Family):
 
     def layer(self, sizes: Dimensions, index: int) -> Parts:
         parts = norms(sizes) | (_latent_attention(sizes) if sizes.get("kv_lora_rank") else attention(sizes))
-        kind = sizes.of_layer("mlp_layer_types", index)
-        if not sizes.experts or (kind == "dense" if kind else index < sizes.get("first_k_dense_replace")):
+        if not sizes.experts or _is_dense(sizes, index):
             return parts | mlp(sizes, "mlp", sizes["intermediate_size"])
         if sizes.settings.get("topk_method", self.usual_topk_method) == "noaux_tc":
             parts["mlp.gate.e_score_correction_bias"] = (sizes.experts,)
-        shared = sizes.get("n_shared_experts") * sizes["moe_intermediate_size"]
-        return parts | routed_experts(sizes) | (mlp(sizes, "mlp.shared_experts", shared) if shared else {})
+        shared_size = sizes.get("n_shared_experts") * sizes["moe_intermediate_size"]
+        return parts | routed_experts(sizes) | (mlp(sizes, "mlp.shared_experts", shared_size) if shared_size else {})
 
     def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
         extra = joining_layers(sizes) | norms(sizes, "shared_head.norm")
         return {index: self.layer(sizes, index) | extra for index in range(sizes.layers, sizes.layers + depth)}
+
+
+def _is_dense(sizes: Dimensions, index: int) -> bool:
+    if kind := sizes.of_layer("mlp_layer_types", index):
+        return bool(kind == "dense")
+    return index < sizes.get("first_k_dense_replace")
 
 
 def _latent_attention(sizes: Dimensions) -> Parts:

@@ -24,15 +24,18 @@ class Dimensions:
         self.used: set[str] = set()
 
     def __getitem__(self, key: str) -> int:
+        """A size that the config must state."""
         if not (value := self.get(key)):
             raise MissingDimension(key)
         return value
 
     def get(self, *keys: str) -> int:
+        """The first of these sizes that the config states, or 0."""
         self.used.update(key for key in keys if count(self.settings, key))
         return count(self.settings, *keys)
 
     def of_layer(self, key: str, index: int) -> Any:
+        """One layer's entry in a list such as `layer_types`, or None."""
         kinds = self.settings.get(key)
         return kinds[index] if isinstance(kinds, list) and index < len(kinds) else None
 

@@ -1,4 +1,4 @@
-"""Holding modules against the shapes that their family and config give."""
+"""The modules and shapes that a family and a config lead one to expect."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class DimensionsTooLarge(MissingDimension):
 class Expected(NamedTuple):
     sections: dict[Section, Parts]
     experts: int
-    keys: frozenset[str]  # the config's keys that all this rests on
+    keys: frozenset[str]  # the config's keys from which these shapes were worked out
 
     def shape(self, place: Place) -> tuple[int, ...] | None:
         return self.sections.get((place.mtp, place.layer), {}).get(place.path)

@@ -32,9 +32,9 @@ class Family:
     ties_by_default: ClassVar[bool] = False
     stacks: ClassVar[bool] = False  # its 16-bit releases store a layer's experts as 3-D tensors
     only_stacks: ClassVar[bool] = False  # transformers loads its experts in no other form
-    offset_norms: ClassVar[bool] = False  # norm weights are stored less 1, so zeros are sound
+    offset_norms: ClassVar[bool] = False  # norm weights are stored minus 1, so zeros are no fault
     takes_quantized_router: ClassVar[bool] = False  # in vLLM
-    reads_attention_bias: ClassVar[tuple[str, ...]] = ()  # the model types whose code heeds `attention_bias`
+    reads_attention_bias: ClassVar[tuple[str, ...]] = ()  # the model types whose code reads `attention_bias`
 
     has_mtp: ClassVar[bool] = False
     mtp_key: ClassVar[str | None] = None  # the setting that counts the head's steps

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.config import count
+from ckpt_surgeon.core.config import Config, count
 from ckpt_surgeon.families.dimensions import Dimensions, Parts
 from ckpt_surgeon.families.family import Family, NameRule
 from ckpt_surgeon.families.layers import mlp, norms
@@ -29,31 +29,52 @@ class Gemma4(Family):
     reads_attention_bias = ("gemma4_text",)
 
     def layer(self, sizes: Dimensions, index: int) -> Parts:
-        hidden, is_full = sizes["hidden_size"], sizes.of_layer("layer_types", index) == "full_attention"
-        one_tensor_for_both = is_full and bool(sizes.settings.get("attention_k_eq_v"))
-        # Newer configs give a layer's own sizes by its number, older ones those of full attention as "global".
-        by_number = sizes.settings.get("per_layer_config")
-        own = by_number.get(str(index)) or by_number.get(f"{index:02}") if isinstance(by_number, dict) else None
-        own = own if isinstance(own, dict) else {}
-        size = count(own, "head_dim") or (is_full and sizes.get("global_head_dim")) or sizes["head_dim"]
-        shared = count(own, "num_key_value_heads") or (one_tensor_for_both and sizes.get("num_global_key_value_heads"))
-        inner, key_value = (
-            sizes["num_attention_heads"] * size,
-            ((shared or sizes["num_key_value_heads"]) * size, hidden),
-        )
         parts = norms(sizes) | norms(sizes, "pre_feedforward_layernorm", "post_feedforward_layernorm")
-        parts |= {"self_attn.q_proj": (inner, hidden), "self_attn.o_proj": (hidden, inner), "self_attn.q_norm": (size,)}
-        borrows_keys = index >= sizes.layers - sizes.get("num_kv_shared_layers")
-        if not borrows_keys:
-            parts |= {"self_attn.k_proj": key_value} | ({} if one_tensor_for_both else {"self_attn.v_proj": key_value})
-        doubled = borrows_keys and sizes.settings.get("use_double_wide_mlp")
-        parts |= mlp(
-            sizes, "mlp", count(own, "intermediate_size") or sizes["intermediate_size"] * (2 if doubled else 1)
-        )
-        if not sizes.settings.get("enable_moe_block"):
-            return parts
-        return (
-            parts
-            | mlp(sizes, "experts.*", sizes["moe_intermediate_size"])
-            | {"router.proj": (sizes.experts, sizes["hidden_size"])}
-        )
+        parts |= _attention(sizes, index)
+        inner = count(_own_settings(sizes, index), "intermediate_size")
+        if not inner:
+            is_doubled = _reuses_earlier_keys(sizes, index) and sizes.settings.get("use_double_wide_mlp")
+            inner = sizes["intermediate_size"] * (2 if is_doubled else 1)
+        parts |= mlp(sizes, "mlp", inner)
+        if sizes.settings.get("enable_moe_block"):
+            parts |= mlp(sizes, "experts.*", sizes["moe_intermediate_size"])
+            parts["router.proj"] = (sizes.experts, sizes["hidden_size"])
+        return parts
+
+
+def _attention(sizes: Dimensions, index: int) -> Parts:
+    is_full = sizes.of_layer("layer_types", index) == "full_attention"
+    keys_are_values = is_full and bool(sizes.settings.get("attention_k_eq_v"))
+    # Newer configs give a layer's own sizes by its number. Older ones call those of full attention "global".
+    own = _own_settings(sizes, index)
+    head_dim, key_value_heads = count(own, "head_dim"), count(own, "num_key_value_heads")
+    if is_full:
+        head_dim = head_dim or sizes.get("global_head_dim")
+    if keys_are_values:
+        key_value_heads = key_value_heads or sizes.get("num_global_key_value_heads")
+    head_dim = head_dim or sizes["head_dim"]
+    key_value_heads = key_value_heads or sizes["num_key_value_heads"]
+
+    hidden, inner = sizes["hidden_size"], sizes["num_attention_heads"] * head_dim
+    parts: Parts = {
+        "self_attn.q_proj": (inner, hidden),
+        "self_attn.o_proj": (hidden, inner),
+        "self_attn.q_norm": (head_dim,),
+    }
+    if not _reuses_earlier_keys(sizes, index):
+        parts["self_attn.k_proj"] = (key_value_heads * head_dim, hidden)
+        if not keys_are_values:
+            parts["self_attn.v_proj"] = parts["self_attn.k_proj"]
+    return parts
+
+
+def _reuses_earlier_keys(sizes: Dimensions, index: int) -> bool:
+    return index >= sizes.layers - sizes.get("num_kv_shared_layers")
+
+
+def _own_settings(sizes: Dimensions, index: int) -> Config:
+    by_number = sizes.settings.get("per_layer_config")
+    if not isinstance(by_number, dict):
+        return {}
+    own = by_number.get(str(index)) or by_number.get(f"{index:02}")
+    return own if isinstance(own, dict) else {}

@@ -4,6 +4,7 @@ from ckpt_surgeon.families.dimensions import Dimensions, Parts
 
 
 def norms(sizes: Dimensions, *paths: str) -> Parts:
+    """Norms as wide as the hidden state. Without paths, the usual two of a layer."""
     return dict.fromkeys(paths or ("input_layernorm", "post_attention_layernorm"), (sizes["hidden_size"],))
 
 
@@ -51,4 +52,5 @@ def qwen_feed_forward(sizes: Dimensions, index: int | None) -> Parts:
 
 
 def joining_layers(sizes: Dimensions) -> Parts:
+    """The layers with which an MTP head joins the next token's embedding to the trunk's hidden state."""
     return norms(sizes, "enorm", "hnorm") | {"eh_proj": (sizes["hidden_size"], 2 * sizes["hidden_size"])}

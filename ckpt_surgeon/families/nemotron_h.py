@@ -54,10 +54,10 @@ def _block(sizes: Dimensions, kind: object) -> Parts:
     if kind in ("M", "mamba", "linear_attention"):
         heads = sizes["mamba_num_heads"]
         inner = heads * sizes["mamba_head_dim"]
-        mixed = inner + 2 * sizes["n_groups"] * sizes["ssm_state_size"]
-        parts |= {"mixer.in_proj": (inner + mixed + heads, hidden), "mixer.out_proj": (hidden, inner)}
+        conv_channels = inner + 2 * sizes["n_groups"] * sizes["ssm_state_size"]
+        parts |= {"mixer.in_proj": (inner + conv_channels + heads, hidden), "mixer.out_proj": (hidden, inner)}
         return parts | {
-            "mixer.conv1d": (mixed, 1, sizes["conv_kernel"]),
+            "mixer.conv1d": (conv_channels, 1, sizes["conv_kernel"]),
             "mixer.A_log": (heads,),
             "mixer.D": (heads,),
             "mixer.dt_bias": (heads,),

@@ -46,20 +46,20 @@ class Qwen35(Family):
     def _linear_attention(self, sizes: Dimensions) -> Parts:
         hidden, heads = sizes["hidden_size"], sizes["linear_num_value_heads"]
         values = heads * sizes["linear_value_head_dim"]
-        mixed = 2 * sizes["linear_num_key_heads"] * sizes["linear_key_head_dim"] + values
+        qkv_size = 2 * sizes["linear_num_key_heads"] * sizes["linear_key_head_dim"] + values
         parts: Parts = {
             "out_proj": (hidden, values),
-            "conv1d": (mixed, 1, sizes["linear_conv_kernel_dim"]),
+            "conv1d": (qkv_size, 1, sizes["linear_conv_kernel_dim"]),
             "norm": (sizes["linear_value_head_dim"],),
             "A_log": (heads,),
             "dt_bias": (heads,),
         }
-        parts |= {path: (rows, hidden) for path, rows in self.input_projections(mixed, values, heads).items()}
+        parts |= {path: (rows, hidden) for path, rows in self.input_projections(qkv_size, values, heads).items()}
         return {f"linear_attn.{path}": shape for path, shape in parts.items()}
 
-    def input_projections(self, mixed: int, values: int, heads: int) -> dict[str, int]:
-        """Those of linear attention, with their numbers of outputs."""
-        return {"in_proj_qkv": mixed, "in_proj_z": values, "in_proj_a": heads, "in_proj_b": heads}
+    def input_projections(self, qkv_size: int, values: int, heads: int) -> dict[str, int]:
+        """The input projections of linear attention, each with its number of outputs."""
+        return {"in_proj_qkv": qkv_size, "in_proj_z": values, "in_proj_a": heads, "in_proj_b": heads}
 
     def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
         head: HeadParts = {None: self.mtp_projection(sizes)}

@@ -20,5 +20,5 @@ class Qwen3Next(Qwen35):
     reads_attention_bias = model_types
     mtp_key = None
 
-    def input_projections(self, mixed: int, values: int, heads: int) -> dict[str, int]:
-        return {"in_proj_qkvz": mixed + values, "in_proj_ba": 2 * heads}
+    def input_projections(self, qkv_size: int, values: int, heads: int) -> dict[str, int]:
+        return {"in_proj_qkvz": qkv_size + values, "in_proj_ba": 2 * heads}
