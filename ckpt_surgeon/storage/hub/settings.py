@@ -3,7 +3,7 @@
 import os
 from urllib.parse import urlsplit
 
-_LONGEST_TIMEOUT_SECONDS = 1_000_000
+_LONGEST_TIMEOUT_SECONDS = 2**31 - 1  # People set huge values to mean no timeout. Larger ones can overflow in sockets.
 INVALID_ENDPOINT = "HF_ENDPOINT is not an http or https address."
 
 
