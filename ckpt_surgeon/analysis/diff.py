@@ -22,7 +22,7 @@ Pair = tuple[Module | None, Module | None]
 
 
 @dataclass(slots=True)
-class Difference:
+class ModuleDifference:
     name: str
     role: str
     status: Status  # repacked: the same codes in another format, so only the rounding of scales can differ
@@ -64,7 +64,7 @@ def report(
 ) -> dict[str, Any]:
     """What `diff --json` prints. `matched` comes from `pairs`."""
 
-    def compare(batch: list[Pair], advance: Advance) -> list[Difference]:
+    def compare(batch: list[Pair], advance: Advance) -> list[ModuleDifference]:
         return [_compare(first, second, advance) for first, second in batch]
 
     batches = [matched[start:stop] for start, stop in spans(len(matched), 64)]
@@ -75,12 +75,12 @@ def report(
     return {"identical": not (differing or config), "roles": _by_role(modules), "modules": differing, "config": config}
 
 
-def _severity(module: Difference) -> tuple[bool, float]:
+def _severity(module: ModuleDifference) -> tuple[bool, float]:
     """Identical modules rank lowest, and those that cannot be compared highest."""
     return module.status != "identical", inf if module.error is None or isnan(module.error) else module.error
 
 
-def _by_role(worst_first: list[Difference]) -> list[dict[str, Any]]:
+def _by_role(worst_first: list[ModuleDifference]) -> list[dict[str, Any]]:
     worst: dict[tuple[str, str, str | None, str | None], float | None] = {}
     counts: Counter[object] = Counter()
     for module in worst_first:
@@ -93,12 +93,14 @@ def _by_role(worst_first: list[Difference]) -> list[dict[str, Any]]:
     ]
 
 
-def _compare(a: Module | None, b: Module | None, advance: Advance) -> Difference:
+def _compare(a: Module | None, b: Module | None, advance: Advance) -> ModuleDifference:
     if a is None or b is None:
         module = a or b
         assert module
-        return Difference(module.name, module.place.title, "removed" if a else "added", a and a.label, b and b.label)
-    result = Difference(a.name, a.place.title, "identical", a.label, b.label)
+        return ModuleDifference(
+            module.name, module.place.title, "removed" if a else "added", a and a.label, b and b.label
+        )
+    result = ModuleDifference(a.name, a.place.title, "identical", a.label, b.label)
     same_parts = a.parts.keys() == b.parts.keys() and a.scheme.codec.agrees(a.scheme, b.scheme)
     if a.shape != b.shape:
         result.status = "shape changed"

@@ -38,7 +38,7 @@ class Sample(NamedTuple):
     rescaled: bool  # column by column, as AWQ and SmoothQuant do
 
 
-class Comparison(NamedTuple):
+class SampleComparison(NamedTuple):
     samples: list[Sample]
 
     @property
@@ -92,7 +92,7 @@ def _trunk_layers(modules: list[Module]) -> set[int | None]:
     return {module.place.layer for module in modules if not module.place.mtp} - {None}
 
 
-def compare(base: Checkpoint, other: Checkpoint) -> Comparison:
+def compare(base: Checkpoint, other: Checkpoint) -> SampleComparison:
     pairs: dict[tuple[str, ...], list[tuple[Module, Module]]] = {kinds: [] for kinds in _SAMPLE_COUNTS}
     by_role = {role: pairs[kinds] for kinds in _SAMPLE_COUNTS for role in kinds}
     for module in base.modules.values():
@@ -101,7 +101,7 @@ def compare(base: Checkpoint, other: Checkpoint) -> Comparison:
             if usable and twin.shape == module.shape and module.parameters:
                 by_role[module.role].append((module, twin))
     chosen = [pair for kinds, limit in _SAMPLE_COUNTS.items() for pair in _spread(pairs[kinds], limit)]
-    return Comparison(in_parallel(lambda pair, _: _compare(*pair), chosen, 8))
+    return SampleComparison(in_parallel(lambda pair, _: _compare(*pair), chosen, 8))
 
 
 def _spread(pairs: list[tuple[Module, Module]], limit: int) -> list[tuple[Module, Module]]:

@@ -68,7 +68,7 @@ def _require_same_submodels(checkpoint: Checkpoint, donor: Checkpoint, modules: 
                 )
 
 
-def _why_not_the_same(comparison: lineage.Comparison, names: str) -> str | None:
+def _why_not_the_same(comparison: lineage.SampleComparison, names: str) -> str | None:
     if comparison.unrelated:
         cosine, subject = comparison.cosine, "their weights"
     elif comparison.unrelated_samples:
