@@ -1,7 +1,10 @@
 """check --against and repair --from, and the structural edits whose removals they respect."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import chat
 import oracles
@@ -9,7 +12,9 @@ import pytest
 import tiny
 import torch
 import transformers
+from mock_hub import MockHub
 from oracles import config_of, contents, editing
+from test_merge_lora import factors, write_adapter
 
 import ckpt_surgeon as surgeon
 
@@ -168,3 +173,23 @@ def test_set_config_refuses_unknown_keys_and_a_broken_result(original, out):
     with pytest.raises(surgeon.SurgeonError, match="hidden_size"):
         surgeon.save(surgeon.set_config(checkpoint, {"hidden_size": 64}), out)
     assert checkpoint.config == config_of(original)
+
+
+def test_sources_on_the_hub(made, cli, tmp_path, out):
+    """Comparing reads no weight, and merging from there gives what it gives from a folder."""
+    sizes = {"moe_intermediate_size": 1024}
+    base, adapter = made(overrides=sizes), tmp_path / "adapter"
+    write_adapter(adapter, factors(f"{tiny.LAYERS}.0.mlp.experts", 2048, 128, rank=8))
+
+    def run(*args):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        command = [sys.executable, "-m", "ckpt_surgeon", *args]
+        return subprocess.check_output(command, env=environment | hub.environment(tmp_path / "home"), text=True)
+
+    with MockHub({"org/base": base, "org/adapter": adapter}) as hub:
+        assert "lost-mtp" in run("check", made(mtp=False, overrides=sizes), "--against", "org/base")
+        assert hub.sent < surgeon.open(base).nbytes / 10
+        run("merge-lora", "--base", "org/base", "--adapter", "org/adapter", "-o", out)
+    cli("merge-lora", "--base", base, "--adapter", adapter, "-o", tmp_path / "local", status=0)
+    wanted = tiny.load(tmp_path / "local")
+    assert all(tiny.same(tensor, wanted[name]) for name, tensor in tiny.load(out).items())

@@ -85,6 +85,7 @@ def test_a_wrapper_inside_the_names_is_one_finding(write, only_fault, mend, wrap
         ("moe", "Qwen3_5ForConditionalGeneration"),
         ("gemma4", "Gemma4ForConditionalGeneration"),
         ("llama", "LlavaForConditionalGeneration"),
+        ("dense", "Qwen3VLForConditionalGeneration"),
         ("qwen2", "FSDPQwen2ForCausalLM"),
         ("qwen3_moe", "Qwen3ForCausalLM"),
     ],
@@ -215,6 +216,12 @@ def test_a_quantized_router_is_decoded(write, only_fault, mend):
     only_fault(folder := write(model), "router-quantized", "error")
     name = f"{LAYERS}.0.mlp.gate.weight"
     assert tiny.same(tiny.load(mend(folder))[name], model.values[name].bfloat16())
+
+
+def test_a_hybrid_has_16_bit_routers(write, cli, out):
+    model = tiny.make("ct", pattern=rf"{tiny.EXPERTS}|mlp\.gate$")
+    cli("hybrid", "--int4", write(model), "-o", out, status=0)
+    assert {module.label for module in surgeon.open(out).select("router")} == {"BF16"}
 
 
 @pytest.mark.parametrize(
@@ -353,7 +360,7 @@ def test_an_mlx_conversion_is_named_and_counted(write, cli, made, out):
     folder = write(shifted(changed(model, "conv1d", lambda weight: weight.transpose(1, 2)), "model"))
     (finding,) = cli("check", folder, "--values", "--json", status=0).json["findings"]
     overview = cli("inspect", folder, "--json").json
-    assert "MLX" in finding["message"] and overview["parameters"] == parameters
+    assert "MLX" in finding["message"] and overview["dialect"] == "mlx" and overview["parameters"] == parameters
     assert {"MLX 4-bit g32", "MLX 8-bit g64"} <= {row["scheme"] for row in overview["roles"]}
     assert "MLX" in cli("add-mtp", "--target", folder, "--source", made("bf16", "dense"), "-o", out).error
 

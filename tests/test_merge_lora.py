@@ -93,7 +93,7 @@ def test_a_text_only_adapter_leaves_the_head_and_the_tower_as_they_are(made, mer
     model = adapted(base, adapter, transformers.AutoModelForCausalLM, target_modules=ATTENTION)
     assert not any("language_model" in name for name in tiny.load_file(adapter / ADAPTER_FILE))
     before = contents(adapter)
-    merge(base)
+    assert "index" not in merge(base).err
     assert_merged(out, model)
     old, new = tiny.load(base), tiny.load(out)
     assert old.keys() == new.keys() and contents(adapter) == before

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import chat
 import faults
 import oracles
 import pytest
@@ -169,10 +170,8 @@ def test_refuses_an_incomplete_head(cli, made, tmp_path, out, lost):
 def test_a_base_models_head_fits_its_fine_tune(cli, made, tmp_path):
     tensors, config = tiny.model(mtp=False)
     tuned = tiny.Model({name: t + (0.005 * torch.randn(t.shape)).to(t.dtype) for name, t in tensors.items()}, config)
-    assert (
-        "warning"
-        not in cli("add-mtp", "--target", tuned.write(tmp_path / "tuned"), "--source", made("fp8"), status=0).err
-    )
+    target = chat.equipped(tuned.write(tmp_path / "tuned"))
+    assert "warning" not in cli("add-mtp", "--target", target, "--source", made("fp8"), status=0).err
 
 
 @pytest.mark.parametrize("fault", [faults.kill, faults.disk_full])

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ckpt_surgeon.checks.other_kinds import is_mlx
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
@@ -118,7 +119,7 @@ def overview(checkpoint: Checkpoint) -> dict[str, Any]:
         "family": family and family.name,
         "layers": len(trunk_layers),
         "experts": count(checkpoint.settings, *EXPERT_COUNT_KEYS),
-        "dialect": dialect_of(checkpoint).name,
+        "dialect": "mlx" if is_mlx(checkpoint) else dialect_of(checkpoint).name,
         "parameters": sum(row.parameters for row in rows),
         "bytes": sum(row.bytes for row in rows),
         "tensors": len(checkpoint.tensors),

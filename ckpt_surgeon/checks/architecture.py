@@ -11,14 +11,18 @@ from ckpt_surgeon.families.table import FAMILIES
 _MULTIMODAL, _TEXT_ONLY = "ForConditionalGeneration", "ForCausalLM"
 # Trainers sometimes save the name of the class in which they wrapped the model.
 _WRAPPER_CLASS = re.compile(r"FSDP\w*|PeftModel\w*|OptimizedModule|DistributedDataParallel|FullyShardedDataParallel")
+# Any other class may be a user's own, which an engine's plug-in provides.
+_STOCK_CLASS = re.compile(rf"(Qwen|Llama|Llava|Mi[sx]tral|Gemma|Phi|Deepseek|Glm|Gpt)\w*({_TEXT_ONLY}|{_MULTIMODAL})")
 _KNOWN_CLASSES = {name for family in FAMILIES for name in family.classes.values()}
 
 
 def architecture_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     if right := true_class(checkpoint):
         stated, model_type = checkpoint.config["architectures"][0], checkpoint.config.get("model_type")
-        # transformers does load the text model of a multimodal checkpoint.
-        severity: Severity = "warning" if stated.replace(_TEXT_ONLY, _MULTIMODAL) == right else "error"
+        # transformers does load the text model of a multimodal checkpoint, and a class not known here may fit.
+        is_text_class = stated.replace(_TEXT_ONLY, _MULTIMODAL) == right
+        is_unknown = stated not in _KNOWN_CLASSES and stated.endswith(_TEXT_ONLY) and _STOCK_CLASS.fullmatch(stated)
+        severity: Severity = "warning" if is_text_class or is_unknown else "error"
         text = f"architectures names {stated:.80}, but model_type ({model_type!s:.60}) and the tensors need {right:.80}"
         yield Finding(severity, "architecture-stale", text, (checkpoint.base.config_name,))
 
@@ -44,4 +48,5 @@ def true_class(checkpoint: Checkpoint) -> str | None:
     if stated.endswith(_MULTIMODAL) and is_text_model:
         return right if right.endswith(_TEXT_ONLY) else None
     are_interchangeable = stated in family.interchangeable_classes and right in family.interchangeable_classes
-    return right if stated in _KNOWN_CLASSES and not are_interchangeable else None
+    is_stock_class = stated in _KNOWN_CLASSES or _STOCK_CLASS.fullmatch(stated)
+    return right if is_stock_class and not are_interchangeable else None

@@ -16,6 +16,7 @@ from ckpt_surgeon.core.tensor import band_rows, spans
 _MATRICES = roles.PROJECTIONS | {roles.EMBEDDING, roles.HEAD, roles.ROUTER, roles.RECURRENT_GATE, roles.MTP_PROJECTION}
 # Norms, biases and the weights of unknown architectures reach the thousands in sound releases.
 _LARGEST_OTHER = 1e6
+_LARGEST_BY_ROLE = dict.fromkeys((*_MATRICES, roles.CONV1D), LARGEST_WEIGHT) | {roles.NORM: 5 * LARGEST_WEIGHT}
 _LARGEST_INPUT = 2e4
 
 
@@ -49,7 +50,7 @@ def _huge_values(module: Module, peaks: Peaks) -> Iterator[Finding]:
     is_buffer = module.role in (roles.UNKNOWN, roles.VISION) and module.weight_part == ""
     if is_buffer or (module.role == roles.UNKNOWN and "weight" not in module.parts):
         return
-    limit = LARGEST_WEIGHT if module.role in _MATRICES else _LARGEST_OTHER
+    limit = _LARGEST_BY_ROLE.get(module.role, _LARGEST_OTHER)
     largest = module.scheme.codec.weight_bound(module, peaks)
     # The bound comes from the scales alone, and a block of zeros may have any scale.
     if largest > limit and module.scheme.quantized:

@@ -11,10 +11,12 @@ from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 
 def tied_head_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     head, embedding = checkpoint.lm_head, checkpoint.embedding
-    if not checkpoint.is_tied or not head or not embedding or head.scheme.quantized or embedding.scheme.quantized:
+    is_declared_tied = checkpoint.is_tied or checkpoint.settings.get("tie_word_embeddings")
+    if not is_declared_tied or not head or not embedding or head.scheme.quantized or embedding.scheme.quantized:
         return
     if not have_same_values(head.weight, embedding.weight):
-        severity: Severity = "error" if checkpoint.family else "warning"
+        # Loaders that go by the top level of the config are not misled by text_config alone.
+        severity: Severity = "error" if checkpoint.family and checkpoint.is_tied else "warning"
         text = f"differs from {embedding.name}, although tie_word_embeddings is true"
         yield Finding(severity, "tied-head-differs", text, (head.name,))
 

@@ -30,7 +30,8 @@ ROLES = (
 )
 PROJECTIONS = frozenset({EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION})
 # Quantized recurrent gates fail under tensor parallelism, and with a quantized mtp.fc no draft is accepted.
-ALWAYS_16_BIT = frozenset({RECURRENT_GATE, MTP_PROJECTION})
+# Most engines build a router without a place for scales.
+ALWAYS_16_BIT = frozenset({RECURRENT_GATE, MTP_PROJECTION, ROUTER})
 
 LAYER = re.compile(r"((?:[^.]*\.)*?)layers\.([0-9]{1,9})\.(.+)", re.DOTALL)
 # The pieces of a prefix that vary between exports of one model.

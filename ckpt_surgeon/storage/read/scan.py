@@ -172,7 +172,8 @@ class _Scanner:
                 "absent from a numbered set",
                 *(f"{head}{n:0{len(total)}}{tail}" for n in absent),
             )
-        if main != [single] and inventory.index_name not in self.files:
+        is_adapter = all(name.startswith("adapter_model") for name in main)
+        if main != [single] and not is_adapter and inventory.index_name not in self.files:
             self.report("error", "index-missing", f"is absent, and there is no {single}", inventory.index_name)
         self.take_all(main)
         self._consider_unlisted([name for name in names if name not in main], indexed=False)
