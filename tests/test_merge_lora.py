@@ -102,9 +102,11 @@ def test_a_text_only_adapter_leaves_the_head_and_the_tower_as_they_are(made, mer
     cli("verify", out, status=0)
 
 
-def test_experts_are_gathered_in_several_blocks(made, merge, adapter, out, monkeypatch):
-    monkeypatch.setattr(merging, "_EXPERT_BLOCK_BYTES", 13_000)
-    model = adapted(made(), adapter, target_modules=[], target_parameters=STACKS)
+@pytest.mark.parametrize("block_bytes", [1_000, 13_000])
+def test_factors_are_read_in_several_blocks(made, merge, adapter, out, monkeypatch, block_bytes):
+    monkeypatch.setattr(merging, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(merging, "band_rows", lambda columns: 50)
+    model = adapted(made(), adapter, target_modules=["embed_tokens"], target_parameters=STACKS)
     merge(made())
     assert_merged(out, model)
 

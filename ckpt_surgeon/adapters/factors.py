@@ -4,9 +4,8 @@ from math import prod
 from typing import NamedTuple
 
 from ckpt_surgeon.adapters import names
-from ckpt_surgeon.adapters.merging import Update, expert_columns, in_shape
+from ckpt_surgeon.adapters.merging import Update, expert_columns, in_shape, transposed
 from ckpt_surgeon.adapters.settings import AdapterSettings
-from ckpt_surgeon.core.operations import transposed
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
 

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt_surgeon.core.dtypes import Array, cast, from_float
+from ckpt_surgeon.core.dtypes import CARRIERS, Array, cast, from_float
 from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans, width
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import ceil_div
 
 # A thread keeps this much of the factors, which every band of rows needs again.
-_KEPT_BYTES = 24 << 20
-_EXPERT_BLOCK_BYTES = 8 << 20
+_KEPT_BYTES = 16 << 20
+_KEPT_ARRAYS = 4
+_BLOCK_BYTES = 6 << 20
 _thread = threading.local()
 
 
@@ -91,7 +92,7 @@ class ExpertColumns(Op):
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
         (factor,) = inputs
-        in_block = max(1, _EXPERT_BLOCK_BYTES * self.experts // factor.nbytes)
+        in_block = max(1, _BLOCK_BYTES * self.experts // factor.nbytes)
         first = self.expert - self.expert % in_block
         last = min(first + in_block, self.experts)
         block = _kept((factor, first), lambda: self._gather(factor, first, last))
@@ -99,10 +100,31 @@ class ExpertColumns(Op):
         return rows
 
     def _gather(self, factor: Tensor, first: int, last: int) -> Array:
-        block = np.empty((last - first, factor.height, factor.width // self.experts), factor.rows(0, 1).dtype)
+        block = np.empty((last - first, factor.height, factor.width // self.experts), CARRIERS[factor.dtype])
         for start, stop in spans(factor.height, band_rows(factor.width)):
             by_expert = factor.rows(start, stop).reshape(stop - start, -1, self.experts).transpose(2, 0, 1)
             block[:, start:stop] = by_expert[first:last]
+        return block
+
+
+def transposed(factor: Tensor) -> Tensor:
+    """Unlike the general operation, it holds only a small block at a time. An embedding's factor can have 64 MB."""
+    return Tensor(factor.dtype, factor.shape[::-1], Computed(TransposeFactor(), (factor,), band_rows(factor.height)))
+
+
+@dataclass(frozen=True)
+class TransposeFactor(Op):
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        (factor,) = inputs
+        in_block = max(1, _BLOCK_BYTES * factor.width // factor.nbytes)
+        first, last = start - start % in_block, min(ceil_div(stop, in_block) * in_block, factor.width)
+        block = _kept((self, factor, first, last), lambda: self._columns(factor, first, last))
+        return block[start - first : stop - first]
+
+    def _columns(self, factor: Tensor, first: int, last: int) -> Array:
+        block = np.empty((last - first, factor.height), CARRIERS[factor.dtype])
+        for start, stop in spans(factor.height, band_rows(factor.width)):
+            block[:, start:stop] = factor.rows(start, stop)[:, first:last].T
         return block
 
 
@@ -150,6 +172,6 @@ def _kept(key: object, compute: Callable[[], Array]) -> Array:
         kept[key] = kept.pop(key)
         return kept[key]
     kept[key] = result = compute()
-    while len(kept) > 64 or (len(kept) > 2 and sum(array.nbytes for array in kept.values()) > _KEPT_BYTES):
+    while len(kept) > _KEPT_ARRAYS or (len(kept) > 2 and sum(array.nbytes for array in kept.values()) > _KEPT_BYTES):
         del kept[next(iter(kept))]
     return result
