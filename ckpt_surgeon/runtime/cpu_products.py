@@ -32,7 +32,7 @@ class _InFloat32(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is torch.nn.functional.linear and not kwargs and args[1].ndim == 2:
             return _linear(*args)
-        if function is torch._grouped_mm and args[0].ndim == 2 and args[1].ndim == 3:
+        if function is getattr(torch, "_grouped_mm", None) and args[0].ndim == 2 and args[1].ndim == 3:
             given = {name for name, value in kwargs.items() if value is not None}
             if len(args) == 2 and given == {"offs"}:
                 return _grouped(args[0], args[1], kwargs["offs"])
