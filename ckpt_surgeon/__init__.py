@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ckpt_surgeon.passes.quantize import quantize
     from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
     from ckpt_surgeon.passes.structural import set_config, text_only
+    from ckpt_surgeon.runtime import evaluate
     from ckpt_surgeon.storage.read.opening import open_checkpoint as open
 
 __version__ = VERSION
@@ -34,6 +35,7 @@ __all__ = [
     "diff",
     "drop",
     "drop_mtp",
+    "evaluate",
     "fp8_dense",
     "fp8_lm_head",
     "graft_mtp",
@@ -59,6 +61,7 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "core.checkpoint",
     "Module": "core.module",
+    "evaluate": "runtime",
     "open": "storage.read.opening",
     "save": "build",
     **dict.fromkeys(("check", "diff", "inspect", "repair", "verify"), "commands"),

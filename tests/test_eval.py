@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 from scoring import TEXT, TOKENS, WORDS, assert_scores, evaluate, exact, load, split, write_model, write_tokenizer
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon import runtime
 from ckpt_surgeon.analysis.intervals import clustered_mean
 from ckpt_surgeon.runtime import prediction, resources, states, weights
 
@@ -219,10 +218,10 @@ def test_python_scores_a_checkpoint_that_is_not_saved(run, tmp_path, text):
     reference = write_model(tmp_path / "reference", hidden_size=64, dtype=torch.bfloat16)
     rounded = surgeon.quantize(surgeon.open(reference), select="mlp", scheme="int4", group_size=32)
     surgeon.save(rounded, tmp_path / "saved")
-    (result,) = runtime.evaluate(reference, rounded, text=text, device="cpu")["candidates"]
+    (result,) = surgeon.evaluate(reference, rounded, text=text, device="cpu")["candidates"]
     assert result["kl"] == run(reference, tmp_path / "saved")["candidates"][0]["kl"] > 0
     with pytest.raises(surgeon.SurgeonError, match="`context` must be"):
-        runtime.evaluate(reference, rounded, context=1)
+        surgeon.evaluate(reference, rounded, context=1)
 
 
 def test_a_candidate_is_needed(run, pair):
