@@ -39,7 +39,7 @@ def check(checkpoint: Checkpoint) -> list[Finding]:
     findings = [*inventory.findings, *_total_size(inventory), *_loader_files(inventory)]
     weight_files = [name for name in inventory.source.files if name.endswith(".safetensors")]
     if other_kinds.is_adapter(checkpoint):
-        # An adapter rightly has neither a config nor an index.
+        # An adapter rightly has neither a config nor an index, whatever its file is called.
         findings = [finding for finding in findings if finding.code not in ("config-missing", "index-missing")]
         findings.append(other_kinds.adapter_finding(checkpoint))
     elif checkpoint.open_parent_folder and len(weight_files) > 1:

@@ -54,7 +54,7 @@ def differences(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Differ
 
 
 def _of_config(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Difference]:
-    name, is_nested = checkpoint.base.config_name, "text_config" in checkpoint.config
+    name, is_nested = checkpoint.base.config_name, isinstance(checkpoint.config.get("text_config"), dict)
     own, theirs = dict(checkpoint.settings), dict(original.settings)
     if original.family:
         theirs.pop(original.family.mtp_key or "", None)
@@ -88,7 +88,8 @@ def _with_rope_spelt_as(own: Config, theirs: Config) -> Config:
             rest.pop("partial_rotary_factor", None)
         return rest | {_ROPE: their_rope}
     rest |= {key: their_rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in their_rope}
-    if "type" in (own.get("rope_scaling") or ()) and "rope_type" in their_rope:
+    own_scaling = own.get("rope_scaling")
+    if isinstance(own_scaling, dict) and "type" in own_scaling and "rope_type" in their_rope:
         their_rope["type"] = their_rope.pop("rope_type")
     return rest if their_rope in ({}, {"rope_type": "default"}) else rest | {"rope_scaling": their_rope}
 
@@ -117,4 +118,7 @@ def _compare(file: str, parents: Path, own: Config, theirs: Config) -> Iterator[
 
 def with_key(content: Config, path: Path, value: object) -> Config:
     first, rest = path[0], path[1:]
-    return content | {first: with_key(content.get(first) or {}, rest, value) if rest else value}
+    if not rest:
+        return content | {first: value}
+    inner = content.get(first)
+    return content | {first: with_key(inner if isinstance(inner, dict) else {}, rest, value)}

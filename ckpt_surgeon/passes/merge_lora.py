@@ -47,7 +47,7 @@ def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint) -> Checkpoint:
             "set that key to true."
         )
     whole, factors, remarks = _sorted_tensors(adapter.tensors)
-    if any(module.role == roles.NORM for module in adapter.modules.values()) and not factors:
+    if not factors:
         raise SurgeonError(f"{adapter.label} holds no LoRA factors, so it is no adapter.")
     merged = _merged(checkpoint.with_source(adapter), whole, factors, settings, {"adapter": adapter.base.source.name})
     merged = _with_files_of(adapter, merged).with_remarks(*remarks)
