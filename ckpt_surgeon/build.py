@@ -72,7 +72,7 @@ def checked(
     result = declare(checkpoint)
     if not in_place:
         result = adapt(result)
-        require_runnable(result)
+    require_runnable(result, in_place)
     if result.config != result.original.config:
         result = result.changed(config=dialect_of(result).completed(result.config, result.dtype))
     before, after = check_model(checkpoint.original), check_model(result)
@@ -95,7 +95,9 @@ def checked(
 def _target_warnings(result: Checkpoint, in_place: bool) -> Iterator[Remark]:
     for finding in merged(advice.findings(result)):
         if finding.severity != "note":
-            way_out = " A new folder, written with `output=OUT`, is adapted." if in_place else ""
+            way_out = (
+                " 'ckpt-surgeon repair' with the same target mends it." if in_place and "repair" in finding.fix else ""
+            )
             yield Remark.warning(finding.message + way_out)
     if result.config:
         yield from map(Remark.warning, missing_files(result))

@@ -15,8 +15,6 @@ from tiny import LAYERS
 import ckpt_surgeon as surgeon
 from ckpt_surgeon.core.finding import CATALOGUE
 from ckpt_surgeon.engines.rules import RULES
-from ckpt_surgeon.families.mistral_native import MistralNative
-from ckpt_surgeon.families.table import FAMILIES
 
 UP, DOWN = (f"{LAYERS}.0.mlp.experts.1.{leaf}_proj" for leaf in ("up", "down"))
 SHARED_UP = f"{LAYERS}.0.mlp.shared_expert.up_proj"
@@ -57,9 +55,8 @@ def assert_same_values(one, other, pattern="*"):
 
 
 def test_every_rule_is_complete():
-    names = {family.name for family in (*FAMILIES, MistralNative)}
     for rule in RULES:
-        assert rule.evidence and (rule.module_test or rule.model_test) and set(rule.families) <= names
+        assert rule.evidence and (rule.module_test or rule.model_test)
         assert not rule.code or (rule.code in CATALOGUE and bool(rule.needs) == bool(rule.fixed_in))
 
 
@@ -125,12 +122,62 @@ def test_where_no_smaller_group_exists_the_command_has_the_way_round(cli, made, 
     assert any(note.startswith("warning") and "Marlin" in note for note in report["notes"])
 
 
+def test_act_order_experts_are_left_as_they_are(cli, tmp_path, out):
+    model = tiny.make("gptq", **NARROW)
+    model.tensors |= {name: tensor.flip(0) for name, tensor in model.tensors.items() if name.endswith("g_idx")}
+    result = cli(
+        "quantize", model.write(tmp_path / "in"), "--select", "attention", "--scheme", "bf16", "-o", out, status=0
+    )
+    assert "warning" in result.err and "Marlin" in result.err and label(out, UP) == "INT4 g64"
+
+
+def test_compressed_tensors_had_no_such_fault_before_0_23(found, made):
+    assert not found(made("ct", **NARROW), "--engine", "vllm@0.22")
+    assert "marlin-scales" in found(made("gptq", **NARROW), "--engine", "vllm@0.22")
+
+
 # Tensor parallelism
+
+
+@pytest.mark.parametrize("flags", [["--tp", "2"], ["--tp", "2", "--engine", "sglang", "--gpu", "ampere"]])
+def test_the_printed_fix_works(cli, made, out, flags):
+    findings = cli("check", made("ct-fp8"), *flags, "--json", status=1).json["findings"]
+    (fix,) = {finding["fix"] for finding in findings if finding["severity"] == "error"}
+    cli(*shlex.split(fix)[1:-1], out, status=0)
+    cli("check", out, *flags, status=0)
+
+
+def test_a_size_that_the_heads_forbid_is_one_finding(cli, serve, made):
+    (finding,) = cli("check", made("fp8"), "--tp", 4, "--json", status=1).json["findings"]
+    assert "allow TP 1, 2" in finding["fix"] and "will not run" in serve(made("fp8"), "--tp", 4)["text"]
+
+
+def test_a_short_last_group_is_divided_at_tp_1(cli, found, tmp_path, out):
+    """Experts of 192 columns in groups of 128, as AutoRound writes them."""
+    model = tiny.make("auto-round", group=64, overrides={"moe_intermediate_size": 192}, pattern=tiny.EXPERTS)
+    model.tensors |= {
+        name: tensor[::2] for name, tensor in model.tensors.items() if name.endswith(("scales", "qzeros"))
+    }
+    model.config["quantization_config"]["group_size"] = 128
+    source = model.write(tmp_path / "in")
+    assert "192 inputs are no multiple of 128" in found(source)["tensor-parallel"][1]
+    assert "--enable-expert-parallel" not in found(source, "--tp", 2)["tensor-parallel"][1]
+    cli("repair", source, "-o", out, status=0)
+    assert label(out, DOWN) == "INT4 g64" and not found(out, "--tp", 1)
+    assert_same_values(source, out)
+
+
+def test_a_fused_layer_needs_whole_blocks_at_tp_1(cli, found, made, out):
+    source = made("ct-fp8", "llama", overrides={"intermediate_size": 192})
+    assert "gate_proj" in found(source, "--tp", 1)["tensor-parallel"][1]
+    cli("repair", source, "-o", out, status=0)
+    labels = [label(out, f"model.layers.0.mlp.{leaf}_proj") for leaf in ("gate", "up", "down")]
+    assert labels == ["FP8 channel", "FP8 channel", "FP8 block"]
 
 
 def test_a_build_says_at_which_sizes_it_is_right(cli, made, out):
     arguments = ["hybrid", "--int4", made("auto-round"), "--fp8", made("fp8"), "-o", out, "--dry-run"]
-    assert "right at TP 1; for 2, build with --tp N" in cli(*arguments, status=0).out
+    assert "right at TP 1; for 2, build or repair with --tp" in cli(*arguments, status=0).out
     assert cli(*arguments, "--tp", 2, "--json", status=0).json["tp_sizes"] == [1, 2]
     assert "num_attention_heads is 2" in (error := cli(*arguments, "--tp", 4).error) and "allow TP 1, 2." in error
 
@@ -230,6 +277,7 @@ def test_a_head_in_blocks_becomes_rows(cli, found, made, out):
         (["--engine", "sglang"], "moe", "FP8 channel", "0.23"),
         (["--engine", "sglang", "--lm-head", "int4"], "moe", "BF16", "0.19"),
         (["--engine", "sglang"], "glm", "BF16", "0.19"),
+        (["--engine", "sglang", "--mtp", "none"], "glm", "FP8 channel", "0.23"),
     ],
 )
 def test_the_head_and_the_version_follow_the_target(cli, made, out, flags, family, head, version):
@@ -247,6 +295,7 @@ def test_an_int4_head_is_rounded_from_16_bits(cli, made, out):
 def test_a_release_that_is_too_old_is_refused(cli, found, made, copy, out):
     asymmetric = made("awq", symmetric=False)
     assert "0.24 or later" in cli("hybrid", "--int4", asymmetric, "--engine", "vllm@0.20", "-o", out).error
+    assert found(made(), "--engine", "vllm@0.15")["engine-version"][0] == "warning"
     with editing((text_only := copy("bf16", "dense")) / "config.json") as config:
         config.update(config.pop("text_config"))
     assert "0.27" in found(text_only, "--engine", "vllm@0.26")["engine-version"][1] and not found(text_only)
@@ -314,6 +363,16 @@ def test_the_config_for_sglang_means_the_same_to_the_others(cli, found, made, tm
     assert oracles.kl(oracles.loaded(usual), oracles.loaded(both)) == 0
 
 
+def test_the_names_for_sglang_survive_later_changes(cli, made, tmp_path, out):
+    base, donor = made("ct", **NARROW), made("fp8", overrides=NARROW["overrides"])
+    flags = ["--shared-experts", "keep", "--mtp", "none", "--engine", "sglang"]
+    cli("hybrid", "--int4", base, "--fp8", donor, *flags, "-o", tmp_path / "first", status=0)
+    cli("quantize", tmp_path / "first", "--select", "lm-head", "--scheme", "bf16", "-o", out, status=0)
+    cli("add-mtp", "--target", out, "--source", made("bf16", overrides=NARROW["overrides"]), status=0)
+    assert label(out, UP) == "INT4 g32"
+    cli("check", out, "--engine", "sglang", status=0)
+
+
 def test_sglangs_other_quirks(cli, serve, made, out):
     arguments = [
         "hybrid",
@@ -340,6 +399,7 @@ def test_a_group_size_without_a_kernel_is_warned_of(cli, found, made, out, size)
     arguments = ["quantize", made("bf16", "dense"), "--select", "down_proj", "--scheme", "int4", "--group-size", size]
     assert "no standard kernel" in cli(*arguments, "-o", out, status=0).err
     assert found(out)["group-size"][0] == "warning"
+    assert "Nothing to do" in cli("repair", out, "-o", out.with_name("mended"), status=0).out
 
 
 def test_missing_tokenizer_and_processor_are_warned_of(cli, serve, copy, out):

@@ -148,7 +148,7 @@ def test_leaves_a_tied_head_alone(build, made, out):
 
 
 def test_without_a_donor_quantizes_only_16_bit_layers(build, out):
-    assert "attention stays INT4 g128 for want of a donor" in build(donor=False).err
+    assert "attention stays INT4 g128, since there is no --fp8" in build(donor=False).err
     tensors = tiny.load(out)
     assert f"{Q}.weight_packed" in tensors and tensors[f"{SHARED_UP}.weight"].dtype == torch.float8_e4m3fn
 

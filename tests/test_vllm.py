@@ -24,9 +24,10 @@ import json, sys
 from vllm import LLM, SamplingParams
 folder, prompt, options = sys.argv[1], json.loads(sys.argv[2]), json.loads(sys.argv[3])
 # With a fixed cache, the share of memory is only a check at start-up, and the default fails on unified memory.
-llm = LLM(folder, enforce_eager=True, max_model_len=256, max_num_seqs=1, enable_prefix_caching=False,
-          kv_cache_memory_bytes=2 << 30, gpu_memory_utilization=0.1, language_model_only=True,
-          disable_log_stats=False, **options)
+usual = dict(enforce_eager=True, max_model_len=256, max_num_seqs=1, enable_prefix_caching=False,
+             kv_cache_memory_bytes=2 << 30, gpu_memory_utilization=0.1, language_model_only=True,
+             disable_log_stats=False)
+llm = LLM(folder, **usual | options)
 (scored,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0))
 llm.generate([prompt], SamplingParams(temperature=0, max_tokens=48, ignore_eos=True))
 counts = {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}

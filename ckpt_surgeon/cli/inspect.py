@@ -30,6 +30,7 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
     from ckpt_surgeon import commands
     from ckpt_surgeon.cli import serving as rendering
     from ckpt_surgeon.core.finding import merged
+    from ckpt_surgeon.engines.advice import findings as target_findings
     from ckpt_surgeon.engines.serve import Requirements, Serving
 
     if glob is not None and (serve or drafter):
@@ -44,7 +45,7 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
         say_json({"serve": rendering.as_json(advice)} if advice else facts)
     elif advice:
         rendering.show_serving(advice, advice.cautions)
-        say(f"It is {rendering.tp_sizes_in_words(advice)}.")
+        say(f"Tensor parallel: {rendering.tp_sizes_in_words(advice)}.")
     elif glob is not None:
         rows = [
             [row["name"], row["dtype"], str(row["shape"]), size(row["bytes"]), row["file"]] for row in facts["tensors"]
@@ -52,6 +53,9 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
         table([["Tensor", "Dtype", "Shape", "Size", "File"], *rows], "<<<><")
     else:
         _show(facts, rendering.tp_sizes_in_words(Requirements(**facts["engine"])))
+        for finding in merged(target_findings(checkpoint.for_target(**target))):
+            if finding.severity != "note":
+                note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
 
 
 def _show(facts: dict[str, Any], tp_sizes: str) -> None:

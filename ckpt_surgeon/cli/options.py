@@ -54,8 +54,9 @@ different_model_option = click.option(
 )
 
 
-def _engine(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
-    Target().updated(engine=text)  # Refuses a wrong one before any source is opened.
+def _checked(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    """Refuses a wrong GPU or engine before any source is opened."""
+    Target().updated(**{str(param.name): text})  # type: ignore[arg-type]
     return text
 
 
@@ -69,12 +70,16 @@ def target_options(command: F) -> F:
             help="The degree of tensor parallelism. [default: 1]",
         ),
         click.option(
-            "--gpu", type=click.Choice(GPUS, case_sensitive=False), help="The GPU to serve on. [default: any]"
+            "--gpu",
+            metavar=f"[{'|'.join(GPUS)}]",
+            callback=_checked,
+            shell_complete=lambda ctx, param, start: [gpu for gpu in GPUS if gpu.startswith(start)],
+            help="The GPU to serve on. [default: any]",
         ),
         click.option(
             "--engine",
             metavar="NAME[@VERSION]",
-            callback=_engine,
+            callback=_checked,
             help="vllm or sglang, as in vllm@0.31. [default: vllm]",
         ),
     ]

@@ -20,7 +20,6 @@ def as_json(serving: Serving) -> dict[str, Any]:
 
 
 def tp_sizes_in_words(needs: Requirements) -> str:
-    text = f"right at TP {', '.join(map(str, needs.tp_sizes))}" if needs.tp_sizes else "right at no size as it is"
-    if needs.tp_sizes_after_rebuild:
-        text += f"; for {', '.join(map(str, needs.tp_sizes_after_rebuild))}, build with --tp N"
-    return text
+    sizes, further = (", ".join(map(str, sizes)) for sizes in (needs.tp_sizes, needs.tp_sizes_after_rebuild))
+    text = f"right at TP {sizes}" if sizes else "right at no size without further flags"
+    return f"{text}; for {further}, build or repair with --tp" if further else text

@@ -15,6 +15,14 @@ _DOWNLOAD = "Download the file again: hf download ORG/MODEL FILE --force-downloa
 _REPLACE = f"Download or export the checkpoint again, or take the original's modules: {_RESTORE}"
 _GRAFT = "ckpt-surgeon add-mtp --target {source} --source ORIGINAL"
 _NOTHING = "Nothing to do."
+_ENGINE_CODES = (
+    "tensor-parallel",
+    "marlin-scales",
+    "lm-head-unsupported",
+    "rope-rows",
+    "scheme-unsupported",
+    "sglang-config",
+)
 
 # code: (the symptom that a user sees, the fix)
 CATALOGUE = {
@@ -125,8 +133,10 @@ def beyond_repair(code: str) -> str:
     """The fix for a fault that `repair` could not mend."""
     if (fix := CATALOGUE[code][1]) not in (REPAIR, REPAIR_VALUES):
         return fix
-    if code in ("tensor-parallel", "marlin-scales", "scheme-unsupported"):
-        return "Serve it as the finding says, or choose another size of tensor parallelism."
+    if code in _ENGINE_CODES:
+        return (
+            "No change to the checkpoint helps. Serve it as the finding says, if it names a way, or on another target."
+        )
     if code == "lora-unmerged":
         return (
             "Put the adapter_config.json of this training into the folder, since it gives lora_alpha, then: " + REPAIR
@@ -159,6 +169,7 @@ class Finding(NamedTuple):
     code: str
     text: str  # what is wrong with the subjects
     subjects: tuple[str, ...] = ()  # files, tensors or modules
+    fix: str = ""  # in place of the one in CATALOGUE
 
     @property
     def message(self) -> str:
@@ -167,8 +178,8 @@ class Finding(NamedTuple):
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
     """One finding for each fault, however many subjects share it; the worst first."""
-    subjects: dict[tuple[Severity, str, str], set[str]] = {}
+    subjects: dict[Finding, set[str]] = {}
     for finding in findings:
-        subjects.setdefault(finding[:3], set()).update(finding.subjects)
-    result = [Finding(*fault, tuple(sorted(names, key=natural))) for fault, names in subjects.items()]
+        subjects.setdefault(finding._replace(subjects=()), set()).update(finding.subjects)
+    result = [fault._replace(subjects=tuple(sorted(names, key=natural))) for fault, names in subjects.items()]
     return sorted(result, key=lambda finding: SEVERITIES.index(finding.severity))

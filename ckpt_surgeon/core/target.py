@@ -7,6 +7,7 @@ from ckpt_surgeon.errors import SurgeonError, suggestion
 
 VLLM, SGLANG = "vllm", "sglang"
 GPUS = ("ampere", "ada", "hopper", "blackwell", "spark")
+_EXAMPLES = "ampere (A100, RTX 30), ada (L40S, RTX 40), hopper (H100, H200), blackwell (B200, RTX 50) or spark (GB10)"
 MOST_RANKS = 1024
 Version = tuple[int, ...]
 
@@ -31,7 +32,9 @@ class Target(NamedTuple):
         if gpu is not None:
             name = str(gpu).lower()[:40]
             if name not in GPUS:
-                raise SurgeonError(f"'{name}' is no known GPU.{suggestion(name, GPUS)} Choose from {', '.join(GPUS)}.")
+                raise SurgeonError(
+                    f"'{name}' is no known kind of GPU.{suggestion(name, GPUS)} Choose from {_EXAMPLES}."
+                )
             target = target._replace(gpu=name)
         if engine is not None:
             name, version = _parse_engine(str(engine))

@@ -41,7 +41,7 @@ class AutoRound(Dialect):
         self.entries = tables(config, "extra_config")
         self._schemes = {key: integer_scheme(entry, self.default) for key, entry in self.entries.items()}
         self._rules = Rules([key for key in self.entries if _PATTERN_CHARACTERS & set(key)], search=True, lenient=True)
-        self._has_tails = any(
+        self._has_partial_names = any(
             not key.startswith(("model.", "mtp.")) for key in self.entries.keys() - self._rules.patterns
         )
 
@@ -59,7 +59,8 @@ class AutoRound(Dialect):
         for name in exact:
             if name in self.entries:
                 return name
-        tail = names[0] if self._has_tails else ""
+        # An entry may be the end of a name, from a dot on.
+        tail = names[0] if self._has_partial_names else ""
         while tail := tail.partition(".")[2]:
             if tail in self.entries:
                 return tail

@@ -13,7 +13,7 @@ from ckpt_surgeon.dialects.patterns import experts_of, spellings
 from ckpt_surgeon.dialects.settings import integer_scheme, listed_names, strings
 
 
-class Awq(Dialect):
+class AwqDialect(Dialect):
     name = "awq"
     is_present = True
 
@@ -27,7 +27,11 @@ class Awq(Dialect):
     def lookup(self, name: str, place: Place) -> Scheme:
         if place.role == HEAD and not self.config.get("lm_head"):
             return FLOAT
-        return FLOAT if any(entry in n for n in _asked_about(name, place) for entry in self.excluded) else self.default
+        return (
+            FLOAT
+            if any(entry in n for n in _names_in_engines(name, place) for entry in self.excluded)
+            else self.default
+        )
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
         return scheme.codec == AWQ and scheme == self.usual_scheme(modules)
@@ -39,7 +43,7 @@ class Awq(Dialect):
         config |= {key: size for key, size in (("w_bit", scheme.bits), ("q_group_size", group)) if key in config}
         if any(module.role == HEAD and module.scheme.quantized for module in wrong):
             config["lm_head"] = True
-        quantized = {name for m in wrong if m.scheme.quantized for name in _asked_about(m.name, m.place)}
+        quantized = {name for m in wrong if m.scheme.quantized for name in _names_in_engines(m.name, m.place)}
         kept = [entry for entry in self.excluded if not any(entry in name for name in quantized)]
         # vLLM works out the exclusions only while the list is empty, so a new or cut list must be complete.
         candidates = wrong if self.excluded and kept == self.excluded else modules
@@ -48,13 +52,13 @@ class Awq(Dialect):
         parents = tuple(f"{name}." for name in added if name.endswith("experts"))
         added = [name for name in added if not name.startswith(parents)]
         # "mlp.gate" would also exclude a quantized mlp.gate_proj; engines never quantize routers anyway.
-        taken = {module.name.removesuffix("_proj") for module in modules if module.scheme.quantized}
-        return config | {"modules_to_not_convert": kept + [name for name in added if name not in taken]}
+        beginnings = {module.name.removesuffix("_proj") for module in modules if module.scheme.quantized}
+        return config | {"modules_to_not_convert": kept + [name for name in added if name not in beginnings]}
 
     def is_inferred_plain(self, module: Module) -> bool:
         return not self.excluded or module.role == VISION
 
 
-def _asked_about(name: str, place: Place) -> tuple[str, ...]:
+def _names_in_engines(name: str, place: Place) -> tuple[str, ...]:
     names = spellings(name, place)
     return tuple(map(experts_of, names)) if place.role == EXPERTS else names

@@ -3,11 +3,11 @@
 from ckpt_surgeon.core.config import Config, quantization_of
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.dialects import auto_round, modelopt
-from ckpt_surgeon.dialects.awq import Awq
+from ckpt_surgeon.dialects.awq import AwqDialect
 from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.dialect import Dialect
-from ckpt_surgeon.dialects.fp8 import Fp8
-from ckpt_surgeon.dialects.gptq import Gptq
+from ckpt_surgeon.dialects.fp8 import Fp8Dialect
+from ckpt_surgeon.dialects.gptq import GptqDialect
 from ckpt_surgeon.dialects.patterns import BadConfig
 from ckpt_surgeon.dialects.unknown import UNNAMED, UnknownDialect
 
@@ -31,14 +31,15 @@ def read_dialect(quantization: object) -> Dialect:
     if not isinstance(quantization, dict):
         raise BadConfig("it is no JSON object")
     method = str(quantization.get("quant_method", ""))
-    if method.lower().startswith("modelopt") or "quant_algo" in quantization or "quantization" in quantization:
+    has_modelopt_keys = "quant_algo" in quantization or "quantization" in quantization
+    if method.lower().startswith("modelopt") or has_modelopt_keys:
         return modelopt.ModelOpt(quantization)
     if method in ("auto-round", "intel/auto-round") and auto_round.is_integer(quantization):
         return auto_round.AutoRound(quantization)
     if method == "awq" and str(quantization.get("version", "gemm")).lower() == "gemm":
-        return Awq(quantization)
+        return AwqDialect(quantization)
     if method == "gptq" and quantization.get("checkpoint_format", "gptq") in ("gptq", "gptq_v2"):
-        return Gptq(quantization)
+        return GptqDialect(quantization)
     if method in ("fp8", COMPRESSED):
-        return Fp8(quantization) if method == "fp8" else Compressed(quantization)
+        return Fp8Dialect(quantization) if method == "fp8" else Compressed(quantization)
     return UnknownDialect(quantization, method or UNNAMED)

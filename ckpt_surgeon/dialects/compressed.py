@@ -19,6 +19,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import casted
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, WHOLE, Scheme
+from ckpt_surgeon.dialects import sglang
 from ckpt_surgeon.dialects.dialect import Dialect, is_quantizable
 from ckpt_surgeon.dialects.patterns import BadConfig, Rules, covering, spellings
 from ckpt_surgeon.dialects.settings import block_of, strings, tables, value
@@ -49,7 +50,7 @@ class Compressed(Dialect):
         super().__init__(config)
         self.groups = list(tables(config, "config_groups").values())
         self._targets = [(_Names(strings(group, "targets")), _read_group(group, config)) for group in self.groups]
-        self.groups_by_scheme = {scheme: group for (_, scheme), group in zip(self._targets, self.groups, strict=True)}
+        self._groups_by_scheme = {scheme: group for (_, scheme), group in zip(self._targets, self.groups, strict=True)}
         self._ignore = _Names(strings(config, "ignore"))
         self.default = self._targets[0][1] if self._targets else FLOAT
 
@@ -74,6 +75,11 @@ class Compressed(Dialect):
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
         """Targets and exclusions are derived afresh; groups that still apply keep their other keys."""
+        return self.derived(modules, for_sglang=sglang.DRAFTER_HEAD in strings(self.config, "ignore"))
+
+    def derived(self, modules: Sequence[Module], for_sglang: bool) -> Config:
+        if for_sglang:
+            modules = [*modules, *filter(None, map(sglang.as_fused, modules))]
         by_scheme: dict[Scheme, list[Module]] = {}
         # transformers takes the experts' scheme from the first pattern that mentions them.
         for module in sorted(modules, key=lambda m: (m.role != roles.EXPERTS, m.place.mtp, m.role == roles.HEAD)):
@@ -81,15 +87,18 @@ class Compressed(Dialect):
                 by_scheme.setdefault(self._scheme_to_declare(module), []).append(module)
         groups = {}
         for number, (scheme, chosen) in enumerate(by_scheme.items()):
-            group = self.groups_by_scheme.get(scheme) or _write_group(scheme)
+            group = self._groups_by_scheme.get(scheme) or _write_group(scheme)
             stored = group.get("format") or scheme.codec.compressed_format or self.config.get("format")
             targets = [f"re:{pattern}" for pattern in covering(chosen, modules)]
             # The targets come first in the file, and replace the old ones.
             groups[f"group_{number}"] = {"targets": targets} | group | {"targets": targets, "format": stored}
+        ignore = _ignore(modules)
+        if for_sglang:
+            sglang.add_names(dict(zip(by_scheme, groups.values(), strict=True)), ignore, modules)
         formats = [group["format"] for group in groups.values()]
         # SGLang's INT4 MoE rejects "mixed-precision", and every group names its own format anyway.
         top = "pack-quantized" if "pack-quantized" in formats else next(iter(formats), self.config.get("format"))
-        return self.config | {"format": top, "config_groups": groups, "ignore": _ignore(modules)}
+        return self.config | {"format": top, "config_groups": groups, "ignore": ignore}
 
     def _scheme_to_declare(self, module: Module) -> Scheme:
         """Packed tensors that are not read here, such as stacks, keep what the config says of them."""

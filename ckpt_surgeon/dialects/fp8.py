@@ -15,10 +15,11 @@ from ckpt_surgeon.dialects.settings import block_of, listed_names, strings, valu
 NEW_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
-class Fp8(Dialect):
+class Fp8Dialect(Dialect):
     name = "fp8"
     is_present = True
     takes_quantized_head = False
+    has_refinable_blocks = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

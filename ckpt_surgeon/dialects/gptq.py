@@ -15,7 +15,7 @@ from ckpt_surgeon.dialects.patterns import Rules, covering, experts_of, spelling
 from ckpt_surgeon.dialects.settings import integer_scheme, integer_settings, strings, tables
 
 
-class Gptq(Dialect):
+class GptqDialect(Dialect):
     name = "gptq"
     is_present = True
 
@@ -56,7 +56,7 @@ class Gptq(Dialect):
             added = [module.name for module in wrong if module.scheme.codec.is_integer and module.role != EXPERTS]
             if added:
                 config["modules_in_block_to_quantize"] = [*self.config["modules_in_block_to_quantize"], added]
-        amended, names = Gptq(config), {module.name for module in wrong}
+        amended, names = GptqDialect(config), {module.name for module in wrong}
         by_scheme: dict[Scheme, list[Module]] = {}
         for module in modules:
             scheme = module.scheme._replace(borrows=self.default.borrows) if module.scheme.codec.is_integer else FLOAT

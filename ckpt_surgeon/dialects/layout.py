@@ -26,7 +26,7 @@ def dialect_of(checkpoint: Checkpoint) -> Dialect:
 
 
 def changed_modules(checkpoint: Checkpoint) -> list[Module]:
-    """Those that the config, as it was opened, knows nothing of."""
+    """The modules that are new since the checkpoint was opened, or are in another scheme."""
     before = {} if checkpoint.dialect_dropped else checkpoint.original.modules
     return [m for name, m in checkpoint.modules.items() if name not in before or before[name].scheme != m.scheme]
 
@@ -42,8 +42,8 @@ def unify(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> Ch
     if not dialect.is_present and (config := _first_config(checkpoint, quantized)):
         checkpoint = checkpoint.changed(config=with_quantization(checkpoint.config, config))
         dialect = dialect_of(checkpoint)
-    has_place = dialect.takes_quantized_head or all(module.role != roles.HEAD for module in quantized)
-    if not has_place or not all(dialect.can_declare(s, modules) for s in {module.scheme for module in quantized}):
+    head_is_allowed = dialect.takes_quantized_head or all(module.role != roles.HEAD for module in quantized)
+    if not head_is_allowed or not all(dialect.can_declare(s, modules) for s in {module.scheme for module in quantized}):
         return to_compressed(checkpoint)
     foreign = [module for module in quantized if module.scheme.packing != dialect.default.packing]
     if not foreign or isinstance(dialect, Compressed):
@@ -53,16 +53,14 @@ def unify(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> Ch
 
 
 def _first_config(checkpoint: Checkpoint, quantized: list[Module]) -> Config | None:
+    """The config for a checkpoint that has none yet, unless compressed-tensors is the one to take."""
     copy = best_dialect({}, checkpoint.quantization_copies)
-    if all(module.scheme.packing == copy.default.packing != "" for module in quantized):
+    if copy.default.packing and all(module.scheme.packing == copy.default.packing for module in quantized):
         return copy.config
     # transformers decodes block-FP8 experts only under Qwen's config.
-    all_blocks = all(module.scheme._replace(packing=COMPRESSED) == BLOCK_SCHEME for module in quantized)
-    if (
-        all_blocks
-        and not checkpoint.base.native
-        and any(m.role == roles.EXPERTS and not m.place.mtp for m in quantized)
-    ):
+    all_in_blocks = all(module.scheme._replace(packing=COMPRESSED) == BLOCK_SCHEME for module in quantized)
+    has_experts = any(module.role == roles.EXPERTS and not module.place.mtp for module in quantized)
+    if all_in_blocks and has_experts and not checkpoint.base.native:
         return fp8_dialect.NEW_CONFIG
     return None
 
@@ -100,9 +98,11 @@ def declare(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> 
         return checkpoint.without_dialect() if dialect.is_present and doubted else checkpoint
     if isinstance(dialect, Compressed) and (changed or len(modules) != len(checkpoint.original.modules)):
         wrong = changed
-        if stuck := [m for m in modules if m.needs_declaring and m.scheme.packing != COMPRESSED]:
-            stuck[0].require_whole()
-            raise SurgeonError(f"{stuck[0].name} is {stuck[0].label}, which cannot be converted to compressed-tensors.")
+        if unconverted := [m for m in modules if m.needs_declaring and m.scheme.packing != COMPRESSED]:
+            unconverted[0].require_whole()
+            raise SurgeonError(
+                f"{unconverted[0].name} is {unconverted[0].label}, which cannot be converted to compressed-tensors."
+            )
     else:
         wrong = [module for module in changed if not agrees(module, dialect.declared(module.name, module.place))]
         if not wrong:

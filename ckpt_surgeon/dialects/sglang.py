@@ -1,16 +1,18 @@
-"""A compressed-tensors config that SGLang reads too. vLLM and transformers make the same of it as of the usual one."""
+"""The further names with which a compressed-tensors config serves SGLang. They change nothing for the other engines."""
 
 import re
+from collections.abc import Sequence
 
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.dialects.compressed import Compressed
+from ckpt_surgeon.core.scheme import Scheme
 
 # SGLang takes the size of FP8 blocks from the group with this target, and from no other.
 CLASS_TARGET = "Linear"
-_DRAFTER = "model.decoder."
+# What its drafters call their head, which they borrow. A config that ignores it was written for SGLang, and stays so.
+DRAFTER_HEAD = r"re:model\.shared_head\.head$"
+_DRAFTER_LAYER = "model.decoder."
 _FUSED_NAMES = {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"}
 
 
@@ -25,38 +27,25 @@ def as_fused(module: Module) -> Module | None:
     return module._replace(name=name, place=place._replace(path=path))
 
 
-def in_drafter(module: Module) -> Module:
-    """A module of a trailing MTP layer, under the name that SGLang's drafter gives it."""
-    place = module.place._replace(prefix=_DRAFTER, layer=None)
-    return module._replace(name=_DRAFTER + place.path.replace("*", "0"), place=place)
-
-
-def config_for_sglang(dialect: Compressed, checkpoint: Checkpoint) -> Config | None:
-    """None if there are blocks of several sizes, which SGLang cannot tell apart."""
-    modules = list(checkpoint.modules.values())
-    if len({module.scheme.block for module in modules if module.scheme.in_blocks}) > 1:
+def in_drafter(module: Module) -> Module | None:
+    """A linear layer of a trailing MTP head, under the name that SGLang's drafter gives it."""
+    if not module.place.mtp or "mtp." in module.place.prefix or module.role not in roles.PROJECTIONS:
         return None
-    aliases = [alias for module in modules if (alias := as_fused(module))]
-    config = dialect.declaring([], modules + aliases)
-    groups = config["config_groups"].values()
-    if checkpoint.family and checkpoint.family.trailing_mtp:
-        _name_the_drafter(config, [module for module in modules + aliases if module.place.mtp])
-    if in_blocks := [group for group in groups if group["weights"].get("strategy") == "block"]:
-        # Names are matched before classes, and every other linear layer is a target or is ignored by name.
-        in_blocks[0]["targets"] = [*in_blocks[0]["targets"], CLASS_TARGET]
-    return config
+    place = module.place._replace(prefix=_DRAFTER_LAYER, layer=None)
+    return module._replace(name=_DRAFTER_LAYER + place.path.replace("*", "0"), place=place)
 
 
-def _name_the_drafter(config: Config, head: list[Module]) -> None:
-    """Adds patterns for that name to the config, beside those for the stored one."""
-    groups = Compressed(config).groups_by_scheme
-    for module in head:
-        if module.role in roles.PROJECTIONS:
-            path = module.place.path
-            tail = r"mlp\.experts(\..*)?" if module.role == roles.EXPERTS else re.escape(path)
-            pattern = f"re:{re.escape(_DRAFTER)}{tail}$"
-            patterns = groups[module.scheme]["targets"] if module.scheme in groups else config["ignore"]
-            if pattern not in patterns:
-                patterns.append(pattern)
-    if head:
-        config["ignore"].append(r"re:model\.shared_head\.head$")
+def add_names(groups: dict[Scheme, Config], ignore: list[str], modules: Sequence[Module]) -> None:
+    """Extends the groups' targets and the ignored names. The modules include those from `as_fused`."""
+    for module in filter(None, map(in_drafter, modules)):
+        tail = r"mlp\.experts(\..*)?" if module.role == roles.EXPERTS else re.escape(module.place.path)
+        pattern = f"re:{re.escape(_DRAFTER_LAYER)}{tail}$"
+        patterns = groups[module.scheme]["targets"] if module.scheme in groups else ignore
+        if pattern not in patterns:
+            patterns.append(pattern)
+    ignore.append(DRAFTER_HEAD)
+    for scheme, group in groups.items():
+        if scheme.in_blocks:
+            # Names are matched before classes, and every other linear layer is a target or is ignored by name.
+            group["targets"].append(CLASS_TARGET)
+            break

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.finding import Finding, Severity
+from ckpt_surgeon.core.finding import REPAIR, Finding, Severity, merged
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.target import SGLANG, Version, version_text
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
 from ckpt_surgeon.engines.remedies import sixteen_bits
-from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation, WayRound, hits
+from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation, WayRound, hits, kinds_of
 from ckpt_surgeon.engines.rules import RULES
 from ckpt_surgeon.errors import SurgeonError
 
@@ -21,7 +21,13 @@ _GPU_NAMES = {"spark": "a DGX Spark"}
 
 
 def faults(situation: Situation) -> list[Hit]:
-    return hits(_FAULT_RULES, situation)
+    """Without a config, no engine gets as far as these. If the heads do not divide, no slice is worth a mention."""
+    if not situation.checkpoint.config:
+        return []
+    found = hits(_FAULT_RULES, situation)
+    if any(hit.rule.depends_on_tp and not hit.modules for hit in found):
+        return [hit for hit in found if not (hit.rule.depends_on_tp and hit.modules)]
+    return found
 
 
 def findings(checkpoint: Checkpoint) -> list[Finding]:
@@ -42,7 +48,25 @@ def as_finding(hit: Hit, situation: Situation) -> Finding:
     if hit.way_round:
         text += f". Without a rebuild, {in_words(hit.way_round)}"
     subjects = tuple(module.name for module in hit.modules) or (situation.checkpoint.base.config_name,)
-    return Finding(severity, rule.code, text, subjects)
+    return Finding(severity, rule.code, text, subjects, _fix(hit, situation))
+
+
+def _fix(hit: Hit, situation: Situation) -> str:
+    """Empty where the catalogue's fix holds."""
+    if hit.rule.remedy:
+        options = "".join(f" --{key} {value}" for key, value in situation.target.settings.items())
+        return REPAIR.replace(" -o ", f"{options} -o ")
+    if hit.way_round:
+        return f"Nothing in the checkpoint needs to change: {in_words(hit.way_round)}."
+    if hit.rule.depends_on_tp:
+        return f"This model's dimensions allow TP {', '.join(map(str, buildable_tp_sizes(situation)))}."
+    return ""
+
+
+def mendable_findings(checkpoint: Checkpoint) -> list[Finding]:
+    """For `repair`: the errors, and the warnings that it has a remedy for."""
+    situation = Situation.of(checkpoint)
+    return merged(as_finding(hit, situation) for hit in faults(situation) if hit.rule.is_fatal)
 
 
 def in_words(way_round: WayRound) -> str:
@@ -56,7 +80,7 @@ def objection_to(group: Sequence[Module], encoding: Encoding, checkpoint: Checkp
     except SurgeonError:
         return None  # The pass reports that itself, if it does encode the group.
     # A pass brings what it quantizes into compressed-tensors, whatever the config is now.
-    situation = Situation.of(checkpoint, encoded, Compressed(NEW_CONFIG))._replace(drafts=drafts)
+    situation = Situation(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(encoded), drafts)
     return next((hit.text for hit in faults(situation) if hit.rule.remedy is sixteen_bits), None)
 
 

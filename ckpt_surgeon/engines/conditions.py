@@ -1,6 +1,6 @@
 """The tests that the rules in `rules` use. Each returns what is wrong, in words, or an empty string."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import gcd
 
 import numpy as np
@@ -11,13 +11,15 @@ from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import CHANNEL, WHOLE
+from ckpt_surgeon.core.target import VLLM, version_text
 from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.sglang import CLASS_TARGET, as_fused, in_drafter
-from ckpt_surgeon.engines.rule import Situation
-from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES, cut_of
+from ckpt_surgeon.engines.rule import OLDEST, Situation
+from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES, cut_of, cut_of_inputs
 
 ModuleTest = Callable[[Module, Situation], str]
+_FOLLOWED_WHEN_FUSED = ("q_proj", "k_proj", "gate_proj", "in_proj_qkv")
 _HEAD_COUNTS = (
     "num_attention_heads",
     "num_key_value_heads",
@@ -64,13 +66,11 @@ def does_not_divide(module: Module, situation: Situation) -> str:
 
 
 def groups_are_cut(module: Module, situation: Situation) -> str:
-    cut, (rows, columns) = cut_of(module, situation), module.scheme.block
-    if not cut or not cut.by_inputs or cut.ranks == 1 or rows != 1 or not columns or cut.problem(1):
-        return ""
-    return cut.problem(columns)
+    cut, (rows, columns) = cut_of_inputs(module, situation), module.scheme.block
+    return cut.problem(columns) if cut and rows == 1 and columns and not cut.problem(1) else ""
 
 
-def _blocks_are_cut(module: Module, situation: Situation) -> str:
+def _ragged_blocks(module: Module, situation: Situation) -> str:
     cut = cut_of(module, situation)
     if not cut or not module.scheme.in_blocks or cut.problem(1):
         return ""
@@ -81,20 +81,22 @@ def _blocks_are_cut(module: Module, situation: Situation) -> str:
 def _can_refine_blocks(module: Module, situation: Situation) -> bool:
     """From 0.29 on, vLLM divides the blocks of experts in Qwen's config by itself, down to 32."""
     cut = cut_of(module, situation)
-    is_qwen_expert = module.role == roles.EXPERTS and situation.dialect.name == "fp8"
-    return is_qwen_expert and cut is not None and gcd(module.scheme.block[0], cut.width, *module.shape) >= 32
+    is_refinable = module.role == roles.EXPERTS and situation.dialect.has_refinable_blocks
+    return is_refinable and cut is not None and gcd(module.scheme.block[0], cut.width, *module.shape) >= 32
 
 
 def blocks_are_cut(module: Module, situation: Situation) -> str:
-    if situation.target.ranks == 1 and module.role != roles.EXPERTS:
+    # On one rank a linear layer may end inside a block, unless another is joined on after it.
+    is_followed = module.place.path.rpartition(".")[2] in _FOLLOWED_WHEN_FUSED
+    if situation.target.ranks == 1 and module.role != roles.EXPERTS and not is_followed:
         return ""
-    if situation.target.engine == "vllm" and _can_refine_blocks(module, situation):
+    if situation.target.engine == VLLM and _can_refine_blocks(module, situation):
         return ""
-    return _blocks_are_cut(module, situation)
+    return _ragged_blocks(module, situation)
 
 
 def blocks_need_refining(module: Module, situation: Situation) -> str:
-    return _blocks_are_cut(module, situation) if _can_refine_blocks(module, situation) else ""
+    return _ragged_blocks(module, situation) if _can_refine_blocks(module, situation) else ""
 
 
 # Kernels
@@ -118,14 +120,10 @@ def slice_is_one_group(module: Module, situation: Situation) -> str:
 def has_no_kernel(module: Module, situation: Situation) -> str:
     scheme = module.scheme
     size = scheme.block[1]
-    if not scheme.codec.is_integer or size == 0:
+    if not scheme.codec.is_integer or size == 0 or size in KERNEL_GROUP_SIZES:
         return ""
-    if size not in KERNEL_GROUP_SIZES:
-        slow = "only a slow kernel" if (scheme.bits, size) == (4, 256) else "no standard kernel"
-        return f"{situation.engine_name} has {slow} for groups of {size}; the usual ones take 32, 64, 128 or whole rows"
-    if module.shape[-1] % size:
-        return f"{module.shape[-1]} inputs are no multiple of the group size {size}, which the kernels need"
-    return ""
+    kernel = "only a slow kernel" if (scheme.bits, size) == (4, 256) else "no standard kernel"
+    return f"{situation.engine_name} has {kernel} for groups of {size}; the usual ones take 32, 64, 128 or whole rows"
 
 
 def has_unpermuted_rows(module: Module, situation: Situation) -> str:
@@ -143,6 +141,13 @@ def has_unpermuted_rows(module: Module, situation: Situation) -> str:
     return f"vLLM reorders the rows of wq and wk for RoPE, and leaves those of {module.label} partly out of order"
 
 
+def is_older_than_the_rules(situation: Situation) -> str:
+    oldest = OLDEST[situation.target.engine]
+    if situation.version[:2] >= oldest[:2]:
+        return ""
+    return f"nothing is known of {situation.engine_name} before {version_text(oldest)}, which may not run this at all"
+
+
 def is_text_only_qwen(situation: Situation) -> str:
     is_text_only = "text_config" not in situation.checkpoint.config
     return "this release knows Qwen3.5 only as a multimodal model" if is_text_only else ""
@@ -152,20 +157,21 @@ def is_text_only_qwen(situation: Situation) -> str:
 
 
 def lacks_sglang_names(module: Module, situation: Situation) -> str:
-    dialect, family = situation.dialect, situation.checkpoint.family
+    dialect = situation.dialect
     if not isinstance(dialect, Compressed) or module.role not in roles.PROJECTIONS:
         return ""
-    if module.place.mtp and family and family.trailing_mtp and not _is_declared(in_drafter(module), situation):
+    if (renamed := in_drafter(module)) and not _is_declared(renamed, situation):
         return "SGLang calls the MTP layer model.decoder, which the config does not"
-    if not module.scheme.quantized:
-        return ""
     by_class = dialect.scheme_of_class(CLASS_TARGET)
     if module.scheme.in_blocks and not (by_class and by_class.block == module.scheme.block):
         return f"SGLang looks for the size of FP8 blocks only under the target {CLASS_TARGET}"
-    # It falls back on the names of the parts only for Qwen's families, and only after trying the class.
-    knows_parts = by_class is None and family is not None and family.name.startswith("Qwen")
+    # It tries the class before the names of a fused layer's parts.
+    return lacks_fused_name(module, situation) if by_class else ""
+
+
+def lacks_fused_name(module: Module, situation: Situation) -> str:
     fused = as_fused(module)
-    if fused and not knows_parts and not _is_declared(fused, situation):
+    if fused and module.scheme.quantized and not _is_declared(fused, situation):
         return "SGLang looks for the name of the fused layer, which is no target"
     return ""
 
@@ -194,21 +200,34 @@ def shared_experts_differ(module: Module, situation: Situation) -> str:
 # Cautions
 
 
-def has_negative_scales(module: Module) -> bool:
-    """About half of AutoRound's are, so the first rows tell."""
-    return module.scheme.codec.is_integer and bool((_first_scales(module) < 0).any())
+def has_negative_scales(situation: Situation) -> str:
+    """About half of AutoRound's are, so the first rows of one module tell."""
+    if any(
+        (_first_scales(module) < 0).any() for module in _one_of_each_scheme(situation) if module.scheme.codec.is_integer
+    ):
+        return "leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads the negative scales in this checkpoint"
+    return ""
 
 
-def has_blocks_to_round_again(module: Module) -> bool:
+def has_blocks_to_round_again(situation: Situation) -> str:
     """Scales that are powers of two come through unchanged."""
-    return module.scheme.in_blocks and bool((np.frexp(_first_scales(module))[0] != 0.5).any())
+    in_blocks = [module for module in _one_of_each_scheme(situation) if module.scheme.in_blocks]
+    if all((np.frexp(_first_scales(module))[0] == 0.5).all() for module in in_blocks):
+        return ""
+    return (
+        "DeepGEMM rounds FP8 blocks a second time, which raises their error from 2.6% to 3.7%; "
+        "VLLM_USE_DEEP_GEMM=0 avoids that"
+    )
+
+
+def _one_of_each_scheme(situation: Situation) -> Iterable[Module]:
+    examples = [kind[0] for kind in situation.kinds if kind[0].scheme.codec.understood]
+    return {module.scheme: module for module in examples if weights.decodable(module)}.values()
 
 
 def _first_scales(module: Module) -> Array:
-    part = module.scheme.codec.scale_part(list(module.parts))
-    if part is None or not weights.decodable(module):
-        return np.zeros(0)
-    return module.parts[part].floats(0, min(module.parts[part].height, 32))
+    scales = module.parts[module.scheme.codec.scale_part(list(module.parts)) or ""]
+    return scales.floats(0, 1 if module.scheme.in_blocks else min(scales.height, 32))
 
 
 # transformers

@@ -9,26 +9,33 @@ from typing import NamedTuple
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.target import SGLANG
+from ckpt_surgeon.families.deepseek import DeepSeek
+from ckpt_surgeon.families.family import Family
+from ckpt_surgeon.families.flash_next import FlashNext
+from ckpt_surgeon.families.glm import Glm
+from ckpt_surgeon.families.nemotron_h import NemotronH
+from ckpt_surgeon.families.qwen3_5 import Qwen35
 from ckpt_surgeon.storage import jsonfile
 
 _LARGEST_FILE = 4_000_000
+_LENIENT_SINCE = (0, 31)
 
 
 class Parser(NamedTuple):
     vllm: str
     sglang: str
     markers: tuple[str, ...]  # A template that writes this form holds all of them.
-    families: tuple[str, ...] = ()  # empty for any
+    families: tuple[type[Family], ...] = ()  # empty for any
 
 
-_QWEN = ("Qwen3.5", "Qwen3.8 Flash-Next")
+_QWEN = (Qwen35, FlashNext)
 _QWEN_THINKING = Parser("qwen3", "qwen3", ("<think>", "enable_thinking"))
 _QWEN_TOOLS = Parser("qwen3_coder", "qwen3_coder", ("<function=", "<parameter="))
 # The first that fits is taken. Templates of models that never think may mention <think>, to strip it from a history.
 _REASONING = (
-    Parser("glm45", "glm45", ("<think>",), ("GLM",)),
-    Parser("deepseek_v3", "deepseek-v3", ("<think>", "thinking"), ("DeepSeek-V3",)),
-    Parser("nemotron_v3", "nemotron_3", ("<think>",), ("Nemotron-H",)),
+    Parser("glm45", "glm45", ("<think>",), (Glm,)),
+    Parser("deepseek_v3", "deepseek-v3", ("<think>", "thinking"), (DeepSeek,)),
+    Parser("nemotron_v3", "nemotron_3", ("<think>",), (NemotronH,)),
     Parser("gemma4", "gemma4", ("<|channel>",)),
     Parser("mistral", "mistral", ("[THINK]",)),
     Parser("qwen3", "qwen3", ("<think>",), _QWEN),
@@ -51,7 +58,7 @@ _TOOL_CALLS = (
 
 def parser_flags(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     """The flags for the target's engine, and cautions about them."""
-    family = checkpoint.family.name if checkpoint.family else ""
+    family = type(checkpoint.family)
     is_sglang = checkpoint.target.engine == SGLANG
     # Mistral's own tokenizer library has the template built in.
     template = "[TOOL_CALLS]" if checkpoint.base.native else _chat_template(checkpoint)
@@ -59,7 +66,9 @@ def parser_flags(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
         return [], []
     reasoning, tools = _first_fitting(_REASONING, template, family), _first_fitting(_TOOL_CALLS, template, family)
     flags, cautions = [], []
-    if family in _QWEN and not is_sglang and not (reasoning and tools):
+    # Earlier releases refuse a parser whose tokens the tokenizer lacks.
+    is_lenient = not is_sglang and (checkpoint.target.version or _LENIENT_SINCE) >= _LENIENT_SINCE
+    if family in _QWEN and is_lenient and not (reasoning and tools):
         cautions.append(
             "The chat template lacks this family's thinking or tool calls. "
             "If the tokenizer lacks their tokens too, vLLM before 0.31 refuses the parsers: leave them out."
@@ -77,7 +86,7 @@ def parser_flags(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     return flags, cautions
 
 
-def _first_fitting(parsers: tuple[Parser, ...], template: str, family: str) -> Parser | None:
+def _first_fitting(parsers: tuple[Parser, ...], template: str, family: type) -> Parser | None:
     for parser in parsers:
         if (not parser.families or family in parser.families) and all(marker in template for marker in parser.markers):
             return parser

@@ -9,30 +9,31 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import with_quantization
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
-from ckpt_surgeon.core.operations import casted
 from ckpt_surgeon.core.tensor import Computed, Stored
 from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.layout import declare
-from ckpt_surgeon.dialects.sglang import config_for_sglang
 from ckpt_surgeon.engines.rule import Mended, Situation
-from ckpt_surgeon.engines.slices import cut_of, fitting_group_size
+from ckpt_surgeon.engines.slices import fitting_group_size
+from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import size
 
 
 def smaller_groups(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
     """Write each scale several times, which changes no value."""
     example, checkpoint = struck[0], situation.checkpoint
-    cut = cut_of(example, situation)
-    group_size = fitting_group_size(example, cut) if cut and example.scheme.codec.is_integer else None
-    if situation.dialect.mixes_group_sizes:
-        old = _whole_groups(struck, checkpoint)
-    else:
+    old = _whole_groups(struck, checkpoint)
+    if not example.scheme.codec.is_integer or any(module.scheme != example.scheme for module in old):
+        return None
+    group_size = fitting_group_size({(m.place.path, m.shape): m for m in old}.values(), situation)
+    if not situation.dialect.mixes_group_sizes:
         old = [module for module in checkpoint.modules.values() if module.scheme == example.scheme]
-    if not group_size or not _can_change(old, situation) or situation.dialect.reorders_groups:
+    if not group_size or not _can_change(old, situation):
         return None
-    if any(module.scheme.block != example.scheme.block for module in old):
-        return None
-    new = [module.scheme.codec.regrouped(module, group_size) for module in old]
+    try:
+        example.scheme.codec.confirm(example)
+        new = [module.scheme.codec.regrouped(module, group_size) for module in old]
+    except SurgeonError:
+        return None  # The groups are not in order (act-order), so they cannot be divided.
     done = f"{example.label} becomes {new[0].label} with the same values"
     return _replaced("regroup", old, new, done, reason, situation, {"group_size": group_size})
 
@@ -72,9 +73,9 @@ def sixteen_bits(struck: list[Module], reason: str, situation: Situation) -> Men
 
 def sglang_config(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
     checkpoint, dialect = situation.checkpoint, situation.dialect
-    if not isinstance(dialect, Compressed) or not (quantization := config_for_sglang(dialect, checkpoint)):
+    if not isinstance(dialect, Compressed):
         return None
-    config = with_quantization(checkpoint.config, quantization)
+    config = with_quantization(checkpoint.config, dialect.derived(list(checkpoint.modules.values()), for_sglang=True))
     edited = checkpoint.edit("sglang_config", config=config, parameters=situation.target.settings)
     return Mended(edited, [Remark.note("The config also names layers as SGLang does. vLLM reads it as before.")])
 
@@ -108,10 +109,9 @@ def _most_exact(modules: list[Module], checkpoint: Checkpoint) -> list[Module]:
 
 def _before_rounding(module: Module, dtype: str) -> Module | None:
     origin = module.weight.origin
-    is_rounded_here = isinstance(origin, Computed) and origin.op.rounds
-    if not is_rounded_here or not isinstance(origin, Computed) or origin.inputs[0].dtype != dtype:
-        return None
-    return module.stored_as(FLOAT, {"weight": casted(origin.inputs[0], dtype)})
+    if isinstance(origin, Computed) and origin.op.rounds and origin.inputs[0].dtype == dtype:
+        return module.stored_as(FLOAT, {"weight": origin.inputs[0]})
+    return None
 
 
 def _replaced(

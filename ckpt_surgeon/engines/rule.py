@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
@@ -10,12 +11,25 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.target import SGLANG, VLLM, Target, Version
 from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.layout import dialect_of
+from ckpt_surgeon.families.family import Family
 
 TRANSFORMERS = "transformers"
 ENGINE_NAMES = {VLLM: "vLLM", SGLANG: "SGLang", TRANSFORMERS: "transformers"}
 # The releases whose source the rules were read from.
 OLDEST: dict[str, Version] = {VLLM: (0, 19), SGLANG: (1, 0, 1), TRANSFORMERS: (5, 27)}
 NEWEST: dict[str, Version] = {VLLM: (0, 35), SGLANG: (1, 0, 1), TRANSFORMERS: (5, 27)}
+
+
+# A build asks about its result many times, and it may have 30,000 modules.
+_known: WeakKeyDictionary[Checkpoint, tuple[Dialect, list[list[Module]]]] = WeakKeyDictionary()
+
+
+def kinds_of(modules: Iterable[Module]) -> list[list[Module]]:
+    kinds: dict[object, list[Module]] = {}
+    for module in modules:
+        if not module.flaw:
+            kinds.setdefault((module.place.mtp, module.place.path, module.scheme, module.shape), []).append(module)
+    return list(kinds.values())
 
 
 class Situation(NamedTuple):
@@ -28,16 +42,10 @@ class Situation(NamedTuple):
     drafts: bool  # whether the MTP head runs
 
     @classmethod
-    def of(
-        cls, checkpoint: Checkpoint, modules: Iterable[Module] | None = None, dialect: Dialect | None = None
-    ) -> "Situation":
-        kinds: dict[object, list[Module]] = {}
-        for module in checkpoint.modules.values() if modules is None else modules:
-            if not module.flaw:
-                key = (module.place.mtp, module.place.path, module.scheme, module.shape)
-                kinds.setdefault(key, []).append(module)
-        drafts = bool(checkpoint.mtp_modules)
-        return cls(checkpoint, checkpoint.target, dialect or dialect_of(checkpoint), list(kinds.values()), drafts)
+    def of(cls, checkpoint: Checkpoint) -> "Situation":
+        if checkpoint not in _known:
+            _known[checkpoint] = dialect_of(checkpoint), kinds_of(checkpoint.modules.values())
+        return cls(checkpoint, checkpoint.target, *_known[checkpoint], drafts=bool(checkpoint.mtp_modules))
 
     def on(self, target: Target) -> "Situation":
         return self._replace(target=target)
@@ -85,7 +93,8 @@ class Rule:
     since: Version = ()
     fixed_in: Version | None = None
     gpus: tuple[str, ...] = ()
-    families: tuple[str, ...] = ()
+    families: tuple[type[Family], ...] = ()
+    except_families: tuple[type[Family], ...] = ()
     dialects: tuple[str, ...] = ()
     only_with_drafts: bool = False
 
@@ -98,12 +107,13 @@ class Rule:
 
     def covers(self, situation: Situation) -> bool:
         """Whatever the GPU is."""
-        family, version = situation.checkpoint.family, situation.version
+        family, version = type(situation.checkpoint.family), situation.version
         return (
             situation.target.engine in self.engines
             and self.since <= version
             and (self.fixed_in is None or version < self.fixed_in)
-            and (not self.families or (family is not None and family.name in self.families))
+            and (not self.families or family in self.families)
+            and family not in self.except_families
             and (not self.dialects or situation.dialect.name in self.dialects)
             and (situation.drafts or not self.only_with_drafts)
         )

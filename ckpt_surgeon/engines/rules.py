@@ -12,11 +12,18 @@ from ckpt_surgeon.core.target import SGLANG, VLLM
 from ckpt_surgeon.engines import conditions, remedies
 from ckpt_surgeon.engines.conditions import is_quantized_head, is_trunk_expert, saying
 from ckpt_surgeon.engines.rule import TRANSFORMERS, Rule, Situation, WayRound
+from ckpt_surgeon.families.deepseek import DeepSeek
+from ckpt_surgeon.families.flash_next import FlashNext
+from ckpt_surgeon.families.gemma4 import Gemma4
+from ckpt_surgeon.families.glm import Glm
+from ckpt_surgeon.families.llama import Llama
+from ckpt_surgeon.families.mistral_native import MistralNative
+from ckpt_surgeon.families.nemotron_h import NemotronH
+from ckpt_surgeon.families.qwen3_5 import Qwen35
+from ckpt_surgeon.families.qwen3_next import Qwen3Next
 
 _BOTH = (VLLM, SGLANG)
 _GPTQ_LIKE = ("auto-round", "gptq", "awq")
-_QWEN3_5, _FLASH_NEXT, _QWEN3_NEXT = "Qwen3.5", "Qwen3.8 Flash-Next", "Qwen3-Next"
-_MISTRAL = "Mistral (native layout)"
 _HEAD_IS_16_BIT = saying("{engine} builds this family's LM head in 16 bits, and cannot load {label}", is_quantized_head)
 _DRAFTER_HEAD_IS_16_BIT = "{engine}'s MTP drafter for this family cannot load an LM head in {label}"
 _HEAD_TOO_NEW = saying("this release cannot load an LM head in {label}", is_quantized_head)
@@ -25,19 +32,21 @@ _HEAD_TOO_NEW = saying("this release cannot load an LM head in {label}", is_quan
 def _whole_experts(module: Module, situation: Situation) -> WayRound | None:
     """Expert parallelism gives each rank whole experts, in place of a slice of each."""
     ranks, experts = situation.target.ranks, count(situation.checkpoint.settings, *EXPERT_COUNT_KEYS)
-    if module.role != roles.EXPERTS or ranks == 1 or experts < ranks:
+    if module.role != roles.EXPERTS or ranks == 1 or experts < ranks or conditions.heads_do_not_divide(situation):
         return None
     on_one_rank = situation.on(situation.target._replace(tp=1))
-    if any(conditions.slice_is_one_group(expert, on_one_rank) for expert in situation.examples(roles.EXPERTS)):
+    tests = (conditions.slice_is_one_group, conditions.groups_are_cut, conditions.blocks_are_cut)
+    if any(test(expert, on_one_rank) for test in tests for expert in situation.examples(roles.EXPERTS)):
         return None
     return WayRound(("--enable-expert-parallel",) if situation.target.engine == VLLM else ("--ep-size", str(ranks)))
 
 
-def _other_kernel(module: Module, situation: Situation) -> WayRound | None:
-    """The Triton kernel takes only compressed-tensors, since the other dialects' experts may have biases."""
-    if situation.dialect.name == COMPRESSED:
-        way_round = WayRound(("--moe-backend", "triton"), since=(0, 27) if module.scheme.symmetric else (0, 29))
-        return way_round if way_round.since <= situation.version else _whole_experts(module, situation)
+def _triton_kernel(module: Module, situation: Situation) -> WayRound | None:
+    triton = WayRound(("--moe-backend", "triton"), since=(0, 27) if module.scheme.symmetric else (0, 29))
+    return triton if triton.since <= situation.version else _whole_experts(module, situation)
+
+
+def _whole_experts_or_humming(module: Module, situation: Situation) -> WayRound | None:
     humming = WayRound(("--moe-backend", "humming"), since=(0, 31))
     return _whole_experts(module, situation) or (humming if humming.since <= situation.version else None)
 
@@ -54,21 +63,21 @@ def _is_head_of_moe(module: Module, situation: Situation) -> str:
 _LM_HEAD = (
     Rule(
         code="lm-head-unsupported",
-        families=(_QWEN3_NEXT,),
+        families=(Qwen3Next,),
         module_test=_HEAD_IS_16_BIT,
         remedy=remedies.sixteen_bits,
         evidence="Ran 0.35's loader: Qwen3NextForCausalLM has no parameter lm_head.weight_scale.",
     ),
     Rule(
         code="lm-head-unsupported",
-        families=(_MISTRAL,),
+        families=(MistralNative,),
         module_test=_is_head_of_moe,
         remedy=remedies.sixteen_bits,
         evidence="Read 0.35, MistralLarge3ForCausalLM: of the head's tensors, only output.weight is renamed.",
     ),
     Rule(
         code="lm-head-unsupported",
-        families=(_FLASH_NEXT,),
+        families=(FlashNext,),
         only_with_drafts=True,
         module_test=saying(_DRAFTER_HEAD_IS_16_BIT, is_quantized_head),
         remedy=remedies.sixteen_bits,
@@ -78,7 +87,7 @@ _LM_HEAD = (
     Rule(
         code="lm-head-unsupported",
         engines=(SGLANG,),
-        families=(_FLASH_NEXT, _QWEN3_NEXT, "DeepSeek-V3", "GLM"),
+        families=(FlashNext, Qwen3Next, DeepSeek, Glm),
         only_with_drafts=True,
         module_test=saying(_DRAFTER_HEAD_IS_16_BIT, is_quantized_head),
         remedy=remedies.sixteen_bits,
@@ -127,7 +136,7 @@ _LM_HEAD = (
     Rule(
         code="engine-version",
         fixed_in=(0, 30),
-        families=("Nemotron-H",),
+        families=(NemotronH,),
         only_with_drafts=True,
         needs="for the quantized LM head in the MTP drafter",
         module_test=_HEAD_TOO_NEW,
@@ -137,7 +146,7 @@ _LM_HEAD = (
     Rule(
         code="engine-version",
         fixed_in=(0, 35),
-        families=(_FLASH_NEXT,),
+        families=(FlashNext,),
         needs="for the quantized LM head",
         module_test=_HEAD_TOO_NEW,
         remedy=remedies.sixteen_bits,
@@ -148,7 +157,7 @@ _LM_HEAD = (
 _SHAPES = (
     Rule(
         code="rope-rows",
-        families=(_MISTRAL,),
+        families=(MistralNative,),
         module_test=conditions.has_unpermuted_rows,
         remedy=remedies.sixteen_bits,
         evidence="Read 0.35, MistralForCausalLM.maybe_remap_mistral.",
@@ -192,12 +201,23 @@ _SHAPES = (
     ),
     Rule(
         code="marlin-scales",
+        since=(0, 23),
+        dialects=(COMPRESSED,),
         depends_on_tp=True,
         module_test=conditions.slice_is_one_group,
         remedy=remedies.smaller_groups,
         remedy_for_all=True,
-        way_round=_other_kernel,
+        way_round=_triton_kernel,
         evidence="Ran 0.35 on Hopper. _process_weights_marlin permutes the scales of gate and up by the slice's width.",
+    ),
+    Rule(
+        code="marlin-scales",
+        dialects=_GPTQ_LIKE,
+        depends_on_tp=True,
+        module_test=conditions.slice_is_one_group,
+        remedy=remedies.smaller_groups,
+        way_round=_whole_experts_or_humming,
+        evidence="Ran 0.35 on Hopper. The Triton back end refuses these dialects, since their experts may have biases.",
     ),
     Rule(
         code="marlin-scales",
@@ -221,6 +241,13 @@ _SHAPES = (
 _VERSIONS = (
     Rule(
         code="engine-version",
+        engines=_BOTH,
+        is_fatal=False,
+        model_test=conditions.is_older_than_the_rules,
+        evidence="No earlier release was read.",
+    ),
+    Rule(
+        code="engine-version",
         fixed_in=(0, 24),
         dialects=(COMPRESSED,),
         needs="for asymmetric INT4 experts",
@@ -232,7 +259,7 @@ _VERSIONS = (
     Rule(
         code="engine-version",
         fixed_in=(0, 27),
-        families=(_QWEN3_5,),
+        families=(Qwen35,),
         needs="for a text-only Qwen3.5",
         model_test=conditions.is_text_only_qwen,
         evidence="Read 0.19 to 0.27, registry.py.",
@@ -240,7 +267,7 @@ _VERSIONS = (
     Rule(
         code="engine-version",
         fixed_in=(0, 29),
-        families=(_FLASH_NEXT,),
+        families=(FlashNext,),
         needs="for this architecture",
         model_test=lambda situation: "this release does not know the architecture",
         evidence="Read 0.28 and 0.29, registry.py.",
@@ -253,7 +280,7 @@ _SGLANG = (
         engines=(SGLANG,),
         gpus=("ampere",),
         dialects=(COMPRESSED,),
-        module_test=saying("SGLang has no kernel for {label} on Ampere", lambda module: module.scheme.in_blocks),
+        module_test=saying("SGLang has no kernel for {label}", lambda module: module.scheme.in_blocks),
         remedy=remedies.fp8_per_channel,
         evidence="Read 1.0.1, CompressedTensorsW8A16Fp8.create_weights: it takes scales per channel or tensor only.",
     ),
@@ -265,10 +292,19 @@ _SGLANG = (
         evidence="Ran 1.0.1's loader. See weight_block_size of CompressedTensorsConfig, and find_matched_target.",
     ),
     Rule(
+        code="sglang-config",
+        engines=(SGLANG,),
+        dialects=(COMPRESSED,),
+        families=(DeepSeek, Glm, Llama),
+        module_test=conditions.lacks_fused_name,
+        remedy=remedies.sglang_config,
+        evidence="Read 1.0.1: the packed_modules_mapping of these families lacks gate_up_proj or qkv_proj.",
+    ),
+    Rule(
         code="scheme-unsupported",
         engines=(SGLANG,),
         is_fatal=False,
-        families=(_QWEN3_NEXT, "DeepSeek-V3", "GLM"),
+        families=(Qwen3Next, DeepSeek, Glm),
         module_test=conditions.shared_experts_differ,
         way_round=lambda module, situation: WayRound(("--disable-shared-experts-fusion",)),
         evidence="Ran 1.0.1's loader. can_fuse_shared_expert compares only the lists of ignored layers.",
@@ -276,7 +312,7 @@ _SGLANG = (
     Rule(
         code="scheme-unsupported",
         engines=(SGLANG,),
-        families=(_QWEN3_NEXT,),
+        families=(Qwen3Next,),
         is_fatal=False,
         module_test=conditions.drafter_differs_from_trunk,
         way_round=_no_drafts,
@@ -284,23 +320,18 @@ _SGLANG = (
     ),
 )
 
-_ROUNDS_AGAIN = saying(
-    "DeepGEMM rounds FP8 blocks a second time, which raises their error from 2.6% to 3.7%; "
-    "VLLM_USE_DEEP_GEMM=0 avoids that",
-    conditions.has_blocks_to_round_again,
-)
 _CAUTIONS = (
     Rule(
         code="",
         gpus=("hopper",),
-        module_test=_ROUNDS_AGAIN,
+        model_test=conditions.has_blocks_to_round_again,
         evidence="Read 0.35, deepgemm_post_process_fp8_weight_block. The errors are those of normal weights.",
     ),
     Rule(
         code="",
         gpus=("blackwell", "spark"),
-        families=(_FLASH_NEXT, _QWEN3_NEXT, "Qwen3-MoE", "Llama-style", "DeepSeek-V3", "GLM", "Gemma 4", "Nemotron-H"),
-        module_test=_ROUNDS_AGAIN,
+        except_families=(Qwen35,),
+        model_test=conditions.has_blocks_to_round_again,
         evidence="Read 0.35, should_auto_disable_deep_gemm: on these GPUs it is off for Qwen3.5 alone.",
     ),
     Rule(
@@ -308,17 +339,14 @@ _CAUTIONS = (
         since=(0, 25),
         fixed_in=(0, 31),
         gpus=("spark",),
-        families=(_QWEN3_5,),
-        module_test=_ROUNDS_AGAIN,
+        families=(Qwen35,),
+        model_test=conditions.has_blocks_to_round_again,
         evidence="Read 0.23 to 0.31: DeepGEMM came to this GPU in 0.25, and by 0.31 was off again for Qwen3.5.",
     ),
     Rule(
         code="",
         fixed_in=(0, 35),
-        module_test=saying(
-            "leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads the negative scales in this checkpoint",
-            conditions.has_negative_scales,
-        ),
+        model_test=conditions.has_negative_scales,
         evidence="Reported in vllm#48905. Read 0.35, envs.py: that variable is gone.",
     ),
     Rule(
@@ -337,7 +365,7 @@ _TRANSFORMERS = (
     Rule(
         code="",
         engines=(TRANSFORMERS,),
-        families=("Gemma 4",),
+        families=(Gemma4,),
         module_test=saying("Gemma 4's experts stored one by one (it leaves them random)", is_trunk_expert),
         evidence="Ran 5.27.",
     ),

@@ -1,6 +1,7 @@
 """The command that serves a checkpoint on its target, with the version and the cautions that apply to it."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from ckpt_surgeon.checks.check import check
 from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import CATALOGUE, merged
 from ckpt_surgeon.core.target import SGLANG, VLLM, version_text
 from ckpt_surgeon.dialects import patched
 from ckpt_surgeon.dialects.dialect import agrees
@@ -15,7 +17,7 @@ from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.engines.dflash import drafted_tokens
 from ckpt_surgeon.engines.parsers import parser_flags
-from ckpt_surgeon.engines.rule import OLDEST, Situation
+from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation
 from ckpt_surgeon.units import shell_word
 
 MTP_DRAFTS = 2
@@ -92,7 +94,7 @@ def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = 
     situation, is_sglang = Situation.of(checkpoint), checkpoint.target.engine == SGLANG
     faults, cautioned = advice.faults(situation), advice.cautions(situation)
     cautions = _damage(checkpoint) + missing_files(checkpoint)
-    cautions += [advice.as_finding(hit, situation).message for hit in faults]
+    cautions += _fault_sentences(faults, situation)
     cautions += [*advice.later_versions_by_gpu(situation), *(hit.text for hit in cautioned)]
     ways_round = dict.fromkeys(hit.way_round for hit in faults + cautioned if hit.way_round)
 
@@ -110,6 +112,18 @@ def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = 
         words += _mtp_words(model, is_sglang)
     command = " ".join(map(shell_word, words))
     return Serving(**vars(requirements(checkpoint)), command=command, cautions=list(dict.fromkeys(cautions)))
+
+
+def _fault_sentences(faults: list[Hit], situation: Situation) -> Iterator[str]:
+    for finding in merged(
+        advice.as_finding(hit, situation) for hit in faults if hit.way_round or not hit.rule.is_fatal
+    ):
+        yield finding.message
+    for finding in merged(
+        advice.as_finding(hit, situation) for hit in faults if not hit.way_round and hit.rule.is_fatal
+    ):
+        fix = (finding.fix or CATALOGUE[finding.code][1]).format(source="SRC")
+        yield f"This command will not run it rightly. {finding.message} Fix: {fix}"
 
 
 def _damage(checkpoint: Checkpoint) -> list[str]:

@@ -1,5 +1,6 @@
 """How tensor parallelism cuts a linear layer, by the rules that vLLM and SGLang share."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ckpt_surgeon.core import roles
@@ -51,13 +52,20 @@ def cut_of(module: Module, situation: Situation) -> Cut | None:
     return Cut(length, ranks, by_inputs)
 
 
-def fitting_group_size(module: Module, cut: Cut) -> int | None:
-    """The largest that kernels take and that divides both the present groups and a slice.
+def cut_of_inputs(module: Module, situation: Situation) -> Cut | None:
+    """Groups run along the inputs. A layer that is split by its outputs has all of them on every rank."""
+    cut = cut_of(module, situation)
+    return cut if cut is None or cut.by_inputs else Cut(module.shape[-1], 1, by_inputs=True)
 
-    A slice of experts must hold more than one group, or Marlin misplaces their scales.
-    """
-    least_groups = 2 if module.role == roles.EXPERTS else 1
-    for size in KERNEL_GROUP_SIZES:
-        if module.scheme.block[1] % size == 0 and not cut.problem(size) and cut.width >= least_groups * size:
-            return size
-    return None
+
+def fitting_group_size(modules: Collection[Module], situation: Situation) -> int | None:
+    """The largest that kernels take and that divides the present groups and each rank's inputs."""
+    return next((size for size in KERNEL_GROUP_SIZES if all(_fits(m, size, situation) for m in modules)), None)
+
+
+def _fits(module: Module, size: int, situation: Situation) -> bool:
+    cut = cut_of_inputs(module, situation)
+    if module.scheme.block[1] % size or not cut or cut.problem(size):
+        return False
+    # A slice of experts must hold more than one group, or Marlin misplaces their scales.
+    return module.role != roles.EXPERTS or cut.width > size

@@ -31,7 +31,7 @@ def _mendable(situation: Situation) -> dict[object, Hit]:
         own_rules = {hit.rule for hit in found}
         found += hits([rule for rule in RULES if rule.remedy_for_all and rule not in own_rules], on_default_engine)
     by_kind: dict[object, Hit] = {}
-    for hit in found:
+    for hit in sorted(found, key=lambda hit: RULES.index(hit.rule)):
         for module in hit.modules if hit.rule.remedy else ():
             key = (hit.rule, module.role, module.scheme)
             if key not in by_kind:
@@ -40,12 +40,15 @@ def _mendable(situation: Situation) -> dict[object, Hit]:
     return by_kind
 
 
-def require_runnable(checkpoint: Checkpoint) -> None:
-    """Refuse a result that cannot run on a target which the user has named."""
+def require_runnable(checkpoint: Checkpoint, in_place: bool) -> None:
+    """Refuse a result that cannot run on a target which the user has named.
+
+    One that is written `in_place` has not been adapted, so it is refused only if no later repair would help.
+    """
     situation = Situation.of(checkpoint)
-    stuck = merged(advice.as_finding(hit, situation) for hit in advice.faults(situation) if not hit.way_round)
-    if checkpoint.target.settings and stuck and stuck[0].severity == "error":
-        target = " ".join(f"`{key}={value}`" for key, value in checkpoint.target.settings.items())
-        sizes = ", ".join(map(str, advice.buildable_tp_sizes(situation)))
-        choice = f" This model's dimensions allow TP {sizes}." if stuck[0].code == "tensor-parallel" else ""
-        raise SurgeonError(f"No build runs with {target}. {stuck[0].message}{choice}")
+    blocking = [hit for hit in advice.faults(situation) if not hit.way_round and not (in_place and hit.rule.remedy)]
+    for finding in merged(advice.as_finding(hit, situation) for hit in blocking):
+        if finding.severity == "error" and checkpoint.target.settings:
+            target = " ".join(f"`{key}={value}`" for key, value in checkpoint.target.settings.items())
+            choice = "" if finding.fix.startswith("ckpt-surgeon") else f" {finding.fix}"
+            raise SurgeonError(f"No build runs with {target}. {finding.message}{choice}".rstrip())

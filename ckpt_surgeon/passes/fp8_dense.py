@@ -39,10 +39,8 @@ def fp8_dense(
         taken, plain = _from_donor(dense, donor)
     else:
         plain = [m for group in fused_groups(dense) if not any(m.scheme.quantized for m in group) for m in group]
-        staying = {f"{m.role} stays {m.label}" for m in dense if m.scheme.codec.is_packed}
-        checkpoint = checkpoint.with_remarks(
-            *(Remark.note(f"{text} for want of a donor (`donor`).") for text in sorted(staying))
-        )
+        for text in sorted({f"{m.role} stays {m.label}" for m in dense if m.scheme.codec.is_packed}):
+            checkpoint = checkpoint.with_remarks(Remark.note(f"{text}, since there is no `donor` to take FP8 from."))
     for gate in gates:
         twin = counterpart(gate, donor) if donor and attention else gate
         if twin is not gate or gate.scheme.quantized:
@@ -62,5 +60,5 @@ def _from_donor(dense: list[Module], donor: Checkpoint) -> tuple[list[Module], l
     twins = [counterpart(module, donor) for module in dense]
     if wrong := [twin for twin in twins if twin.scheme.quantized and twin.scheme.codec != FP8_BLOCK.codec]:
         raise SurgeonError(f"{donor.label} is no FP8 or 16-bit donor: {wrong[0].name} is {wrong[0].label}.")
-    # What an FP8 release leaves in 16 bits beside FP8 layers, it leaves so on purpose.
+    # An FP8 release that leaves some of these layers in 16 bits does so on purpose.
     return (twins, []) if any(twin.scheme.quantized for twin in twins) else ([], twins)

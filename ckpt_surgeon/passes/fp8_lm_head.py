@@ -1,5 +1,7 @@
 """An LM head in FP8 per channel, the one form of FP8 head that engines run, or in INT4."""
 
+from typing import Literal
+
 from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.fp8 import FP8_CHANNEL
 from ckpt_surgeon.codecs.table import ENCODINGS
@@ -21,25 +23,22 @@ def fp8_lm_head(
 
     A tied head is left alone, and so is one that the target's engine would not load.
     """
-    return _quantized_head(checkpoint, donor, FP8_CHANNEL, "fp8_lm_head", allow_different_model)
+    return quantized_head(checkpoint, donor, "fp8", bool(checkpoint.mtp_modules), allow_different_model)
 
 
-def int4_lm_head(checkpoint: Checkpoint, donor: Checkpoint | None) -> Checkpoint:
-    """The same for INT4, in the largest groups that fit. The donor must have been vetted."""
-    columns = checkpoint.lm_head.shape[-1] if checkpoint.lm_head and checkpoint.lm_head.shape else 0
-    group_size = next((size for size in KERNEL_GROUP_SIZES if columns % size == 0), 0)
-    encoding = ENCODINGS["int4"]._replace(block=(1, group_size))
-    return _quantized_head(checkpoint, donor, encoding, "int4_lm_head", allow_different_model=False)
-
-
-def _quantized_head(
-    checkpoint: Checkpoint, donor: Checkpoint | None, encoding: Encoding, step: str, allow_different_model: bool
+def quantized_head(
+    checkpoint: Checkpoint,
+    donor: Checkpoint | None,
+    kind: Literal["fp8", "int4"],
+    drafts: bool,
+    allow_different_model: bool = False,
 ) -> Checkpoint:
+    """`drafts` says whether the result will have an MTP head, since some drafters need the LM head in 16 bits."""
     head = checkpoint.lm_head
     if checkpoint.is_tied or head is None:
         why = "is tied to the embedding" if checkpoint.is_tied else "was not found"
         return checkpoint.with_remarks(Remark.note(f"The LM head {why}, and is left alone."))
-    drafts = bool(checkpoint.mtp_modules or (donor and donor.mtp_modules))
+    encoding = FP8_CHANNEL if kind == "fp8" else _int4_for(head)
     if objection := objection_to([head], encoding, checkpoint, drafts):
         return checkpoint.with_remarks(Remark.note(f"The LM head stays {head.label}: {objection}."))
 
@@ -56,7 +55,16 @@ def _quantized_head(
         encoded = Encoded([head], encoding, checkpoint.dtype)
         checkpoint, head = checkpoint.with_remarks(*encoded.remarks), encoded.modules[0]
         parameters |= encoded.parameters
-    return unify(checkpoint.edit(step, put=[head], config=untied(checkpoint.config), parameters=parameters))
+    return unify(
+        checkpoint.edit(f"{kind}_lm_head", put=[head], config=untied(checkpoint.config), parameters=parameters)
+    )
+
+
+def _int4_for(head: Module) -> Encoding:
+    """In the largest groups that divide its rows."""
+    columns = head.shape[-1] if head.shape else 0
+    group_size = next((size for size in KERNEL_GROUP_SIZES if columns % size == 0), 0)
+    return ENCODINGS["int4"]._replace(block=(1, group_size))
 
 
 def _has_better_head(donor: Checkpoint, head: Module, encoding: Encoding) -> bool:

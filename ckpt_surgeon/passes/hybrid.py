@@ -9,7 +9,7 @@ from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.dialects.patched import require_auto_round
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.passes.fp8_dense import fp8_dense
-from ckpt_surgeon.passes.fp8_lm_head import fp8_lm_head, int4_lm_head
+from ckpt_surgeon.passes.fp8_lm_head import quantized_head
 from ckpt_surgeon.passes.int4_experts import int4_experts, quantized_experts
 from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, misfit
 from ckpt_surgeon.passes.quantize import quantize
@@ -52,10 +52,8 @@ def hybrid(
     result, head_source = _choose_head(result.changed(must_be_whole=True), donor, mtp)
     result = _in_patched_layout(result) if patched else int4_experts(result)
     result = fp8_dense(result, donor, attention=attention == "fp8", shared_experts=shared_experts == "fp8")
-    if lm_head == "fp8" and not patched:
-        result = fp8_lm_head(result, donor)
-    elif lm_head == "int4" and not patched:
-        result = int4_lm_head(result, donor)
+    if lm_head != "keep" and not patched:
+        result = quantized_head(result, donor, lm_head, drafts=bool(head_source or result.mtp_modules))
     if head_source or (result.mtp_modules and result.family and result.family.has_mtp):
         result = graft_mtp(result, head_source)
     if mtp == "fp8" and head_source and not head_source.is_quantized and not patched:
