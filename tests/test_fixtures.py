@@ -62,10 +62,14 @@ def test_broken_examples_come_out_as_listed(cli, shared, tmp_path):
             ["--values"] * (case["shows_in"] == "values" or case["severity"] == "clean"),
         )
         faults = [f for f in cli("check", folder, "--json", *flags).json["findings"] if f["severity"] != "note"]
+        # The INT4 fixture's own experts are one group wide, which `repair` mends along the way.
+        also_regroups = any(fault["code"] == "marlin-scales" for fault in faults)
+        faults = [fault for fault in faults if fault["code"] != "marlin-scales"]
         assert (faults[0]["severity"] if faults else "clean") in (case["severity"], case["also_accept"]), name
         assert not faults or any(word in f["message"] for f in faults for word in case["names"]), name
         mended = tmp_path / f"{name}-mended"
-        cli("repair", folder, "-o", mended, *flags, status=int(bool(faults) and not case["repairable"]))
+        blocking = [fault for fault in faults if fault["severity"] == "error" or not also_regroups]
+        cli("repair", folder, "-o", mended, *flags, status=int(bool(blocking) and not case["repairable"]))
         if case["repairable"]:
             assert {f["severity"] for f in cli("check", mended, "--values", "--json").json["findings"]} <= {"note"}, (
                 name

@@ -332,6 +332,7 @@ class Model:
         if self.config.get("quantization_config", {}).get("quant_method") in ("auto-round", "gptq"):
             (folder / "quantization_config.json").write_text(json.dumps(self.config["quantization_config"]))
         (folder / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+        (folder / "tokenizer.json").write_text("{}")
         if "vision_config" in self.config:
             (folder / "preprocessor_config.json").write_text('{"patch_size": 4}')
         (folder / "LICENSE").write_text("A licence.\n")
