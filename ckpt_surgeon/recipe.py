@@ -34,6 +34,7 @@ PASSES: dict[str, Callable[..., Checkpoint]] = {
         *("merge_lora", "text_only", "set_config"),
     )
 }
+_COMMAND_NAMES = {"add_mtp": "graft_mtp", "audit_sigma": "rescale_conv1d"}
 _TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -137,7 +138,11 @@ def _validated_pass(entry: dict[str, Any], sources: dict[str, str]) -> tuple[str
     if "name" not in settings:
         raise SurgeonError(f"it needs a name, one of {', '.join(PASSES)}.")
     name = str(settings.pop("name")).replace("-", "_")
+    if name in _COMMAND_NAMES:
+        raise SurgeonError(f"the pass for that command is named '{_COMMAND_NAMES[name]}'.")
     _require_known([name], PASSES, "pass")
+    if misplaced := sorted(settings.keys() & {"tp", "gpu", "engine", "output"}):
+        raise SurgeonError(f"'{misplaced[0]}' belongs at the top of the file, before [sources] and any [[pass]].")
     hints = get_type_hints(PASSES[name])
     _, *parameters = inspect.signature(PASSES[name]).parameters.values()
     _require_known(settings, [parameter.name for parameter in parameters], f"key of {name}")

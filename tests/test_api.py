@@ -290,3 +290,9 @@ def test_a_dropped_module_is_not_called_replaced_by_its_twin_in_another_stack(tm
     surgeon.save(surgeon.drop(base, "decoder.layers.1"), out)
     (account,) = json.loads(manifest_text(out))["predicate"]["buildDefinition"]["internalParameters"]["tensors"]
     assert (account["dropped"], account["replaced"]) == (4, 0)
+
+
+def test_put_tensors_warns_of_likely_mistakes(made, out):
+    arrays = {"lm_haed": np.ones((256, 128), np.float32), "mtp.norm": np.full(128, np.nan, np.float32)}
+    notes = " ".join(surgeon.save(surgeon.put_tensors(surgeon.open(made()), arrays), out))
+    assert "Did you mean 'lm_head'?" in notes and "warning: mtp.norm: the array holds NaN" in notes

@@ -154,6 +154,9 @@ def test_take_drop_and_rename(run, made, out):
     ("entry", "words"),
     [
         ('name = "tkae"', "Did you mean 'take'"),
+        ('name = "add-mtp"', "graft_mtp"),
+        ('name = "hybrid"\ntp = 2', "at the top of the file"),
+        ('name = "drop"\nselect = "self_attn"', "Did you mean 'self_attn.*'"),
         ('name = "drop"\nselcet = "mtp"', "Did you mean 'select'"),
         ('name = "drop"\nselect = "atention"', "Did you mean 'attention'"),
         ('name = "drop"\nselect = "*.self_atn.q_proj"', "Did you mean '*.self_attn.q_proj'"),

@@ -17,7 +17,7 @@ _KEEP = click.Choice(["fp8", "keep"])
     type=_KEEP,
     default="fp8",
     show_default=True,
-    help="keep leaves it INT4: fewer bytes, less precise, and slower on an H100.",
+    help="keep leaves it INT4: fewer bytes, less precise, and no faster on an H100.",
 )
 @click.option(
     "--shared-experts", type=_KEEP, default="fp8", show_default=True, help="keep leaves them as the base has them."

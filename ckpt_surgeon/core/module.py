@@ -39,6 +39,9 @@ class Module(NamedTuple):
     flaw: Flaw | None = None
     recognised: Recognised | None = None
 
+    def __repr__(self) -> str:
+        return f"<Module {self.name!r}: {self.role}, {self.label} {list(self.shape)}>"
+
     @property
     def role(self) -> str:
         return self.place.role

@@ -84,7 +84,9 @@ def _required(modules: list[Module], selector: str) -> list[Module]:
     known = [*trunk_roles, *head_roles, *sorted(globs)]
     if head_roles:
         known.append("mtp")
-    hint = suggestion(selector, known)
+    # The name of a block, such as self_attn, is no module's whole name.
+    is_parent = ":" not in selector and bool(_matching(modules, f"{selector}.*"))
+    hint = f" Did you mean '{selector}.*'?" if is_parent else suggestion(selector, known)
     layers = {module.place.layer for module in modules if module.place.layer is not None and not module.place.mtp}
     if layers and _LAYER_RANGE.fullmatch(selector):
         hint += f" The layers are numbered {min(layers)} to {max(layers)}."

@@ -1,8 +1,10 @@
 """Passes that bring in a user's own values: a function of one checkpoint or of two, or ready arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
+
+import numpy as np
 
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
@@ -18,7 +20,7 @@ from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.operations import casted, concatenated
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.assembly import assemble, first_mtp_layer
-from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
 from ckpt_surgeon.passes.vetting import vetted_for_combining
@@ -53,6 +55,8 @@ def combine_weights(
     The function gets the same float32 band of rows from both checkpoints, whatever their formats, while the result
     is saved. Quantized weights end in 16 bits, and so do those that engines fuse with them.
     """
+    if not isinstance(other, Checkpoint):
+        raise SurgeonError(f"`other` must be a Checkpoint, as ckpt_surgeon.open returns it, not {other!r:.60}.")
     selection = selectors.select(checkpoint.modules.values(), select)
     remarks = list(selection.remarks)
     if buffers := [module.name for module in selection.modules if _is_integer_buffer(module)]:
@@ -127,12 +131,14 @@ def put_tensors(
         raise SurgeonError("put_tensors was given no arrays.")
     changed: dict[str, Module] = {}
     new_tensors: dict[str, Tensor] = {}
-    digests = {}
+    digests, not_finite = {}, []
     for key, array in arrays.items():
         if not isinstance(key, str) or "" in key.split(".") or not key.isprintable() or key == "__metadata__":
             raise SurgeonError(f"{key!r} cannot be the name of a tensor.")
         tensor = from_array(array, key)
         digests[key] = sha256(tensor.rows().data).hexdigest() if tensor.size else sha256().hexdigest()
+        if tensor.dtype in FLOATS and tensor.size and not np.isfinite(tensor.floats()).all():
+            not_finite.append(key)
         module_name, part = (key, "") if key in checkpoint.modules else split_name(key)
         if module := changed.get(module_name) or checkpoint.modules.get(module_name):
             changed[module_name] = _with_tensor(module, part, tensor, dtype, checkpoint.dtype)
@@ -145,6 +151,7 @@ def put_tensors(
         if module.flaw:
             raise SurgeonError(f"With these arrays, {module.name} would be broken: {module.flaw.text}.")
     modules, remarks = with_decoded_groups(checkpoint, put)
+    remarks += _doubts(checkpoint, put, not_finite)
     config = None
     if checkpoint.is_tied and any(module.role == roles.HEAD and not module.place.mtp for module in put):
         config = untied(checkpoint.config)
@@ -153,6 +160,15 @@ def put_tensors(
     if any(module.place.mtp for module in put):
         edited = edited.with_true_mtp_key()
     return edited.with_remarks(*remarks)
+
+
+def _doubts(checkpoint: Checkpoint, put: list[Module], not_finite: list[str]) -> Iterator[Remark]:
+    """Both may be meant, as for a mask or a new buffer, but are more often mistakes."""
+    if not_finite:
+        yield Remark.warning(f"{some(not_finite)}: the array holds NaN or infinity.")
+    if unknown := [m.name for m in put if m.role == roles.UNKNOWN and m.name not in checkpoint.modules]:
+        hint = suggestion(unknown[0], checkpoint.modules)
+        yield Remark.warning(f"{some(unknown)}: added with no known role, in place of nothing.{hint}")
 
 
 def _with_tensor(module: Module, part: str, tensor: Tensor, dtype: str | None, model_dtype: str) -> Module:
