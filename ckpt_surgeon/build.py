@@ -96,7 +96,7 @@ def _target_warnings(result: Checkpoint, in_place: bool) -> Iterator[Remark]:
     for finding in merged(advice.findings(result)):
         if finding.severity != "note":
             way_out = (
-                " 'ckpt-surgeon repair' with the same target mends it." if in_place and "repair" in finding.fix else ""
+                " 'ckpt-surgeon repair' with the same target mends it." if in_place and finding.is_for_repair else ""
             )
             yield Remark.warning(finding.message + way_out)
     if result.config:

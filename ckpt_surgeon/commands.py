@@ -9,9 +9,9 @@ from typing import Any
 from ckpt_surgeon.analysis import diff as differences
 from ckpt_surgeon.analysis import summary
 from ckpt_surgeon.checks import check as checks
-from ckpt_surgeon.cli.findings import as_json
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, merged
+from ckpt_surgeon.core.fixes import as_json
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.engines.serve import requirements, serving

@@ -39,13 +39,14 @@ def command(
     """
     from ckpt_surgeon import commands
     from ckpt_surgeon.cli import findings as rendering
+    from ckpt_surgeon.core import fixes
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     checkpoint = commands.open_despite_damage(source).for_target(tp, gpu, engine)
     origin = None if original is None else open_checkpoint(original)
     findings = commands.find_faults(checkpoint, values, origin, jobs, progress)
     if as_json:
-        say_json({"findings": rendering.as_json(findings, source, original=original)})
+        say_json({"findings": fixes.as_json(findings, source, original=original)})
     else:
         rendering.show(findings, source, original=original)
         if tp and all(finding.code not in ("tensor-parallel", "marlin-scales") for finding in findings):

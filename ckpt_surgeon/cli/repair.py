@@ -30,25 +30,19 @@ def command(source: str, values: bool, original: str | None, **options: Any) -> 
       ckpt-surgeon repair ./my-finetune --from Qwen/Qwen3.5-27B -o ./my-finetune-whole
       ckpt-surgeon repair ./model-int4 --tp 4 -o ./model-int4-tp4
     """
-    from ckpt_surgeon.checks.values import check_values, files_to_read
+    from ckpt_surgeon import commands
     from ckpt_surgeon.cli import findings as rendering
     from ckpt_surgeon.cli import report
-    from ckpt_surgeon.passes.repair import repair
-    from ckpt_surgeon.storage.read.opening import open_checkpoint, take_inventory, tolerant_checkpoint
+    from ckpt_surgeon.core import fixes
+    from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     writing = Writing(**options)
-    checkpoint = writing.aimed(tolerant_checkpoint(take_inventory(source)))
+    checkpoint = writing.aimed(commands.open_despite_damage(source))
     origin = open_checkpoint(original) if original is not None else None
-    # On the Hub, reading the values would download everything a second time.
-    values = values or (origin is not None and checkpoint.base.source.path is not None)
-    in_values = []
-    if values:
-        with progress("Reading", sum(file.size for file in files_to_read(checkpoint.base))) as advance:
-            in_values = check_values(checkpoint, writing.jobs, advance)
-    result, mended, remaining = repair(checkpoint, in_values, origin)
+    result, mended, remaining = commands.mend_faults(checkpoint, values, origin, writing.jobs, progress)
     facts = {
-        "mended": rendering.as_json(mended, source, original=original),
-        "findings": rendering.as_json(remaining, source, after_repair=True),
+        "mended": fixes.as_json(mended, source, original=original),
+        "findings": fixes.as_json(remaining, source, after_repair=True),
     }
     if any(finding.severity == "error" for finding in remaining) or (remaining and not mended):
         if writing.as_json:
@@ -59,14 +53,15 @@ def command(source: str, values: bool, original: str | None, **options: Any) -> 
             say(f"{means} cannot mend this, so {writing.output} was not written.")
         return 1
     if not mended:
-        unread = "" if values else " No values were read; --values does that."
+        read_values = commands.repair_reads_values(checkpoint, values, origin)
+        unread = "" if read_values else " No values were read; --values does that."
         report.nothing_to_do(f"'check' finds nothing to mend in {source}.{unread}", writing, facts)
         return 0
     if not writing.as_json:
         for finding in mended:
             say(f"Mending [{finding.code}] {finding.message}")
     for finding in remaining:
-        fix = rendering.fix_for(finding, str(writing.output), after_repair=True)
+        fix = fixes.fix_for(finding, str(writing.output), after_repair=True)
         note(f"warning: Not mended: {finding.message} Fix: {fix}")
     report.deliver(result, writing, facts, name_damage=False)
     return 0

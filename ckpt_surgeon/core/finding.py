@@ -172,6 +172,11 @@ class Finding(NamedTuple):
     fix: str = ""  # in place of the one in CATALOGUE
 
     @property
+    def is_for_repair(self) -> bool:
+        """Whether its own fix is a `repair` command."""
+        return self.fix.startswith("ckpt-surgeon repair")
+
+    @property
     def message(self) -> str:
         return f"{some(self.subjects)}: {self.text}." if self.subjects else f"{self.text}."
 

@@ -63,10 +63,11 @@ def _fix(hit: Hit, situation: Situation) -> str:
     return ""
 
 
-def mendable_findings(checkpoint: Checkpoint) -> list[Finding]:
-    """For `repair`: the errors, and the warnings that it has a remedy for."""
+def fatal_findings(checkpoint: Checkpoint, with_ways_round: bool) -> list[Finding]:
+    """What `repair` deals with. The other rules only warn, and have no remedy."""
     situation = Situation.of(checkpoint)
-    return merged(as_finding(hit, situation) for hit in faults(situation) if hit.rule.is_fatal)
+    fatal = [hit if with_ways_round else hit._replace(way_round=None) for hit in faults(situation) if hit.rule.is_fatal]
+    return merged(as_finding(hit, situation) for hit in fatal)
 
 
 def in_words(way_round: WayRound) -> str:

@@ -42,8 +42,8 @@ class Serving(Requirements):
     cautions: list[str]
 
 
-class _Model(NamedTuple):
-    location: str
+class _Location(NamedTuple):
+    path_or_id: str
     revision: str | None
 
 
@@ -133,17 +133,17 @@ def _damage(checkpoint: Checkpoint) -> list[str]:
     return [f"A stock engine will not run this as it is. {f.message} See 'ckpt-surgeon check'." for f in faults[:1]]
 
 
-def _model(checkpoint: Checkpoint, location: str) -> _Model:
+def _model(checkpoint: Checkpoint, location: str) -> _Location:
     source = checkpoint.base.source
     if location == source.label and source.path is None and source.hub_id:
-        return _Model(source.hub_id, source.commit)
+        return _Location(source.hub_id, source.commit)
     if location == source.label and source.path:
         location = str(source.path.parent if source.path.is_file() else source.path)
-    return _Model(f"./{location}" if location.startswith("-") else location, None)
+    return _Location(f"./{location}" if location.startswith("-") else location, None)
 
 
-def _vllm_words(checkpoint: Checkpoint, model: _Model) -> list[str]:
-    words = ["vllm", "serve", model.location]
+def _vllm_words(checkpoint: Checkpoint, model: _Location) -> list[str]:
+    words = ["vllm", "serve", model.path_or_id]
     if model.revision:
         words += ["--revision", model.revision]
     if checkpoint.target.ranks > 1:
@@ -155,8 +155,8 @@ def _vllm_words(checkpoint: Checkpoint, model: _Model) -> list[str]:
     return words
 
 
-def _sglang_words(checkpoint: Checkpoint, model: _Model) -> list[str]:
-    words = ["sglang", "serve", "--model-path", model.location]
+def _sglang_words(checkpoint: Checkpoint, model: _Location) -> list[str]:
+    words = ["sglang", "serve", "--model-path", model.path_or_id]
     if model.revision:
         words += ["--revision", model.revision]
     if checkpoint.target.ranks > 1:
@@ -164,7 +164,7 @@ def _sglang_words(checkpoint: Checkpoint, model: _Model) -> list[str]:
     return words
 
 
-def _mtp_words(model: _Model, is_sglang: bool) -> list[str]:
+def _mtp_words(model: _Location, is_sglang: bool) -> list[str]:
     """Neither engine passes the model's revision on to the drafter."""
     if is_sglang:
         words = ["--speculative-algorithm", "NEXTN", "--speculative-num-steps", str(MTP_DRAFTS)]
@@ -179,9 +179,9 @@ def _mtp_words(model: _Model, is_sglang: bool) -> list[str]:
 def _dflash_words(checkpoint: Checkpoint, drafter: Checkpoint) -> list[str]:
     tokens, model = drafted_tokens(checkpoint, drafter), _model(drafter, drafter.label)
     if checkpoint.target.engine == SGLANG:
-        words = ["--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", model.location]
+        words = ["--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", model.path_or_id]
         return [*words, "--speculative-draft-model-revision", model.revision] if model.revision else words
-    settings: dict[str, object] = {"method": "dflash", "model": model.location}
+    settings: dict[str, object] = {"method": "dflash", "model": model.path_or_id}
     if model.revision:
         settings["revision"] = model.revision
     return ["--speculative-config", json.dumps(settings | {"num_speculative_tokens": tokens})]

@@ -50,5 +50,5 @@ def require_runnable(checkpoint: Checkpoint, in_place: bool) -> None:
     for finding in merged(advice.as_finding(hit, situation) for hit in blocking):
         if finding.severity == "error" and checkpoint.target.settings:
             target = " ".join(f"`{key}={value}`" for key, value in checkpoint.target.settings.items())
-            choice = "" if finding.fix.startswith("ckpt-surgeon") else f" {finding.fix}"
+            choice = "" if finding.is_for_repair else f" {finding.fix}"
             raise SurgeonError(f"No build runs with {target}. {finding.message}{choice}".rstrip())

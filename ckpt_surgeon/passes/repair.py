@@ -19,7 +19,7 @@ from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config, quantization_of, untied, with_dtype, with_quantization
-from ckpt_surgeon.core.finding import Finding, merged
+from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
@@ -92,9 +92,9 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoin
     remaining = _faults([*remaining, *in_files, *in_values])
     if not any(finding.severity == "error" for finding in remaining):
         # What an engine makes of a checkpoint can be told only once it is sound in itself.
-        found += merged(_faults(advice.findings(checkpoint)))
+        found += advice.fatal_findings(checkpoint, with_ways_round=False)
         checkpoint = adapt(declare(checkpoint))
-        remaining += merged(_faults(advice.findings(checkpoint)))
+        remaining += advice.fatal_findings(checkpoint, with_ways_round=True)
     lasting = {finding.code for finding in remaining}
     return Repair(checkpoint, [finding for finding in found if finding.code not in lasting], remaining)
 
