@@ -128,6 +128,32 @@ def test_the_older_spelling_of_rope_settings_is_no_loss(copy, cli, tmp_path):
         assert cli("check", folder, "--against", other, "--json").json["findings"] == []
 
 
+def test_lost_rope_scaling_comes_back(copy, cli, tmp_path, out):
+    original, scaling = copy("bf16", "llama"), {"rope_type": "linear", "factor": 4.0}
+    with editing(original / "config.json") as config:
+        config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
+    tuned = shutil.copytree(original, tmp_path / "tuned")
+    with editing(original / "config.json") as config:
+        config["rope_scaling"] = scaling
+    cli("repair", tuned, "--from", original, "-o", out, status=0)
+    assert config_of(out)["rope_scaling"] == scaling
+
+
+@pytest.mark.parametrize(("own_pieces", "is_lost"), [(b"pieces", True), (b"pieces, and mine", False)])
+def test_the_originals_tokenizer_never_hides_another_vocabulary(original, tuned, compare, own_pieces, is_lost):
+    (tuned / "tokenizer.json").unlink()
+    (tuned / "tokenizer.model").write_bytes(own_pieces)
+    (original / "tokenizer.model").write_bytes(b"pieces")
+    assert ("lost-tokenizer" in compare(tuned)) == is_lost
+
+
+def test_what_a_restored_file_cannot_bring_back_is_said(original, cli, tmp_path, out):
+    tuned = chat.equipped(tiny.make("bf16", "dense", overrides={"vocab_size": 264}).write(tmp_path / "grown"))
+    (tuned / "tokenizer.json").write_text("{")
+    warnings = cli("repair", tuned, "--from", original, "-o", out, status=0).err
+    assert "Any change of yours is lost" in warnings and "If you added tokens" in warnings
+
+
 def test_another_model_is_refused(tuned, made, cli, out):
     assert "not made from" in cli("check", tuned, "--against", made("bf16", "llama")).error
     headless, unrelated = made("bf16", "dense", mtp=False), made("bf16", "dense", seed=1)

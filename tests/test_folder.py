@@ -121,6 +121,20 @@ def test_a_lost_stop_token(write, only_fault, mend, has_generation_config):
     assert stops == [chat.END_OF_TURN_ID, chat.END_ID]
 
 
+def test_a_turn_may_end_in_several_special_tokens(write, cli):
+    folder = write(tiny.make("bf16", "llama"))
+    (folder / "chat_template.jinja").write_text(chat.TEMPLATE.replace(chat.END_OF_TURN, chat.START + chat.END_OF_TURN))
+    assert cli("check", folder, "--json").json["findings"] == []
+
+
+def test_a_base_model_may_state_an_empty_template(write, faults):
+    folder = write(tiny.make("bf16", "llama"))
+    (folder / "chat_template.jinja").unlink()
+    with editing(folder / "tokenizer_config.json") as settings:
+        settings["chat_template"] = ""
+    assert faults(folder) == []
+
+
 @pytest.mark.parametrize("switch", ["truncation", "padding"])
 def test_a_tokenizer_that_truncates_or_pads(write, only_fault, mend, switch):
     folder, backend = write(tiny.make("bf16", "llama")), chat.tokenizer().backend_tokenizer
@@ -141,6 +155,16 @@ def test_tokens_past_the_embedding(write, faults, file, added, severity):
         (folder / file).write_text(json.dumps(tokenizer.get_added_vocab()))
     found = [(finding["code"], finding["severity"], finding["count"]) for finding in faults(folder)]
     assert found == ([("tokens-past-embedding", severity, added - 13)] if severity else [])
+
+
+def test_an_unknown_family_may_have_spare_tokens_past_the_embedding(write, only_fault):
+    folder = write(tiny.make("bf16", "llama"))
+    with editing(folder / "config.json") as config:
+        config |= {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"]}
+    (folder / "added_tokens.json").write_text(json.dumps({"<spare 0>": 256, "<spare 1>": 257}))
+    only_fault(folder, "tokens-past-embedding", "warning")
+    (folder / "chat_template.jinja").write_text("<spare 1>" + chat.TEMPLATE)
+    only_fault(folder, "tokens-past-embedding", "error")
 
 
 def test_an_absent_processor_or_tokenizer(write, only_fault, faults):
@@ -295,8 +319,8 @@ def test_a_huge_weight_or_scale(write, only_fault, mend, dialect, name, value):
 # Norms and the tied head
 
 
-def shifted(model, scope):
-    return changed(model, rf"^(?={scope}).*{OFFSET_NORM.pattern}", lambda weight: weight + 1)
+def shifted(model, scope, amount=1):
+    return changed(model, rf"^(?={scope}).*{OFFSET_NORM.pattern}", lambda weight: weight + amount)
 
 
 @pytest.mark.parametrize(
@@ -315,21 +339,29 @@ def test_norms_that_hold_one_more(write, only_fault, mend, family, scope, code, 
 
 
 @pytest.mark.parametrize("means", [(-0.44, -0.17, 0.04, 0.21, 0.76, 1.27), (-0.73, -0.51, -0.1, 0.87, 0.77, 1.93)])
-def test_norms_as_large_as_those_of_full_size_heads(write, faults, only_fault, mend, means):
+@pytest.mark.parametrize("amount", [1, -1])
+def test_norms_as_large_as_those_of_full_size_heads(write, faults, only_fault, mend, means, amount):
     model = changed(tiny.make("bf16", "dense"), r"language_model\.norm", lambda weight: weight + means[-1] - 0.3)
     for kind, mean in zip(("embedding", "hidden", "input", "post", "[qk]_norm", "norm"), means, strict=True):
         changed(model, rf"^mtp(\.pre_fc_norm_|.*\.(?!\w*_norm_)){kind}\w*\.weight", lambda w, mean=mean: w + mean)
     sound = model.tensors
     assert faults(write(model, "sound"), "--values") == []
-    only_fault(folder := write(shifted(model, "mtp")), "mtp-norms-shifted", "warning", "--values")
+    only_fault(folder := write(shifted(model, "mtp", amount)), "mtp-norms-shifted", "warning", "--values")
     assert_close(mend(folder, "--values"), sound, atol=0.008)
 
 
+def test_norms_that_awq_has_rescaled_are_not_shifted(write, faults, only_fault):
+    smoothed = changed(tiny.make("fp8", "dense"), r"^model.*layernorm", lambda weight: (1 + weight) * 2.1 - 1)
+    assert faults(write(smoothed, "smoothed"), "--values") == []
+    only_fault(write(shifted(tiny.make("fp8", "dense"), "model")), "norms-shifted", "error", "--values")
+
+
+@pytest.mark.parametrize(("amount", "held"), [(1, "1 + w"), (-1, "w - 1")])
 @pytest.mark.parametrize("command", ["add-mtp", "hybrid"])
-def test_a_grafted_head_gets_the_familys_convention(write, made, cli, out, command):
-    source, target = write(shifted(tiny.make("fp8"), "mtp")), made("auto-round", mtp=False)
+def test_a_grafted_head_gets_the_familys_convention(write, made, cli, out, command, amount, held):
+    source, target = write(shifted(tiny.make("fp8"), "mtp", amount)), made("auto-round", mtp=False)
     flags = ("--target", target, "--source", source) if command == "add-mtp" else ("--int4", target, "--fp8", source)
-    assert "1 + w" in cli(command, *flags, "-o", out, status=0).err
+    assert held in cli(command, *flags, "-o", out, status=0).err
     built = tiny.load(out)
     for name, tensor in tiny.make().tensors.items():
         if name.startswith("mtp.") and "norm" in name:

@@ -19,6 +19,7 @@ from ckpt_surgeon.adapters import merging
 pytestmark = pytest.mark.filterwarnings("ignore")
 ATTENTION = ["q_proj", "v_proj"]
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+UNGATED_STACKS = ["experts.up_proj", "experts.down_proj"]
 ADAPTER_FILE = "adapter_model.safetensors"
 
 
@@ -77,6 +78,8 @@ SETTINGS = {
         "qwen3_moe",
         {"target_modules": [], "target_parameters": STACKS, "rank_pattern": {"experts.down_proj": 2}},
     ),
+    "experts without a gate": ("nemotron", {"target_modules": [], "target_parameters": UNGATED_STACKS}),
+    "their first stack alone": ("nemotron", {"target_modules": [], "target_parameters": UNGATED_STACKS[:1]}),
     "another trunk prefix": ("nemotron", {"target_modules": ["q_proj", "in_proj"]}),
 }
 
@@ -169,6 +172,13 @@ def test_an_embedding_that_grew_brings_its_tokenizer(copy, merge, adapter, out, 
     assert all(f["severity"] == "note" for f in cli("check", out, "--values", "--json").json["findings"])
 
 
+def test_a_vocabulary_alone_leaves_the_bases_tokenizer_config(copy, merge, adapter, out):
+    write_adapter(adapter, factors("model.layers.0.self_attn.o_proj", 128, 128))
+    chat.tokenizer().backend_tokenizer.save(str(adapter / "tokenizer.json"))
+    merge(chat.equipped(copy("bf16", "llama")))
+    assert transformers.AutoTokenizer.from_pretrained(out).eos_token == chat.END_OF_TURN
+
+
 def test_a_template_in_the_adapters_tokenizer_config_is_not_hidden_by_the_bases_file(copy, merge, adapter, out):
     base = chat.equipped(copy("bf16", "llama"))
     write_adapter(adapter, factors("model.layers.0.self_attn.q_proj", 128, 128))
@@ -184,6 +194,7 @@ TIED = {
     "grown": ({"target_modules": ATTENTION, "vocabulary": 264}, True),
     "token rows": ({"target_modules": ATTENTION, "trainable_token_indices": [5]}, True),
     "kept tied": ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
+    "DoRA": ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True, "use_dora": True}, False),
     "head": ({"target_modules": ["lm_head"]}, False),
     "embedding": ({"target_modules": ["embed_tokens"]}, False),
     "saved embedding": ({"target_modules": ATTENTION, "modules_to_save": ["embed_tokens"]}, False),

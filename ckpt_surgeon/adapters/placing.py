@@ -22,7 +22,8 @@ from ckpt_surgeon.families.naming import locate
 # The classes for a text-only and a multimodal model, and different versions of transformers, differ in these.
 _CONTAINERS = re.compile(r"(?:(?:model|language_model|backbone|transformer)\.)*")
 _SINGLE_EXPERT = re.compile(r"(.*\bexperts)\.[0-9]+\.\w+")
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# In the order in which transformers declares them. Experts without a gate, as in Nemotron-H, have up_proj.
+_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 
 def _short(name: str) -> str:
@@ -125,7 +126,8 @@ class Merger:
             else:
                 by_module.setdefault(entry.module, {}).setdefault(entry.depth, {})[entry.kind, entry.part] = tensor
         for name, by_depth in by_module.items():
-            all_factors = [gathered(name, held, self.settings) for held in by_depth.values()]
+            innermost_first = sorted(by_depth, reverse=True)
+            all_factors = [gathered(name, by_depth[depth], self.settings) for depth in innermost_first]
             if name.rpartition(".")[2] == "experts":
                 self._add_to_experts(name, all_factors)
             else:
@@ -148,17 +150,19 @@ class Merger:
         self._put_weight(module, in_shape(updated(module.name, matrix, update, self._dtype(module)), module.shape))
 
     def _add_to_experts(self, parent: str, all_factors: list[Factors]) -> None:
-        """PEFT's names do not say which of a layer's stacks a pair of factors is for, so the shapes decide."""
+        """PEFT's names do not say which of a layer's stacks a pair of factors is for, so config and shapes decide."""
         shapes = {leaf: shape for leaf in _STACKS if (shape := self._stack_shape(parent, leaf))}
+        if "gate_up_proj" in shapes:
+            shapes.pop("up_proj", None)
         if not shapes:
             raise SurgeonError(f"The adapter's {parent} has no place in {self.base.label}, which has no such experts.")
         chosen: dict[str, Factors] = {}
         layouts = {False, True}
+        targets = [leaf for leaf in shapes if self.settings.lists_parameter(f"{parent}.{leaf}")] or list(shapes)
         for factors in all_factors:
-            fitting = [
-                leaf for leaf, shape in shapes.items() if leaf not in chosen and fits_stack(factors, shape) & layouts
-            ]
-            if len(fitting) != 1:
+            fitting = [leaf for leaf in targets if leaf not in chosen and fits_stack(factors, shapes[leaf]) & layouts]
+            # up_proj and down_proj each fit the other's transpose. If both are adapted, PEFT wraps the first one first.
+            if not fitting or (len(fitting) > 1 and len(all_factors) < len(targets)):
                 raise factors.misfit("the base's experts", next(iter(shapes.values())))
             chosen[fitting[0]] = factors
             layouts &= fits_stack(factors, shapes[fitting[0]])

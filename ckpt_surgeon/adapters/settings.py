@@ -80,8 +80,10 @@ class AdapterSettings:
     def target_name(self, module: str) -> str:
         """What the patterns are matched against: the parameter's name, if PEFT was told to adapt that."""
         parameter = f"{module}.weight"
-        is_listed = any(f".{parameter}".endswith(f".{entry}") for entry in self.stored.target_parameters or ())
-        return parameter if is_listed else module
+        return parameter if self.lists_parameter(parameter) else module
+
+    def lists_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{entry}") for entry in self.stored.target_parameters or ())
 
     def token_indices(self, module: str, is_table: bool) -> list[int] | None:
         stated = self.stored.trainable_token_indices

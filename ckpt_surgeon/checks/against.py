@@ -14,7 +14,15 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.comparing import Difference, differences
 from ckpt_surgeon.folder.templates import Template
-from ckpt_surgeon.folder.tokenizer import MAIN, PIPELINE, Tokenizer, tokenizer_files, vocabulary_files
+from ckpt_surgeon.folder.tokenizer import (
+    MAIN,
+    PIPELINE,
+    SETTINGS,
+    VOCABULARY,
+    Tokenizer,
+    tokenizer_files,
+    vocabulary_files,
+)
 from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.units import counted
 
@@ -121,10 +129,18 @@ class Comparison:
         if not vocabulary_files(self.checkpoint):
             return sorted(absent)
         # Beside a vocabulary of its own, the original's further files could undo the user's changes.
-        wanted = {"tokenizer_config.json"}
-        if self.own_tokenizer.ids.items() <= self.original_tokenizer.ids.items():
-            wanted.add(MAIN)
+        wanted = {SETTINGS, MAIN} if MAIN in absent and self._has_original_vocabulary else {SETTINGS}
         return sorted(absent & wanted)
+
+    @property
+    def _has_original_vocabulary(self) -> bool:
+        if not self.own_tokenizer.ids.items() <= self.original_tokenizer.ids.items():
+            return False
+        # The ids in other files than vocab.json, such as SentencePiece's, are not read.
+        own_files = vocabulary_files(self.checkpoint)
+        return VOCABULARY in own_files or all(
+            files.read(self.checkpoint, name) == files.read(self.original, name) for name in own_files
+        )
 
     @property
     def has_lost_generation_config(self) -> bool:

@@ -1,16 +1,17 @@
 """Norms that hold the gain 1 + w, as MLX and GGUF store it, in a family whose engines add the 1 themselves.
 
-Only means are judged. docs/diagnose.md gives the figures behind the thresholds.
+A head may also have had the 1 subtracted twice. Only means are judged. docs/diagnose.md gives the thresholds' reasons.
 """
 
 from collections.abc import Iterable, Iterator
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 from ckpt_surgeon.checks.other_kinds import is_mlx
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module
 
 # Trained norms grow with depth, and the last ones pass 1 in sound releases. The first layers' stay near 0.
@@ -25,20 +26,37 @@ _CLEAR_SHIFT = 0.8
 Means = list[tuple[Module, float]]
 
 
+class Shift(NamedTuple):
+    norms: list[Module]
+    amount: int  # what they hold beyond w: 1 or -1
+
+    @property
+    def description(self) -> str:
+        return "1 + w, as MLX stores them" if self.amount > 0 else "w - 1, as after a conversion that was done twice"
+
+
 def norm_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     if is_mlx(checkpoint):
         return
-    text = "norms that hold 1 + w, as MLX stores them, while engines expect w and add the 1 again"
     if trunk := shifted_trunk_norms(checkpoint):
-        yield Finding("error", "norms-shifted", text, tuple(module.name for module in trunk))
-    if head := shifted_head_norms(checkpoint, checkpoint.mtp_modules):
-        yield Finding("warning", "mtp-norms-shifted", text, tuple(module.name for module in head))
+        yield _finding("error", "norms-shifted", Shift(trunk, 1))
+    if shift := head_shift(checkpoint, checkpoint.mtp_modules):
+        yield _finding("warning", "mtp-norms-shifted", shift)
+
+
+def _finding(severity: Severity, code: str, shift: Shift) -> Finding:
+    text = f"norms that hold {shift.description}, while engines expect w and add 1 to it"
+    return Finding(severity, code, text, tuple(module.name for module in shift.norms))
 
 
 def shifted_trunk_norms(checkpoint: Checkpoint) -> list[Module]:
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
     first = _means(checkpoint, (m for m in trunk if m.place.layer is not None and m.place.layer < _FIRST_LAYERS))
     if not first or median(mean for _, mean in first) < _LOWEST_GAIN:
+        return []
+    # AWQ and SmoothQuant move scales into the norms before linear layers, but never into those of queries and keys.
+    unscaled = [mean for module, mean in first if module.name.endswith(("q_norm", "k_norm"))]
+    if checkpoint.is_quantized and min(unscaled, default=0) < _LOWEST_GAIN:
         return []
     # A converter shifts norms by name, and may have missed a kind.
     by_path: dict[str, Means] = {}
@@ -48,16 +66,24 @@ def shifted_trunk_norms(checkpoint: Checkpoint) -> list[Module]:
     return [module for kind in shifted_kinds for module, _ in kind]
 
 
-def shifted_head_norms(checkpoint: Checkpoint, head: Iterable[Module]) -> list[Module]:
-    """Of an MTP head for this checkpoint. Converters have shifted all of its norms, and also only some."""
+def head_shift(checkpoint: Checkpoint, head: Iterable[Module]) -> Shift | None:
+    """Of an MTP head for this checkpoint."""
     means = _means(checkpoint, head)
     inputs = [(module, mean) for module, mean in means if module.place.path.startswith("pre_fc_norm")]
     others = [(module, mean) for module, mean in means if not module.place.path.startswith("pre_fc_norm")]
     if not inputs or not others:
-        return []
+        return None
+    if max(mean for _, mean in inputs) <= -_CLEAR_SHIFT and min(mean for _, mean in others) <= -_LOWEST_GAIN:
+        return Shift([module for module, _ in means], -1)
+    raised = _raised_in_head(checkpoint, inputs, others)
+    return Shift(raised, 1) if raised else None
+
+
+def _raised_in_head(checkpoint: Checkpoint, inputs: Means, others: Means) -> list[Module]:
+    """Converters have added 1 to all of a head's norms, and also to only some."""
     lowest_input, lowest_other = min(mean for _, mean in inputs), min(mean for _, mean in others)
     if lowest_input >= _LOWEST_INPUT_GAIN and lowest_other >= _LOWEST_GAIN:
-        return [module for module, _ in means]
+        return [module for module, _ in (*inputs, *others)]
     if lowest_other >= _CLEAR_SHIFT:
         return [module for module, _ in others]
     # Some norms hold w. Each of the rest is judged alone, and one outlier is not enough.

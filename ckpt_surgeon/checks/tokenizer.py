@@ -83,11 +83,11 @@ def _tokens_past_embedding(tokenizer: Tokenizer) -> Iterator[Finding]:
     past = {text: number for text, number in tokenizer.ids.items() if number >= rows} if rows else {}
     if not past:
         return
-    # Gemma 3's text-only releases keep one image token that has no row, and that nothing produces.
     template = templates.default_template(checkpoint)
-    in_use = [tokenizer.named.get(f"{job}_token") for job in ("bos", "eos", "pad", "unk")]
-    first = next(iter(past))
-    is_harmless = len(past) == 1 and first not in in_use and not (template and first in template.text)
+    with_a_job = [tokenizer.named.get(f"{job}_token") for job in ("bos", "eos", "pad", "unk")]
+    # Sound releases keep tokens that have no row and that nothing produces: Gemma 3 has one, and InternLM several.
+    may_be_spare = len(past) == 1 or (not checkpoint.family and past.keys() <= tokenizer.added.keys())
+    is_harmless = may_be_spare and not any(t in with_a_job or (template and t in template.text) for t in past)
     text = f"in the tokenizer, whose ids reach {max(past.values())}, while {table} has only {rows} rows"
     subjects = tuple(token[:100] for token in past)
     yield Finding("warning" if is_harmless else "error", "tokens-past-embedding", text, subjects)

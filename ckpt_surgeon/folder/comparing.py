@@ -77,7 +77,7 @@ def _of_config(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Differe
 def _with_rope_spelt_as(own: Config, theirs: Config) -> Config:
     """transformers 5 gathers rope_theta and rope_scaling in rope_parameters."""
     own_rope, their_rope = _rope(own), _rope(theirs)
-    if own_rope and own_rope.get("rope_type", "default") != their_rope.get("rope_type", "default"):
+    if "rope_type" in own_rope and own_rope["rope_type"] != their_rope.get("rope_type", "default"):
         # Another kind of RoPE has other keys, and lacks none.
         their_rope = {key: value for key, value in their_rope.items() if key in own_rope}
     if not own_rope:

@@ -54,11 +54,11 @@ def templates_of(checkpoint: Checkpoint) -> list[Template]:
 
 
 def _by_name(stored: object) -> dict[str, str]:
-    """A JSON file holds one template, a list of named ones, or an object of them."""
+    """A JSON file holds one template, a list of named ones, or an object of them. Base models may state "" for none."""
     if isinstance(stored, list):
         stored = {str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)}
     named = stored if isinstance(stored, dict) else {DEFAULT: stored}
-    return {name: text for name, text in named.items() if isinstance(text, str)}
+    return {name: text for name, text in named.items() if text and isinstance(text, str)}
 
 
 def in_use(checkpoint: Checkpoint) -> dict[str, Template]:
@@ -111,8 +111,17 @@ def _run_trial(request: str) -> Trial:
 
 
 def turn_end(tokenizer: Tokenizer) -> str | None:
-    """The special token with which the default template ends the assistant's turn, if it has one."""
+    """The special token with which the default template ends the assistant's turn, if it has one.
+
+    Some write several in a row, such as <|END_RESPONSE|><|END_OF_TURN_TOKEN|>. A stop token among them counts.
+    """
     template = default_template(tokenizer.checkpoint)
     following = trial(template, tokenizer).after_answer.lstrip() if template else ""
     special = [text for text in (*tokenizer.added, *tokenizer.named.values()) if text.strip()]
-    return max(filter(following.startswith, special), key=len, default=None)
+    in_a_row = []
+    while token := max(filter(following.startswith, special), key=len, default=None):
+        if tokenizer.ids.get(token) in tokenizer.engine_stops:
+            return token
+        in_a_row.append(token)
+        following = following.removeprefix(token)
+    return in_a_row[0] if in_a_row else None

@@ -16,8 +16,11 @@ MAIN = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
+VOCABULARY = "vocab.json"
 PIPELINE = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
-_VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.\w+|merges\.txt|[^/]*\.(model(\.v\d+)?|tiktoken|spm)")
+_VOCABULARY_FILE = re.compile(
+    r"tokenizer\.json|tekken\.json|vocab\.\w+|merges\.txt|[^/]*\.(model(\.v\d+)?|tiktoken|spm)"
+)
 
 
 class _AddedToken(msgspec.Struct):
@@ -44,7 +47,7 @@ class MainFile(msgspec.Struct):
 
 
 def vocabulary_files(checkpoint: Checkpoint) -> set[str]:
-    return set(filter(_VOCABULARY.fullmatch, files.names(checkpoint)))
+    return set(filter(_VOCABULARY_FILE.fullmatch, files.names(checkpoint)))
 
 
 def tokenizer_files(checkpoint: Checkpoint) -> set[str]:
@@ -84,7 +87,7 @@ class Tokenizer:
     @cached_property
     def ids(self) -> dict[str, int]:
         """All tokens whose ids a JSON file gives."""
-        vocabulary = self.main.model.vocab or _with_whole_ids(files.settings(self.checkpoint, "vocab.json"))
+        vocabulary = self.main.model.vocab or _with_whole_ids(files.settings(self.checkpoint, VOCABULARY))
         if isinstance(vocabulary, list):
             vocabulary = {text: number for number, (text, _) in enumerate(vocabulary)}
         return vocabulary | self.added

@@ -1,11 +1,12 @@
 """The mends for faults that show only in values, and that the checkpoint alone can undo."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ckpt_surgeon.checks.magnitudes import fused_scale_sharers
+from ckpt_surgeon.checks.norms import Shift, head_shift
 from ckpt_surgeon.codecs.table import split_name
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
@@ -26,14 +27,17 @@ def mend_values(checkpoint: Checkpoint, findings: list[Finding]) -> tuple[Checkp
     return checkpoint, remaining
 
 
-def lowered_by_one(norms: Iterable[Module]) -> list[Module]:
-    return [norm.with_parts(**{norm.weight_part: rewritten(norm.weight, SubtractOne())}) for norm in norms]
+def shifted_back(shift: Shift) -> list[Module]:
+    op = Subtract(shift.amount)
+    return [norm.with_parts(**{norm.weight_part: rewritten(norm.weight, op)}) for norm in shift.norms]
 
 
 @dataclass(frozen=True)
-class SubtractOne(Op):
+class Subtract(Op):
+    amount: int
+
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        return from_float(inputs[0].floats(start, stop) - np.float32(1), inputs[0].dtype)
+        return from_float(inputs[0].floats(start, stop) - np.float32(self.amount), inputs[0].dtype)
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,13 @@ class Reciprocal(Op):
         return from_float(np.float32(1) / inputs[0].floats(start, stop), inputs[0].dtype)
 
 
-def _norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
-    return checkpoint.edit("mend_norms", put=lowered_by_one(checkpoint.modules[name] for name in names))
+def _trunk_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
+    return checkpoint.edit("mend_norms", put=shifted_back(Shift([checkpoint.modules[name] for name in names], 1)))
+
+
+def _head_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
+    shift = head_shift(checkpoint, checkpoint.mtp_modules)
+    return checkpoint.edit("mend_norms", put=shifted_back(shift)) if shift else None
 
 
 def _tied_head(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
@@ -88,8 +97,9 @@ def _zero_points(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
 
 
 _MENDS: dict[str, Callable[[Checkpoint, list[str]], Checkpoint | None]] = {
-    "norms-shifted": _norms,
-    "mtp-norms-shifted": _norms,
+    # The head comes first, since it is judged beside the trunk as that was found.
+    "mtp-norms-shifted": _head_norms,
+    "norms-shifted": _trunk_norms,
     "tied-head-differs": _tied_head,
     "global-scale-inverted": _inverted_scales,
     "global-scales-unshared": _shared_scales,

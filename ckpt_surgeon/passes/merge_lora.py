@@ -20,7 +20,7 @@ from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import files, templates
-from ckpt_surgeon.folder.tokenizer import tokenizer_files, vocabulary_files
+from ckpt_surgeon.folder.tokenizer import SETTINGS, tokenizer_files, vocabulary_files
 from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
 from ckpt_surgeon.storage.read.opening import refuse_fatal
 from ckpt_surgeon.storage.read.scan import scan
@@ -141,6 +141,9 @@ class _Tying:
         self.has_saved_head = any(locate(entry.module).role == roles.HEAD for entry in whole)
         adapted_roles = {locate(entry.module).role for entry in factors if entry.kind != names.TOKEN_ROWS}
         self.stays_tied = adapted_roles.isdisjoint((roles.EMBEDDING, roles.HEAD))
+        # PEFT can tie the two modules' factors, but each keeps DoRA magnitudes of its own.
+        has_own_magnitudes = settings.stored.use_dora and not self.stays_tied
+        self.is_tied_by_peft = settings.stored.ensure_weight_tying and not has_own_magnitudes
 
     def _as_head(self, embedding: Module) -> Module:
         return embedding._replace(name=self.head_name, place=locate(self.head_name))
@@ -166,7 +169,7 @@ class _Tying:
         """The base, with a config that says whether the two are still tied."""
         if not self.embedding:
             return self.base
-        if not self.stays_tied and not self.settings.stored.ensure_weight_tying:
+        if not self.stays_tied and not self.is_tied_by_peft:
             remark = Remark.note("The adapter parts the LM head from the embedding, so they are no longer tied.")
             return self.base.changed(config=untied(self.base.config)).with_remarks(remark)
         embedding = merger.modules[self.embedding.name]
@@ -207,7 +210,8 @@ def _with_files_of(adapter: Checkpoint, merged: Checkpoint) -> Checkpoint:
     outdated: set[str] = set()
     if vocabulary_files(adapter):
         taken |= tokenizer_files(adapter)
-        outdated |= tokenizer_files(merged)
+        # The base's tokenizer config names the end token, so it stays unless the adapter has one.
+        outdated |= tokenizer_files(merged) - {SETTINGS}
     changes = dict.fromkeys(outdated, None) | {name: files.read(adapter, name) for name in taken}
     changes = {name: content for name, content in changes.items() if content != files.read(merged, name)}
     if not changes:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
-from ckpt_surgeon.checks.norms import shifted_head_norms, shifted_trunk_norms
+from ckpt_surgeon.checks.norms import Shift, head_shift, shifted_trunk_norms
 from ckpt_surgeon.checks.other_kinds import is_mlx
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, stacks
@@ -19,7 +19,7 @@ from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.family import Family
-from ckpt_surgeon.passes.mend_values import lowered_by_one
+from ckpt_surgeon.passes.mend_values import shifted_back
 from ckpt_surgeon.passes.vetting import related
 
 
@@ -32,8 +32,8 @@ def graft_mtp(
 ) -> Checkpoint:
     """Give the checkpoint a complete, declared MTP head: its own, or if it has none (or with `replace`) the source's.
 
-    The config keeps its dialect, and a scheme that this cannot declare is decoded to 16 bits. Norms that hold 1 + w, in
-    a family that stores w, are converted.
+    The config keeps its dialect, and a scheme that this cannot declare is decoded to 16 bits. Norms that hold 1 + w or
+    w - 1, in a family that stores w, are converted.
     """
     _family_with_head(checkpoint)
     own, source_name = checkpoint.mtp_modules, None
@@ -47,14 +47,14 @@ def graft_mtp(
         checkpoint = related(checkpoint, source, allow_different_model)
     parameters: dict[str, object] = {"source": source_name, "replace": replace}
 
-    shifted = shifted_head_norms(checkpoint, head)
-    if shifted:
-        lowered = {module.name: module for module in lowered_by_one(shifted)}
-        head = [lowered.get(module.name, module) for module in head]
-        parameters["norms_lowered_by_one"] = list(lowered)
+    shift = head_shift(checkpoint, head)
+    if shift:
+        converted = {module.name: module for module in shifted_back(shift)}
+        head = [converted.get(module.name, module) for module in head]
+        parameters["norms_lowered_by_one" if shift.amount > 0 else "norms_raised_by_one"] = list(converted)
     fitted = _fitted(head, checkpoint, is_own=source_name is None)
     checkpoint = checkpoint.with_remarks(
-        *_norm_remarks(checkpoint, shifted), *_decoding_remarks(checkpoint, head, fitted)
+        *_norm_remarks(checkpoint, shift), *_decoding_remarks(checkpoint, head, fitted)
     )
 
     grafted = checkpoint.edit("graft_mtp", put=fitted, drop=own, parameters=parameters).with_true_mtp_key()
@@ -63,11 +63,11 @@ def graft_mtp(
     return declare(grafted, undeclared) if undeclared else grafted
 
 
-def _norm_remarks(checkpoint: Checkpoint, shifted: list[Module]) -> Iterator[Remark]:
-    if shifted:
+def _norm_remarks(checkpoint: Checkpoint, shift: Shift | None) -> Iterator[Remark]:
+    if shift:
         yield Remark.warning(
-            f"The MTP head's norms held 1 + w, as MLX stores them, and engines add the 1 themselves. "
-            f"It is subtracted from {some([module.name for module in shifted])}."
+            f"The MTP head's norms held {shift.description}, while engines expect w. "
+            f"Converted: {some([module.name for module in shift.norms])}."
         )
     if shifted_trunk_norms(checkpoint):
         yield Remark.warning(f"The trunk's norms in {checkpoint.label} hold 1 + w. 'repair --values' mends that.")

@@ -1,6 +1,6 @@
 """Bringing back from the original what a checkpoint lost. Nothing that is there and works is replaced."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ckpt_surgeon.analysis import lineage
 from ckpt_surgeon.checks.against import Comparison
@@ -19,7 +19,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.comparing import with_key
-from ckpt_surgeon.folder.tokenizer import with_stop_ids
+from ckpt_surgeon.folder.tokenizer import vocabulary_files, with_stop_ids
 from ckpt_surgeon.passes.general import renamed
 from ckpt_surgeon.passes.mtp import graft_mtp
 from ckpt_surgeon.passes.structural import SHARED_KEYS, with_renamed_targets
@@ -43,9 +43,20 @@ def with_config_of(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
 
 def with_files_of(checkpoint: Checkpoint, original: Checkpoint, names: list[str]) -> Checkpoint:
     copies = {name: files.read(original, name) for name in names}
-    return files.changed(checkpoint.with_source(original), copies).edit(
-        "restore_files", parameters=_from(original, files=names)
-    )
+    restored = files.changed(checkpoint.with_source(original), copies)
+    restored = restored.edit("restore_files", parameters=_from(original, files=names))
+    return restored.with_remarks(*_file_remarks(checkpoint, original, names))
+
+
+def _file_remarks(checkpoint: Checkpoint, original: Checkpoint, names: list[str]) -> Iterator[Remark]:
+    if replaced := [name for name in names if name in files.names(checkpoint)]:
+        yield Remark.warning(f"{some(replaced)}: unreadable, and now the original's. Any change of yours is lost.")
+    own_size, original_size = (count(model.settings, "vocab_size") for model in (checkpoint, original))
+    if own_size and original_size and own_size != original_size and not vocabulary_files(original).isdisjoint(names):
+        yield Remark.warning(
+            f"The tokenizer is now the original's, but vocab_size is {own_size} here and {original_size} there. "
+            "If you added tokens, save your own tokenizer into the output."
+        )
 
 
 def _from(original: Checkpoint, **details: object) -> dict[str, object]:
