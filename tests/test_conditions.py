@@ -16,6 +16,7 @@ import faults
 import plain
 import pytest
 from plain import SHARDS, contents
+from safetensors.numpy import save_file
 
 import ckpt_surgeon as surgeon
 from ckpt_surgeon.storage import system
@@ -341,6 +342,39 @@ def test_force_names_edited_files_and_keeps_the_small_ones(cli, command, tmp_pat
     assert (tmp_path / "out.edited/chat_template.jinja").read_text() == "Howdy"
 
 
+def test_force_keeps_a_sealed_file_of_any_size(cli, command, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(replacing, "SMALL_FILE_BYTES", 10_000)
+    cli(*command, status=0)
+    (out / "samples.txt").write_text("mine" * 10_000)
+    cli("seal", out, status=0)
+    assert "No copy" not in cli(*command, "--force", status=0).err
+    assert (tmp_path / "out.edited/samples.txt").read_text() == "mine" * 10_000
+
+
+def test_a_graft_does_not_hide_edits_from_force(cli, made, tmp_path, out):
+    headless = surgeon.drop_mtp(surgeon.open(made("bf16")))
+    surgeon.save(headless, out)
+    (out / "NOTES.md").write_text("Mine.")
+    cli("seal", out, status=0)
+    (out / "config.json").write_text(json.dumps(headless.config | {"my_setting": 1}))
+    cli("add-mtp", "--target", out, "--source", made("bf16"), status=0)
+    surgeon.save(headless, out, force=True)
+    kept = tmp_path / "out.edited"
+    assert sorted(contents(kept)) == ["NOTES.md", "config.json"] and "my_setting" in (kept / "config.json").read_text()
+
+
+def test_force_never_deletes_a_users_file_that_a_graft_copied_the_head_from(cli, made, out):
+    whole = surgeon.open(made("bf16"))
+    headless = surgeon.drop_mtp(whole)
+    surgeon.save(headless, out)
+    # With a tensor of the trunk in it, the file stays outside the index.
+    names = [name for name in whole.tensors if name.startswith("mtp.") or name == "lm_head.weight"]
+    save_file({name: whole.tensors[name].numpy() for name in names}, out / "mine.safetensors")
+    cli("add-mtp", "--target", out, status=0)
+    with pytest.raises(surgeon.SurgeonError, match="a model of yours"):
+        surgeon.save(headless, out, force=True)
+
+
 def test_a_replaced_folder_keeps_its_mode(cli, command, out):
     out.mkdir(mode=0o700)
     cli(*command, status=0)
@@ -481,7 +515,7 @@ def test_a_name_outside_the_terminals_encoding_is_escaped(source, tmp_path):
 def test_an_invalid_setting_of_the_progress_bar_is_ignored(source, out):
     surgeon.save(surgeon.open(source), out)
     screen, terminal = os.openpty()
-    environment = os.environ | {"TQDM_MININTERVAL": "soon", "TQDM_POSITION": "top"}
+    environment = os.environ | {"TQDM_MININTERVAL": "soon", "TQDM_ASCII": "1", "TQDM_BAR_FORMAT": "{absent}"}
     status = subprocess.run([*SURGEON, "verify", out], env=environment, stderr=terminal).returncode
     os.close(terminal)
     os.close(screen)

@@ -220,3 +220,13 @@ def test_a_version_1_manifest_and_recipe_stay_readable(cli, tmp_path, out):
     history = cli("inspect", out, "--json").json["history"]
     assert [[step["name"] for step in build["passes"]] for build in history] == [["quantize"], ["quantize", "rename"]]
     assert tiny.load(out)["model.layers.1.mlp.up_proj.weight"].tolist() == [[448, 2], [-3, 448]]
+
+
+def test_a_version_1_manifest_with_a_donor_and_sealed_files_stays_readable(cli, tmp_path):
+    folder = shutil.copytree(RELEASED / "v1-sealed", tmp_path / "sealed")
+    cli("verify", folder, status=0)
+    *_, taken, sealed = cli("inspect", folder, "--json").json["history"]
+    assert [step["name"] for step in taken["donor_history"][-1]["passes"]] == ["halve"]
+    assert sealed["sealed_files"] == ["NOTES.md"]
+    surgeon.save(surgeon.open(RELEASED / "v1"), folder, force=True)
+    assert (tmp_path / "sealed.edited/NOTES.md").read_text() == "Added after the build.\n"

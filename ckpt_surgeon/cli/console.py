@@ -15,10 +15,6 @@ from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.errors import SurgeonError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
-_NUMERIC_BAR_SETTINGS: dict[str, Callable[[str], object]] = {
-    **dict.fromkeys(("ncols", "nrows", "position", "unit_divisor"), int),
-    **dict.fromkeys(("delay", "initial", "maxinterval", "mininterval", "miniters", "smoothing"), float),
-}
 
 
 def prepare_streams() -> None:
@@ -29,16 +25,12 @@ def prepare_streams() -> None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115 (it stays open until the exit)
         elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    _drop_invalid_bar_settings()
 
 
-def _drop_invalid_bar_settings() -> None:
-    """tqdm reads TQDM_* variables when it is imported, and fails much later if one that should be a number is not."""
-    for name in [name for name in os.environ if name.startswith("TQDM_")]:
-        convert = _NUMERIC_BAR_SETTINGS.get(name.removeprefix("TQDM_").lower(), str)
-        try:
-            convert(os.environ[name])
-        except ValueError:
+def ignore_bar_settings() -> None:
+    """tqdm does not validate its TQDM_* variables, and one as plausible as TQDM_ASCII=1 makes it fail."""
+    for name in list(os.environ):
+        if name.startswith("TQDM_") and name != "TQDM_DISABLE":
             del os.environ[name]
 
 

@@ -9,7 +9,14 @@ from typing import NoReturn
 
 import click
 
-from ckpt_surgeon.cli.console import flush_streams, note, prepare_streams, print_to_stderr, say_json
+from ckpt_surgeon.cli.console import (
+    flush_streams,
+    ignore_bar_settings,
+    note,
+    prepare_streams,
+    print_to_stderr,
+    say_json,
+)
 from ckpt_surgeon.cli.flags import use_flags_of, with_flags
 from ckpt_surgeon.cli.signals import handlers_restored, ignore_signals, stop_on_sigterm
 from ckpt_surgeon.errors import SurgeonError, suggestion
@@ -66,6 +73,7 @@ def main(args: list[str] | None = None) -> NoReturn:
     with nullcontext() if args is None else handlers_restored():
         stop_on_sigterm()
         prepare_streams()
+        ignore_bar_settings()
         status = _run(sys.argv[1:] if args is None else args)
         flush_streams()
     sys.exit(status)
@@ -76,7 +84,7 @@ def _run(args: list[str]) -> int:
     # A checkpoint is a million small objects without cycles, and the collector would walk them again and again.
     gc.set_threshold(5_000_000)
     if args[:1] != ["eval"]:
-        # No matrix is ever multiplied, and starting BLAS's threads is a third of numpy's import.
+        # Other commands run threads of their own, and starting BLAS's threads is a third of numpy's import.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         return cli.main(args, prog_name="ckpt-surgeon", standalone_mode=False) or 0

@@ -7,7 +7,7 @@ leaves the folder loadable after every rename. A rerun finds the staged files an
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
@@ -25,6 +25,7 @@ from ckpt_surgeon.storage.file_kinds import belongs_to_model, is_log, is_system_
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.paths import all_entries
 from ckpt_surgeon.storage.read.local import InputChanged, LocalFile, LocalSource, is_own_log
+from ckpt_surgeon.storage.read.verify import changed_files
 from ckpt_surgeon.storage.write import destination, extras, stream
 from ckpt_surgeon.storage.write.locking import locked
 from ckpt_surgeon.storage.write.plan import Plan, account, require_readable
@@ -86,13 +87,24 @@ def plan_addition(checkpoint: Checkpoint, remarks: list[Remark]) -> Plan:
 
     recorded = _recorded_digests(base)
     holds_original_files = (
-        not base.manifest or manifest.holds_original_files(base.manifest) or not indexed.keys() <= recorded.keys()
+        not base.manifest or manifest.holds_original_files(base.manifest) or not base.shards.keys() <= recorded.keys()
     )
     untouched = recorded.keys() - files.keys() - {shard.name for shard in shards}
     if wrong := [name for name in sorted(untouched) if not stream.has_size(folder / name, recorded[name].size)]:
         remarks = [*remarks, Remark.warning(f"{some(wrong)}: missing or changed since the last build. See 'verify'.")]
     accounts = {"tensors": account(checkpoint), "files_left_behind": {}, "holds_original_files": holds_original_files}
+    if users_files := _users_files(base, replaced=files):
+        accounts["sealed_files"] = users_files
     return Plan(checkpoint, shards, files, accounts, remarks)
+
+
+def _users_files(base: Inventory, replaced: Iterable[str]) -> list[str]:
+    """The sealed files, and edited ones that get a new hash. `force` would otherwise take them for our own work."""
+    if not base.manifest:
+        return []
+    recorded = _recorded_digests(base)
+    rehashed = {name: recorded[name] for name in replaced if name in recorded and name in base.source.files}
+    return sorted({*manifest.sealed_files(base.manifest), *changed_files(target_folder(base), rehashed)})
 
 
 def _recorded_digests(inventory: Inventory) -> dict[str, Digest]:

@@ -58,7 +58,11 @@ def _holds_working_folder(folder: Path) -> bool:
         return False
 
 
-def edited_files(folder: Path, small_only: bool = False) -> list[str]:
+def _sealed_files(folder: Path) -> list[str]:
+    return manifest.sealed_files(manifest.read(LocalFile.in_folder(folder, MANIFEST)))
+
+
+def edited_files(folder: Path, hash_large_files: bool = True) -> list[str]:
     """The files of an earlier output that differ from its manifest, or that the user changed and sealed.
 
     A large file is hashed only if it was touched after the manifest was written, since hashing all of them would
@@ -68,16 +72,15 @@ def edited_files(folder: Path, small_only: bool = False) -> list[str]:
         return []
     built = (folder / MANIFEST).stat().st_mtime_ns
     suspects, edited = {}, []
-    sealed = manifest.sealed_files(manifest.read(LocalFile.in_folder(folder, MANIFEST)))
+    sealed = _sealed_files(folder)
     for name, digest in listed_files(folder).items():
         if not (folder / name).is_file():
             continue
         status = (folder / name).stat()
         was_touched = status.st_size != digest.size or max(status.st_mtime_ns, status.st_ctime_ns) >= built
-        is_small = status.st_size <= SMALL_FILE_BYTES
-        if name in sealed and (is_small or not small_only):
+        if name in sealed:
             edited.append(name)
-        elif is_small or (was_touched and not small_only):
+        elif status.st_size <= SMALL_FILE_BYTES or (was_touched and hash_large_files):
             suspects[name] = digest
     return sorted(edited + changed_files(folder, suspects))
 
@@ -85,7 +88,7 @@ def edited_files(folder: Path, small_only: bool = False) -> list[str]:
 def warn_of_edits(folder: Path, label: Path) -> list[Remark]:
     remarks = []
     for name in edited_files(folder):
-        if (folder / name).stat().st_size <= SMALL_FILE_BYTES:
+        if (folder / name).stat().st_size <= SMALL_FILE_BYTES or name in _sealed_files(folder):
             fate = "A copy is kept beside the output."
         else:
             fate = f"No copy is kept, since it is larger than {size(SMALL_FILE_BYTES)}."
@@ -94,8 +97,8 @@ def warn_of_edits(folder: Path, label: Path) -> list[Remark]:
 
 
 def keep_edits(folder: Path) -> list[Remark]:
-    """Copy the small edited files to a new folder beside this one."""
-    names = edited_files(folder, small_only=True)
+    """Copy the small edited files, and the sealed ones of any size, to a new folder beside this one."""
+    names = edited_files(folder, hash_large_files=False)
     if not names:
         return []
     suffixes = (".edited" if number == 1 else f".edited-{number}" for number in count(1))
