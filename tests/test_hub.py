@@ -304,7 +304,6 @@ def test_a_plain_http_mirror_may_move_the_token_to_https():
     ("name", "value", "words"),
     [
         ("HF_HUB_DOWNLOAD_TIMEOUT", "2.5", "whole number"),
-        ("HF_HUB_DOWNLOAD_TIMEOUT", "-1", "whole number"),
         ("HF_HUB_ETAG_TIMEOUT", "", "whole number"),
         ("HF_ENDPOINT", "http://[", "not an http"),
         ("HF_ENDPOINT", "http://127.0.0.1:99999", "not an http"),
@@ -315,6 +314,14 @@ def test_a_setting_that_the_library_cannot_be_imported_with_is_named(hub, name, 
     result = subprocess.run(command, env=os.environ | {name: value}, capture_output=True, text=True)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2 and name in line and words in line and not hub.requests
+
+
+@pytest.mark.parametrize("seconds", [-1, 2**31 - 1, 10**20])
+def test_a_timeout_that_means_none_is_accepted(hub, monkeypatch, seconds):
+    for name in ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"):
+        monkeypatch.setenv(name, str(seconds))
+        monkeypatch.setattr(constants, name, seconds)
+    assert len(open_checkpoint(ID).tensors) == 34
 
 
 @pytest.mark.parametrize(

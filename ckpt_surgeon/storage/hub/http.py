@@ -26,6 +26,7 @@ T = TypeVar("T")
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
 _LOOKUP_RETRIES = 2  # without a network, a mistyped path must not take half a minute
 _LONGEST_WAIT_SECONDS = 600  # two of the Hub's rate limit windows
+_LONGEST_TIMEOUT_SECONDS = 1_000_000
 _REDIRECTS = 10
 # huggingface_hub sends the token to these too, so that a mirror can redirect to the Hub for a gated model.
 HUB_ADDRESSES = ("https://huggingface.co", "https://hf.co", "https://hub-ci.huggingface.co")
@@ -64,6 +65,23 @@ def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
     return url.scheme, url.host, url.port
 
 
+def _endpoint() -> httpx.URL:
+    try:
+        url = httpx.URL(constants.ENDPOINT)
+        is_valid = url.scheme in ("http", "https") and bool(url.host)
+    except (httpx.InvalidURL, UnicodeError):
+        is_valid = False
+    if not is_valid:
+        raise SurgeonError(INVALID_ENDPOINT)
+    return url
+
+
+def _timeout_seconds() -> int | None:
+    """People set a huge or negative value to mean no timeout. A socket would refuse either."""
+    seconds = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    return seconds if 0 < seconds <= _LONGEST_TIMEOUT_SECONDS else None
+
+
 def may_get_token(url: httpx.URL, endpoint: httpx.URL) -> bool:
     """As in huggingface_hub: the endpoint, the Hub itself, and the https form of a plain http endpoint."""
     trusted = {_origin(endpoint), *(_origin(httpx.URL(address)) for address in HUB_ADDRESSES)}
@@ -77,12 +95,7 @@ class Client:
 
     def __init__(self, hub_id: str, revision: str) -> None:
         self.hub_id, self.revision = hub_id, revision
-        try:
-            self._endpoint = httpx.URL(constants.ENDPOINT)
-            if self._endpoint.scheme not in ("http", "https") or not self._endpoint.host:
-                raise httpx.InvalidURL("")
-        except httpx.InvalidURL:
-            raise SurgeonError(INVALID_ENDPOINT) from None
+        self._endpoint = _endpoint()
         self._redirects: dict[str, _Address] = {}  # where the address of each file last led
         self._paused_until = 0.0
 
@@ -183,7 +196,7 @@ class Client:
                     "GET",
                     address.url,
                     headers=_request_headers(address.gets_token) | headers,
-                    timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                    timeout=_timeout_seconds(),
                     follow_redirects=False,
                 ) as response:
                     if response.is_success:

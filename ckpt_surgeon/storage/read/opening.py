@@ -96,7 +96,8 @@ def _hub_source(path: Path, label: str) -> Source:
             raise  # its message names both possibilities, and how to open a private model
         raise SurgeonError(f"{_no_such_path(path, label)} The Hub has no such model either.") from None
     except SurgeonError as error:
-        raise type(error)(f"{_no_such_path(path, label)} As a Hub id: {error}") from None
+        reason = str(error).removeprefix(f"{label}: ")
+        raise type(error)(f"{_no_such_path(path, label)} As a Hub id: {reason}") from None
 
 
 def tolerant_checkpoint(inventory: Inventory) -> Checkpoint:
