@@ -127,6 +127,7 @@ def test_the_plan_says_repacked_only_of_unchanged_codes(cli, made, out, dialect,
     sources = {row["role"]: row["source"] for row in cli("quantize", made(dialect), *arguments).json["roles"]}
     assert sources["attention"] == [f"{dialect}, quantized"]
     assert dialect != "auto-round" or sources["routed-experts"] == ["auto-round, repacked"]
+    assert dialect != "fp8" or sources["routed-experts"] == ["fp8, repacked"]
 
 
 @pytest.mark.parametrize("dialect", ["auto-round", "gptq", "gptq_v2", "awq", "ct"])

@@ -159,6 +159,7 @@ def tensor_list(checkpoint: Checkpoint, glob: str) -> list[dict[str, Any]]:
 def changes(result: Checkpoint) -> list[Change]:
     """Per role: the schemes before and after, and where the result's weights come from."""
     owners = {shard.file: inventory.source.name for inventory in result.sources for shard in inventory.shards.values()}
+    old, new = result.original.modules, result.modules
     before, after = _alike(result.original), _alike(result)
     titles = [module.place.title for module, _ in sorted(before + after, key=lambda pair: _order(pair[0]))]
     rows = {title: Change(title) for title in titles}
@@ -169,8 +170,8 @@ def changes(result: Checkpoint) -> list[Change]:
         row.bytes += number * module.nbytes
         _append_once(row.after, module.label)
         origins = [leaf.origin for leaf in module.weight.leaves() if isinstance(leaf.origin, Stored)]
-        _append_once(row.source, owners[origins[0].file] + _treatment(module) if origins else "computed")
-    old, new = result.original.modules, result.modules
+        source = owners[origins[0].file] + _treatment(module, old.get(module.name)) if origins else "computed"
+        _append_once(row.source, source)
     for name in old.keys() | new.keys():
         if old.get(name) is not new.get(name) and (
             name not in old or name not in new or old[name].parts != new[name].parts
@@ -181,10 +182,13 @@ def changes(result: Checkpoint) -> list[Change]:
     return list(rows.values())
 
 
-def _treatment(module: Module) -> str:
+def _treatment(module: Module, before: Module | None) -> str:
     """What happens to the weight on its way from the source, as the end of a table cell."""
     leaf, weight = module.weight.leaves()[0], module.weight
     if isinstance(weight.origin, Stored):
+        # Another dialect may keep the codes as they are, and store their scales under another name.
+        if before and not before.flaw and before.weight == weight and before.parts.keys() != module.parts.keys():
+            return ", repacked"
         return ""
     if not module.scheme.quantized:
         return ", changed" if leaf.dtype == weight.dtype else ", decoded"
