@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.core.dtypes import Array
-from ckpt_surgeon.core.readonly import ReadOnlyDict
 from ckpt_surgeon.core.roles import EXPERTS, PROJECTIONS, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
@@ -47,9 +46,9 @@ class Module(NamedTuple):
         return self.place.role
 
     @property
-    def tensors(self) -> Mapping[str, Tensor]:
-        """The stored tensors by their full names."""
-        return ReadOnlyDict({f"{self.name}.{part}" if part else self.name: self.parts[part] for part in self.parts})
+    def tensors(self) -> dict[str, Tensor]:
+        """The stored tensors by their full names, in a new dictionary that the caller may change."""
+        return {f"{self.name}.{part}" if part else self.name: tensor for part, tensor in self.parts.items()}
 
     @property
     def weight_part(self) -> str:
