@@ -51,10 +51,11 @@ def score(checkpoint: str, run: dict) -> None:
     from ckpt_surgeon.runtime.acceptance import acceptance
     from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device
     from ckpt_surgeon.runtime.comparison import score_tokens
+    from ckpt_surgeon.runtime.model_source import ModelSource
     from ckpt_surgeon.runtime.prediction import Predictor
-    from ckpt_surgeon.runtime.source import Source
 
-    source, windows = Source.open(checkpoint), [torch.tensor(prompt + answer) for prompt, answer in run["sequences"]]
+    source = ModelSource.open(checkpoint)
+    windows = [torch.tensor(prompt + answer) for prompt, answer in run["sequences"]]
     arithmetic = Arithmetic(choose_device("auto"), source.dtype)
     prediction = Predictor(source, windows, arithmetic, len(run["by_position"]), False).run(lambda share: None)
     choices = score_tokens(checkpoint, prediction, None, windows, arithmetic, lambda share: None).choices

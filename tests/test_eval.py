@@ -1,5 +1,6 @@
 """`eval` on tiny random models, held against whole logits from plain transformers."""
 
+import gc
 import json
 import os
 import shutil
@@ -9,16 +10,30 @@ from functools import partial
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from mock_hub import MockHub
 from safetensors.torch import load_file, save_file
-from scoring import TEXT, TOKENS, WORDS, assert_scores, evaluate, exact, load, split, write_model, write_tokenizer
+from scoring import (
+    TEXT,
+    TOKENS,
+    WORDS,
+    assert_scores,
+    evaluate,
+    exact,
+    load,
+    split,
+    write_model,
+    write_tiny,
+    write_tokenizer,
+)
 
 import ckpt_surgeon as surgeon
 from ckpt_surgeon.analysis.intervals import clustered_mean
 from ckpt_surgeon.runtime import prediction, resources, states, weights
 
 NORM = "model.norm.weight"
+_SMALL_MAMBA = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 16}
 
 
 def edit(folder, tensors=None, **config):
@@ -61,6 +76,8 @@ def no_weights(monkeypatch):
         {"kind": "gemma2", "final_logit_softcapping": 2.0},
         {"kind": "granite", "logits_scaling": 4.0},
         {"kind": "cohere", "logit_scale": 0.25, "eos_token_id": 1},
+        {"kind": "falcon_h1", "lm_head_multiplier": 0.5} | _SMALL_MAMBA,
+        {"kind": "gpt_neox"},  # Its embedding has a name that is not known here.
     ],
     ids=str,
 )
@@ -68,7 +85,7 @@ def test_scores_are_exact(run, tmp_path, options):
     pair = write_model(tmp_path / "a", **options), write_model(tmp_path / "b", 0.02, **options)
     report = run(*pair, "--context", 64)
     assert (report["tokens"], report["windows"]) == (147, 3)
-    assert_scores(report["candidates"][0], exact(*pair, split(TOKENS, 64)), rel=1e-3)
+    assert_scores(report["candidates"][0], exact(*pair, split(TOKENS, 64)), rel=1e-3 if "dtype" in options else 1e-4)
 
 
 def test_kl_is_exact_at_qwens_vocabulary(run, tmp_path):
@@ -145,6 +162,25 @@ def test_one_layer_has_weights_at_a_time(run, tmp_path, monkeypatch):
     monkeypatch.setattr(weights.Weights, "_decode", watched)
     run(*pair, "--context", 16)
     assert filled == 2 * [[], [0], [1], [2], [3], [4], []]
+
+
+def test_no_tensor_of_a_layer_waits_for_the_garbage_collector(tmp_path, text, monkeypatch):
+    model = write_model(tmp_path / "model", num_hidden_layers=4)
+    decode, alive = weights.Weights._decode, []
+
+    def watched(self, prepared):
+        decode(self, prepared)
+        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+        alive.append(sum(tensor.nbytes for tensor in tensors if not tensor.is_meta))
+
+    monkeypatch.setattr(weights.Weights, "_decode", watched)
+    gc.disable()
+    try:
+        surgeon.evaluate(model, text=text, context=32, device="cpu")
+    finally:
+        gc.enable()
+    _outside_layers, _first, second, third, fourth, _head = alive
+    assert second == third == fourth
 
 
 def test_states_on_disk_give_the_same_report(run, pair, monkeypatch, tmp_path):
@@ -224,6 +260,48 @@ def test_python_scores_a_checkpoint_that_is_not_saved(run, tmp_path, text):
         surgeon.evaluate(reference, rounded, context=1)
 
 
+def test_python_uses_the_tokenizer_of_a_checkpoint_that_is_not_saved(pair, tmp_path, text):
+    other = write_tokenizer(shutil.copytree(pair[1], tmp_path / "other"), WORDS[::-1])
+    tokenizer = {"tokenizer.json": surgeon.open(pair[1]).files["tokenizer.json"]}
+    mended = surgeon.open(other).changed(file_changes=tokenizer)
+    report = surgeon.evaluate(pair[0], mended, text=text, device="cpu")
+    assert_scores(report["candidates"][0], exact(*pair, [TOKENS]))
+
+
+def test_paths_may_begin_with_a_tilde(cli, pair, text, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    options = "--text=~/text.txt", "--save-reference=~/saved", "--plot=~/plot.svg", "--device=cpu", "--json"
+    (wanted,) = cli("eval", "~/reference", "~/candidate", *options, status=0).json["candidates"]
+    assert (tmp_path / "saved").is_file() and (tmp_path / "plot.svg").is_file()
+    surgeon.evaluate("~/reference", save_reference="~/again", text="~/text.txt", device="cpu")
+    (found,) = surgeon.evaluate("~/again", "~/candidate", device="cpu")["candidates"]
+    assert found["kl"] == wanted["kl"] > 0
+
+
+def test_what_the_scores_do_not_show_is_warned_of(run, tmp_path):
+    model = tiny.make("ct", "llama")
+    sound, plain = write_tiny(tmp_path / "sound", model), write_tiny(tmp_path / "plain", tiny.make("bf16", "llama"))
+    model.config["quantization_config"]["ignore"].append("model.layers.0.mlp.down_proj")
+    report = run(sound, write_tiny(tmp_path / "misdeclared", model), plain, "--max-tokens", 20)
+    assert report["candidates"][0]["kl"] == 0
+    few_tokens, swapped, misdeclared = report["warnings"]
+    assert "Raise --max-tokens" in few_tokens and "The original goes first" in swapped
+    assert misdeclared.startswith(str(tmp_path / "misdeclared")) and "(scheme-mismatch)" in misdeclared
+
+
+def test_another_kind_of_model_is_warned_of(run, pair, tmp_path):
+    assert "granite, not llama" in run(pair[0], write_model(tmp_path / "other", kind="granite"))["warnings"][-1]
+
+
+def test_the_table_shows_the_reports_figures(run, pair, tmp_path):
+    models = pair[0], write_model(tmp_path / "far", 0.1), pair[1]
+    far, near = run(*models, "--context", 15)["candidates"]
+    output = " ".join(run(*models, "--context", 15, as_json=False).split())
+    assert f"{near['perplexity_change']:+.2%} {near['kl']:#.3g} {near['top1']:.1%}" in output
+    assert "{:#.3g} to {:#.3g}".format(*far["kl_interval"]) in output
+    assert f"KL {1 - near['kl'] / far['kl']:.0%} lower than" in output
+
+
 def test_a_candidate_is_needed(run, pair):
     assert "CANDIDATE" in run(pair[0], status=2)
 
@@ -269,7 +347,7 @@ def test_mismatched_tokenizers_are_refused_before_the_run(run, pair, text, no_we
     assert "vocabulary size is 128" in run(*pair, status=2)
     for path in pair[1].glob("tokenizer*"):
         path.unlink()
-    assert "tokenizer" in run(*pair, status=2)
+    assert "tokenizer" in run(*pair, status=2).replace(str(pair[1]), "")
 
 
 def test_code_in_a_checkpoint_never_runs(run, pair, tmp_path):

@@ -15,8 +15,8 @@ from scoring import FLASH_NEXT, SPARSE_GLM, TOKENS, evaluate, load, write_model,
 from ckpt_surgeon.runtime import draft_attention
 from ckpt_surgeon.runtime.acceptance import acceptance
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
+from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.prediction import Predictor
-from ckpt_surgeon.runtime.source import Source
 
 WINDOW = torch.tensor(TOKENS[:14])
 DRAFTS = 3
@@ -29,7 +29,7 @@ def run(cli, tmp_path):
 
 def our_drafts(folder):
     arithmetic = Arithmetic(torch.device("cpu"), torch.float32)
-    return Predictor(Source.open(folder), [WINDOW], arithmetic, DRAFTS, False).run(lambda share: None).drafts[0]
+    return Predictor(ModelSource.open(folder), [WINDOW], arithmetic, DRAFTS, False).run(lambda share: None).drafts[0]
 
 
 def norm(values, weight, offset, eps):
@@ -186,6 +186,16 @@ def test_a_perfect_head_and_one_from_another_model(run, tmp_path):
     assert bad["mtp_acceptance"] < 0.03 and bad["kl"] == 0
     assert "grafted: hardly any drafts" in report["warnings"][-1]
     assert "100.0%" in run(perfect, "--drafts", 2, "--dtype", "float32", as_json=False)
+
+
+def test_a_head_with_shifted_norms_is_named_although_its_drafts_are_accepted(run, tmp_path):
+    model = with_perfect_head()
+    sound = write_tiny(tmp_path / "sound", model)
+    model.tensors |= {name: t + 1 for name, t in model.tensors.items() if re.match(r"mtp\..*norm", name)}
+    report = run(sound, write_tiny(tmp_path / "shifted", model), "--drafts", 1, "--dtype", "float32")
+    assert report["candidates"][0]["mtp_acceptance"] == 1
+    (warning,) = [warning for warning in report["warnings"] if "1 + w" in warning]
+    assert warning.startswith(f"{tmp_path / 'shifted'}: 7 norms") and "repair --values" in warning
 
 
 @pytest.mark.parametrize(

@@ -184,6 +184,9 @@ def test_a_format_without_a_codec_goes_through_transformers(run, tmp_path):
     (result,) = run(*pair)["candidates"]
     assert_scores(result, exact(*pair, WINDOWS, dtype=torch.float32), rel=1e-2)
     assert result["rounds_activations"]
+    changed = surgeon.quantize(surgeon.open(pair[1]), select="*.up_proj", scheme="int4", group_size=32)
+    with pytest.raises(surgeon.SurgeonError, match="lack your changes"):
+        surgeon.evaluate(pair[0], changed, text=tmp_path / "text.txt", device="cpu")
 
 
 def library_rounding(inputs, global_scale=None, **settings):

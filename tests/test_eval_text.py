@@ -66,6 +66,54 @@ def test_chats_need_a_template_that_takes_them(run, pair, tmp_path):
     assert "no chat template" in run(*pair, text=lines(tmp_path, CHAT), status=2)
 
 
+@pytest.mark.parametrize("arguments", [{"f": "g"}, '{"f": "g"}'], ids=["object", "openai"])
+def test_a_template_gets_the_arguments_of_a_call_as_an_object(run, pair, tmp_path, arguments):
+    template = "{% for k, v in messages[0].tool_calls[0].function.arguments|items %}{{ k }} {{ v }} h{% endfor %}"
+    write_tokenizer(pair[0], template=template)
+    call = {"type": "function", "function": {"name": "b", "arguments": arguments}}
+    text = lines(tmp_path, {"messages": [{"role": "assistant", "content": None, "tool_calls": [call]}]})
+    assert_scores(run(*pair, text=text)["candidates"][0], exact(*pair, [[7, 8, 9]]))
+
+
+def test_a_template_gets_the_same_date_on_every_day(run, pair, tmp_path):
+    write_tokenizer(pair[0], template="a b {{ 'c' if strftime_now('%Y-%m-%d') == '2025-01-01' else 'd' }}")
+    assert_scores(run(*pair, text=lines(tmp_path, CHAT))["candidates"][0], exact(*pair, [[2, 3, 4]]))
+
+
+def test_a_template_cannot_reach_python(run, pair, tmp_path):
+    write_tokenizer(pair[0], template="{{ messages.__class__.__subclasses__() }}")
+    assert "unsafe" in run(*pair, text=lines(tmp_path, CHAT), status=2)
+    assert "Give a --text" in run(*pair, text=None, status=2)
+
+
+def test_a_json_array_is_not_scored_as_plain_text_in_silence(run, pair, tmp_path):
+    report = run(*pair, text=lines(tmp_path, [CHAT, CHAT], name="chats.json"))
+    assert "is scored as plain text" in report["warnings"][-1]
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_json_lines_from_other_systems(run, pair, tmp_path, newline):
+    text = lines(tmp_path, CHAT, {"text": TEXT})
+    before = run(*pair, text=text)
+    text.write_text(text.read_text(), encoding="utf-8-sig", newline=newline)
+    assert run(*pair, text=text) == before
+
+
+def test_a_tokenizer_that_fails_gives_a_refusal(run, pair):
+    path = pair[0] / "tokenizer.json"
+    path.write_text(path.read_text().replace('"unk_token": "<unk>"', '"unk_token": "absent"'))
+    assert "cannot split the text" in run(pair[0], pair[0], text="b unknown", status=2)
+
+
+def test_a_candidate_with_another_template_is_named(run, pair, tmp_path):
+    text = lines(tmp_path, CHAT, CHAT, {"text": "b c"})
+    assert not any("template" in warning for warning in run(*pair, text=text)["warnings"][1:])
+    write_tokenizer(pair[1], start=True, template="{{ messages[0].content }}")
+    report = run(*pair, text=text)
+    assert "lacks the reference's chat template" in report["warnings"][-1]
+    assert report["text_read_as"] == "1 plain document and 2 chats"
+
+
 def test_the_default_text(run, pair):
     documents = default_text().documents
     assert [isinstance(each, Chat) for each in documents] == [False, False, True] * 12
@@ -76,10 +124,11 @@ def test_the_default_text(run, pair):
 
 
 def without_names(report):
-    return report | {"text": None, "reference": report["reference"] | {"source": None}}
+    return report | {"text": None, "reference": report["reference"] | {"source": None, "saved_from": None}}
 
 
-def test_a_saved_reference_gives_the_same_report(run, tmp_path):
+def test_a_saved_reference_gives_the_same_report(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("ckpt_surgeon.runtime.reference._MAPPED_BYTES", 15_000)
     reference, saved = write_tiny(tmp_path / "fp8", tiny.make("ct-fp8", "dense", pattern="lm_head")), tmp_path / "saved"
     candidate = write_tiny(tmp_path / "int4", tiny.make("auto-round", "dense"))
     options = "--drafts", 2, "--by-layer"
@@ -89,9 +138,22 @@ def test_a_saved_reference_gives_the_same_report(run, tmp_path):
     for text in (TEXT, None):
         found = without_names(run(saved, candidate, *options, text=text))
         assert found | {"warnings": None} == direct | {"warnings": None}
+    assert "was saved from fp8. The text is text.txt," in " ".join(
+        run(saved, candidate, text=None, as_json=False).split()
+    )
     assert str(tmp_path).encode() not in saved.read_bytes()
     assert run(saved, candidate, "--drafts", 1)["reference"]["mtp_acceptance"] is None
     assert "rounded activations" in run(saved, candidate, "--weights-only", status=2)
+
+
+def test_a_reference_that_was_saved_unrounded_is_held_against_no_rounded_model(run, pair, tmp_path):
+    fp8, saved = write_tiny(tmp_path / "fp8", tiny.make("fp8", "llama")), tmp_path / "saved"
+    run(fp8, "--save-reference", saved, "--weights-only")
+    assert "saved with --weights-only" in run(saved, fp8, status=2)
+    assert run(saved, fp8, "--weights-only")["candidates"][0]["kl"] == 0
+    saved.unlink()
+    run(pair[0], "--save-reference", saved, "--weights-only")
+    assert run(saved, pair[0])["candidates"][0]["kl"] == 0
 
 
 def test_a_saved_reference_refuses_other_input(run, pair, tmp_path):
@@ -111,17 +173,23 @@ def test_a_file_that_is_no_whole_reference_is_refused(run, pair, tmp_path):
     whole = saved.read_bytes()
     for content, cause in [
         (whole[:-10], "nor a whole reference file"),
+        (whole[:-10_000] + bytes(10_000), "has been damaged"),
+        (whole.replace(b'logit_scale\\":1', b'logit_scale\\":2'), "has been damaged"),
         (b"", "nor a whole reference file"),
         (whole.replace(b'version\\":1', b'version\\":2'), "format version 2"),
         ((pair[0] / "model.safetensors").read_bytes(), "one file of a model"),
     ]:
         saved.write_bytes(content)
-        assert cause in run(saved, pair[1], status=2)
+        assert cause in run(saved, pair[1], "--by-layer", status=2)
 
 
 def test_saving_replaces_only_a_saved_reference(run, pair, tmp_path):
     for _ in range(2):
         run(*pair, "--save-reference", tmp_path / "saved")
+    assert "another reference (reference on text.txt)" in run(
+        *pair[::-1], "--save-reference", tmp_path / "saved", status=2
+    )
+    assert "another reference" in run(*pair, "--save-reference", tmp_path / "saved", text="b c", status=2)
     assert "is not replaced" in run(*pair, "--save-reference", tmp_path / "text.txt", status=2)
     assert "input" in run(*pair, "--save-reference", pair[1] / "saved", status=2)
     assert "no such folder" in run(*pair, "--save-reference", tmp_path / "absent/saved", status=2)

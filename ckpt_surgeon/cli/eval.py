@@ -2,26 +2,28 @@
 
 import io
 import logging
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import click
 
 from ckpt_surgeon.cli.console import json_option, note, say_json
 from ckpt_surgeon.cli.eval_tables import show_layers, show_positions, show_summary
 from ckpt_surgeon.cli.flags import with_flags
+from ckpt_surgeon.cli.options import SRC, UserPath
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import MOST_DRAFTS, require_libraries
+from ckpt_surgeon.storage.paths import real_path
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
+_FILE = UserPath(dir_okay=False, path_type=Path)
 
 
 @click.command("eval", short_help="Measure the quality of checkpoints against a reference.")
-@click.argument("reference")
-@click.argument("candidates", metavar="CANDIDATE...", nargs=-1)
+@click.argument("reference", type=SRC)
+@click.argument("candidates", metavar="CANDIDATE...", nargs=-1, type=SRC)
 @click.option(
     "--text",
     type=_FILE,
@@ -57,22 +59,17 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 def command(
     reference: str,
     candidates: tuple[str, ...],
-    text: Path | None,
-    context: int | None,
-    max_tokens: int | None,
-    device: str,
-    dtype: str | None,
-    weights_only: bool,
     drafts: int | None,
     by_layer: bool,
     plot: Path | None,
-    save_reference: Path | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Measure perplexity, KL from the reference and top-1 agreement, with 95% confidence intervals.
 
     Each model is a folder or a Hub id. It runs one layer at a time, so it need not fit in memory. This needs the
-    'eval' extra. With --drafts or --save-reference, the candidates may be left out.
+    'eval' extra. REFERENCE may also be a file from --save-reference, which is tied to the text that it was saved for.
+    With --drafts or --save-reference, the candidates may be left out.
 
     \b
     Examples:
@@ -81,28 +78,20 @@ def command(
       ckpt-surgeon eval ./bf16 --save-reference bf16.ref
       ckpt-surgeon eval bf16.ref ./hybrid --by-layer --plot layers.png
     """
-    if not candidates and (by_layer or plot or not (drafts or save_reference)):
+    save_reference = options["save_reference"]
+    if not candidates and not (drafts or save_reference):
         raise click.UsageError("Missing argument 'CANDIDATE...'.", click.get_current_context())
-    if plot and os.path.realpath(plot) in [
-        os.path.realpath(path) for path in (reference, text, save_reference) if path
-    ]:
+    if not candidates and (by_layer or plot):
+        raise click.UsageError("--by-layer and --plot need a CANDIDATE to compare.", click.get_current_context())
+    other_files = [real_path(path) for path in (reference, options["text"], save_reference) if path]
+    if plot and real_path(plot) in other_files:
         raise SurgeonError(f"{plot} is given for two purposes. Choose another name for `plot`.")
     require_libraries()
     with _libraries_hushed():
         from ckpt_surgeon.cli.sigma_plot import check_place
         from ckpt_surgeon.runtime.evaluation import Evaluation, Settings
 
-        settings = Settings(
-            text=text,
-            context=context,
-            max_tokens=max_tokens,
-            device=device,
-            dtype=dtype,
-            weights_only=weights_only,
-            drafts=drafts or 0,
-            by_layer=by_layer or bool(plot),
-            save_reference=save_reference,
-        )
+        settings = Settings(drafts=drafts or 0, by_layer=by_layer or bool(plot), **options)
         evaluation = Evaluation(reference, candidates, settings)
     if plot:
         check_place(plot, evaluation.inputs, None)
@@ -114,7 +103,7 @@ def command(
         say_json(report)
     else:
         show_summary(report)
-        if context:
+        if settings.context:
             show_positions(report)
         if by_layer:
             show_layers(report)
@@ -127,6 +116,7 @@ def command(
 
         with _libraries_hushed():
             draw(report, plot)
+        note(f"Saved the plot in {plot}.")
 
 
 @contextmanager

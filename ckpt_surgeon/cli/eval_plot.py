@@ -17,7 +17,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     by_layer, by_size = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
     reference = report["reference"]
     handles: list[Any] = [*by_size.plot([reference["bytes"]], [0], "s", color="gray", clip_on=False)]
-    labels = [f"{_label(reference['source'])} (reference)"]
+    labels = [f"{_label(reference['saved_from'] or reference['source'])} (reference)"]
     for number, result in enumerate(report["candidates"]):
         color, kl = f"C{number % 10}", result["kl"]
         errors = [row["error"] for row in result["by_layer"] or ()]

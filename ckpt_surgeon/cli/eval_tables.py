@@ -16,30 +16,59 @@ _SCORES = {
     "top1": ("top-1", ".1%"),
 }
 _HEADINGS = [heading for heading, _ in _SCORES.values()]
+_COMPARING = ("perplexity_change", "kl", "top1")
 _LONGEST_NUMBER = 10
 
 Report = dict[str, Any]
 
 
 def show_summary(report: Report) -> None:
+    reference, candidates = report["reference"], report["candidates"]
     rows = [["checkpoint", "size", "per token", *_HEADINGS]]
-    for result in (report["reference"], *report["candidates"]):
-        rows += _score_rows([result["source"], size(result["bytes"]), size(result["bytes_per_token"])], result)
+    for result in (reference, *candidates):
+        sizes = [size(result["bytes"]), size(result["bytes_per_token"])]
+        scores = [_score(result, key) for key in _SCORES] if "kl" in result else _reference_scores(result)
+        rows.append([result["source"], *sizes, *scores])
     _table(rows)
+    if candidates and report["windows"] > 1:
+        rows = [["95% intervals", *(_SCORES[key][0] for key in _COMPARING)]]
+        rows += [[result["source"], *(_interval(result, key) for key in _COMPARING)] for result in candidates]
+        say()
+        _table(rows)
+        for result in candidates[1:]:
+            _show_against_first(result, candidates[0])
     say()
-    _paragraph(
-        f"{counted(report['tokens'], 'token')} of {report['text']} predicted in {counted(report['windows'], 'window')} "
-        f"of up to {report['context']:,}, in {report['dtype']}. KL is in nats; low and high bound 95% intervals."
-    )
-    for result in report["candidates"][1:]:
-        difference, bounds = result["kl_against_first"].values()
-        if bounds:
-            low, high = bounds
-            verdict = "lower than" if high < 0 else "higher than" if low > 0 else "within noise of"
-            first = report["candidates"][0]["source"]
-            _paragraph(f"{result['source']}: KL {verdict} {first}, {difference:+.3g} [{low:+.3g}, {high:+.3g}]")
+    _show_method(report)
     if report["drafts"]:
         _show_drafts(report)
+
+
+def _reference_scores(result: Report) -> list[str]:
+    return [_score(result, "perplexity"), "reference", "", ""]
+
+
+def _show_against_first(result: Report, first: Report) -> None:
+    difference, (low, high) = result["kl_against_first"].values()
+    if low <= 0 <= high:
+        verdict = "within noise of"
+    elif high < 0:
+        verdict = f"{-difference / first['kl']:.0%} lower than"
+    else:
+        verdict = "higher than"
+    _paragraph(f"{result['source']}: KL {verdict} {first['source']}, {difference:+.3g} ({low:+.3g} to {high:+.3g})")
+
+
+def _show_method(report: Report) -> None:
+    reference = report["reference"]
+    sentences = [
+        f"The text is {report['text']}, read as {report['text_read_as']}.",
+        f"{report['tokens']:,} of its {counted(report['text_tokens'], 'token')} were predicted,",
+        f"in {counted(report['windows'], 'window')} of up to {report['context']:,}, in {report['dtype']}.",
+        "'per token' is the weights read for one token, 'change' is that of the perplexity, and KL is in nats.",
+    ]
+    if reference["saved_from"]:
+        sentences.insert(0, f"{reference['source']} was saved from {reference['saved_from']}.")
+    _paragraph(" ".join(sentences))
 
 
 def _show_drafts(report: Report) -> None:
@@ -61,15 +90,18 @@ def _show_drafts(report: Report) -> None:
 
 def show_positions(report: Report) -> None:
     for result in report["candidates"]:
-        rows = [["position", "tokens", *_HEADINGS]]
+        rows = [["position", "tokens", *(_SCORES[key][0] for key in _COMPARING), "KL, 95% interval"]]
         for span in result["by_position"]:
-            rows += _score_rows([f"{span['first']:,}-{span['last']:,}", f"{span['tokens']:,}"], span)
+            labels = [f"{span['first']:,}-{span['last']:,}", f"{span['tokens']:,}"]
+            rows.append([*labels, *(_score(span, key) for key in _COMPARING), _interval(span, "kl")])
         say()
         _paragraph(f"{result['source']}, by position in the window")
         _table(rows)
 
 
 def show_layers(report: Report) -> None:
+    """The bars of all candidates have one scale."""
+    worst = max((row["error"] for result in report["candidates"] for row in result["by_layer"] or ()), default=0)
     for result in report["candidates"]:
         if not result["by_layer"]:
             continue
@@ -79,11 +111,10 @@ def show_layers(report: Report) -> None:
             continue
         first, largest = _stage_name(result["first_difference"]), _stage_name(result["largest_increase"])
         _paragraph(f"{result['source']} first parts from the reference in {first}. Its error grows most in {largest}.")
-        worst = max(row["error"] for row in result["by_layer"])
-        rows = [["after layer", "error", "increase", ""]]
+        rows = [["after layer", "increase", "error", ""]]
         for row in result["by_layer"]:
             bar = "#" * round(_BAR_WIDTH * row["error"] / worst)
-            rows.append([str(row["layer"]), _number(row["error"], ".2%"), _number(row["increase"], "+.2%"), bar])
+            rows.append([str(row["layer"]), _number(row["increase"], "+.2%"), _number(row["error"], ".2%"), bar])
         table(rows, "<>><")
 
 
@@ -91,17 +122,12 @@ def _stage_name(layer: int | str) -> str:
     return f"layer {layer}" if isinstance(layer, int) else f"the {layer}"
 
 
-def _score_rows(labels: list[str], result: Report) -> list[list[str]]:
-    """A row of means, and the bounds of their intervals beneath."""
-    rows = [labels + [_number(result[key], style) if key in result else "" for key, (_, style) in _SCORES.items()]]
-    intervals = [(result.get(f"{key}_interval"), style) for key, (_, style) in _SCORES.items()]
-    if any(bounds for bounds, _ in intervals):
-        blanks = [""] * (len(labels) - 1)
-        for side, name in enumerate(("  low", "  high")):
-            rows.append(
-                [name, *blanks, *(_number(bounds[side], style) if bounds else "" for bounds, style in intervals)]
-            )
-    return rows
+def _score(result: Report, key: str) -> str:
+    return _number(result[key], _SCORES[key][1])
+
+
+def _interval(result: Report, key: str) -> str:
+    return " to ".join(_number(bound, _SCORES[key][1]) for bound in result[f"{key}_interval"] or ())
 
 
 def _number(value: float, style: str) -> str:

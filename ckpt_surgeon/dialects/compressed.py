@@ -123,6 +123,10 @@ class Compressed(Dialect):
             return f"{declared.bits}-bit weights in the format {group['format']!r:.40}"
         return declared.label
 
+    @property
+    def library_rounds_activations(self) -> bool:
+        return any(group.get("input_activations") for group in self.groups)
+
     def findings(self, checkpoint: Checkpoint) -> Iterator[Finding]:
         config, head, subject = checkpoint.config, checkpoint.lm_head, (checkpoint.base.config_name,)
         if head and head.scheme.quantized and not self._vllm_targets_head(config):

@@ -99,6 +99,15 @@ class Dialect:
         return bool(self.config.get("desc_act"))
 
     @property
+    def rotates_activations(self) -> bool:
+        return any(self.config.get(key) for key in ("transform_config", "rotation_config", "hadamard_config"))
+
+    @property
+    def library_rounds_activations(self) -> bool:
+        """Whether the format's own library rounds the inputs of some layer when transformers runs the model."""
+        return False
+
+    @property
     def intended_method(self) -> str | None:
         """The right `quant_method`, if the config's is absent or misspelt."""
         return None

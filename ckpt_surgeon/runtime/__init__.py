@@ -14,10 +14,10 @@ From the files upwards:
 
 import os
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.storage.paths import user_path
 
 if TYPE_CHECKING:
     from ckpt_surgeon.runtime.evaluation import Model
@@ -49,7 +49,7 @@ def evaluate(
     from ckpt_surgeon.runtime.evaluation import Evaluation, Settings
 
     settings = Settings(
-        text=None if text is None else Path(text),
+        text=None if text is None else user_path(text),
         context=context,
         max_tokens=max_tokens,
         device=device,
@@ -57,6 +57,6 @@ def evaluate(
         weights_only=weights_only,
         drafts=drafts,
         by_layer=by_layer,
-        save_reference=None if save_reference is None else Path(save_reference),
+        save_reference=None if save_reference is None else user_path(save_reference),
     )
     return Evaluation(reference, candidates, settings).run()

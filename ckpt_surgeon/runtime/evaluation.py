@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.runtime import MOST_DRAFTS
+from ckpt_surgeon.runtime import MOST_DRAFTS, doubts
 from ckpt_surgeon.runtime.acceptance import NO_ACCEPTANCE, acceptance
 from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device, dtype_name
 from ckpt_surgeon.runtime.comparison import TokenScores, score_tokens
@@ -24,6 +24,7 @@ from ckpt_surgeon.runtime.cpu_products import fast_products
 from ckpt_surgeon.runtime.default_text import default_text
 from ckpt_surgeon.runtime.failures import explained
 from ckpt_surgeon.runtime.layer_samples import layer_errors
+from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.prediction import Advance, Prediction, Predictor
 from ckpt_surgeon.runtime.reference import (
     VERSION,
@@ -31,21 +32,22 @@ from ckpt_surgeon.runtime.reference import (
     Reference,
     SavedReference,
     require_place,
+    require_replaceable,
     save_reference,
 )
 from ckpt_surgeon.runtime.resources import Needs, require_memory, require_space
 from ckpt_surgeon.runtime.same_input import input_of, require_saved_input
 from ckpt_surgeon.runtime.scores import kl_against, perplexity, position_spans, scores
-from ckpt_surgeon.runtime.source import Source
 from ckpt_surgeon.runtime.states import spilled
 from ckpt_surgeon.runtime.text import read_text
+from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.write.destination import protect_inputs
+from ckpt_surgeon.version import VERSION as PROGRAM_VERSION
 
 Model = str | os.PathLike[str] | Checkpoint
 
 # Of a model's part of the progress. The rest is scoring.
 _LAYERS_SHARE = 0.8
-_USELESS_ACCEPTANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -78,25 +80,30 @@ class Evaluation:
     def __init__(self, reference: Model, candidates: Sequence[Model], settings: Settings) -> None:
         self._settings, self._warnings = settings, list[str]()
         text = read_text(settings.text) if settings.text else None
+        if text and text.warning:
+            self._warnings.append(text.warning)
         device = choose_device(settings.device)
         self._base: Predictor | SavedReference
-        if not isinstance(reference, Checkpoint) and Path(reference).is_file():
-            saved = self._base = SavedReference(Path(reference))
+        if not isinstance(reference, Checkpoint) and user_path(reference).is_file():
+            saved = self._base = SavedReference(user_path(reference))
             self._require_saved_settings(saved)
-            sources = [Source.open(candidate) for candidate in candidates]
+            sources = [ModelSource.open(candidate) for candidate in candidates]
             require_saved_input(saved, sources, text)
-            self._windows, self._text_name = saved.windows, text.name if text else f"the text saved in {saved.path}"
+            self._windows, self._text_name = saved.windows, text.name if text else saved.description.text_name
             self._arithmetic = Arithmetic(device, getattr(torch, saved.description.dtype), not settings.weights_only)
         else:
-            base, *sources = map(Source.open, [reference, *candidates])
+            base, *sources = map(ModelSource.open, [reference, *candidates])
             text = text or default_text()
             self._input = input_of(base, sources, text, settings.context, settings.max_tokens)
             self._windows, self._text_name = self._input.windows, text.name
+            self._warnings += [*self._input.warnings, *doubts.about_pairing(base, sources)]
             dtype = getattr(torch, settings.dtype) if settings.dtype else base.dtype
             self._arithmetic = Arithmetic(device, dtype, not settings.weights_only)
             self._base = self._predictor(base, settings.by_layer or bool(settings.save_reference))
         self._candidates = [self._predictor(source, settings.by_layer) for source in sources]
         self._require_resources()
+        for predictor in self.predictors:
+            self._warnings += doubts.about_declaration(predictor.source.checkpoint)
 
     @property
     def predictors(self) -> list[Predictor]:
@@ -127,19 +134,24 @@ class Evaluation:
             result["kl_against_first"] = kl_against(tokens.kl, measured[0][1].kl)
         report = {
             "text": self._text_name,
+            "text_read_as": reference.description.text_read_as,
+            "max_tokens": reference.description.max_tokens,
             "tokens": sum(map(len, reference.loss)),
             "text_tokens": self._windows.text_tokens,
             "windows": len(self._windows.tokens),
             "context": max(map(len, self._windows.tokens)),
             "dtype": dtype_name(self._arithmetic.dtype),
+            "device": str(self._arithmetic.device),
+            "version": PROGRAM_VERSION,
             "drafts": settings.drafts,
             "reference": self._reference_result(name, reference),
             "candidates": results,
         }
         remarks = [remark.text for predictor in self.predictors for remark in predictor.remarks]
-        return report | {"warnings": list(dict.fromkeys([*_doubts(report, settings), *remarks, *self._warnings]))}
+        warnings = [*doubts.about_scores(report, settings.context), *remarks, *self._warnings]
+        return report | {"warnings": list(dict.fromkeys(warnings))}
 
-    def _predictor(self, source: Source, by_layer: bool) -> Predictor:
+    def _predictor(self, source: ModelSource, by_layer: bool) -> Predictor:
         return Predictor(source, self._windows.tokens, self._arithmetic, self._settings.drafts, by_layer)
 
     def _predict(
@@ -160,6 +172,7 @@ class Evaluation:
     def _run_reference(self, predictor: Predictor, advance: Advance) -> Reference:
         prediction, tokens, accepted = self._predict(predictor, None, advance)
         checkpoint, head, settings = predictor.source.checkpoint, prediction.head, self._settings
+        declares_rounding = any(module.scheme.activations for module in checkpoint.modules.values())
         description = Description(
             version=VERSION,
             source=checkpoint.base.source.name,
@@ -167,12 +180,14 @@ class Evaluation:
             bytes_per_token=bytes_per_token(checkpoint),
             vocabulary_size=predictor.source.text_config.vocab_size,
             vocabulary_sha256=self._input.vocabulary_sha256,
+            text_name=Path(self._text_name).name,
+            text_read_as=self._input.text_read_as,
             text_sha256=self._input.text_sha256,
             text_tokens=self._windows.text_tokens,
             context=self._input.context,
             max_tokens=settings.max_tokens,
             dtype=dtype_name(self._arithmetic.dtype),
-            weights_only=settings.weights_only,
+            rounding_skipped=settings.weights_only and declares_rounding,
             rounds_activations=prediction.rounds_activations,
             drafts=settings.drafts,
             acceptance=accepted,
@@ -187,9 +202,11 @@ class Evaluation:
         accepted = description.acceptance if drafts else {}
         if drafts and drafts != description.drafts:
             accepted = NO_ACCEPTANCE
-            self._warnings.append(f"{name} was not saved with `drafts={drafts}`, so it has no acceptance to show.")
+            how = f"with `drafts={description.drafts}`" if description.drafts else "without `drafts`"
+            self._warnings.append(f"{name} was saved {how}, so it has no acceptance to show for {drafts}.")
         return {
             "source": name,
+            "saved_from": description.source if isinstance(self._base, SavedReference) else None,
             "bytes": description.nbytes,
             "bytes_per_token": description.bytes_per_token,
             **perplexity(reference.loss),
@@ -235,6 +252,8 @@ class Evaluation:
                 raise SurgeonError(f"{saved.path} was saved {how}, not with `{name}={given}`. Leave that out.")
         if settings.weights_only and description.rounds_activations:
             raise SurgeonError(f"{saved.path} was saved with rounded activations. Save it with `weights_only`.")
+        if description.rounding_skipped and not settings.weights_only:
+            raise SurgeonError(f"{saved.path} was saved with `weights_only`. Give that here too.")
 
     def _require_resources(self) -> None:
         base, scratch = self._base, 0
@@ -250,25 +269,8 @@ class Evaluation:
         if (path := self._settings.save_reference) and isinstance(base, Predictor):
             protect_inputs(path, self.inputs)
             require_place(path, reference_head + sum(base.footprint.kept))
+            require_replaceable(path, base.source.checkpoint, self._input.text_sha256)
 
 
-def _scaled(advance: Advance, factor: float) -> Callable[[float], object]:
+def _scaled(advance: Advance, factor: float) -> Advance:
     return lambda share: advance(share * factor)
-
-
-def _doubts(report: dict[str, Any], settings: Settings) -> Iterator[str]:
-    if settings.context and report["context"] < settings.context:
-        yield f"The text fills only {report['context']:,} of the {settings.context:,} tokens of `context`."
-    if report["windows"] == 1:
-        yield "One window gives no confidence intervals. Use more text, or a shorter `context`."
-    elif report["windows"] < 10:
-        yield f"Intervals from {report['windows']} windows are rough. Use more text, or a shorter `context`."
-    if settings.drafts and report["context"] < settings.drafts + 2:
-        yield f"No window has the {settings.drafts + 2} tokens that `drafts={settings.drafts}` needs."
-    for result in (report["reference"], *report["candidates"]):
-        by_position = result.get("mtp_acceptance_by_position")
-        if by_position and by_position[0] < _USELESS_ACCEPTANCE:
-            yield (
-                f"{result['source']}: hardly any drafts are accepted, so its MTP head would slow decoding down. "
-                "The head may come from another model, or have shifted norms."
-            )

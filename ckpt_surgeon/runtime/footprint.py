@@ -6,10 +6,10 @@ from math import prod
 from ckpt_surgeon.runtime import layer_samples
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.forward import LAYERS_AHEAD_OF_A_GPU
+from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.mtp import Drafter
 from ckpt_surgeon.runtime.network import Network
 from ckpt_surgeon.runtime.resources import Needs
-from ckpt_surgeon.runtime.source import Source
 from ckpt_surgeon.runtime.states import spilled
 from ckpt_surgeon.runtime.windows import Batch
 
@@ -22,7 +22,7 @@ _SCORING_BYTES_PER_LOGIT = 4 * 8
 class Footprint:
     """All sizes are in bytes."""
 
-    def __init__(self, source: Source, batches: Sequence[Batch], arithmetic: Arithmetic, by_layer: bool) -> None:
+    def __init__(self, source: ModelSource, batches: Sequence[Batch], arithmetic: Arithmetic, by_layer: bool) -> None:
         self._source, self._arithmetic = source, arithmetic
         config = source.text_config
         state = config.hidden_size * arithmetic.dtype.itemsize

@@ -7,28 +7,31 @@ from typing import Any
 from ckpt_surgeon.codecs.weights import decodable
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import quantization_of
+from ckpt_surgeon.dialects.layout import dialect_of
+from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.failures import explained
+from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.network import is_mtp, refuse_faults
-from ckpt_surgeon.runtime.source import Source
-
-# Rotations act on the activations too, which decoding the weights would leave out.
-_ROTATIONS = ("transform_config", "rotation_config", "hadamard_config")
 
 
-def is_foreign(source: Source) -> bool:
-    declared = quantization_of(source.checkpoint.config)
-    if not isinstance(declared, dict):
+def is_foreign(source: ModelSource) -> bool:
+    if not isinstance(quantization_of(source.checkpoint.config), dict):
         return False
-    if any(declared.get(key) for key in _ROTATIONS):
+    if dialect_of(source.checkpoint).rotates_activations:  # Decoding the weights would leave that out.
         return True
     modules = source.checkpoint.modules.values()
     used = [m for m in modules if not m.place.mtp and m.role not in (roles.VISION, roles.PLE, roles.BUFFER)]
     return any(not decodable(m) or (m.needs_declaring and not m.scheme.codec.understood) for m in used)
 
 
-def require_its_library(source: Source, arithmetic: Arithmetic) -> None:
+def require_loadable(source: ModelSource, arithmetic: Arithmetic) -> None:
     """Better to learn of a missing library before the reference has run for an hour."""
+    if source.checkpoint.steps:
+        raise SurgeonError(
+            f"{source.name} has a format that transformers loads from the files, which lack your changes. "
+            "Save it, and score the result."
+        )
     quantizers = import_module("transformers.quantizers").AutoHfQuantizer
     declared = deepcopy(quantization_of(source.checkpoint.config))
     with explained(source.name, "load it"):
@@ -37,7 +40,7 @@ def require_its_library(source: Source, arithmetic: Arithmetic) -> None:
             quantizer.validate_environment(device_map={"": str(arithmetic.device)})
 
 
-def load_foreign(source: Source, arithmetic: Arithmetic) -> Any:
+def load_foreign(source: ModelSource, arithmetic: Arithmetic) -> Any:
     files = source.checkpoint.base.source
     config = deepcopy(source.config)
     config.quantization_config = deepcopy(quantization_of(source.checkpoint.config))
@@ -64,8 +67,3 @@ def load_foreign(source: Source, arithmetic: Arithmetic) -> Any:
         for module in model.modules():
             module.quantization_enabled = False  # compressed-tensors' switch; the weights are rounded already.
     return model
-
-
-def declares_activations(source: Source) -> bool:
-    groups = quantization_of(source.checkpoint.config).get("config_groups") or {}
-    return any(isinstance(group, dict) and group.get("input_activations") for group in groups.values())

@@ -30,6 +30,7 @@ class Head:
     @classmethod
     def of(cls, layer: Any, config: Any, rounding: InputRounding | None = None) -> "Head":
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        scale *= getattr(config, "lm_head_multiplier", None) or 1
         cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
         return cls(layer.weight, getattr(layer, "bias", None), scale, cap, rounding)
 

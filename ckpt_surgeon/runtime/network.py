@@ -13,8 +13,8 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.failures import explained
+from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.placement import Placement
-from ckpt_surgeon.runtime.source import Source
 from ckpt_surgeon.runtime.weights import Weights
 from ckpt_surgeon.units import counted
 
@@ -22,7 +22,7 @@ from ckpt_surgeon.units import counted
 class Network:
     """Only the language model counts: a vision tower is neither needed nor read."""
 
-    def __init__(self, source: Source, arithmetic: Arithmetic) -> None:
+    def __init__(self, source: ModelSource, arithmetic: Arithmetic) -> None:
         self.source, self.arithmetic = source, arithmetic
         with explained(source.name, "build it"):
             self.model = _empty_model(source, arithmetic)
@@ -67,7 +67,7 @@ class Network:
         return [key for key in keys if not is_mtp(self.source, key)]
 
 
-def is_mtp(source: Source, tensor_name: str) -> bool:
+def is_mtp(source: ModelSource, tensor_name: str) -> bool:
     """Also in a family that is not known here, an MTP head may be stored as layers after the last."""
     config = source.text_config
     has_trailing_layers = getattr(config, "num_nextn_predict_layers", None)
@@ -95,7 +95,7 @@ def _below(names: Iterable[str], path: str) -> list[str]:
     return [name for name in names if not path or name.startswith(f"{path}.")]
 
 
-def _empty_model(source: Source, arithmetic: Arithmetic) -> Any:
+def _empty_model(source: ModelSource, arithmetic: Arithmetic) -> Any:
     """Parameters are on the meta device. Buffers that no checkpoint holds, such as rotary frequencies, are real."""
     with torch.device("meta"):
         # Both implementations are reset, because a config may name a kernel to download.

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from ckpt_surgeon.checks.norms import head_shift
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
+from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.runtime import foreign
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.cpu_products import fast_products
@@ -18,12 +20,13 @@ from ckpt_surgeon.runtime.footprint import Footprint
 from ckpt_surgeon.runtime.forward import Forward, LayersEntangled, hidden_of
 from ckpt_surgeon.runtime.head import Head, intercepted
 from ckpt_surgeon.runtime.layer_samples import LayerSamples, Sampler
+from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.mtp import Drafter, NoDrafts
 from ckpt_surgeon.runtime.network import Network, find_layers
 from ckpt_surgeon.runtime.resources import Needs, require_memory
-from ckpt_surgeon.runtime.source import Source
 from ckpt_surgeon.runtime.states import States
 from ckpt_surgeon.runtime.windows import batched
+from ckpt_surgeon.units import counted
 
 Advance = Callable[[float], object]  # by a share of the run
 
@@ -44,10 +47,10 @@ class Prediction:
 
 
 class Predictor:
-    """Whatever is wrong with a checkpoint's names or shapes is refused here, before any weight is read."""
+    """Whatever is wrong with a checkpoint's names or shapes is refused here, before any layer is read."""
 
     def __init__(
-        self, source: Source, windows: Sequence[torch.Tensor], arithmetic: Arithmetic, drafts: int, by_layer: bool
+        self, source: ModelSource, windows: Sequence[torch.Tensor], arithmetic: Arithmetic, drafts: int, by_layer: bool
     ) -> None:
         self.source, self.arithmetic = source, arithmetic
         self.remarks: list[Remark] = []
@@ -58,7 +61,7 @@ class Predictor:
         self._network: Network | None = None
         self._drafter: Drafter | None = None
         if foreign.is_foreign(source):
-            foreign.require_its_library(source, arithmetic)
+            foreign.require_loadable(source, arithmetic)
             self._no_drafts("its format is not decoded here")
             return
         self._network = Network(source, arithmetic)
@@ -76,7 +79,7 @@ class Predictor:
     def _run_foreign(self, advance: Advance) -> Prediction:
         prediction = self._run_whole(foreign.load_foreign(self.source, self.arithmetic), None, advance)
         if self.arithmetic.rounds_activations:
-            prediction.rounds_activations = foreign.declares_activations(self.source)
+            prediction.rounds_activations = dialect_of(self.source.checkpoint).library_rounds_activations
         return prediction
 
     def _run_decoded(self, network: Network, advance: Advance) -> Prediction:
@@ -184,6 +187,13 @@ class Predictor:
         except NoDrafts as reason:
             self._no_drafts(str(reason))
             return
+        # Such a head can keep most of its acceptance, so the score alone would not show it.
+        checkpoint = self.source.checkpoint
+        if shift := head_shift(checkpoint, checkpoint.mtp_modules):
+            self._warn(
+                f"{counted(len(shift.norms), 'norm')} of its MTP head hold {shift.description}, while engines expect "
+                "w. That costs acceptance. 'ckpt-surgeon repair --values' corrects them."
+            )
         if self._drafter.further_layers and self._draft_count > 1:
             self._warn("all drafts come from the first layer of its MTP head, while vLLM uses one layer for each.")
 

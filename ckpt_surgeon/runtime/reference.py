@@ -1,11 +1,14 @@
 """What is needed of a reference to score candidates against it, and the file that keeps that.
 
 The file is in safetensors format. Its metadata holds `Description` as JSON, under the key "ckpt_surgeon_reference".
+Under "crc32" it holds a JSON object with the checksum of that text and of each tensor's bytes, by name.
 """
 
 import json
 import os
-from collections.abc import Callable, Iterator
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -17,6 +20,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ckpt_surgeon.codecs.coded import InputRounding
+from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES
@@ -25,11 +29,14 @@ from ckpt_surgeon.runtime.layer_samples import LayerSamples
 from ckpt_surgeon.runtime.prediction import Prediction
 from ckpt_surgeon.runtime.resources import require_space
 from ckpt_surgeon.runtime.scores import PerToken
-from ckpt_surgeon.runtime.states import States
+from ckpt_surgeon.runtime.states import States, bytes_of
 from ckpt_surgeon.runtime.windows import Windows
 
 VERSION = 1
 _KEY = "ckpt_surgeon_reference"
+_CHECKSUMS_KEY = "crc32"
+# Pages of a mapped file count as our memory until it is closed, so it is opened again after this many bytes.
+_MAPPED_BYTES = 64 << 20
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
@@ -40,12 +47,14 @@ class Description(msgspec.Struct, frozen=True):
     bytes_per_token: int
     vocabulary_size: int
     vocabulary_sha256: str
+    text_name: str  # without a path
+    text_read_as: str
     text_sha256: str
     text_tokens: int
     context: int
     max_tokens: int | None
     dtype: str
-    weights_only: bool
+    rounding_skipped: bool  # The model declares a rounding of activations, and `weights_only` left it out.
     rounds_activations: bool
     drafts: int
     acceptance: dict[str, Any]
@@ -67,17 +76,30 @@ def require_place(path: Path, nbytes: int) -> None:
         raise SurgeonError(f"{path.parent}: no such folder.")
     if not os.access(path.parent, os.W_OK):
         raise SurgeonError(f"{path.parent} cannot be written to.")
-    if path.exists() and not (path.is_file() and _is_reference_file(path)):
-        raise SurgeonError(f"{path} exists and is no saved reference, so it is not replaced.")
     require_space(path.parent, nbytes, "The reference needs", "Free some space.")
 
 
-def _is_reference_file(path: Path) -> bool:
+def require_replaceable(path: Path, checkpoint: Checkpoint, text_sha256: str) -> None:
+    """A reference may have cost a read of a very large model, so only one of the same model and text is replaced."""
+    if not path.exists():
+        return
+    old = _description_in(path)
+    if old is None:
+        raise SurgeonError(f"{path} exists and is no saved reference, so it is not replaced.")
+    if (old.source, old.nbytes, old.text_sha256) != (checkpoint.base.source.name, checkpoint.nbytes, text_sha256):
+        raise SurgeonError(
+            f"{path} holds another reference ({old.source} on {old.text_name}). Delete it, or choose another name."
+        )
+
+
+def _description_in(path: Path) -> Description | None:
+    if not path.is_file():
+        return None
     try:
         with safe_open(path, "pt") as file:
-            return _KEY in (file.metadata() or {})
-    except (SafetensorError, OSError):
-        return False
+            return msgspec.json.decode((file.metadata() or {}).get(_KEY, ""), type=Description)
+    except (SafetensorError, OSError, msgspec.MsgspecError):
+        return None
 
 
 def save_reference(path: Path, reference: Reference, windows: Windows) -> None:
@@ -98,12 +120,16 @@ def save_reference(path: Path, reference: Reference, windows: Windows) -> None:
         yield from ((f"hidden.{index}", prediction.hidden[index]) for index in range(len(lengths)))
         yield from ((f"stage.{stage}", prediction.samples.states[stage]) for stage in range(prediction.samples.stages))
 
-    header: dict[str, Any] = {"__metadata__": {_KEY: msgspec.json.encode(reference.description).decode()}}
+    description = msgspec.json.encode(reference.description)
+    checksums = {_KEY: zlib.crc32(description)}
+    header: dict[str, Any] = {}
     end = 0
     for name, tensor in contents():
         offsets = [end, end + tensor.nbytes]
         header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+        checksums[name] = zlib.crc32(bytes_of(tensor))
         end += tensor.nbytes
+    header["__metadata__"] = {_KEY: description.decode(), _CHECKSUMS_KEY: json.dumps(checksums)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     temporary = path.with_name(f".ckpt-surgeon-reference-{os.getpid()}")
@@ -111,7 +137,7 @@ def save_reference(path: Path, reference: Reference, windows: Windows) -> None:
         with temporary.open("xb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for _, tensor in contents():
-                file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                file.write(bytes_of(tensor))
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
@@ -126,12 +152,15 @@ class SavedReference:
         self.path = path
         try:
             with safe_open(path, "pt") as file:
-                self.description = self._describe((file.metadata() or {}).get(_KEY))
-                names = file.keys()
+                metadata, names = file.metadata() or {}, file.keys()
                 self._shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-                self._lengths = file.get_tensor("lengths").tolist()
-                tokens = file.get_tensor("tokens").clone()
-            self.windows = Windows(list(tokens.split(self._lengths)), self.description.text_tokens)
+            self._require_known_version(metadata)
+            self._checksums = msgspec.json.decode(metadata[_CHECKSUMS_KEY], type=dict[str, int])
+            self._require_intact(_KEY, metadata[_KEY].encode())
+            self.description = msgspec.json.decode(metadata[_KEY], type=Description)
+            lengths, tokens = self._read(["lengths", "tokens"])
+            self._lengths = lengths.tolist()
+            self.windows = Windows(list(torch.split(tokens, self._lengths)), self.description.text_tokens)
             self._check_shapes(tokens)
         except (SafetensorError, msgspec.MsgspecError, KeyError, ValueError, TypeError, RuntimeError) as error:
             raise SurgeonError(f"{path} is neither a model's folder nor a whole reference file ({error}).") from None
@@ -142,37 +171,48 @@ class SavedReference:
         return prod(self._shapes["head.weight"]) * dtype.itemsize
 
     def load(self, device: torch.device, by_layer: bool) -> Reference:
-        description, hidden, samples = self.description, States(), LayerSamples()
-
-        def read(name: str) -> torch.Tensor:
-            # Opened for each tensor, since pages of a mapped file count as our memory until it is closed.
-            with safe_open(self.path, "pt") as file:
-                tensor: torch.Tensor = file.get_tensor(name).to(device, copy=True)
-                return tensor
-
-        for index in range(len(self._lengths)):
-            hidden[index] = read(f"hidden.{index}")
-        while by_layer and f"stage.{samples.stages}" in self._shapes:
-            samples.append(read(f"stage.{samples.stages}").cpu())
-        head = self._head(read)
-        loss = torch.split(read("loss").cpu(), [length - 1 for length in self._lengths])
-        prediction = Prediction(head, hidden, samples, rounds_activations=description.rounds_activations)
-        return Reference(description, prediction, [each.numpy() for each in loss])
-
-    def _head(self, read: Callable[[str], torch.Tensor]) -> Head:
+        hidden, samples = States(), LayerSamples()
+        for index, states in enumerate(self._read(f"hidden.{index}" for index in range(len(self._lengths)))):
+            hidden[index] = states.to(device)
+        if by_layer:
+            stages = sum(name.startswith("stage.") for name in self._shapes)
+            for sample in self._read(f"stage.{stage}" for stage in range(stages)):
+                samples.append(sample)
+        (loss,) = self._read(["loss"])
+        by_window = torch.split(loss, [length - 1 for length in self._lengths])
         description = self.description
-        bias = read("head.bias") if "head.bias" in self._shapes else None
-        return Head(
-            read("head.weight"), bias, description.logit_scale, description.logit_cap, description.head_rounding
-        )
+        prediction = Prediction(self._head(device), hidden, samples, rounds_activations=description.rounds_activations)
+        return Reference(description, prediction, [each.numpy() for each in by_window])
 
-    def _describe(self, text: str | None) -> Description:
-        if text is None:
+    def _head(self, device: torch.device) -> Head:
+        description = self.description
+        names = [name for name in ("head.weight", "head.bias") if name in self._shapes]
+        tensors = {name: tensor.to(device) for name, tensor in zip(names, self._read(names), strict=True)}
+        weight, bias = tensors["head.weight"], tensors.get("head.bias")
+        return Head(weight, bias, description.logit_scale, description.logit_cap, description.head_rounding)
+
+    def _read(self, names: Iterable[str]) -> Iterator[torch.Tensor]:
+        unread = deque(names)
+        while unread:
+            with safe_open(self.path, "pt") as file:
+                mapped = 0
+                while unread and mapped < _MAPPED_BYTES:
+                    name = unread.popleft()
+                    tensor = file.get_tensor(name).clone()
+                    self._require_intact(name, bytes_of(tensor))
+                    mapped += tensor.nbytes
+                    yield tensor
+
+    def _require_intact(self, name: str, data: bytes | memoryview) -> None:
+        if zlib.crc32(data) != self._checksums.get(name):
+            raise SurgeonError(f"{self.path} has been damaged or changed since it was saved. Copy or save it again.")
+
+    def _require_known_version(self, metadata: dict[str, str]) -> None:
+        if _KEY not in metadata:
             raise SurgeonError(f"{self.path} is one file of a model. Give the folder, with its config and tokenizer.")
-        version = msgspec.json.decode(text, type=dict)["version"]
+        version = msgspec.json.decode(metadata[_KEY], type=dict)["version"]
         if version != VERSION:
             raise SurgeonError(f"{self.path} has format version {version}, not {VERSION}. Upgrade ckpt-surgeon.")
-        return msgspec.json.decode(text, type=Description)
 
     def _check_shapes(self, tokens: torch.Tensor) -> None:
         vocabulary, width = self._shapes["head.weight"]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.reference import SavedReference
-from ckpt_surgeon.runtime.source import Source
 from ckpt_surgeon.runtime.text import Text
 from ckpt_surgeon.runtime.windows import Windows, cut, digest, encoded, rendered, start_tokens
 from ckpt_surgeon.units import counted
@@ -20,15 +20,22 @@ class Input(NamedTuple):
     context: int
     vocabulary_sha256: str
     text_sha256: str
+    text_read_as: str
+    warnings: list[str]
 
 
-def input_of(base: Source, others: Sequence[Source], text: Text, context: int | None, max_tokens: int | None) -> Input:
+def input_of(
+    base: ModelSource, others: Sequence[ModelSource], text: Text, context: int | None, max_tokens: int | None
+) -> Input:
     """Chats are put through the template of `base` for all models."""
     tokenizer = base.tokenizer()
     vocabulary, documents = tokenizer.get_vocab(), rendered(text, tokenizer)
     tokens = encoded(documents, tokenizer)
+    warnings = []
     for other in others:
         theirs = other.tokenizer()
+        if theirs.chat_template != tokenizer.chat_template and text.chats:
+            warnings.append(f"{other.name} lacks the reference's chat template, with which it is scored here.")
         if differing := {token for token, _ in vocabulary.items() ^ theirs.get_vocab().items()}:
             difference = f"its tokenizer differs in {counted(len(differing), 'token')}, such as {min(differing)!r}"
             raise _incomparable(other, base.name, difference)
@@ -41,15 +48,16 @@ def input_of(base: Source, others: Sequence[Source], text: Text, context: int | 
     windows = cut(tokens, start_tokens(tokenizer), context, max_tokens, text.name)
     if (largest := max(int(window.max()) for window in windows.tokens)) >= base.text_config.vocab_size:
         raise SurgeonError(f"{base.name}: its tokenizer gives token {largest:,}, which its embedding does not have.")
-    return Input(windows, context, digest(vocabulary), _text_digest(text))
+    return Input(windows, context, digest(vocabulary), _text_digest(text), text.read_as, warnings)
 
 
-def require_saved_input(saved: SavedReference, candidates: Sequence[Source], text: Text | None) -> None:
+def require_saved_input(saved: SavedReference, candidates: Sequence[ModelSource], text: Text | None) -> None:
     """Without a text, the candidates read the tokens in the file."""
     description, name = saved.description, str(saved.path)
     if text and _text_digest(text) != description.text_sha256:
         raise SurgeonError(
-            f"{name} was saved for another text than {text.name}. Leave out `text` to use the saved one."
+            f"{name} was saved for another text ({description.text_name}) than {text.name}. Leave out `text` to use "
+            f"the saved one, or run {description.source} on this one with `save_reference`."
         )
     _require_context(candidates, description.context)
     for candidate in candidates:
@@ -61,28 +69,29 @@ def require_saved_input(saved: SavedReference, candidates: Sequence[Source], tex
             tokens = encoded(rendered(text, tokenizer), tokenizer)
             theirs = cut(tokens, start_tokens(tokenizer), description.context, description.max_tokens, text.name).tokens
             if len(theirs) != len(saved.windows.tokens) or not all(map(torch.equal, theirs, saved.windows.tokens)):
-                raise _incomparable(candidate, name, "its tokenizer or chat template gives other tokens for the text")
+                difference = "its tokenizer or chat template gives other tokens for the text"
+                raise _incomparable(candidate, name, f"{difference}. Leave out `text` to use the saved tokens")
 
 
 def _text_digest(text: Text) -> str:
     return digest([each if isinstance(each, str) else [each.messages, each.tools] for each in text.documents])
 
 
-def _longest_window(source: Source) -> int | None:
+def _longest_window(source: ModelSource) -> int | None:
     limit = getattr(source.text_config, "max_position_embeddings", None)
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
-def _require_context(sources: Sequence[Source], context: int) -> None:
+def _require_context(sources: Sequence[ModelSource], context: int) -> None:
     for source in sources:
         if (limit := _longest_window(source)) and context > limit:
             raise SurgeonError(f"{source.name} takes {limit:,} tokens at most. Lower `context`.")
 
 
-def _require_vocabulary_size(source: Source, reference: str, wanted: int) -> None:
+def _require_vocabulary_size(source: ModelSource, reference: str, wanted: int) -> None:
     if (size := source.text_config.vocab_size) != wanted:
         raise _incomparable(source, reference, f"its vocabulary size is {size:,}, not {wanted:,}")
 
 
-def _incomparable(source: Source, reference: str, difference: str) -> SurgeonError:
+def _incomparable(source: ModelSource, reference: str, difference: str) -> SurgeonError:
     return SurgeonError(f"{source.name} cannot be compared with {reference}: {difference}.")

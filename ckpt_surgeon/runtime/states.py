@@ -20,6 +20,10 @@ class _OnDisk(NamedTuple):
     device: torch.device
 
 
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
 def spilled(sizes: Iterable[int]) -> int:
     """The bytes on disk of stores with these sizes."""
     return sum(max(0, size - MEMORY_BYTES) for size in sizes)
@@ -71,7 +75,7 @@ class States:
         try:
             self._file = self._file or TemporaryFile()  # noqa: SIM115
             self._file.seek(offset)
-            self._file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            self._file.write(bytes_of(tensor))
             self._file.flush()
         except OSError as error:
             raise SurgeonError(f"{gettempdir()}: {error.strerror}. Set TMPDIR, or lower `max_tokens`.") from None

@@ -1,10 +1,13 @@
 """Text as users have it: one plain file, or JSON Lines with a `text` or chat `messages` on each line."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ckpt_surgeon.core.names import some
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.units import counted
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
 
@@ -22,6 +25,16 @@ class Text(NamedTuple):
     name: str  # for messages
     documents: list[Document]
     is_default: bool = False
+    warning: str | None = None
+
+    @property
+    def chats(self) -> int:
+        return sum(isinstance(document, Chat) for document in self.documents)
+
+    @property
+    def read_as(self) -> str:
+        counts = {"plain document": len(self.documents) - self.chats, "chat": self.chats}
+        return " and ".join(counted(count, kind) for kind, count in counts.items() if count)
 
 
 def read_text(path: Path) -> Text:
@@ -35,6 +48,9 @@ def read_text(path: Path) -> Text:
     lines = [(number, line) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
     if path.suffix.lower() in _JSON_SUFFIXES or (lines and _is_record(lines[0][1])):
         return Text(str(path), [_document(line, number, path) for number, line in lines])
+    if path.suffix.lower() == ".json":
+        advice = 'To score its records, write one object with "text" or "messages" on each line.'
+        return Text(str(path), [content], warning=f"{path} is scored as plain text, with its JSON syntax. {advice}")
     return Text(str(path), [content])
 
 
@@ -54,16 +70,29 @@ def _document(line: str, number: int, path: Path) -> Document:
     except UnicodeEncodeError:
         raise SurgeonError(f"{where} holds half of a surrogate pair, which is no character.") from None
     except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", "it is nested too deeply")
+        reason = getattr(error, "msg", "it is nested too deeply").removesuffix(" at").removesuffix(" starting")
         raise SurgeonError(f"{where} is not JSON: {reason}. JSON Lines has one whole object on each line.") from None
     fields = record if isinstance(record, dict) else {}
     if (messages := fields.get("messages")) is not None:
         if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
             raise SurgeonError(f'{where}: "messages" must be a list of objects with a "role" and a "content".')
+        for message in messages:
+            _parse_tool_arguments(message)
         return Chat(messages, fields.get("tools") or None, number)
     if not isinstance(fields.get("text"), str):
-        raise SurgeonError(f'{where} must be an object with a "text" string or a "messages" list.')
+        found = f" Its keys are {some(list(fields))}." if fields else ""
+        raise SurgeonError(f'{where} must be an object with a "text" string or a "messages" list.{found}')
     return str(fields["text"])
+
+
+def _parse_tool_arguments(message: dict[str, Any]) -> None:
+    """OpenAI's format holds a call's arguments as JSON text. Templates expect an object, which vLLM makes of it too."""
+    calls = message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else ():
+        # A call of another form stays as it is, for the template to take or refuse.
+        with suppress(KeyError, TypeError, ValueError, RecursionError):
+            function = call["function"]
+            function["arguments"] = json.loads(function["arguments"] or "{}")
 
 
 def _is_message(message: object) -> bool:

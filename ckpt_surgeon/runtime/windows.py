@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
+from datetime import datetime
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,6 +18,9 @@ from ckpt_surgeon.units import ceil_div, counted
 
 # Windows that differ in length by less than this may share a batch.
 _PADDING = 32
+# Some templates write today's date into a chat. With a fixed one, a text gives the same tokens on every day.
+_TEMPLATE_DATE = datetime(2025, 1, 1)
+_DATE_CALL = re.compile(r"""strftime_now\((["'][^"'\n]{1,40}["'])\)""")
 
 
 class Windows(NamedTuple):
@@ -41,19 +46,33 @@ def _rendered_chat(chat: Chat, text: Text, tokenizer: Any) -> str:
             return "".join(f"{message['role'].title()}: {message['content']}\n" for message in chat.messages)
         raise SurgeonError(f'{text.name} holds chats, and the model has no chat template. Use "text" lines.')
     try:
+        template = _with_fixed_date(tokenizer.get_chat_template(tools=chat.tools))
         # transformers renders templates in Jinja's sandbox.
-        result: str = tokenizer.apply_chat_template(chat.messages, tools=chat.tools, tokenize=False)
+        result: str = tokenizer.apply_chat_template(
+            chat.messages, tools=chat.tools, chat_template=template, tokenize=False
+        )
     except Exception as error:
-        where = text.name if text.is_default else f"{text.name}, line {chat.line:,}"
-        raise SurgeonError(f"{where}: the model's chat template refuses this chat: {first_words(error)}.") from None
+        cause = first_words(error)
+        if text.is_default:
+            raise SurgeonError(f"The model's chat template refuses the default text: {cause}. Give a `text`.") from None
+        where = f"{text.name}, line {chat.line:,}"
+        raise SurgeonError(f"{where}: the model's chat template refuses this chat: {cause}.") from None
     # Every window gets the start token anyway.
     return result.removeprefix(tokenizer.bos_token) if start_tokens(tokenizer) else result
+
+
+def _with_fixed_date(template: str) -> str:
+    """transformers takes no function in place of `strftime_now`, so each call becomes its result, in its quotes."""
+    return _DATE_CALL.sub(lambda call: _TEMPLATE_DATE.strftime(call[1]), template)
 
 
 def encoded(documents: Sequence[str], tokenizer: Any) -> list[list[int]]:
     if not documents:
         return []
-    return list(tokenizer(list(documents), add_special_tokens=False, verbose=False)["input_ids"])
+    try:
+        return list(tokenizer(list(documents), add_special_tokens=False, verbose=False)["input_ids"])
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        raise SurgeonError(f"The tokenizer cannot split the text: {first_words(error)}.") from None
 
 
 def start_tokens(tokenizer: Any) -> list[int]:

@@ -12,9 +12,11 @@ import transformers
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import with_quantization
+from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES
 from ckpt_surgeon.runtime.failures import explained
+from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.read.opening import open_checkpoint
 
 _TOKENIZER_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
@@ -22,16 +24,19 @@ _LARGEST_TOKENIZER_FILE = 128 << 20
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A model whose headers have been read, and whose weights have not."""
 
     checkpoint: Checkpoint
     config: Any  # without the quantization, since transformers gets decoded weights
 
     @classmethod
-    def open(cls, source: str | os.PathLike[str] | Checkpoint) -> "Source":
-        if not isinstance(source, Checkpoint) and Path(source).is_file():
-            raise SurgeonError(f"{source} is one file. Give the folder, with its config and tokenizer.")
+    def open(cls, source: str | os.PathLike[str] | Checkpoint) -> "ModelSource":
+        if not isinstance(source, Checkpoint) and user_path(source).is_file():
+            raise SurgeonError(
+                f"{source} is one file. Give a model's folder, with its config and tokenizer. "
+                "A saved reference goes first, and a text is given as `text`."
+            )
         checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
         name = checkpoint.label
         for module in checkpoint.modules.values():
@@ -55,7 +60,14 @@ class Source:
 
     @property
     def dtype(self) -> torch.dtype:
-        return TORCH_DTYPES[self.checkpoint.dtype]
+        """The embedding's. Where that has a name that is not known here, the largest unquantized weight's."""
+        checkpoint = self.checkpoint
+        if checkpoint.embedding is None:
+            plain = (module for module in checkpoint.modules.values() if not module.scheme.quantized)
+            weights = [tensor for module in plain for tensor in module.parts.values() if tensor.dtype in TORCH_NAMES]
+            if weights:
+                return TORCH_DTYPES[max(weights, key=lambda tensor: tensor.size).dtype]
+        return TORCH_DTYPES[checkpoint.dtype]
 
     @property
     def text_config(self) -> Any:
@@ -68,14 +80,16 @@ class Source:
         return transformers.AutoModelForCausalLM
 
     def tokenizer(self) -> Any:
-        files = self.checkpoint.base.source
-        with explained(self.name, "read its tokenizer"), TemporaryDirectory() as downloads:
-            if files.path is None:
-                for name, file in files.files.items():
+        checkpoint = self.checkpoint
+        with explained(self.name, "read its tokenizer"), TemporaryDirectory() as copies:
+            folder = checkpoint.base.source.path
+            if folder is None or checkpoint.file_changes:  # on the Hub, or changed by a pass and not saved
+                folder = Path(copies)
+                for name, file in checkpoint.files.items():
                     wanted = name.endswith(_TOKENIZER_SUFFIXES) and not name.endswith(".index.json")
                     if wanted and Path(name).name == name and 0 < file.size <= _LARGEST_TOKENIZER_FILE:
-                        Path(downloads, name).write_bytes(file.read(0, file.size).data)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(files.path or downloads, trust_remote_code=False)
+                        (folder / name).write_bytes(file.read(0, file.size).data)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             # Without files, transformers makes up a tokenizer that has only special tokens.
             if tokenizer.get_vocab().keys() <= {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}:
                 raise SurgeonError(f"{self.name} has no tokenizer files. Copy them from the model it was made of.")
