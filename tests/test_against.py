@@ -154,10 +154,26 @@ def test_what_a_restored_file_cannot_bring_back_is_said(original, cli, tmp_path,
     assert "Any change of yours is lost" in warnings and "If you added tokens" in warnings
 
 
+def test_a_template_that_cannot_place_images_is_named(original, tmp_path, cli, compare, out):
+    with editing(original / "config.json") as config:
+        config["image_token_id"] = chat.END_ID
+    surgeon.save(surgeon.text_only(surgeon.open(original)), tmp_path / "text")
+    (tmp_path / "text" / "provenance.json").unlink()
+    (original / "chat_template.jinja").write_text(f"{{% if images %}}{chat.END}{{% endif %}}{chat.TEMPLATE}")
+    assert f"has no {chat.END}" in cli("repair", tmp_path / "text", "--from", original, "-o", out, status=0).err
+    assert "cannot hold images" in compare(out)["changed"]
+
+
+def test_set_config_questions_a_key_that_looks_misspelt(original):
+    edited = surgeon.set_config(surgeon.open(original), {"max_postion_embedings": 5, "mine": 1})
+    (warning,) = (remark.text for remark in edited.remarks if remark.severity == "warning")
+    assert "Did you mean 'max_position_embeddings'" in warning
+
+
 def test_another_model_is_refused(tuned, made, cli, out):
     assert "not made from" in cli("check", tuned, "--against", made("bf16", "llama")).error
     headless, unrelated = made("bf16", "dense", mtp=False), made("bf16", "dense", seed=1)
-    assert "unrelated" in cli("repair", headless, "--from", unrelated, "-o", out).error
+    assert "Name the model that it was trained" in cli("repair", headless, "--from", unrelated, "-o", out).error
 
 
 @pytest.mark.parametrize("dialect", ["bf16", "fp8", "ct", "auto-round", "gptq"])

@@ -167,6 +167,15 @@ def test_an_unknown_family_may_have_spare_tokens_past_the_embedding(write, only_
     only_fault(folder, "tokens-past-embedding", "error")
 
 
+@pytest.mark.parametrize("pattern", ["tokenizer*", "preprocessor*"])
+def test_an_absent_tokenizer_or_processor_alone_leaves_repair_nothing_to_do(write, cli, out, pattern):
+    folder = write(tiny.make("bf16", "dense"))
+    for path in folder.glob(pattern):
+        path.unlink()
+    result = cli("repair", folder, "-o", out, status=0)
+    assert "Nothing to do" in result.out and "--from ORIGINAL" in result.err and not out.exists()
+
+
 def test_an_absent_processor_or_tokenizer(write, only_fault, faults):
     folder = write(tiny.make("bf16", "dense"))
     (folder / "preprocessor_config.json").rename(folder / "video_preprocessor_config.json")
@@ -443,7 +452,8 @@ def test_the_shared_cases(shared, cli, faults, tmp_path):
         assert found[0]["severity"] == case["severity"], name
         assert any(word in found[0]["message"] for word in case["names"]), name
         if case["repairable"] is not True:
-            cli("repair", folder, *flags, "-o", out, status=1)
+            cli("repair", folder, *flags, "-o", out, status=0 if case["kind"] == "processor-absent" else 1)
+            assert not out.exists()
         if case["repairable"]:
             origin = ["--from", shared / "fixtures" / case["base"]] if case["base"] else []
             cli("repair", folder, *flags, *origin, "-o", out, status=0)

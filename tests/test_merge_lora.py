@@ -172,6 +172,19 @@ def test_an_embedding_that_grew_brings_its_tokenizer(copy, merge, adapter, out, 
     assert all(f["severity"] == "note" for f in cli("check", out, "--values", "--json").json["findings"])
 
 
+def test_likely_mistakes_are_named(copy, merge, adapter, out, cli, tmp_path):
+    write_adapter(adapter, factors("model.layers.0.self_attn.o_proj", 128, 128), base_model_name_or_path="org/base")
+    assert "--base org/base " in cli("check", adapter).out
+    (adapter / "README.md").write_text("Mine")
+    tokenizer = chat.tokenizer()
+    tokenizer.add_tokens(["<mine>"])
+    tokenizer.save_pretrained(adapter)
+    first = merge(chat.equipped(copy("bf16", "llama"))).err
+    assert "adds <mine>" in first and "README.md is not carried over" in first and "twice" not in first
+    second = cli("merge-lora", "--base", out, "--adapter", adapter, "-o", tmp_path / "again", status=0).err
+    assert "counts twice" in second and "<mine>" not in second
+
+
 def test_a_vocabulary_alone_leaves_the_bases_tokenizer_config(copy, merge, adapter, out):
     write_adapter(adapter, factors("model.layers.0.self_attn.o_proj", 128, 128))
     chat.tokenizer().backend_tokenizer.save(str(adapter / "tokenizer.json"))

@@ -152,6 +152,16 @@ class Comparison:
         return [template for name, template in templates.in_use(self.original).items() if name not in own_names]
 
     @property
+    def unplaced_image_token(self) -> str | None:
+        """The token that the original's template writes for an image, if the checkpoint's own template never does."""
+        own, theirs = templates.default_template(self.checkpoint), templates.default_template(self.original)
+        number = self.original.config.get("image_token_id", self.original.config.get("image_token_index"))
+        if not own or not theirs or own.text == theirs.text or not isinstance(number, int):
+            return None
+        token = self.original_tokenizer.text_of(number)
+        return token if token and token in theirs.text and token not in own.text else None
+
+    @property
     def lost_stop_ids(self) -> list[int]:
         own, theirs = self.own_tokenizer, self.original_tokenizer
         lost = [number for number in theirs.engine_stops if number not in own.engine_stops]
@@ -200,12 +210,16 @@ class Comparison:
         for name, template in templates.in_use(self.checkpoint).items():
             if name in theirs and template.text.strip() != theirs[name].text.strip():
                 yield Finding("note", "changed", f"{template.title} differs from the original's", (template.file,))
+        if _tower(self.checkpoint) and (token := self.unplaced_image_token):
+            yield Finding("note", "changed", f"The chat template has no {token:.100}, so chats cannot hold images")
 
     def _token_findings(self) -> Iterator[Finding]:
         own, theirs = self.own_tokenizer, self.original_tokenizer
         if not self.has_lost_generation_config:
             for number in self.lost_stop_ids:
                 text = "a stop token of the original (eos_token_id), and no longer one here"
+                if number in own.engine_stops:
+                    text += " for transformers' generate, although vLLM still stops there"
                 yield Finding("warning", "lost-stop-token", text, (theirs.text_of(number) or f"id {number}",))
         if not vocabulary_files(self.checkpoint) or not own.ids or not theirs.ids:
             return

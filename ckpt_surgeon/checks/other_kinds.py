@@ -8,7 +8,7 @@ from ckpt_surgeon.adapters.settings import CONFIG_FILE
 from ckpt_surgeon.codecs.recognised import mlx_settings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.finding import CATALOGUE, Finding
 from ckpt_surgeon.folder import files
 
 _DRAFT_CLASS = re.compile(r"Eagle|DFlash|DSpark|Draft|Medusa|Speculator|Assistant|MTP", re.IGNORECASE)
@@ -56,7 +56,10 @@ def adapter_finding(checkpoint: Checkpoint) -> Finding:
     kind = str(settings.get("peft_type", "LORA")).replace("LORA", "LoRA")
     base = settings.get("base_model_name_or_path") or "another model"
     text = f"holds a PEFT adapter ({kind:.40}) for {base!s:.200}, and no model"
-    return Finding("error", "adapter-only", text, tuple(checkpoint.base.shards))
+    # The name comes from a file, so it enters the command only if no shell would act on it.
+    is_plain_name = re.fullmatch(r"[\w./][\w./-]{0,200}", str(base), re.ASCII)
+    fix = CATALOGUE["adapter-only"][1].replace("BASE", str(base)) if is_plain_name else ""
+    return Finding("error", "adapter-only", text, tuple(checkpoint.base.shards), fix)
 
 
 def unmerged_findings(checkpoint: Checkpoint) -> Iterator[Finding]:

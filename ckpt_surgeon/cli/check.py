@@ -49,6 +49,8 @@ def command(
         say_json({"findings": fixes.as_json(findings, source, original=original)})
     else:
         rendering.show(findings, source, original=original)
+        if origin is None and any(finding.code in ("mtp-absent", "processor-absent") for finding in findings):
+            say("A fine-tune may have lost more: add --against ORIGINAL to see what.")
         if tp and all(finding.code not in ("tensor-parallel", "marlin-scales") for finding in findings):
             say(f"The shapes divide for --tp {tp}.")
         say(f"{source}: {rendering.tally(findings)}.")

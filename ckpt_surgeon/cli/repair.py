@@ -5,6 +5,9 @@ import click
 from ckpt_surgeon.cli.console import note, progress, say, say_json
 from ckpt_surgeon.cli.options import SRC, Writing, writing_options
 
+# Sound releases have these warnings too, so they alone do not make the command fail.
+_BESIDE_THE_MODEL = ("tokenizer-absent", "processor-absent", "tokens-past-embedding", "template-broken")
+
 
 @click.command("repair", short_help="Mend what 'check' finds and bring back what a fine-tune lost.")
 @click.argument("source", type=SRC, metavar="SRC")
@@ -44,7 +47,8 @@ def command(source: str, values: bool, original: str | None, **options: Any) -> 
         "mended": fixes.as_json(mended, source, original=original),
         "findings": fixes.as_json(remaining, source, after_repair=True),
     }
-    if any(finding.severity == "error" for finding in remaining) or (remaining and not mended):
+    in_model = [finding for finding in remaining if finding.code not in _BESIDE_THE_MODEL]
+    if any(finding.severity == "error" for finding in remaining) or (in_model and not mended):
         if writing.as_json:
             say_json({"written": False, "dry_run": writing.dry_run} | facts)
         else:
@@ -52,6 +56,9 @@ def command(source: str, values: bool, original: str | None, **options: Any) -> 
             means = "The folder and the original" if origin else "The folder alone"
             say(f"{means} cannot mend this, so {writing.output} was not written.")
         return 1
+    for finding in remaining:
+        fix = fixes.fix_for(finding, str(writing.output) if mended else source, after_repair=True)
+        note(f"warning: Not mended: {finding.message} Fix: {fix}")
     if not mended:
         read_values = commands.repair_reads_values(checkpoint, values, origin)
         unread = "" if read_values else " No values were read; --values does that."
@@ -60,8 +67,5 @@ def command(source: str, values: bool, original: str | None, **options: Any) -> 
     if not writing.as_json:
         for finding in mended:
             say(f"Mending [{finding.code}] {finding.message}")
-    for finding in remaining:
-        fix = fixes.fix_for(finding, str(writing.output), after_repair=True)
-        note(f"warning: Not mended: {finding.message} Fix: {fix}")
     report.deliver(result, writing, facts, name_damage=False)
     return 0

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, progress, say, say_json
+from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json
 from ckpt_surgeon.cli.options import PATH, jobs_option
 from ckpt_surgeon.units import counted
 
@@ -32,4 +32,5 @@ def command(folder: Path, jobs: int | None, as_json: bool) -> int:
         for fault, names in (("changed", result.changed), ("missing", result.missing), ("surplus", result.surplus)):
             for name in names:
                 say(f"{fault}: {name}")
+        note("note: If you edited the card or other small files yourself, 'ckpt-surgeon seal' records that.")
     return 0 if result.ok else 1

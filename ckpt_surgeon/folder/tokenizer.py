@@ -8,6 +8,7 @@ import msgspec
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.storage import jsonfile
 from ckpt_surgeon.storage.jsonfile import Unreadable
@@ -123,8 +124,10 @@ def with_stop_ids(checkpoint: Checkpoint, token_ids: list[int]) -> Checkpoint:
     else:
         stated = checkpoint.settings | checkpoint.config
         generation = {key: stated[key] for key in ("bos_token_id", "pad_token_id") if stated.get(key) is not None}
-    stops = list(dict.fromkeys([*token_ids, *Tokenizer(checkpoint).generation_stops]))
-    return files.with_settings(checkpoint, files.GENERATION, generation | {"eos_token_id": stops})
+    before = Tokenizer(checkpoint).generation_stops
+    stops = list(dict.fromkeys([*token_ids, *before]))
+    remark = Remark.note(f"{files.GENERATION}: eos_token_id changes from {before} to {stops}.")
+    return files.with_settings(checkpoint, files.GENERATION, generation | {"eos_token_id": stops}).with_remarks(remark)
 
 
 def _token_text(entry: object) -> str | None:

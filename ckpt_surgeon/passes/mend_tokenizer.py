@@ -39,7 +39,9 @@ def _templates(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoin
                 result = templates.with_template(result, broken._replace(text=replacement.text)).with_source(owner)
                 parameters = {"file": broken.file, "source": owner.base.source.name, "from_file": replacement.file}
                 text = f"{broken.file}: {broken.title} is replaced with the one in {replacement.file} of {owner.label}."
-                result = result.edit("mend_template", parameters=parameters).with_remarks(Remark.note(text))
+                advice = "If the model was trained on yours, correct that by hand instead."
+                remark = Remark.warning(f"{text} {advice}")
+                result = result.edit("mend_template", parameters=parameters).with_remarks(remark)
                 break
     return result
 

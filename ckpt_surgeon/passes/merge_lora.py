@@ -1,6 +1,6 @@
 """Merging a PEFT LoRA adapter into its base. Whatever the adapter does not touch is copied as it is."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ckpt_surgeon.adapters import names
 from ckpt_surgeon.adapters.names import Entry
@@ -20,10 +20,13 @@ from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import files, templates
-from ckpt_surgeon.folder.tokenizer import SETTINGS, tokenizer_files, vocabulary_files
+from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer, tokenizer_files, vocabulary_files
 from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
+from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.read.opening import refuse_fatal
 from ckpt_surgeon.storage.read.scan import scan
+from ckpt_surgeon.storage.write import card
+from ckpt_surgeon.units import counted
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 Tensors = dict[Entry, Tensor]
@@ -50,12 +53,32 @@ def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     if not factors:
         raise SurgeonError(f"{adapter.label} holds no LoRA factors, so it is no adapter.")
     merged = _merged(checkpoint.with_source(adapter), whole, factors, settings, {"adapter": adapter.base.source.name})
-    merged = _with_files_of(adapter, merged).with_remarks(*remarks)
+    merged = _with_files_of(adapter, merged).with_remarks(*remarks, *_cautions(checkpoint, adapter, merged))
     inherited = {finding.code for finding in check_small_files(checkpoint)}
     for finding in check_small_files(merged):
         if finding.severity != "note" and finding.code not in inherited:
             merged = merged.with_remarks(Remark.warning(f"In the output, {finding.message} See 'check'."))
     return merged
+
+
+def _cautions(base: Checkpoint, adapter: Checkpoint, merged: Checkpoint) -> Iterator[Remark]:
+    name = adapter.base.source.name
+    builds = manifest.history(base.base.manifest) if base.base.manifest else []
+    steps = [*(step for build in builds for step in build["passes"]), *manifest.passes(base)]
+    earlier = [step.get("parameters") for step in steps if step["name"] == "merge_lora"]
+    if any(isinstance(parameters, dict) and parameters.get("adapter") == name for parameters in earlier):
+        yield Remark.warning(
+            f"An adapter called {name} is already merged into {base.label}. If it is this one, it now counts twice."
+        )
+    if vocabulary_files(adapter) and base.embedding and merged.embedding is base.embedding:
+        known = Tokenizer(base).ids
+        if known and (added := [token[:100] for token in Tokenizer(adapter).added if token not in known]):
+            yield Remark.warning(
+                f"The adapter's tokenizer adds {some(added)}, but the adapter leaves the embedding as it is, so their "
+                "rows are untrained. PEFT trains them with modules_to_save or trainable_token_indices."
+            )
+    if card.NAME in files.names(adapter):
+        yield Remark.note(f"The adapter's {card.NAME} is not carried over, since it describes an adapter.")
 
 
 def merge_own_adapter(checkpoint: Checkpoint) -> Checkpoint:
@@ -127,6 +150,8 @@ def _merged(
         remarks.insert(0, Remark.note(text))
         put, drop = with_stacked_experts(base, put)
     stored = settings.stored
+    scale = f"r={stored.r} and lora_alpha={stored.lora_alpha:g}"
+    remarks.insert(0, Remark.note(f"The adapter, with {scale}, changes {counted(len(touched), 'module')}."))
     parameters |= {"r": stored.r, "lora_alpha": stored.lora_alpha, "rslora": stored.use_rslora, "dora": stored.use_dora}
     return base.edit("merge_lora", put=put, drop=drop, parameters=parameters).with_remarks(*remarks)
 

@@ -23,7 +23,6 @@ from ckpt_surgeon.folder.tokenizer import vocabulary_files, with_stop_ids
 from ckpt_surgeon.passes.general import renamed
 from ckpt_surgeon.passes.mtp import graft_mtp
 from ckpt_surgeon.passes.structural import SHARED_KEYS, with_renamed_targets
-from ckpt_surgeon.passes.vetting import related
 
 
 def restore_lost(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
@@ -63,15 +62,31 @@ def _from(original: Checkpoint, **details: object) -> dict[str, object]:
     return {"source": original.base.source.name, **details}
 
 
+def _compare_with_origin(checkpoint: Checkpoint, original: Checkpoint) -> lineage.SampleComparison:
+    """Refuses an original whose weights are another model's."""
+    compared = lineage.compare(checkpoint, original)
+    if compared.unrelated:
+        raise SurgeonError(
+            f"The weights of {original.label} are unrelated to those of {checkpoint.label}. "
+            "Name the model that it was trained or quantized from."
+        )
+    return compared
+
+
 def _tower(comparison: Comparison) -> Checkpoint:
     checkpoint, original, tower = comparison.checkpoint, comparison.original, comparison.lost_tower
     if not tower:
         return checkpoint
     for module in tower:
         module.require_whole()
-    checkpoint = related(checkpoint, original, allow_different_model=False)
+    _compare_with_origin(checkpoint, original)
+    checkpoint = checkpoint.with_source(original)
     if "text_config" in original.config and "text_config" not in checkpoint.config:
-        checkpoint = _as_multimodal(checkpoint, original)
+        remark = Remark.note("To hold the vision tower, the tensors and the config get a multimodal model's names.")
+        checkpoint = _as_multimodal(checkpoint, original).with_remarks(remark)
+    if token := comparison.unplaced_image_token:
+        text = f"Your chat template stays, and has no {token:.100}. For images, copy that part of the original's."
+        checkpoint = checkpoint.with_remarks(Remark.warning(text))
     tower = [weights.as_floats(module, checkpoint.dtype) for module in tower]
     return declare(checkpoint.edit("restore_vision", put=tower, parameters=_from(original)), tower)
 
@@ -143,7 +158,10 @@ def _stop_tokens(comparison: Comparison) -> Checkpoint:
 def _head(comparison: Comparison) -> Checkpoint:
     checkpoint = comparison.checkpoint
     can_graft = checkpoint.family is not None and checkpoint.family.has_mtp
-    return graft_mtp(checkpoint, comparison.original) if comparison.lost_head and can_graft else checkpoint
+    if not comparison.lost_head or not can_graft:
+        return checkpoint
+    _compare_with_origin(checkpoint, comparison.original)
+    return graft_mtp(checkpoint, comparison.original)
 
 
 def restore_modules(
@@ -172,8 +190,7 @@ def restore_modules(
     if not taken:
         return checkpoint, found
     sound = checkpoint.changed(modules={name: m for name, m in checkpoint.modules.items() if name not in taken})
-    related(sound, original, allow_different_model=False)
-    if smoothed := lineage.compare(sound, original).smoothed:
+    if smoothed := _compare_with_origin(sound, original).smoothed:
         raise SurgeonError(
             f"{checkpoint.label} scales its inputs otherwise than {original.label} ({smoothed[0].name}), "
             "as AWQ and SmoothQuant do, so the original's modules do not fit its norms."

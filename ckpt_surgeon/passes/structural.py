@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from difflib import get_close_matches
 from typing import Any
 
 from ckpt_surgeon.core import roles
@@ -113,11 +114,16 @@ def set_config(
         raise SurgeonError(f"{checkpoint.label}: {file} cannot be read. See 'ckpt-surgeon check'.")
     for key in removed:
         _remove(content, key, file)
+    known_keys = {key.rpartition(".")[2] for key in _flattened(content)}
     new_keys = [key for key, value in _flattened(values).items() if not _set(content, key, value)]
     parameters = {"file": file, "values": values, "remove": removed}
     result = checkpoint.edit("set_config", config=content if is_config else None, parameters=parameters)
     if new_keys:
         result = result.with_remarks(Remark.note(f"New in {file}: {', '.join(new_keys)}."))
+    for key in new_keys:
+        last_key = key.rpartition(".")[2][:100]
+        if last_key not in known_keys and (similar := get_close_matches(last_key, known_keys, n=1, cutoff=0.9)):
+            result = result.with_remarks(Remark.warning(f"'{last_key}' is a new key. Did you mean '{similar[0]}'?"))
     return result if is_config else files.with_settings(result, file, content)
 
 
