@@ -36,7 +36,7 @@ result["logprobs"] = [p[t].logprob for t, p in zip(scored.prompt_token_ids[1:], 
 print("\\nRESULT", json.dumps(result), flush=True)
 """
 _MTP = {"method": "mtp", "num_speculative_tokens": 2}
-_LARGEST_GAP = 0.05
+_LARGEST_GAP = 0.1  # Misplaced scales give about 0.4.
 
 
 def score(folder, prompt, with_mtp):

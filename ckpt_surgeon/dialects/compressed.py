@@ -67,7 +67,6 @@ class Compressed(Dialect):
         return self.scheme_of_class("Embedding" if place.role == roles.EMBEDDING else "Linear") or FLOAT
 
     def scheme_of_class(self, name: str) -> Scheme | None:
-        """That of the group which has a class, such as `Linear`, among its targets."""
         return next((scheme for targets, scheme in self._targets if name in targets.exact), None)
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
@@ -75,9 +74,12 @@ class Compressed(Dialect):
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
         """Targets and exclusions are derived afresh; groups that still apply keep their other keys."""
-        return self.derived(modules, for_sglang=sglang.DRAFTER_HEAD in strings(self.config, "ignore"))
+        return self._derived(modules, for_sglang=sglang.DRAFTER_HEAD in strings(self.config, "ignore"))
 
-    def derived(self, modules: Sequence[Module], for_sglang: bool) -> Config:
+    def for_sglang(self, modules: Sequence[Module]) -> Config:
+        return self._derived(modules, for_sglang=True)
+
+    def _derived(self, modules: Sequence[Module], for_sglang: bool) -> Config:
         if for_sglang:
             modules = [*modules, *filter(None, map(sglang.as_fused, modules))]
         by_scheme: dict[Scheme, list[Module]] = {}

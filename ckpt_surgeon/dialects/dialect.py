@@ -90,6 +90,14 @@ class Dialect:
         """The model's changed config, with any other setting that this dialect's loaders need."""
         return config
 
+    def scheme_of_class(self, name: str) -> Scheme | None:
+        """The scheme that the config gives every layer of a class, such as `Linear`, if it can say that."""
+        return None
+
+    def for_sglang(self, modules: Sequence[Module]) -> Config:
+        """The config with any further names that SGLang needs."""
+        return self.config
+
     def updated_file(self, old: Config) -> Config | None:
         """For a dialect that `has_own_file`: that file, brought into line with this config."""
         return None

@@ -12,7 +12,6 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import CHANNEL, WHOLE
 from ckpt_surgeon.core.target import VLLM, version_text
-from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.sglang import CLASS_TARGET, as_fused, in_drafter
 from ckpt_surgeon.engines.rule import OLDEST, Situation
@@ -158,7 +157,7 @@ def is_text_only_qwen(situation: Situation) -> str:
 
 def lacks_sglang_names(module: Module, situation: Situation) -> str:
     dialect = situation.dialect
-    if not isinstance(dialect, Compressed) or module.role not in roles.PROJECTIONS:
+    if module.role not in roles.PROJECTIONS:
         return ""
     if (renamed := in_drafter(module)) and not _is_declared(renamed, situation):
         return "SGLang calls the MTP layer model.decoder, which the config does not"

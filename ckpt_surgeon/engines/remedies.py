@@ -10,7 +10,6 @@ from ckpt_surgeon.core.config import with_quantization
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.tensor import Computed, Stored
-from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.engines.rule import Mended, Situation
 from ckpt_surgeon.engines.slices import fitting_group_size
@@ -73,9 +72,7 @@ def sixteen_bits(struck: list[Module], reason: str, situation: Situation) -> Men
 
 def sglang_config(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
     checkpoint, dialect = situation.checkpoint, situation.dialect
-    if not isinstance(dialect, Compressed):
-        return None
-    config = with_quantization(checkpoint.config, dialect.derived(list(checkpoint.modules.values()), for_sglang=True))
+    config = with_quantization(checkpoint.config, dialect.for_sglang(list(checkpoint.modules.values())))
     edited = checkpoint.edit("sglang_config", config=config, parameters=situation.target.settings)
     return Mended(edited, [Remark.note("The config also names layers as SGLang does. vLLM reads it as before.")])
 

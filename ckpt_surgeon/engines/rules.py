@@ -287,6 +287,7 @@ _SGLANG = (
     Rule(
         code="sglang-config",
         engines=(SGLANG,),
+        dialects=(COMPRESSED,),
         module_test=conditions.lacks_sglang_names,
         remedy=remedies.sglang_config,
         evidence="Ran 1.0.1's loader. See weight_block_size of CompressedTensorsConfig, and find_matched_target.",
