@@ -240,6 +240,12 @@ def test_on_a_quantized_base_the_touched_groups_end_in_16_bits(made, merge, adap
     assert not [finding for finding in findings if finding["code"].startswith(("scheme", "fused"))]
 
 
+@pytest.mark.parametrize("dialect", ["awq", "gptq"])
+def test_a_base_that_may_be_rescaled_is_warned_of(made, merge, adapter, dialect):
+    write_adapter(adapter, factors(f"{LAYERS}.3.self_attn.v_proj", 128, 128))
+    assert ("usually rescaled" in merge(made(dialect)).err) == (dialect == "awq")
+
+
 Q = "model.layers.0.self_attn.q_proj"
 REFUSED = {
     "layers.9.self_attn.q_proj has no place": (factors(Q.replace("0", "9"), 128, 128), {}),

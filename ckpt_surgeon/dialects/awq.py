@@ -16,6 +16,7 @@ from ckpt_surgeon.dialects.settings import integer_scheme, listed_names, strings
 class AwqDialect(Dialect):
     name = "awq"
     is_present = True
+    rescales_inputs = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

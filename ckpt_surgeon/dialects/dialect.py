@@ -32,6 +32,7 @@ class Dialect:
     takes_quantized_head: ClassVar[bool] = True
     mixes_group_sizes: ClassVar[bool] = False  # engines take another group size for a layer's experts than for the rest
     has_refinable_blocks: ClassVar[bool] = False  # vLLM divides its experts' blocks by itself where a slice cuts them
+    rescales_inputs: ClassVar[bool] = False  # its tools move a factor for each input between a layer and its norm
     has_own_file: ClassVar[bool] = False  # engines read a file of its own where config.json says nothing
     needs_stacked_plain_experts: ClassVar[bool] = False  # in transformers
     needs_all_experts_unstacked: ClassVar[bool] = False  # in its own loader, once those of one layer are

@@ -17,6 +17,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.assembly import assemble
+from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import files, templates
@@ -63,6 +64,11 @@ def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint) -> Checkpoint:
 
 def _cautions(base: Checkpoint, adapter: Checkpoint, merged: Checkpoint) -> Iterator[Remark]:
     name = adapter.base.source.name
+    if (dialect := dialect_of(base)).rescales_inputs:
+        yield Remark.warning(
+            f"{base.label} is an {dialect.name} checkpoint, whose weights are usually rescaled. The result is right "
+            "only if the adapter was trained on it. If it was trained on the 16-bit model, merge it into that."
+        )
     builds = manifest.history(base.base.manifest) if base.base.manifest else []
     steps = [*(step for build in builds for step in build["passes"]), *manifest.passes(base)]
     earlier = [step.get("parameters") for step in steps if step["name"] == "merge_lora"]

@@ -94,4 +94,7 @@ def _require_vocabulary_size(source: ModelSource, reference: str, wanted: int) -
 
 
 def _incomparable(source: ModelSource, reference: str, difference: str) -> SurgeonError:
-    return SurgeonError(f"{source.name} cannot be compared with {reference}: {difference}.")
+    return SurgeonError(
+        f"{source.name} cannot be compared with {reference}: {difference}. "
+        "Scored alone, each model still gets its perplexity and its MTP acceptance."
+    )
