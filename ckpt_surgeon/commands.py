@@ -8,6 +8,7 @@ from typing import Any
 
 from ckpt_surgeon.analysis import diff as differences
 from ckpt_surgeon.analysis import summary
+from ckpt_surgeon.analysis.memory import serving_memory
 from ckpt_surgeon.checks import check as checks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, merged
@@ -18,6 +19,7 @@ from ckpt_surgeon.engines.serve import requirements, serving
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.read.opening import open_checkpoint, refuse_fatal, take_inventory, tolerant_checkpoint
+from ckpt_surgeon.units import parse_size
 from ckpt_surgeon.workers import Advance
 
 Location = str | os.PathLike[str]
@@ -76,14 +78,24 @@ def inspect(
     tensors: str | None = None,
     serve: bool = False,
     drafter: Location | Checkpoint | None = None,
+    context: int | None = None,
+    streams: int | None = None,
+    drafts: int | None = None,
+    allowance: int | str | None = None,
     tp: int | None = None,
     gpu: str | None = None,
     engine: str | None = None,
 ) -> dict[str, Any]:
-    """What `ckpt-surgeon inspect --json` prints: an overview, or the matching `tensors`, or the `serve` command."""
+    """What `ckpt-surgeon inspect --json` prints: an overview, or the matching `tensors`, or the `serve` command.
+
+    With `context`, `streams`, `drafts` or `allowance`, the overview also has the `memory` that serving takes.
+    """
     wants_command = serve or bool(drafter)
     if tensors is not None and wants_command:
         raise SurgeonError("`tensors` does not go with `serve` or `drafter`.")
+    wants_memory = any(value is not None for value in (context, streams, drafts, allowance))
+    if wants_memory and (wants_command or tensors is not None):
+        raise SurgeonError("The estimate of memory does not go with `tensors`, `serve` or `drafter`.")
     checkpoint = open_despite_damage(source).for_target(tp, gpu, engine)
     if wants_command or not checkpoint.modules:
         refuse_fatal(checkpoint.base)
@@ -92,7 +104,11 @@ def inspect(
     if wants_command:
         location = checkpoint.label if checkpoint.opened_as is None else "OUT"
         return {"serve": asdict(serving(checkpoint, location, _opened(drafter) if drafter else None))}
-    return summary.overview(checkpoint) | {"engine": asdict(requirements(checkpoint))}
+    facts = summary.overview(checkpoint) | {"engine": asdict(requirements(checkpoint))}
+    if wants_memory:
+        allowed = None if allowance is None else parse_size(allowance, "allowance")
+        facts["memory"] = serving_memory(checkpoint, context, streams, drafts, allowed).as_json()
+    return facts
 
 
 def diff(a: Location | Checkpoint, b: Location | Checkpoint, *, jobs: int | None = None) -> dict[str, Any]:

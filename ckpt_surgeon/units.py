@@ -1,7 +1,12 @@
-"""Rounding of counts, and formatting of sizes, counts and shell words."""
+"""Rounding of counts, reading of sizes, and formatting of sizes, counts and shell words."""
 
 import re
 import shlex
+from decimal import Decimal
+
+from ckpt_surgeon.errors import SurgeonError
+
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{0,18})?(?:e\+?[0-9]{1,2})?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -18,6 +23,16 @@ def size(count: float) -> str:
         if count >= step:
             return f"{count / step:.2f} {unit}"
     return f"{count:.0f} B"
+
+
+def parse_size(value: object, name: str) -> int:
+    """The bytes in a number, or in a text such as 21GB or 20GiB. `name` is the parameter, for the message."""
+    match = _SIZE.fullmatch(str(value).strip())
+    if not match:
+        raise SurgeonError(f"`{name}` must be a number of bytes, or a size such as 21GB or 20GiB, not {value!r:.40}.")
+    number, prefix, is_binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if is_binary else 1000) ** power)
 
 
 def quantity(count: int) -> str:

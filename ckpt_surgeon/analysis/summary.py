@@ -71,16 +71,26 @@ def role_table(checkpoint: Checkpoint) -> list[RoleTotals]:
     return list(rows.values())
 
 
-def bytes_per_token(checkpoint: Checkpoint) -> int:
-    """The weight bytes that decoding one token reads: the trunk without its look-up tables, and the active experts."""
+def bytes_per_token(checkpoint: Checkpoint, drafts: int = 0) -> int:
+    """The weight bytes that one decoding step of one stream reads."""
+    modules = _alike(checkpoint)
+    return round(sum(number * module.nbytes * reads_in_step(module, checkpoint, drafts) for module, number in modules))
+
+
+def reads_in_step(module: Module, checkpoint: Checkpoint, drafts: int) -> float:
+    """How often a step reads this module, on average. Each draft runs the MTP head and the LM head once more."""
+    is_table = module.role in (roles.EMBEDDING, roles.HEAD)
+    if module.role == roles.VISION or _is_looked_up(module, checkpoint) or (is_table and module.place.mtp):
+        return 0
+    if is_table:
+        return 1 + drafts
     settings = checkpoint.settings
     experts, active = count(settings, *EXPERT_COUNT_KEYS, "moe_num_experts"), count(settings, *_ACTIVE_EXPERT_KEYS)
-    active_share = active / experts if experts and active else 1
-    total = 0.0
-    for module, number in _alike(checkpoint):
-        if not (module.place.mtp or module.role == roles.VISION or _is_looked_up(module, checkpoint)):
-            total += number * module.nbytes * (active_share if _belongs_to_experts(module, experts) else 1)
-    return round(total)
+    share = active / experts if experts and active and _belongs_to_experts(module, experts) else 1
+    if module.place.mtp:
+        return share * drafts
+    # The trunk checks all drafts at once, and reads an expert once even if several of them are routed to it.
+    return 1 - (1 - share) ** (1 + drafts) if drafts else share
 
 
 def _is_looked_up(module: Module, checkpoint: Checkpoint) -> bool:

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from ckpt_surgeon.cli.console import json_option, note, say, say_json, table
-from ckpt_surgeon.cli.options import SRC, target_options
+from ckpt_surgeon.cli.options import SRC, memory_options, target_options
 from ckpt_surgeon.units import counted, quantity, size
 
 _LAST_BUILDS = 5
@@ -16,15 +16,17 @@ _LAST_BUILDS = 5
 @click.option(
     "--drafter", type=SRC, help="Print the serve command for this DFlash drafter, after checking that it fits."
 )
+@memory_options
 @target_options
 @json_option
-def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_json: bool, **target: Any) -> None:
+def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_json: bool, **options: Any) -> None:
     """Show architecture, schemes, sizes, the MTP head and the history, from the headers alone.
 
     \b
     Examples:
       ckpt-surgeon inspect Qwen/Qwen3.5-35B-A3B-FP8
       ckpt-surgeon inspect ./model --tensors 'layers.0.linear_attn.*'
+      ckpt-surgeon inspect ./model --context 131072 --streams 4
       ckpt-surgeon inspect ./model --serve --tp 2 --gpu hopper
     """
     from ckpt_surgeon import commands
@@ -36,7 +38,8 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
     if glob is not None and (serve or drafter):
         raise click.UsageError("--tensors does not go with --serve or --drafter.")
     checkpoint = commands.open_despite_damage(source)
-    facts = commands.inspect(checkpoint, tensors=glob, serve=serve, drafter=drafter, **target)
+    facts = commands.inspect(checkpoint, tensors=glob, serve=serve, drafter=drafter, **options)
+    target = {key: options[key] for key in ("tp", "gpu", "engine")}
     for finding in merged(checkpoint.base.findings)[:3]:
         if finding.severity != "note":
             note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
@@ -56,6 +59,21 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
         for finding in merged(target_findings(checkpoint.for_target(**target))):
             if finding.severity != "note":
                 note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
+
+
+def memory_lines(memory: dict[str, int]) -> list[list[str]]:
+    load = f"{counted(memory['streams'], 'stream')} of {counted(memory['context'], 'token')}"
+    if memory["drafts"]:
+        load += f" and {counted(memory['drafts'], 'draft')}"
+    names = {
+        "weights": "weights",
+        "kv_cache": "KV cache",
+        "recurrent_state": "recurrent state",
+        "padding": "padding of pages",
+        "allowance": "allowance for the engine",
+    }
+    parts = ", ".join(f"{size(memory[key])} {name}" for key, name in names.items() if memory[key])
+    return [["Memory", f"{size(memory['total'])} for {load}"], ["", parts]]
 
 
 def _show(facts: dict[str, Any], tp_sizes: str) -> None:
@@ -80,6 +98,8 @@ def _show(facts: dict[str, Any], tp_sizes: str) -> None:
         ["Engine", "{engine} {min_version} or later, {reason}".format(**facts["engine"])],
         ["Tensor parallel", tp_sizes],
     ]
+    if "memory" in facts:
+        lines += memory_lines(facts["memory"])
     table(lines, "<<")
     say()
     rows = [

@@ -88,6 +88,21 @@ def target_options(command: F) -> F:
     return command
 
 
+def memory_options(command: F) -> F:
+    """The command gets `context`, `streams`, `drafts` and `allowance`."""
+    options = [
+        click.option(
+            "--context", type=int, metavar="N", help="Count the cache for N tokens. [default: the model's longest]"
+        ),
+        click.option("--streams", type=int, metavar="N", help="Count it for N requests at a time. [default: 1]"),
+        click.option("--drafts", type=int, metavar="K", help="Drafts in a step. [default: 2 with an MTP head]"),
+        click.option("--allowance", metavar="BYTES", help="Memory for the engine itself, on each GPU. [default: 4GB]"),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 class Writing(NamedTuple):
     output: Path | None
     dry_run: bool

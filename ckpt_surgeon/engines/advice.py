@@ -7,11 +7,12 @@ from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import REPAIR, Finding, Severity, merged
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.target import SGLANG, Version, version_text
+from ckpt_surgeon.core.target import SGLANG, Target, Version, version_text
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
-from ckpt_surgeon.engines.remedies import sixteen_bits
+from ckpt_surgeon.engines.remedies import sglang_config, sixteen_bits
 from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation, WayRound, hits, kinds_of
 from ckpt_surgeon.engines.rules import RULES
+from ckpt_surgeon.engines.slow_kernels import SLOW_KERNELS
 from ckpt_surgeon.errors import SurgeonError
 
 USUAL_TP_SIZES = (1, 2, 4, 8)
@@ -83,6 +84,17 @@ def objection_to(group: Sequence[Module], encoding: Encoding, checkpoint: Checkp
     # A pass brings what it quantizes into compressed-tensors, whatever the config is now.
     situation = Situation(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(encoded), drafts)
     return next((hit.text for hit in faults(situation) if hit.rule.remedy is sixteen_bits), None)
+
+
+def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> str | None:
+    """Why the target would refuse these modules under compressed-tensors, get them wrong, or run them slowly."""
+    drafts = bool(checkpoint.mtp_modules)
+    situation = Situation(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(group), drafts)
+    on_default_engine = situation.on(Target(tp=situation.target.tp))
+    found = faults(situation) + hits([rule for rule in RULES if rule.remedy_for_all], on_default_engine)
+    # What a config lacks is added when it is written.
+    found = [hit for hit in found if hit.modules and hit.rule.is_fatal and hit.rule.remedy is not sglang_config]
+    return next((hit.text for hit in found + hits(SLOW_KERNELS, situation)), None)
 
 
 def minimum_version(situation: Situation) -> tuple[Version, str]:

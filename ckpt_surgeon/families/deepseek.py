@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.families.caches import VALUE_BYTES, Cache, KeyCache, key_cache
 from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts
 from ckpt_surgeon.families.family import Family, NameRule
 from ckpt_surgeon.families.layers import attention, joining_layers, mlp, norms, routed_experts
@@ -42,6 +43,14 @@ class DeepSeek(Family):
             parts["mlp.gate.e_score_correction_bias"] = (sizes.experts,)
         shared_size = sizes.get("n_shared_experts") * sizes["moe_intermediate_size"]
         return parts | routed_experts(sizes) | (mlp(sizes, "mlp.shared_experts", shared_size) if shared_size else {})
+
+    def cache(self, sizes: Dimensions, index: int | None) -> Cache:
+        if not (rank := sizes.get("kv_lora_rank")):
+            return key_cache(sizes, index)
+        # An indexer's keys are FP8, with a float32 scale for every 128 values.
+        index_size = sizes.get("index_head_dim")
+        latent_bytes = (rank + sizes["qk_rope_head_dim"]) * VALUE_BYTES
+        return KeyCache(1, latent_bytes, index_bytes=index_size + index_size // 128 * 4)
 
     def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
         extra = joining_layers(sizes) | norms(sizes, "shared_head.norm")

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, text_settings
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.families.caches import Cache, key_cache
 from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts
 
 # The trunk's prefix in a multimodal model: transformers' name for it, then vLLM's.
@@ -45,6 +46,10 @@ class Family:
 
     def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
         return {}
+
+    def cache(self, sizes: Dimensions, index: int | None) -> Cache:
+        """What this layer keeps for each stream. None stands for a layer of the MTP head."""
+        return key_cache(sizes, index)
 
     def mtp_depth(self, modules: Iterable[Module]) -> int:
         """The number of prediction steps that these modules store."""

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, count
+from ckpt_surgeon.families.caches import VALUE_BYTES, Cache, KeyCache, window
 from ckpt_surgeon.families.dimensions import Dimensions, Parts
 from ckpt_surgeon.families.family import Family, NameRule
 from ckpt_surgeon.families.layers import mlp, norms
@@ -40,6 +41,14 @@ class Gemma4(Family):
             parts |= mlp(sizes, "experts.*", sizes["moe_intermediate_size"])
             parts["router.proj"] = (sizes.experts, sizes["hidden_size"])
         return parts
+
+    def cache(self, sizes: Dimensions, index: int | None) -> Cache:
+        """Values are cached even where they come from the keys' weights, since only the keys are rotated."""
+        parts = _attention(sizes, index or 0)
+        keys, head = parts.get("self_attn.k_proj"), parts["self_attn.q_norm"]
+        if not (keys and head):
+            return None
+        return KeyCache(keys[0] // head[0], 2 * head[0] * VALUE_BYTES, window(sizes, index))
 
 
 def _attention(sizes: Dimensions, index: int) -> Parts:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.families.caches import Cache, State, key_cache, state_bytes
 from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, MissingDimension, Parts
 from ckpt_surgeon.families.family import Family, NameRule
 from ckpt_surgeon.families.layers import attention, joining_layers, mlp, norms
@@ -37,6 +38,15 @@ class NemotronH(Family):
         blocks[0] |= joining_layers(sizes)
         blocks[-1] |= norms(sizes, "final_layernorm")
         return dict(enumerate(blocks))
+
+    def cache(self, sizes: Dimensions, index: int | None) -> Cache:
+        if index is None or "mixer.k_proj" in self.layer(sizes, index):
+            return key_cache(sizes, None)
+        if not (convolution := self.layer(sizes, index).get("mixer.conv1d")):
+            return None
+        values = sizes["mamba_num_heads"] * sizes["mamba_head_dim"] * sizes["ssm_state_size"]
+        dtype = sizes.settings.get("mamba_ssm_cache_dtype", "float32")
+        return State(values * state_bytes(dtype), convolution[0], sizes["conv_kernel"])
 
     def mtp_depth(self, modules: Iterable[Module]) -> int:
         """The one step of this head spans several stored layers."""

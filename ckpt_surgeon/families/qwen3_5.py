@@ -7,6 +7,7 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, text_settings
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.families.caches import Cache, State, key_cache, state_bytes
 from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts
 from ckpt_surgeon.families.family import Family, NameRule
 from ckpt_surgeon.families.layers import attention, norms, qwen_feed_forward
@@ -60,6 +61,19 @@ class Qwen35(Family):
     def input_projections(self, qkv_size: int, values: int, heads: int) -> dict[str, int]:
         """The input projections of linear attention, each with its number of outputs."""
         return {"in_proj_qkv": qkv_size, "in_proj_z": values, "in_proj_a": heads, "in_proj_b": heads}
+
+    def cache(self, sizes: Dimensions, index: int | None) -> Cache:
+        if index is None or not _has_linear_attention(sizes, index):
+            return key_cache(sizes, index)
+        key_size, values = (
+            sizes["linear_key_head_dim"],
+            sizes["linear_num_value_heads"] * sizes["linear_value_head_dim"],
+        )
+        return State(
+            values * key_size * state_bytes(sizes.settings.get("mamba_ssm_dtype")),
+            2 * sizes["linear_num_key_heads"] * key_size + values,
+            sizes["linear_conv_kernel_dim"],
+        )
 
     def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
         head: HeadParts = {None: self.mtp_projection(sizes)}

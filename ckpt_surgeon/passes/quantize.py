@@ -15,9 +15,8 @@ from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.engines.advice import objection_to
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.passes.encoding import Encoded, per_channel
-from ckpt_surgeon.passes.selection import widened, with_stacked_experts
+from ckpt_surgeon.passes.selection import selected_groups, with_stacked_experts
 
 SchemeName = Literal["fp8-block", "fp8-channel", "int4", "int8", "nvfp4", "bf16"]
 
@@ -39,7 +38,7 @@ def quantize(
     parameters: dict[str, object] = {"select": selectors.listed(select), "scheme": scheme}
     if wanted and wanted.codec.is_integer:
         parameters["group_size"] = group_size
-    chosen, remarks = _selection(checkpoint, select)
+    chosen, remarks = selected_groups(checkpoint, select)
     if wanted is None:
         quantized = [module for module in chosen if module.scheme.quantized and not module.place.is_ple_table]
         if not quantized:
@@ -81,19 +80,6 @@ def _encoding(scheme: str, group_size: int) -> Encoding | None:
     if group_size != 128:
         raise SurgeonError(f"A group size goes with int4 or int8, not with {scheme}.")
     return encoding
-
-
-def _selection(checkpoint: Checkpoint, select: str | Sequence[str]) -> tuple[list[Module], list[Remark]]:
-    """A tied head can be selected although it is not stored, and a stack by the names of its experts."""
-    modules, embedding = list(checkpoint.modules.values()), checkpoint.embedding
-    if checkpoint.is_tied and embedding:
-        name = checkpoint.lm_head.name if checkpoint.lm_head else "output" if checkpoint.base.native else "lm_head"
-        if not (checkpoint.lm_head and checkpoint.lm_head.scheme.quantized):
-            head = embedding._replace(name=name, place=locate(name, native=checkpoint.base.native))
-            modules = [module for module in modules if module.name != name] + [head]
-    splittable = [module for module in modules if stacks.splittable(module, checkpoint.hidden_size)]
-    experts = stacks.split(splittable, checkpoint.hidden_size)
-    return widened(selectors.select(modules + experts, select), modules)
 
 
 def _objections(chosen: list[Module], checkpoint: Checkpoint, wanted: Encoding) -> dict[object, str]:

@@ -8,9 +8,28 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.selectors import Selection
+from ckpt_surgeon.core.selectors import Selection, Selectors, select
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.naming import locate
+
+
+def with_tied_head(checkpoint: Checkpoint) -> list[Module]:
+    """The modules, with an LM head that has the embedding's tensor where the two are tied."""
+    modules, embedding, head = list(checkpoint.modules.values()), checkpoint.embedding, checkpoint.lm_head
+    if not (checkpoint.is_tied and embedding) or (head and head.scheme.quantized):
+        return modules
+    name = head.name if head else "output" if checkpoint.base.native else "lm_head"
+    head = embedding._replace(name=name, place=locate(name, native=checkpoint.base.native))
+    return [module for module in modules if module.name != name] + [head]
+
+
+def selected_groups(checkpoint: Checkpoint, selectors: Selectors) -> tuple[list[Module], list[Remark]]:
+    """A tied head can be selected although it is not stored, and a stack by the names of its experts."""
+    modules = with_tied_head(checkpoint)
+    splittable = [module for module in modules if stacks.splittable(module, checkpoint.hidden_size)]
+    experts = stacks.split(splittable, checkpoint.hidden_size)
+    return widened(select(modules + experts, selectors), modules)
 
 
 def widened(selection: Selection, modules: Iterable[Module]) -> tuple[list[Module], list[Remark]]:

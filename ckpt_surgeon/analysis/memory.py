@@ -1,0 +1,123 @@
+"""The memory that serving a checkpoint takes, from its headers and its config. docs/fit.md gives the method."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ckpt_surgeon import limits
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import count
+from ckpt_surgeon.engines.serve import MTP_DRAFTS
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.caches import KeyCache, State
+from ckpt_surgeon.families.dimensions import Dimensions, MissingDimension
+from ckpt_surgeon.families.family import Family
+from ckpt_surgeon.units import ceil_div, round_up
+
+# For each GPU: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.
+ALLOWANCE = 4_000_000_000
+MOST_DRAFTS = 16
+_BLOCK_TOKENS = 16
+# With prefix caching, vLLM keeps the state at the last block's end beside the present one.
+_STATE_COPIES = 2
+# A sliding window is trimmed only after a step, and two steps of 8,192 tokens can be under way.
+_TOKENS_IN_FLIGHT = 16_384
+
+
+class Memory(NamedTuple):
+    """Bytes on all GPUs together."""
+
+    context: int
+    streams: int
+    drafts: int
+    weights: int
+    kv_cache: int
+    recurrent_state: int
+    padding: int  # what vLLM's pages add to those two
+    allowance: int
+
+    @property
+    def beside_weights(self) -> int:
+        return self.kv_cache + self.recurrent_state + self.padding + self.allowance
+
+    def as_json(self) -> dict[str, int]:
+        return self._asdict() | {"total": self.weights + self.beside_weights}
+
+
+def draft_count(checkpoint: Checkpoint, drafts: int | None) -> int:
+    """By default, as many as in the serve command."""
+    if drafts is None:
+        return MTP_DRAFTS if checkpoint.mtp_modules else 0
+    if type(drafts) is not int or not 0 <= drafts <= MOST_DRAFTS:
+        raise SurgeonError(f"`drafts` must be a whole number up to {MOST_DRAFTS}, not {drafts!r:.40}.")
+    if drafts and not checkpoint.mtp_modules:
+        raise SurgeonError(f"{checkpoint.label} has no MTP head, so it makes no drafts. Leave out `drafts`.")
+    return drafts
+
+
+def serving_memory(
+    checkpoint: Checkpoint,
+    context: int | None = None,
+    streams: int | None = None,
+    drafts: int | None = None,
+    allowance: int | None = None,
+) -> Memory:
+    """For `streams` requests of `context` tokens each, by default one of the model's full length."""
+    for name, value in (("context", context), ("streams", streams)):
+        if value is not None and (type(value) is not int or not 1 <= value <= 1 << 32):
+            raise SurgeonError(f"`{name}` must be a whole number from 1 to {1 << 32:,}, not {value!r:.40}.")
+    context, streams = context or count(checkpoint.settings, "max_position_embeddings"), streams or 1
+    if not context:
+        raise SurgeonError(f"The config of {checkpoint.label} states no longest context. Give `context`.")
+    drafts, ranks = draft_count(checkpoint, drafts), checkpoint.target.ranks
+    caches = _caches(checkpoint, with_mtp=bool(drafts))
+
+    kv_cache = state = 0
+    for cache, layers in caches.items():
+        if isinstance(cache, KeyCache):
+            kv_cache += layers * streams * min(context, cache.window or context) * _token_bytes(cache, ranks)
+        else:
+            state += layers * streams * (_STATE_COPIES + drafts) * cache.nbytes(drafts)
+    padding = _in_pages(caches, context, streams, drafts, ranks) - kv_cache - state
+    allowance = ranks * (ALLOWANCE if allowance is None else allowance)
+    return Memory(context, streams, drafts, checkpoint.nbytes, kv_cache, state, padding, allowance)
+
+
+def _caches(checkpoint: Checkpoint, with_mtp: bool) -> Counter[KeyCache | State]:
+    """Each kind of cache, with the number of layers that have it. An unknown family is taken for plain attention."""
+    family, sizes = checkpoint.family or Family(), Dimensions(checkpoint.settings)
+    mtp_layers = family.mtp_depth(checkpoint.mtp_modules) if with_mtp else 0
+    try:
+        if sizes.layers > limits.LAYERS:
+            raise SurgeonError(f"The config of {checkpoint.label} is past the limit of {limits.LAYERS:,} layers.")
+        caches = [family.cache(sizes, index) for index in (*range(sizes.layers), *[None] * mtp_layers)]
+    except MissingDimension as error:
+        raise SurgeonError(f"The config of {checkpoint.label} lacks {error}, which the cache's size needs.") from None
+    return Counter(cache for cache in caches if cache)
+
+
+def _token_bytes(cache: KeyCache, ranks: int) -> int:
+    return max(cache.heads, ranks) * cache.head_bytes + ranks * cache.index_bytes
+
+
+def _in_pages(caches: Counter[KeyCache | State], context: int, streams: int, drafts: int, ranks: int) -> int:
+    """vLLM gives all layers pages of one size, and pads each kind of layer to whole groups of one size."""
+    widest = max((_token_bytes(cache, ranks) for cache in caches if isinstance(cache, KeyCache)), default=1) or 1
+    largest_state = max((cache.nbytes(drafts) for cache in caches if isinstance(cache, State)), default=1)
+    page = widest * round_up(ceil_div(largest_state, widest), _BLOCK_TOKENS)
+    group, total = _group_size(list(caches.values())), 0
+    for cache, layers in caches.items():
+        if isinstance(cache, State):
+            pages = streams * (_STATE_COPIES + drafts)
+        elif cache.window:
+            tokens = min(context, cache.window + ceil_div(_TOKENS_IN_FLIGHT, streams))
+            pages = streams * (ceil_div(tokens * _token_bytes(cache, ranks), page) + 1)
+        else:
+            pages = streams * ceil_div(context * _token_bytes(cache, ranks), page)
+        total += round_up(layers, group) * pages * page
+    return total
+
+
+def _group_size(layer_counts: Sequence[int]) -> int:
+    fewest, most = min(layer_counts, default=1), max(layer_counts, default=1)
+    return most if most < 1.5 * fewest else fewest

@@ -1,0 +1,36 @@
+"""Schemes that an engine runs correctly but slowly. `fit` does not choose them, and `check` says nothing of them."""
+
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.scheme import CHANNEL
+from ckpt_surgeon.core.target import SGLANG, VLLM
+from ckpt_surgeon.engines.conditions import saying
+from ckpt_surgeon.engines.rule import Rule, Situation
+
+
+def _is_integer_attention_of_moe(module: Module, situation: Situation) -> str:
+    is_moe = count(situation.checkpoint.settings, *EXPERT_COUNT_KEYS) > 0
+    if is_moe and module.role in (roles.ATTENTION, roles.LINEAR_ATTENTION) and module.scheme.codec.is_integer:
+        return "on Hopper, the attention of an MoE is slower in integers than in FP8"
+    return ""
+
+
+SLOW_KERNELS = (
+    Rule(
+        code="",
+        engines=(VLLM, SGLANG),
+        module_test=saying(
+            "integer experts with one scale a row fall off the Marlin kernel",
+            lambda m: m.role == roles.EXPERTS and m.scheme.codec.is_integer and m.scheme.block == CHANNEL,
+        ),
+        evidence="Read vLLM 0.35, CompressedTensorsWNA16MoEMethod.",
+    ),
+    Rule(
+        code="",
+        gpus=("hopper",),
+        module_test=_is_integer_attention_of_moe,
+        evidence="Ran 0.35 on an H100 with the shapes of Qwen3.5-35B-A3B and 2 drafts: a step took 5.00 ms with INT4 "
+        "attention and 4.62 ms with FP8. INT8 was not timed, but runs on the same kernel as INT4.",
+    ),
+)

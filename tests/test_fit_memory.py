@@ -1,0 +1,95 @@
+"""The estimate of serving memory, and sizes as users write them."""
+
+import json
+
+import pytest
+
+import ckpt_surgeon as cs
+from ckpt_surgeon.analysis import memory
+from ckpt_surgeon.analysis.summary import bytes_per_token
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.units import parse_size
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [
+        (5, 5),
+        ("21GB", 21 * 10**9),
+        ("20GiB", 20 << 30),
+        (" 1.5 mb", 1_500_000),
+        ("8.2G", 8_200_000_000),
+        (2e9, 2 * 10**9),
+    ],
+)
+def test_sizes_are_read_exactly(text, nbytes):
+    assert parse_size(text, "size") == nbytes
+
+
+@pytest.mark.parametrize("text", ["", "GB", "-1", "1,5GB", "nan", "inf", "12 parsecs", True, "1e999", "9" * 5000])
+def test_other_sizes_are_refused(text):
+    with pytest.raises(SurgeonError, match="`size` must be"):
+        parse_size(text, "size")
+
+
+def _tensor_bytes(value):
+    if isinstance(value, dict):
+        return sum(map(_tensor_bytes, value.values()))
+    return getattr(value, "nbytes", 0)
+
+
+@pytest.mark.parametrize("family", ["moe", "llama", "qwen3_moe", "glm", "nemotron", "gemma4"])
+def test_kv_cache_is_what_transformers_holds(made, family):
+    import tiny
+    import torch
+
+    folder = made("bf16", family, mtp=False)
+    config = json.loads((folder / "config.json").read_text())
+    model = tiny.model_class(config).from_pretrained(folder, dtype=torch.bfloat16)
+    with torch.no_grad():
+        layers = model(input_ids=torch.zeros(3, 24, dtype=torch.long), use_cache=True).past_key_values.layers
+
+    def held(*names):
+        return sum(_tensor_bytes(getattr(layer, name, None)) for layer in layers for name in names)
+
+    estimate = cs.inspect(folder, context=24, streams=3)["memory"]
+    assert estimate["kv_cache"] == held("keys", "values") > 0
+    assert bool(estimate["recurrent_state"]) == bool(held("recurrent_states"))
+
+
+def test_latent_attention_caches_its_latent_on_every_rank(made):
+    folder = made("bf16", "deepseek", mtp=False)
+    one, two = (cs.inspect(folder, context=100, tp=tp)["memory"] for tp in (1, 2))
+    assert one["kv_cache"] == 2 * 100 * (128 + 64) * 2
+    assert (two["kv_cache"], two["allowance"]) == (2 * one["kv_cache"], 2 * one["allowance"])
+
+
+@pytest.mark.parametrize(("drafts", "streams_in_a_gibibyte"), [(0, 113.75), (2, 65.0)])
+def test_the_cache_is_what_vllm_reports(shared, monkeypatch, drafts, streams_in_a_gibibyte):
+    """The figures are the "maximum concurrency" that vLLM 0.32 logs on a CPU, where a block has 128 tokens."""
+    monkeypatch.setattr(memory, "_BLOCK_TOKENS", 128)
+    found = cs.inspect(shared / "fixtures/tiny-moe/bf16", context=2048, drafts=drafts)["memory"]
+    cache = found["kv_cache"] + found["recurrent_state"] + found["padding"]
+    assert (1 << 30) / cache == pytest.approx(streams_in_a_gibibyte, rel=1e-3)
+
+
+def test_inspect_shows_the_memory_only_when_asked(cli, made):
+    assert "memory" not in cli("inspect", made(), "--json", status=0).json
+    facts = cli("inspect", made(), "--streams", 4, "--allowance", "1GiB", "--json", status=0).json
+    parts = [facts["memory"][key] for key in ("kv_cache", "recurrent_state", "padding")]
+    assert min(parts) > 0 and facts["memory"]["total"] == facts["bytes"] + sum(parts) + (1 << 30)
+    assert "for 1 stream of 512 tokens and 2 drafts" in cli("inspect", made(), "--context", 512, status=0).out
+    assert "--context must be" in cli("inspect", made(), "--context", 0).error
+    assert "no MTP head" in cli("inspect", made("bf16", "llama"), "--drafts", 1).error
+
+
+def test_a_step_with_drafts_reads_the_heads_again_and_more_experts(made):
+    checkpoint = cs.open(made())
+
+    def nbytes(selector):
+        return sum(module.nbytes for module in checkpoint.select(selector))
+
+    mtp = nbytes("mtp") - nbytes("mtp:routed-experts") / 2
+    # With 2 of 4 experts for each token, 3 tokens reach 7/8 of them.
+    more = 2 * (nbytes("lm-head") + mtp) + (7 / 8 - 1 / 2) * nbytes("routed-experts")
+    assert bytes_per_token(checkpoint, 2) - bytes_per_token(checkpoint) == more
