@@ -60,7 +60,14 @@ SAMPLES = {
     "auto-round-awq-asym": ("auto-round", {"format": "auto_round:auto_awq", "bits": 4, "sym": False}),
     "modelopt-fp8": ("nvidia-modelopt", {"config": "FP8_DEFAULT_CFG"}),
     "modelopt-fp8-channel": ("nvidia-modelopt", {"config": "FP8_PER_CHANNEL_PER_TOKEN_CFG"}),
+    "modelopt-fp8-block": ("nvidia-modelopt", {"config": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", "hidden_size": 128}),
     "modelopt-nvfp4": ("nvidia-modelopt", {"config": "NVFP4_DEFAULT_CFG"}),
+    "modelopt-mxfp8": ("nvidia-modelopt", {"config": "MXFP8_DEFAULT_CFG"}),
+    # As NVIDIA's mixed releases are: FP8 attention, weight-only NVFP4 for the rest, and an FP8 KV cache.
+    "modelopt-mixed": (
+        "nvidia-modelopt",
+        {"config": "W4A16_NVFP4_CFG", "in_fp8": "*self_attn.?_proj.", "cache": "FP8_KV_CFG"},
+    ),
 }
 GROUP_SIZE = 32
 
@@ -168,11 +175,17 @@ def run_modelopt(original, output, settings):
     """ModelOpt cannot load what it exports, so the stored tensors go to its `dequantize` methods."""
     from modelopt.torch import quantization
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
 
     model = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.bfloat16)
     shapes = {name: model.get_submodule(name).weight.shape for name in DECODED_MODULES}
-    config = getattr(quantization, settings["config"])
+    config = deepcopy(getattr(quantization, settings["config"]))
+    if "in_fp8" in settings:
+        for side in ("weight", "input"):
+            name = f"{settings['in_fp8']}{side}_quantizer"
+            config["quant_cfg"].append({"quantizer_name": name, "cfg": {"num_bits": (4, 3), "axis": None}})
+    if "cache" in settings:
+        config["quant_cfg"] += getattr(quantization, settings["cache"])["quant_cfg"]
     quantization.quantize(model, config, lambda model: model(calibration_tokens()[:, 0]))
     export_hf_checkpoint(model, export_dir=output)
     stored, weights = load_file(Path(output, "model.safetensors")), {}
@@ -182,6 +195,11 @@ def run_modelopt(original, output, settings):
             weights[name] = NVFP4QTensor(shape, torch.float32, codes).dequantize(
                 scale=scale, double_scale=stored[f"{name}.weight_scale_2"], block_sizes={-1: 16}
             )
+        elif scale.dtype == torch.uint8:
+            weights[name] = MXFP8QTensor(shape, torch.float32, codes).dequantize(scale=scale)
+        elif scale.ndim == 4:
+            blocks = {"scale": scale[:, 0, :, 0], "block_sizes": {-1: 128, -2: 128}}
+            weights[name] = FP8QTensor(shape, torch.float32, codes).dequantize(**blocks)
         else:
             weights[name] = FP8QTensor(shape, torch.float32, codes).dequantize(scale=scale.reshape(-1, 1))
     return weights
@@ -196,7 +214,9 @@ def write_sample(name):
     # The tools write logs into the working folder, and the paths that they are given into configs.
     with TemporaryDirectory() as scratch, chdir(scratch):
         # GPTQModel's AWQ needs a multiple of 64 outputs.
-        write_original("original", hidden_size=64 if settings.get("method") == "awq" else 32)
+        write_original(
+            "original", hidden_size=settings.get("hidden_size", 64 if settings.get("method") == "awq" else 32)
+        )
         weights = TOOLS[tool]("original", "quantized", settings)
         shutil.rmtree(sample, ignore_errors=True)
         sample.mkdir(parents=True)

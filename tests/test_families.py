@@ -6,7 +6,6 @@ import pytest
 import tiny
 import torch
 
-import ckpt_surgeon as surgeon
 from ckpt_surgeon.families.expected import expect
 from ckpt_surgeon.families.table import family_of
 
@@ -122,11 +121,6 @@ def test_ple_table_and_unknown_modules_are_carried_untouched(cli, tmp_path, out)
     assert oracles.group_for(quantization, table) is oracles.group_for(quantization, f"{tiny.LAYERS}.1.novelty") is None
     assert config["text_config"]["ple_embedding_dtype"] == "float8_e4m3fn"
     assert len(cli("audit-sigma", source, "--json").json["tensors"]) == 3
-
-
-def test_modelopt_is_refused_by_name(made):
-    with pytest.raises(surgeon.SurgeonError, match="modelopt"):
-        surgeon.hybrid(surgeon.open(made("modelopt")))
 
 
 def test_blueprints_agree_with_transformers_on_public_configs(shared):

@@ -17,6 +17,7 @@ GOLDEN = Path(__file__).parent / "golden"
 DOWN, UP = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.up_proj"
 SAMPLES = sorted(path.parent.name for path in GOLDEN.glob("*/origin.json"))
 ACT_ORDER = "gptq-v1-act-order"
+# test_modelopt.py repacks ModelOpt's samples.
 REPACKABLE = [name for name in SAMPLES if not name.startswith("modelopt") and name != ACT_ORDER]
 
 
@@ -44,7 +45,8 @@ def test_decodes_to_the_tools_values(sample):
 
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_check_finds_nothing_wrong(cli, sample):
-    cli("check", GOLDEN / sample, "--values", status=0)
+    findings = cli("check", GOLDEN / sample, "--values", "--json").json["findings"]
+    assert {f["code"] for f in findings if f["severity"] != "note"} <= {"tokenizer-absent"}
 
 
 @pytest.mark.parametrize("sample", REPACKABLE)

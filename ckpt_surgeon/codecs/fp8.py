@@ -16,13 +16,13 @@ from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS, FP8_MAX, Array, from_float, to_float
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Flaw, Module
-from ckpt_surgeon.core.operations import reshaped
-from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, COMPRESSED, WHOLE, Block, Scheme, block_label, grid
+from ckpt_surgeon.core.operations import reshaped, squeezed
+from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, COMPRESSED, MODELOPT, WHOLE, Block, Scheme, block_label, grid
 from ckpt_surgeon.core.tensor import Tensor
 
 QWEN_PACKING = "fp8"
-_LEVELS = tuple(to_float(np.arange(256, dtype=np.uint8), "F8_E4M3").tolist())
-MAGNITUDES = _LEVELS[:127]
+LEVELS = tuple(to_float(np.arange(256, dtype=np.uint8), "F8_E4M3").tolist())
+MAGNITUDES = LEVELS[:127]
 _USUAL_BLOCKS = (BLOCK, (64, 64), (32, 32), (256, 256))
 
 
@@ -50,7 +50,7 @@ class Fp8Codec(Codec):
     def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
         is_declared = declared.codec == self
         if not is_declared:
-            declared = BLOCK_SCHEME._replace(packing="modelopt") if declared.packing == "modelopt" else BLOCK_SCHEME
+            declared = BLOCK_SCHEME._replace(packing=MODELOPT) if declared.packing == MODELOPT else BLOCK_SCHEME
         part = self.scale_part(parts)
         if part is None or "weight" not in parts:
             shape = parts["weight"].shape if "weight" in parts else ()
@@ -78,11 +78,17 @@ class Fp8Codec(Codec):
             return Reading(scheme, shape, Flaw("tensor-missing", text))
         return Reading(scheme, shape)
 
+    def agrees(self, stored: Scheme, declared: Scheme) -> bool:
+        # Under ModelOpt's config, vLLM reads the blocks of experts by Qwen's names.
+        may_have_qwens_names = declared.packing == MODELOPT and declared.in_blocks
+        return stored == declared or (may_have_qwens_names and stored == declared._replace(packing=QWEN_PACKING))
+
     def coded(self, module: Module) -> CodedWeight:
-        return CodedWeight(module.shape, module.weight, 8, self._scales(module), module.scheme.block, _LEVELS)
+        return CodedWeight(module.shape, module.weight, 8, self._scales(module), module.scheme.block, LEVELS)
 
     def _scales(self, module: Module) -> Tensor:
-        return reshaped(module.parts[self.scale_part(list(module.parts)) or ""], module.scheme.grid(module.shape))
+        scales, shape = module.parts[self.scale_part(list(module.parts)) or ""], module.scheme.grid(module.shape)
+        return squeezed(scales, shape) if len(scales.shape) > 2 else reshaped(scales, shape)
 
     def input_rounding(self, module: Module) -> InputRounding | None:
         scheme = module.scheme
@@ -159,7 +165,11 @@ def _scale_name(scheme: Scheme) -> str:
 def _fits(block: Block, shape: Shape, scale_shape: Shape) -> bool:
     if block == WHOLE:
         return prod(scale_shape) == 1
-    return scale_shape == grid(block, shape) or (block == CHANNEL and scale_shape == shape[:1])
+    rows, columns = grid(block, shape)
+    # ModelOpt keeps an axis of size 1 for each side of a block, or no axis at all for a single block.
+    if block[0] > 1 and not scale_shape:
+        return rows == columns == 1
+    return scale_shape in ((rows, columns), (rows,) if block == CHANNEL else (rows, 1, columns, 1))
 
 
 FP8 = Fp8Codec()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,15 @@ from ckpt_surgeon.codecs.codec import LARGEST_WEIGHT, Codec, Encoding, Peaks
 from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
 from ckpt_surgeon.codecs.declaration import GroupSettings, number_settings
 from ckpt_surgeon.codecs.opaque import OPAQUE
-from ckpt_surgeon.codecs.reading import Headers, Reading, lacking, misshapen, weight_header
+from ckpt_surgeon.codecs.reading import Headers, Reading, Shape, lacking, misshapen, weight_header
 from ckpt_surgeon.codecs.rounding import Rounder, require_finite
+from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FP8_MAX, Array, from_float, to_float
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module, fused_matrices
-from ckpt_surgeon.core.operations import Scale, rewritten
-from ckpt_surgeon.core.scheme import COMPRESSED, Block, Scheme
+from ckpt_surgeon.core.operations import Reciprocal, Scale, casted, reshaped, rewritten
+from ckpt_surgeon.core.scheme import COMPRESSED, MODELOPT, Block, Scheme
 from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans
 from ckpt_surgeon.errors import SurgeonError
 
@@ -42,8 +44,13 @@ class _Convention(NamedTuple):
 
 _CONVENTIONS = {
     COMPRESSED: _Convention("weight_packed", "weight_global_scale", "input_global_scale", divides=True),
-    "modelopt": _Convention("weight", "weight_scale_2", "input_scale", divides=False),
+    MODELOPT: _Convention("weight", "weight_scale_2", "input_scale", divides=False),
 }
+
+
+def _takes_unused_input_scale(packing: str, role: str) -> bool:
+    """Whether vLLM loads and ignores an input scale where the config quantizes only weights. Some releases have one."""
+    return packing == MODELOPT or role == roles.EXPERTS
 
 
 class Nvfp4Codec(Codec):
@@ -64,11 +71,13 @@ class Nvfp4Codec(Codec):
         return weight is not None and weight.dtype == "U8" and declared.codec == self
 
     def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
-        packing = "modelopt" if "weight" in parts or "weight_scale_2" in parts else COMPRESSED
+        packing = MODELOPT if "weight" in parts or "weight_scale_2" in parts else COMPRESSED
         names = _CONVENTIONS[packing]
         required = [names.codes, "weight_scale", names.global_scale]
         scheme = Scheme(self, 4, packing, (1, GROUP))
-        if names.input_scale in parts or (declared.codec == self and declared.activations == "static"):
+        is_declared = declared.codec == self
+        is_ignored = is_declared and packing == declared.packing and _takes_unused_input_scale(packing, role)
+        if (names.input_scale in parts and not is_ignored) or (is_declared and declared.activations == "static"):
             required.append(names.input_scale)
             scheme = scheme._replace(activations="static")
         flaw = lacking(parts, required)
@@ -78,11 +87,8 @@ class Nvfp4Codec(Codec):
         if len(stored) != 2:
             return Reading(scheme._replace(codec=OPAQUE), stored)
         shape = (stored[0], stored[1] * 2)
-        return Reading(scheme, shape, flaw or misshapen(parts, {"weight_scale": scheme.grid(shape)}))
-
-    def agrees(self, stored: Scheme, declared: Scheme) -> bool:
-        # ModelOpt writes input scales even where its config says that only weights are quantized.
-        return stored == declared or (stored.packing == "modelopt" and stored._replace(activations="") == declared)
+        expected: dict[str, Shape] = {part: (1,) for part in required[2:] if not flaw and prod(parts[part].shape) != 1}
+        return Reading(scheme, shape, flaw or misshapen(parts, {"weight_scale": scheme.grid(shape), **expected}))
 
     def coded(self, module: Module) -> CodedWeight:
         names, block_scales = _CONVENTIONS[module.scheme.packing], module.parts["weight_scale"]
@@ -93,7 +99,7 @@ class Nvfp4Codec(Codec):
 
     def input_rounding(self, module: Module) -> InputRounding | None:
         names = _CONVENTIONS[module.scheme.packing]
-        if names.input_scale not in module.parts:
+        if not module.scheme.activations:
             return None
         stored = module.parts[names.input_scale].floats().max()
         with np.errstate(divide="ignore"):
@@ -126,6 +132,22 @@ class Nvfp4Codec(Codec):
         codes, scales = rounder.tensors((sources[0], global_scale), "U8", columns // 2)
         parts = {"weight_packed": codes, "weight_scale": scales, "weight_global_scale": global_scale}
         return module.stored_as(Scheme(self, 4, COMPRESSED, (1, GROUP)), parts)
+
+    def repacked(self, module: Module, packing: str, dtype: str) -> Module:
+        """The same codes and block scales. The global scales become their reciprocals, in float32."""
+        if packing not in _CONVENTIONS or packing == module.scheme.packing:
+            return module
+        old, new = _CONVENTIONS[module.scheme.packing], _CONVENTIONS[packing]
+
+        def inverted(part: str) -> Tensor:
+            return reshaped(rewritten(casted(module.parts[part], "F32"), Reciprocal()), (1,) if new.divides else ())
+
+        parts = {new.codes: module.weight, "weight_scale": module.parts["weight_scale"]}
+        parts[new.global_scale] = inverted(old.global_scale)
+        is_wanted = module.scheme.activations or _takes_unused_input_scale(packing, module.role)
+        if is_wanted and old.input_scale in module.parts:
+            parts[new.input_scale] = inverted(old.input_scale)
+        return module.stored_as(module.scheme._replace(packing=packing), parts)
 
     def rescaled(self, module: Module, factor: float) -> Module:
         """Through the global scale, since the FP8 scales are too coarse."""

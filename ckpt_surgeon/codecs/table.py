@@ -8,6 +8,7 @@ from ckpt_surgeon.codecs.awq import AWQ
 from ckpt_surgeon.codecs.codec import Codec
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME, FP8
 from ckpt_surgeon.codecs.gptq import GPTQ
+from ckpt_surgeon.codecs.mxfp8 import MXFP8
 from ckpt_surgeon.codecs.nvfp4 import NVFP4
 from ckpt_surgeon.codecs.opaque import OPAQUE, OTHER
 from ckpt_surgeon.codecs.packed_int import PACKED_INT
@@ -21,7 +22,7 @@ from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
 from ckpt_surgeon.core.tensor import Tensor
 
 # The first that recognises a module's tensors describes them.
-CODECS: tuple[Codec, ...] = (AWQ, GPTQ, NVFP4, PACKED_INT, FP8)
+CODECS: tuple[Codec, ...] = (AWQ, GPTQ, NVFP4, PACKED_INT, MXFP8, FP8)
 ENCODINGS = {name: encoding for codec in reversed(CODECS) for name, encoding in codec.encodings().items()}
 SCALE_PARTS = frozenset(part for codec in CODECS for part in codec.scale_parts + codec.other_scale_parts)
 _PARTS = frozenset({"bias"}).union(*(codec.parts for codec in (*CODECS, OPAQUE))) - {""}

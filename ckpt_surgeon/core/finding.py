@@ -86,6 +86,7 @@ CATALOGUE = {
         "vLLM stops while loading.",
         "Quantize again with one KV scale for each layer, or remove these with a 'drop' pass: ckpt-surgeon run RECIPE",
     ),
+    "kv-scale-unused": ("vLLM stops while loading.", REPAIR),
     "tokenizer-absent": ("The engine does not start.", _RESTORE),
     "processor-absent": ("The processor does not load, so the engine starts only for text.", _RESTORE),
     "template-broken": ("The server starts, and chat requests fail.", f"Correct the template, or: {_RESTORE}"),

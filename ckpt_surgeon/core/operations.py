@@ -50,6 +50,16 @@ class Scale(Op):
 
 
 @dataclass(frozen=True)
+class Reciprocal(Op):
+    """0 becomes infinity, which a reader that inverts it again turns back into 0."""
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        (tensor,) = inputs
+        with np.errstate(divide="ignore", over="ignore"):
+            return from_float(np.float32(1) / tensor.floats(start, stop), tensor.dtype)
+
+
+@dataclass(frozen=True)
 class Concatenate(Op):
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
         height = inputs[0].height
@@ -91,6 +101,21 @@ def repeated(matrix: Tensor, times: tuple[int, int], shape: tuple[int, int]) -> 
 def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Only for shapes that have the same rows: (), (1,) and (1, 1), or (n,) and (n, 1)."""
     return tensor._replace(shape=shape)
+
+
+@dataclass(frozen=True)
+class JoinRows(Op):
+    """Each row of the result is `count` rows of the input."""
+
+    count: int
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        return inputs[0].rows(start * self.count, stop * self.count).reshape(stop - start, -1)
+
+
+def squeezed(tensor: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A tensor whose last axis has size 1, as a matrix of the same elements."""
+    return Tensor(tensor.dtype, shape, Computed(JoinRows(shape[1]), (tensor,), band_rows(shape[1])))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ckpt_surgeon.codecs.codec import Codec
 
 COMPRESSED = "compressed-tensors"
+MODELOPT = "modelopt"
 # The rows and columns that share a scale; 0 stands for all of them.
 Block = tuple[int, int]
 WHOLE = (0, 0)

@@ -34,6 +34,8 @@ def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Co
         place = locate(name, first_mtp, native)
         declared = _hint(dialect, name, parts, place)
         module = modules[name] = identify(name, parts, place, declared)
+        if not module.scheme.codec.understood:
+            modules[name] = module._replace(recognised=dialect.recognised(module))
         regrouped = regrouped or (module.scheme.codec.is_integer and module.scheme.block != declared.block)
     if isinstance(dialect, Compressed):
         modules |= _with_true_bits(modules, config)
@@ -45,7 +47,7 @@ def _hint(dialect: Dialect, name: str, parts: Mapping[str, Tensor], place: Place
     """What the config says of a module, as far as that helps to read its tensors."""
     declared = dialect.declared(name, place)
     if not declared.quantized and len(parts.keys() - {"bias"}) > 1:
-        return dialect.default if "weight" not in parts or parts["weight"].dtype.startswith("F8") else FLOAT
+        return dialect.hint_for_unlisted if "weight" not in parts or parts["weight"].dtype.startswith("F8") else FLOAT
     if not declared.codec.understood:
         return dialect.reading_hint(declared, {part: tensor.dtype for part, tensor in parts.items()})
     return declared

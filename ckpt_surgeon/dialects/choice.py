@@ -16,7 +16,8 @@ COPIES = ("quantization_config.json", "quantize_config.json", "quant_config.json
 
 def effective_quantization(config: Config, copies: dict[str, Config]) -> object:
     """What engines go by: the embedded config, or else ModelOpt's file."""
-    return quantization_of(config) or copies.get(modelopt.FILE)
+    embedded, file = quantization_of(config), copies.get(modelopt.FILE)
+    return file if file and (not embedded or modelopt.lacks_its_layers(embedded)) else embedded or None
 
 
 def from_copy(name: str, copy: Config) -> Config:

@@ -1,7 +1,7 @@
 """compressed-tensors' config: the only dialect that can declare INT4 and FP8 side by side."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from ckpt_surgeon.codecs import weights
@@ -16,7 +16,7 @@ from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.operations import casted
+from ckpt_surgeon.core.operations import casted, reshaped
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, WHOLE, Scheme
 from ckpt_surgeon.dialects import sglang
@@ -26,6 +26,7 @@ from ckpt_surgeon.dialects.settings import block_of, strings, tables, value
 from ckpt_surgeon.errors import SurgeonError
 
 NEW_CONFIG = {"quant_method": COMPRESSED, "format": "pack-quantized", "quantization_status": "compressed"}
+FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 _CODECS = {codec.compressed_format: codec for codec in CODECS if codec.compressed_format}
 
 
@@ -165,6 +166,8 @@ def as_compressed(module: Module, dtype: str) -> Module:
     scheme = module.scheme
     if not (scheme.quantized and scheme.codec.understood and weights.decodable(module)):
         return module
+    if not module.parts.keys() <= scheme.codec.parts | {"bias"}:
+        return module  # A tensor such as pre_quant_scale changes what the weight means, and would be lost.
     if module.role in roles.ALWAYS_16_BIT:
         converted = weights.as_floats(module, dtype)
     else:
@@ -173,6 +176,23 @@ def as_compressed(module: Module, dtype: str) -> Module:
         # Like the scales, GPTQ tools store it as F16 in any model.
         return converted.with_parts(bias=casted(module.parts["bias"], dtype))
     return converted
+
+
+def with_own_cache_scales(modules: Mapping[str, Module]) -> dict[str, Module]:
+    """ModelOpt's `attention.k_proj.k_scale` becomes `attention.k_scale`.
+
+    Latent attention has no k_proj, and vLLM finds its scales only under ModelOpt's name, which therefore stays.
+    """
+    result = {}
+    for name, module in modules.items():
+        if module.role == roles.BUFFER and name.endswith((".k_proj.k_scale", ".v_proj.v_scale")):
+            projection, _, leaf = name.rpartition(".")
+            new_name = f"{projection.rpartition('.')[0]}.{leaf}"
+            if projection in modules and new_name not in modules and module.weight.size == 1:
+                place = module.place._replace(path=module.place.path.replace(f".{leaf[0]}_proj.", "."))
+                module = Module(new_name, {"": reshaped(module.weight, (1,))}, module.scheme, (1,), place)
+        result[module.name] = module
+    return result
 
 
 def _ignore(modules: Sequence[Module]) -> list[str]:

@@ -12,7 +12,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.finding import Finding
-from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.module import Module, Recognised
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import Scheme
 
@@ -82,6 +82,19 @@ class Dialect:
     def reading_hint(self, declared: Scheme, dtypes: dict[str, str]) -> Scheme:
         """For a declaration that is not understood: what it plainly means, given the dtypes of a module's parts."""
         return declared
+
+    @property
+    def hint_for_unlisted(self) -> Scheme:
+        """How to read a quantized module that the config calls 16-bit."""
+        return self.default
+
+    def recognised(self, module: Module) -> Recognised | None:
+        """What the config calls the format of a module that no codec reads."""
+        return None
+
+    def has_fp8_cache(self, checkpoint: Checkpoint) -> bool:
+        """Whether the config asks for an FP8 KV cache. Refuses one that a conversion could not carry over."""
+        return False
 
     def describe(self, declared: Scheme) -> str:
         """A declared scheme, in words."""

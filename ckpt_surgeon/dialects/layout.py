@@ -3,14 +3,16 @@
 Passes call `unify` at once, so that saving between passes changes no tensor. `declare` runs once, before saving.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config, quantization_of, with_dtype, with_quantization, with_setting
+from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.dialects import compressed, patched
 from ckpt_surgeon.dialects import fp8 as fp8_dialect
@@ -80,11 +82,24 @@ def to_compressed(checkpoint: Checkpoint) -> Checkpoint:
             confirmed.add(module.scheme)
             module.scheme.codec.confirm(module)
     if not isinstance(dialect, Compressed):
-        config = with_quantization(config, compressed.NEW_CONFIG)
+        cache = {"kv_cache_scheme": compressed.FP8_CACHE} if dialect.has_fp8_cache(checkpoint) else {}
+        config = with_quantization(config, compressed.NEW_CONFIG | cache)
+        converted = compressed.with_own_cache_scales(converted)
         if any(m.place.is_ple_table and m.weight.dtype == "F8_E4M3" for m in checkpoint.modules.values()):
             # The table is excluded from here on, and this key is vLLM's other way to know that it is FP8.
             config = with_setting(config, "ple_embedding_dtype", "float8_e4m3fn")
-    return checkpoint.changed(modules=converted, config=config)
+    return checkpoint.changed(modules=converted, config=config).with_remarks(*_unused_scales(checkpoint, converted))
+
+
+def _unused_scales(checkpoint: Checkpoint, converted: dict[str, Module]) -> Iterator[Remark]:
+    """A weight-only layer may come with a scale for its inputs."""
+    unused = [m for m in checkpoint.modules.values() if "input_scale" in m.parts and not m.scheme.activations]
+    names = [module.name for module in unused if len(converted[module.name].parts) < len(module.parts)]
+    if names:
+        yield Remark.note(
+            f"{some(names, 2)}: input_scale is left out. The config quantizes only their weights, so engines ignore "
+            "that scale, and compressed-tensors has no place for it."
+        )
 
 
 def declare(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> Checkpoint:
@@ -99,10 +114,11 @@ def declare(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> 
     if isinstance(dialect, Compressed) and (changed or len(modules) != len(checkpoint.original.modules)):
         wrong = changed
         if unconverted := [m for m in modules if m.needs_declaring and m.scheme.packing != COMPRESSED]:
-            unconverted[0].require_whole()
-            raise SurgeonError(
-                f"{unconverted[0].name} is {unconverted[0].label}, which cannot be converted to compressed-tensors."
-            )
+            first = unconverted[0]
+            first.require_whole()
+            extra = sorted(first.parts.keys() - first.scheme.codec.parts - {"bias"})
+            label = f"{first.label} with a {extra[0]}" if extra and first.scheme.codec.understood else first.label
+            raise SurgeonError(f"{first.name} is {label}, which cannot be converted to compressed-tensors.")
     else:
         wrong = [module for module in changed if not agrees(module, dialect.declared(module.name, module.place))]
         if not wrong:

@@ -10,7 +10,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.scheme import CHANNEL, WHOLE
+from ckpt_surgeon.core.scheme import CHANNEL, MODELOPT, WHOLE
 from ckpt_surgeon.core.target import VLLM, version_text
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.sglang import CLASS_TARGET, as_fused, in_drafter
@@ -150,6 +150,27 @@ def is_older_than_the_rules(situation: Situation) -> str:
 def is_text_only_qwen(situation: Situation) -> str:
     is_text_only = "text_config" not in situation.checkpoint.config
     return "this release knows Qwen3.5 only as a multimodal model" if is_text_only else ""
+
+
+# ModelOpt
+
+
+def has_no_modelopt_method(module: Module, situation: Situation) -> str:
+    """vLLM reads FP8 experts per tensor, or in a mixed config in blocks under Qwen's names, and no linear layer so."""
+    scheme = module.scheme
+    if not scheme.in_blocks and not (scheme.block == CHANNEL and scheme.codec.understood):
+        return ""
+    has_own_names = scheme.packing == MODELOPT
+    if module.role == roles.EXPERTS:
+        is_mixed = not situation.dialect.default.quantized
+        is_loaded = is_mixed and not has_own_names
+    else:
+        is_loaded = has_own_names
+    return "" if is_loaded else f"under ModelOpt's config, vLLM cannot load {module.role} stored as this {module.label}"
+
+
+def is_cache_scale(module: Module) -> bool:
+    return module.role == roles.BUFFER and module.name.endswith((".k_scale", ".v_scale"))
 
 
 # SGLang

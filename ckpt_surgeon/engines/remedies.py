@@ -9,8 +9,9 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import with_quantization
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import Computed, Stored
-from ckpt_surgeon.dialects.layout import declare
+from ckpt_surgeon.dialects.layout import declare, to_compressed
 from ckpt_surgeon.engines.rule import Mended, Situation
 from ckpt_surgeon.engines.slices import fitting_group_size
 from ckpt_surgeon.errors import SurgeonError
@@ -68,6 +69,23 @@ def sixteen_bits(struck: list[Module], reason: str, situation: Situation) -> Men
     new = [weights.as_floats(module, checkpoint.dtype) for module in sources]
     how = "is decoded to" if sources[0].scheme.quantized else "gives way to the original weights in"
     return _replaced("keep_16_bits", old, new, f"{old[0].label} {how} {new[0].label}", reason, situation, {})
+
+
+def compressed_tensors(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+    """Move the whole checkpoint to that dialect, which changes no code."""
+    checkpoint = situation.checkpoint
+    if not _can_change([module for module in checkpoint.modules.values() if module.needs_declaring], situation):
+        return None
+    converted = to_compressed(checkpoint)
+    changed = [module for name, module in converted.modules.items() if module is not checkpoint.modules.get(name)]
+    edited = converted.edit("to_compressed_tensors", put=changed, parameters=situation.target.settings)
+    text = f"The checkpoint is repacked for compressed-tensors, with the same codes. Reason: {reason}."
+    return Mended(declare(edited), [Remark.note(text)])
+
+
+def dropped(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+    edited = situation.checkpoint.edit("drop_unloadable", drop=struck, parameters=situation.target.settings)
+    return Mended(edited, [Remark.note(f"Dropped {some([module.name for module in struck], 2)}. Reason: {reason}.")])
 
 
 def sglang_config(struck: list[Module], reason: str, situation: Situation) -> Mended | None:

@@ -7,8 +7,9 @@ remedies in the order of the table.
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.scheme import COMPRESSED
+from ckpt_surgeon.core.scheme import COMPRESSED, MODELOPT
 from ckpt_surgeon.core.target import SGLANG, VLLM
+from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.engines import conditions, remedies
 from ckpt_surgeon.engines.conditions import is_quantized_head, is_trunk_expert, saying
 from ckpt_surgeon.engines.rule import TRANSFORMERS, Rule, Situation, WayRound
@@ -238,6 +239,36 @@ _SHAPES = (
     ),
 )
 
+_DIALECTS = (
+    Rule(
+        code="scheme-unsupported",
+        dialects=(MODELOPT,),
+        module_test=conditions.has_no_modelopt_method,
+        remedy=remedies.compressed_tensors,
+        evidence="Ran 0.35's loader. See get_quant_method of ModelOptMixedPrecisionConfig, and ModelOptFp8MoEMethod.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        dialects=(COMPRESSED,),
+        module_test=saying(
+            "under compressed-tensors, vLLM cannot load an embedding in {label}",
+            lambda m: m.role == roles.EMBEDDING and m.needs_declaring and not m.scheme.codec.is_integer,
+        ),
+        remedy=remedies.sixteen_bits,
+        evidence="Read 0.35, CompressedTensorsConfig.get_quant_method: an embedding must have integer weights.",
+    ),
+    Rule(
+        code="kv-scale-unused",
+        dialects=(Dialect.name,),
+        module_test=saying(
+            "vLLM has no place for scales of the KV cache in a model without a quantization config",
+            conditions.is_cache_scale,
+        ),
+        remedy=remedies.dropped,
+        evidence="Ran 0.35's loader: only a quantization config renames these scales, and makes parameters for them.",
+    ),
+)
+
 _VERSIONS = (
     Rule(
         code="engine-version",
@@ -387,4 +418,4 @@ _TRANSFORMERS = (
     ),
 )
 
-RULES = (*_LM_HEAD, *_SHAPES, *_VERSIONS, *_SGLANG, *_CAUTIONS, *_TRANSFORMERS)
+RULES = (*_LM_HEAD, *_SHAPES, *_DIALECTS, *_VERSIONS, *_SGLANG, *_CAUTIONS, *_TRANSFORMERS)

@@ -36,9 +36,10 @@ def fp8_dense(
     taken: list[Module] = []
     if donor:
         checkpoint = vetted(checkpoint, donor, allow_different_model)
-        taken, plain = _from_donor(dense, donor)
+        taken, plain, remarks = _from_donor(dense, donor)
+        checkpoint = checkpoint.with_remarks(*remarks)
     else:
-        plain = [m for group in fused_groups(dense) if not any(m.scheme.quantized for m in group) for m in group]
+        plain = _in_16_bits(dense)
         for text in sorted({f"{m.role} stays {m.label}" for m in dense if m.scheme.codec.is_packed}):
             checkpoint = checkpoint.with_remarks(Remark.note(f"{text}, since there is no `donor` to take FP8 from."))
     for gate in gates:
@@ -55,10 +56,20 @@ def fp8_dense(
     return unify(edited.with_remarks(*encoded.remarks))
 
 
-def _from_donor(dense: list[Module], donor: Checkpoint) -> tuple[list[Module], list[Module]]:
-    """What is taken as it is, and what is yet to be quantized."""
+def _from_donor(dense: list[Module], donor: Checkpoint) -> tuple[list[Module], list[Module], list[Remark]]:
+    """What is taken as it is, what is yet to be quantized, and a note on what a mixed donor has in neither form."""
     twins = [counterpart(module, donor) for module in dense]
-    if wrong := [twin for twin in twins if twin.scheme.quantized and twin.scheme.codec != FP8_BLOCK.codec]:
-        raise SurgeonError(f"{donor.label} is no FP8 or 16-bit donor: {wrong[0].name} is {wrong[0].label}.")
+    others = {twin.name: twin for twin in twins if twin.scheme.quantized and twin.scheme.codec != FP8_BLOCK.codec}
+    if not any(twin.scheme.codec == FP8_BLOCK.codec for twin in twins):
+        if wrong := next(iter(others.values()), None):
+            raise SurgeonError(f"{donor.label} is no FP8 or 16-bit donor: {wrong.name} is {wrong.label}.")
+        return [], twins, []
     # An FP8 release that leaves some of these layers in 16 bits does so on purpose.
-    return (twins, []) if any(twin.scheme.quantized for twin in twins) else ([], twins)
+    taken = [twin for twin in twins if twin.name not in others]
+    own = [module for module in dense if module.name in others]
+    kinds = dict.fromkeys(f"{twin.role} in {twin.label}" for twin in others.values())
+    return taken, _in_16_bits(own), [Remark.note(f"The donor has {kind}, so the base's is used.") for kind in kinds]
+
+
+def _in_16_bits(modules: list[Module]) -> list[Module]:
+    return [m for group in fused_groups(modules) if not any(m.scheme.quantized for m in group) for m in group]

@@ -1,4 +1,4 @@
-"""The base's INT4 experts, in the format that can stand beside FP8."""
+"""The base's INT4 or NVFP4 experts, in the format that can stand beside FP8."""
 
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -8,7 +8,7 @@ from ckpt_surgeon.errors import SurgeonError
 
 
 def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
-    """The trunk's routed experts, or the MLP of a dense model. Refuses a checkpoint in which they are not INT4."""
+    """The trunk's routed experts, or the MLP of a dense model. Refuses a checkpoint in which they are not packed."""
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
     experts = [m for m in trunk if m.role == roles.EXPERTS] or [m for m in trunk if m.role == roles.MLP]
     if not experts:
@@ -16,7 +16,7 @@ def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
         raise SurgeonError(f"{checkpoint.label} ({kind!s:.60}) has no modules that are known as experts or an MLP.")
     if not any(module.scheme.codec.is_packed for module in experts):
         raise SurgeonError(
-            f"{checkpoint.label} has no INT4 experts: {experts[0].name} is {experts[0].label}. "
+            f"{checkpoint.label} has no INT4 experts, and no NVFP4 ones: {experts[0].name} is {experts[0].label}. "
             "If the sources are not swapped, 'ckpt-surgeon quantize' can make it INT4."
         )
     return [module for module in experts if module.scheme.quantized]
@@ -25,9 +25,9 @@ def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
 def int4_experts(checkpoint: Checkpoint) -> Checkpoint:
     """Repack the routed experts (in a dense model, the MLP) for compressed-tensors, with no code changed.
 
-    A config has one dialect, so other INT4 modules are repacked too, and recurrent gates and `mtp.fc` are decoded.
+    A config has one dialect, so other quantized modules are repacked too, and recurrent gates and `mtp.fc` are decoded.
     """
     experts, converted = quantized_experts(checkpoint), to_compressed(checkpoint)
-    touched = {name for name, module in converted.modules.items() if module is not checkpoint.modules[name]}
+    touched = {name for name, module in converted.modules.items() if module is not checkpoint.modules.get(name)}
     touched.update(module.name for module in experts)
     return converted.edit("int4_experts", put=[module for name, module in converted.modules.items() if name in touched])

@@ -13,7 +13,7 @@ from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.dtypes import Array, from_float
 from ckpt_surgeon.core.finding import Finding, Remark
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.operations import rewritten
+from ckpt_surgeon.core.operations import Reciprocal, rewritten
 from ckpt_surgeon.core.tensor import Op, Tensor
 
 
@@ -38,12 +38,6 @@ class Subtract(Op):
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
         return from_float(inputs[0].floats(start, stop) - np.float32(self.amount), inputs[0].dtype)
-
-
-@dataclass(frozen=True)
-class Reciprocal(Op):
-    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        return from_float(np.float32(1) / inputs[0].floats(start, stop), inputs[0].dtype)
 
 
 def _trunk_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
