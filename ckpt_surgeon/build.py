@@ -21,6 +21,7 @@ from ckpt_surgeon.storage.write import extras, writer
 from ckpt_surgeon.storage.write.plan import Plan, account
 from ckpt_surgeon.storage.write.shards import plan_shards
 from ckpt_surgeon.units import counted
+from ckpt_surgeon.workers import thread_count
 
 _NOT_WHOLE = ("tensor-missing", "module-missing", "mtp-incomplete", "fused-mixed", "stale-tensor", "surplus-prefix")
 
@@ -42,6 +43,7 @@ def save(
     The output is adapted to the target that `tp`, `gpu` and `engine` name. `force` replaces an earlier output, `link`
     allows hard links to unchanged shards, and `progress` is called with each number of bytes written.
     """
+    jobs = thread_count(jobs)
     planned = plan(checkpoint.for_target(tp, gpu, engine))
     output = user_path(folder)
     remarks = planned.remarks + writer.preflight(planned, output, force, link, dry_run=False)

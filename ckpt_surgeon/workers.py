@@ -3,8 +3,12 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from numbers import Integral
 from typing import TypeVar
 
+from ckpt_surgeon import limits
+from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.system import usable_cores
 
 T = TypeVar("T")
@@ -17,16 +21,35 @@ class Cancelled(Exception):
     """Another thread failed, or the user interrupted."""
 
 
-def default_jobs() -> int:
-    """More threads than cores, since each thread also waits for the disk."""
-    return min(usable_cores() + 2, 8)
+@dataclass
+class _Team:
+    """What the threads of one call of `in_parallel` share."""
+
+    jobs: int
+    unfinished: int
+    stopped: threading.Event = field(default_factory=threading.Event)
+
+
+def thread_count(jobs: int | None) -> int:
+    """Refuses a wrong `jobs`. The default is more than the cores, since each thread also waits for the disk."""
+    if jobs is None:
+        return min(usable_cores() + 4, limits.JOBS)
+    if not (isinstance(jobs, Integral) and 1 <= int(jobs) <= limits.JOBS):
+        raise SurgeonError(f"`jobs` must be a whole number from 1 to {limits.JOBS}, not {jobs!r:.40}.")
+    return int(jobs)
 
 
 def stop_if_cancelled() -> None:
     """Ctrl-C reaches only the main thread, so long work calls this now and then."""
-    stopped: threading.Event | None = getattr(_worker, "stopped", None)
-    if stopped and stopped.is_set():
+    team: _Team | None = getattr(_worker, "team", None)
+    if team and team.stopped.is_set():
         raise Cancelled
+
+
+def has_idle_threads() -> bool:
+    """Whether at least half of the threads have no item left, so that the others may start helpers."""
+    team: _Team | None = getattr(_worker, "team", None)
+    return team is not None and 2 * team.unfinished <= team.jobs
 
 
 def in_parallel(
@@ -36,20 +59,27 @@ def in_parallel(
 
     The first failure is raised, and stops the other threads at their next report of progress.
     """
-    stopped, lock = threading.Event(), threading.Lock()
+    team, lock = _Team(thread_count(jobs), len(items)), threading.Lock()
 
     def advance(count: int) -> None:
-        if stopped.is_set():
+        if team.stopped.is_set():
             raise Cancelled
         if progress:
             with lock:
                 progress(count)
 
-    pool = ThreadPoolExecutor(jobs or default_jobs(), initializer=lambda: setattr(_worker, "stopped", stopped))
+    def run(item: T) -> R:
+        _worker.team = team
+        result = work(item, advance)
+        with lock:
+            team.unfinished -= 1
+        return result
+
+    pool = ThreadPoolExecutor(team.jobs)
     try:
-        futures = [pool.submit(work, item, advance) for item in items]
+        futures = [pool.submit(run, item) for item in items]
         done, _ = wait(futures, return_when=FIRST_EXCEPTION)
         return [future.result() for future in futures if future in done]
     finally:
-        stopped.set()
+        team.stopped.set()
         pool.shutdown(cancel_futures=True)

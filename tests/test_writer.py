@@ -131,7 +131,7 @@ def test_same_bytes_where_direct_io_is_refused(cli, command, out, monkeypatch):
 
     def refusing(real):
         def call(descriptor, *arguments):
-            if system.fcntl.fcntl(descriptor, system.fcntl.F_GETFL) & system._O_DIRECT:
+            if system.fcntl.fcntl(descriptor, system.fcntl.F_GETFL) & getattr(os, "O_DIRECT", 0):
                 refusals.append(real)
                 raise OSError(errno.EINVAL, "Invalid argument")
             return real(descriptor, *arguments)
@@ -144,7 +144,7 @@ def test_same_bytes_where_direct_io_is_refused(cli, command, out, monkeypatch):
         "pwrite",
         refusing(lambda descriptor, data, offset, pwrite=os.pwrite: pwrite(descriptor, data[:5000], offset)),
     )
-    monkeypatch.setattr(stream, "CHUNK_BYTES", 8192)
+    monkeypatch.setattr(stream, "BUFFER_BYTES", 8192)
     cli(*command, "--force", status=0)
     assert contents(out) == wanted
 

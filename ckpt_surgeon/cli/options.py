@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
+from ckpt_surgeon import limits
 from ckpt_surgeon.cli.console import json_option
 from ckpt_surgeon.core.target import GPUS, MOST_RANKS, Target
 from ckpt_surgeon.storage.paths import expand_home
@@ -45,9 +46,9 @@ PATH = UserPath(path_type=Path, readable=False)
 jobs_option = click.option(
     "-j",
     "--jobs",
-    type=click.IntRange(1, 256),
+    type=click.IntRange(1, limits.JOBS),
     metavar="N",
-    help="Threads to use. [default: the cores plus 2, at most 8]",
+    help="Threads to use. [default: the cores plus 4]",
 )
 different_model_option = click.option(
     "--allow-different-model", is_flag=True, help="Go on although the sources' weights seem unrelated."

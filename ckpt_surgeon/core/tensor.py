@@ -13,7 +13,8 @@ import numpy as np
 from ckpt_surgeon.core.dtypes import BITS, CARRIERS, Array, to_float, to_numpy, torch_name
 from ckpt_surgeon.errors import SurgeonError
 
-CHUNK_BYTES = 4 << 20
+# Together with the rest of the disk blocks that it lies in, a chunk fits into a buffer of 2 MiB.
+CHUNK_BYTES = (2 << 20) - 4096
 # Arithmetic is several times faster on bands that stay in the processor's cache.
 BAND_ELEMENTS = 1 << 18
 

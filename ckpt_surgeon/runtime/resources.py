@@ -1,7 +1,6 @@
 """The memory and disk space that a run needs, checked before it starts."""
 
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
+from ckpt_surgeon.storage.system import free_main_memory
 from ckpt_surgeon.units import size
 
 
@@ -44,18 +44,3 @@ def _free_gpu_memory(device: torch.device) -> int:
     if torch.cuda.get_device_properties(device).is_integrated:
         free = max(free, free_main_memory() or 0)
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def free_main_memory() -> int | None:
-    """What Linux can give without swapping, within a container's limit. None on other systems."""
-    amounts = []
-    with suppress(OSError, KeyError):
-        amounts.append(_numbers(Path("/proc/meminfo"))["MemAvailable:"] * 1024)
-    with suppress(OSError, KeyError, ValueError):  # Without a limit, the file holds "max".
-        group = Path("/sys/fs/cgroup")
-        amounts.append(int((group / "memory.max").read_text()) - _numbers(group / "memory.stat")["anon"])
-    return min(amounts, default=None)
-
-
-def _numbers(path: Path) -> dict[str, int]:
-    return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}

@@ -1,12 +1,15 @@
-"""Everything that differs between operating systems and file systems: direct I/O, flushes, locks, links and mounts.
+"""All that differs between operating systems and file systems: resources, direct I/O, flushes, locks, links, mounts.
 
 Bulk data is read and written past the page cache. On unified memory that cache competes with the model, and direct
 I/O also saves the kernel's copy, which is most of the processor time of `cp`. Where a file system refuses direct I/O,
 pages are dropped from the cache after use instead.
+
+Each function asks for a feature when it is called, and has a way that works on any POSIX system.
 """
 
 import errno
 import fcntl
+import mmap
 import os
 import re
 import stat
@@ -14,41 +17,63 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from math import ceil
 from pathlib import Path
 from typing import Literal
-
-import numpy as np
 
 from ckpt_surgeon.core.dtypes import Array
 
 ALIGNMENT = 4096
 _WRITEBACK_LAG_BYTES = 128 << 20
-_O_DIRECT = getattr(os, "O_DIRECT", 0)
 _FICLONE = 0x40049409
 _ACCESS_LIST = "system.posix_acl_access"
+_PROC, _CONTROL_GROUP = Path("/proc"), Path("/sys/fs/cgroup")
 # How network and FUSE file systems say that they lack an operation.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EBADF}
 
 
+# Processors and memory
+
+
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may run on, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # Without a quota, the first word is "max".
+        quota, period = map(int, (_CONTROL_GROUP / "cpu.max").read_text().split())
+        cores = min(cores, ceil(quota / period))
+    return cores
+
+
+def free_main_memory() -> int | None:
+    """What Linux can give without swapping, within a container's limit. None on other systems."""
+    amounts = []
+    with suppress(OSError, KeyError):
+        amounts.append(_numbers(_PROC / "meminfo")["MemAvailable:"] * 1024)
+    with suppress(OSError, KeyError, ValueError):  # Without a limit, the file holds "max".
+        limit = int((_CONTROL_GROUP / "memory.max").read_text())
+        amounts.append(limit - _numbers(_CONTROL_GROUP / "memory.stat")["anon"])
+    return min(amounts, default=None)
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def prefer_huge_pages(mapping: mmap.mmap) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
 # Direct I/O
 
 
-def aligned(count: int) -> Array:
-    """An uninitialized buffer at an address that direct I/O accepts."""
-    memory = np.empty(count + ALIGNMENT, np.uint8)
-    skip = -memory.__array_interface__["data"][0] % ALIGNMENT
-    return memory[skip : skip + count]
-
-
 def set_direct(descriptor: int, wanted: bool) -> None:
     with suppress(OSError):
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, _O_DIRECT if wanted else 0)
+        if hasattr(os, "O_DIRECT"):
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT if wanted else 0)
+        elif hasattr(fcntl, "F_NOCACHE"):  # macOS
+            fcntl.fcntl(descriptor, fcntl.F_NOCACHE, int(wanted))
 
 
 def _transfer(call: Callable[[], int], descriptor: int) -> int:
@@ -84,7 +109,7 @@ def write_all(descriptor: int, buffer: Array, offset: int) -> None:
 
 
 def _drop_used_pages(descriptor: int, offset: int, count: int) -> None:
-    if not fcntl.fcntl(descriptor, fcntl.F_GETFL) & _O_DIRECT:
+    if not fcntl.fcntl(descriptor, fcntl.F_GETFL) & getattr(os, "O_DIRECT", 0):
         # Earlier pages are included because they could not be dropped while they waited to be written.
         behind = min(offset, _WRITEBACK_LAG_BYTES)
         drop_pages(descriptor, offset - behind, behind + count)
@@ -102,6 +127,14 @@ def drop_pages(descriptor: int, offset: int = 0, count: int = 0) -> None:
 
 def sync_file(descriptor: int) -> None:
     """Wait until the data is on the disk, if the file system offers that."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        # On macOS, fsync leaves the data in the drive's own cache. Not every file system there has this flush.
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in {errno.ENOTTY, *_UNSUPPORTED}:
+                raise
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -176,7 +209,7 @@ def _mount_id(path: Path) -> str | None:
         return None
     descriptor = os.open(path, os.O_PATH)
     try:
-        match = re.search(r"^mnt_id:\s*([0-9]+)", Path(f"/proc/self/fdinfo/{descriptor}").read_text(), re.MULTILINE)
+        match = re.search(r"^mnt_id:\s*([0-9]+)", (_PROC / f"self/fdinfo/{descriptor}").read_text(), re.MULTILINE)
     except OSError:
         return None
     finally:

@@ -11,6 +11,7 @@ from pathlib import Path
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.storage import system
+from ckpt_surgeon.storage.buffers import aligned
 from ckpt_surgeon.storage.hub.http import wait_until
 from ckpt_surgeon.storage.hub.windows import RemoteFile, joined
 from ckpt_surgeon.units import round_up
@@ -103,7 +104,7 @@ class Spool:
 
     def _fetch(self) -> None:
         try:
-            buffer = system.aligned(_padded(PIECE_BYTES))
+            buffer = aligned(_padded(PIECE_BYTES))
             while (number := self._take()) is not None:
                 piece = self._pieces[number]
                 count = piece.stop - piece.start
@@ -136,7 +137,7 @@ class Spool:
             self._wait_for_piece(number)
             piece = self._pieces[number]
             count = min(_BLOCK_BYTES, piece.stop - piece.start - start)
-            buffer = system.aligned(_padded(count))
+            buffer = aligned(_padded(count))
             system.read_into(self._file.fileno(), buffer, self._file_offsets[number] + start, count)
             block = buffer[:count]
         self._blocks[number, start] = block

@@ -6,19 +6,43 @@ import stat
 import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from ckpt_surgeon.core.dtypes import Array
-from ckpt_surgeon.core.tensor import CHUNK_BYTES, File, Tensor
+from ckpt_surgeon.core.tensor import File, Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import system
+from ckpt_surgeon.storage.buffers import BUFFER_BYTES, aligned
 from ckpt_surgeon.storage.file_kinds import belongs_to_model, is_carried_folder
 from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.units import round_up
 
 _FIRST_WINDOW_BYTES = 64 << 10
-_WINDOWS_PER_THREAD = 3
-_thread = threading.local()
+# Enough for the codes, scales and zero points of two weights that are read side by side.
+_WINDOWS_PER_THREAD = 8
+_NO_BYTES: Array = np.empty(0, np.uint8)
+
+
+@dataclass(eq=False, slots=True)
+class _Window:
+    file: File
+    start: int
+    stop: int
+    data: Array
+    run_start: int  # where the adjacent reads began that led to this window
+    last_used: int = 0  # as a count of the thread's loads
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.windows: list[_Window] = []
+        self.loads = 0
+
+
+_thread = _ThreadState()
 
 
 class InputChanged(SurgeonError):
@@ -49,31 +73,43 @@ class LocalFile:
 
     def read(self, offset: int, count: int) -> Array:
         """Each thread keeps the last few ranges that it read ("windows"), which grow while it reads front to back."""
-        windows: list[tuple[LocalFile, int, Array]] = _thread.__dict__.setdefault("windows", [])
-        wanted = _FIRST_WINDOW_BYTES
-        for file, start, data in windows:
-            if file is self and start <= offset and offset + count <= start + len(data):
-                return data[offset - start : offset - start + count]
-        for position, (file, start, data) in enumerate(windows):
-            if file is self and start <= offset <= start + len(data) + _FIRST_WINDOW_BYTES:
-                wanted = min(4 * len(data), CHUNK_BYTES)
-                del windows[position]
+        for window in _thread.windows:
+            if window.file is self and window.start <= offset and offset + count <= window.stop:
                 break
-        start = offset - offset % system.ALIGNMENT
-        data = self._load(start, max(min(start + wanted, self.size), offset + count))
-        if len(data) < 2 * CHUNK_BYTES:
-            windows[:] = [(self, start, data), *windows[: _WINDOWS_PER_THREAD - 1]]
-        return data[offset - start : offset - start + count]
+        else:
+            window = self._new_window(offset, count)
+        window.last_used = _thread.loads
+        return window.data[offset - window.start : offset - window.start + count]
 
-    def _load(self, start: int, stop: int) -> Array:
-        buffer = system.aligned(round_up(stop - start, system.ALIGNMENT))
+    def _new_window(self, offset: int, count: int) -> _Window:
+        start = run_start = offset - offset % system.ALIGNMENT
+        known, windows = _NO_BYTES, _thread.windows
+        continued = [w for w in windows if w.file is self and w.start <= offset <= w.stop + _FIRST_WINDOW_BYTES]
+        if continued:
+            longest = min(continued, key=lambda window: window.run_start)
+            known, run_start = longest.data[start - longest.start :], longest.run_start
+        # Reading ahead by no more than the run is long so far wastes little where a run is short.
+        wanted = min(max(_FIRST_WINDOW_BYTES, start - run_start), BUFFER_BYTES)
+        data = self._load(start, max(min(start + wanted, self.size), offset + count), known)
+        window = _Window(self, start, start + len(data), data, run_start)
+        _thread.loads += 1
+        if len(data) <= 4 * BUFFER_BYTES:
+            recent = [w for w in windows if w not in continued and _thread.loads - w.last_used < _WINDOWS_PER_THREAD]
+            _thread.windows = [window, *recent[: _WINDOWS_PER_THREAD - 1]]
+        return window
+
+    def _load(self, start: int, stop: int, known: Array) -> Array:
+        """`known` holds the first bytes of the range, which need not be read again."""
+        buffer = aligned(round_up(stop - start, system.ALIGNMENT))
+        filled = len(known) - len(known) % system.ALIGNMENT
+        buffer[:filled] = known[:filled]
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
         except FileNotFoundError:
             raise self._changed() from None
         try:
             system.set_direct(descriptor, True)
-            filled = system.read_into(descriptor, buffer, start, stop - start)
+            filled += system.read_into(descriptor, buffer[filled:], start + filled, stop - start - filled)
             if filled < stop - start or _stamp(os.fstat(descriptor)) != self.stamp:
                 raise self._changed()
         except OSError as error:

@@ -185,7 +185,7 @@ def _stage_shards(plan: Plan, stage: Path, jobs: int | None, progress: Advance |
         if isinstance(item, PlannedShard):
             path = _staged_path(stage, _RenameOrder.SHARD, item.name)
             with stream.fetching(plan.sources, item.content, stage):
-                digest = stream.write_stream(path, item.header, item.content, advance, overlap_writes=True)
+                digest = stream.write_stream(path, item.header, item.content, advance)
             stream.confirm_readable(path)
             return digest
         try:

@@ -1,11 +1,13 @@
 """Which tensor goes into which file, and in what order. Nothing here depends on the number of threads."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 
+from ckpt_surgeon.codecs.table import split_name
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import BITS
 from ckpt_surgeon.core.inventory import Shard
@@ -13,8 +15,12 @@ from ckpt_surgeon.core.tensor import Computed, File, Op, Stored, Tensor
 from ckpt_surgeon.storage.read.header import build_header
 from ckpt_surgeon.units import ceil_div
 
-# One thread writes and hashes a shard, so this size is what spreads a build over the cores.
-SHARD_BYTES = 2_100_000_000
+# A file is hashed front to back, so shards are what spreads a build over the cores. They shrink towards the end of a
+# checkpoint, each to a share of what is left, so that the threads end together and the files are still few.
+SHARD_BYTES, _SMALLEST_SHARD_BYTES = 2_100_000_000, 400_000_000
+_SHARES = 16
+# Rounding a weight takes about this many times as long as copying its codes.
+_ROUNDING_WORK = 6
 _SHARD_TENSORS = 50_000
 _LARGEST_KEPT_WHOLE = 10_000_000_000
 NamedTensor = tuple[str, Tensor]
@@ -37,6 +43,12 @@ class PlannedShard:
     @property
     def size(self) -> int:
         return self.reused.size if self.reused else len(self.header) + self.data_bytes
+
+    @property
+    def work(self) -> int:
+        """An estimate of the time to write it, in bytes that could be copied in that time."""
+        rounded = (t for _, t in self.tensors if isinstance(t.origin, Computed) and t.origin.op.rounds)
+        return self.size + (_ROUNDING_WORK - 1) * sum(tensor.nbytes for tensor in rounded)
 
     @property
     def content(self) -> list[Tensor]:
@@ -80,7 +92,9 @@ def plan_shards(checkpoint: Checkpoint) -> list[PlannedShard]:
     placed = {name for shard in kept.values() for name in shard.tensors}
     by_file = in_source_order([item for item in checkpoint.tensors.items() if item[0] not in placed])
 
-    # Two layouts are planned side by side: one file for each of the base's, under its name, or new even shards.
+    unplaced_bytes = {file: sum([tensor.nbytes for _, tensor in tensors]) for file, tensors in by_file.items()}
+
+    # Two layouts are planned side by side: one file for each of the base's, under its name, or new shards.
     shards, same_names = [], []
     for name, shard in sorted(base.shards.items()):
         if shard.file in kept:
@@ -88,12 +102,15 @@ def plan_shards(checkpoint: Checkpoint) -> list[PlannedShard]:
             shards.append(same_names[-1])
         else:
             tensors = by_file.pop(shard.file, [])
-            same_names.append(PlannedShard(name, aligned_order(tensors)))
-            shards += _cut(tensors)
+            same_names.append(PlannedShard(name, tensors))
+            unplaced_bytes.pop(shard.file, None)
+            shards += _cut(tensors, sum(unplaced_bytes.values()))
     added = [PlannedShard("", list(shard.tensors.items()), file) for file, shard in kept.items()]
-    added += _cut([item for tensors in by_file.values() for item in tensors])
+    added += _cut([item for tensors in by_file.values() for item in tensors], 0)
 
     if _can_keep_names(same_names, added, base.stem):
+        for same in same_names:
+            same.tensors = aligned_order(same.tensors)
         for new in added:
             new.name = free_name(base.stem, {other.name for other in (*same_names, *added)}, new)
         return same_names + added
@@ -149,20 +166,30 @@ def aligned_order(tensors: list[NamedTensor]) -> list[NamedTensor]:
     return aligned + sorted(unaligned, key=lambda item: -BITS[item[1].dtype])
 
 
-def _cut(tensors: list[NamedTensor]) -> Iterator[PlannedShard]:
-    """Divide the tensors, in their order, into shards of about equal size."""
-    sizes = [tensor.nbytes for _, tensor in tensors]
-    pieces = max(1, ceil_div(sum(sizes), SHARD_BYTES))
-    target, first, filled = sum(sizes) / pieces, 0, 0
-    for position, nbytes in enumerate(sizes):
-        full = (pieces > 1 and filled >= target) or position - first >= _SHARD_TENSORS
-        # The codes and scales of one weight stay in one shard, since they are computed together.
-        if full and _first_stored_input(tensors[position][1]) not in (
-            None,
-            _first_stored_input(tensors[position - 1][1]),
-        ):
-            yield PlannedShard("", aligned_order(tensors[first:position]))
-            first, filled = position, 0
-        filled += nbytes
-    if tensors:
-        yield PlannedShard("", aligned_order(tensors[first:]))
+def _cut(tensors: list[NamedTensor], later_bytes: int) -> Iterator[PlannedShard]:
+    """Divide the tensors into shards, and keep their order within each. `later_bytes` follow in other shards.
+
+    The tensors of one module stay together, since its codes and scales may be computed together.
+    """
+    module_names = [split_name(name)[0] for name, _ in tensors]
+    module_bytes: dict[str, int] = {}
+    for name, (_, tensor) in zip(module_names, tensors, strict=True):
+        module_bytes[name] = module_bytes.get(name, 0) + tensor.nbytes
+    tensor_counts = Counter(module_names)
+
+    shards: list[list[NamedTensor]] = []
+    shard_of_module = {}
+    left, filled, count, target = sum(module_bytes.values()), 0, 0, 0.0
+    for name, nbytes in module_bytes.items():
+        # A module goes where most of it fits, and a small remainder gets no shard of its own.
+        is_full = filled > 0 and filled + nbytes / 2 > target and left > target / 16
+        if not shards or is_full or count >= _SHARD_TENSORS:
+            largest = min(SHARD_BYTES, max(_SMALLEST_SHARD_BYTES, (left + later_bytes) // _SHARES))
+            filled, count, target = 0, 0, left / max(1, ceil_div(left, largest))
+            shards.append([])
+        shard_of_module[name] = shards[-1]
+        left, filled, count = left - nbytes, filled + nbytes, count + tensor_counts[name]
+    for name, item in zip(module_names, tensors, strict=True):
+        shard_of_module[name].append(item)
+    for shard in shards:
+        yield PlannedShard("", aligned_order(shard))

@@ -1,25 +1,30 @@
 """Moving bulk bytes: hashing and writing files front to back."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from hashlib import sha256
-from itertools import chain, cycle
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.inventory import Inventory
-from ckpt_surgeon.core.tensor import CHUNK_BYTES, File, Tensor, as_bytes
+from ckpt_surgeon.core.tensor import File, Tensor, as_bytes
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import system
+from ckpt_surgeon.storage.buffers import BUFFER_BYTES, aligned
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.write.shards import whole_file
-from ckpt_surgeon.workers import Advance
+from ckpt_surgeon.workers import Advance, has_idle_threads
 
 _SMALL_BYTES = 64 << 10
+_BUFFERS_IN_FLIGHT = 2
+Consumer = Callable[[Array, int], None]  # is given a buffer and its offset in the file
 
 
 @contextmanager
@@ -33,10 +38,35 @@ def fetching(sources: Iterable[Inventory], tensors: Sequence[Tensor], scratch: P
 
 def hash_file(file: File, advance: Advance) -> Digest:
     digest = sha256()
-    for chunk in whole_file(file).chunks():
-        digest.update(chunk.data)
-        advance(len(chunk))
+    _feed(whole_file(file).chunks(), [lambda chunk, offset: digest.update(chunk.data)], advance)
     return Digest(digest.hexdigest(), file.size)
+
+
+def _feed(buffers: Iterable[Array], consumers: Sequence[Consumer], advance: Advance) -> int:
+    """Give every buffer to every consumer, in order, and return the number of bytes.
+
+    While all threads have a file of their own, each takes its steps in turn. Once threads are idle, each consumer gets
+    one, so that reading, hashing and writing overlap within the file.
+    """
+    offset, pending = 0, deque[Future[None]]()
+    with ExitStack() as stack:
+        helpers: list[ThreadPoolExecutor] = []
+        for buffer in buffers:
+            if not helpers and offset and has_idle_threads():
+                helpers = [stack.enter_context(ThreadPoolExecutor(1)) for _ in consumers]
+            for number, consume in enumerate(consumers):
+                if helpers:
+                    pending.append(helpers[number].submit(consume, buffer, offset))
+                else:
+                    consume(buffer, offset)
+            while len(pending) > _BUFFERS_IN_FLIGHT * len(consumers):
+                pending.popleft().result()
+            offset += len(buffer)
+            advance(len(buffer))
+            del buffer  # so that the next can take its memory
+        for future in pending:
+            future.result()
+    return offset
 
 
 @contextmanager
@@ -58,57 +88,46 @@ def write_small(path: Path, data: bytes) -> None:
         system.write_all(descriptor, np.frombuffer(data, np.uint8), 0)
 
 
-def write_stream(
-    path: Path, header: bytes, tensors: Iterable[Tensor], advance: Advance, overlap_writes: bool = False
-) -> Digest:
-    """`overlap_writes` fills the next buffer during each write, which helps if no other file keeps the disk busy."""
-    pieces = chain([np.frombuffer(header, np.uint8)], (piece for tensor in tensors for piece in tensor.pieces()))
-    digest, offset = sha256(), 0
-    with created(path) as descriptor, ThreadPoolExecutor(1) as disk:
+def write_stream(path: Path, header: bytes, tensors: Iterable[Tensor], advance: Advance) -> Digest:
+    pieces = chain([np.frombuffer(header, np.uint8)], chain.from_iterable(map(Tensor.pieces, tensors)))
+    digest = sha256()
+    with created(path) as descriptor:
         system.set_direct(descriptor, True)
-        writing: Future[None] | None = None
-        for buffer in _filled_buffers(pieces, 2 if overlap_writes else 1):
-            digest.update(buffer.data)
-            if writing:
-                writing.result()
-            if overlap_writes:
-                writing = disk.submit(system.write_all, descriptor, buffer, offset)
-            else:
-                system.write_all(descriptor, buffer, offset)
-            offset += len(buffer)
-            advance(len(buffer))
-        if writing:
-            writing.result()
-    return Digest(digest.hexdigest(), offset)
+        consumers: list[Consumer] = [
+            lambda buffer, offset: digest.update(buffer.data),
+            partial(system.write_all, descriptor),
+        ]
+        size = _feed(_filled_buffers(pieces), consumers, advance)
+    return Digest(digest.hexdigest(), size)
 
 
-def _filled_buffers(pieces: Iterable[Array], count: int) -> Iterator[Array]:
-    """Copy the pieces into `count` aligned buffers that take turns, and yield each when it is full.
+def _filled_buffers(pieces: Iterable[Array]) -> Iterator[Array]:
+    """Copy the pieces into aligned buffers, and yield each when it is full.
 
     Each numpy call hands the interpreter's lock to another thread, and with many threads those hand-overs limit the
     speed of a build. To make few calls, a transposed piece is copied straight into the buffer, and a small piece is
     copied without numpy.
     """
-    buffers = cycle([system.aligned(CHUNK_BYTES) for _ in range(count)])
-    buffer, filled = next(buffers), 0
+    buffer, filled = aligned(BUFFER_BYTES), 0
     for piece in pieces:
-        end = filled + piece.nbytes
-        if end < CHUNK_BYTES:
-            if piece.nbytes <= _SMALL_BYTES and piece.flags.c_contiguous:
-                buffer.data[filled:end] = piece.tobytes()
-            else:
-                buffer[filled:end].view(piece.dtype).reshape(piece.shape)[...] = piece
-            filled = end
-            continue
-        rest = as_bytes(piece)
-        while filled + len(rest) >= CHUNK_BYTES:
-            buffer[filled:], rest = rest[: CHUNK_BYTES - filled], rest[CHUNK_BYTES - filled :]
+        while filled + piece.nbytes >= BUFFER_BYTES:
+            data = as_bytes(piece)
+            buffer[filled:], piece = data[: BUFFER_BYTES - filled], data[BUFFER_BYTES - filled :]
             yield buffer
-            buffer, filled = next(buffers), 0
-        buffer[filled : filled + len(rest)] = rest
-        filled += len(rest)
+            del buffer
+            buffer, filled = aligned(BUFFER_BYTES), 0
+        _copy(piece, buffer, filled)
+        filled += piece.nbytes
+        del piece  # so that the next can take its place in the processor's cache
     if filled:
         yield buffer[:filled]
+
+
+def _copy(piece: Array, buffer: Array, offset: int) -> None:
+    if piece.nbytes <= _SMALL_BYTES and piece.flags.c_contiguous:
+        buffer.data[offset : offset + piece.nbytes] = piece.tobytes()
+    else:
+        np.ndarray(piece.shape, piece.dtype, buffer, offset)[...] = piece
 
 
 def reflink(source: Path, path: Path) -> bool:

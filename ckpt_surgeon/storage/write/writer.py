@@ -27,8 +27,6 @@ from ckpt_surgeon.workers import Advance, in_parallel
 
 # Few, since each shard that is fetched uses several connections, and holds its source bytes on the disk.
 _SHARDS_FETCHED_AT_ONCE = 2
-# With this many shards or fewer, the threads alone cannot keep the disk busy.
-_FEW_SHARDS = 3
 
 
 def preflight(plan: Plan, output: Path, force: bool, link: bool, dry_run: bool) -> list[Remark]:
@@ -96,7 +94,6 @@ class _Build:
         self.remarks: list[Remark] = []
         self._shard_remarks: set[Remark] = set()  # added to by several threads, in any order
         self._fetch_slots = threading.Semaphore(_SHARDS_FETCHED_AT_ONCE)
-        self._has_few_shards = sum(not (link and shard.reused) for shard in plan.shards) <= _FEW_SHARDS
         self._fingerprints: dict[str, str] = {}
 
     def _fingerprint_of(self, shard: PlannedShard) -> str:
@@ -141,8 +138,8 @@ class _Build:
         if progress:
             progress(sum(digest.size for digest in digests.values()))
         pending = [shard for shard in plan.shards if shard.name not in digests]
-        # The slowest first, so that the threads end together: those that are fetched, then the largest.
-        pending.sort(key=lambda shard: (not plan.remote_bytes[shard], -shard.size))
+        # The slowest first, so that the threads end together: those that are fetched, then the most work.
+        pending.sort(key=lambda shard: (not plan.remote_bytes[shard], -shard.work))
         try:
             results = in_parallel(self._write_shard, pending, jobs, progress)
             digests |= {shard.name: digest for shard, digest in zip(pending, results, strict=True)}
@@ -188,7 +185,7 @@ class _Build:
         else:
             slot = self._fetch_slots if self.plan.remote_bytes[shard] else nullcontext()
             with slot, stream.fetching(sources, shard.content, self.staging.root):
-                digest = stream.write_stream(path, shard.header, shard.content, advance, self._has_few_shards)
+                digest = stream.write_stream(path, shard.header, shard.content, advance)
         if source:
             self._compare_with_recorded_hashes(source, digest)
         stream.confirm_readable(path)
