@@ -83,13 +83,15 @@ def normal(key: str, shape: Shape, sigma: float = 0.02) -> Array:
 
 
 @cache
-def parts(scheme: str, key: str, shape: Shape, sigma: float) -> dict[str, Stored]:
+def parts(scheme: str, key: str, shape: Shape, sigma: float, tuned: bool = False) -> dict[str, Stored]:
     if scheme == "bf16":
         return {"weight": Stored("BF16", normal(key, shape, sigma))}
     values, (rows, columns) = to_float(normal(key, shape, sigma), "BF16"), shape
     if scheme == "int4":
         groups = values.reshape(rows, -1, 128)
-        scales = (np.take_along_axis(groups, np.abs(groups).argmax(2)[..., None], 2) / -8).astype(np.float16)
+        # Like a release's, tuned scales use all the bits of F16, so a hybrid has to round them.
+        largest = np.take_along_axis(groups, np.abs(groups).argmax(2)[..., None], 2)
+        scales = (largest / (-8.1 if tuned else -8)).astype(np.float16)
         codes = np.clip(np.rint(groups / scales), -8, 7).reshape(shape) + 8
         return {
             "qweight": Stored("I32", pack(codes, 4).T.copy()),
@@ -115,7 +117,7 @@ class Side:
         for leaf, shape in shapes.items():
             key = leaf if self.size.repeats else f"{prefix}{leaf}"
             sigma = self.size.expert_sigma if ".experts." in prefix else 0.02
-            for part, stored in parts(scheme, key, shape, sigma).items():
+            for part, stored in parts(scheme, key, shape, sigma, self.size.repeats).items():
                 yield f"{prefix}{leaf}.{part}", stored
 
     def layer(self, prefix: str, index: int | None) -> Iterator[tuple[str, Stored]]:

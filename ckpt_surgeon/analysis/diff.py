@@ -1,27 +1,27 @@
 """Two checkpoints compared module by module, across formats."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from math import inf, isnan
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 from ckpt_surgeon.analysis.error import relative_error
+from ckpt_surgeon.analysis.same_codes import error_from_scales, have_same_rows
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 from ckpt_surgeon.storage.read.opening import all_equal
-from ckpt_surgeon.workers import Advance, in_parallel
+from ckpt_surgeon.workers import Advance, in_parallel, thread_count
 
 Status = Literal["identical", "repacked", "changed", "scheme changed", "shape changed", "added", "removed"]
 Pair = tuple[Module | None, Module | None]
+_BATCH_BYTES = 128 << 20
 
 
-@dataclass(slots=True)
+@dataclass
 class ModuleDifference:
     name: str
     role: str
@@ -64,15 +64,37 @@ def report(
 ) -> dict[str, Any]:
     """What `diff --json` prints. `matched` comes from `pairs`."""
 
-    def compare(batch: list[Pair], advance: Advance) -> list[ModuleDifference]:
-        return [_compare(first, second, advance) for first, second in batch]
+    def compare(batch: _Batch, advance: Advance) -> list[ModuleDifference]:
+        return [_compare(first, second, advance) for first, second in matched[batch.start : batch.stop]]
 
-    batches = [matched[start:stop] for start, stop in spans(len(matched), 64)]
-    modules = [module for batch in in_parallel(compare, batches, jobs, progress) for module in batch]
+    # The largest batches start first, so that the threads end together. The report has the order of the modules.
+    batches = sorted(_batches(matched, thread_count(jobs)), key=lambda batch: batch.nbytes, reverse=True)
+    results = in_parallel(compare, batches, jobs, progress)
+    by_start = {batch.start: result for batch, result in zip(batches, results, strict=True)}
+    modules = [module for start in sorted(by_start) for module in by_start[start]]
     modules.sort(key=_severity, reverse=True)
-    differing = [asdict(module) for module in modules if module.status != "identical"]
+    differing = [dict(vars(module)) for module in modules if module.status != "identical"]
     config = config_differences(a.config, b.config)
     return {"identical": not (differing or config), "roles": _by_role(modules), "modules": differing, "config": config}
+
+
+class _Batch(NamedTuple):
+    start: int
+    stop: int
+    nbytes: int
+
+
+def _batches(matched: list[Pair], threads: int) -> Iterator[_Batch]:
+    """Runs of neighbouring modules. Long runs read their files front to back, and several a thread share the work."""
+    sizes = [first.nbytes if first and second else 0 for first, second in matched]
+    limit = min(_BATCH_BYTES, sum(sizes) // (8 * threads))
+    start = filled = 0
+    for position, nbytes in enumerate(sizes):
+        if filled and filled + nbytes > limit:
+            yield _Batch(start, position, filled)
+            start, filled = position, 0
+        filled += nbytes
+    yield _Batch(start, len(sizes), filled)
 
 
 def _severity(module: ModuleDifference) -> tuple[bool, float]:
@@ -107,12 +129,22 @@ def _compare(a: Module | None, b: Module | None, advance: Advance) -> ModuleDiff
     elif not (same_parts and all(all_equal(tensor, [b.parts[part]]) for part, tensor in a.parts.items())):
         result.status = "changed" if a.label == b.label else "scheme changed"
         if weights.decodable(a) and weights.decodable(b):
-            result.error = max(relative_error(a, b, lambda: advance(0)), _bias_error(a, b))
-            only_packing_differs = a.label == b.label and a.scheme.packing != b.scheme.packing
-            if only_packing_differs and result.error < 0.01 and _same_codes(a, b):
+            result.error, is_repacked = _difference(a, b, lambda: advance(0))
+            if is_repacked:
                 result.status = "repacked"
     advance(a.nbytes)
     return result
+
+
+def _difference(a: Module, b: Module, tick: Callable[[], object]) -> tuple[float, bool]:
+    """The error, and whether the second module is the first in another format."""
+    ours, theirs = a.scheme.codec.coded(a), b.scheme.codec.coded(b)
+    from_scales = error_from_scales(ours, theirs, tick) if ours and theirs else None
+    error = max(relative_error(a, b, tick) if from_scales is None else from_scales, _bias_error(a, b))
+    if not (a.label == b.label and a.scheme.packing != b.scheme.packing and error < 0.01):
+        return error, False
+    codes = ours.codes_by_row if ours else a.weight, theirs.codes_by_row if theirs else b.weight
+    return error, from_scales is not None or have_same_rows(*codes, tick)
 
 
 def _bias_error(a: Module, b: Module) -> float:
@@ -123,16 +155,6 @@ def _bias_error(a: Module, b: Module) -> float:
     if len(biases) == 2 and biases[0].weight.shape == biases[1].weight.shape:
         return relative_error(biases[0], biases[1])
     return 1.0 if biases else 0.0
-
-
-def _same_codes(a: Module, b: Module) -> bool:
-    def codes(module: Module) -> Tensor:
-        coded = module.scheme.codec.coded(module)
-        return coded.codes_by_row if coded else module.weight
-
-    ours, theirs = codes(a), codes(b)
-    bands = spans(ours.height, band_rows(ours.width))
-    return ours.shape == theirs.shape and all(np.array_equal(ours.rows(*band), theirs.rows(*band)) for band in bands)
 
 
 def config_differences(a: Any, b: Any, path: str = "") -> list[dict[str, Any]]:

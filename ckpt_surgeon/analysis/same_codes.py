@@ -1,0 +1,100 @@
+"""Comparing two weights that hold the same codes, without decoding them.
+
+Such weights differ only in their scales. A group's squared error is the squared difference of its two scales, times the
+sum of its squared levels, and that sum is taken from the packed bytes.
+"""
+
+from collections.abc import Callable
+from math import inf, sqrt
+
+import numpy as np
+
+from ckpt_surgeon.codecs.coded import CodedWeight
+from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.operations import transposed
+from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
+
+_CODES_IN_WORD = 8
+# With its two unpacked halves, a band of this many words stays in the processor's cache.
+_BAND_WORDS = 1 << 17
+# A group's squares must add up within 16 bits.
+_LARGEST_GROUP = 256
+# Multiplying by this leaves the sum of a word's four 16-bit fields in the highest of them.
+_ADD_FIELDS = np.uint64(0x0001_0001_0001_0001)
+
+
+def have_same_rows(ours: Tensor, theirs: Tensor, tick: Callable[[], object]) -> bool:
+    """`tick` is called after each band."""
+    if ours.shape != theirs.shape:
+        return False
+    for band in spans(ours.height, band_rows(ours.width)):
+        if not np.array_equal(ours.rows(*band), theirs.rows(*band)):
+            return False
+        tick()
+    return True
+
+
+def error_from_scales(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[], object]) -> float | None:
+    """The relative error of a weight with the same codes. None if it has others, or if it must be decoded to tell."""
+    if _layout(ours) != _layout(theirs) or ours.groups or theirs.groups:
+        return None
+    if not _have_same_zeros(ours, theirs, tick):
+        return None
+    # The codes come first, since that is their order in the files.
+    squares = None
+    if _has_whole_4_bit_groups(ours) and (squares := _squared_levels(ours, theirs, tick)) is None:
+        return None
+    our_scales = ours.scales.floats()
+    with np.errstate(all="ignore"):
+        differences = theirs.scales.floats() - our_scales
+    if not np.isfinite(differences).all():
+        return None
+    if squares is None:
+        is_same = not differences.any() and have_same_rows(ours.codes_by_row, theirs.codes_by_row, tick)
+        return 0.0 if is_same else None
+    distance, size = (float(np.einsum("ij,ij,ji", s, s, squares, dtype=float)) for s in (differences, our_scales))
+    if size:
+        return sqrt(distance / size)
+    return inf if distance else 0.0
+
+
+def _layout(weight: CodedWeight) -> object:
+    return weight.shape, weight.bits, weight.block, weight.levels, weight.scales.shape
+
+
+def _have_same_zeros(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[], object]) -> bool:
+    if isinstance(ours.zeros, Tensor) and isinstance(theirs.zeros, Tensor):
+        return have_same_rows(ours.zeros, theirs.zeros, tick)
+    return ours.zeros == theirs.zeros
+
+
+def _has_whole_4_bit_groups(weight: CodedWeight) -> bool:
+    height, size = weight.block
+    is_whole = height == 1 and 0 < size <= _LARGEST_GROUP and size % _CODES_IN_WORD == weight.shape[1] % size == 0
+    return weight.bits == 4 and weight.levels is None and is_whole
+
+
+def _squared_levels(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[], object]) -> Array | None:
+    """Their sum for each group and row, or None if the codes differ."""
+    # With a column for each row of the weight, a group's sum adds whole rows of bytes, which numpy does fastest.
+    our_words, their_words = (side.codes if side.transposed else transposed(side.codes) for side in (ours, theirs))
+    group_words, rows = ours.block[1] // _CODES_IN_WORD, ours.shape[0]
+    zeros = ours.zeros.rows().T if isinstance(ours.zeros, Tensor) else None
+    sums = np.empty((our_words.height // group_words, rows), np.float32)
+    for first, last in spans(len(sums), max(1, _BAND_WORDS // (group_words * rows))):
+        band = first * group_words, last * group_words
+        words = np.ascontiguousarray(our_words.rows(*band))
+        if not np.array_equal(words, np.ascontiguousarray(their_words.rows(*band))):
+            return None
+        fields = np.empty((2, *words.shape), np.uint32)
+        np.bitwise_and(words.view(np.uint32), 0x0F0F0F0F, out=fields[0])
+        np.right_shift(words.view(np.uint32), 4, out=fields[1])
+        fields[1] &= 0x0F0F0F0F
+        levels = fields.view(np.uint8).reshape(2, last - first, group_words, 4 * rows)
+        # A negative level wraps around, and so does its square, which is at most 225 and therefore comes out right.
+        levels -= ours.zeros if zeros is None else zeros[first:last, None].repeat(4, axis=2)
+        levels *= levels
+        by_byte = levels.sum(axis=(0, 2), dtype=np.uint16)
+        sums[first:last] = (by_byte.view(np.uint64) * _ADD_FIELDS) >> np.uint64(48)
+        tick()
+    return sums
