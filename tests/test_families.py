@@ -91,8 +91,11 @@ def test_mistrals_native_layout_stays_native(cli, tmp_path, out):
     quantization = oracles.QuantizationConfig.model_validate(
         json.loads((out / "params.json").read_text())["quantization_config"]
     )
-    bits = {"model.layers.0.self_attn.o_proj": 8, "model.layers.1.mlp.experts.0.gate_proj": 4, "lm_head": 8}
+    bits = {"model.layers.0.self_attn.o_proj": 8, "model.layers.1.mlp.experts.0.gate_proj": 4}
     assert {name: oracles.group_for(quantization, name).weights.num_bits for name in bits} == bits
+    # vLLM's class for this layout renames only output.weight, so a head with a scale would not load.
+    assert oracles.group_for(quantization, "lm_head") is None
+    assert tiny.same(result["output.weight"], tensors["output.weight"]) and "output.weight_scale" not in result
     assert "Mistral" in cli("add-mtp", "--target", source, "--source", source).error
 
 
