@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
+from ckpt_surgeon import calibrating
+from ckpt_surgeon.calibrating import CalibratedPlan
 from ckpt_surgeon.checks.check import check_model
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -46,20 +49,38 @@ def save(
     jobs = thread_count(jobs)
     planned = plan(checkpoint.for_target(tp, gpu, engine))
     output = user_path(folder)
-    remarks = planned.remarks + writer.preflight(planned, output, force, link, dry_run=False)
-    remarks += writer.write(planned, output, force, link, jobs, progress)
+    remarks = planned.remarks + preflight(planned, output, force, link, dry_run=False)
+    with calibrating.completed(planned, output) as outcome:
+        remarks += outcome.remarks + writer.write(outcome.plan, output, force, link, jobs, progress)
     return [str(remark) for remark in remarks]
+
+
+def preflight(planned: Plan, output: Path, force: bool, link: bool, dry_run: bool) -> list[Remark]:
+    """Make every refusal that depends on the output's place, before any long work."""
+    remarks = writer.preflight(planned, output, force, link, dry_run)
+    if isinstance(planned, CalibratedPlan):
+        planned.require_scratch(output)
+    return remarks
 
 
 def plan(checkpoint: Checkpoint, name_damage: bool = True) -> Plan:
     checkpoint, remarks = checked(checkpoint, name_damage)
+    run = calibrating.plan_run(checkpoint)
+    if run and run.unreachable:
+        return plan(calibrating.rounded_without_data(checkpoint, run.unreachable), name_damage)
+    if run:
+        checkpoint = checkpoint.edit("calibrate", parameters=run.settings)
+        remarks += calibrating.remarks_on_text(run, checkpoint)
     shards = plan_shards(checkpoint)
     files, left_behind = extras.other_files(checkpoint, shards)
     for reason in dict.fromkeys(left_behind.values()):
         remarks.append(
             Remark.note(f"Not carried over ({reason}): {some([n for n, why in left_behind.items() if why == reason])}.")
         )
-    return Plan(checkpoint, shards, files, {"tensors": account(checkpoint), "files_left_behind": left_behind}, remarks)
+    accounts = {"tensors": account(checkpoint), "files_left_behind": left_behind}
+    if run:
+        return CalibratedPlan(checkpoint, shards, files, accounts, remarks, run)
+    return Plan(checkpoint, shards, files, accounts, remarks)
 
 
 def checked(

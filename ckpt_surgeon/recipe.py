@@ -1,6 +1,7 @@
 """Recipes: TOML files that name sources and an ordered list of passes."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -79,6 +80,7 @@ class Recipe:
         for number, (name, settings) in enumerate(self.passes, 1):
             hints = get_type_hints(PASSES[name])
             arguments = {key: opened[value] if _is_source(hints[key]) else value for key, value in settings.items()}
+            arguments |= {key: self.path.parent / user_path(settings[key]) for key in settings if _is_file(hints[key])}
             try:
                 checkpoint = PASSES[name](checkpoint, **arguments)
             except SurgeonError as error:
@@ -154,6 +156,8 @@ def _validated_pass(entry: dict[str, Any], sources: dict[str, str]) -> tuple[str
         elif _is_source(hint):
             _require_type(key, settings[key], str)
             _require_known([settings[key]], sources, "source")
+        elif _is_file(hint):
+            _require_type(key, settings[key], str)
         elif get_origin(hint) is Literal:
             _require_known([str(settings[key])], get_args(hint), f"value of {key}")
         else:
@@ -192,6 +196,10 @@ def _alternatives(hint: Any) -> list[Any]:
 
 def _is_source(hint: Any) -> bool:
     return Checkpoint in _alternatives(hint)
+
+
+def _is_file(hint: Any) -> bool:
+    return os.PathLike[str] in _alternatives(hint)
 
 
 def _in_words(hint: Any) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from ckpt_surgeon.cli.main import main
 SHARED = Path(__file__).parents[2] / "shared"
 # torch reads this when it is imported. On tiny models, more threads only cost time.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell starts background jobs with SIGINT ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Result(NamedTuple):

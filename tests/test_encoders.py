@@ -1,4 +1,4 @@
-"""The INT8 and NVFP4 encoders against the compressed-tensors library, regrouping, and operations as values."""
+"""The INT4, INT8 and NVFP4 encoders against the compressed-tensors library, regrouping, and operations as values."""
 
 import dataclasses
 import pickle
@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.quantization import QuantizationConfig, fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 import ckpt_surgeon as surgeon
@@ -43,8 +43,8 @@ def random_weight(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize(("scheme", "group_size"), [("int8", 32), ("int8", -1), ("nvfp4", 128)])
-def test_codes_and_scales_are_the_librarys(tmp_path, out, scheme, group_size, seed):
+@pytest.mark.parametrize(("scheme", "group_size"), [("int4", 32), ("int8", 32), ("int8", -1), ("nvfp4", 128)])
+def test_codes_are_the_librarys_and_no_group_has_more_error(tmp_path, out, scheme, group_size, seed):
     weight = random_weight(seed)
     surgeon.save(surgeon.quantize(one_layer(tmp_path / "in", weight), "mlp", scheme, group_size=group_size), out)
     stored = {name.removeprefix(f"{DOWN}."): value for name, value in tiny.load(out).items()}
@@ -60,11 +60,16 @@ def test_codes_and_scales_are_the_librarys(tmp_path, out, scheme, group_size, se
 
     groups = weight.reshape(*scales.shape, -1)
     wanted, _ = calculate_qparams(groups.amin(2), groups.amax(2), group.weights, given.get("weight_global_scale"))
-    in_use = groups.abs().amax(2) > 0
-    assert (scales > 0).all()
-    assert torch.equal(scales[in_use], wanted.to(stored["weight_scale"].dtype).float()[in_use])
-
+    wanted = wanted.to(stored["weight_scale"].dtype).float()
+    plain = fake_quantize(weight, wanted, None, group.weights, global_scale=given.get("weight_global_scale"))
     ours = torch.from_numpy(surgeon.open(out).modules[DOWN].values())
+    searched, unsearched = ((each - weight).reshape(groups.shape).square().sum(2) for each in (ours, plain))
+    if scheme == "int4":  # The library's own scale is not among those that are tried.
+        assert searched.sum() < 0.85 * unsearched.sum()
+        assert (scales < 0).any()
+    else:
+        assert (searched <= unsearched * 1.001).all()
+        assert (scales > 0).all()
     torch.testing.assert_close(ours, oracles.decompressed(out)[f"{DOWN}.weight"].float(), rtol=2**-7, atol=0)
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ckpt_surgeon.checks.other_kinds import is_mlx
+from ckpt_surgeon.codecs import pending
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
@@ -200,6 +201,8 @@ def _treatment(module: Module, before: Module | None) -> str:
         if before and not before.flaw and before.weight == weight and before.parts.keys() != module.parts.keys():
             return ", repacked"
         return ""
+    if pending.source_of(module):
+        return ", calibrated"
     if not module.scheme.quantized:
         return ", changed" if leaf.dtype == weight.dtype else ", decoded"
     return ", quantized" if any(op.rounds for op in weight.operations()) else ", repacked"

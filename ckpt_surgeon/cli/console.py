@@ -2,11 +2,13 @@
 
 import io
 import json
+import logging
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
 import click
@@ -111,3 +113,25 @@ def progress(label: str, total: int, unit: str = "B") -> Iterator[Callable[[int]
 
     with tqdm(desc=label, total=total, unit=unit, unit_scale=unit == "B", disable=None, leave=False) as bar:
         yield bar.update
+
+
+@contextmanager
+def share_done(label: str) -> Iterator[Callable[[float], object]]:
+    """One bar for a whole run. It stays silent unless standard error is a terminal."""
+    from tqdm import tqdm
+
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(desc=label, total=1.0, bar_format=layout, disable=None, leave=False, smoothing=0) as bar:
+        yield lambda share: bar.update(min(share, 1 - bar.n))
+
+
+@contextmanager
+def libraries_hushed() -> Iterator[None]:
+    """Their logs, warnings and progress bars go nowhere."""
+    logging.disable()
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

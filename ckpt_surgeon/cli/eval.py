@@ -1,16 +1,11 @@
 """`eval`: quality of candidates against a reference."""
 
-import io
-import logging
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, note, say_json
+from ckpt_surgeon.cli.console import json_option, libraries_hushed, note, say_json, share_done
 from ckpt_surgeon.cli.eval_tables import show_layers, show_positions, show_summary
 from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.cli.options import SRC, UserPath
@@ -87,7 +82,7 @@ def command(
     if plot and real_path(plot) in other_files:
         raise SurgeonError(f"{plot} is given for two purposes. Choose another name for `plot`.")
     require_libraries()
-    with _libraries_hushed():
+    with libraries_hushed():
         from ckpt_surgeon.cli.sigma_plot import check_place
         from ckpt_surgeon.runtime.evaluation import Evaluation, Settings
 
@@ -95,7 +90,7 @@ def command(
         evaluation = Evaluation(reference, candidates, settings)
     if plot:
         check_place(plot, evaluation.inputs, None)
-    with _progress() as advance, _libraries_hushed():
+    with share_done("eval") as advance, libraries_hushed():
         report = evaluation.run(advance)
     report["warnings"] = [with_flags(warning) for warning in report["warnings"]]
 
@@ -114,28 +109,6 @@ def command(
     if plot:
         from ckpt_surgeon.cli.eval_plot import draw
 
-        with _libraries_hushed():
+        with libraries_hushed():
             draw(report, plot)
         note(f"Saved the plot in {plot}.")
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[float], object]]:
-    """One bar for the whole run. It stays silent unless standard error is a terminal."""
-    from tqdm import tqdm
-
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(desc="eval", total=1.0, bar_format=layout, disable=None, leave=False, smoothing=0) as bar:
-        yield lambda share: bar.update(min(share, 1 - bar.n))
-
-
-@contextmanager
-def _libraries_hushed() -> Iterator[None]:
-    """Their logs, warnings and progress bars go nowhere."""
-    logging.disable()
-    try:
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(logging.NOTSET)

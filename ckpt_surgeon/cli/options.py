@@ -104,6 +104,35 @@ def memory_options(command: F) -> F:
     return command
 
 
+def calibration_options(command: F) -> F:
+    """The command gets `calibration`, `calibration_tokens` and `device`."""
+    options = [
+        click.option(
+            "--calibration",
+            type=PATH,
+            metavar="FILE",
+            help="Round with data, which takes longer and is far more exact. Plain text, or JSON Lines with a "
+            "'text' or chat 'messages' on each line. Needs the eval extra.",
+        ),
+        click.option(
+            "--calibration-tokens",
+            type=click.IntRange(2),
+            metavar="N",
+            help="How many tokens of it to use. [default: 16,384 to 262,144, by the model's shapes]",
+        ),
+        click.option(
+            "--device",
+            default="auto",
+            show_default=True,
+            metavar="DEVICE",
+            help="To calibrate on: cpu, cuda or cuda:N.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 class Writing(NamedTuple):
     output: Path | None
     dry_run: bool

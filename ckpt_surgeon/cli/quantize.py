@@ -2,10 +2,10 @@ from typing import Any
 
 import click
 
-from ckpt_surgeon.cli.options import SRC, Writing, writing_options
+from ckpt_surgeon.cli.options import SRC, Writing, calibration_options, writing_options
 
 
-@click.command("quantize", short_help="Quantize or decode chosen layers, without calibration data.")
+@click.command("quantize", short_help="Quantize chosen layers, with or without calibration, or decode them.")
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option("--select", multiple=True, required=True, metavar="SELECTOR", help="Repeat it, or join with commas.")
 @click.option(
@@ -18,9 +18,13 @@ from ckpt_surgeon.cli.options import SRC, Writing, writing_options
     "--group-size", type=int, default=128, show_default=True, help="For int4 and int8; -1 is one group a row."
 )
 @click.option("--untie", is_flag=True, help="Store a tied LM head on its own, so that it can be quantized.")
+@calibration_options
+@click.option("--weights-only", is_flag=True, help="Leave the activations of calibrated NVFP4 in 16 bits.")
 @writing_options(required=True)
-def command(source: str, select: tuple[str, ...], scheme: Any, group_size: int, untie: bool, **options: Any) -> None:
-    """Round linear layers to nearest in FP8, INT4, INT8 or NVFP4, or decode them to BF16. Reports the error per role.
+def command(source: str, **options: Any) -> None:
+    """Round linear layers to FP8, INT4, INT8 or NVFP4, or decode them to BF16. Reports the error per role.
+
+    INT4, INT8 and NVFP4 can be calibrated on a text. A run that was stopped resumes when it is started again.
 
     Roles are those that 'inspect' shows, such as routed-experts, attention, mlp and lm-head. They mean the trunk;
     'mtp' and 'mtp:ROLE' select in the MTP head. A selector can also be a glob on names, a range such as
@@ -29,6 +33,7 @@ def command(source: str, select: tuple[str, ...], scheme: Any, group_size: int, 
     \b
     Examples:
       ckpt-surgeon quantize ./model --select routed-experts,mtp --scheme int4 -o ./model-int4
+      ckpt-surgeon quantize ./model --select attention,mlp --scheme int4 --calibration chats.jsonl -o ./model-int4
       ckpt-surgeon quantize ./model --select '*.self_attn.*' --scheme fp8-block -o ./model-fp8
       ckpt-surgeon quantize ./model --select 'mlp,!layers.0-1' --scheme nvfp4 -o ./model-nvfp4
     """
@@ -36,6 +41,6 @@ def command(source: str, select: tuple[str, ...], scheme: Any, group_size: int, 
     from ckpt_surgeon.passes.quantize import quantize
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
-    writing = Writing(**options)
+    writing = Writing(**{key: options.pop(key) for key in Writing._fields})
     checkpoint = writing.aimed(open_checkpoint(source))
-    deliver(quantize(checkpoint, select, scheme, group_size=group_size, untie=untie), writing)
+    deliver(quantize(checkpoint, **options), writing)

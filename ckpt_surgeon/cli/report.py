@@ -1,13 +1,15 @@
 """What every writing command prints: the plan before, and the serve command after."""
 
 import time
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ckpt_surgeon import build
+from ckpt_surgeon import build, calibrating
 from ckpt_surgeon.analysis import summary
-from ckpt_surgeon.cli.console import note, progress, say, say_json, table
+from ckpt_surgeon.calibrating import CalibratedPlan
+from ckpt_surgeon.cli.console import libraries_hushed, note, progress, say, say_json, share_done, table
 from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.cli.options import Writing
 from ckpt_surgeon.cli.serving import as_json, show_serving, tp_sizes_in_words
@@ -27,16 +29,29 @@ def deliver(
     """Plan, show, check and write."""
     output = writing.output
     assert output
-    plan = build.plan(writing.aimed(checkpoint), name_damage)
+    with libraries_hushed() if checkpoint.calibration else nullcontext():
+        plan = build.plan(writing.aimed(checkpoint), name_damage)
     facts = show_plan(plan, output, writing) | (extra or {})
-    for warning in writer.preflight(plan, output, writing.force, writing.link, writing.dry_run):
+    for warning in build.preflight(plan, output, writing.force, writing.link, writing.dry_run):
         note(warning)
         plan.remarks.append(warning)
     started, remarks = time.monotonic(), []
     if not writing.dry_run:
-        with progress("Writing", plan.shard_bytes) as advance:
-            remarks = writer.write(plan, output, writing.force, writing.link, writing.jobs, advance, ignore_signals)
+        with ExitStack() as scratch:
+            outcome = _completed(plan, output, scratch)
+            with progress("Writing", plan.shard_bytes) as advance:
+                options = writing.force, writing.link, writing.jobs
+                remarks = outcome.remarks + writer.write(outcome.plan, output, *options, advance, ignore_signals)
+        if outcome.report:
+            facts["calibration"] |= outcome.report
     conclude(plan, output, writing, facts, remarks, started)
+
+
+def _completed(plan: Plan, output: Path, scratch: ExitStack) -> calibrating.Outcome:
+    if not isinstance(plan, CalibratedPlan):
+        return calibrating.Outcome(plan, {}, [])
+    with share_done("Calibrating") as advance, libraries_hushed():
+        return scratch.enter_context(plan.carried_out(output, advance))
 
 
 def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
@@ -55,6 +70,9 @@ def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
         lines.append(["Read per token", f"{size(per_token['before'])} -> {size(per_token['after'])} of weights"])
         lines.append(["Engine", f"{needs.engine} {needs.min_version} or later, {needs.reason}"])
         lines.append(["Tensor parallel", tp_sizes_in_words(needs)])
+        if isinstance(plan, CalibratedPlan):
+            run = "{tokens:,} tokens on {device}".format(**plan.run.settings)
+            lines.append(["Calibration", f"{run}, with {size(plan.scratch_bytes)} of scratch space"])
         for account in plan.accounts["tensors"]:
             fates = ", ".join(f"{number:,} {fate}" for fate, number in account.items() if isinstance(number, int))
             lines.append(["Tensors", f"{account['source']}: {fates}"])
@@ -74,6 +92,7 @@ def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
         "tp_sizes": needs.tp_sizes,
         "passes": manifest.passes(result),
         "inputs": plan.accounts["tensors"],
+        "calibration": plan.run.settings if isinstance(plan, CalibratedPlan) else None,
     }
 
 

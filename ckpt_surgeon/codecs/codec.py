@@ -10,6 +10,7 @@ import numpy as np
 
 from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
 from ckpt_surgeon.codecs.declaration import GroupSettings
+from ckpt_surgeon.codecs.pending import Grid
 from ckpt_surgeon.codecs.reading import Headers, Reading
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS
@@ -111,8 +112,16 @@ class Codec:
         return {}
 
     def encode(self, group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
-        """Round a fused group to nearest. `dtype` is the model's."""
+        """Round a fused group without data. `dtype` is the model's."""
         raise NotImplementedError
+
+    def grid(self, bits: int) -> Grid | None:
+        """None if this format is only rounded without data."""
+        return None
+
+    def with_input_scale(self, encoded: Module) -> Module:
+        """With the header of a scale for the inputs, if the format has one. Calibration gives it its value."""
+        return encoded
 
     # Repacking. None of these changes a code.
 

@@ -14,6 +14,7 @@ from ckpt_surgeon.codecs.codec import LARGEST_WEIGHT, Codec, Encoding, Peaks
 from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
 from ckpt_surgeon.codecs.declaration import GroupSettings, number_settings
 from ckpt_surgeon.codecs.opaque import OPAQUE
+from ckpt_surgeon.codecs.pending import Grid
 from ckpt_surgeon.codecs.reading import Headers, Reading, Shape, lacking, misshapen, weight_header
 from ckpt_surgeon.codecs.rounding import Rounder, require_finite
 from ckpt_surgeon.core import roles
@@ -29,6 +30,11 @@ from ckpt_surgeon.errors import SurgeonError
 GROUP = 16
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _LEVELS = _MAGNITUDES + tuple(-magnitude for magnitude in _MAGNITUDES)
+# The levels lie far apart at the top, so a group often gains if its largest weight takes a lower one.
+_PEAK_LEVELS = (6.0, 6.5, 5.5, 4.0)
+# About one for each FP8 scale within a factor of 2.
+_CALIBRATED_PEAK_LEVELS = (6.0, 6.5, 7.1, 5.5, 5.0, 4.6, 4.2, 3.85)
+_EXPONENT_BITS = 0x7F800000
 
 
 class _Convention(NamedTuple):
@@ -149,6 +155,16 @@ class Nvfp4Codec(Codec):
             parts[new.input_scale] = inverted(old.input_scale)
         return module.stored_as(module.scheme._replace(packing=packing), parts)
 
+    def grid(self, bits: int) -> Grid:
+        names = _CONVENTIONS[COMPRESSED]
+        parts = (names.codes, "weight_scale", names.global_scale, names.input_scale)
+        return Grid(_LEVELS, _CALIBRATED_PEAK_LEVELS, *parts)
+
+    def with_input_scale(self, encoded: Module) -> Module:
+        names = _CONVENTIONS[COMPRESSED]
+        module = encoded.with_parts(**{names.input_scale: encoded.parts[names.global_scale]})
+        return module._replace(scheme=module.scheme._replace(activations="static"))
+
     def rescaled(self, module: Module, factor: float) -> Module:
         """Through the global scale, since the FP8 scales are too coarse."""
         names = _CONVENTIONS[module.scheme.packing]
@@ -252,6 +268,19 @@ def _largest_magnitude(source: Tensor) -> float:
 @dataclass(frozen=True)
 class Nvfp4Rounder(Rounder):
     """The second input is the global scale."""
+
+    @property
+    def peak_levels(self) -> tuple[float, ...]:
+        return _PEAK_LEVELS
+
+    def nearest(self, levels: Array) -> Array:
+        clipped: Array = np.clip(levels, -_MAGNITUDES[-1], _MAGNITUDES[-1])
+        powers_of_two = (clipped.view(np.int32) & _EXPONENT_BITS).view(np.float32)
+        steps = np.maximum(powers_of_two, 1, out=powers_of_two) / 2
+        clipped /= steps
+        np.rint(clipped, out=clipped)
+        clipped *= steps
+        return clipped
 
     def stored_scales(self, maxima: Array, inputs: tuple[Tensor, ...]) -> Array:
         scales = maxima / np.float32(self.largest_level) * inputs[1].floats()[0, 0]

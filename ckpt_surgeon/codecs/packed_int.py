@@ -13,6 +13,7 @@ from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
 from ckpt_surgeon.codecs.declaration import GroupSettings, block_settings, number_settings
 from ckpt_surgeon.codecs.integer import IntegerCodec, middle_code, split_groups, unpacked_zeros
 from ckpt_surgeon.codecs.opaque import OPAQUE
+from ckpt_surgeon.codecs.pending import Grid
 from ckpt_surgeon.codecs.reading import Headers, Reading, group_size, lacking, misshapen, weight_header
 from ckpt_surgeon.codecs.rounding import Rounder
 from ckpt_surgeon.codecs.zero_points import ZeroPointFault
@@ -26,6 +27,11 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import ceil_div
 
 USUAL_GROUP = 128
+# With a scale of either sign, a group's largest weight can take the level -8, which has no positive counterpart.
+# Levels further out would lower the error of the weights, but they cut off the largest, and raise the model's KL.
+_PEAK_LEVELS = {4: (-8.0, -7.6, -7.8, -8.2, -8.4), 8: (127.5, 126.5, 125.5)}
+# With data, it is known which weights may be cut off, and error feedback makes up for part of the cut.
+_CALIBRATED_PEAK_LEVELS = {4: tuple(-7 - step / 3 for step in range(11)), 8: (127.5, 126.5, 125.5, 129.0, 132.0)}
 
 
 class PackedIntCodec(IntegerCodec):
@@ -95,7 +101,7 @@ class PackedIntCodec(IntegerCodec):
         return {f"int{bits}": Encoding(self, bits, (1, USUAL_GROUP)) for bits in (4, 8)}
 
     def encode(self, group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
-        """Symmetric, with positive scales in the model's dtype, which every kernel takes."""
+        """Symmetric, with scales in the model's dtype, which every kernel takes."""
         return [self._encode(module, encoding, dtype) for module in group]
 
     def _encode(self, module: Module, encoding: Encoding, dtype: str) -> Module:
@@ -112,6 +118,10 @@ class PackedIntCodec(IntegerCodec):
         words, scales = rounder.tensors((module.scheme.codec.decode(module),), "I32", columns * bits // 32)
         parts = {"weight_packed": words, "weight_scale": scales, "weight_shape": integers(rows, columns)}
         return module.stored_as(Scheme(self, bits, COMPRESSED, encoding.block), parts)
+
+    def grid(self, bits: int) -> Grid:
+        levels = tuple(range(-middle_code(bits), middle_code(bits)))
+        return Grid(levels, _CALIBRATED_PEAK_LEVELS[bits], "weight_packed", "weight_scale")
 
     def regrouped(self, module: Module, size: int) -> Module:
         scheme, times, groups = split_groups(module, size)
@@ -164,12 +174,17 @@ class PackedIntCodec(IntegerCodec):
 class IntegerRounder(Rounder):
     bits: int
 
+    @property
+    def peak_levels(self) -> tuple[float, ...]:
+        return _PEAK_LEVELS[self.bits]
+
+    def nearest(self, levels: Array) -> Array:
+        middle, rounded = middle_code(self.bits), np.rint(levels)
+        clipped: Array = np.clip(rounded, -middle, middle - 1, out=rounded)
+        return clipped
+
     def store(self, levels: Array) -> Array:
-        middle = middle_code(self.bits)
-        np.rint(levels, out=levels)
-        np.clip(levels, -middle, middle - 1, out=levels)
-        levels += middle
-        return pack(levels, self.bits)
+        return pack(self.nearest(levels) + middle_code(self.bits), self.bits)
 
 
 PACKED_INT = PackedIntCodec()

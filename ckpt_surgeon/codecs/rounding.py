@@ -1,4 +1,4 @@
-"""Rounding to nearest with one scale per block, band by band. All encoders share this."""
+"""Rounding without data, with one scale per block, band by band. All encoders share this."""
 
 import threading
 from dataclasses import dataclass
@@ -31,6 +31,15 @@ class Rounder:
         """The stored codes for values that are already divided by their scales. It may overwrite them."""
         raise NotImplementedError
 
+    @property
+    def peak_levels(self) -> tuple[float, ...]:
+        """The levels to try for each group's largest weight. If they are negative, its scale may be too."""
+        return ()
+
+    def nearest(self, levels: Array) -> Array:
+        """The nearest levels that have a code, as a new array. Only a search among `peak_levels` needs it."""
+        raise NotImplementedError
+
     def stored_scales(self, maxima: Array, inputs: tuple[Tensor, ...]) -> Array:
         smallest = 2.0**-24 if self.scale_dtype == "F16" else 2.0**-126
         scales = np.maximum(maxima / np.float32(self.largest_level), np.float32(smallest))
@@ -57,11 +66,36 @@ class Rounder:
         """The stored scales for these rows."""
         height, width = self.block
         bands = spans(len(values), band_rows(values.shape[1]))
+        if self.peak_levels:
+            return np.concatenate([self._searched_scales(values[start:stop], inputs) for start, stop in bands])
         maxima = np.concatenate([_group_maxima(values[start:stop], width) for start, stop in bands])
         if height > 1:
             maxima = np.maximum.reduceat(maxima, np.arange(0, len(maxima), height))
         require_finite(maxima, self.name)
         return self.stored_scales(maxima, inputs)
+
+    def _searched_scales(self, values: Array, inputs: tuple[Tensor, ...]) -> Array:
+        """For each group, the scale with the least squared error among those that `peak_levels` lead to."""
+        # With the members of a group along the first axis, numpy works on long runs of numbers.
+        members = np.ascontiguousarray(values.reshape(-1, self.block[1] or values.shape[1]).T)
+        highest, lowest = members.max(axis=0), members.min(axis=0)
+        maxima = np.maximum(np.abs(highest), np.abs(lowest))
+        require_finite(maxima, self.name)
+        signs = np.ones_like(maxima)
+        if self.peak_levels[0] < 0:
+            signs[highest > -lowest] = -1
+
+        trials = np.stack([maxima * np.float32(self.largest_level / abs(level)) for level in self.peak_levels])
+        scales = self.stored_scales(trials, inputs)
+        divisors = self.divisors(scales, inputs)
+        errors = np.empty_like(divisors)
+        for trial, divisor in enumerate(divisors):
+            levels = members / (signs * divisor)
+            levels -= self.nearest(levels)
+            # Relative to the first trial's scale, since the square of a scale can leave the range of float32.
+            errors[trial] = np.einsum("ij,ij->j", levels, levels) * np.square(divisor / divisors[0])
+        best = np.take_along_axis(scales, errors.argmin(axis=0)[None], axis=0)[0]
+        return from_float(to_float(best, self.scale_dtype) * signs, self.scale_dtype).reshape(len(values), -1)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from secrets import token_hex
 import numpy as np
 
 from ckpt_surgeon import limits
+from ckpt_surgeon.codecs import pending
 from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.dtypes import Array, from_float
@@ -31,7 +32,7 @@ def decode(module: Module) -> Tensor:
 def sample(module: Module) -> Array:
     """The values in the weight's first rows and columns, which take one short read in every format."""
     module.require_whole()
-    values = decode(module.scheme.codec.first_columns(module, SAMPLE_COLUMNS))
+    values = pending.source_of(module) or decode(module.scheme.codec.first_columns(module, SAMPLE_COLUMNS))
     rows = SAMPLE_ROWS if len(values.shape) > 1 else SAMPLE_ROWS * SAMPLE_COLUMNS
     return values.floats(0, min(rows, values.height))[:, :SAMPLE_COLUMNS]
 
@@ -44,7 +45,7 @@ def as_floats(module: Module, dtype: str) -> Module:
 
 
 def encode(group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
-    """Round a fused group to nearest. `dtype` is the model's."""
+    """Round a fused group without data. `dtype` is the model's."""
     for module in group:
         module.require_whole()
         if len(module.shape) != 2 or 0 in module.shape or module.weight_part == "":
@@ -55,6 +56,27 @@ def encode(group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Modu
                 f"which is past the limit of {limits.QUANTIZED_COLUMNS:,} for quantizing."
             )
     return encoding.codec.encode(group, encoding, dtype)
+
+
+def encode_later(group: Sequence[Module], encoding: Encoding, dtype: str, input_scales: bool) -> list[Module]:
+    """Leave a fused group for calibration to round, when the checkpoint is saved."""
+    encoded = encode(group, encoding, dtype)
+    if input_scales:
+        encoded = [encoding.codec.with_input_scale(module) for module in encoded]
+    return [pending.awaiting(new, decode(old)) for old, new in zip(group, encoded, strict=True)]
+
+
+def unrounded(module: Module, dtype: str) -> Module:
+    """A module that waits for calibration, with the weight that it will be rounded from."""
+    source = pending.source_of(module)
+    assert source
+    return module.stored_as(FLOAT, {"weight": casted(source, dtype)})
+
+
+def regrouped(module: Module, size: int) -> Module:
+    """The same values in groups of `size` columns. A module that waits for calibration is rounded in those groups."""
+    result, source = module.scheme.codec.regrouped(module, size), pending.source_of(module)
+    return pending.awaiting(result, source) if source else result
 
 
 def rescaled(module: Module, factor: float) -> Module:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ckpt_surgeon.core import selectors as selecting
+from ckpt_surgeon.core.calibration import Calibration, combined
 from ckpt_surgeon.core.config import Config, count, is_tied, text_settings, with_quantization, with_setting
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.finding import Remark
@@ -60,6 +61,7 @@ class Checkpoint:
     open_parent_folder: Callable[[], Checkpoint] | None = None  # for a single file: the checkpoint that it lies in
     same_model_sources: tuple[Inventory, ...] = ()  # sources known to hold the same model
     target: Target = ANY_TARGET
+    calibration: Calibration | None = None  # set while some modules wait to be rounded with it
 
     def __post_init__(self) -> None:
         if not isinstance(self.modules, ReadOnlyDict):
@@ -142,7 +144,10 @@ class Checkpoint:
             if record.steps and record not in donor_steps:
                 donor_steps.append(record)
         result = self.changed(sources=(*self.sources, *new_sources), donor_steps=tuple(donor_steps))
-        return result.with_remarks(*other.remarks)
+        return result.with_remarks(*other.remarks).with_calibration(other.calibration)
+
+    def with_calibration(self, calibration: Calibration | None) -> Checkpoint:
+        return self.changed(calibration=combined(self.calibration, calibration)) if calibration else self
 
     @cached_property
     def original(self) -> Checkpoint:

@@ -5,7 +5,7 @@ from math import gcd
 
 import numpy as np
 
-from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs import pending, weights
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
 from ckpt_surgeon.core.dtypes import Array
@@ -222,11 +222,15 @@ def shared_experts_differ(module: Module, situation: Situation) -> str:
 
 def has_negative_scales(situation: Situation) -> str:
     """About half of AutoRound's are, so the first rows of one module tell."""
-    if any(
-        (_first_scales(module) < 0).any() for module in _one_of_each_scheme(situation) if module.scheme.codec.is_integer
-    ):
+    if any(_has_negative_scale(module) for module in _one_of_each_scheme(situation) if module.scheme.codec.is_integer):
         return "leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads the negative scales in this checkpoint"
     return ""
+
+
+def _has_negative_scale(module: Module) -> bool:
+    if pending.source_of(module):
+        return pending.grid_of(module).peak_levels[0] < 0
+    return bool((_first_scales(module) < 0).any())
 
 
 def has_blocks_to_round_again(situation: Situation) -> str:

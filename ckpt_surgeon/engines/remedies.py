@@ -1,7 +1,7 @@
 """What a build does about a rule that strikes its result. Each remedy says what it did and what that cost."""
 
 from ckpt_surgeon.analysis.error import sampled_error
-from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs import pending, weights
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME, FP8_CHANNEL
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import roles
@@ -31,10 +31,11 @@ def smaller_groups(struck: list[Module], reason: str, situation: Situation) -> M
         return None
     try:
         example.scheme.codec.confirm(example)
-        new = [module.scheme.codec.regrouped(module, group_size) for module in old]
+        new = [weights.regrouped(module, group_size) for module in old]
     except SurgeonError:
         return None  # The groups are not in order (act-order), so they cannot be divided.
-    done = f"{example.label} becomes {new[0].label} with the same values"
+    how = "before it is calibrated" if pending.source_of(example) else "with the same values"
+    done = f"{example.label} becomes {new[0].label} {how}"
     return _replaced("regroup", old, new, done, reason, situation, {"group_size": group_size})
 
 

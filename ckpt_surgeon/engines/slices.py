@@ -33,6 +33,11 @@ class Cut(NamedTuple):
         return f"{side} do not split into {self.ranks} parts{multiples}"
 
 
+def largest_group_size(widths: Collection[int]) -> int:
+    """The largest that has kernels and divides all these widths. 0 if there is none, which means whole rows."""
+    return next((size for size in KERNEL_GROUP_SIZES if all(width % size == 0 for width in widths)), 0)
+
+
 def cut_of(module: Module, situation: Situation) -> Cut | None:
     """None for a module that every rank holds whole, or whose shape is unknown."""
     leaf, settings = module.place.path.rpartition(".")[2], situation.checkpoint.settings

@@ -1,24 +1,38 @@
 """Quantizing fused groups here, as several passes do."""
 
+import os
 from collections.abc import Iterable, Sequence
 
 from ckpt_surgeon.analysis.error import sampled_error
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.codec import Encoding
+from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.scheme import CHANNEL
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.storage.paths import user_path
 
 
 class Encoded:
     """The new modules, and what to tell the user and the manifest about them."""
 
-    def __init__(self, modules: Iterable[Module], encoding: Encoding, dtype: str) -> None:
+    def __init__(
+        self,
+        modules: Iterable[Module],
+        encoding: Encoding,
+        dtype: str,
+        calibrated: bool = False,
+        input_scales: bool = True,
+    ) -> None:
         self.modules: list[Module] = []
         by_role: dict[str, list[tuple[Module, Module]]] = {}
         ragged: list[str] = []
         for group in fused_groups(modules):
+            if calibrated:
+                self.modules += weights.encode_later(group, encoding, dtype, input_scales)
+                continue
             # vLLM quantizes activations in whole blocks, and cannot fuse parts that end inside one.
             fits = all(_has_whole_blocks(module, encoding) for module in group)
             if not fits:
@@ -39,6 +53,17 @@ class Encoded:
     @property
     def parameters(self) -> dict[str, object]:
         return {"relative_error": self.errors} if self.errors else {}
+
+
+def calibration_of(text: str | os.PathLike[str] | None, tokens: int | None, device: str) -> Calibration | None:
+    """From the parameters of a pass."""
+    if text is None:
+        if tokens is not None or device != "auto":
+            raise SurgeonError(f"`{'device' if tokens is None else 'calibration_tokens'}` goes with `calibration`.")
+        return None
+    if tokens is not None and (type(tokens) is not int or tokens < 2):
+        raise SurgeonError(f"`calibration_tokens` must be a whole number of at least 2, not {tokens!r}.")
+    return Calibration(user_path(text), tokens, device)
 
 
 def per_channel(encoding: Encoding) -> Encoding:

@@ -5,13 +5,14 @@ from typing import Literal
 from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.fp8 import FP8_CHANNEL
 from ckpt_surgeon.codecs.table import ENCODINGS
+from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.engines.advice import objection_to
-from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES
+from ckpt_surgeon.engines.slices import largest_group_size
 from ckpt_surgeon.passes.encoding import Encoded
 from ckpt_surgeon.passes.vetting import counterpart, vetted
 
@@ -32,6 +33,7 @@ def quantized_head(
     kind: Literal["fp8", "int4"],
     drafts: bool,
     allow_different_model: bool = False,
+    calibration: Calibration | None = None,
 ) -> Checkpoint:
     """`drafts` says whether the result will have an MTP head, since some drafters need the LM head in 16 bits."""
     head = checkpoint.lm_head
@@ -52,7 +54,9 @@ def quantized_head(
         text = f"The LM head stays {head.label}: {encoding.label} would save no bytes and add no precision."
         return checkpoint.with_remarks(Remark.note(text))
     if head.scheme.label != encoding.label:
-        encoded = Encoded([head], encoding, checkpoint.dtype)
+        calibration = calibration if kind == "int4" else None
+        encoded = Encoded([head], encoding, checkpoint.dtype, calibrated=bool(calibration))
+        checkpoint = checkpoint.with_calibration(calibration)
         checkpoint, head = checkpoint.with_remarks(*encoded.remarks), encoded.modules[0]
         parameters |= encoded.parameters
     return unify(
@@ -63,8 +67,7 @@ def quantized_head(
 def _int4_for(head: Module) -> Encoding:
     """In the largest groups that divide its rows."""
     columns = head.shape[-1] if head.shape else 0
-    group_size = next((size for size in KERNEL_GROUP_SIZES if columns % size == 0), 0)
-    return ENCODINGS["int4"]._replace(block=(1, group_size))
+    return ENCODINGS["int4"]._replace(block=(1, largest_group_size([columns])))
 
 
 def _has_better_head(donor: Checkpoint, head: Module, encoding: Encoding) -> bool:

@@ -1,16 +1,20 @@
 """INT4 experts, FP8 dense layers, an FP8 LM head and the MTP head, in one chain."""
 
+import os
 from typing import Literal, get_args
 
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.dialects.patched import require_auto_round
+from ckpt_surgeon.engines.slices import largest_group_size
 from ckpt_surgeon.errors import SurgeonError, suggestion
+from ckpt_surgeon.passes.encoding import calibration_of
 from ckpt_surgeon.passes.fp8_dense import fp8_dense
 from ckpt_surgeon.passes.fp8_lm_head import quantized_head
-from ckpt_surgeon.passes.int4_experts import int4_experts, quantized_experts
+from ckpt_surgeon.passes.int4_experts import experts_of, int4_experts, quantized_experts
 from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, misfit
 from ckpt_surgeon.passes.quantize import quantize
 from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
@@ -33,8 +37,16 @@ def hybrid(
     fix_sigma: bool = False,
     layout: Layout = "compressed-tensors",
     allow_different_model: bool = False,
+    quantize_experts: bool = False,
+    calibration: str | os.PathLike[str] | None = None,
+    calibration_tokens: int | None = None,
+    device: str = "auto",
 ) -> Checkpoint:
-    """What `ckpt-surgeon hybrid` builds from an INT4 checkpoint and, optionally, an FP8 or 16-bit donor."""
+    """What `ckpt-surgeon hybrid` builds from an INT4 checkpoint and, optionally, an FP8 or 16-bit donor.
+
+    With `quantize_experts`, the checkpoint is a 16-bit model whose experts are made INT4 here. A `calibration` text
+    implies that for such a model, and serves for all that is rounded to INT4.
+    """
     for value, kind in (
         (attention, Choice),
         (shared_experts, Choice),
@@ -46,21 +58,61 @@ def hybrid(
             raise SurgeonError(f"'{value}' is not one of {', '.join(known)}.{suggestion(str(value), known)}")
     if not checkpoint.config:
         raise SurgeonError(f"{checkpoint.label} has no {checkpoint.base.config_name}, which a hybrid needs.")
-    quantized_experts(checkpoint)
+    data = calibration_of(calibration, calibration_tokens, device)
     patched = layout == "patched-vllm"
+    rounds_experts = _rounds_experts(checkpoint, quantize_experts, data, patched)
     result = vetted(checkpoint, donor, allow_different_model) if donor else checkpoint
     result, head_source = _choose_head(result.changed(must_be_whole=True), donor, mtp)
-    result = _in_patched_layout(result) if patched else int4_experts(result)
+    if rounds_experts:
+        result = _with_rounded_experts(result, data)
+    else:
+        result = _in_patched_layout(result) if patched else int4_experts(result)
     result = fp8_dense(result, donor, attention=attention == "fp8", shared_experts=shared_experts == "fp8")
     if lm_head != "keep" and not patched:
-        result = quantized_head(result, donor, lm_head, drafts=bool(head_source or result.mtp_modules))
+        result = quantized_head(result, donor, lm_head, bool(head_source or result.mtp_modules), calibration=data)
+    if data and not result.calibration:
+        raise SurgeonError(
+            f"Nothing is left for `calibration`: the experts of {checkpoint.label} are 4-bit already, "
+            "and no LM head is rounded to INT4 here."
+        )
     if head_source or (result.mtp_modules and result.family and result.family.has_mtp):
         result = graft_mtp(result, head_source)
-    if mtp == "fp8" and head_source and not head_source.is_quantized and not patched:
+    has_own_plain_head = rounds_experts and result.mtp_modules and not checkpoint.is_quantized and not head_source
+    if mtp == "fp8" and (has_own_plain_head or (head_source and not head_source.is_quantized)) and not patched:
         result = quantize(result, "mtp", "fp8-block")
     if fix_sigma and not any(module.role == roles.CONV1D for module in result.modules.values()):
         return result.with_remarks(Remark.note("This model has no conv1d weights, so there is no sigma to fix."))
     return rescale_conv1d(result) if fix_sigma else result
+
+
+def _rounds_experts(checkpoint: Checkpoint, asked: bool, data: Calibration | None, patched: bool) -> bool:
+    packed = [module for module in experts_of(checkpoint) if module.scheme.codec.is_packed]
+    if asked and packed:
+        raise SurgeonError(f"{checkpoint.label} is no 16-bit model: {packed[0].name} is {packed[0].label} already.")
+    if packed or not (asked or data):
+        quantized_experts(checkpoint)
+        return False
+    if patched:
+        raise SurgeonError("`layout=patched-vllm` needs an AutoRound release, and cannot be built from a 16-bit model.")
+    return True
+
+
+def _with_rounded_experts(checkpoint: Checkpoint, data: Calibration | None) -> Checkpoint:
+    experts = experts_of(checkpoint)
+    group_size = largest_group_size({module.shape[-1] for module in experts if module.shape}) or -1
+    text, tokens, device = data or (None, None, "auto")
+    result = quantize(
+        checkpoint,
+        experts[0].role,
+        "int4",
+        group_size=group_size,
+        calibration=text,
+        calibration_tokens=tokens,
+        device=device,
+    )
+    if data:
+        return result
+    return result.with_remarks(Remark.warning("The experts are rounded without data. `calibration` is far more exact."))
 
 
 def _choose_head(base: Checkpoint, donor: Checkpoint | None, mtp: MtpChoice) -> tuple[Checkpoint, Checkpoint | None]:

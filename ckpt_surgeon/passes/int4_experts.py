@@ -7,17 +7,23 @@ from ckpt_surgeon.dialects.layout import to_compressed
 from ckpt_surgeon.errors import SurgeonError
 
 
-def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
-    """The trunk's routed experts, or the MLP of a dense model. Refuses a checkpoint in which they are not packed."""
+def experts_of(checkpoint: Checkpoint) -> list[Module]:
+    """The trunk's routed experts, or the MLP of a dense model."""
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
     experts = [m for m in trunk if m.role == roles.EXPERTS] or [m for m in trunk if m.role == roles.MLP]
     if not experts:
         kind = checkpoint.config.get("model_type", "unknown")
         raise SurgeonError(f"{checkpoint.label} ({kind!s:.60}) has no modules that are known as experts or an MLP.")
+    return experts
+
+
+def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
+    """Refuses a checkpoint in which they are not packed."""
+    experts = experts_of(checkpoint)
     if not any(module.scheme.codec.is_packed for module in experts):
         raise SurgeonError(
             f"{checkpoint.label} has no INT4 experts, and no NVFP4 ones: {experts[0].name} is {experts[0].label}. "
-            "If the sources are not swapped, 'ckpt-surgeon quantize' can make it INT4."
+            "If the sources are not swapped, 'ckpt-surgeon hybrid --bf16' can make them INT4."
         )
     return [module for module in experts if module.scheme.quantized]
 

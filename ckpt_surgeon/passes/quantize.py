@@ -1,5 +1,6 @@
 """Quantizing or decoding the modules that the user selects."""
 
+import os
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -15,7 +16,7 @@ from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.engines.advice import objection_to
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.passes.encoding import Encoded, per_channel
+from ckpt_surgeon.passes.encoding import Encoded, calibration_of, per_channel
 from ckpt_surgeon.passes.selection import selected_groups, with_stacked_experts
 
 SchemeName = Literal["fp8-block", "fp8-channel", "int4", "int8", "nvfp4", "bf16"]
@@ -28,16 +29,29 @@ def quantize(
     *,
     group_size: int = 128,
     untie: bool = False,
+    calibration: str | os.PathLike[str] | None = None,
+    calibration_tokens: int | None = None,
+    device: str = "auto",
+    weights_only: bool = False,
 ) -> Checkpoint:
-    """Round the selected linear layers to nearest, without data, or decode them with `bf16`.
+    """Round the selected linear layers, or decode them with `bf16`.
 
     The selection widens to whole fused groups. Routers, recurrent gates and `mtp.fc` are never quantized, and a
     tied LM head only with `untie`. A `group_size` of -1 is one group a row.
+
+    With a `calibration` text, the layers are rounded with error feedback when the checkpoint is saved, and NVFP4
+    gets scales for 4-bit activations unless `weights_only`.
     """
     wanted = _encoding(scheme, group_size)
+    data = calibration_of(calibration, calibration_tokens, device)
+    if data and not (wanted and wanted.codec.grid(wanted.bits)):
+        names = [name for name, encoding in ENCODINGS.items() if encoding.codec.grid(encoding.bits)]
+        raise SurgeonError(f"`calibration` goes with {', '.join(names[:-1])} or {names[-1]}, not with {scheme}.")
     parameters: dict[str, object] = {"select": selectors.listed(select), "scheme": scheme}
     if wanted and wanted.codec.is_integer:
         parameters["group_size"] = group_size
+    if data:
+        parameters |= {"calibrated": True, "weights_only": weights_only}
     chosen, remarks = selected_groups(checkpoint, select)
     if wanted is None:
         quantized = [module for module in chosen if module.scheme.quantized and not module.place.is_ple_table]
@@ -50,14 +64,14 @@ def quantize(
     heads = [module for module in eligible if module.role == roles.HEAD]
     linear = stacks.split([module for module in eligible if module.role != roles.HEAD], checkpoint.hidden_size)
     encodings = [
-        Encoded(linear, wanted, checkpoint.dtype),
-        Encoded(heads, per_channel(wanted), checkpoint.dtype),
+        Encoded(linear, wanted, checkpoint.dtype, bool(data), not weights_only),
+        Encoded(heads, per_channel(wanted), checkpoint.dtype, bool(data), not weights_only),
     ]
     if heads and per_channel(wanted) != wanted:
         remarks.append(Remark.note("The LM head is FP8 per channel, since vLLM cannot load one in blocks."))
     if again := [module.name for module in eligible if module.scheme.quantized]:
         remarks.append(Remark.warning(f"{some(again, 2)}: quantized a second time, which adds to the first error."))
-    edited = checkpoint.edit(
+    edited = checkpoint.with_calibration(data).edit(
         "quantize",
         put=[module for encoded in encodings for module in encoded.modules],
         drop=[module for module in eligible if module.is_stack],

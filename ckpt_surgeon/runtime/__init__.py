@@ -10,6 +10,7 @@ From the files upwards:
     head, mtp           from the last states to logits and to drafts
     prediction          one model's run over a text
     evaluation          `eval`, from `text` and `windows` to `scores`
+    calibration/        rounding with error feedback
 """
 
 import os

@@ -24,13 +24,13 @@ def rounded(inputs: torch.Tensor, rounding: InputRounding) -> torch.Tensor:
         scales = values.abs().amax(-1, keepdim=True) / rounding.levels[-1]
         if rounding.scale_levels is not None:
             overall = rounding.static_scale or 1.0
-            scales = _nearest(scales / overall, rounding.scale_levels) * overall
+            scales = nearest(scales / overall, rounding.scale_levels) * overall
         scales = scales.clamp(min=_TINY)
-    values = _nearest(values / scales, rounding.levels).mul_(scales)
+    values = nearest(values / scales, rounding.levels).mul_(scales)
     return values.flatten(-2)[..., :columns].to(inputs.dtype).contiguous()
 
 
-def _nearest(values: torch.Tensor, levels: Sequence[float]) -> torch.Tensor:
+def nearest(values: torch.Tensor, levels: Sequence[float]) -> torch.Tensor:
     """Round in place, with ties to even. The levels are those of a float or an integer, so no search is needed."""
     largest, smallest_step = levels[-1], levels[1]
     relative_step = (largest - levels[-2]) / 2 ** math.floor(math.log2(largest))

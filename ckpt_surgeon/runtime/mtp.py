@@ -4,7 +4,7 @@ A head joins the trunk's state at one position with the embedding of the next to
 layer, and drafts the token after. For a further draft it takes its own state and the next token again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -150,10 +150,20 @@ class Drafter:
         self, forward: Forward, batch: int, ids: torch.Tensor, normed: torch.Tensor, head: Head, count: int
     ) -> torch.Tensor:
         """Element [window, k, t] is draft k from position t, given the text's own tokens up to t + k + 1."""
+        tokens = []
+        for finished in self.states(forward, batch, ids, normed, count):
+            bands = torch.split(finished.flatten(0, 1), head.rows_in(self._network.arithmetic.band_logits))
+            tokens.append(torch.cat([head.logits(band).argmax(-1) for band in bands]).view(ids.shape))
+        return torch.stack(tokens, 1).cpu()
+
+    def states(
+        self, forward: Forward, batch: int, ids: torch.Tensor, normed: torch.Tensor, count: int
+    ) -> Iterator[torch.Tensor]:
+        """For each draft, what the LM head is given."""
         network, layout = self._network, self._head
         ids = ids.to(network.arithmetic.device)
         states = normed if layout.takes_normed_states else forward.last_output(batch)
-        memory, tokens = DraftMemory(), []
+        memory = DraftMemory()
         for step in range(count):
             positions = torch.arange(step, step + ids.shape[1], device=ids.device).expand_as(ids)
             call = forward.call_of(self._template, batch, position_ids=positions)
@@ -164,9 +174,7 @@ class Drafter:
             )
             finished = layout.finish(hidden)
             states = finished if layout.takes_normed_states else hidden
-            bands = torch.split(finished.flatten(0, 1), head.rows_in(network.arithmetic.band_logits))
-            tokens.append(torch.cat([head.logits(band).argmax(-1) for band in bands]).view(ids.shape))
-        return torch.stack(tokens, 1).cpu()
+            yield finished
 
     def _build(self, layout: type[_HeadLayout], template: Any) -> _HeadLayout:
         decoder = self._network.model.get_decoder()

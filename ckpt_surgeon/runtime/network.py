@@ -50,6 +50,12 @@ class Network:
         }
         refuse_faults(source.name, faults)
 
+    def hold_embeddings(self, ids: torch.Tensor) -> None:
+        """Read all rows at once, since each batch looks its rows up again for every layer."""
+        for name, table in self.weights.tables.items():
+            if self.weights.placement.parameters[name].shape[0] > ids.max():
+                table.hold(ids)
+
     def _place(self) -> Placement:
         modules = {
             name: module

@@ -86,7 +86,7 @@ class Predictor:
         weights = network.weights
         with ExitStack() as filled:
             filled.enter_context(weights.filled(weights.read(network.outer_names)))
-            self._read_embeddings(network)
+            network.hold_embeddings(torch.cat([batch.ids.flatten() for batch in self._batches]))
             try:
                 prediction = self._run_by_layer(network, advance)
             except LayersEntangled:
@@ -100,13 +100,6 @@ class Predictor:
         if unrounded := weights.unrounded.union(self._drafter.weights.unrounded if self._drafter else ()):
             self._warn(f"the declared rounding of activations is not applied to {some(sorted(unrounded), 1)}.")
         return prediction
-
-    def _read_embeddings(self, network: Network) -> None:
-        """All rows at once, since each batch looks its rows up again for every layer."""
-        ids = torch.cat([batch.ids.flatten() for batch in self._batches])
-        for name, table in network.weights.tables.items():
-            if network.weights.placement.parameters[name].shape[0] > ids.max():
-                table.hold(ids)
 
     def _fill_head(self, network: Network, filled: ExitStack) -> Head:
         prepared = network.weights.read(network.head_names)

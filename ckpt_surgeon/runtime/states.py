@@ -1,6 +1,7 @@
 """Hidden states between two steps of a run: in memory while they are few, and in a temporary file beyond that."""
 
 from collections.abc import Hashable, Iterable
+from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 from typing import IO, Any, NamedTuple
 
@@ -32,7 +33,8 @@ def spilled(sizes: Iterable[int]) -> int:
 class States:
     """A mapping whose values are tensors, or tuples and dicts of them. A value must not be changed once it is in."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None = None, memory_bytes: int | None = None) -> None:
+        self._folder, self._memory_bytes = folder, MEMORY_BYTES if memory_bytes is None else memory_bytes
         self._entries: dict[Hashable, tuple[list[Any], pytree.TreeSpec]] = {}
         self._bytes_in_memory = 0
         self._file: IO[bytes] | None = None
@@ -64,7 +66,7 @@ class States:
                 self._bytes_in_memory -= leaf.nbytes
 
     def _keep(self, tensor: torch.Tensor) -> torch.Tensor | _OnDisk:
-        if self._bytes_in_memory + tensor.nbytes <= MEMORY_BYTES or not tensor.nbytes:
+        if self._bytes_in_memory + tensor.nbytes <= self._memory_bytes or not tensor.nbytes:
             self._bytes_in_memory += tensor.nbytes
             return tensor
         if free := self._free_offsets.get(tensor.nbytes):
@@ -73,11 +75,13 @@ class States:
             offset = self._file_size
             self._file_size += tensor.nbytes
         try:
-            self._file = self._file or TemporaryFile()  # noqa: SIM115
+            self._file = self._file or TemporaryFile(dir=self._folder)  # noqa: SIM115
             self._file.seek(offset)
             self._file.write(bytes_of(tensor))
             self._file.flush()
         except OSError as error:
+            if self._folder:
+                raise SurgeonError(f"{self._folder}: {error.strerror}. Free some space, and run again.") from None
             raise SurgeonError(f"{gettempdir()}: {error.strerror}. Set TMPDIR, or lower `max_tokens`.") from None
         return _OnDisk(offset, tensor.nbytes, tensor.shape, tensor.dtype, tensor.device)
 

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Text(NamedTuple):
     documents: list[Document]
     is_default: bool = False
     warning: str | None = None
+    sha256: str = ""  # of the file, as UTF-8 without a byte order mark or carriage returns
 
     @property
     def chats(self) -> int:
@@ -44,13 +46,17 @@ def read_text(path: Path) -> Text:
         raise SurgeonError(f"{path} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8.") from None
     if "\0" in content:
         raise SurgeonError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+    return _parsed(content, path)._replace(sha256=sha256(content.encode()).hexdigest())
+
+
+def _parsed(content: str, path: Path) -> Text:
     # Not splitlines(), which also cuts at separators that JSON allows inside a string.
     lines = [(number, line) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
     if path.suffix.lower() in _JSON_SUFFIXES or (lines and _is_record(lines[0][1])):
         return Text(str(path), [_document(line, number, path) for number, line in lines])
     if path.suffix.lower() == ".json":
-        advice = 'To score its records, write one object with "text" or "messages" on each line.'
-        return Text(str(path), [content], warning=f"{path} is scored as plain text, with its JSON syntax. {advice}")
+        advice = 'To use its records, write one object with "text" or "messages" on each line.'
+        return Text(str(path), [content], warning=f"{path} is read as plain text, with its JSON syntax. {advice}")
     return Text(str(path), [content])
 
 

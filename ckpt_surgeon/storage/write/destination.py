@@ -38,6 +38,12 @@ def protect_inputs(output: Path, sources: Iterable[Inventory]) -> None:
         raise SurgeonError(f"The output {output} {relation} the input {source.label}. Choose a place apart from it.")
 
 
+def protect_file(path: Path, output: Path) -> None:
+    """For an input that is no part of a checkpoint. Replacing the output would delete it."""
+    if is_within(real_path(path), real_path(output)):
+        raise SurgeonError(f"The output {output} holds the input {path}. Choose a place apart from it.")
+
+
 def existing_parent(path: Path) -> Path:
     """The nearest of the path's parents that exists, although it may not be a folder."""
     real = real_path(path)

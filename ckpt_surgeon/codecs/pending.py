@@ -1,0 +1,76 @@
+"""Modules that wait for calibrated rounding. They have their final headers, and no values until they are saved."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.tensor import Computed, Op, Tensor
+from ckpt_surgeon.errors import SurgeonError
+
+
+class Grid(NamedTuple):
+    """What calibrated rounding needs to know of a format. A value is level * scale / global scale."""
+
+    levels: tuple[float, ...]  # by code
+    peak_levels: tuple[float, ...]  # to try for each group's largest weight; if negative, its scale may be too
+    codes_part: str
+    scale_part: str
+    # These two bring the largest weight of a fused matrix, and its largest input, to the end of the format's range.
+    global_scale_part: str = ""
+    input_scale_part: str = ""
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.codes_part, self.scale_part, self.global_scale_part, self.input_scale_part
+
+
+@dataclass(frozen=True)
+class AwaitCalibration(Op):
+    """Its input is the weight that is to be rounded."""
+
+    rounds: ClassVar[bool] = True
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        raise SurgeonError(
+            "Calibrated weights are computed when the checkpoint is saved. Save it, and open the result."
+        )
+
+
+def awaiting(encoded: Module, source: Tensor) -> Module:
+    """`encoded` gives the headers. Its codes and scales are left for calibration to compute from `source`."""
+    grid = grid_of(encoded)
+    origin = Computed(AwaitCalibration(), (source,), 1)
+    return encoded.with_parts(**{p: t._replace(origin=origin) for p, t in encoded.parts.items() if p in grid.parts})
+
+
+def grid_of(module: Module) -> Grid:
+    grid = module.scheme.codec.grid(module.scheme.bits)
+    assert grid
+    return grid
+
+
+def source_of(module: Module) -> Tensor | None:
+    """The weight that this module will be rounded from, if it waits for calibration."""
+    origin = module.weight.origin
+    return origin.inputs[0] if isinstance(origin, Computed) and isinstance(origin.op, AwaitCalibration) else None
+
+
+def awaited_parts(module: Module) -> dict[str, Tensor]:
+    return {
+        part: tensor
+        for part, tensor in module.parts.items()
+        if isinstance(tensor.origin, Computed) and isinstance(tensor.origin.op, AwaitCalibration)
+    }
+
+
+def require_untouched(module: Module) -> None:
+    """Refuse a module that a later pass has computed from values that do not exist yet."""
+    awaited = awaited_parts(module)
+    for part, tensor in module.parts.items():
+        operations = tensor.operations()[1:] if part in awaited else tensor.operations()
+        if AwaitCalibration() in operations:
+            raise SurgeonError(
+                f"{module.name} is changed by a pass after the one that calibrates it. "
+                "Put the calibrated pass last, or save between the two."
+            )

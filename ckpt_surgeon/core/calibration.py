@@ -1,0 +1,21 @@
+"""A request to round with data. Passes only record it, and the rounding happens when the checkpoint is saved."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ckpt_surgeon.errors import SurgeonError
+
+
+class Calibration(NamedTuple):
+    text: Path
+    tokens: int | None = None  # None leaves the number to the model's shapes
+    device: str = "auto"
+
+
+def combined(one: Calibration | None, other: Calibration | None) -> Calibration | None:
+    """All calibrated modules of a checkpoint are rounded in one run, so they need the same settings."""
+    if one and other and one != other:
+        raise SurgeonError(
+            "Calibrated passes that are saved together need the same `calibration`, `calibration_tokens` and `device`."
+        )
+    return one or other

@@ -1,0 +1,272 @@
+"""One run over a text that rounds all modules that wait for calibration: the layers, the LM head, the MTP head.
+
+Two streams of hidden states go through the layers: the original model's, and that of the model rounded so far.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ckpt_surgeon.codecs import pending, weights
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import count
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.tensor import Tensor
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device, dtype_name
+from ckpt_surgeon.runtime.calibration.inputs import Inputs, LinearInputs, RoutedInputs, watch
+from ckpt_surgeon.runtime.calibration.matrices import Matrices, find_matrices
+from ckpt_surgeon.runtime.calibration.rounding import Results, round_experts, round_linear, working_bytes
+from ckpt_surgeon.runtime.calibration.sample import sample_of, wanted_tokens
+from ckpt_surgeon.runtime.calibration.solver import METHOD
+from ckpt_surgeon.runtime.cpu_products import fast_products
+from ckpt_surgeon.runtime.decoding import Fetched
+from ckpt_surgeon.runtime.failures import explained
+from ckpt_surgeon.runtime.footprint import Footprint
+from ckpt_surgeon.runtime.forward import Forward, LayersEntangled
+from ckpt_surgeon.runtime.model_source import ModelSource
+from ckpt_surgeon.runtime.mtp import Drafter, NoDrafts
+from ckpt_surgeon.runtime.network import Network
+from ckpt_surgeon.runtime.reading import Reader
+from ckpt_surgeon.runtime.resources import Needs, require_memory
+from ckpt_surgeon.runtime.states import States
+from ckpt_surgeon.runtime.windows import batched, digest
+from ckpt_surgeon.storage.write.scratch import Scratch
+
+Advance = Callable[[float], object]  # by a share of the run
+
+_HEAD, _MTP = "lm-head", "mtp"
+# The head sees the trunk's states at its first draft, and its own at later ones.
+_DRAFTS = 2
+# For each stream. More goes to the scratch folder.
+_STATES_IN_MEMORY = 1 << 30
+
+
+class Stage(NamedTuple):
+    """What is rounded and saved at once."""
+
+    name: str
+    matrices: Matrices
+
+    @property
+    def modules(self) -> list[Module]:
+        return [member.module for member in self.matrices.members]
+
+    @property
+    def headers(self) -> dict[str, Tensor]:
+        parts = ((module, pending.awaited_parts(module)) for module in self.modules)
+        return {f"{module.name}.{part}": tensor for module, awaited in parts for part, tensor in awaited.items()}
+
+
+class Run:
+    """Whatever can be refused without reading weights is refused when this is made."""
+
+    def __init__(self, checkpoint: Checkpoint, waiting: Sequence[Module]) -> None:
+        assert checkpoint.calibration
+        calibration = checkpoint.calibration
+        unrounded = {module.name: weights.unrounded(module, checkpoint.dtype) for module in waiting}
+        source = ModelSource.open(checkpoint.changed(modules={**checkpoint.modules, **unrounded}))
+        self._arithmetic = Arithmetic(choose_device(calibration.device), source.dtype, rounds_activations=False)
+        self.wanted_tokens = calibration.tokens or wanted_tokens(waiting, _experts_per_token(checkpoint))
+        self.sample = sample_of(source, calibration, self.wanted_tokens)
+        self._batches = batched(self.sample.windows, self._arithmetic.batch_elements // source.text_config.hidden_size)
+        self._network = network = Network(source, self._arithmetic)
+        self._drafter: Drafter | None = None
+
+        trunk: dict[str, Module] = {module.name: module for module in waiting if not module.place.mtp}
+        self._layers = [
+            Stage(f"layer-{index}", find_matrices(network.weights, names, trunk))
+            for index, names in enumerate(network.layer_names)
+        ]
+        self._head = Stage(_HEAD, find_matrices(network.weights, network.head_names, trunk))
+        self._mtp = Stage(_MTP, self._find_in_mtp({module.name: module for module in waiting if module.place.mtp}))
+        self.stages = [stage for stage in (*self._layers, self._head, self._mtp) if stage.modules]
+        reached = {module.name for stage in self.stages for module in stage.modules}
+        self.unreachable = [module for module in waiting if module.name not in reached]
+        if self.stages:
+            require_memory(f"Calibrating {source.name}", self._needs(), self._arithmetic)
+
+    def _find_in_mtp(self, waiting: dict[str, Module]) -> Matrices:
+        if waiting:
+            with explained(self._network.source.name, "build its MTP head"):
+                try:
+                    self._drafter = Drafter(self._network)
+                except NoDrafts:
+                    return Matrices([], [])
+            return find_matrices(self._drafter.weights, self._drafter.names, waiting)
+        return Matrices([], [])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that decides the result, beside the checkpoint."""
+        return METHOD | {
+            "text_sha256": self.sample.text_sha256,
+            "tokens_sha256": digest([window.tolist() for window in self.sample.windows]),
+            "tokens": self.sample.tokens,
+            "windows": len(self.sample.windows),
+            "context": self.sample.context,
+            "dtype": dtype_name(self._arithmetic.dtype),
+            "device": self._arithmetic.device.type,
+            "threads": torch.get_num_threads(),
+            "torch": str(torch.__version__),
+        }
+
+    @property
+    def _stream_bytes(self) -> int:
+        config, tokens = self._network.source.text_config, sum(batch.ids.numel() for batch in self._batches)
+        width: int = config.hidden_size * (getattr(config, "hc_count", None) or 1)
+        return tokens * width * self._arithmetic.dtype.itemsize
+
+    @property
+    def spilled_bytes(self) -> int:
+        """The hidden states that go to the scratch folder."""
+        return 2 * max(0, self._stream_bytes - _STATES_IN_MEMORY)
+
+    def _needs(self) -> Needs:
+        source, arithmetic = self._network.source, self._arithmetic
+        running = Footprint(source, self._batches, arithmetic, by_layer=False).by_layer(self._network, self._drafter)
+        tokens = self.sample.tokens * (_DRAFTS if self._drafter else 1)
+        solving = max(working_bytes(stage.matrices, tokens, arithmetic) for stage in self.stages)
+        results = max(sum(tensor.nbytes for tensor in stage.headers.values()) for stage in self.stages)
+        states = 2 * min(self._stream_bytes, _STATES_IN_MEMORY)
+        return Needs(running.device + solving + states, running.main_memory + 2 * results, self.spilled_bytes)
+
+    def round(self, scratch: Scratch, finished: set[str], advance: Advance) -> None:
+        """Write the stages that are not finished. The streams must pass through those that are, too."""
+        left = [stage for stage in self.stages if stage.name not in finished]
+        if not left:
+            advance(1)
+            return
+        network = self._network
+        with explained(network.source.name, "run it"), torch.no_grad(), fast_products(self._arithmetic):
+            try:
+                with network.weights.filled(network.weights.read(network.outer_names)), ExitStack() as stack:
+                    network.hold_embeddings(torch.cat([batch.ids.flatten() for batch in self._batches]))
+                    ids = [batch.ids for batch in self._batches]
+                    original, rounded = (
+                        Forward(network, ids, stack.enter_context(closing(States(scratch.folder, _STATES_IN_MEMORY))))
+                        for _ in range(2)
+                    )
+                    self._walk(_Streams(original, rounded), scratch, left, advance)
+            except LayersEntangled:
+                raise SurgeonError("its layers cannot run one at a time, so leave out `calibration`.") from None
+
+    def _walk(self, streams: "_Streams", scratch: Scratch, left: list[Stage], advance: Advance) -> None:
+        network, batches, names = self._network, range(len(self._batches)), {stage.name for stage in left}
+        order = [stage.name for stage in (*self._layers, self._head, self._mtp)]
+        steps = order.index(left[-1].name) + 1
+
+        def advance_stage(share: float) -> None:
+            advance(share / steps)
+
+        with closing(streams.original.layers()) as layers:
+            for index in layers:
+                stage = self._layers[index]
+                if stage.name in names:
+                    self._round(stage, streams.original.step, streams.try_layer(index), scratch, advance_stage)
+                else:
+                    for batch in batches:
+                        streams.original.step(batch)
+                    advance_stage(1)
+                if stage is left[-1]:
+                    return
+                self._put_rounded(stage, scratch)
+                for batch in batches:
+                    streams.rounded.step(batch)
+
+        streams.original.require_separable_end()
+        if _HEAD in names:
+            with network.weights.filled(network.weights.read(network.head_names)):
+                self._round_head(streams, scratch)
+        advance_stage(1)
+        if _MTP in names:
+            assert self._drafter
+            with self._drafter.weights.filled(self._drafter.weights.read(self._drafter.names)):
+                original, rounded = (partial(self._draft, forward) for forward in streams)
+                self._round(self._mtp, original, rounded, scratch, advance_stage)
+
+    def _round_head(self, streams: "_Streams", scratch: Scratch) -> None:
+        """The head itself is not run: only its inputs count."""
+        ((matrix,), layer) = self._head.matrices.linear, self._network.head_layer
+        inputs, results = LinearInputs(layer, sees_all_tokens=True), Results()
+        for batch in range(len(self._batches)):
+            original, rounded = (forward.call_of(layer, batch).hidden for forward in streams)
+            inputs.add([rounded], [original], self._used(batch))
+        round_linear(matrix, inputs.sums, results)
+        _save(self._head, results, scratch)
+
+    def _draft(self, forward: Forward, batch: int) -> None:
+        assert self._drafter
+        normed = forward.call_of(self._network.head_layer, batch).hidden
+        for _ in self._drafter.states(forward, batch, self._batches[batch].ids, normed, _DRAFTS):
+            pass
+
+    def _round(
+        self,
+        stage: Stage,
+        run_original: Callable[[int], object],
+        run_rounded: Callable[[int], object],
+        scratch: Scratch,
+        advance: Advance,
+    ) -> None:
+        linear, experts = stage.matrices
+        calls = _DRAFTS if stage is self._mtp else 1
+        of_linear = [LinearInputs(matrix[0].owner, matrix[0].module.place.expert is None) for matrix in linear]
+        of_experts = [RoutedInputs(each.owner, calls * self.sample.tokens) for each in experts]
+        watched: list[Inputs] = [*of_linear, *of_experts]
+        for batch in range(len(self._batches)):
+            runs = partial(run_original, batch), partial(run_rounded, batch)
+            watch(watched, *runs, self._used(batch), stop_early=calls == 1)
+            advance(0.5 / len(self._batches))
+        results = Results()
+        for matrix, inputs in zip(linear, of_linear, strict=True):
+            round_linear(matrix, inputs.sums, results)
+        for each, routed in zip(experts, of_experts, strict=True):
+            round_experts(each, routed, results, lambda share: advance(0.5 * share / len(experts)))
+        _save(stage, results, scratch)
+        advance(0 if experts else 0.5)
+
+    def _used(self, batch: int) -> torch.Tensor:
+        """For each position of a batch, whether it holds a token and not padding."""
+        windows, ids = self._batches[batch]
+        lengths = torch.tensor([len(self.sample.windows[window]) for window in windows])
+        return (torch.arange(ids.shape[1]) < lengths[:, None]).flatten()
+
+    def _put_rounded(self, stage: Stage, scratch: Scratch) -> None:
+        """From the saved bytes, so that a resumed run computes exactly what an unbroken one does."""
+        if not (members := stage.matrices.members):
+            return
+        tensors = scratch.read(stage.name, stage.headers)
+        modules = [with_tensors(member.module, tensors) for member in members]
+        coded = [module.scheme.codec.coded(module) or module.weight for module in modules]
+        Fetched(coded, Reader((), pinned=self._arithmetic.on_gpu)).decode_into([member.weight for member in members])
+
+
+class _Streams(NamedTuple):
+    original: Forward
+    rounded: Forward
+
+    def try_layer(self, index: int) -> Callable[[int], object]:
+        """Runs the layer on a batch of the rounded stream, which does not move on."""
+
+        def run(batch: int) -> object:
+            call = self.rounded.call(batch)
+            return self.rounded.network.layers[index](*call.arguments, **call.keywords)
+
+        return run
+
+
+def with_tensors(module: Module, tensors: dict[str, Tensor]) -> Module:
+    """The module with the tensors that it has waited for."""
+    return module.with_parts(**{part: tensors[f"{module.name}.{part}"] for part in pending.awaited_parts(module)})
+
+
+def _save(stage: Stage, results: Results, scratch: Scratch) -> None:
+    scratch.write(stage.name, (piece for name in stage.headers for piece in results.pieces[name]), results.measures)
+
+
+def _experts_per_token(checkpoint: Checkpoint) -> int:
+    return count(checkpoint.settings, "num_experts_per_tok") or count(checkpoint.settings, "top_k_experts") or 1
