@@ -57,7 +57,9 @@ class Fp8Codec(Codec):
             return Reading(declared, shape, lacking(parts, ("weight", part or _scale_name(declared))))
 
         shape, scale_shape = parts["weight"].shape, parts[part].shape
-        blocks = [declared.block] if is_declared else []
+        has_input_scale = any(name in parts for name in self.other_scale_parts)
+        # One scale fits a weight of one block too, but no tool gives blocks a scale for their inputs.
+        blocks = [declared.block] if is_declared and not (has_input_scale and not scale_shape) else []
         if part == "weight_scale_inv":
             packing = QWEN_PACKING
             blocks += [*_USUAL_BLOCKS, WHOLE]
@@ -71,7 +73,6 @@ class Fp8Codec(Codec):
         if part == "weight_scale" and packing == QWEN_PACKING and block != WHOLE:
             packing = COMPRESSED
 
-        has_input_scale = any(name in parts for name in self.other_scale_parts)
         scheme = Scheme(self, 8, packing, block, activations="static" if has_input_scale else declared.activations)
         if scheme.activations == "static" and not has_input_scale:
             text = "lacks the input_scale that the config's static activations need"

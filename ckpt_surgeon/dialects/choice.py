@@ -2,7 +2,7 @@
 
 from ckpt_surgeon.core.config import Config, quantization_of
 from ckpt_surgeon.core.scheme import COMPRESSED
-from ckpt_surgeon.dialects import auto_round, modelopt
+from ckpt_surgeon.dialects import auto_round, mistral_fp8, modelopt
 from ckpt_surgeon.dialects.awq import AwqDialect
 from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.dialect import Dialect
@@ -41,6 +41,8 @@ def read_dialect(quantization: object) -> Dialect:
         return AwqDialect(quantization)
     if method == "gptq" and quantization.get("checkpoint_format", "gptq") in ("gptq", "gptq_v2"):
         return GptqDialect(quantization)
+    if mistral_fp8.is_per_tensor(quantization):
+        return mistral_fp8.MistralFp8(quantization)
     if method in ("fp8", COMPRESSED):
         return Fp8Dialect(quantization) if method == "fp8" else Compressed(quantization)
     return UnknownDialect(quantization, method or UNNAMED)

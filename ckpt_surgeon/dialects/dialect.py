@@ -29,6 +29,7 @@ class Dialect:
     is_present: ClassVar[bool] = False
     is_understood: ClassVar[bool] = True
     is_convertible: ClassVar[bool] = True  # to compressed-tensors
+    is_amendable: ClassVar[bool] = True  # if not, a module that it misdescribes moves all to compressed-tensors
     takes_quantized_head: ClassVar[bool] = True
     mixes_group_sizes: ClassVar[bool] = False  # engines take another group size for a layer's experts than for the rest
     has_refinable_blocks: ClassVar[bool] = False  # vLLM divides its experts' blocks by itself where a slice cuts them

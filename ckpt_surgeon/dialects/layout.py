@@ -123,6 +123,8 @@ def declare(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> 
         wrong = [module for module in changed if not agrees(module, dialect.declared(module.name, module.place))]
         if not wrong:
             return checkpoint
+    if not dialect.is_amendable:
+        return declare(to_compressed(checkpoint))
     if not dialect.is_understood:
         raise SurgeonError(f"{checkpoint.label}: a {dialect.name} config cannot be amended for {wrong[0].name}.")
     config = with_quantization(checkpoint.config, dialect.declaring(wrong, modules))

@@ -383,6 +383,16 @@ _CAUTIONS = (
     ),
     Rule(
         code="",
+        dialects=(COMPRESSED,),
+        module_test=saying(
+            "the inputs of kv_b_proj have a fixed scale, so vLLM decodes with that weight too large or too small "
+            "by up to 6%; FP8 that is rounded here from 16 bits has no such scale",
+            lambda module: module.place.path == "self_attn.kv_b_proj" and module.scheme.activations == "static",
+        ),
+        evidence="Read 0.35, get_and_maybe_dequant_weights: it runs the layer on an identity matrix, which it rounds.",
+    ),
+    Rule(
+        code="",
         engines=_BOTH,
         module_test=saying(
             "the MTP projection is quantized, which gives 0% acceptance in some engines; 'add-mtp -o' decodes it",
