@@ -46,7 +46,8 @@ def test_decodes_to_the_tools_values(sample):
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_check_finds_nothing_wrong(cli, sample):
     findings = cli("check", GOLDEN / sample, "--values", "--json").json["findings"]
-    assert {f["code"] for f in findings if f["severity"] != "note"} <= {"tokenizer-absent"}
+    codes = {f["code"] for f in findings if f["severity"] != "note"} - {"tokenizer-absent"}
+    assert codes == ({"activation-order"} if sample == ACT_ORDER else set())
 
 
 @pytest.mark.parametrize("sample", REPACKABLE)
