@@ -18,11 +18,13 @@ _WEIGHTS_AT_A_TIME = 1 << 20
 
 
 def fast_products(arithmetic: Arithmetic) -> AbstractContextManager[object]:
-    if arithmetic.on_gpu or arithmetic.dtype == torch.float32:
-        return nullcontext()
-    if arithmetic.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
-        return nullcontext()
-    return _InFloat32()
+    return nullcontext() if has_fast_products(arithmetic.device, arithmetic.dtype) else _InFloat32()
+
+
+def has_fast_products(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type == "cuda" or dtype == torch.float32:
+        return True
+    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
 
 
 class _InFloat32(TorchFunctionMode):

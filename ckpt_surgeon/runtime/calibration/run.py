@@ -22,7 +22,7 @@ from ckpt_surgeon.runtime.calibration.matrices import Matrices, find_matrices
 from ckpt_surgeon.runtime.calibration.rounding import Results, round_experts, round_linear, working_bytes
 from ckpt_surgeon.runtime.calibration.sample import sample_of, wanted_tokens
 from ckpt_surgeon.runtime.calibration.solver import METHOD
-from ckpt_surgeon.runtime.cpu_products import fast_products
+from ckpt_surgeon.runtime.cpu_products import has_fast_products
 from ckpt_surgeon.runtime.decoding import Fetched
 from ckpt_surgeon.runtime.failures import explained
 from ckpt_surgeon.runtime.footprint import Footprint
@@ -69,10 +69,14 @@ class Run:
         calibration = checkpoint.calibration
         unrounded = {module.name: weights.unrounded(module, checkpoint.dtype) for module in waiting}
         source = ModelSource.open(checkpoint.changed(modules={**checkpoint.modules, **unrounded}))
-        self._arithmetic = Arithmetic(choose_device(calibration.device), source.dtype, rounds_activations=False)
+        device = choose_device(calibration.device)
+        dtype = source.dtype if has_fast_products(device, source.dtype) else torch.float32
+        self._arithmetic = Arithmetic(device, dtype, rounds_activations=False)
         self.wanted_tokens = calibration.tokens or wanted_tokens(waiting, _experts_per_token(checkpoint))
         self.sample = sample_of(source, calibration, self.wanted_tokens)
-        self._batches = batched(self.sample.windows, self._arithmetic.batch_elements // source.text_config.hidden_size)
+        # A batch keeps its size in bytes, since a larger one no longer fits a CPU's cache.
+        elements = self._arithmetic.batch_elements * source.dtype.itemsize // dtype.itemsize
+        self._batches = batched(self.sample.windows, elements // source.text_config.hidden_size)
         self._network = network = Network(source, self._arithmetic)
         self._drafter: Drafter | None = None
 
@@ -141,7 +145,7 @@ class Run:
             advance(1)
             return
         network = self._network
-        with explained(network.source.name, "run it"), torch.no_grad(), fast_products(self._arithmetic):
+        with explained(network.source.name, "run it"), torch.no_grad():
             try:
                 with network.weights.filled(network.weights.read(network.outer_names)), ExitStack() as stack:
                     network.hold_embeddings(torch.cat([batch.ids.flatten() for batch in self._batches]))

@@ -16,8 +16,8 @@ from ckpt_surgeon.runtime.same_input import input_of
 from ckpt_surgeon.runtime.text import Document, Text, read_text
 from ckpt_surgeon.units import size
 
-_FEWEST_TOKENS, _MOST_TOKENS = 16_384, 262_144  # by default
-_TOKENS_PER_COLUMN = 8
+_FEWEST_TOKENS, _MOST_TOKENS = 8_192, 262_144  # by default
+_TOKENS_PER_COLUMN = 4
 # Far more than any tokenizer needs. The rest of a long file is not tokenized.
 _CHARACTERS_PER_TOKEN = 32
 _PIECE_CHARACTERS = 1 << 14
