@@ -35,7 +35,9 @@ class Results:
     def add(self, matrices: Sequence[Matrix], solution: Solution, format: Format, first_row: int = 0) -> None:
         """`solution` may be a band of rows. Bands must come in order."""
         codes = format.packed(solution.levels).cpu().numpy()
-        scales = solution.scales.to(format.scale_dtype).view(torch.uint8).cpu().numpy()
+        scales = (
+            solution.scales.to(format.scale_dtype).flatten().view(torch.uint8).view(*codes.shape[:2], -1).cpu().numpy()
+        )
         for index, matrix in enumerate(matrices):
             start = -first_row
             for member in matrix:

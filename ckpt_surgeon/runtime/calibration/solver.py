@@ -21,7 +21,9 @@ from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES
 
 _DAMPING = 0.02  # as a share of the mean input energy
 _DAMPING_FOR_FEW_TOKENS = 0.2  # more, for each column per token
-_DRIFT_CORRECTION = 0.75  # the share of the way to the least-squares answer
+# The share of the way to the least-squares answer. Matrices that follow each other within a layer all see the same
+# drift, and each corrects it, so a share over a half overshoots.
+_DRIFT_CORRECTION = 0.35
 METHOD = {"method": "error feedback", "method_version": 1, "damping": _DAMPING, "drift_correction": _DRIFT_CORRECTION}
 # The errors of this many columns are passed on in one product.
 _BLOCK = 64

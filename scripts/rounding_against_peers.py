@@ -1,0 +1,145 @@
+"""Hold calibrated INT4 against llm-compressor's GPTQ and auto-round: KL, time and peak memory, in one run.
+
+python scripts/rounding_against_peers.py WORK [--peers-python PYTHON] [--auto-round-batch N]
+
+All get the same tokens, and round attention and MLP to symmetric INT4 in groups of 64. PYTHON has llmcompressor and
+auto-round. The texts come from Python's library, and stay in WORK with each finished result. Each method runs on the
+CPU in a process of its own, and OMP_NUM_THREADS sets the threads of all.
+"""
+
+import argparse
+import inspect
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+GROUP = 64
+
+
+def write_texts(work: Path) -> None:
+    """The help texts repeat paragraphs, which must not end up on both sides."""
+    paragraphs = list(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n") if part.strip()))
+    quarter = len(paragraphs) // 4
+    (work / "calibration.txt").write_text("\n\n".join(paragraphs[quarter:]), encoding="utf-8")
+    (work / "held-out.txt").write_text("\n\n".join(paragraphs[:quarter]), encoding="utf-8")
+    (work / "code.txt").write_text(inspect.getsource(argparse), encoding="utf-8")
+
+
+def write_windows(model: str, work: Path, tokens: int) -> None:
+    """The windows that ckpt-surgeon takes from the text, for the peers."""
+    from ckpt_surgeon.core.calibration import Calibration
+    from ckpt_surgeon.runtime.calibration.sample import sample_of
+    from ckpt_surgeon.runtime.model_source import ModelSource
+
+    sample = sample_of(ModelSource.open(model), Calibration(work / "calibration.txt"), tokens)
+    (work / "windows.json").write_text(json.dumps([window.tolist() for window in sample.windows]))
+
+
+def loaded(model: str):
+    """In float32 where the CPU has no fast BF16, as ckpt-surgeon does."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype), AutoTokenizer.from_pretrained(model)
+
+
+def llm_compressor(arguments: argparse.Namespace, windows: list[list[int]], output: Path) -> None:
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.gptq import GPTQModifier
+
+    model, tokenizer = loaded(arguments.model)
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
+    recipe = GPTQModifier(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"])
+    rows = Dataset.from_list([{"input_ids": window, "attention_mask": [1] * len(window)} for window in windows])
+    oneshot(model=model, processor=tokenizer, dataset=rows, recipe=recipe, num_calibration_samples=len(windows))
+    model.save_pretrained(output, save_compressed=True)
+    tokenizer.save_pretrained(output)
+
+
+def auto_round(arguments: argparse.Namespace, windows: list[list[int]], output: Path) -> None:
+    import torch
+    from auto_round import AutoRound
+
+    model, tokenizer = loaded(arguments.model)
+    data = {"dataset": [torch.tensor([window]) for window in windows], "nsamples": len(windows)}
+    data |= {"seqlen": len(windows[0]), "batch_size": arguments.auto_round_batch, "amp": model.dtype != torch.float32}
+    quantizer = AutoRound(model, tokenizer, bits=4, sym=True, group_size=GROUP, device_map="cpu", **data)
+    exported = arguments.work / "exported"
+    quantizer.quantize_and_save(str(exported), format="auto_round")
+    # It chooses the name of a subfolder itself.
+    next(exported.rglob("config.json")).parent.rename(output)
+
+
+PEERS = {"llm-compressor": llm_compressor, "auto-round": auto_round}
+
+
+def measured(command: list[object], log: Path) -> dict[str, float]:
+    began = time.perf_counter()
+    with log.open("w") as stream:
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        child = subprocess.Popen(list(map(str, command)), stdout=stream, stderr=stream, env=environment)
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"It failed: see {log}.")
+    return {"wall": time.perf_counter() - began, "cpu": usage.ru_utime + usage.ru_stime, "peak": usage.ru_maxrss * 1024}
+
+
+def compare(arguments: argparse.Namespace) -> None:
+    from huggingface_hub import snapshot_download
+
+    model, work = arguments.model, arguments.work
+    if not Path(model).is_dir():
+        model = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    work.mkdir(parents=True, exist_ok=True)
+    write_texts(work)
+    # In another process, since a child's peak memory starts at that of its parent.
+    common = [__file__, work, "--model", model, "--tokens", str(arguments.tokens)]
+    subprocess.run([sys.executable, *common, "--only", "windows"], check=True)
+
+    ours = [sys.executable, "-m", "ckpt_surgeon", "quantize", model, "--select", "attention,mlp", "--scheme", "int4"]
+    ours += ["--group-size", GROUP, "--force"]
+    data = ["--calibration", work / "calibration.txt", "--calibration-tokens", arguments.tokens]
+    commands = {"calibrated": [*ours, *data, "-o", work / "calibrated"], "no-data": [*ours, "-o", work / "no-data"]}
+    for peer in PEERS:
+        commands[peer] = [arguments.peers_python, *common, "--only", peer]
+        commands[peer] += ["--auto-round-batch", arguments.auto_round_batch]
+    for name, command in commands.items():
+        if not (work / f"{name}.json").exists():
+            (work / f"{name}.json").write_text(json.dumps(measured(command, work / f"{name}.log")))
+
+    import ckpt_surgeon as cs
+
+    outputs, options = [work / name for name in commands], {"max_tokens": 8192, "dtype": "float32"}
+    reports = [cs.evaluate(model, *outputs, text=work / text, **options) for text in ("held-out.txt", "code.txt")]
+    print(f"{'':15} {'KL held out':>12} {'KL on code':>11} {'wall s':>7} {'CPU s':>7} {'peak GB':>8}")
+    for name, held, code in zip(commands, *(report["candidates"] for report in reports), strict=True):
+        wall, cpu, peak = json.loads((work / f"{name}.json").read_text()).values()
+        print(f"{name:15} {held['kl']:12.4f} {code['kl']:11.4f} {wall:7.0f} {cpu:7.0f} {peak / 1e9:8.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--peers-python", default=sys.executable)
+    parser.add_argument("--auto-round-batch", type=int, default=8, help="windows in each of its 200 steps for a layer")
+    parser.add_argument("--only", choices=["windows", *PEERS], help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.only == "windows":
+        write_windows(arguments.model, arguments.work, arguments.tokens)
+    elif arguments.only:
+        windows = json.loads((arguments.work / "windows.json").read_text())
+        PEERS[arguments.only](arguments, windows, arguments.work / arguments.only)
+    else:
+        compare(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Error feedback on single matrices, against the method as its papers state it."""
+
+import pytest
+import torch
+
+from ckpt_surgeon.codecs.table import ENCODINGS
+from ckpt_surgeon.runtime.calibration import solver
+from ckpt_surgeon.runtime.calibration.inputs import Sums, moments_of
+from ckpt_surgeon.runtime.calibration.sample import _spread
+from ckpt_surgeon.runtime.calibration.solver import Format, Solver
+
+ROWS, COLUMNS = 24, 160
+SCHEMES = ["int4", "int8", "nvfp4"]
+
+
+def format_of(scheme):
+    encoding = ENCODINGS[scheme]
+    grid = encoding.codec.grid(encoding.bits)
+    return Format(grid, 16, torch.float8_e4m3fn) if scheme == "nvfp4" else Format(grid, 32, torch.bfloat16)
+
+
+def problem(seed, tokens=2000):
+    """Weights, and inputs whose columns are correlated and differ in size, as in a real model."""
+    torch.manual_seed(seed)
+    mixing = torch.randn(COLUMNS, COLUMNS) * torch.logspace(0, -1.5, COLUMNS)[:, None]
+    return torch.randn(ROWS, COLUMNS) * 0.03, torch.randn(tokens, COLUMNS) @ mixing * torch.rand(COLUMNS)
+
+
+def solve(scheme, weights, inputs, originals=None):
+    """Each argument is a list, with one entry for each matrix."""
+    sums = [Sums(COLUMNS, torch.device("cpu")) for _ in weights]
+    for each, rounded, original in zip(sums, inputs, originals or inputs, strict=True):
+        for part, original_part in zip(rounded.split(700), original.split(700), strict=True):
+            each.add(part, original_part)
+    format, stack = format_of(scheme), torch.stack(weights)
+    return Solver(moments_of(sums)).solve(stack, format, format.global_scales(stack.abs().amax((1, 2))))
+
+
+def steps_of(solution):
+    steps = solution.scales[0].double() / solution.global_scales[0]
+    return steps.repeat_interleave(COLUMNS // steps.shape[1], dim=1)
+
+
+def nearest(values, scheme):
+    levels = torch.tensor(format_of(scheme).grid.levels, dtype=torch.float64)
+    return levels[(values[..., None] - levels).abs().argmin(-1)]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("seed", range(2))
+def test_the_levels_are_those_of_optimal_brain_quantization(scheme, seed):
+    weights, inputs = problem(seed)
+    solution = solve(scheme, [weights], [inputs])
+    steps, left, hessian = steps_of(solution), weights.double(), (inputs.T @ inputs).double()
+    damping = solver._DAMPING + solver._DAMPING_FOR_FEW_TOKENS * COLUMNS / len(inputs)
+    inverse = torch.linalg.inv(hessian + damping * hessian.diagonal().mean() * torch.eye(COLUMNS))
+    levels = torch.zeros_like(left)
+    for column in hessian.diagonal().argsort(descending=True):
+        levels[:, column] = nearest(left[:, column] / steps[:, column], scheme)
+        error = left[:, column] - levels[:, column] * steps[:, column]
+        left -= torch.outer(error / inverse[column, column], inverse[column])
+        inverse -= torch.outer(inverse[:, column], inverse[column]) / inverse[column, column]
+    # A value next to a boundary may fall either way in float32, which changes the rest of its row.
+    assert (solution.levels[0] == levels).all(1).sum() >= ROWS - 2
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_batch_gives_what_each_matrix_gives_alone(scheme):
+    weights, inputs = zip(*(problem(seed, tokens) for seed, tokens in enumerate([900, 40, 2000])), strict=True)
+    together = solve(scheme, weights, inputs)
+    for index in range(3):
+        alone = solve(scheme, [weights[index]], [inputs[index]])
+        assert torch.equal(alone.scales[0], together.scales[index])
+        assert (alone.levels[0] == together.levels[index]).all(1).sum() >= ROWS - 2
+
+
+def test_errors_of_earlier_layers_are_made_up_for():
+    weights, originals = problem(0)
+    inputs = originals + 0.2 * originals.roll(1, dims=1)
+
+    def error(solution):
+        return (inputs @ solution.values()[0].T - originals @ weights.T).norm()
+
+    assert error(solve("int8", [weights], [inputs], [originals])) < 0.75 * error(solve("int8", [weights], [inputs]))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("case", ["no tokens", "zeros", "one token", "one token many times", "dead columns", "huge"])
+def test_a_singular_covariance_stays_close_to_plain_rounding(scheme, case):
+    weights, inputs = problem(0)
+    weights[3], weights[5, :32] = 0, 0
+    inputs = {
+        "no tokens": inputs[:0],
+        "zeros": inputs * 0,
+        "one token": inputs[:1],
+        "one token many times": inputs[:1].expand(2000, -1),
+        "dead columns": inputs * (torch.arange(COLUMNS) % 40 == 0),
+        "huge": inputs[:9] * 1e15,
+    }[case]
+    solution = solve(scheme, [weights], [inputs])
+    assert solution.scales.isfinite().all() and solution.scales.ne(0).all()
+    assert not solution.values()[0, 3].any()
+    assert (solution.values()[0] - weights).norm() / weights.norm() < (0.012 if scheme == "int8" else 0.16)
+
+
+def test_a_covariance_without_a_factor_gives_way():
+    broken = torch.stack([torch.eye(4), torch.full((4, 4), 1e6) - 1e6 * torch.eye(4)])
+    factor = solver._damped_factor(broken, torch.tensor([3.0, 0.0]))
+    assert torch.equal(factor, torch.stack([2 * torch.eye(4), torch.eye(4)]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_windows_come_from_all_over_the_text(seed):
+    torch.manual_seed(seed)
+    lengths = torch.randint(1, 50, (200,)).tolist()
+    wanted = int(torch.randint(300, 6000, ()))
+    chosen = _spread(lengths, wanted)
+    taken = [lengths[index] for index in chosen]
+    assert sum(taken[:-1]) < wanted and sum(taken) >= min(wanted, sum(lengths))
+    first_half = sum(lengths[index] for index in chosen if index < 100)
+    assert abs(first_half - min(1, wanted / sum(lengths)) * sum(lengths[:100])) < 50
