@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ckpt_surgeon.passes.quantize import quantize
     from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
     from ckpt_surgeon.passes.structural import set_config, text_only
+    from ckpt_surgeon.passes.trim_drafter import trim_drafter
     from ckpt_surgeon.runtime import evaluate
     from ckpt_surgeon.storage.read.opening import open_checkpoint as open
 
@@ -54,6 +55,7 @@ __all__ = [
     "set_config",
     "take",
     "text_only",
+    "trim_drafter",
     "verify",
 ]
 

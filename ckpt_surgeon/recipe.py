@@ -32,7 +32,7 @@ PASSES: dict[str, Callable[..., Checkpoint]] = {
     for name in (
         *("hybrid", "int4_experts", "fp8_dense", "fp8_lm_head", "graft_mtp", "drop_mtp"),
         *("rescale_conv1d", "quantize", "take", "drop", "rename"),
-        *("merge_lora", "text_only", "set_config"),
+        *("merge_lora", "text_only", "set_config", "trim_drafter"),
     )
 }
 _COMMAND_NAMES = {"add_mtp": "graft_mtp", "audit_sigma": "rescale_conv1d"}

@@ -13,8 +13,10 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import glob_matcher, natural, starred
 from ckpt_surgeon.core.tensor import Stored
 from ckpt_surgeon.dialects.layout import dialect_of
+from ckpt_surgeon.engines.drafting import drafting
 from ckpt_surgeon.engines.serve import mtp_problem
 from ckpt_surgeon.errors import SurgeonError, suggestion
+from ckpt_surgeon.families.drafters import Drafter, draft_settings, head_rows, states_read
 from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.write.shards import plan_shards
 
@@ -97,7 +99,7 @@ def reads_in_step(module: Module, checkpoint: Checkpoint, drafts: int) -> float:
 def _is_looked_up(module: Module, checkpoint: Checkpoint) -> bool:
     """Whether a token reads only one row. An embedding that also serves as the LM head is read whole."""
     if module.role == roles.EMBEDDING:
-        return checkpoint.lm_head is not None
+        return checkpoint.lm_head is not None or isinstance(checkpoint.family, Drafter)
     family = checkpoint.family
     return module.place.is_ple_table or (family is not None and module.place.path in family.looked_up)
 
@@ -143,8 +145,24 @@ def overview(checkpoint: Checkpoint) -> dict[str, Any]:
             "bytes": sum(module.nbytes for module in head),
             "problem": problem,
         },
+        **({"drafter": _drafter_facts(checkpoint)} if isinstance(family, Drafter) else {}),
         "roles": [asdict(row) for row in rows],
         "history": manifest.history(inventory.manifest) if inventory.manifest else [],
+    }
+
+
+def _drafter_facts(checkpoint: Checkpoint) -> dict[str, Any]:
+    settings, states = draft_settings(checkpoint.config), states_read(checkpoint.config)
+    method, tokens, _ = drafting(checkpoint)
+    own = {roles.EMBEDDING: checkpoint.embedding, roles.HEAD: checkpoint.lm_head}
+    return {
+        "method": method,
+        "block_size": count(settings, "block_size") or None,
+        "drafts": tokens,
+        "vocabulary": count(settings, "vocab_size"),
+        "draft_vocabulary": head_rows(settings),
+        "target_states": [state for state in states if type(state) is int] if isinstance(states, list) else [],
+        "borrows": [role for role, module in own.items() if module is None],
     }
 
 

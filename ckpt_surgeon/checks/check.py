@@ -6,6 +6,7 @@ from collections.abc import Iterator, Set
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.architecture import architecture_findings
 from ckpt_surgeon.checks.copies import copy_findings
+from ckpt_surgeon.checks.draft_vocabulary import vocabulary_findings, with_true_head_rows
 from ckpt_surgeon.checks.prefixes import has_text_only_names, surplus_prefixes, wrapper_renames
 from ckpt_surgeon.checks.schemes import scheme_findings
 from ckpt_surgeon.checks.structure import structure_findings
@@ -16,6 +17,7 @@ from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.dialects.assembly import first_mtp_layer
+from ckpt_surgeon.families.drafters import Drafter
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.storage import jsonfile
 
@@ -64,7 +66,7 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
         return merged(other_kinds.mlx_findings(checkpoint))
 
     findings = list(_flaws(checkpoint, excused))
-    is_draft = other_kinds.is_draft(checkpoint)
+    is_draft = other_kinds.is_unknown_draft(checkpoint)
     renames = wrapper_renames(checkpoint) if is_draft else surplus_prefixes(checkpoint)
     if renames:
         old, new = next(iter(renames.items()))
@@ -76,6 +78,9 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
         findings.append(other_kinds.draft_finding())
     else:
         checkpoint = _without_wrappers(checkpoint)
+        if isinstance(checkpoint.family, Drafter):
+            findings += vocabulary_findings(checkpoint)
+            checkpoint = with_true_head_rows(checkpoint)
         findings += structure_findings(checkpoint, excused)
         findings += architecture_findings(checkpoint)
     findings += scheme_findings(checkpoint)

@@ -78,14 +78,14 @@ class ModuleCensus:
 
     def discrepancies(self, config: Config) -> set[Discrepancy]:
         expected = self.expected if config is self.checkpoint.config else expect(self.family, config, self.depth)
-        found = set(self._against(expected))
+        found = set(self._against(expected, self.family.may_lack(text_settings(config))))
         layer_types = text_settings(config).get("layer_types")
         trunk_layers = [layer for mtp, layer in expected.sections if not mtp and layer is not None]
         if isinstance(layer_types, list) and len(layer_types) != len(trunk_layers):
             found.add(Discrepancy("layer-list", (False, None), "layer_types"))
         return found
 
-    def _against(self, expected: Expected) -> Iterator[Discrepancy]:
+    def _against(self, expected: Expected, optional: tuple[str, ...]) -> Iterator[Discrepancy]:
         for section in self.modules.keys() - expected.sections.keys():
             in_mtp, layer = section
             if layer is not None and (self.family.has_mtp or not in_mtp):
@@ -99,7 +99,7 @@ class ModuleCensus:
                 numbers = self.experts.get((section, path), set())
                 lacks_experts = bool(numbers) and sum(n < expected.experts for n in numbers) < expected.experts
                 if path not in stored or lacks_experts:
-                    if path != "lm_head" or self._needs_head:
+                    if path not in optional and (path != "lm_head" or self._needs_head):
                         yield Discrepancy("missing", section, path)
                 elif numbers and max(numbers) >= expected.experts:
                     yield Discrepancy("surplus", section, path)
@@ -109,6 +109,8 @@ class ModuleCensus:
 
     @cached_property
     def _needs_head(self) -> bool:
+        if self.family.never_ties:
+            return True
         architecture = str(self.checkpoint.config.get("architectures") or "CausalLM")
         return not self.checkpoint.is_tied and ("CausalLM" in architecture or "ConditionalGeneration" in architecture)
 

@@ -9,6 +9,7 @@ from ckpt_surgeon.codecs.recognised import mlx_settings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import CATALOGUE, Finding
+from ckpt_surgeon.families.drafters import Drafter
 from ckpt_surgeon.folder import files
 
 _DRAFT_CLASS = re.compile(r"Eagle|DFlash|DSpark|Draft|Medusa|Speculator|Assistant|MTP", re.IGNORECASE)
@@ -29,7 +30,7 @@ def is_mlx(checkpoint: Checkpoint) -> bool:
 def is_draft(checkpoint: Checkpoint) -> bool:
     """A model for speculative decoding, which borrows the embedding or other parts from its target."""
     config = checkpoint.config
-    if any(key in config for key in _DRAFT_KEYS):
+    if isinstance(checkpoint.family, Drafter) or any(key in config for key in _DRAFT_KEYS):
         return True
     classes = str(config.get("architectures"))
     # NVIDIA's Eagle vision models share the name.
@@ -37,6 +38,11 @@ def is_draft(checkpoint: Checkpoint) -> bool:
         return True
     # The first EAGLE drafts carry their target's config, and join their two inputs in `fc`.
     return checkpoint.family is not None and not checkpoint.modules.keys().isdisjoint(("fc", "model.fc"))
+
+
+def is_unknown_draft(checkpoint: Checkpoint) -> bool:
+    """A draft model whose layers no family describes."""
+    return is_draft(checkpoint) and not isinstance(checkpoint.family, Drafter)
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:

@@ -88,7 +88,7 @@ def _model_type(checkpoint: Checkpoint, family: Family) -> Iterator[Finding]:
     """The top-level key chooses the loader's class, whatever text_config says."""
     stated, subject = checkpoint.config.get("model_type"), (checkpoint.base.config_name,)
     inner = checkpoint.settings.get("model_type")
-    if inner and not stated:
+    if inner and not stated and "text_config" in checkpoint.config:
         yield Finding("error", "config-unreadable", "has no model_type at the top level", subject)
     elif true_type := family.true_model_type(checkpoint.config, checkpoint.modules):
         yield Finding("error", "config-unreadable", f"model_type is {stated}, but the model is a {true_type}", subject)

@@ -13,9 +13,7 @@ _LAST_BUILDS = 5
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option("--tensors", "glob", metavar="GLOB", help="List the matching tensors instead.")
 @click.option("--serve", is_flag=True, help="Print the command that serves it instead.")
-@click.option(
-    "--drafter", type=SRC, help="Print the serve command for this DFlash drafter, after checking that it fits."
-)
+@click.option("--drafter", type=SRC, help="Print the serve command for this DFlash or EAGLE3 drafter, if it fits.")
 @memory_options
 @target_options
 @json_option
@@ -76,6 +74,13 @@ def memory_lines(memory: dict[str, int]) -> list[list[str]]:
     return [["Memory", f"{size(memory['total'])} for {load}"], ["", parts]]
 
 
+def _drafter_in_words(drafter: dict[str, Any]) -> str:
+    block = f" (blocks of {drafter['block_size']})" if drafter["block_size"] else ""
+    text = f"{counted(drafter['drafts'], 'draft')} a step{block}, "
+    text += f"from {drafter['draft_vocabulary']:,} of {drafter['vocabulary']:,} tokens"
+    return f"{text}; borrows the target's {' and '.join(drafter['borrows'])}" if drafter["borrows"] else text
+
+
 def _show(facts: dict[str, Any], tp_sizes: str) -> None:
     mtp = facts["mtp"]
     head = f"{counted(mtp['tensors'], 'tensor')}, {size(mtp['bytes'])}" if mtp["present"] else "none stored"
@@ -93,7 +98,7 @@ def _show(facts: dict[str, Any], tp_sizes: str) -> None:
         ["Architecture", ", ".join([f"{facts['architecture']:.60} ({facts['family'] or 'unknown family'})", *layout])],
         ["Weights", f"{contents} in {counted(facts['shards'], 'shard')}"],
         ["Config dialect", facts["dialect"][:60]],
-        ["MTP head", head],
+        ["Drafter", _drafter_in_words(facts["drafter"])] if "drafter" in facts else ["MTP head", head],
         ["Read per token", f"{size(facts['bytes_per_token'])} of weights"],
         ["Engine", "{engine} {min_version} or later, {reason}".format(**facts["engine"])],
         ["Tensor parallel", tp_sizes],

@@ -29,6 +29,7 @@ COMMANDS = (
     "audit-sigma",
     "merge-lora",
     "quantize",
+    "trim-drafter",
     "run",
     "inspect",
     "check",

@@ -236,6 +236,8 @@ class Checkpoint:
     @property
     def is_tied(self) -> bool:
         family = self.family
+        if family and family.never_ties:
+            return False
         unstated = "tie_word_embeddings" not in self.config | self.settings
         return is_tied(self.config) or bool(unstated and family and family.ties_by_default)
 

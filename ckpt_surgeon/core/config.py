@@ -17,6 +17,8 @@ _NATIVE_KEYS = {
     "moe_intermediate_size": "expert_hidden_dim",
     "n_shared_experts": "num_shared_experts",
 }
+# The speculators library keeps a drafter's dimensions under this key, and its other settings at the top level.
+_SPECULATORS_KEY = "transformer_layer_config"
 EXPERT_COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
 
 
@@ -30,6 +32,8 @@ def text_settings(config: Config) -> Config:
     if is_native(config):
         flat = config | (config["moe"] if isinstance(config.get("moe"), dict) else {})
         return flat | {key: flat[native] for key, native in _NATIVE_KEYS.items() if native in flat}
+    if isinstance(config.get(_SPECULATORS_KEY), dict):
+        return {**config, **config[_SPECULATORS_KEY]}
     nested = config.get("text_config")
     return nested if isinstance(nested, dict) else config
 
@@ -46,9 +50,10 @@ def with_setting(config: Config, key: str, value: object) -> Config:
         key = _NATIVE_KEYS.get(key, key)
         in_moe = isinstance(config.get("moe"), dict) and key in config["moe"]
         return config | {"moe": changed(config["moe"], key)} if in_moe else changed(config, key)
-    if isinstance(config.get("text_config"), dict):
-        top = changed(config, key) if key in config else config
-        return top | {"text_config": changed(config["text_config"], key)}
+    for nest in (_SPECULATORS_KEY, "text_config"):
+        if isinstance(config.get(nest), dict):
+            top = changed(config, key) if key in config else config
+            return top | {nest: changed(config[nest], key)}
     return changed(config, key)
 
 

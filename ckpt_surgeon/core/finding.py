@@ -22,6 +22,7 @@ _ENGINE_CODES = (
     "rope-rows",
     "scheme-unsupported",
     "sglang-config",
+    "drafter-config",
 )
 
 # code: (the symptom that a user sees, the fix)
@@ -78,6 +79,15 @@ CATALOGUE = {
     "engine-version": ("That release of the engine fails to load it.", "Use a later release."),
     "scheme-unsupported": ("The engine fails to load it with its default settings.", REPAIR),
     "sglang-config": ("SGLang fails while it loads the weights.", REPAIR),
+    "drafter-config": ("vLLM fails while it loads the drafter, or leaves a scale unset.", REPAIR),
+    "drafter-layers-differ": (
+        "vLLM fails while it loads the drafter.",
+        "ckpt-surgeon quantize {source} --select '*' --scheme bf16 -o OUT",
+    ),
+    "draft-vocabulary": (
+        "Few drafts are accepted, or the engine fails on an index.",
+        "Download the drafter again, or trim the untrimmed one with 'ckpt-surgeon trim-drafter'.",
+    ),
     "adapter-only": ("Engines find no model here.", "ckpt-surgeon merge-lora --base BASE --adapter {source} -o OUT"),
     "lora-unmerged": ("vLLM stops on an unknown name; transformers runs on fresh weights.", REPAIR),
     "architecture-stale": ("vLLM builds another model than the stored one, and fails while loading.", REPAIR),

@@ -76,6 +76,26 @@ def concatenated(matrices: list[Tensor], shape: tuple[int, ...]) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Gather(Op):
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        tensor, numbers = inputs
+        wanted, band = numbers.rows(start, stop)[:, 0], band_rows(tensor.width)
+        result = np.empty((len(wanted), tensor.width), CARRIERS[tensor.dtype])
+        # One read for each band of the input that holds a wanted row.
+        for index in np.unique(wanted // band):
+            here = wanted // band == index
+            first, last = int(wanted[here].min()), int(wanted[here].max())
+            result[here] = tensor.rows(first, last + 1)[wanted[here] - first]
+        return result
+
+
+def gathered(tensor: Tensor, numbers: Tensor) -> Tensor:
+    """The rows of a matrix, or the elements of a vector, that have these numbers."""
+    shape = (numbers.size, *tensor.shape[1:])
+    return Tensor(tensor.dtype, shape, Computed(Gather(), (tensor, numbers), band_rows(tensor.width)))
+
+
+@dataclass(frozen=True)
 class Repeat(Op):
     """Each row and each column of a matrix several times in succession, cut to `width` columns."""
 

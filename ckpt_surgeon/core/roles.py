@@ -18,6 +18,7 @@ NORM = "norm"
 EMBEDDING = "embedding"
 HEAD = "lm-head"
 MTP_PROJECTION = "mtp-projection"
+DRAFT_PROJECTION = "draft-projection"  # `fc`, through which a separate drafter reads its target
 PLE = "ple"
 MIXING = "hyper-connection"
 BUFFER = "buffer"
@@ -26,7 +27,7 @@ UNKNOWN = "unknown"
 
 ROLES = (
     *(EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION, RECURRENT_GATE, RECURRENT_STATE, CONV1D, ROUTER, INDEXER),
-    *(NORM, EMBEDDING, HEAD, MTP_PROJECTION, PLE, MIXING, BUFFER, VISION, UNKNOWN),
+    *(NORM, EMBEDDING, HEAD, MTP_PROJECTION, DRAFT_PROJECTION, PLE, MIXING, BUFFER, VISION, UNKNOWN),
 )
 PROJECTIONS = frozenset({EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION})
 # Quantized recurrent gates fail under tensor parallelism, and with a quantized mtp.fc no draft is accepted.
@@ -34,6 +35,7 @@ PROJECTIONS = frozenset({EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION})
 ALWAYS_16_BIT = frozenset({RECURRENT_GATE, MTP_PROJECTION, ROUTER})
 
 LAYER = re.compile(r"((?:[^.]*\.)*?)layers\.([0-9]{1,9})\.(.+)", re.DOTALL)
+ONLY_LAYER = "midlayer."  # what most EAGLE3 drafters call `layers.0.`
 # The pieces of a prefix that vary between exports of one model.
 _WRAPPER_NAMES = frozenset({"model", "language_model", "backbone", "module", "base_model", "_orig_mod", "mtp"})
 

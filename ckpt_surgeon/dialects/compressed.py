@@ -19,7 +19,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import casted, reshaped
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, WHOLE, Scheme
-from ckpt_surgeon.dialects import sglang
+from ckpt_surgeon.dialects import drafter_names, sglang
 from ckpt_surgeon.dialects.dialect import Dialect, is_quantizable
 from ckpt_surgeon.dialects.patterns import BadConfig, Rules, covering, spellings
 from ckpt_surgeon.dialects.settings import block_of, strings, tables, value
@@ -81,7 +81,9 @@ class Compressed(Dialect):
         return self._derived(modules, for_sglang=True)
 
     def _derived(self, modules: Sequence[Module], for_sglang: bool) -> Config:
-        if for_sglang:
+        if drafter_names.is_drafter(modules):
+            modules = [*modules, *(alias for module in modules for alias in drafter_names.fused_aliases(module))]
+        elif for_sglang:
             modules = [*modules, *filter(None, map(sglang.as_fused, modules))]
         by_scheme: dict[Scheme, list[Module]] = {}
         # transformers takes the experts' scheme from the first pattern that mentions them.

@@ -164,7 +164,7 @@ def is_quantizable(module: Module) -> bool:
         return module.place.prefix == "mtp."
     if role == roles.HEAD:
         return not module.place.mtp
-    return role in roles.PROJECTIONS or role == roles.RECURRENT_GATE
+    return role in roles.PROJECTIONS or role in (roles.RECURRENT_GATE, roles.DRAFT_PROJECTION)
 
 
 def agrees(module: Module, declared: Scheme) -> bool:

@@ -10,7 +10,7 @@ import regex
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.roles import EXPERTS, HEAD, LAYER, VISION, Place
+from ckpt_surgeon.core.roles import EXPERTS, HEAD, LAYER, ONLY_LAYER, VISION, Place
 from ckpt_surgeon.errors import SurgeonError
 
 _EXPERTS = "experts"
@@ -101,13 +101,16 @@ def covering(chosen: Iterable[Module], modules: Iterable[Module], parents: bool 
 
     With `parents` they also match the one module that holds a layer's experts.
     """
-    layers = _layers_by_path(modules)
+    layers, chosen = _layers_by_path(modules), list(chosen)
+    is_only_layer = any(module.name.startswith(ONLY_LAYER) for module in chosen)
     # Engines rename the experts' parent and projections, and never give these different schemes.
     experts = r"(\w+\.)?experts" + (r"(\..*)?" if parents else r"\.\d+\.\w*")
     tails: dict[tuple[bool, str], list[str]] = {}
     for (in_mtp, path), numbers in _layers_by_path(chosen).items():
         if numbers == {None}:
             head = r"mtp\." if in_mtp else r"(.*\.)?"
+        elif is_only_layer:
+            head = r"(midlayer|.*layers\.\d+)\."
         else:
             listed = "|".join(map(str, sorted(number for number in numbers if number is not None)))
             layer = r"\d+" if numbers >= layers[in_mtp, path] else f"({listed})"
@@ -131,4 +134,5 @@ def _layers_by_path(modules: Iterable[Module]) -> dict[tuple[bool, str], set[int
 def _paths(module: Module) -> set[str]:
     place, in_layer = module.place, LAYER.match(module.name)
     stored = in_layer[3] if in_layer and place.layer is not None else module.name[len(place.prefix) :]
+    stored = stored.removeprefix(ONLY_LAYER)
     return {re.escape(stored), re.escape(place.path.replace("*", str(place.expert)))}

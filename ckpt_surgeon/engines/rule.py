@@ -101,6 +101,7 @@ class Rule:
     needs: str = ""  # why `fixed_in` is the minimum version, as in "for the quantized LM head"
     is_fatal: bool = True  # if not, it is a warning, and builds leave it alone
     depends_on_tp: bool = False  # it is an error only where the user has named a size
+    stops_every_build: bool = False  # No engine loads the result, so it is refused although no target is named.
     remedy: Remedy | None = None
     remedy_for_all: bool = False  # The fault is silent and the remedy changes no value, so builds always apply it.
     way_round: Callable[[Module, Situation], WayRound | None] | None = None

@@ -12,6 +12,7 @@ from ckpt_surgeon.core.target import SGLANG, VLLM
 from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.engines import conditions, remedies
 from ckpt_surgeon.engines.conditions import is_quantized_head, is_trunk_expert, saying
+from ckpt_surgeon.engines.drafter_rules import DRAFTER_RULES
 from ckpt_surgeon.engines.rule import TRANSFORMERS, Rule, Situation, WayRound
 from ckpt_surgeon.families.deepseek import DeepSeek
 from ckpt_surgeon.families.flash_next import FlashNext
@@ -428,4 +429,4 @@ _TRANSFORMERS = (
     ),
 )
 
-RULES = (*_LM_HEAD, *_SHAPES, *_DIALECTS, *_VERSIONS, *_SGLANG, *_CAUTIONS, *_TRANSFORMERS)
+RULES = (*_LM_HEAD, *_SHAPES, *_DIALECTS, *DRAFTER_RULES, *_VERSIONS, *_SGLANG, *_CAUTIONS, *_TRANSFORMERS)

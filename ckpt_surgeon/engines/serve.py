@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ckpt_surgeon.checks.check import check
+from ckpt_surgeon.checks.other_kinds import is_draft
 from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -15,9 +16,10 @@ from ckpt_surgeon.dialects import patched
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines import advice
-from ckpt_surgeon.engines.dflash import drafted_tokens
+from ckpt_surgeon.engines.drafting import drafting, require_fit
 from ckpt_surgeon.engines.parsers import parser_flags
 from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation
+from ckpt_surgeon.families.drafters import DFLASH, Drafter
 from ckpt_surgeon.units import shell_word
 
 MTP_DRAFTS = 2
@@ -65,6 +67,8 @@ def requirements(checkpoint: Checkpoint) -> Requirements:
 
 def missing_files(checkpoint: Checkpoint) -> list[str]:
     """Sentences on the files that a server needs and the checkpoint lacks."""
+    if is_draft(checkpoint):
+        return []  # It uses those of its target.
     sentences, is_sglang = [], checkpoint.target.engine == SGLANG
     if not any(name.startswith(_TOKENIZER_FILES) for name in checkpoint.files):
         flag = "--tokenizer-path" if is_sglang else "--tokenizer"
@@ -99,13 +103,21 @@ def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = 
     ways_round = dict.fromkeys(hit.way_round for hit in faults + cautioned if hit.way_round)
 
     model = _model(checkpoint, location)
-    words = _sglang_words(checkpoint, model) if is_sglang else _vllm_words(checkpoint, model)
+    is_drafter = isinstance(checkpoint.family, Drafter)
+    served = _Location("MODEL", None) if is_drafter else model
+    words = _sglang_words(checkpoint, served) if is_sglang else _vllm_words(checkpoint, served)
     words += [flag for way_round in ways_round for flag in way_round.flags]
     parsers, parser_cautions = parser_flags(checkpoint)
     words += parsers
     cautions += parser_cautions
     if drafter:
-        words += _dflash_words(checkpoint, drafter)
+        require_fit(checkpoint, drafter)
+        words += _drafter_words(drafter, _model(drafter, drafter.label), is_sglang)
+        cautions += _drafter_cautions(replace(drafter, target=checkpoint.target))
+    elif is_drafter:
+        words += _drafter_words(checkpoint, model, is_sglang)
+        cautions += filter(None, [drafting(checkpoint).caution])
+        cautions.append("MODEL is the model that it drafts for. 'inspect MODEL --drafter' gives the whole command.")
     elif checkpoint.mtp_modules and (problem := mtp_problem(checkpoint)):
         cautions.append(f"The command leaves MTP off: {problem}. See 'ckpt-surgeon check'.")
     elif checkpoint.mtp_modules and not any(way_round.without_drafts for way_round in ways_round):
@@ -176,15 +188,24 @@ def _mtp_words(model: _Location, is_sglang: bool) -> list[str]:
     return ["--speculative-config", json.dumps(settings)]
 
 
-def _dflash_words(checkpoint: Checkpoint, drafter: Checkpoint) -> list[str]:
-    tokens, model = drafted_tokens(checkpoint, drafter), _model(drafter, drafter.label)
-    if checkpoint.target.engine == SGLANG:
-        words = ["--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", model.path_or_id]
-        return [*words, "--speculative-draft-model-revision", model.revision] if model.revision else words
-    settings: dict[str, object] = {"method": "dflash", "model": model.path_or_id}
-    if model.revision:
-        settings["revision"] = model.revision
+def _drafter_words(drafter: Checkpoint, location: _Location, is_sglang: bool) -> list[str]:
+    method, tokens, _ = drafting(drafter)
+    if is_sglang:
+        words = ["--speculative-algorithm", method.upper(), "--speculative-draft-model-path", location.path_or_id]
+        if method != DFLASH.method:
+            words += ["--speculative-num-steps", str(tokens), "--speculative-eagle-topk", "1"]
+            words += ["--speculative-num-draft-tokens", str(tokens + 1)]
+        return [*words, "--speculative-draft-model-revision", location.revision] if location.revision else words
+    settings: dict[str, object] = {"method": method, "model": location.path_or_id}
+    if location.revision:
+        settings["revision"] = location.revision
     return ["--speculative-config", json.dumps(settings | {"num_speculative_tokens": tokens})]
+
+
+def _drafter_cautions(drafter: Checkpoint) -> list[str]:
+    faults = [f.message for f in merged([*check(drafter), *advice.findings(drafter)]) if f.severity == "error"]
+    sentences = [f"The drafter has a fault. {message} See 'ckpt-surgeon check'." for message in faults[:1]]
+    return [*sentences, *filter(None, [drafting(drafter).caution])]
 
 
 def mtp_problem(checkpoint: Checkpoint) -> str | None:

@@ -30,7 +30,7 @@ def expect(family: Family, config: Config, mtp_depth: int) -> Expected:
     if max(sizes.layers, mtp_depth) > limits.LAYERS or sizes.layers * sizes.experts > limits.TENSORS // 3:
         raise DimensionsTooLarge(f"{max(sizes.layers, mtp_depth):,} layers of {sizes.experts:,} experts")
     table = (sizes["vocab_size"], sizes["hidden_size"])
-    top: Parts = {family.embedding: table, "lm_head": table}
+    top: Parts = {family.embedding: table, "lm_head": table, **family.outside_layers(sizes)}
     if family.final_norm:
         top[family.final_norm] = table[1:]
     sections: dict[Section, Parts] = {(False, None): top}

@@ -31,6 +31,7 @@ class Family:
     embedding: ClassVar[str] = "embed_tokens"
     looked_up: ClassVar[tuple[str, ...]] = ()  # further tables of which a token reads one row
     ties_by_default: ClassVar[bool] = False
+    never_ties: ClassVar[bool] = False  # engines ignore its `tie_word_embeddings`
     stacks: ClassVar[bool] = False  # its 16-bit releases store a layer's experts as 3-D tensors
     only_stacks: ClassVar[bool] = False  # transformers loads its experts in no other form
     offset_norms: ClassVar[bool] = False  # norm weights are stored minus 1, so zeros are no fault
@@ -40,6 +41,10 @@ class Family:
     has_mtp: ClassVar[bool] = False
     mtp_key: ClassVar[str | None] = None  # the setting that counts the head's steps
     trailing_mtp: ClassVar[bool] = False  # the head is stored as further layers, not under `mtp.`
+
+    def outside_layers(self, sizes: Dimensions) -> Parts:
+        """What the trunk has beside its layers, embedding, final norm and LM head."""
+        return {}
 
     def layer(self, sizes: Dimensions, index: int) -> Parts:
         raise NotImplementedError
@@ -59,6 +64,10 @@ class Family:
     def stores_offset(self, module: Module) -> bool:
         """Whether this is a norm whose weight is its gain less 1. The gated norm of linear attention never is."""
         return self.offset_norms and module.role == roles.NORM and not module.name.endswith("linear_attn.norm")
+
+    def may_lack(self, settings: Config) -> tuple[str, ...]:
+        """The modules outside the layers that need not be stored."""
+        return ()
 
     def vision_tower(self, sizes: Dimensions) -> Parts:
         """From `vision_config`. Empty if its shapes are not known."""

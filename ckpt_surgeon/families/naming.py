@@ -52,6 +52,8 @@ def without_wrappers(name: str) -> str:
 
 def locate(name: str, first_mtp_layer: int | None = None, native: bool = False) -> Place:
     """`first_mtp_layer` is for families that store the MTP head as trailing layers."""
+    if name.startswith(roles.ONLY_LAYER):
+        name = f"layers.0.{name.removeprefix(roles.ONLY_LAYER)}"
     in_layer = LAYER.match(name)
     if in_layer:
         prefix, number, path = in_layer.groups()
@@ -66,6 +68,8 @@ def locate(name: str, first_mtp_layer: int | None = None, native: bool = False) 
     if layer is None:
         if mtp and path in ("fc", "fc_embedding", "fc_hidden"):
             role = roles.MTP_PROJECTION
+        elif name in ("fc", "model.fc"):
+            role = roles.DRAFT_PROJECTION
     elif first_mtp_layer is not None and layer >= first_mtp_layer:
         mtp = True
     return Place(role, mtp, layer, path, expert, fused, prefix)

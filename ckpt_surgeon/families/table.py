@@ -2,6 +2,7 @@
 
 from ckpt_surgeon.core.config import Config, is_native, text_settings
 from ckpt_surgeon.families.deepseek import DeepSeek
+from ckpt_surgeon.families.drafters import EAGLE3, drafter_of
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.families.flash_next import FlashNext
 from ckpt_surgeon.families.gemma4 import Gemma4
@@ -23,6 +24,7 @@ FAMILIES: tuple[Family, ...] = (
     Glm(),
     Gemma4(),
     NemotronH(),
+    EAGLE3,  # for its names, which all drafters share
 )
 _NATIVE = MistralNative()
 
@@ -30,5 +32,7 @@ _NATIVE = MistralNative()
 def family_of(config: Config) -> Family | None:
     if is_native(config):
         return _NATIVE
+    if drafter := drafter_of(config):
+        return drafter
     model_type = config.get("model_type") or text_settings(config).get("model_type")
     return next((family for family in FAMILIES if model_type in family.model_types), None)

@@ -46,6 +46,8 @@ def require_runnable(checkpoint: Checkpoint, in_place: bool) -> None:
     One that is written `in_place` has not been adapted, so it is refused only if no later repair would help.
     """
     situation = Situation.of(checkpoint)
+    for hit in hits([rule for rule in RULES if rule.stops_every_build], situation):
+        raise SurgeonError(f"The result would not load: {hit.text}.")
     blocking = [hit for hit in advice.faults(situation) if not hit.way_round and not (in_place and hit.rule.remedy)]
     for finding in merged(advice.as_finding(hit, situation) for hit in blocking):
         if finding.severity == "error" and checkpoint.target.settings:

@@ -55,6 +55,7 @@ def quantize(
     chosen, remarks = selected_groups(checkpoint, select)
     if wanted is None:
         quantized = [module for module in chosen if module.scheme.quantized and not module.place.is_ple_table]
+        quantized = [module for module in quantized if module.role != roles.BUFFER]
         if not quantized:
             raise SurgeonError("None of the selected modules is quantized, so there is nothing to decode.")
         put, drop = with_stacked_experts(checkpoint, [weights.as_floats(module, "BF16") for module in quantized])

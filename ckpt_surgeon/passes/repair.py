@@ -11,6 +11,7 @@ from ckpt_surgeon.checks.against import with_comparison
 from ckpt_surgeon.checks.architecture import true_class
 from ckpt_surgeon.checks.check import check, check_model, check_small_files
 from ckpt_surgeon.checks.dimensions import ModuleCensus, applied
+from ckpt_surgeon.checks.draft_vocabulary import true_head_rows
 from ckpt_surgeon.checks.prefixes import has_text_only_names, multimodal_names, surplus_prefixes, wrapper_renames
 from ckpt_surgeon.checks.schemes import misdeclared, mixed_groups, quantized_routers, scheme_findings, surplus_experts
 from ckpt_surgeon.checks.structure import malformed_sizes
@@ -24,6 +25,7 @@ from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.families.dimensions import MissingDimension
+from ckpt_surgeon.families.drafters import VOCABULARY_KEY
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
@@ -160,7 +162,7 @@ def _mend_model(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoi
     if other_kinds.is_mlx(checkpoint):
         return checkpoint
     checkpoint = _stale_tensors(_prefixes(_method(checkpoint)))
-    if not other_kinds.is_draft(checkpoint):
+    if not other_kinds.is_unknown_draft(checkpoint):
         checkpoint = _dimensions(_text_only_names(checkpoint))
     if original:
         checkpoint = restore.restore_lost(checkpoint, original)
@@ -184,7 +186,7 @@ def _method(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _prefixes(checkpoint: Checkpoint) -> Checkpoint:
-    names = wrapper_renames(checkpoint) if other_kinds.is_draft(checkpoint) else surplus_prefixes(checkpoint)
+    names = wrapper_renames(checkpoint) if other_kinds.is_unknown_draft(checkpoint) else surplus_prefixes(checkpoint)
     final_names = {names.get(name, name) for name in checkpoint.modules}
     # Where two modules would get one name, neither can be called the right one.
     if not names or len(final_names) < len(checkpoint.modules):
@@ -210,6 +212,9 @@ def _stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _dimensions(checkpoint: Checkpoint) -> Checkpoint:
+    if rows := true_head_rows(checkpoint):
+        config = checkpoint.config | {VOCABULARY_KEY: rows}
+        checkpoint = checkpoint.edit("mend_dimensions", config=config, parameters={VOCABULARY_KEY: rows})
     if not checkpoint.family:
         return checkpoint
     # "256" and 256.0 mean 256.

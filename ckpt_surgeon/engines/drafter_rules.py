@@ -1,0 +1,127 @@
+"""The rules on separate drafters, with their tests and remedies. `rules.RULES` includes them."""
+
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.config import with_setting
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.scheme import COMPRESSED
+from ckpt_surgeon.dialects.dialect import agrees
+from ckpt_surgeon.dialects.drafter_names import as_running, fused_aliases, is_drafter
+from ckpt_surgeon.dialects.fp8 import Fp8Dialect
+from ckpt_surgeon.dialects.layout import declare, to_compressed
+from ckpt_surgeon.engines import remedies
+from ckpt_surgeon.engines.conditions import is_quantized_head
+from ckpt_surgeon.engines.rule import Mended, Rule, Situation
+from ckpt_surgeon.families.drafters import D2T, DFlash, DFlash2, Eagle3, is_reduced
+
+_OWN_HEAD = "has_own_lm_head"
+
+
+def _examples(situation: Situation) -> list[Module]:
+    """One module of each kind, if the checkpoint is a drafter."""
+    examples = [kind[0] for kind in situation.kinds]
+    return examples if is_drafter(examples) else []
+
+
+def _layers_differ(situation: Situation) -> str:
+    schemes: dict[str, set[object]] = {}
+    for module in _examples(situation):
+        if module.role in roles.PROJECTIONS:
+            schemes.setdefault(module.place.path, set()).add(module.scheme)
+    path = next((path for path, found in schemes.items() if len(found) > 1), None)
+    if not path:
+        return ""
+    return (
+        f"the scheme of {path} differs between this drafter's layers. vLLM numbers them on from its target's last, "
+        "so the config cannot tell them apart. Give all layers the same schemes"
+    )
+
+
+def _is_misnamed(module: Module, situation: Situation) -> str:
+    dialect, is_linear = situation.dialect, module.role in (*roles.PROJECTIONS, roles.DRAFT_PROJECTION)
+    # Before a pass rounds, it asks about schemes under a config that names nothing yet.
+    is_declared = agrees(module, dialect.declared(module.name, module.place))
+    if not is_linear or not is_declared or not _examples(situation) or _layers_differ(situation):
+        return ""
+    aliases = fused_aliases(module)[:1] if dialect.name == COMPRESSED else []
+    running = as_running(aliases[0] if aliases else module)
+    if agrees(module, dialect.lookup(running.name, running.place)):
+        return ""
+    return "vLLM fuses, renumbers and prefixes a drafter's modules, and the config lacks the names that result"
+
+
+def _with_running_names(struck: list[Module], reason: str, situation: Situation) -> Mended:
+    checkpoint = situation.checkpoint
+    converted = to_compressed(checkpoint)
+    changed = [module for name, module in converted.modules.items() if module is not checkpoint.modules.get(name)]
+    edited = converted.edit("drafter_config", put=changed)
+    return Mended(declare(edited, struck), [Remark.note(f"The quantization config is rewritten. Reason: {reason}.")])
+
+
+def _head_is_undeclared(module: Module, situation: Situation) -> str:
+    config = situation.checkpoint.config
+    # Of the top level of a speculators config, vLLM reads only the keys that it knows.
+    read = config.get("transformer_layer_config", config)
+    if not is_quantized_head(module) or (isinstance(read, dict) and read.get(_OWN_HEAD)):
+        return ""
+    return f"vLLM builds a DFlash drafter's head in 16 bits unless the config sets {_OWN_HEAD}"
+
+
+def _with_own_head(struck: list[Module], reason: str, situation: Situation) -> Mended:
+    checkpoint = situation.checkpoint
+    edited = checkpoint.edit("drafter_config", config=with_setting(checkpoint.config, _OWN_HEAD, True))
+    return Mended(edited, [Remark.note(f"The config gets {_OWN_HEAD}, with which vLLM loads a quantized head.")])
+
+
+def _offsets_are_unused(module: Module, situation: Situation) -> str:
+    settings, head = situation.checkpoint.settings, situation.checkpoint.lm_head
+    if module.name != D2T or is_reduced(settings) or module.shape != (settings.get("vocab_size"),):
+        return ""
+    if head and module.weight.numpy().any():
+        return ""  # Its rows are in another order, so dropping the offsets would change what they mean.
+    return "vLLM has no place for d2t in a drafter whose head has all tokens"
+
+
+def _is_untried(situation: Situation) -> str:
+    return "a quantized drafter has not been tried in this release" if situation.checkpoint.is_quantized else ""
+
+
+DRAFTER_RULES = (
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 32),
+        families=(Eagle3, DFlash, DFlash2),
+        needs="the oldest release in which a quantized drafter was tried",
+        is_fatal=False,
+        model_test=_is_untried,
+        evidence="Ran a CPU build of 0.32, and 0.35's loader.",
+    ),
+    Rule(
+        code="drafter-layers-differ",
+        dialects=(COMPRESSED, Fp8Dialect.name),
+        model_test=_layers_differ,
+        stops_every_build=True,
+        evidence="Ran 0.35's loader. See start_layer_id in qwen3_dflash.py and llama_eagle3.py.",
+    ),
+    Rule(
+        code="drafter-config",
+        dialects=(COMPRESSED, Fp8Dialect.name),
+        module_test=_is_misnamed,
+        remedy=_with_running_names,
+        evidence="Ran 0.35's loader. get_draft_quant_config makes a config that knows no fused layer's parts.",
+    ),
+    Rule(
+        code="drafter-config",
+        families=(DFlash, DFlash2),
+        module_test=_head_is_undeclared,
+        remedy=_with_own_head,
+        evidence="Ran 0.35's loader, DFlashQwen3ForCausalLM.",
+    ),
+    Rule(
+        code="drafter-config",
+        families=(Eagle3, DFlash, DFlash2),
+        module_test=_offsets_are_unused,
+        remedy=remedies.dropped,
+        evidence="Ran 0.35's loader: draft_id_to_target_id exists only for a reduced vocabulary.",
+    ),
+)

@@ -1,0 +1,64 @@
+"""How an engine runs a separate drafter, and whether that fits a model."""
+
+from typing import NamedTuple
+
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import count
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.drafters import DFLASH, EAGLE3, Drafter, draft_settings, proposed_tokens, states_read
+
+_USUAL_BLOCK = 16
+_USUAL_EAGLE3_DRAFTS = 3
+
+
+class Drafting(NamedTuple):
+    method: str
+    tokens: int  # drafted in a step
+    caution: str = ""
+
+
+def drafting(drafter: Checkpoint) -> Drafting:
+    settings, method, proposed = draft_settings(drafter.config), _method(drafter), proposed_tokens(drafter.config)
+    if method == EAGLE3.method:
+        return Drafting(method, proposed or _USUAL_EAGLE3_DRAFTS)
+    if block := count(settings, "block_size"):
+        # A block starts with the last accepted token, whose place gives a draft only in some drafters.
+        return Drafting(method, block if settings.get("sample_from_anchor") else max(1, block - 1))
+    if proposed:
+        return Drafting(method, proposed)
+    caution = f"The drafter's config states no block_size. The command is for the usual {_USUAL_BLOCK}."
+    return Drafting(method, _USUAL_BLOCK - 1, caution)
+
+
+def _method(drafter: Checkpoint) -> str:
+    """Also for the variants whose layers are not known here."""
+    config, family = drafter.config, drafter.family
+    if isinstance(family, Drafter):
+        return family.method
+    names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    if "dspark" not in names and (config.get("dflash_config") is not None or "dflash" in names):
+        return DFLASH.method
+    if "eagle3" in names:
+        return EAGLE3.method
+    raise SurgeonError(f"{drafter.label} is no DFlash or EAGLE3 drafter: its config names neither.")
+
+
+def require_fit(model: Checkpoint, drafter: Checkpoint) -> None:
+    """Refuses a drafter that was made for another model."""
+    if isinstance(model.family, Drafter):
+        raise SurgeonError(f"{model.label} is itself a drafter. Name the model that it drafts for.")
+    ours, theirs = model.settings, draft_settings(drafter.config)
+    depth = count(ours, "num_hidden_layers")
+    sizes = {
+        "hidden size": (count(theirs, "target_hidden_size", "hidden_size"), count(ours, "hidden_size")),
+        "vocabulary": (count(theirs, "vocab_size"), count(ours, "vocab_size")),
+        "depth": (count(theirs, "num_target_layers") or depth, depth),
+    }
+    for what, (wanted, found) in sizes.items():
+        if wanted != found:
+            raise SurgeonError(f"The drafter {drafter.label} is for a {what} of {wanted}, but the model's is {found}.")
+    states = states_read(drafter.config)
+    if not isinstance(states, list) or not all(type(state) is int and 0 <= state <= depth for state in states):
+        raise SurgeonError(
+            f"The drafter {drafter.label} reads layers {states!s:.80}, counted from 1, but the model has {depth}."
+        )

@@ -1,0 +1,176 @@
+"""Trimming a drafter's LM head to the tokens that a text uses most."""
+
+import os
+
+import numpy as np
+
+from ckpt_surgeon import limits
+from ckpt_surgeon.analysis.token_counts import HELD_OUT_EVERY, drafted_tokens, split_off_held_out
+from ckpt_surgeon.checks.check import check_model
+from ckpt_surgeon.checks.draft_vocabulary import token_ids
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.opaque import OTHER
+from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.core.arrays import from_array
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import count, untied
+from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.operations import gathered
+from ckpt_surgeon.engines.drafting import require_fit
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.drafters import D2T, T2D, VOCABULARY_KEY, Drafter, is_reduced
+from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.folder import tokenizer
+from ckpt_surgeon.passes.selection import with_tied_head
+from ckpt_surgeon.runtime.text import Text, read_text
+from ckpt_surgeon.storage.paths import user_path
+from ckpt_surgeon.units import counted, size
+
+_FEWEST_TOKENS = 100
+
+
+def trim_drafter(
+    checkpoint: Checkpoint,
+    text: str | os.PathLike[str],
+    *,
+    tokens: int = 32_000,
+    model: Checkpoint | None = None,
+    held_out: str | os.PathLike[str] | None = None,
+) -> Checkpoint:
+    """Keep `tokens` rows of an EAGLE3 or DFlash drafter's head: the special tokens, and those most frequent in `text`.
+
+    `model` is the drafter's target. It gives the tokenizer, and the head if the drafter has none. The share of tokens
+    that the head still covers is measured on `held_out`, or else on a tenth of `text` that is not counted.
+    """
+    _require_trimmable(checkpoint)
+    if model:
+        require_fit(model, checkpoint)
+    head, vocabulary_size = _head(checkpoint, model), count(checkpoint.settings, "vocab_size")
+    present = token_ids(checkpoint.modules[D2T]) if D2T in checkpoint.modules else np.arange(vocabulary_size)
+    if not 0 < tokens < len(present):
+        raise SurgeonError(f"`tokens` must be over 0 and under the {len(present):,} that the head has, not {tokens:,}.")
+
+    owner = _tokenizer_owner(checkpoint, model)
+    special = _special_ids(owner, vocabulary_size)
+    is_special = np.isin(present, special)
+    if tokens < is_special.sum():
+        raise SurgeonError(f"`tokens` is {tokens:,}, but the special tokens alone are {is_special.sum():,}.")
+    texts = [_read(path) for path in (text, held_out) if path is not None]
+    counted_ids, held_out_ids = _tokens(texts, owner, vocabulary_size)
+    counts = np.bincount(counted_ids, minlength=vocabulary_size)[present]
+    # Among equals the lower id wins, since a tokenizer numbers its tokens from common to rare.
+    rows = np.lexsort((present, -counts, ~is_special))[:tokens]
+    rows = rows[np.argsort(present[rows])]
+    kept = present[rows]
+
+    coverage, before = (float(np.isin(held_out_ids, ids).mean()) for ids in (kept, present))
+    where = texts[1].name if held_out is not None else f"every {HELD_OUT_EVERY}th passage of the text"
+    earlier = f", against {before:.2%} before" if is_reduced(checkpoint.settings) else ""
+    remarks = [Remark.warning(each.warning) for each in texts if each.warning]
+    remarks.append(
+        Remark.note(
+            f"The head keeps {tokens:,} of {len(present):,} tokens, {is_special.sum():,} of them special. They cover "
+            f"{coverage:.2%} of {counted(len(held_out_ids), 'held-out token')} ({where}){earlier}."
+        )
+    )
+    trimmed = _with_rows(weights.as_floats(head, checkpoint.dtype), rows)
+    remarks.append(Remark.note(f"Drafting reads a head of {size(trimmed.nbytes)} in place of {size(head.nbytes)}."))
+    if unseen := np.count_nonzero((counts[rows] == 0) & ~is_special[rows]):
+        remarks.append(Remark.note(f"{unseen:,} of the kept tokens are not in the text, and were chosen by lowest id."))
+    if lost := len(special) - is_special.sum():
+        remarks.append(Remark.warning(f"The head already lacked {counted(int(lost), 'special token')}."))
+    if head.scheme.quantized:
+        remarks.append(Remark.note(f"The trimmed head is decoded from {head.label}. 'quantize' can round it again."))
+    parameters = {
+        "tokens": tokens,
+        "text_sha256": [each.sha256 for each in texts],
+        "counted_tokens": len(counted_ids),
+        "held_out_tokens": len(held_out_ids),
+        "coverage": coverage,
+        "coverage_before": before,
+    }
+    edited = (checkpoint.with_source(model) if model else checkpoint).edit(
+        "trim_drafter",
+        put=[trimmed, *_tables(kept, vocabulary_size)],
+        config=untied(checkpoint.config) | {VOCABULARY_KEY: tokens},
+        parameters=parameters,
+    )
+    return edited.with_remarks(*remarks)
+
+
+def _require_trimmable(checkpoint: Checkpoint) -> None:
+    family = checkpoint.family
+    if not isinstance(family, Drafter):
+        reason = " vLLM takes no reduced vocabulary for an MTP head." if checkpoint.mtp_modules else ""
+        raise SurgeonError(f"{checkpoint.label} is no EAGLE3 or DFlash drafter of a form that is known here.{reason}")
+    if not family.takes_reduced_head:
+        raise SurgeonError(f"{checkpoint.label} is a {family.name}, for which vLLM takes no reduced vocabulary.")
+    if not 0 < count(checkpoint.settings, "vocab_size") <= limits.VOCABULARY:
+        raise SurgeonError(f"{checkpoint.label}: vocab_size must be stated, and at most {limits.VOCABULARY:,}.")
+    for finding in check_model(checkpoint):
+        # An unsaved result of passes has the schemes that its config will declare only on saving.
+        if finding.severity == "error" and finding.code != "scheme-mismatch":
+            raise SurgeonError(f"{checkpoint.label} is damaged. {finding.message} See 'ckpt-surgeon check'.")
+
+
+def _head(drafter: Checkpoint, model: Checkpoint | None) -> Module:
+    """The drafter's own, or else the one that it borrows."""
+    if drafter.lm_head:
+        return drafter.lm_head
+    if not model:
+        raise SurgeonError(
+            f"{drafter.label} has no head of its own. Name its target as `model`, to trim a copy of that one's."
+        )
+    head = next((module for module in with_tied_head(model) if module.place.key == locate("lm_head").key), None)
+    shape = (count(drafter.settings, "vocab_size"), drafter.hidden_size)
+    if not head or head.shape != shape:
+        raise SurgeonError(f"{model.label} has no LM head of the shape {list(shape)}, which the drafter needs.")
+    return head._replace(name="lm_head", place=locate("lm_head"))
+
+
+def _tokenizer_owner(drafter: Checkpoint, model: Checkpoint | None) -> Checkpoint:
+    for candidate in (model, drafter):
+        if candidate and tokenizer.MAIN in candidate.files:
+            return candidate
+    advice = "" if model else " Name the model that it drafts for as `model`."
+    raise SurgeonError(f"{(model or drafter).label} has no {tokenizer.MAIN}.{advice}")
+
+
+def _special_ids(owner: Checkpoint, vocabulary_size: int) -> list[int]:
+    """All added tokens count, since some that a reply needs, such as </think>, are not flagged as special."""
+    known = tokenizer.Tokenizer(owner)
+    named = [known.ids[text] for text in known.named.values() if text in known.ids]
+    stops = [*known.engine_stops, *tokenizer.stop_ids(owner.settings)]
+    return sorted({number for number in (*known.added.values(), *named, *stops) if 0 <= number < vocabulary_size})
+
+
+def _read(location: str | os.PathLike[str]) -> Text:
+    path = user_path(location)
+    if path.stat().st_size > limits.COUNTED_TEXT_BYTES:
+        raise SurgeonError(f"{path} is past the limit of {size(limits.COUNTED_TEXT_BYTES)} for a text to count.")
+    return read_text(path)
+
+
+def _tokens(texts: list[Text], owner: Checkpoint, vocabulary_size: int) -> tuple[Array, Array]:
+    """The ids to count, and those to measure on."""
+    ids, *others = (drafted_tokens(text, owner, vocabulary_size) for text in texts)
+    if others and texts[0].sha256 == texts[1].sha256:
+        raise SurgeonError("`held_out` is the same as `text`. Give another text, or none.")
+    if len(ids) < _FEWEST_TOKENS:
+        raise SurgeonError(
+            f"{texts[0].name} has {counted(len(ids), 'token')}, and at least {_FEWEST_TOKENS} are needed."
+        )
+    return (ids, others[0]) if others else split_off_held_out(ids)
+
+
+def _with_rows(head: Module, rows: Array) -> Module:
+    numbers = from_array(rows.astype(np.int64), "rows")
+    parts = {part: gathered(tensor, numbers) for part, tensor in head.parts.items()}
+    return Module(head.name, parts, FLOAT, (len(rows), head.shape[1]), head.place)
+
+
+def _tables(kept: Array, vocabulary_size: int) -> list[Module]:
+    arrays = {D2T: (kept - np.arange(len(kept))).astype(np.int64), T2D: np.isin(np.arange(vocabulary_size), kept)}
+    return [Module(name, {"": from_array(a, name)}, OTHER, a.shape, locate(name)) for name, a in arrays.items()]
