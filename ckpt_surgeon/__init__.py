@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ckpt_surgeon.core.checkpoint import Checkpoint
     from ckpt_surgeon.core.module import Module
     from ckpt_surgeon.passes.custom import combine_weights, map_weights, put_tensors
+    from ckpt_surgeon.passes.fit import fit
     from ckpt_surgeon.passes.fp8_dense import fp8_dense
     from ckpt_surgeon.passes.fp8_lm_head import fp8_lm_head
     from ckpt_surgeon.passes.general import drop, rename, take
@@ -37,6 +38,7 @@ __all__ = [
     "drop",
     "drop_mtp",
     "evaluate",
+    "fit",
     "fp8_dense",
     "fp8_lm_head",
     "graft_mtp",

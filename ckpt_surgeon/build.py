@@ -18,6 +18,7 @@ from ckpt_surgeon.engines.serve import missing_files
 from ckpt_surgeon.engines.transformers_limits import transformers_obstacle
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.folder import files as small_files
 from ckpt_surgeon.passes.adapt import adapt, require_runnable
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.write import extras, writer
@@ -47,12 +48,19 @@ def save(
     allows hard links to unchanged shards, and `progress` is called with each number of bytes written.
     """
     jobs = thread_count(jobs)
-    planned = plan(checkpoint.for_target(tp, gpu, engine))
     output = user_path(folder)
+    planned = plan(with_recipe(checkpoint.for_target(tp, gpu, engine), output))
     remarks = planned.remarks + preflight(planned, output, force, link, dry_run=False)
     with calibrating.completed(planned, output) as outcome:
         remarks += outcome.remarks + writer.write(outcome.plan, output, force, link, jobs, progress)
     return [str(remark) for remark in remarks]
+
+
+def with_recipe(checkpoint: Checkpoint, output: Path) -> Checkpoint:
+    """Its paths are relative to the output, so the file can be made only now."""
+    if not checkpoint.recipe:
+        return checkpoint
+    return small_files.changed(checkpoint, {extras.RECIPE: checkpoint.recipe(output).encode(errors="backslashreplace")})
 
 
 def preflight(planned: Plan, output: Path, force: bool, link: bool, dry_run: bool) -> list[Remark]:

@@ -32,7 +32,7 @@ PASSES: dict[str, Callable[..., Checkpoint]] = {
     for name in (
         *("hybrid", "int4_experts", "fp8_dense", "fp8_lm_head", "graft_mtp", "drop_mtp"),
         *("rescale_conv1d", "quantize", "take", "drop", "rename"),
-        *("merge_lora", "text_only", "set_config", "trim_drafter"),
+        *("merge_lora", "text_only", "set_config", "trim_drafter", "fit"),
     )
 }
 _COMMAND_NAMES = {"add_mtp": "graft_mtp", "audit_sigma": "rescale_conv1d"}
@@ -80,6 +80,7 @@ class Recipe:
         for number, (name, settings) in enumerate(self.passes, 1):
             hints = get_type_hints(PASSES[name])
             arguments = {key: opened[value] if _is_source(hints[key]) else value for key, value in settings.items()}
+            arguments |= {key: [opened[each] for each in settings[key]] for key in settings if _is_sources(hints[key])}
             arguments |= {key: self.path.parent / user_path(settings[key]) for key in settings if _is_file(hints[key])}
             try:
                 checkpoint = PASSES[name](checkpoint, **arguments)
@@ -156,6 +157,9 @@ def _validated_pass(entry: dict[str, Any], sources: dict[str, str]) -> tuple[str
         elif _is_source(hint):
             _require_type(key, settings[key], str)
             _require_known([settings[key]], sources, "source")
+        elif _is_sources(hint):
+            _require_type(key, settings[key], Sequence[str])
+            _require_known(settings[key], sources, "source")
         elif _is_file(hint):
             _require_type(key, settings[key], str)
         elif get_origin(hint) is Literal:
@@ -196,6 +200,10 @@ def _alternatives(hint: Any) -> list[Any]:
 
 def _is_source(hint: Any) -> bool:
     return Checkpoint in _alternatives(hint)
+
+
+def _is_sources(hint: Any) -> bool:
+    return Sequence[Checkpoint] in _alternatives(hint)
 
 
 def _is_file(hint: Any) -> bool:

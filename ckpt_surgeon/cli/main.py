@@ -29,6 +29,7 @@ COMMANDS = (
     "audit-sigma",
     "merge-lora",
     "quantize",
+    "fit",
     "trim-drafter",
     "run",
     "inspect",

@@ -1,6 +1,7 @@
 """What every writing command prints: the plan before, and the serve command after."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -24,13 +25,17 @@ from ckpt_surgeon.units import counted, size
 
 
 def deliver(
-    checkpoint: Checkpoint, writing: Writing, extra: dict[str, Any] | None = None, name_damage: bool = True
+    checkpoint: Checkpoint,
+    writing: Writing,
+    extra: dict[str, Any] | None = None,
+    name_damage: bool = True,
+    examine: Callable[[Plan], dict[str, Any]] | None = None,
 ) -> None:
-    """Plan, show, check and write."""
+    """Plan, show, check and write. `examine` is called once the output exists, and gives more facts."""
     output = writing.output
     assert output
     with libraries_hushed() if checkpoint.calibration else nullcontext():
-        plan = build.plan(writing.aimed(checkpoint), name_damage)
+        plan = build.plan(build.with_recipe(writing.aimed(checkpoint), output), name_damage)
     facts = show_plan(plan, output, writing) | (extra or {})
     for warning in build.preflight(plan, output, writing.force, writing.link, writing.dry_run):
         note(warning)
@@ -44,6 +49,8 @@ def deliver(
                 remarks = outcome.remarks + writer.write(outcome.plan, output, *options, advance, ignore_signals)
         if outcome.report:
             facts["calibration"] |= outcome.report
+        if examine:
+            facts |= examine(plan)
     conclude(plan, output, writing, facts, remarks, started)
 
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckpt_surgeon.core import selectors as selecting
@@ -61,6 +62,7 @@ class Checkpoint:
     open_parent_folder: Callable[[], Checkpoint] | None = None  # for a single file: the checkpoint that it lies in
     same_model_sources: tuple[Inventory, ...] = ()  # sources known to hold the same model
     target: Target = ANY_TARGET
+    recipe: Callable[[Path], str] | None = None  # that rebuilds it, for a file in the given folder; any pass drops it
     calibration: Calibration | None = None  # set while some modules wait to be rounded with it
 
     def __post_init__(self) -> None:
@@ -110,7 +112,7 @@ class Checkpoint:
         touched = (*added, *sorted(dropped - added.keys()))
         step = Step(name, _json_copy(dict(parameters or {}), "`parameters`"), touched)
         own_config = _json_copy(self.config if config is None else config, "The config")
-        edited = self.changed(modules=modules, config=own_config, steps=(*self.steps, step))
+        edited = self.changed(modules=modules, config=own_config, steps=(*self.steps, step), recipe=None)
         # The quantization config goes now and not on saving, so that later passes see what they would after a save.
         return edited.without_dialect() if self.is_quantized and not edited.is_quantized else edited
 

@@ -109,7 +109,9 @@ def _matching(modules: list[Module], selector: str) -> list[Module]:
 
 def _matching_glob(modules: list[Module], glob: str) -> list[Module]:
     pattern = glob_matcher(glob)
-    return [module for module in modules if _is_match(pattern, module)]
+    # Text that every match holds in its name. Looking for it first spares the pattern most of the experts.
+    literal = max(re.split(r"[*?]", glob.partition("[")[0]), key=len).rpartition(".")[0]
+    return [module for module in modules if literal in module.name and _is_match(pattern, module)]
 
 
 def _is_match(pattern: re.Pattern[str], module: Module) -> bool:

@@ -11,6 +11,7 @@ From the files upwards:
     prediction          one model's run over a text
     evaluation          `eval`, from `text` and `windows` to `scores`
     calibration/        rounding with error feedback
+    sensitivity/        what each scheme costs in each layer, for `fit`
 """
 
 import os

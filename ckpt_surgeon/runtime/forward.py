@@ -136,6 +136,12 @@ class Forward:
         """After the last layer: the model's own output."""
         return self._replay(batch, self._saved(batch).output, len(self.network.layers))
 
+    def head_input(self, batch: int, last_hidden: torch.Tensor) -> torch.Tensor:
+        """What would reach the LM head if the last layer had given these hidden states."""
+        output = self._saved(batch).output
+        output = last_hidden if isinstance(output, torch.Tensor) else (last_hidden, *output[1:])
+        return self.call_of(self.network.head_layer, batch, _Saved(output, {})).hidden
+
     def call_of(self, layer: torch.nn.Module, batch: int, saved: _Saved | None = None, **inputs: Any) -> Call:
         """What the model calls a layer with. `inputs` are further arguments for the model."""
         output = (saved or self._saved(batch)).output

@@ -30,7 +30,7 @@ class Sums:
             return
         self.tokens += len(inputs)
         self.peak = torch.maximum(self.peak, inputs.abs().amax())
-        differences = originals - inputs
+        has_drifted, differences = originals is not inputs, originals - inputs
         if weights is not None:
             roots = weights.sqrt().to(inputs.dtype)[:, None]
             inputs, differences = inputs * roots, differences * roots
@@ -38,7 +38,8 @@ class Sums:
         with _products_of(inputs):
             for start, stop in spans(wide.shape[1], _SYMMETRIC_BLOCK[wide.device.type]):
                 self._lower[start:stop, :stop] += wide[:, start:stop].T @ wide[:, :stop]
-            self._drift.addmm_(differences.float().T, wide)
+            if has_drifted:
+                self._drift.addmm_(differences.float().T, wide)
 
     @property
     def covariance(self) -> torch.Tensor:

@@ -75,11 +75,11 @@ def working_bytes(matrices: Matrices, tokens: int, arithmetic: Arithmetic) -> in
         hidden, inner = experts.down[0][0].module.shape
         sums += 2 * tokens * hidden * arithmetic.dtype.itemsize
         weights.append(len(experts.down) * 2 * inner * hidden)
-        squares.append(min(len(experts.down), _experts_at_a_time(hidden, inner, at_a_time)) * max(hidden, inner) ** 2)
+        squares.append(min(len(experts.down), experts_at_a_time(hidden, inner, at_a_time)) * max(hidden, inner) ** 2)
     return sums + 8 * 4 * (max(squares) + min(max(weights), at_a_time))
 
 
-def _experts_at_a_time(hidden: int, inner: int, weights: int) -> int:
+def experts_at_a_time(hidden: int, inner: int, weights: int) -> int:
     """A covariance counts as that many weights."""
     return max(1, weights // max(2 * inner * hidden, hidden**2, inner**2))
 
@@ -101,16 +101,16 @@ def round_linear(matrix: Matrix, sums: Sums, results: Results) -> None:
 
 def round_experts(experts: Experts, routed: RoutedInputs, results: Results, advance: Callable[[float], object]) -> None:
     """Several experts at a time: gate with up first, then down on what these give once they are rounded."""
-    owner, tokens = experts.owner, _Routing(routed, len(experts.down))
+    owner, tokens = experts.owner, Routing(routed, len(experts.down))
     stack = getattr(owner, experts.first[0][0].parameter).data
     count, columns, inner = owner.down_proj.shape
     down_peak = stack.new_zeros((), dtype=torch.float32)
-    for start, stop in spans(count, _experts_at_a_time(columns, inner, WEIGHTS_AT_A_TIME[stack.device.type])):
+    for start, stop in spans(count, experts_at_a_time(columns, inner, WEIGHTS_AT_A_TIME[stack.device.type])):
         numbers = range(start, stop)
         sums = [tokens.sums(expert, columns, lambda inputs, originals: (inputs, originals)) for expert in numbers]
         solution = _round_stack(experts.first[start:stop], stack[start:stop], sums, results)
         sums = [
-            tokens.sums(expert, inner, _Activation(experts, expert, rounded))
+            tokens.sums(expert, inner, Activation(experts, expert, rounded))
             for expert, rounded in zip(numbers, solution.values().to(stack.dtype), strict=True)
         ]
         del solution
@@ -154,7 +154,7 @@ def _prepare(
 Pair = tuple[torch.Tensor, torch.Tensor]  # in the rounded model, and in the original
 
 
-class _Activation:
+class Activation:
     """From an expert's inputs to those of its down projection."""
 
     def __init__(self, experts: Experts, expert: int, rounded: torch.Tensor) -> None:
@@ -171,7 +171,7 @@ class _Activation:
         return rounded, original
 
 
-class _Routing:
+class Routing:
     """A layer's tokens, by expert."""
 
     def __init__(self, routed: RoutedInputs, count: int) -> None:

@@ -72,7 +72,7 @@ class Run:
         device = choose_device(calibration.device)
         dtype = source.dtype if has_fast_products(device, source.dtype) else torch.float32
         self._arithmetic = Arithmetic(device, dtype, rounds_activations=False)
-        self.wanted_tokens = calibration.tokens or wanted_tokens(waiting, _experts_per_token(checkpoint))
+        self.wanted_tokens = calibration.tokens or wanted_tokens(waiting, experts_per_token(checkpoint))
         self.sample = sample_of(source, calibration, self.wanted_tokens)
         # A batch keeps its size in bytes, since a larger one no longer fits a CPU's cache.
         elements = self._arithmetic.batch_elements * source.dtype.itemsize // dtype.itemsize
@@ -272,5 +272,5 @@ def _save(stage: Stage, results: Results, scratch: Scratch) -> None:
     scratch.write(stage.name, (piece for name in stage.headers for piece in results.pieces[name]), results.measures)
 
 
-def _experts_per_token(checkpoint: Checkpoint) -> int:
+def experts_per_token(checkpoint: Checkpoint) -> int:
     return count(checkpoint.settings, "num_experts_per_tok") or count(checkpoint.settings, "top_k_experts") or 1

@@ -28,6 +28,7 @@ class Sample(NamedTuple):
     context: int
     text_sha256: str
     warning: str | None
+    unused: list[torch.Tensor]  # other windows of the text
 
     @property
     def tokens(self) -> int:
@@ -56,10 +57,12 @@ def sample_of(source: ModelSource, calibration: Calibration, tokens: int) -> Sam
     text = read_text(path)
     cut = input_of(source, [], _thinned(text, tokens * _CHARACTERS_PER_TOKEN), None, None)
     windows, left = [], tokens
-    for index in _spread([len(window) for window in cut.windows.tokens], tokens):
+    chosen = _spread([len(window) for window in cut.windows.tokens], tokens)
+    for index in chosen:
         windows.append(cut.windows.tokens[index][:left])
         left -= len(windows[-1])
-    return Sample(windows, cut.context, text.sha256, text.warning)
+    unused = [cut.windows.tokens[index] for index in sorted(set(range(len(cut.windows.tokens))) - set(chosen))]
+    return Sample(windows, cut.context, text.sha256, text.warning, unused)
 
 
 def _thinned(text: Text, characters: int) -> Text:

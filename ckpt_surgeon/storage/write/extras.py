@@ -17,6 +17,7 @@ from ckpt_surgeon.storage.read.local import InputChanged, LocalSource
 from ckpt_surgeon.storage.write import card
 from ckpt_surgeon.storage.write.shards import PlannedShard
 
+RECIPE = "fit-recipe.toml"
 STILL_CHANGING = "changed during the build"
 # The first reason that applies is the one reported.
 _LEFT_BEHIND = [
@@ -112,6 +113,8 @@ def _as_carried(name: str, file: File) -> bytes | File:
 
 def _reason_to_leave(name: str, file: File) -> str | None:
     folder = name.rpartition("/")[0]
+    if name == RECIPE and not isinstance(file, MemoryFile):
+        return "about the old weights"
     if name in COPIES:
         return "a second quantization config"
     if name in ("params.json", "config.json"):

@@ -1,0 +1,161 @@
+"""`fit`: the best checkpoint within a budget."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ckpt_surgeon.cli.console import libraries_hushed, note, say, say_json, share_done
+from ckpt_surgeon.cli.flags import with_flags
+from ckpt_surgeon.cli.options import PATH, SRC, Writing, different_model_option, memory_options, writing_options
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.storage.paths import real_path
+
+if TYPE_CHECKING:
+    from ckpt_surgeon.fitting.fitting import Fitting
+    from ckpt_surgeon.fitting.measuring import Measuring
+    from ckpt_surgeon.storage.write.plan import Plan
+
+
+@click.command("fit", short_help="Choose each layer's scheme by measurement, to fit a size or a machine's memory.")
+@click.argument("source", type=SRC, metavar="SRC")
+@click.option("--size", metavar="BYTES", help="The most that the tensors may take, as in 21GB or 20GiB.")
+@click.option("--memory", metavar="BYTES", help="The most for the tensors, the cache and the engine, on all GPUs.")
+@click.option("--per-token", metavar="BYTES", help="The most that a decoding step may read, drafts included.")
+@memory_options
+@click.option(
+    "--with", "releases", type=SRC, multiple=True, help="A quantized release to take modules from. Repeatable."
+)
+@click.option("--keep", multiple=True, metavar="SELECTOR", help="Modules to leave as they are. Repeatable.")
+@click.option(
+    "--calibration",
+    type=PATH,
+    required=True,
+    metavar="FILE",
+    help="Text to measure, round and score on: plain, or JSON Lines with a 'text' or chat 'messages' on each line.",
+)
+@click.option(
+    "--calibration-tokens",
+    type=click.IntRange(2),
+    metavar="N",
+    help="How many tokens of it to round on. [default: 8,192 to 262,144, by the model's shapes]",
+)
+@click.option("--device", default="auto", show_default=True, metavar="DEVICE", help="To run on: cpu, cuda or cuda:N.")
+@click.option(
+    "--measurements", type=PATH, metavar="FILE", help="Where they are kept. [default: in ~/.cache/ckpt-surgeon]"
+)
+@click.option("--plot", type=PATH, metavar="FILE", help="Draw KL against size in a .png or .svg file.")
+@different_model_option
+@writing_options("The folder to write. A dry run needs none.")
+def command(
+    source: str,
+    releases: tuple[str, ...],
+    keep: tuple[str, ...],
+    calibration: Path,
+    calibration_tokens: int | None,
+    device: str,
+    measurements: Path | None,
+    plot: Path | None,
+    allow_different_model: bool,
+    **options: Any,
+) -> None:
+    """Build the checkpoint that is closest to SRC within a budget. This needs the 'eval' extra.
+
+    Each fused group, each layer's experts and the LM head may become INT4, NVFP4, INT8 or FP8, come from a release, or
+    stay. What each choice costs is measured once and kept, also by a dry run, so another budget is planned in seconds.
+    The output has a recipe that 'run' rebuilds, and is scored on a part of the text that was held out.
+
+    \b
+    Examples:
+      ckpt-surgeon fit ./model --size 21GB --calibration chats.jsonl --dry-run --plot sizes.png
+      ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 110GB --context 131072 \\
+          --gpu spark --calibration chats.jsonl -o ./fitted
+    """
+    from ckpt_surgeon.cli.fit_tables import show_choice
+    from ckpt_surgeon.cli.report import deliver
+    from ckpt_surgeon.core.calibration import Calibration
+    from ckpt_surgeon.core.selectors import listed
+    from ckpt_surgeon.fitting.budget import budget_of
+    from ckpt_surgeon.fitting.fitting import Fitting
+    from ckpt_surgeon.storage.read.opening import open_checkpoint
+
+    writing = Writing(**{key: options.pop(key) for key in Writing._fields})
+    if not writing.output and not writing.dry_run:
+        raise click.UsageError("Missing option '-o' / '--output'.", click.get_current_context())
+    checkpoint = writing.aimed(open_checkpoint(source))
+    budget = budget_of(checkpoint, **options)
+    fitting = Fitting(checkpoint, list(map(open_checkpoint, releases)), listed(keep), budget, allow_different_model)
+    _require_places(fitting, writing, calibration, measurements, plot)
+    with libraries_hushed():
+        measuring = fitting.prepare(Calibration(calibration, calibration_tokens, device), measurements)
+    was_measured = measuring.is_needed
+    with share_done("Measuring") as advance, libraries_hushed():
+        fitted = fitting.run(advance)
+    report = fitted.report | fitting.comparisons(fitted)
+    report |= {"measurements": str(measuring.path), "measured_now": was_measured, "held_out": None}
+
+    if not writing.as_json:
+        show_choice(report)
+        say()
+    if plot:
+        from ckpt_surgeon.cli.fit_plot import draw
+
+        with libraries_hushed():
+            draw(report, plot)
+        note(f"Saved the plot in {plot}.")
+    if writing.output:
+        deliver(fitted.checkpoint, writing, {"fit": report}, examine=partial(_score, measuring, report, writing))
+        return
+    for remark in fitted.checkpoint.remarks:
+        note(remark)
+    if writing.as_json:
+        notes = [with_flags(str(remark)) for remark in fitted.checkpoint.remarks]
+        say_json({"written": False, "dry_run": True, "fit": report, "notes": notes})
+
+
+def _require_places(
+    fitting: Fitting, writing: Writing, text: Path, measurements: Path | None, plot: Path | None
+) -> None:
+    """Refuse, before the long run, a file that could not be written. Saving checks the output once more."""
+    from ckpt_surgeon.storage.write import destination, replacing
+
+    inputs = [inventory for each in (fitting.source, *fitting.donors) for inventory in each.sources]
+    output = writing.output
+    files = [real_path(path) for path in (text, measurements, plot) if path]
+    if len(set(files)) < len(files):
+        raise SurgeonError("`calibration`, `measurements` and `plot` must be different files.")
+    if plot:
+        from ckpt_surgeon.cli.sigma_plot import check_place
+
+        with libraries_hushed():
+            check_place(plot, inputs, output)
+    if output:
+        destination.protect_inputs(output, inputs)
+        destination.protect_file(text, output)
+        if measurements and real_path(measurements).is_relative_to(real_path(output)):
+            raise SurgeonError(f"{measurements} would lie inside the output, which holds only what its manifest lists.")
+        destination.require_creatable(output, extra_name_bytes=0)
+        replacing.require_replaceable(real_path(output), output, writing.force)
+
+
+def _score(measuring: Measuring, report: dict[str, Any], writing: Writing, plan: Plan) -> dict[str, Any]:
+    """The output is complete by now, so a failure here is only a warning."""
+    from ckpt_surgeon.cli.fit_tables import show_score
+    from ckpt_surgeon.core.finding import Remark
+    from ckpt_surgeon.storage.read.opening import open_checkpoint
+
+    assert writing.output
+    try:
+        with share_done("Scoring") as advance, libraries_hushed():
+            report = report | {"held_out": measuring.score(open_checkpoint(writing.output), advance)}
+    except SurgeonError as error:
+        plan.remarks.append(Remark.warning(f"The output was not scored. {error}"))
+        note(plan.remarks[-1])
+        return {}
+    if not writing.as_json:
+        say()
+        show_score(report)
+    return {"fit": report}

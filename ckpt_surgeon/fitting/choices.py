@@ -1,0 +1,233 @@
+"""What each unit of a checkpoint may become on its target, and how many bytes it then has. Only headers are read."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
+
+from ckpt_surgeon.analysis.summary import bytes_per_token, reads_in_step
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.codec import Encoding
+from ckpt_surgeon.codecs.table import ENCODINGS
+from ckpt_surgeon.core import roles, stacks
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.roles import Place
+from ckpt_surgeon.dialects.layout import declare, to_compressed
+from ckpt_surgeon.engines.advice import reason_to_avoid
+from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.passes.adapt import adapt
+from ckpt_surgeon.passes.general import take
+from ckpt_surgeon.passes.selection import selected_groups, with_tied_head
+
+
+class Bytes(NamedTuple):
+    stored: int
+    step: int  # read in one decoding step
+
+
+class Choice(NamedTuple):
+    """With neither a `scheme` nor a `donor`, the unit stays as it is."""
+
+    label: str
+    nbytes: Bytes
+    scheme: str | None = None  # as `quantize` names it
+    encoding: Encoding | None = None
+    donor: int | None = None
+
+    @property
+    def changes(self) -> bool:
+        return self.scheme is not None or self.donor is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Modules that an engine runs in one scheme: a fused group, a layer's experts, or the LM head."""
+
+    name: str
+    modules: list[Module]
+    choices: list[Choice]  # first as it is, then rounded here, then from the donors
+
+    @property
+    def place(self) -> Place:
+        return self.modules[0].place
+
+    @property
+    def is_open(self) -> bool:
+        return len(self.choices) > 1
+
+    def pinned(self) -> "Unit":
+        return Unit(self.name, self.modules, self.choices[:1])
+
+
+class Menu(NamedTuple):
+    units: list[Unit]
+    fixed: Bytes  # of all other modules
+    variants: list[Checkpoint]  # for each donor: the source with the donor's modules, as a build would store them
+    remarks: list[Remark]
+
+    def pinning(self, units: Collection[Unit]) -> "Menu":
+        return self._replace(units=[unit.pinned() if unit in units else unit for unit in self.units])
+
+
+Allocation = dict[Unit, Choice]
+
+
+def total(menu: Menu, allocation: Allocation) -> Bytes:
+    sizes = [menu.fixed, *(choice.nbytes for choice in allocation.values())]
+    return Bytes(sum(each.stored for each in sizes), sum(each.step for each in sizes))
+
+
+def unit_key(module: Module) -> tuple[object, ...]:
+    """Equal for a unit's modules in all checkpoints of one model."""
+    place = module.place
+    return place.submodel, place.mtp, place.layer, place.fused or place.path
+
+
+def groups_by_key(checkpoint: Checkpoint) -> dict[object, list[Module]]:
+    """The fused groups that may be quantized."""
+    modules = [m for m in with_tied_head(checkpoint) if m.role in roles.PROJECTIONS or is_lm_head(m)]
+    return {unit_key(group[0]): group for group in fused_groups(modules)}
+
+
+def read_menu(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, allow_different_model: bool) -> Menu:
+    built = _as_built(source)
+    variants = [_as_built(_with_modules_of(source, donor, allow_different_model)) for donor in donors]
+    offers = [_offers(donor, variant) for donor, variant in zip(donors, variants, strict=True)]
+    pricing = _Pricing(source, drafts)
+    as_built, units = groups_by_key(built), []
+    for key, group in groups_by_key(source).items():
+        taken = (pricing.taken(offer[key], number) for number, offer in enumerate(offers) if key in offer)
+        choices = [pricing.as_it_is(as_built[key]), *pricing.rounded(group), *filter(None, taken)]
+        # No choice is closer to the source than the source, so another must save bytes.
+        present = choices[0].nbytes
+        smaller = [c for c in choices if c.nbytes.stored < present.stored or c.nbytes.step < present.step]
+        units.append(Unit(_unit_name(group[0]), group, [choices[0], *smaller]))
+    if not units:
+        raise SurgeonError(f"{source.label} has no linear layers of a known role, so there is nothing to choose.")
+
+    remarks = [Remark.note(f"Not offered, since {why}: {', '.join(what)}.") for why, what in pricing.avoided.items()]
+    for number, donor in enumerate(donors):
+        if not any(choice.donor == number for unit in units for choice in unit.choices):
+            remarks.append(Remark.warning(f"{donor.label} has no quantized module that could be taken."))
+    present_sizes = [unit.choices[0].nbytes for unit in units]
+    fixed = Bytes(
+        built.nbytes - sum(each.stored for each in present_sizes),
+        bytes_per_token(built, drafts) - sum(each.step for each in present_sizes),
+    )
+    return Menu(units, fixed, variants, remarks)
+
+
+def is_lm_head(module: Module) -> bool:
+    return module.role == roles.HEAD and not module.place.mtp
+
+
+def _unit_name(module: Module) -> str:
+    place = module.place
+    return f"{place.prefix}layers.{place.layer}.{place.fused}" if place.fused else module.name
+
+
+def _as_built(checkpoint: Checkpoint) -> Checkpoint:
+    """A mixture is stored as compressed-tensors, and the target's remedies may change its sizes."""
+    return adapt(declare(to_compressed(checkpoint))) if checkpoint.is_quantized else checkpoint
+
+
+def _with_modules_of(source: Checkpoint, donor: Checkpoint, allow_different_model: bool) -> Checkpoint:
+    ours = groups_by_key(source)
+    quantized = [group[0] for key, group in groups_by_key(donor).items() if key in ours and group[0].scheme.quantized]
+    selectors = {f"mtp:{module.role}" if module.place.mtp else module.role for module in quantized}
+    if not selectors:
+        return source
+    return take(source, donor, sorted(selectors), allow_different_model=allow_different_model)
+
+
+def _offers(donor: Checkpoint, variant: Checkpoint) -> dict[object, list[Module]]:
+    """The donor's quantized groups that the target runs with their values unchanged."""
+    own = groups_by_key(donor)
+    return {
+        key: group
+        for key, group in groups_by_key(variant).items()
+        if key in own
+        and all(module.scheme.quantized and weights.decodable(module) for module in (*own[key], *group))
+        and len({module.scheme for module in group}) == 1
+        and not any(operation.rounds for operation in group[0].weight.operations())
+    }
+
+
+def selected_units(menu: Menu, source: Checkpoint, select: Sequence[str]) -> tuple[set[Unit], list[Remark]]:
+    if not select:
+        return set(), []
+    modules, remarks = selected_groups(source, select)
+    keys = {unit_key(module) for module in modules}
+    return {unit for unit in menu.units if unit_key(unit.modules[0]) in keys}, remarks
+
+
+class _Pricing:
+    """The bytes of choices. Groups that are alike, as most layers are, are worked out once."""
+
+    def __init__(self, source: Checkpoint, drafts: int) -> None:
+        self._source, self._drafts = source, drafts
+        self._known: dict[object, list[Choice]] = {}
+        self.avoided: dict[str, dict[str, None]] = {}  # by reason, what it rules out
+
+    def as_it_is(self, group: list[Module]) -> Choice:
+        sizes = self._bytes(group[0], sum(module.nbytes for module in group))
+        if is_lm_head(group[0]) and self._source.lm_head is None:
+            sizes = sizes._replace(stored=0)  # It is the embedding, which stays.
+        return Choice(group[0].label, sizes)
+
+    def taken(self, group: list[Module], donor: int) -> Choice | None:
+        if not self._is_allowed(group):
+            return None
+        return Choice(group[0].label, self._bytes(group[0], sum(module.nbytes for module in group)), donor=donor)
+
+    def rounded(self, group: list[Module]) -> list[Choice]:
+        kind = tuple((m.place.mtp, m.place.path, m.shape, m.scheme, m.flaw, len(m.parts)) for m in group)
+        if kind not in self._known:
+            self._known[kind] = list(self._rounded(group))
+        return self._known[kind]
+
+    def _rounded(self, group: list[Module]) -> Iterator[Choice]:
+        hidden_size = self._source.hidden_size
+        if not all(weights.decodable(m) and (not m.is_stack or stacks.splittable(m, hidden_size)) for m in group):
+            return
+        modules = stacks.split(group, hidden_size)
+        examples = [module for module in modules if not module.place.expert]
+        for scheme, encodings in _encodings(examples):
+            for encoding in encodings:
+                try:
+                    encoded = weights.encode(examples, encoding, self._source.dtype)
+                except SurgeonError:
+                    continue  # The format cannot hold these shapes.
+                if encoding.label != group[0].scheme.label and self._is_allowed(encoded):
+                    stored = sum(module.nbytes for module in encoded) * (len(modules) // len(examples))
+                    yield Choice(encoding.label, self._bytes(group[0], stored), scheme, encoding)
+                    # At 8 bits the error is too small for smaller groups to be worth their scales.
+                    if encoding.bits == 8 and encoding.block[1]:
+                        break
+
+    def _is_allowed(self, group: list[Module]) -> bool:
+        reason = reason_to_avoid(group, self._source)
+        if reason:
+            self.avoided.setdefault(reason, {})[f"{group[0].place.title} in {group[0].label}"] = None
+        return not reason
+
+    def _bytes(self, example: Module, stored: int) -> Bytes:
+        return Bytes(stored, ceil(stored * reads_in_step(example, self._source, self._drafts)))
+
+
+def _encodings(modules: list[Module]) -> Iterator[tuple[str, list[Encoding]]]:
+    """By scheme, with the fewest scales first. Whole rows are too coarse for 4 bits."""
+    for scheme, encoding in ENCODINGS.items():
+        if encoding.codec.is_integer:
+            sizes = (0, *KERNEL_GROUP_SIZES) if encoding.bits == 8 else KERNEL_GROUP_SIZES
+            yield scheme, [encoding._replace(block=(1, size)) for size in sizes]
+        elif encoding.block[0] == 1 or _can_have_blocks(modules, encoding.block[0]):
+            yield scheme, [encoding]
+
+
+def _can_have_blocks(modules: list[Module], size: int) -> bool:
+    """Where they cannot, `quantize` gives one scale a row instead."""
+    return not is_lm_head(modules[0]) and not any(side % size for module in modules for side in module.shape)

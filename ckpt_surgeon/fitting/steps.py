@@ -1,0 +1,133 @@
+"""The passes that build an allocation, and the same passes as a recipe."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckpt_surgeon.core.calibration import Calibration
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.roles import LAYER
+from ckpt_surgeon.fitting.choices import Allocation, Choice, Unit, groups_by_key, is_lm_head, unit_key
+from ckpt_surgeon.passes.general import take
+from ckpt_surgeon.passes.quantize import quantize
+from ckpt_surgeon.storage.paths import real_path
+
+
+class Step(NamedTuple):
+    """`take` from the donor with this number, or else `quantize`."""
+
+    donor: int | None
+    settings: dict[str, Any]
+
+
+def steps_for(
+    allocation: Allocation,
+    source: Checkpoint,
+    donors: Sequence[Checkpoint],
+    calibration: Calibration,
+    allow_different_model: bool,
+) -> list[Step]:
+    steps = []
+    for number, donor in enumerate(donors):
+        if units := [unit for unit, choice in allocation.items() if choice.donor == number]:
+            groups = groups_by_key(donor)
+            settings: dict[str, Any] = {"select": _selectors(groups[unit_key(unit.modules[0])] for unit in units)}
+            steps.append(Step(number, settings | ({"allow_different_model": True} if allow_different_model else {})))
+    by_label: dict[str, list[Unit]] = {}
+    for unit, choice in allocation.items():
+        if choice.encoding:
+            by_label.setdefault(choice.label, []).append(unit)
+    for _, units in sorted(by_label.items()):
+        settings = {
+            "select": _selectors(unit.modules for unit in units),
+            **_rounding(allocation[units[0]], calibration),
+        }
+        if source.is_tied and any(is_lm_head(unit.modules[0]) for unit in units):
+            settings["untie"] = True
+        steps.append(Step(None, settings))
+    return steps
+
+
+def _rounding(choice: Choice, calibration: Calibration) -> dict[str, Any]:
+    assert choice.encoding
+    codec, bits, block = choice.encoding
+    settings: dict[str, Any] = {"scheme": choice.scheme}
+    if codec.is_integer:
+        settings["group_size"] = block[1] or -1
+    if grid := codec.grid(bits):
+        settings |= {"calibration": calibration.text, "calibration_tokens": calibration.tokens}
+        if calibration.device != "auto":
+            settings["device"] = calibration.device
+        if grid.input_scale_part:
+            settings["weights_only"] = True  # Rounded activations would add error and save no bytes.
+    return settings
+
+
+def _selectors(groups: Iterable[list[Module]]) -> list[str]:
+    """For exactly these modules, with neighbouring layers as a range."""
+    selectors, layers = [], dict[tuple[str, str], set[int]]()
+    for module in (module for group in groups for module in group if not module.place.expert):
+        name = module.name if module.place.expert is None else ".*.".join(module.name.rsplit(".0.", 1))
+        if (match := LAYER.fullmatch(name)) and not module.place.mtp:
+            layers.setdefault((match[1], match[3]), set()).add(int(match[2]))
+        else:
+            selectors.append(name)
+    in_layers = [
+        f"{prefix}layers.{span}.{path}" for (prefix, path), numbers in layers.items() for span in ranges(numbers)
+    ]
+    return in_layers + selectors
+
+
+def ranges(numbers: Iterable[int]) -> list[str]:
+    """0, 1, 2 and 5 become "0-2" and "5"."""
+    numbers = set(numbers)
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    return [str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)]
+
+
+def applied(steps: Sequence[Step], source: Checkpoint, donors: Sequence[Checkpoint]) -> Checkpoint:
+    result = source
+    for donor, settings in steps:
+        result = quantize(result, **settings) if donor is None else take(result, donors[donor], **settings)
+    # A donor that gave nothing is still an input, and is protected as one.
+    for unused in donors:
+        result = result.with_source(unused)
+    return result
+
+
+def recipe_text(steps: Sequence[Step], source: Checkpoint, donors: Sequence[Checkpoint], output: Path) -> str:
+    """For a file in the `output` folder, to which its paths are relative."""
+    names = {step.donor: f"release{step.donor + 1}" for step in steps if step.donor is not None}
+    sources = {"model": source} | {name: donors[number] for number, name in names.items()}
+    lines = ["# What 'ckpt-surgeon fit' chose. To build it again: ckpt-surgeon run THIS_FILE -o OUT"]
+    lines += _assignments({"version": 1, **source.target.settings}, output)
+    lines += ["", "[sources]", *_assignments({name: _location(each) for name, each in sources.items()}, output)]
+    for donor, settings in steps:
+        first = {"name": "quantize"} if donor is None else {"name": "take", "source": names[donor]}
+        lines += ["", "[[pass]]", *_assignments(first | settings, output)]
+    return "\n".join(lines) + "\n"
+
+
+def _location(checkpoint: Checkpoint) -> Path | str:
+    source = checkpoint.base.source
+    if source.path is None:
+        return f"{source.hub_id}@{source.commit}"
+    return Path(source.label) if Path(source.label).is_file() else source.path
+
+
+def _assignments(table: dict[str, Any], output: Path) -> list[str]:
+    """JSON's strings, numbers and lists are valid TOML."""
+    values = {key: _relative(value, output) if isinstance(value, Path) else value for key, value in table.items()}
+    return [f"{key} = {json.dumps(value, indent=2, ensure_ascii=False)}" for key, value in values.items()]
+
+
+def _relative(path: Path, folder: Path) -> str:
+    # The last name stays, since a file's suffix says how it is read, and the file that a link leads to may have none.
+    real = real_path(path.parent) / path.name if path.is_file() else real_path(path)
+    if real.drive != real_path(folder).drive:
+        return str(real)
+    return Path(os.path.relpath(real, real_path(folder))).as_posix()

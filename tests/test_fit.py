@@ -1,0 +1,267 @@
+"""`fit`: its estimates against transformers, its budgets, and the files that it writes."""
+
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scoring
+import tiny
+import torch
+from oracles import contents, decompressed
+
+import ckpt_surgeon as cs
+from ckpt_surgeon.analysis.summary import bytes_per_token
+from ckpt_surgeon.core.calibration import Calibration
+from ckpt_surgeon.fitting import comparisons, measurements
+from ckpt_surgeon.runtime.calibration.sample import sample_of
+from ckpt_surgeon.runtime.model_source import ModelSource
+from ckpt_surgeon.runtime.sensitivity.run import Sensitivity
+from ckpt_surgeon.runtime.sensitivity.samples import divide_text
+
+RELEASED = Path(__file__).parent / "released"
+SHAPE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "max_position_embeddings": 64}
+TOKENS = 1024
+
+
+def write_text(path, words, seed=0):
+    path.write_text(" ".join(random.Random(seed).choices(scoring.WORDS, k=words)))
+    return path
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A float32 model, so that no rounding in its arithmetic hides a small KL, and a release of it."""
+    home = tmp_path_factory.mktemp("fit")
+    model = scoring.build(**SHAPE)
+    for name, parameter in model.named_parameters():
+        if "proj" in name:
+            parameter.data *= 0.3
+    model.save_pretrained(home / "model")
+    scoring.write_tokenizer(home / "model")
+    cs.save(cs.quantize(cs.open(home / "model"), "attention,mlp", "int8", group_size=-1), home / "release")
+    write_text(home / "text.txt", 4000)
+    return home
+
+
+@pytest.fixture(autouse=True)
+def own_cache_and_short_curve(home, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+    monkeypatch.setattr(comparisons, "_CURVE_POINTS", 4)
+
+
+@pytest.fixture
+def fit(cli, home):
+    def run(*options, source=home / "model", text=home / "text.txt", status=0):
+        data = ["--calibration", text, "--calibration-tokens", TOKENS, "--device", "cpu"]
+        result = cli("fit", source, *data, *options, "--json", status=status)
+        return result.error if status else result.json["fit"]
+
+    return run
+
+
+def smallest(error):
+    return int(error.split("The smallest that can is ")[1].split()[0])
+
+
+def stored_bytes(folder):
+    return sum(tensor.nbytes for tensor in tiny.load(folder).values())
+
+
+def samples_of(folder, text, tokens=TOKENS):
+    return divide_text(ModelSource.open(folder), Calibration(text), tokens)
+
+
+def test_each_units_estimate_is_the_kl_that_transformers_gives(fit, home, tmp_path):
+    fit("--size", "1MB", "--with", home / "release", "--measurements", tmp_path / "m.json", "--dry-run")
+    costs = json.loads((tmp_path / "m.json").read_text())["kl"]
+    windows = [window.tolist() for window in samples_of(home / "model", home / "text.txt").probes]
+    reference, release = scoring.load(home / "model"), cs.open(home / "release")
+    for unit, members in {
+        "model.layers.0.qkv_proj": "layers.0.self_attn.[qkv]_proj",
+        "model.layers.0.mlp.down_proj": "layers.0.mlp.down_proj",
+        "model.layers.1.self_attn.o_proj": "layers.1.self_attn.o_proj",
+        "model.layers.1.gate_up_proj": "layers.1.mlp.gate_proj,layers.1.mlp.up_proj",
+    }.items():
+        changed = scoring.load(home / "model")
+        for module in release.select(members):
+            changed.get_submodule(module.name).weight.data = torch.from_numpy(module.values())
+        kl = np.concatenate(list(scoring.exact(reference, changed, windows)), axis=1)[1].mean()
+        (estimate,) = [cost for choice, cost in costs[unit].items() if choice.startswith("release")]
+        assert estimate == pytest.approx(kl, rel=0.3), unit
+
+
+def test_a_build_is_scored_beats_the_fixed_recipe_and_is_rebuilt_by_its_recipe(fit, cli, home, tmp_path, monkeypatch):
+    fixed = cs.quantize(cs.open(home / "model"), "attention", "fp8-channel")
+    fixed = cs.quantize(fixed, "mlp", "int4", group_size=64, calibration=home / "text.txt", calibration_tokens=TOKENS)
+    cs.save(fixed, tmp_path / "fixed")
+    report = fit("--size", fixed.nbytes, "-o", tmp_path / "out", "--plot", tmp_path / "plot.svg")
+    assert 0.97 * fixed.nbytes < stored_bytes(tmp_path / "out") == report["bytes"] <= fixed.nbytes
+    assert "INT4, FP8 attention" in (tmp_path / "plot.svg").read_text()
+
+    reference, windows = scoring.load(home / "model"), samples_of(home / "model", home / "text.txt").held_out
+
+    def kl(folder):
+        model = scoring.load(home / "model")
+        model.load_state_dict(decompressed(folder), strict=False)
+        return np.concatenate(list(scoring.exact(reference, model, [w.tolist() for w in windows])), axis=1)[1].mean()
+
+    assert report["held_out"]["kl"] == pytest.approx(kl(tmp_path / "out"), rel=0.02)
+    assert report["predicted"]["kl"] == pytest.approx(report["held_out"]["kl"], rel=0.35)
+    assert report["held_out"]["kl"] < kl(tmp_path / "fixed")
+
+    monkeypatch.setattr(Sensitivity, "run", None)
+    recipe = tmp_path / "out/fit-recipe.toml"
+    assert '"/' not in recipe.read_text()
+    cli("run", recipe, "-o", tmp_path / "again", status=0)
+    assert cs.diff(tmp_path / "out", tmp_path / "again")["identical"]
+    assert cs.verify(tmp_path / "out")["ok"]
+    cs.save(cs.quantize(cs.open(tmp_path / "out"), "mlp", "bf16"), tmp_path / "later")
+    assert not (tmp_path / "later/fit-recipe.toml").exists()
+
+
+def test_other_budgets_need_no_run_and_more_bytes_are_never_worse(fit, monkeypatch):
+    least = smallest(fit("--size", 1, "--dry-run", status=2))
+    assert smallest(fit("--size", least - 1, "--dry-run", status=2)) == least
+    assert fit("--size", least, "--dry-run")["bytes"] == least
+    monkeypatch.setattr(Sensitivity, "run", None)
+    report = fit("--size", least + 9000, "--dry-run")
+    assert not report["measured_now"] and least < report["bytes"] <= least + 9000
+    curve = [point["kl"] for point in report["curve"]]
+    assert curve == sorted(curve, reverse=True) and curve[0] > report["predicted"]["kl"] > curve[-1] == 0
+
+
+def test_memory_counts_what_inspect_shows_and_keep_pins(fit, home, out):
+    load = ["--context", 64, "--streams", 3, "--allowance", "1MB", "--keep", "layers.0.self_attn.k_proj"]
+    least = smallest(fit("--memory", "1MB", *load, "--dry-run", status=2))
+    report = fit("--memory", least + 5000, *load, "-o", out)
+    assert report["memory"] == cs.inspect(out, context=64, streams=3, allowance="1MB")["memory"]
+    assert least < report["memory"]["total"] <= least + 5000
+    assert {module.label for module in cs.open(out).select("layers.0.self_attn.[qkv]_proj")} == {"F32"}
+
+
+def test_a_tied_head_is_stored_again_only_to_save_reads(fit, tmp_path, out):
+    source = scoring.write_model(tmp_path / "tied", tie_word_embeddings=True, **SHAPE)
+    size = smallest(fit("--size", 1, "--dry-run", source=source, status=2))
+    step = smallest(fit("--per-token", 1, "--dry-run", source=source, status=2))
+    assert smallest(fit("--per-token", step, "--size", size, "--dry-run", source=source, status=2)) > step
+    assert fit("--per-token", step, "-o", out, source=source)["bytes"] > size
+    assert bytes_per_token(cs.open(out)) <= step and cs.open(out).modules["lm_head"].label in ("INT4 g64", "NVFP4")
+
+
+def test_python_and_recipes_take_modules_of_a_release_unchanged(cli, home, tmp_path):
+    shutil.copytree(home / "release", tmp_path / "release")
+    settings = {"size": "125kB", "calibration": str(home / "text.txt"), "calibration_tokens": TOKENS}
+    file = tmp_path / "m.json"
+
+    def fitted():
+        return cs.fit(cs.open(home / "model"), releases=[cs.open(tmp_path / "release")], measurements=file, **settings)
+
+    fitted()
+    stored = json.loads(file.read_text())
+    costs = stored["kl"]["model.layers.1.gate_up_proj"]
+    costs |= {choice: 0.0 if choice.startswith("release") else 1.0 for choice in costs}
+    file.write_text(json.dumps(stored))
+    cs.save(fitted(), tmp_path / "out")
+    name = "model.layers.1.mlp.up_proj.weight_packed"
+    assert torch.equal(tiny.load(tmp_path / "out")[name], tiny.load(home / "release")[name])
+    assert 'release1 = "../release"' in (tmp_path / "out/fit-recipe.toml").read_text()
+
+    keys = "\n".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())
+    (tmp_path / "r.toml").write_text(
+        f'[sources]\nmodel = {json.dumps(str(home / "model"))}\nint8 = "release"\n'
+        f'[[pass]]\nname = "fit"\nreleases = ["int8"]\nmeasurements = "m.json"\n{keys}\n'
+    )
+    cli("run", tmp_path / "r.toml", "-o", tmp_path / "run", status=0)
+    assert cs.diff(tmp_path / "out", tmp_path / "run")["identical"]
+
+
+def test_a_source_within_the_budget_is_copied(cli, home, out):
+    options = ["--calibration", home / "text.txt", "--calibration-tokens", TOKENS, "-o", out]
+    result = cli("fit", home / "model", "--size", "1GB", *options, status=0)
+    assert "within the budget as it is" in result.err and "held-out tokens" in result.out
+    assert cs.diff(home / "model", out)["identical"]
+
+
+@pytest.mark.parametrize("words", [100, 700, 2500, 40_000])
+def test_no_held_out_window_is_rounded_or_measured_on(home, tmp_path, words):
+    text = write_text(tmp_path / "text.txt", words)
+    samples = samples_of(home / "model", text)
+    of_build = sample_of(ModelSource.open(home / "model"), Calibration(text), samples.tokens).windows
+    assert list(map(torch.Tensor.tolist, of_build)) == list(map(torch.Tensor.tolist, samples.rounding))
+    seen = " ".join(str(window.tolist())[1:-1] for window in (*of_build, *samples.probes))
+    assert samples.held_out and not any(str(window.tolist()[:8])[1:-1] in seen for window in samples.held_out)
+
+
+def test_a_text_that_repeats_itself_gives_no_score(cli, home, tmp_path, out):
+    (tmp_path / "same.jsonl").write_text(40 * (json.dumps({"text": " ".join(scoring.WORDS)}) + "\n"))
+    options = ["--size", "110kB", "--calibration", tmp_path / "same.jsonl", "-o", out, "--json"]
+    report = cli("fit", home / "model", *options, status=0).json
+    assert report["written"] and report["fit"]["held_out"] is None
+    assert any("none of it was held out" in note for note in report["notes"])
+
+
+def test_refusals_come_before_the_model_runs(fit, home, tmp_path, monkeypatch):
+    monkeypatch.setattr(Sensitivity, "run", None)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    before, size = contents(home / "model"), ["--size", "110kB"]
+    (tmp_path / "notes.json").write_text('{"format": "mine", "version": 1}')
+    (tmp_path / "link.json").symlink_to(tmp_path / "elsewhere.json")
+    for options, message in [
+        (["--dry-run"], "needs a budget"),
+        (size, "Missing option '-o'"),
+        (["--size", "big", "--dry-run"], "--size must be"),
+        ([*size, "--context", 64, "--dry-run"], "--context goes with --memory"),
+        ([*size, "--keep", "atention", "--dry-run"], "Did you mean 'attention'"),
+        ([*size, "--keep", "mlp", "--dry-run"], "cannot be met"),
+        ([*size, "-o", home / "release"], "exists"),
+        ([*size, "-o", home / "release", "--force", "--with", home / "release"], "is the input"),
+        ([*size, "--dry-run", "--plot", tmp_path / "plot.gif"], ".png or .svg"),
+        ([*size, "--dry-run", "--measurements", home / "model/m.json"], "lies inside the input"),
+        ([*size, "--dry-run", "--measurements", home / "text.txt"], "different files"),
+        ([*size, "--dry-run", "--measurements", tmp_path / "notes.json"], "not a file of measurements"),
+        ([*size, "--dry-run", "--measurements", tmp_path / "link.json"], "is a link"),
+        ([*size, "--dry-run", "--measurements", RELEASED / "measurements-v1.json"], "another model"),
+        ([*size, "-o", tmp_path / "out", "--measurements", tmp_path / "out/m.json"], "inside the output"),
+    ]:
+        assert message in fit(*options, status=2), options
+    assert contents(home / "model") == before
+    assert sorted(os.listdir(tmp_path)) == ["link.json", "notes.json"]  # noqa: PTH208
+
+
+def test_measurements_belong_to_one_text_and_grow_with_the_choices(fit, home, tmp_path):
+    options = ["--size", "110kB", "--dry-run", "--measurements", tmp_path / "m.json"]
+    alone = fit(*options)
+    assert "another text" in fit(*options, text=write_text(tmp_path / "other.txt", 4000, seed=1), status=2)
+    added = fit(*options, "--with", home / "release")
+    assert added["measured_now"] and added["fixed_recipes"] == alone["fixed_recipes"]
+    assert added["releases"][0]["bytes"] == stored_bytes(home / "release")
+    assert not fit(*options, "--with", shutil.copytree(home / "release", tmp_path / "moved"))["measured_now"]
+
+
+def test_a_released_file_of_measurements_opens(tmp_path):
+    known = measurements.read_measurements(RELEASED / "measurements-v1.json")
+    assert known.kl["lm_head"]["INT4 g32"] > known.kl["lm_head"]["INT8 channel"] > 0
+    assert known.acceptance is not None and known.acceptance_lost
+    text = (RELEASED / "measurements-v1.json").read_text()
+    (tmp_path / "next.json").write_text(text.replace('"version": 1', '"version": 2'))
+    with pytest.raises(cs.SurgeonError, match="has version 2"):
+        measurements.read_measurements(tmp_path / "next.json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "dialect"), [*((family, "bf16") for family in tiny.FAMILIES), ("moe", "fp8")])
+def test_every_family_is_fitted_whole(cli, home, tmp_path, out, family, dialect):
+    source = scoring.write_tiny(tmp_path / "source", tiny.make(dialect, family))
+    text = ["--calibration", write_text(tmp_path / "text.txt", 1200), "--calibration-tokens", 256]
+    least = smallest(cli("fit", source, "--size", 1, *text, "--dry-run").error)
+    facts = cli("fit", source, "--size", least * 11 // 10, *text, "-o", out, "--json", status=0).json
+    report = facts["fit"]
+    assert least < stored_bytes(out) == report["bytes"] <= least * 11 // 10
+    assert not any("cannot be measured" in note for note in facts["notes"])
+    assert any("MTP head cannot be run" in note for note in facts["notes"]) == (family == "nemotron")
+    assert report["predicted"]["kl"] / 3 < report["held_out"]["kl"] < report["predicted"]["kl"] * 3
+    assert not [finding for finding in cs.check(out)["findings"] if finding["severity"] == "error"]
