@@ -134,6 +134,16 @@ def test_quantize_declares_the_names_that_vllm_asks_about(cli, drafter, tmp_path
     assert all(tiny.same(tiny.load(tmp_path / "back")[name], before[name]) for name in ("d2t", "t2d"))
 
 
+def test_a_quantized_drafter_may_need_a_later_engine_than_its_model(cli, model, drafter, out):
+    cli("quantize", drafter("dflash"), "--select", "mlp", "--scheme", "int8", "-o", out, status=0)
+    assert "The drafter needs vLLM 0.32" in cli("inspect", model, "--drafter", out, status=0).out
+
+
+def test_a_drafter_is_not_run_as_a_model(cli, drafter, text, out):
+    flags = ("--select", "mlp", "--scheme", "int4", "--calibration", text, "-o", out)
+    assert "runs only beside its target" in cli("quantize", drafter("eagle3"), *flags).error
+
+
 def test_schemes_that_differ_between_layers_are_refused(cli, drafter, out):
     refusal = cli("quantize", drafter("dflash"), "--select", "layers.0", "--scheme", "int4", "-o", out).error
     assert "differs between this drafter's layers" in refusal and not out.exists()

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import chat
 import numpy as np
 import oracles
 import pytest
@@ -278,3 +279,16 @@ def test_groups_without_activations_make_nvfp4_weight_only(tmp_path, out):
         del config["quantization_config"]["config_groups"]["group_0"]["input_activations"]
     surgeon.save(surgeon.int4_experts(surgeon.open(source)), out)
     assert group_of(out, "model.layers.0.mlp.down_proj").input_activations is None
+
+
+@pytest.mark.slow
+def test_fit_takes_a_releases_modules_where_they_lose_nothing(cli, tmp_path, out):
+    """The source is the decoded release, so no rounding that is done here can match the release's own codes."""
+    model = release(tmp_path / "release", {r"\.experts\.": "W4A16_NVFP4"}, mtp=False, cache=None)
+    surgeon.save(surgeon.quantize(surgeon.open(tmp_path / "release"), "*", "bf16"), tmp_path / "source")
+    (text := tmp_path / "text.txt").write_text("".join(f"{number} squared is {number**2}. " for number in range(200)))
+    budget = surgeon.open(tmp_path / "release").nbytes + 100
+    flags = ("--with", tmp_path / "release", "--size", budget, "--calibration", text)
+    cli("fit", chat.equipped(tmp_path / "source"), *flags, "-o", out, status=0)
+    assert tiny.same(tiny.load(out)[f"{EXPERT}.weight_packed"], model.tensors[f"{EXPERT}.weight"])
+    assert_same_values(out, model, r"\.experts\.")

@@ -5,6 +5,7 @@ from ckpt_surgeon.core.config import with_setting
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED
+from ckpt_surgeon.core.target import SGLANG
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.drafter_names import as_running, fused_aliases, is_drafter
 from ckpt_surgeon.dialects.fp8 import Fp8Dialect
@@ -95,6 +96,13 @@ DRAFTER_RULES = (
         is_fatal=False,
         model_test=_is_untried,
         evidence="Ran a CPU build of 0.32, and 0.35's loader.",
+    ),
+    Rule(
+        code="",
+        engines=(SGLANG,),
+        families=(Eagle3, DFlash, DFlash2),
+        model_test=_is_untried,
+        evidence="SGLang's drafters were neither read nor run.",
     ),
     Rule(
         code="drafter-layers-differ",

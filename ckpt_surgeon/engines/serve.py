@@ -113,7 +113,7 @@ def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = 
     if drafter:
         require_fit(checkpoint, drafter)
         words += _drafter_words(drafter, _model(drafter, drafter.label), is_sglang)
-        cautions += _drafter_cautions(replace(drafter, target=checkpoint.target))
+        cautions += _drafter_cautions(drafter, checkpoint)
     elif is_drafter:
         words += _drafter_words(checkpoint, model, is_sglang)
         cautions += filter(None, [drafting(checkpoint).caution])
@@ -202,9 +202,14 @@ def _drafter_words(drafter: Checkpoint, location: _Location, is_sglang: bool) ->
     return ["--speculative-config", json.dumps(settings | {"num_speculative_tokens": tokens})]
 
 
-def _drafter_cautions(drafter: Checkpoint) -> list[str]:
+def _drafter_cautions(drafter: Checkpoint, model: Checkpoint) -> list[str]:
+    drafter = replace(drafter, target=model.target)
     faults = [f.message for f in merged([*check(drafter), *advice.findings(drafter)]) if f.severity == "error"]
     sentences = [f"The drafter has a fault. {message} See 'ckpt-surgeon check'." for message in faults[:1]]
+    situation = Situation.of(drafter)
+    version, reason = advice.minimum_version(situation)
+    if version > advice.minimum_version(Situation.of(model))[0]:
+        sentences.append(f"The drafter needs {situation.engine_name} {version_text(version)} or later, {reason}.")
     return [*sentences, *filter(None, [drafting(drafter).caution])]
 
 

@@ -14,6 +14,7 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import with_quantization
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.drafters import Drafter
 from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES
 from ckpt_surgeon.runtime.failures import explained
 from ckpt_surgeon.storage.paths import user_path
@@ -39,6 +40,10 @@ class ModelSource:
             )
         checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
         name = checkpoint.label
+        if isinstance(checkpoint.family, Drafter):
+            raise SurgeonError(
+                f"{name} is a drafter, which runs only beside its target. It cannot be scored or calibrated."
+            )
         for module in checkpoint.modules.values():
             if module.flaw and not module.place.mtp:
                 raise SurgeonError(f"{name}: {module.name}: {module.flaw.text}. Run 'ckpt-surgeon check' on it.")
