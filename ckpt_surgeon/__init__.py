@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ckpt_surgeon.passes.merge_lora import merge_lora
     from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
     from ckpt_surgeon.passes.quantize import quantize
+    from ckpt_surgeon.passes.quantize_ngram_table import quantize_ngram_table
     from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
     from ckpt_surgeon.passes.structural import set_config, text_only
     from ckpt_surgeon.passes.trim_drafter import trim_drafter
@@ -50,6 +51,7 @@ __all__ = [
     "open",
     "put_tensors",
     "quantize",
+    "quantize_ngram_table",
     "rename",
     "repair",
     "rescale_conv1d",

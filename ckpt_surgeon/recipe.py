@@ -31,7 +31,7 @@ PASSES: dict[str, Callable[..., Checkpoint]] = {
     name: getattr(api, name)
     for name in (
         *("hybrid", "int4_experts", "fp8_dense", "fp8_lm_head", "graft_mtp", "drop_mtp"),
-        *("rescale_conv1d", "quantize", "take", "drop", "rename"),
+        *("rescale_conv1d", "quantize", "quantize_ngram_table", "take", "drop", "rename"),
         *("merge_lora", "text_only", "set_config", "trim_drafter", "fit"),
     )
 }

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,6 +62,19 @@ def made(tmp_path_factory):
             folder = tmp_path_factory.mktemp("made") / dialect
             folders[key] = tiny.make(dialect, family, **options).write(folder, sidecar=sidecar)
         return folders[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """Like `made`, for the layouts in releases.py: `released("int4", "glm5")`."""
+
+    @cache
+    def make(layout, *args, **options):
+        import releases
+
+        return getattr(releases, layout)(*args, **options).write(tmp_path_factory.mktemp("released") / layout)
 
     return make
 

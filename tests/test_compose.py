@@ -96,7 +96,9 @@ def test_the_example_of_ones_own_pass(cli, made, out):
     assert history(cli, out) == ["clip_conv1d", "drop_vision"]
 
 
-@pytest.mark.parametrize("recipe", sorted(path.name for path in EXAMPLES.glob("*.toml") if "mistral" not in path.name))
+@pytest.mark.parametrize(
+    "recipe", sorted(p.name for p in EXAMPLES.glob("*.toml") if not re.search("mistral|flash-next", p.name))
+)
 def test_example_recipes_run(cli, made, tmp_path, out, recipe):
     family = "dense" if "27b" in recipe else "moe"
     sources = {"int4": made("auto-round", family, mtp=family == "moe"), "fp8": made("fp8", family)}

@@ -126,7 +126,7 @@ def _compare(a: Module | None, b: Module | None, advance: Advance) -> ModuleDiff
     same_parts = a.parts.keys() == b.parts.keys() and a.scheme.codec.agrees(a.scheme, b.scheme)
     if a.shape != b.shape:
         result.status = "shape changed"
-    elif not (same_parts and all(all_equal(tensor, [b.parts[part]]) for part, tensor in a.parts.items())):
+    elif not (same_parts and _same_bytes(a, b)):
         result.status = "changed" if a.label == b.label else "scheme changed"
         if weights.decodable(a) and weights.decodable(b):
             result.error, is_repacked = _difference(a, b, lambda: advance(0))
@@ -147,11 +147,17 @@ def _difference(a: Module, b: Module, tick: Callable[[], object]) -> tuple[float
     return error, from_scales is not None or have_same_rows(*codes, tick)
 
 
+def _same_bytes(a: Module, b: Module) -> bool:
+    """The same codes in a table's shard are other values under another scale."""
+    tensors = [(tensor, b.parts[part]) for part, tensor in a.parts.items()]
+    if a.table_scale and b.table_scale and a.table_scale.floats().item() != b.table_scale.floats().item():
+        return False
+    return all(all_equal(ours, [theirs]) for ours, theirs in tensors)
+
+
 def _bias_error(a: Module, b: Module) -> float:
     """A bias that only one side has, or whose shape differs, counts as wholly wrong."""
-    biases = [
-        side._replace(parts={"weight": side.parts["bias"]}, scheme=FLOAT) for side in (a, b) if "bias" in side.parts
-    ]
+    biases = [side._replace(parts={"weight": side.bias}, scheme=FLOAT) for side in (a, b) if side.bias]
     if len(biases) == 2 and biases[0].weight.shape == biases[1].weight.shape:
         return relative_error(biases[0], biases[1])
     return 1.0 if biases else 0.0

@@ -35,8 +35,7 @@ class Measurement:
 
     @property
     def name(self) -> str:
-        part = self.module.weight_part
-        return f"{self.module.name}.{part}" if part else self.module.name
+        return self.module.tensor_name(self.module.weight_part)
 
     @property
     def ratio(self) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ckpt_surgeon.checks.other_kinds import is_mlx
 from ckpt_surgeon.codecs import pending
+from ckpt_surgeon.codecs.ngram_table import table_name
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
@@ -82,6 +83,8 @@ def bytes_per_token(checkpoint: Checkpoint, drafts: int = 0) -> int:
 
 def reads_in_step(module: Module, checkpoint: Checkpoint, drafts: int) -> float:
     """How often a step reads this module, on average. Each draft runs the MTP head and the LM head once more."""
+    if module.holds_ngram_rows:
+        return (1 + drafts) * _share_of_ngram_rows(module, checkpoint)
     is_table = module.role in (roles.EMBEDDING, roles.HEAD)
     if module.role == roles.VISION or _is_looked_up(module, checkpoint) or (is_table and module.place.mtp):
         return 0
@@ -96,6 +99,15 @@ def reads_in_step(module: Module, checkpoint: Checkpoint, drafts: int) -> float:
     return 1 - (1 - share) ** (1 + drafts) if drafts else share
 
 
+def _share_of_ngram_rows(shard: Module, checkpoint: Checkpoint) -> float:
+    """The rows that a token reads, over all rows of the table."""
+    table, rows, number = table_name(shard), 0, 0
+    while sibling := checkpoint.modules.get(f"{table}.shard_{number}"):
+        rows, number = rows + sibling.weight.height, number + 1
+    read = checkpoint.family.ngram_rows_per_token(checkpoint.settings) if checkpoint.family else 0
+    return read / (rows or shard.shape[0])
+
+
 def _is_looked_up(module: Module, checkpoint: Checkpoint) -> bool:
     """Whether a token reads only one row. An embedding that also serves as the LM head is read whole."""
     if module.role == roles.EMBEDDING:
@@ -105,7 +117,7 @@ def _is_looked_up(module: Module, checkpoint: Checkpoint) -> bool:
 
 
 def _belongs_to_experts(module: Module, experts: int) -> bool:
-    """Also true of tensors of unknown role that have one slice for each expert, such as gpt-oss's MXFP4 blocks."""
+    """Also true of tensors of unknown role that have one slice for each expert."""
     place = module.place
     if place.role == roles.EXPERTS or place.expert is not None:
         return True

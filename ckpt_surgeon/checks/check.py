@@ -16,9 +16,8 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.tensor import File
-from ckpt_surgeon.dialects.assembly import first_mtp_layer
+from ckpt_surgeon.dialects.assembly import locator
 from ckpt_surgeon.families.drafters import Drafter
-from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.storage import jsonfile
 
 _LOADER_FILES = (
@@ -99,9 +98,9 @@ def _without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
     if not renames:
         return checkpoint
     modules = {renames.get(name, name): module for name, module in checkpoint.modules.items()}
-    first_mtp = first_mtp_layer(modules, checkpoint.config)
+    place_of = locator(modules, checkpoint.config, checkpoint.base.native)
     for name in renames.values():
-        modules[name] = modules[name]._replace(name=name, place=locate(name, first_mtp, checkpoint.base.native))
+        modules[name] = modules[name]._replace(name=name, place=place_of(name))
     return checkpoint.changed(modules=modules)
 
 
@@ -118,8 +117,8 @@ def _in_unreadable_files(checkpoint: Checkpoint) -> set[object]:
         return set()
     weight_map = inventory.index["weight_map"]
     lost = [split_name(name)[0] for name, file in weight_map.items() if file not in inventory.shards]
-    first_mtp = first_mtp_layer(dict.fromkeys([*checkpoint.modules, *lost]), checkpoint.config)
-    return {locate(name, first_mtp, inventory.native).key for name in lost}
+    place_of = locator(dict.fromkeys([*checkpoint.modules, *lost]), checkpoint.config, inventory.native)
+    return {place_of(name).key for name in lost}
 
 
 def _settings(checkpoint: Checkpoint) -> Iterator[Finding]:

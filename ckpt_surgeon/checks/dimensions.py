@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from ckpt_surgeon.core import roles, stacks
+from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, text_settings, with_setting
 from ckpt_surgeon.core.module import Module
@@ -54,18 +54,17 @@ class ModuleCensus:
         self.modules: dict[Section, dict[str, dict[Shape, list[Module]]]] = {}
         # By section and path: the numbers of the experts that are stored.
         self.experts: dict[tuple[Section, str], set[int]] = {}
+        settings = checkpoint.settings
         for module in checkpoint.modules.values():
             place = module.place
             if place.role == roles.VISION:
                 continue
-            section, paths = (place.mtp, place.layer), {place.path: module.shape}
-            if place.expert is not None:
-                self.experts.setdefault((section, place.path), set()).add(place.expert)
-            elif place.role == roles.EXPERTS and len(module.shape) == 3:
-                paths = {**stacks.members(module)}
-                for path in paths:
+            section = (place.mtp, place.layer)
+            for path, shape in family.parts_in(module, settings).items():
+                if place.expert is not None:
+                    self.experts.setdefault((section, path), set()).add(place.expert)
+                elif module.is_stack and len(module.shape) >= 3:
                     self.experts.setdefault((section, path), set()).update(range(min(module.shape[0], _MOST_EXPERTS)))
-            for path, shape in paths.items():
                 self.modules.setdefault(section, {}).setdefault(path, {}).setdefault(shape, []).append(module)
 
     @cached_property

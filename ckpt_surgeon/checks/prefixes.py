@@ -25,7 +25,8 @@ def surplus_prefixes(checkpoint: Checkpoint) -> dict[str, str]:
     for name, module in checkpoint.modules.items():
         unwrapped = renames.get(name, name)
         place = locate(unwrapped) if name in renames else module.place
-        if place.prefix == trunk and place.layer is not None:
+        # DeepSeek-V4's head is `mtp.0`, whatever the trunk's prefix is.
+        if place.layer is not None and (place.prefix == trunk or (name.startswith("mtp.") and not place.prefix)):
             continue
         if place.layer is not None or place.role != roles.UNKNOWN:
             right_name = _right_prefix(place, trunk) + unwrapped.removeprefix(place.prefix)

@@ -29,7 +29,9 @@ def misdeclared(checkpoint: Checkpoint) -> list[tuple[Module, Scheme]]:
 
 def mixed_groups(checkpoint: Checkpoint) -> list[list[Module]]:
     """The fused groups whose members differ in scheme."""
-    groups = fused_groups(module for module in checkpoint.modules.values() if module.place.fused and not module.flaw)
+    fused = (module for module in checkpoint.modules.values() if module.place.fused and not module.flaw)
+    # The scale of an n-gram table goes with its shards, but has no scheme.
+    groups = fused_groups(module for module in fused if module.holds_ngram_rows or not module.place.is_ple_table)
     return [group for group in groups if len({m.scheme for m in group}) > 1 and not _has_experts_twice(group)]
 
 

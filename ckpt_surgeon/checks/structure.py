@@ -116,7 +116,8 @@ def _describe(fault: Discrepancy, census: ModuleCensus, excused: Set[object]) ->
         name = (stem + fault.path.partition(".*")[0]).rstrip(".")
         text = f"stored, but past the config's number of {'experts' if fault.path else 'layers'}"
         yield Finding("error", "config-dimension", text, (name,))
-    elif names := tuple(_missing_names(fault, census, stem, excused)):
+    elif missing := list(_missing_names(fault, census, stem, excused)):
+        names = tuple(census.family.release_name(name, census.checkpoint.settings) for name in missing)
         yield Finding("error", "mtp-incomplete" if fault.in_mtp else "module-missing", _ABSENT, names)
 
 
@@ -169,12 +170,13 @@ def _mtp_declaration(checkpoint: Checkpoint) -> Iterator[Finding]:
 def _missing_biases(checkpoint: Checkpoint, family: Family) -> Iterator[Finding]:
     """A module needs a bias if the config says so, or if at least half of its peers in other layers have one."""
     kinds = roles.PROJECTIONS | {roles.CONV1D}
-    modules = [m for m in checkpoint.modules.values() if m.place.expert is None and m.role in kinds]
-    biased = Counter((m.place.path, "bias" in m.parts) for m in modules)
     stated = family.biased_paths(checkpoint.settings)
+    single = (module for module in checkpoint.modules.values() if module.place.expert is None)
+    modules = [module for module in single if module.role in kinds or module.place.path in stated]
+    biased = Counter((m.place.path, m.bias is not None) for m in modules)
     for module in modules:
         path = module.place.path
-        if "bias" not in module.parts and (path in stated or biased[path, True] >= biased[path, False]):
+        if not module.bias and (path in stated or biased[path, True] >= biased[path, False]):
             yield Finding("error", "tensor-missing", "lacks its bias", (module.name,))
 
 

@@ -129,9 +129,9 @@ class _Examiner:
             part in SCALE_PARTS or name.endswith((".k_scale", ".v_scale"))
         ) and tensor.dtype in _FIRST_NOT_FINITE
         is_matrix = part in WEIGHT_PARTS and len(tensor.shape) > 1
-        peak, has_zero = 0.0, False
+        peak, has_zero, dtype = 0.0, False, module.scheme.codec.meant_dtype(module, part)
         for chunk in chunks:
-            peak = max(peak, _peak(chunk, tensor.dtype))
+            peak = max(peak, _peak(chunk, dtype))
             if is_scale:
                 has_zero = has_zero or _has_zero(chunk, tensor.dtype)
             if is_matrix:
@@ -152,6 +152,9 @@ class _Examiner:
 
 def _peak(chunk: Array, dtype: str) -> float:
     """The largest magnitude, or infinity if there is a NaN. It is 0 for dtypes whose magnitudes are not judged."""
+    if dtype == "F8_E8M0":
+        exponent = int(chunk.max())
+        return inf if exponent == _ONLY_NAN[dtype] else 2.0 ** (exponent - 127)
     if dtype in _ONLY_NAN:
         return inf if (chunk == _ONLY_NAN[dtype]).any() else 0
     if dtype == "C64":

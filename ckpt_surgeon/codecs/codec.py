@@ -159,6 +159,10 @@ class Codec:
 
     # Checking stored values
 
+    def meant_dtype(self, module: Module, part: str) -> str:
+        """What that part's bytes are, where a format stores floats under an integer dtype."""
+        return module.parts[part].dtype
+
     def value_findings(self, module: Module, part: str, reordering_declared: bool) -> Iterator[Finding]:
         """Faults that only this format can have in that part."""
         yield from ()

@@ -16,19 +16,25 @@ from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS, FP8_MAX, Array, from_float, to_float
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Flaw, Module
-from ckpt_surgeon.core.operations import reshaped, squeezed
+from ckpt_surgeon.core.operations import casted, reshaped, squeezed
 from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, COMPRESSED, MODELOPT, WHOLE, Block, Scheme, block_label, grid
 from ckpt_surgeon.core.tensor import Tensor
 
 QWEN_PACKING = "fp8"
 LEVELS = tuple(to_float(np.arange(256, dtype=np.uint8), "F8_E4M3").tolist())
 MAGNITUDES = LEVELS[:127]
+_EXPONENTS = "F8_E8M0"
 _USUAL_BLOCKS = (BLOCK, (64, 64), (32, 32), (256, 256))
 
 
 class Fp8Codec(Codec):
     weight_parts = ("weight",)
-    scale_parts = ("weight_scale_inv", "weight_scale", "qscale_weight")  # All three multiply, whatever the name says.
+    scale_parts = (
+        "weight_scale_inv",
+        "weight_scale",
+        "qscale_weight",
+        "scale",
+    )  # All multiply, whatever the name says.
     other_scale_parts = ("input_scale", "qscale_act")
     compressed_format = "float-quantized"
     compressed_codes = ("weight", "F8_E4M3")
@@ -42,6 +48,10 @@ class Fp8Codec(Codec):
             return scale is not None
         if weight.dtype != "F8_E4M3" or "weight" not in parts or len(weight.shape) != 2:
             return False
+        if scale and parts[scale].dtype == _EXPONENTS:
+            # DeepSeek-V4's blocks have such scales. MXFP8 has them too, for each 32 columns, and is only copied.
+            is_declared = declared.codec == self and declared.in_blocks
+            return is_declared or any(_fits(block, weight.shape, parts[scale].shape) for block in _USUAL_BLOCKS)
         if scale:
             return parts[scale].dtype in FLOATS
         # FP8 codes without a scale are a damaged layer, unless nothing says that the tensor is a layer at all.
@@ -60,7 +70,7 @@ class Fp8Codec(Codec):
         has_input_scale = any(name in parts for name in self.other_scale_parts)
         # One scale fits a weight of one block too, but no tool gives blocks a scale for their inputs.
         blocks = [declared.block] if is_declared and not (has_input_scale and not scale_shape) else []
-        if part == "weight_scale_inv":
+        if part in ("weight_scale_inv", "scale"):
             packing = QWEN_PACKING
             blocks += [*_USUAL_BLOCKS, WHOLE]
         else:
@@ -89,6 +99,8 @@ class Fp8Codec(Codec):
 
     def _scales(self, module: Module) -> Tensor:
         scales, shape = module.parts[self.scale_part(list(module.parts)) or ""], module.scheme.grid(module.shape)
+        if scales.dtype == _EXPONENTS:
+            scales = casted(scales, "F32")
         return squeezed(scales, shape) if len(scales.shape) > 2 else reshaped(scales, shape)
 
     def input_rounding(self, module: Module) -> InputRounding | None:
@@ -113,7 +125,7 @@ class Fp8Codec(Codec):
         return encoded
 
     def repacked(self, module: Module, packing: str, dtype: str) -> Module:
-        """The same bytes under other names and shapes."""
+        """The same codes and scales under other names and shapes."""
         if packing not in (COMPRESSED, QWEN_PACKING) or packing == module.scheme.packing:
             return module
         scheme, scales = module.scheme._replace(packing=packing), self._scales(module)

@@ -9,7 +9,7 @@ from ckpt_surgeon.units import ceil_div
 
 Shape = tuple[int, ...]
 # The parts that may hold a weight, the most specific first.
-WEIGHT_PARTS = ("qweight", "weight_packed", "weight", "")
+WEIGHT_PARTS = ("qweight", "weight_packed", "weight", "_blocks", "")
 
 
 class Header(NamedTuple):

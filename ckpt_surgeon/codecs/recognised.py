@@ -1,4 +1,4 @@
-"""Formats that are named and counted, but only ever copied: MLX's quantizations, and MXFP4."""
+"""Formats that are named and counted, but only ever copied: MLX's quantizations, and MXFP4 as other tools store it."""
 
 from collections.abc import Mapping
 from math import prod
@@ -44,7 +44,7 @@ def _mlx(module: Module, settings: Config) -> Recognised | None:
 
 
 def _mxfp4(module: Module, modules: Mapping[str, Module]) -> Recognised | None:
-    """gpt-oss stores `X_blocks` beside `X_scales`. Other tools store both as parts of one module."""
+    """As `X_blocks` beside `X_scales` outside gpt-oss's experts, or as Quark and compressed-tensors store it."""
     for suffix in ("blocks", "scales"):
         if module.name.endswith((f"_{suffix}", f".{suffix}")):
             stem = module.name.removesuffix(suffix)

@@ -1,5 +1,6 @@
 """The table of weight formats, and telling from a module's tensors which one it is in."""
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from sys import intern
@@ -8,6 +9,7 @@ from ckpt_surgeon.codecs.awq import AWQ
 from ckpt_surgeon.codecs.codec import Codec
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME, FP8
 from ckpt_surgeon.codecs.gptq import GPTQ
+from ckpt_surgeon.codecs.mxfp4 import MXFP4
 from ckpt_surgeon.codecs.mxfp8 import MXFP8
 from ckpt_surgeon.codecs.nvfp4 import NVFP4
 from ckpt_surgeon.codecs.opaque import OPAQUE, OTHER
@@ -16,22 +18,29 @@ from ckpt_surgeon.codecs.plain import FLOAT, PLAIN
 from ckpt_surgeon.codecs.reading import WEIGHT_PARTS, Header, Headers, Reading, Shape, misshapen, weight_header
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.dtypes import FLOATS
-from ckpt_surgeon.core.module import Flaw, Module
+from ckpt_surgeon.core.module import BIAS_PARTS, JOINED_PARTS, Flaw, Module
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
 from ckpt_surgeon.core.tensor import Tensor
 
 # The first that recognises a module's tensors describes them.
-CODECS: tuple[Codec, ...] = (AWQ, GPTQ, NVFP4, PACKED_INT, MXFP8, FP8)
+CODECS: tuple[Codec, ...] = (AWQ, GPTQ, NVFP4, PACKED_INT, MXFP4, MXFP8, FP8)
 ENCODINGS = {name: encoding for codec in reversed(CODECS) for name, encoding in codec.encodings().items()}
 SCALE_PARTS = frozenset(part for codec in CODECS for part in codec.scale_parts + codec.other_scale_parts)
 _PARTS = frozenset({"bias"}).union(*(codec.parts for codec in (*CODECS, OPAQUE))) - {""}
+# These two kinds of part count only after such names. Elsewhere `x.scale` is a module, as Gemma 4's `router.scale` is.
+_JOINED_PART = re.compile(rf"(.*\.experts\.(?:gate_up|down)_proj)({'|'.join(JOINED_PARTS)})", re.DOTALL)
+_DEEPSEEK_LAYER = re.compile(r".*\.(?:w[123]|w[qo]_[ab]|wkv|[eh]_proj|main_proj)", re.DOTALL)
+_DOTTED_PARTS = _PARTS - {"scale", *JOINED_PARTS}
 
 
 def split_name(tensor_name: str) -> tuple[str, str]:
     """A tensor's module and part. One such as `A_log` or `experts.gate_up_proj` is a module with the part ""."""
     module, _, part = tensor_name.rpartition(".")
-    return (module, intern(part)) if module and part in _PARTS else (tensor_name, "")
+    if module and (part in _DOTTED_PARTS or (part == "scale" and _DEEPSEEK_LAYER.fullmatch(module))):
+        return module, intern(part)
+    joined = _JOINED_PART.fullmatch(tensor_name)
+    return (joined[1], intern(joined[2])) if joined else (tensor_name, "")
 
 
 def identify(name: str, parts: Mapping[str, Tensor], place: Place, declared: Scheme) -> Module:
@@ -44,7 +53,7 @@ def identify(name: str, parts: Mapping[str, Tensor], place: Place, declared: Sch
 
 def belongs(part: str, main: str, dtype: str) -> bool:
     """Whether `part` can accompany a weight stored as `main`."""
-    if part in (main, "bias") or main == "":
+    if part in (main, *BIAS_PARTS) or main == "":
         return True
     if part in WEIGHT_PARTS:
         return False
@@ -80,9 +89,16 @@ def _describe(headers: tuple[tuple[str, str, Shape], ...], declared: Scheme, rol
     if reading.flaw:
         return reading
     has_outputs = role in (*roles.PROJECTIONS, roles.CONV1D) and len(reading.shape) > 1
-    if has_outputs and (flaw := misshapen(parts, {"bias": reading.shape[:1]})):
+    if has_outputs and (flaw := misshapen(parts, _bias_shapes(reading, role))):
         return reading._replace(flaw=flaw)
     return reading._replace(flaw=_stale_flaw(stale, main, parts[main], declared)) if stale else reading
+
+
+def _bias_shapes(reading: Reading, role: str) -> dict[str, Shape]:
+    """A stack of experts has a bias for each. Only gpt-oss's have any, and their outputs are the last side."""
+    if role != roles.EXPERTS or len(reading.shape) != 3:
+        return {"bias": reading.shape[:1]}
+    return {"_bias": (reading.shape[0], reading.shape[2])} if reading.scheme.codec.understood else {}
 
 
 def _stale_flaw(stale: list[str], main: str, weight: Header, declared: Scheme) -> Flaw:

@@ -39,9 +39,14 @@ def sample(module: Module) -> Array:
 
 def as_floats(module: Module, dtype: str) -> Module:
     """The module decoded to `dtype`, if it is quantized."""
-    if not module.scheme.quantized:
+    if not module.scheme.quantized or module.is_integer_buffer:
         return module
-    return module.stored_as(FLOAT, {"weight": casted(decode(module), dtype)})
+    return _stored_as_values(module, casted(decode(module), dtype))
+
+
+def _stored_as_values(module: Module, values: Tensor) -> Module:
+    """The name of a stack of experts does not end in `.weight`."""
+    return module.stored_as(FLOAT, {"" if module.weight_part == "_blocks" else "weight": values})
 
 
 def encode(group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
@@ -92,7 +97,7 @@ def mapped(module: Module, function: Callable[..., Array], dtype: str, *others: 
     """
     inputs = tuple(decode(source) for source in (module, *others))
     if module.scheme.quantized:
-        return module.stored_as(FLOAT, {"weight": mapped_tensor(function, inputs, dtype)})
+        return _stored_as_values(module, mapped_tensor(function, inputs, dtype))
     return module.with_parts(**{module.weight_part: mapped_tensor(function, inputs, inputs[0].dtype)})
 
 

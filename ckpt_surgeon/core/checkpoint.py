@@ -15,7 +15,7 @@ from ckpt_surgeon.core.config import Config, count, is_tied, text_settings, with
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
-from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.module import Module, tensor_name
 from ckpt_surgeon.core.readonly import ReadOnlyDict
 from ckpt_surgeon.core.roles import EMBEDDING, HEAD
 from ckpt_surgeon.core.target import ANY_TARGET, Target
@@ -78,7 +78,7 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         return ReadOnlyDict(
-            (f"{name}.{part}" if part else name, tensor)
+            (tensor_name(name, part), tensor)
             for name, module in self.modules.items()
             for part, tensor in module.parts.items()
         )

@@ -23,6 +23,9 @@ _ENGINE_CODES = (
     "scheme-unsupported",
     "sglang-config",
     "drafter-config",
+    "ngram-table-format",
+    "expert-dtype",
+    "scales-rounded",
 )
 
 # code: (the symptom that a user sees, the fix)
@@ -77,6 +80,11 @@ CATALOGUE = {
     "rope-rows": ("The engine starts, and emits nonsense.", REPAIR),
     "group-size": ("The engine finds no kernel, or only a slow one.", "Quantize with groups of 32, 64 or 128."),
     "engine-version": ("That release of the engine fails to load it.", "Use a later release."),
+    "ngram-table-format": ("Loading fails, or the table's codes are taken for its values.", REPAIR),
+    "ngram-table-unsupported": ("Loading fails.", "Take the table from another release, with a recipe's take pass."),
+    "expert-dtype": ("Loading fails on the experts' shapes.", REPAIR),
+    "scales-rounded": ("The engine starts, and those layers are wrong by up to a factor of 1.4.", REPAIR),
+    "names-unsupported": ("vLLM fails to load it; transformers can.", "Start from a copy with the release's names."),
     "scheme-unsupported": ("The engine fails to load it with its default settings.", REPAIR),
     "sglang-config": ("SGLang fails while it loads the weights.", REPAIR),
     "drafter-config": ("vLLM fails while it loads the drafter, or leaves a scale unset.", REPAIR),

@@ -7,10 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.core.dtypes import Array
-from ckpt_surgeon.core.roles import EXPERTS, PROJECTIONS, Place
+from ckpt_surgeon.core.roles import EXPERTS, NGRAM_TABLE, PROJECTIONS, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 from ckpt_surgeon.errors import SurgeonError
+
+# gpt-oss joins these to the name of a stack of experts without a dot, as in `gate_up_proj_blocks`.
+JOINED_PARTS = ("_blocks", "_scales", "_bias")
+BIAS_PARTS = ("bias", "_bias")
+
+
+def tensor_name(module: str, part: str) -> str:
+    return f"{module}.{part}" if part and part not in JOINED_PARTS else module + part
 
 
 class Flaw(NamedTuple):
@@ -37,6 +45,7 @@ class Module(NamedTuple):
     place: Place
     flaw: Flaw | None = None
     recognised: Recognised | None = None
+    table_scale: Tensor | None = None  # of a quantized shard of a table; another module stores it
 
     def __repr__(self) -> str:
         return f"<Module {self.name!r}: {self.role}, {self.label} {list(self.shape)}>"
@@ -48,7 +57,14 @@ class Module(NamedTuple):
     @property
     def tensors(self) -> dict[str, Tensor]:
         """The stored tensors by their full names, in a new dictionary that the caller may change."""
-        return {f"{self.name}.{part}" if part else self.name: tensor for part, tensor in self.parts.items()}
+        return {self.tensor_name(part): tensor for part, tensor in self.parts.items()}
+
+    def tensor_name(self, part: str) -> str:
+        return tensor_name(self.name, part)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.parts.get("bias") or self.parts.get("_bias")
 
     @property
     def weight_part(self) -> str:
@@ -74,14 +90,24 @@ class Module(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        has_weight_and_bias = "bias" in self.parts and len(self.parts) > 1
         weights = self.recognised.weights if self.recognised else prod(self.shape)
-        return weights + (self.parts["bias"].size if has_weight_and_bias else 0)
+        return weights + (self.bias.size if self.bias and len(self.parts) > 1 else 0)
 
     @property
     def needs_declaring(self) -> bool:
         """Whether a quantization config must describe it. Integer buffers and PLE tables are not listed there."""
-        return self.scheme.quantized and (self.scheme.codec.understood or self.role in PROJECTIONS)
+        is_layer = self.scheme.codec.understood or self.role in PROJECTIONS
+        return self.scheme.quantized and is_layer and not self.place.is_ple_table
+
+    @property
+    def is_integer_buffer(self) -> bool:
+        """Numbers that are no weights, such as DeepSeek-V4's experts for each token. Decoding leaves them alone."""
+        return self.parts.keys() == {""} and self.weight.dtype in ("I64", "I32") and self.role not in PROJECTIONS
+
+    @property
+    def holds_ngram_rows(self) -> bool:
+        """Whether it is Flash-Next's n-gram table or a shard of it, and not its scale or its hash constants."""
+        return self.place.path.startswith(NGRAM_TABLE) and len(self.shape) == 2 and self.weight.size > 1
 
     @property
     def is_stack(self) -> bool:
@@ -118,8 +144,7 @@ class Module(NamedTuple):
 
     def stored_as(self, scheme: Scheme, parts: dict[str, Tensor]) -> "Module":
         """The same module with its weight in other tensors. The bias stays."""
-        if "bias" in self.parts:
-            parts = parts | {"bias": self.parts["bias"]}
+        parts = parts | {part: self.parts[part] for part in BIAS_PARTS if part in self.parts}
         return Module(self.name, parts, scheme, self.shape, self.place)
 
 

@@ -14,6 +14,8 @@ RECURRENT_STATE = "recurrent-state"
 CONV1D = "conv1d"
 ROUTER = "router"
 INDEXER = "indexer"
+COMPRESSOR = "kv-compressor"
+SINK = "attention-sink"
 NORM = "norm"
 EMBEDDING = "embedding"
 HEAD = "lm-head"
@@ -27,12 +29,15 @@ UNKNOWN = "unknown"
 
 ROLES = (
     *(EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION, RECURRENT_GATE, RECURRENT_STATE, CONV1D, ROUTER, INDEXER),
-    *(NORM, EMBEDDING, HEAD, MTP_PROJECTION, DRAFT_PROJECTION, PLE, MIXING, BUFFER, VISION, UNKNOWN),
+    *(COMPRESSOR, SINK, NORM, EMBEDDING, HEAD, MTP_PROJECTION, DRAFT_PROJECTION, PLE, MIXING, BUFFER, VISION, UNKNOWN),
 )
 PROJECTIONS = frozenset({EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION})
 # Quantized recurrent gates fail under tensor parallelism, and with a quantized mtp.fc no draft is accepted.
 # Most engines build a router without a place for scales.
 ALWAYS_16_BIT = frozenset({RECURRENT_GATE, MTP_PROJECTION, ROUTER})
+
+# Flash-Next's n-gram table. Its rows are stored in this module, or in `shard_N` below it.
+NGRAM_TABLE = "ple.ple_embedding.ngram_embedding"
 
 LAYER = re.compile(r"((?:[^.]*\.)*?)layers\.([0-9]{1,9})\.(.+)", re.DOTALL)
 ONLY_LAYER = "midlayer."  # what most EAGLE3 drafters call `layers.0.`
@@ -68,7 +73,7 @@ class Place(NamedTuple):
     @property
     def is_output_projection(self) -> bool:
         """The last layer of a block. Tensor parallelism splits it by inputs, and the others by outputs."""
-        return self.path.rpartition(".")[2] in ("o_proj", "out_proj", "down_proj", "w2")
+        return self.path.rpartition(".")[2] in ("o_proj", "out_proj", "down_proj", "w2", "wo_b")
 
     @property
     def title(self) -> str:

@@ -1,13 +1,14 @@
 """From a flat dictionary of tensors to modules with roles and schemes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from ckpt_surgeon.codecs.ngram_table import with_table_formats
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.recognised import with_recognised_formats
 from ckpt_surgeon.codecs.table import identify, split_name
 from ckpt_surgeon.core.config import Config, count, is_native, text_settings
-from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.module import BIAS_PARTS, Module
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
 from ckpt_surgeon.core.tensor import Tensor
@@ -17,7 +18,7 @@ from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.patterns import BadConfig
 from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.expected import expect
-from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.families.naming import locate_in
 from ckpt_surgeon.families.table import family_of
 
 
@@ -28,10 +29,10 @@ def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Co
         name, part = split_name(tensor_name)
         grouped.setdefault(name, {})[part] = tensor
     dialect = best_dialect(config, copies)
-    first_mtp, native = first_mtp_layer(grouped, config), is_native(config)
+    place_of = locator(grouped, config, is_native(config))
     modules, regrouped = {}, False
     for name, parts in grouped.items():
-        place = locate(name, first_mtp, native)
+        place = place_of(name)
         declared = _hint(dialect, name, parts, place)
         module = modules[name] = identify(name, parts, place, declared)
         if not module.scheme.codec.understood:
@@ -39,14 +40,14 @@ def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Co
         regrouped = regrouped or (module.scheme.codec.is_integer and module.scheme.block != declared.block)
     if isinstance(dialect, Compressed):
         modules |= _with_true_bits(modules, config)
-    modules |= with_recognised_formats(modules, config)
+    modules |= with_recognised_formats(modules, config) | with_table_formats(modules)
     return modules | _with_true_groups(modules, dialect) if regrouped else modules
 
 
 def _hint(dialect: Dialect, name: str, parts: Mapping[str, Tensor], place: Place) -> Scheme:
     """What the config says of a module, as far as that helps to read its tensors."""
     declared = dialect.declared(name, place)
-    if not declared.quantized and len(parts.keys() - {"bias"}) > 1:
+    if not declared.quantized and len(parts.keys() - BIAS_PARTS) > 1:
         return dialect.hint_for_unlisted if "weight" not in parts or parts["weight"].dtype.startswith("F8") else FLOAT
     if not declared.codec.understood:
         return dialect.reading_hint(declared, {part: tensor.dtype for part, tensor in parts.items()})
@@ -79,12 +80,19 @@ def best_dialect(config: Config, copies: dict[str, Config]) -> Dialect:
     return Dialect({})
 
 
+def locator(names: Mapping[str, object], config: Config, native: bool) -> Callable[[str], Place]:
+    """A function from a module's name to its place, in the checkpoint that has these modules and this config."""
+    family, settings, first_mtp = family_of(config), text_settings(config), first_mtp_layer(names, config)
+    return lambda name: locate_in(family, settings, name, first_mtp, native)
+
+
 def first_mtp_layer(names: Mapping[str, object], config: Config) -> int | None:
     """Where a trailing MTP head starts: by its tensors if they show it, since the layer count may be wrong."""
-    joins = [locate(name) for name in names if name.endswith((".eh_proj", ".enorm", ".hnorm"))]
+    family, settings = family_of(config), text_settings(config)
+    joining = (name for name in names if name.endswith((".eh_proj", ".enorm", ".hnorm", ".main_norm")))
+    joins = [locate_in(family, settings, name, None, native=False) for name in joining]
     if layers := [place.layer for place in joins if place.layer is not None and not place.mtp]:
         return min(layers)
-    family, settings = family_of(config), text_settings(config)
     if family and family.trailing_mtp and count(settings, family.mtp_key or ""):
         return count(settings, "num_hidden_layers") or None
     return None

@@ -8,6 +8,7 @@ from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.fp8 import Fp8Dialect
 from ckpt_surgeon.dialects.gptq import GptqDialect
+from ckpt_surgeon.dialects.mxfp4 import Mxfp4Dialect
 from ckpt_surgeon.dialects.patterns import BadConfig
 from ckpt_surgeon.dialects.unknown import UNNAMED, UnknownDialect
 
@@ -32,6 +33,11 @@ def read_dialect(quantization: object) -> Dialect:
     if not isinstance(quantization, dict):
         raise BadConfig("it is no JSON object")
     method = str(quantization.get("quant_method", ""))
+    if method == "mxfp4":
+        return Mxfp4Dialect(quantization)
+    if method == "fp8" and "moe_quant_algo" in quantization:
+        # NVIDIA's DeepSeek-V4 has ModelOpt's keys too, but vLLM reads it as FP8 with other experts.
+        return Fp8Dialect(quantization)
     has_modelopt_keys = "quant_algo" in quantization or "quantization" in quantization
     if method.lower().startswith("modelopt") or has_modelopt_keys:
         return modelopt.ModelOpt(quantization)

@@ -17,6 +17,7 @@ from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import Scheme
 
 _DIGIT = re.compile("[0-9]")
+_FLASH_NEXT_LINEAR = ("ple.key_proj", "ple.value_proj", "self_attn.indexer.index_qk_proj")
 _PLAIN_NAME = re.compile(r"[a-z_.]*layers\.([0-9]{1,9})\.[\w.]*")
 
 
@@ -118,6 +119,11 @@ class Dialect:
         return None
 
     @property
+    def covers_ngram_table(self) -> bool:
+        """Whether vLLM asks this config for the format of Flash-Next's table."""
+        return False
+
+    @property
     def reorders_groups(self) -> bool:
         return bool(self.config.get("desc_act"))
 
@@ -164,7 +170,13 @@ def is_quantizable(module: Module) -> bool:
         return module.place.prefix == "mtp."
     if role == roles.HEAD:
         return not module.place.mtp
-    return role in roles.PROJECTIONS or role in (roles.RECURRENT_GATE, roles.DRAFT_PROJECTION)
+    is_linear = role in roles.PROJECTIONS or role in (roles.RECURRENT_GATE, roles.DRAFT_PROJECTION)
+    return is_linear or module.place.path in _FLASH_NEXT_LINEAR
+
+
+def is_safer_listed(module: Module) -> bool:
+    """An indexer's 16-bit layer that only some families and releases of vLLM would quantize if it were unlisted."""
+    return not module.scheme.quantized and module.place.path.endswith(("indexer.wq_b", "indexer.wk"))
 
 
 def agrees(module: Module, declared: Scheme) -> bool:

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 
 from ckpt_surgeon.codecs.fp8 import FP8, QWEN_PACKING
+from ckpt_surgeon.codecs.mxfp4 import MATRIX as MXFP4_EXPERT
+from ckpt_surgeon.codecs.nvfp4 import GROUP, NVFP4
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.config import Config, with_dtype
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.roles import HEAD, Place
+from ckpt_surgeon.core.roles import EXPERTS, HEAD, Place
 from ckpt_surgeon.core.scheme import WHOLE, Scheme
 from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.patterns import Rules, spellings
 from ckpt_surgeon.dialects.settings import block_of, listed_names, strings, value
 
 NEW_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_NVFP4_EXPERT = Scheme(NVFP4, 4, "modelopt", (1, GROUP), activations="static")
 
 
 class Fp8Dialect(Dialect):
@@ -25,6 +28,8 @@ class Fp8Dialect(Dialect):
         super().__init__(config)
         activations = "static" if value(config, "activation_scheme", str, "") == "static" else "dynamic"
         self.default = Scheme(FP8, 8, QWEN_PACKING, block_of(config, "weight_block_size"), activations=activations)
+        has_nvfp4_experts = value(config, "moe_quant_algo", str, "").upper() == "NVFP4"
+        self._trunk_experts = _NVFP4_EXPERT if has_nvfp4_experts else self.default
         self.key = "ignored_layers" if config.get("ignored_layers") else "modules_to_not_convert"
         self.excluded = strings(config, self.key)
         self._fragments = {entry.strip(".") for entry in self.excluded}
@@ -34,7 +39,9 @@ class Fp8Dialect(Dialect):
         self._parents: dict[str, frozenset[str]] = {}
 
     def lookup(self, name: str, place: Place) -> Scheme:
-        return FLOAT if place.role == HEAD or self._excluding(name, place) else self.default
+        if place.role == HEAD or self._excluding(name, place):
+            return FLOAT
+        return self._trunk_experts if place.role == EXPERTS and not place.mtp else self.default
 
     def _excluding(self, name: str, place: Place) -> set[str]:
         """Engines differ: an entry may be a name, a prefix, a suffix or any run of whole segments."""
@@ -55,8 +62,14 @@ class Fp8Dialect(Dialect):
         return self._parents[name]
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
+        if scheme == MXFP4_EXPERT:
+            return any(module.scheme == scheme for module in modules)
         usual = self.usual_scheme(modules)
         return scheme._replace(packing=usual.packing) == usual and scheme.block[0] != 1
+
+    @property
+    def covers_ngram_table(self) -> bool:
+        return True
 
     def adopt(self, module: Module, dtype: str) -> Module:
         return module if module.flaw else module.scheme.codec.repacked(module, QWEN_PACKING, dtype)

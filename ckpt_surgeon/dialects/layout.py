@@ -9,7 +9,7 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import Config, quantization_of, with_dtype, with_quantization, with_setting
+from ckpt_surgeon.core.config import Config, quantization_of, with_dtype, with_quantization
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
@@ -19,7 +19,7 @@ from ckpt_surgeon.dialects import fp8 as fp8_dialect
 from ckpt_surgeon.dialects.assembly import best_dialect
 from ckpt_surgeon.dialects.choice import effective_quantization, read_dialect
 from ckpt_surgeon.dialects.compressed import Compressed
-from ckpt_surgeon.dialects.dialect import Dialect, agrees
+from ckpt_surgeon.dialects.dialect import Dialect, agrees, is_safer_listed
 from ckpt_surgeon.errors import SurgeonError
 
 
@@ -85,9 +85,6 @@ def to_compressed(checkpoint: Checkpoint) -> Checkpoint:
         cache = {"kv_cache_scheme": compressed.FP8_CACHE} if dialect.has_fp8_cache(checkpoint) else {}
         config = with_quantization(config, compressed.NEW_CONFIG | cache)
         converted = compressed.with_own_cache_scales(converted)
-        if any(m.place.is_ple_table and m.weight.dtype == "F8_E4M3" for m in checkpoint.modules.values()):
-            # The table is excluded from here on, and this key is vLLM's other way to know that it is FP8.
-            config = with_setting(config, "ple_embedding_dtype", "float8_e4m3fn")
     return checkpoint.changed(modules=converted, config=config).with_remarks(*_unused_scales(checkpoint, converted))
 
 
@@ -120,7 +117,7 @@ def declare(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> 
             label = f"{first.label} with a {extra[0]}" if extra and first.scheme.codec.understood else first.label
             raise SurgeonError(f"{first.name} is {label}, which cannot be converted to compressed-tensors.")
     else:
-        wrong = [module for module in changed if not agrees(module, dialect.declared(module.name, module.place))]
+        wrong = [module for module in changed if _needs_amending(module, dialect)]
         if not wrong:
             return checkpoint
     if not dialect.is_amendable:
@@ -131,3 +128,8 @@ def declare(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> 
     return checkpoint.changed(
         config=with_dtype(config, checkpoint.dtype) if isinstance(dialect, Compressed) else config
     )
+
+
+def _needs_amending(module: Module, dialect: Dialect) -> bool:
+    declared = dialect.declared(module.name, module.place)
+    return not agrees(module, declared) or (declared.quantized and is_safer_listed(module))

@@ -117,6 +117,10 @@ class ModelOpt(Dialect):
         """The tensors show every form of FP8 but whose it is."""
         return _ALGORITHMS["FP8_PB_WO"] if self.mixed else self.default
 
+    @property
+    def covers_ngram_table(self) -> bool:
+        return self.mixed
+
     def recognised(self, module: Module) -> Recognised | None:
         if not self.declared(module.name, module.place).quantized or len(module.parts) == 1:
             return None

@@ -14,6 +14,7 @@ from ckpt_surgeon.core.roles import EXPERTS, HEAD, LAYER, ONLY_LAYER, VISION, Pl
 from ckpt_surgeon.errors import SurgeonError
 
 _EXPERTS = "experts"
+_NUMBERED_MTP = re.compile(r"^mtp\.[0-9]+\.")  # DeepSeek-V4's head, which vLLM names as a further layer
 
 
 class BadConfig(SurgeonError):
@@ -135,4 +136,5 @@ def _paths(module: Module) -> set[str]:
     place, in_layer = module.place, LAYER.match(module.name)
     stored = in_layer[3] if in_layer and place.layer is not None else module.name[len(place.prefix) :]
     stored = stored.removeprefix(ONLY_LAYER)
+    stored = _NUMBERED_MTP.sub("", stored) if place.layer is not None else stored
     return {re.escape(stored), re.escape(place.path.replace("*", str(place.expert)))}

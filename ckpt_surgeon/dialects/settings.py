@@ -54,8 +54,20 @@ def integer_settings(scheme: Scheme) -> Config:
 
 def listed_names(modules: Sequence[Module]) -> list[str]:
     """Exact names for a list of exclusions; engines ask about experts by their parent's."""
-    parents = [experts_of(module.name) for module in modules if module.role == EXPERTS]
-    return list(dict.fromkeys([*parents, *(module.name for module in modules if not module.is_stack)]))
+    parents = [experts_of(name) for module in modules if module.role == EXPERTS for name in _names(module)]
+    return list(dict.fromkeys([*parents, *(name for m in modules if not m.is_stack for name in _names(m))]))
+
+
+def _names(module: Module) -> tuple[str, ...]:
+    """vLLM's drafter calls a trailing MTP layer `model.layers.N`, whatever name it is stored under.
+
+    For GLM-5.3-Flash it renames some entries of that form, so they are also given without `model.`.
+    """
+    place = module.place
+    if not place.mtp or place.layer is None or "mtp." in place.prefix or place.prefix == "model.":
+        return (module.name,)
+    tail = f"layers.{place.layer}.{module.name.removeprefix(place.prefix).split('.', 2)[-1]}"
+    return module.name, f"model.{tail}", tail
 
 
 def block_of(config: Config, key: str) -> Block:

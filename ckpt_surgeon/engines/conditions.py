@@ -25,6 +25,8 @@ _HEAD_COUNTS = (
     "linear_num_key_heads",
     "linear_num_value_heads",
     "mamba_num_heads",
+    "linear_num_heads",
+    "o_groups",
 )
 
 

@@ -143,4 +143,5 @@ def _replaced(
     titles = ", ".join(dict.fromkeys(module.place.title for module in old))
     added = sum(module.nbytes for module in new) - sum(module.nbytes for module in old)
     cost = f"{size(abs(added))} {'more' if added >= 0 else 'less'}"
-    return Mended(declare(edited), [Remark.note(f"{titles}: {done} ({cost}). Reason: {reason}.")])
+    # A module that is back in its first scheme no longer counts as changed, although the config has changed for it.
+    return Mended(declare(declare(edited), new), [Remark.note(f"{titles}: {done} ({cost}). Reason: {reason}.")])

@@ -4,20 +4,24 @@ In `evidence`, "Ran" means that the fault was seen, and "Read" that it follows f
 remedies in the order of the table.
 """
 
+from ckpt_surgeon.codecs.ngram_table import NVFP4_TABLE
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED, MODELOPT
 from ckpt_surgeon.core.target import SGLANG, VLLM
 from ckpt_surgeon.dialects.dialect import Dialect
-from ckpt_surgeon.engines import conditions, remedies
+from ckpt_surgeon.engines import conditions, family_conditions, ngram_table, remedies
 from ckpt_surgeon.engines.conditions import is_quantized_head, is_trunk_expert, saying
 from ckpt_surgeon.engines.drafter_rules import DRAFTER_RULES
 from ckpt_surgeon.engines.rule import TRANSFORMERS, Rule, Situation, WayRound
 from ckpt_surgeon.families.deepseek import DeepSeek
+from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
 from ckpt_surgeon.families.gemma4 import Gemma4
 from ckpt_surgeon.families.glm import Glm
+from ckpt_surgeon.families.glm5_flash import Glm5Flash
+from ckpt_surgeon.families.gpt_oss import GptOss
 from ckpt_surgeon.families.llama import Llama
 from ckpt_surgeon.families.mistral_native import MistralNative
 from ckpt_surgeon.families.nemotron_h import NemotronH
@@ -62,7 +66,18 @@ def _is_head_of_moe(module: Module, situation: Situation) -> str:
     return _HEAD_IS_16_BIT(module, situation) if is_moe else ""
 
 
+def _is_unknown(situation: Situation) -> str:
+    return "this release does not know the architecture"
+
+
 _LM_HEAD = (
+    Rule(
+        code="lm-head-unsupported",
+        families=(DeepSeekV4, GptOss),
+        module_test=_HEAD_IS_16_BIT,
+        remedy=remedies.sixteen_bits,
+        evidence="Read 0.35: these classes give their head no quant_config. Ran its loader for DeepSeek-V4.",
+    ),
     Rule(
         code="lm-head-unsupported",
         families=(Qwen3Next,),
@@ -270,6 +285,84 @@ _DIALECTS = (
     ),
 )
 
+_FAMILIES = (
+    Rule(
+        code="ngram-table-format",
+        families=(FlashNext,),
+        module_test=ngram_table.is_misdeclared,
+        remedy=ngram_table.declared,
+        remedy_for_all=True,
+        evidence="Ran 0.35's loader. See Qwen4ExpPLEEmbeddingMethod.from_quant_config.",
+    ),
+    Rule(
+        code="ngram-table-unsupported",
+        families=(FlashNext,),
+        module_test=ngram_table.has_no_method,
+        evidence="Read 0.35, Qwen4ExpNGramEmbedding.load_weights.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        families=(FlashNext, Glm5Flash, DeepSeekV4),
+        module_test=family_conditions.is_plain_in_every_dialect,
+        remedy=remedies.sixteen_bits,
+        evidence="Read 0.35: these layers get no quant_config, or are bare parameters.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        families=(FlashNext,),
+        dialects=(MODELOPT,),
+        module_test=family_conditions.is_plain_under_modelopt_nvfp4,
+        remedy=remedies.sixteen_bits,
+        evidence="Read 0.35, without_modelopt_fp4.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        families=(Glm5Flash,),
+        dialects=("fp8",),
+        module_test=family_conditions.is_plain_under_fp8,
+        remedy=remedies.sixteen_bits,
+        evidence="Read 0.35. Under this config, latent attention takes FP8 only for _FP8_ATTN_PROJS.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        families=(DeepSeekV4,),
+        module_test=family_conditions.has_no_grouped_kernel,
+        remedy=remedies.sixteen_bits,
+        evidence="Read 0.35, deep_gemm_fp8_o_proj: it reads wo_a.weight itself, whatever the layer's method is.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        families=(GptOss,),
+        dialects=(COMPRESSED,),
+        module_test=family_conditions.is_no_target_as_attn,
+        remedy=remedies.sixteen_bits,
+        evidence="Ran 0.35's loader: it has no parameter attn.qkv_proj.weight_scale.",
+    ),
+    Rule(
+        code="expert-dtype",
+        families=(DeepSeekV4,),
+        dialects=("fp8",),
+        module_test=family_conditions.differs_from_expert_dtype,
+        remedy=family_conditions.true_expert_dtype,
+        evidence="Ran 0.35's loader. See DeepseekV4FP8Config.get_quant_method.",
+    ),
+    Rule(
+        code="scales-rounded",
+        families=(DeepSeekV4,),
+        dialects=("fp8",),
+        module_test=family_conditions.has_scales_that_get_rounded,
+        remedy=remedies.sixteen_bits,
+        evidence="Read 0.35, DeepseekV4FP8Config.is_scale_e8m0: loading casts the scales to E8M0.",
+    ),
+    Rule(
+        code="names-unsupported",
+        families=(DeepSeekV4,),
+        is_fatal=False,
+        model_test=family_conditions.has_transformers_names,
+        evidence="Read 0.35, _make_deepseek_v4_weights_mapper.",
+    ),
+)
+
 _VERSIONS = (
     Rule(
         code="engine-version",
@@ -301,8 +394,40 @@ _VERSIONS = (
         fixed_in=(0, 29),
         families=(FlashNext,),
         needs="for this architecture",
-        model_test=lambda situation: "this release does not know the architecture",
+        model_test=_is_unknown,
         evidence="Read 0.28 and 0.29, registry.py.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 30),
+        families=(Glm5Flash,),
+        needs="for this architecture",
+        model_test=_is_unknown,
+        evidence="Read 0.29 and 0.30, registry.py.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 20),
+        families=(DeepSeekV4,),
+        needs="for this architecture",
+        model_test=_is_unknown,
+        evidence="Read 0.19 and 0.20, registry.py.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 30),
+        families=(FlashNext,),
+        needs="for the FP8 n-gram table",
+        module_test=ngram_table.needs_the_key,
+        evidence="Read 0.29 and 0.30: only the later reads ple_embedding_dtype.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 35),
+        families=(FlashNext,),
+        needs="for the NVFP4 n-gram table",
+        module_test=saying("this release cannot load an NVFP4 n-gram table", lambda m: m.scheme == NVFP4_TABLE),
+        evidence="Read 0.31 and 0.35: only the later has Qwen4ExpPLENvFp4EmbeddingMethod.",
     ),
 )
 
@@ -356,14 +481,23 @@ _SGLANG = (
 _CAUTIONS = (
     Rule(
         code="",
+        gpus=("spark",),
+        families=(FlashNext,),
+        model_test=ngram_table.is_large,
+        evidence="Read 0.35, EngramConfig: the table lies in host memory, which on a Spark is the GPU's too.",
+    ),
+    # DeepSeek-V4 is left out of the next two, since its FP8 wo_a runs only on DeepGEMM.
+    Rule(
+        code="",
         gpus=("hopper",),
+        except_families=(DeepSeekV4,),
         model_test=conditions.has_blocks_to_round_again,
         evidence="Read 0.35, deepgemm_post_process_fp8_weight_block. The errors are those of normal weights.",
     ),
     Rule(
         code="",
         gpus=("blackwell", "spark"),
-        except_families=(Qwen35,),
+        except_families=(Qwen35, DeepSeekV4),
         model_test=conditions.has_blocks_to_round_again,
         evidence="Read 0.35, should_auto_disable_deep_gemm: on these GPUs it is off for Qwen3.5 alone.",
     ),
@@ -422,6 +556,12 @@ _TRANSFORMERS = (
     Rule(
         code="",
         engines=(TRANSFORMERS,),
+        module_test=ngram_table.is_unknown_to_transformers,
+        evidence="Read 5.27, replace_with_fp8_embedding.",
+    ),
+    Rule(
+        code="",
+        engines=(TRANSFORMERS,),
         dialects=(COMPRESSED,),
         model_test=conditions.has_mixed_experts,
         module_test=conditions.has_unloadable_experts,
@@ -429,4 +569,4 @@ _TRANSFORMERS = (
     ),
 )
 
-RULES = (*_LM_HEAD, *_SHAPES, *_DIALECTS, *DRAFTER_RULES, *_VERSIONS, *_SGLANG, *_CAUTIONS, *_TRANSFORMERS)
+RULES = (*_LM_HEAD, *_SHAPES, *_DIALECTS, *_FAMILIES, *DRAFTER_RULES, *_VERSIONS, *_SGLANG, *_CAUTIONS, *_TRANSFORMERS)

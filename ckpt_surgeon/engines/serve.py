@@ -121,7 +121,7 @@ def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = 
     elif checkpoint.mtp_modules and (problem := mtp_problem(checkpoint)):
         cautions.append(f"The command leaves MTP off: {problem}. See 'ckpt-surgeon check'.")
     elif checkpoint.mtp_modules and not any(way_round.without_drafts for way_round in ways_round):
-        words += _mtp_words(model, is_sglang)
+        words += _mtp_words(checkpoint, model)
     command = " ".join(map(shell_word, words))
     return Serving(**vars(requirements(checkpoint)), command=command, cautions=list(dict.fromkeys(cautions)))
 
@@ -176,13 +176,17 @@ def _sglang_words(checkpoint: Checkpoint, model: _Location) -> list[str]:
     return words
 
 
-def _mtp_words(model: _Location, is_sglang: bool) -> list[str]:
+def _mtp_words(checkpoint: Checkpoint, model: _Location) -> list[str]:
     """Neither engine passes the model's revision on to the drafter."""
-    if is_sglang:
+    assert checkpoint.family
+    draft = checkpoint.family.draft(checkpoint.settings)
+    if checkpoint.target.engine == SGLANG:
+        if draft.method != "mtp":
+            return []  # What SGLang needs for such a head is not known.
         words = ["--speculative-algorithm", "NEXTN", "--speculative-num-steps", str(MTP_DRAFTS)]
         words += ["--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", str(MTP_DRAFTS + 1)]
         return [*words, "--speculative-draft-model-revision", model.revision] if model.revision else words
-    settings: dict[str, object] = {"method": "mtp", "num_speculative_tokens": MTP_DRAFTS}
+    settings: dict[str, object] = {"method": draft.method, "num_speculative_tokens": draft.tokens or MTP_DRAFTS}
     if model.revision:
         settings["revision"] = model.revision
     return ["--speculative-config", json.dumps(settings)]

@@ -9,7 +9,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.engines.rule import Situation
 
 KERNEL_GROUP_SIZES = (128, 64, 32)
-_REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
+_REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa", "f_a_proj", "g_a_proj", "wq_a", "wkv", "e_proj", "h_proj", "main_proj")
 
 
 class Cut(NamedTuple):
@@ -42,7 +42,10 @@ def cut_of(module: Module, situation: Situation) -> Cut | None:
     """None for a module that every rank holds whole, or whose shape is unknown."""
     leaf, settings = module.place.path.rpartition(".")[2], situation.checkpoint.settings
     is_known = module.role in roles.PROJECTIONS and len(module.shape) >= 2 and module.scheme.codec.understood
-    if not is_known or leaf in _REPLICATED:
+    family = situation.checkpoint.family
+    # vLLM pads the slices of gpt-oss's experts.
+    is_padded = module.is_stack and family is not None and family.transposed_stacks
+    if not is_known or is_padded or leaf in _REPLICATED:
         return None
     by_inputs, ranks = module.place.is_output_projection, situation.target.ranks
     length = module.shape[-1] if by_inputs else module.shape[-2]

@@ -17,13 +17,13 @@ class DeepSeek(Family):
         "deepseek_v3": "DeepseekV3ForCausalLM",
         "deepseek_v32": "DeepseekV32ForCausalLM",
     }
-    interchangeable_classes = (
+    interchangeable_classes: ClassVar[tuple[str, ...]] = (
         "DeepseekV3ForCausalLM",
         "DeepseekV32ForCausalLM",
         "Glm4MoeLiteForCausalLM",
         "GlmMoeDsaForCausalLM",
     )
-    names = (
+    names: ClassVar[tuple[NameRule, ...]] = (
         NameRule(r"self_attn\.(?:q_a_proj|kv_a_proj_with_mqa)", roles.ATTENTION, "fused_qkv_a_proj"),
         NameRule(r"self_attn\.(?:q_b_proj|kv_b_proj)", roles.ATTENTION),
         NameRule(r"self_attn\.indexer\.(?!\w*norm(?:_\w+)?$)\w+", roles.INDEXER),
@@ -36,9 +36,13 @@ class DeepSeek(Family):
     usual_topk_method: ClassVar[str | None] = "noaux_tc"  # the one whose router has a correction bias
 
     def layer(self, sizes: Dimensions, index: int) -> Parts:
-        parts = norms(sizes) | (_latent_attention(sizes) if sizes.get("kv_lora_rank") else attention(sizes))
+        mixer = latent_attention(sizes) if sizes.get("kv_lora_rank") else attention(sizes)
+        return norms(sizes) | mixer | self.feed_forward(sizes, index)
+
+    def feed_forward(self, sizes: Dimensions, index: int) -> Parts:
         if not sizes.experts or _is_dense(sizes, index):
-            return parts | mlp(sizes, "mlp", sizes["intermediate_size"])
+            return mlp(sizes, "mlp", sizes["intermediate_size"])
+        parts: Parts = {}
         if sizes.settings.get("topk_method", self.usual_topk_method) == "noaux_tc":
             parts["mlp.gate.e_score_correction_bias"] = (sizes.experts,)
         shared_size = sizes.get("n_shared_experts") * sizes["moe_intermediate_size"]
@@ -49,7 +53,7 @@ class DeepSeek(Family):
             return key_cache(sizes, index)
         # An indexer's keys are FP8, with a float32 scale for every 128 values.
         index_size = sizes.get("index_head_dim")
-        latent_bytes = (rank + sizes["qk_rope_head_dim"]) * VALUE_BYTES
+        latent_bytes = (rank + sizes.get("qk_rope_head_dim")) * VALUE_BYTES
         return KeyCache(1, latent_bytes, index_bytes=index_size + index_size // 128 * 4)
 
     def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
@@ -63,9 +67,10 @@ def _is_dense(sizes: Dimensions, index: int) -> bool:
     return index < sizes.get("first_k_dense_replace")
 
 
-def _latent_attention(sizes: Dimensions) -> Parts:
+def latent_attention(sizes: Dimensions) -> Parts:
     hidden, heads, rank = sizes["hidden_size"], sizes["num_attention_heads"], sizes["kv_lora_rank"]
-    plain, rotary, value = sizes["qk_nope_head_dim"], sizes["qk_rope_head_dim"], sizes["v_head_dim"]
+    plain, value = sizes["qk_nope_head_dim"], sizes["v_head_dim"]
+    rotary = 0 if sizes.settings.get("qk_rope_head_dim") == 0 else sizes["qk_rope_head_dim"]
     parts: Parts = {
         "self_attn.kv_a_proj_with_mqa": (rank + rotary, hidden),
         "self_attn.kv_a_layernorm": (rank,),

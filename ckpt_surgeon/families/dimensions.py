@@ -6,7 +6,7 @@ from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count
 
 # A path as in roles.Place, and the weight's shape; None where only its presence is known.
 Parts = dict[str, tuple[int, ...] | None]
-
+Shapes = dict[str, tuple[int, ...]]
 
 # An MTP head is its parts by layer number; those outside any layer stand under None.
 HeadParts = dict[int | None, Parts]

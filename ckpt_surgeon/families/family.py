@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple
 
-from ckpt_surgeon.core import roles
+from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.config import Config, text_settings
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.families.caches import Cache, key_cache
-from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts
+from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts, Shapes
 
 # The trunk's prefix in a multimodal model: transformers' name for it, then vLLM's.
 MULTIMODAL_PREFIXES = ("model.language_model.", "language_model.model.")
@@ -17,6 +18,13 @@ class NameRule(NamedTuple):
     path: str  # a regular expression for the name below `layers.N.`, or below the model, with * for an expert's number
     role: str
     fused: str | None = None  # the module that engines join it into
+
+
+class Draft(NamedTuple):
+    """How vLLM runs a family's own head."""
+
+    method: str
+    tokens: int = 0  # for each step, if the head allows only one number
 
 
 class Family:
@@ -34,6 +42,7 @@ class Family:
     never_ties: ClassVar[bool] = False  # engines ignore its `tie_word_embeddings`
     stacks: ClassVar[bool] = False  # its 16-bit releases store a layer's experts as 3-D tensors
     only_stacks: ClassVar[bool] = False  # transformers loads its experts in no other form
+    transposed_stacks: ClassVar[bool] = False  # [experts, inputs, outputs], which cannot be cut into experts
     offset_norms: ClassVar[bool] = False  # norm weights are stored minus 1, so zeros are no fault
     takes_quantized_router: ClassVar[bool] = False  # in vLLM
     reads_attention_bias: ClassVar[tuple[str, ...]] = ()  # the model types whose code reads `attention_bias`
@@ -42,9 +51,31 @@ class Family:
     mtp_key: ClassVar[str | None] = None  # the setting that counts the head's steps
     trailing_mtp: ClassVar[bool] = False  # the head is stored as further layers, not under `mtp.`
 
+    def usual_name(self, name: str, settings: Config) -> str:
+        """For a family that is stored under several sets of names: the one that `names` and `layer` use."""
+        return name
+
+    def release_name(self, name: str, settings: Config) -> str:
+        """The reverse of `usual_name`, for a module that is missing."""
+        return name
+
+    def placed(self, place: Place, settings: Config) -> Place:
+        """With the role that a module has in this family, where its name alone would say another."""
+        return place
+
+    def parts_in(self, module: Module, settings: Config) -> Shapes:
+        """The paths of `layer` that a stored module stands for, with the shape that it gives each."""
+        if module.is_stack and len(module.shape) == 3:
+            return {**stacks.members(module)}
+        return {module.place.path: module.shape}
+
     def outside_layers(self, sizes: Dimensions) -> Parts:
         """What the trunk has beside its layers, embedding, final norm and LM head."""
         return {}
+
+    def ngram_rows_per_token(self, settings: Config) -> int:
+        """How many rows a token reads of each n-gram table."""
+        return 0
 
     def layer(self, sizes: Dimensions, index: int) -> Parts:
         raise NotImplementedError
@@ -60,6 +91,9 @@ class Family:
         """The number of prediction steps that these modules store."""
         layers = {module.place.layer for module in modules if module.place.mtp}
         return max(1, len(layers - {None})) if layers else 0
+
+    def draft(self, settings: Config) -> Draft:
+        return Draft("mtp")
 
     def stores_offset(self, module: Module) -> bool:
         """Whether this is a norm whose weight is its gain less 1. The gated norm of linear attention never is."""

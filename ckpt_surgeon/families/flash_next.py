@@ -1,14 +1,27 @@
 """Qwen3.8 Flash-Next: Qwen3.5's layers, with hyper-connections for their norms, and an n-gram table (PLE)."""
 
 from collections.abc import Mapping
+from functools import lru_cache
+from itertools import count as counting
+from itertools import islice
+from math import isqrt
 from typing import ClassVar
 
+from ckpt_surgeon import limits
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.config import Config, count
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.roles import NGRAM_TABLE
 from ckpt_surgeon.families.caches import VALUE_BYTES, Cache, KeyCache
-from ckpt_surgeon.families.dimensions import Dimensions, Parts
+from ckpt_surgeon.families.dimensions import Dimensions, MissingDimension, Parts, Shapes
 from ckpt_surgeon.families.family import NameRule
 from ckpt_surgeon.families.layers import qwen_feed_forward
 from ckpt_surgeon.families.qwen3_5 import Qwen35
+from ckpt_surgeon.units import ceil_div
+
+_USUAL_SHARDS = 512
+# Far above any release, and low enough for a quick search for primes.
+_MOST_SHARDS, _MOST_HEADS, _MOST_ROWS_PER_HEAD = 4096, 256, 1 << 30
 
 
 class FlashNext(Qwen35):
@@ -19,6 +32,8 @@ class FlashNext(Qwen35):
         "qwen4_exp_text": "Qwen4ExpForCausalLM",
     }
     names = (
+        NameRule(r"ple\.ple_embedding\.ngram_embedding(?:\.shard_[0-9]+)?", roles.PLE, "ngram_embedding"),
+        NameRule(r"ple\.(?:key|value)_proj", roles.PLE, "kv_proj"),
         NameRule(r"ple\..*", roles.PLE),
         NameRule(r"\w*hyper_connection\w*\.(?!\w*norm(?:_\w+)?$)\w+", roles.MIXING),
     )
@@ -26,7 +41,19 @@ class FlashNext(Qwen35):
     reads_attention_bias = ()
 
     def layer(self, sizes: Dimensions, index: int | None) -> Parts:
-        return self.token_mixer(sizes, index) | qwen_feed_forward(sizes, index)
+        parts = self.token_mixer(sizes, index) | qwen_feed_forward(sizes, index)
+        if "self_attn.q_proj" in parts and sizes.get("indexer_n_heads"):
+            parts |= _indexer(sizes)
+        for parent in ("attn_hyper_connection", "mlp_hyper_connection"):
+            parts |= _hyper_connection(sizes, parent, injects=True)
+        # The config counts these layers from 1.
+        ple_layers = sizes.settings.get("ple_layer_ids")
+        if index is not None and isinstance(ple_layers, list) and index + 1 in ple_layers[: limits.LAYERS]:
+            parts |= _ple(sizes, ple_layers.index(index + 1))
+        return parts
+
+    def outside_layers(self, sizes: Dimensions) -> Parts:
+        return _hyper_connection(sizes, "hyper_connection_mixer", injects=False)
 
     def cache(self, sizes: Dimensions, index: int | None) -> Cache:
         cache = super().cache(sizes, index)
@@ -37,4 +64,71 @@ class FlashNext(Qwen35):
         return cache._replace(index_bytes=sizes.get("indexer_head_dim") * VALUE_BYTES // tokens)
 
     def mtp_projection(self, sizes: Dimensions) -> Parts:
-        return dict.fromkeys(("fc_embedding", "fc_hidden", "pre_fc_norm_embedding", "pre_fc_norm_hidden"))
+        hidden, streams = sizes["hidden_size"], sizes.get("hc_count")
+        return self.outside_layers(sizes) | {
+            "fc_embedding": (hidden, hidden),
+            "fc_hidden": (hidden, hidden),
+            "pre_fc_norm_embedding": (hidden,),
+            "pre_fc_norm_hidden": (streams * hidden,) if streams else None,
+        }
+
+    def parts_in(self, module: Module, settings: Config) -> Shapes:
+        """A table in one tensor stands for all its shards."""
+        if module.place.path == NGRAM_TABLE and module.holds_ngram_rows:
+            return table_shards(settings, *module.shape)
+        return super().parts_in(module, settings)
+
+    def ngram_rows_per_token(self, settings: Config) -> int:
+        """One for each hash head. Every length of n-gram from 2 on has its own heads."""
+        return ((count(settings, "ngram_size") or 3) - 1) * (count(settings, "heads_per_ngram") or 8)
+
+
+def table_shards(settings: Config, rows: int, columns: int) -> Shapes:
+    """The paths and shapes of the shards in which vLLM expects a table of this size. Empty ones are left out."""
+    height = ceil_div(rows, min(count(settings, "split_ngram_parts") or _USUAL_SHARDS, _MOST_SHARDS)) or 1
+    starts = enumerate(range(0, rows, height))
+    return {f"{NGRAM_TABLE}.shard_{number}": (min(height, rows - start), columns) for number, start in starts}
+
+
+def _indexer(sizes: Dimensions) -> Parts:
+    size, heads = sizes["indexer_head_dim"], sizes["indexer_n_heads"] + sizes["indexer_kv_heads"]
+    return {
+        "self_attn.indexer.index_qk_proj": (heads * size, sizes["hidden_size"]),
+        "self_attn.indexer.q_layernorm": (size,),
+        "self_attn.indexer.k_layernorm": (size,),
+    }
+
+
+def _hyper_connection(sizes: Dimensions, parent: str, injects: bool) -> Parts:
+    streams, rank = sizes.get("hc_count"), sizes.get("hc_lowrank")
+    if not streams or not rank:
+        return {}
+    wide = streams * sizes["hidden_size"]
+    parts: Parts = {"hc_norm": (wide,), "input_mix_weight_down": (rank, wide), "input_mix_weight_up": (wide, rank)}
+    if injects:
+        parts["block_inject_weight"] = (streams, wide)
+    return {f"{parent}.{path}": shape for path, shape in parts.items()}
+
+
+def _ple(sizes: Dimensions, number: int) -> Parts:
+    """`number` counts the layers that have a table."""
+    hidden, width = sizes["hidden_size"], sizes.get("ple_embed_dim") or sizes["hidden_size"]
+    wide, heads = sizes["hc_count"] * hidden, (sizes["ngram_size"] - 1) * sizes["heads_per_ngram"]
+    base, multiple = sizes["ngram_vocab_size_base"], sizes["make_ngram_vocab_size_divisible_by"]
+    if not 0 < (number + 1) * heads <= _MOST_HEADS or base > _MOST_ROWS_PER_HEAD:
+        raise MissingDimension("a usable size of the n-gram table")
+    # Each head has a prime number of rows: the next that no earlier head has.
+    rows = ceil_div(sum(_primes_from(base, (number + 1) * heads)[-heads:]), multiple) * multiple
+    parts: Parts = {
+        "ple.key_proj": (wide, width),
+        "ple.value_proj": (hidden, width),
+        "ple.conv1d": (wide, 1, sizes["ple_conv_kernel_size"]),
+    }
+    parts |= dict.fromkeys(("ple.norm_key", "ple.norm_query", "ple.norm_conv"), (wide,))
+    return parts | table_shards(sizes.settings, rows, width // heads)
+
+
+@lru_cache(maxsize=64)
+def _primes_from(start: int, wanted: int) -> tuple[int, ...]:
+    primes = (n for n in counting(max(2, start)) if all(n % divisor for divisor in range(2, isqrt(n) + 1)))
+    return tuple(islice(primes, wanted))

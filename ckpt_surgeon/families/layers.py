@@ -51,6 +51,14 @@ def qwen_feed_forward(sizes: Dimensions, index: int | None) -> Parts:
     )
 
 
+def stream_mixers(sizes: Dimensions) -> Parts:
+    """DeepSeek's hyper-connections, which mix the residual streams before attention and before the experts."""
+    streams = sizes["hc_mult"]
+    weights = (2 + streams) * streams
+    shapes = {"fn": (weights, streams * sizes["hidden_size"]), "base": (weights,), "scale": (3,)}
+    return {f"hc_{block}_{part}": shape for block in ("attn", "ffn") for part, shape in shapes.items()}
+
+
 def joining_layers(sizes: Dimensions) -> Parts:
     """The layers with which an MTP head joins the next token's embedding to the trunk's hidden state."""
     return norms(sizes, "enorm", "hnorm") | {"eh_proj": (sizes["hidden_size"], 2 * sizes["hidden_size"])}

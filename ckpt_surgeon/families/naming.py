@@ -4,18 +4,18 @@ import re
 from functools import lru_cache
 
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.roles import LAYER, Place
-from ckpt_surgeon.families.family import NameRule
+from ckpt_surgeon.families.family import Family, NameRule
 from ckpt_surgeon.families.mistral_native import USUAL_NAMES
 from ckpt_surgeon.families.table import FAMILIES
 
-_FFN = r"(?:mlp|mixer|moe|block_sparse_moe|feed_forward)\."
+_FFN = r"(?:mlp|ffn|mixer|moe|block_sparse_moe|feed_forward)\."
 _GATE_UP = r"(?:gate_proj|up_proj|gate_up_proj|w1|w3)"
 _DOWN = r"(?:down_proj|w2)"
 
 _COMMON_NAMES = (
     NameRule(rf"(?:{_FFN})?experts\.(?:\*\.)?(?:{_GATE_UP}|{_DOWN})", roles.EXPERTS, "experts"),
-    NameRule(rf"{_FFN}experts\.(?:{_GATE_UP}|{_DOWN})_(?:blocks|scales)", roles.EXPERTS),  # MXFP4
     NameRule(rf"(?:{_FFN})?shared_experts?\.{_GATE_UP}", roles.SHARED, "shared_expert.gate_up_proj"),
     NameRule(rf"(?:{_FFN})?shared_experts?\.{_DOWN}", roles.SHARED),
     NameRule(rf"{_FFN}{_GATE_UP}", roles.MLP, "gate_up_proj"),
@@ -73,6 +73,13 @@ def locate(name: str, first_mtp_layer: int | None = None, native: bool = False) 
     elif first_mtp_layer is not None and layer >= first_mtp_layer:
         mtp = True
     return Place(role, mtp, layer, path, expert, fused, prefix)
+
+
+def locate_in(family: Family | None, settings: Config, name: str, first_mtp_layer: int | None, native: bool) -> Place:
+    """Like `locate`, for a checkpoint whose config is at hand. Some families' names need it."""
+    if family is None:
+        return locate(name, first_mtp_layer, native)
+    return family.placed(locate(family.usual_name(name, settings), first_mtp_layer, native), settings)
 
 
 @lru_cache(maxsize=1024)

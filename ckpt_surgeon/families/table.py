@@ -2,11 +2,14 @@
 
 from ckpt_surgeon.core.config import Config, is_native, text_settings
 from ckpt_surgeon.families.deepseek import DeepSeek
+from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.drafters import EAGLE3, drafter_of
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.families.flash_next import FlashNext
 from ckpt_surgeon.families.gemma4 import Gemma4
 from ckpt_surgeon.families.glm import Glm
+from ckpt_surgeon.families.glm5_flash import Glm5Flash
+from ckpt_surgeon.families.gpt_oss import GptOss
 from ckpt_surgeon.families.llama import Llama
 from ckpt_surgeon.families.mistral_native import MistralNative
 from ckpt_surgeon.families.nemotron_h import NemotronH
@@ -21,7 +24,10 @@ FAMILIES: tuple[Family, ...] = (
     Qwen3Moe(),
     Llama(),
     DeepSeek(),
+    DeepSeekV4(),
     Glm(),
+    Glm5Flash(),
+    GptOss(),
     Gemma4(),
     NemotronH(),
     EAGLE3,  # for its names, which all drafters share

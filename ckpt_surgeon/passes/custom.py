@@ -19,9 +19,8 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.operations import casted, concatenated
 from ckpt_surgeon.core.tensor import Tensor
-from ckpt_surgeon.dialects.assembly import assemble, first_mtp_layer
+from ckpt_surgeon.dialects.assembly import assemble, locator
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
 from ckpt_surgeon.passes.vetting import vetted_for_combining
 
@@ -173,7 +172,7 @@ def _doubts(checkpoint: Checkpoint, put: list[Module], not_finite: list[str]) ->
 
 def _with_tensor(module: Module, part: str, tensor: Tensor, dtype: str | None, model_dtype: str) -> Module:
     """An empty `part` stands for the module's weight as values."""
-    key = f"{module.name}.{part}" if part else module.name
+    key = module.tensor_name(part)
     is_coded = module.scheme.quantized and len(module.parts.keys() - {"bias"}) > 1
     if is_coded and part in ("", "weight") and (dtype or tensor.dtype) in FLOATS:
         if part in module.parts and not dtype:
@@ -190,5 +189,5 @@ def _with_tensor(module: Module, part: str, tensor: Tensor, dtype: str | None, m
 def _new_modules(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> list[Module]:
     modules = assemble(tensors, checkpoint.config, checkpoint.quantization_copies)
     # Only the names of all modules show where a trailing MTP head starts.
-    first_mtp = first_mtp_layer({**checkpoint.modules, **modules}, checkpoint.config)
-    return [module._replace(place=locate(name, first_mtp, checkpoint.base.native)) for name, module in modules.items()]
+    place_of = locator({**checkpoint.modules, **modules}, checkpoint.config, checkpoint.base.native)
+    return [module._replace(place=place_of(name)) for name, module in modules.items()]

@@ -7,10 +7,9 @@ from ckpt_surgeon.core import roles, selectors, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.dialects.assembly import first_mtp_layer
+from ckpt_surgeon.dialects.assembly import locator
 from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.passes.selection import widened
 from ckpt_surgeon.passes.vetting import vetted
 
@@ -83,9 +82,6 @@ def renamed(checkpoint: Checkpoint, names: dict[str, str], step: str, parameters
             raise SurgeonError(f"{name} cannot be renamed to '{new}': a name cannot be empty between its dots.")
         if old_names.setdefault(new, name) != name:
             raise SurgeonError(f"{name} and {old_names[new]} cannot both be named '{new}': that name is taken.")
-    first_mtp = first_mtp_layer(old_names, checkpoint.config)
-    moved = [
-        checkpoint.modules[old]._replace(name=new, place=locate(new, first_mtp, checkpoint.base.native))
-        for old, new in names.items()
-    ]
+    place_of = locator(old_names, checkpoint.config, checkpoint.base.native)
+    moved = [checkpoint.modules[old]._replace(name=new, place=place_of(new)) for old, new in names.items()]
     return checkpoint.edit(step, put=moved, drop=[checkpoint.modules[old] for old in names], parameters=parameters)

@@ -130,7 +130,8 @@ def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
     source_is_trailing = "mtp." not in source.mtp_modules[0].place.prefix
     if trailing != source_is_trailing:
         raise SurgeonError(f"The MTP head of {source.label} ({source.mtp_modules[0].name}) is of another model family.")
-    head = [module.under(target.trunk_prefix if trailing else "mtp.") for module in source.mtp_modules]
+    prefix = target.trunk_prefix if trailing else "mtp."
+    head = [module if module.name.startswith("mtp.") else module.under(prefix) for module in source.mtp_modules]
     if problem := misfit(target, head):
         raise SurgeonError(f"The MTP head of {source.label} does not fit {target.label}: {problem}.")
     if not source.config:
@@ -166,7 +167,8 @@ def misfit(checkpoint: Checkpoint, head: list[Module]) -> str | None:
 
 def _in_words(fault: Discrepancy, census: ModuleCensus, prefix: str) -> str:
     stem = prefix if fault.layer is None else f"{prefix}layers.{fault.layer}."
-    name, expected = (stem + fault.path).rstrip("."), census.expected
+    name = census.family.release_name((stem + fault.path).rstrip("."), census.checkpoint.settings)
+    expected = census.expected
     if fault.kind == "shape":
         wanted = expected.sections[fault.section][fault.path] or ()
         return f"{name} has shape {list(fault.found)}, expected {list(wanted)}"

@@ -17,6 +17,7 @@ from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.engines.advice import objection_to
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.passes.encoding import Encoded, calibration_of, per_channel
+from ckpt_surgeon.passes.quantize_ngram_table import with_selected_table
 from ckpt_surgeon.passes.selection import selected_groups, with_stacked_experts
 
 SchemeName = Literal["fp8-block", "fp8-channel", "int4", "int8", "nvfp4", "bf16"]
@@ -53,9 +54,12 @@ def quantize(
     if data:
         parameters |= {"calibrated": True, "weights_only": weights_only}
     chosen, remarks = selected_groups(checkpoint, select)
+    if (with_table := with_selected_table(checkpoint, chosen, scheme)) is not checkpoint:
+        checkpoint, chosen = with_table, [module for module in chosen if not module.place.is_ple_table]
+        if not any(_would_change(module, wanted) for module in chosen):
+            return checkpoint
     if wanted is None:
-        quantized = [module for module in chosen if module.scheme.quantized and not module.place.is_ple_table]
-        quantized = [module for module in quantized if module.role != roles.BUFFER]
+        quantized = [module for module in chosen if _would_change(module, None)]
         if not quantized:
             raise SurgeonError("None of the selected modules is quantized, so there is nothing to decode.")
         put, drop = with_stacked_experts(checkpoint, [weights.as_floats(module, "BF16") for module in quantized])
@@ -97,6 +101,13 @@ def _encoding(scheme: str, group_size: int) -> Encoding | None:
     return encoding
 
 
+def _would_change(module: Module, wanted: Encoding | None) -> bool:
+    if wanted is None:
+        is_buffer = module.role == roles.BUFFER or module.is_integer_buffer
+        return module.scheme.quantized and not is_buffer and not module.place.is_ple_table
+    return module.role in (*roles.PROJECTIONS, roles.HEAD) and module.scheme.label != wanted.label
+
+
 def _objections(chosen: list[Module], checkpoint: Checkpoint, wanted: Encoding) -> dict[object, str]:
     """By fused group: why the engine would need it in 16 bits. No rule says that of experts, which are many."""
     objections: dict[object, str] = {}
@@ -118,6 +129,8 @@ def _eligible(
         is_head = module.role == roles.HEAD and not module.place.mtp
         if is_head and checkpoint.is_tied and not untie:
             left_alone.append("the LM head, which is tied to the embedding (`untie` stores a quantized copy)")
+        elif module.holds_ngram_rows:
+            left_alone.append(f"the n-gram table, which is {module.label} and can become only FP8 or NVFP4")
         elif not is_head and module.role not in roles.PROJECTIONS:
             left_alone.append(module.place.title)
         elif module.scheme.label == wanted.label:

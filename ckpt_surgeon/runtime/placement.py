@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.codecs.ngram_table import SCALE_NAMES
+from ckpt_surgeon.core.module import Module, tensor_name
 
-# What a quantized module can hold beside its weight. No model has a place for the second, so it is refused.
-_OUTSIDE_CODECS = ("bias", "pre_quant_scale")
+# What a quantized module can hold beside its weight. No model has a place for the last, so it is refused.
+_OUTSIDE_CODECS = ("bias", "_bias", "pre_quant_scale")
 _EXPERT = re.compile(r"(.*experts)\.[0-9]+\.(\w+)\.weight")
 _TABLE_SHARD = re.compile(r"(.*)\.shard_[0-9]+\.weight")
 # An expert's matrix, and the stacks that can hold it: each with the number of the half that it takes, if any.
@@ -75,7 +76,6 @@ class Placement:
         self.parameters: dict[str, torch.Tensor] = model.state_dict()
         self.pieces: dict[str, list[Piece]] = {}
         self.conversions: dict[str, Conversion] = {}
-        self.table_scales: dict[str, Value] = {}  # by parameter: one factor for a table that is stored in shards
         self.unexpected: list[str] = []
         self.misshapen: set[str] = set()
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
@@ -157,16 +157,12 @@ class Placement:
     def _place_table_shard(self, key: str, value: Value) -> bool:
         if not value.module.place.is_ple_table:
             return False
+        if value.part in SCALE_NAMES.values() and prod(value.shape) == 1:
+            return True  # The shards decode with it.
         shard = _TABLE_SHARD.fullmatch(key)
-        if not shard and value.part != "weight_scale":
+        if not shard or (name := self._renamed(f"{shard[1]}.weight")[0]) not in self.parameters:
             return False
-        name, _ = self._renamed(f"{shard[1]}.weight" if shard else key.removesuffix("_scale"))
-        if name not in self.parameters or (not shard and prod(value.shape) != 1):
-            return False
-        if shard:
-            self._shards.setdefault(name, []).append((key, value))
-        else:
-            self.table_scales[name] = value
+        self._shards.setdefault(name, []).append((key, value))
         return True
 
     def _join_shards(self) -> None:
@@ -192,8 +188,8 @@ class Placement:
 
 def _values(name: str, module: Module) -> Iterator[tuple[str, Value]]:
     """A module's values, under the names that they have in an unquantized checkpoint."""
-    is_coded = module.scheme.quantized and not module.place.is_ple_table and len(module.parts) > 1
-    parts = ["weight", *(part for part in _OUTSIDE_CODECS if part in module.parts)] if is_coded else module.parts
+    is_coded = module.scheme.quantized and len(module.parts) > 1
+    weight = "" if module.weight_part == "_blocks" else "weight"
+    parts = [weight, *(part for part in _OUTSIDE_CODECS if part in module.parts)] if is_coded else module.parts
     for part in parts:
-        key = f"{name}.{part}" if part else name
-        yield key, Value(module, None if part in ("weight", "") else part)
+        yield tensor_name(name, part), Value(module, None if part in ("weight", "") else part)

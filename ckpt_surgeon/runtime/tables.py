@@ -23,11 +23,10 @@ class Table:
         self,
         embedding: Any,
         shards: Sequence[Tensor],
-        factor: float,
         new_reader: Callable[[], Reader],
         arithmetic: Arithmetic,
     ) -> None:
-        self._embedding, self._shards, self._factor, self._new_reader = embedding, shards, factor, new_reader
+        self._embedding, self._shards, self._new_reader = embedding, shards, new_reader
         self._ids = torch.empty(0, dtype=torch.long, device=arithmetic.device)
         self._set_rows(torch.empty(0, shards[0].width, dtype=arithmetic.dtype, device=arithmetic.device))
         embedding.padding_idx = None  # It matters only for gradients, and would lie outside the rows.
@@ -43,7 +42,7 @@ class Table:
             arrays = [reader.stack([tensor])[0] for tensor, _ in runs]
             reader.read()
             picked = torch.cat([array[used].float() for array, (_, used) in zip(arrays, runs, strict=True)])
-            rows[filled : filled + len(picked)] = picked * self._factor
+            rows[filled : filled + len(picked)] = picked
             filled += len(picked)
         if filled != len(wanted):
             raise IndexError(f"row {wanted[-1]:,} lies outside the embedding")

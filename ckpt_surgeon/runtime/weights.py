@@ -123,9 +123,7 @@ class Weights:
     def _open_table(self, name: str, undo: ExitStack) -> None:
         embedding, _ = self._owner(name)
         shards = [decode(value.module) for value in self.placement.values_of(name)]
-        scale = self.placement.table_scales.get(name)
-        factor = scale.module.parts["weight_scale"].floats().item() if scale else 1.0
-        table = self.tables[name] = Table(embedding, shards, factor, lambda: Reader(self._sources), self.arithmetic)
+        table = self.tables[name] = Table(embedding, shards, lambda: Reader(self._sources), self.arithmetic)
         undo.callback(self.tables.pop, name)
         undo.enter_context(embedding.register_forward_pre_hook(table.before_lookup))
 

@@ -9,7 +9,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count, text_settings
 from ckpt_surgeon.core.inventory import Inventory, Shard
 from ckpt_surgeon.core.roles import Place
-from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.families.naming import locate_in
 from ckpt_surgeon.families.table import family_of
 
 _EXPERT = re.compile(r"(.*experts)\.([0-9]+\.\w+|gate_up_proj|down_proj)")
@@ -25,7 +25,8 @@ class Membership:
         self._first_mtp = self._depth if self.family and self.family.trailing_mtp else None
 
     def place(self, name: str) -> Place:
-        return locate(split_name(name)[0], self._first_mtp or None, self.inventory.native)
+        settings = text_settings(self.inventory.config)
+        return locate_in(self.family, settings, split_name(name)[0], self._first_mtp or None, self.inventory.native)
 
     @cached_property
     def _prefixes(self) -> dict[object, str]:

@@ -1,0 +1,100 @@
+"""MXFP4: two 4-bit floats a byte, and a power of two for every 32 of them. It is decoded, and never written.
+
+gpt-oss stores a layer's experts as `X_blocks` [experts, outputs, groups, 16] beside `X_scales`. DeepSeek-V4 stores each
+expert's matrix as an I8 `weight` beside `scale`.
+"""
+
+from ckpt_surgeon.codecs.codec import Codec, Peaks
+from ckpt_surgeon.codecs.coded import CodedWeight
+from ckpt_surgeon.codecs.fp8 import QWEN_PACKING
+from ckpt_surgeon.codecs.reading import Headers, Reading, lacking, misshapen
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.module import Flaw, Module
+from ckpt_surgeon.core.operations import casted, concatenated, transposed
+from ckpt_surgeon.core.scheme import Block, Scheme
+from ckpt_surgeon.core.tensor import Tensor, spans
+
+GROUP = 32
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_LEVELS = _MAGNITUDES + tuple(-magnitude for magnitude in _MAGNITUDES)
+_EXPONENTS = "F8_E8M0"
+
+
+class Mxfp4Codec(Codec):
+    is_packed = True
+    weight_parts = ("_blocks", "weight")
+    scale_parts = ("_scales", "scale", "weight_scale_inv")
+
+    def label(self, bits: int, block: Block) -> str:
+        return "MXFP4"
+
+    def recognises(self, parts: Headers, declared: Scheme, role: str) -> bool:
+        if "_blocks" in parts or "_scales" in parts:
+            return True
+        if "weight" not in parts or parts["weight"].dtype not in ("I8", "U8") or len(parts["weight"].shape) != 2:
+            return False
+        if scale := self.scale_part(parts):
+            return parts[scale].dtype == _EXPONENTS
+        return role == roles.EXPERTS and declared.packing == QWEN_PACKING and parts.keys() == {"weight"}
+
+    def describe(self, parts: Headers, declared: Scheme, role: str) -> Reading:
+        if "weight" in parts:
+            rows, pairs = parts["weight"].shape
+            shape, scale = (rows, 2 * pairs), self.scale_part(parts) or "scale"
+            flaw = lacking(parts, (scale,)) or misshapen(parts, {scale: MATRIX.grid(shape)})
+            return Reading(MATRIX, shape, flaw)
+        if "_blocks" not in parts:
+            return Reading(STACK, (), Flaw("tensor-missing", "lacks its blocks"))
+        blocks = parts["_blocks"]
+        if blocks.dtype != "U8" or len(blocks.shape) != 4 or 2 * blocks.shape[3] != GROUP or 0 in blocks.shape:
+            text = f"its blocks are {blocks.dtype} {list(blocks.shape)}, expected U8 [experts, outputs, groups, 16]"
+            return Reading(STACK, (), Flaw("tensor-shape", text))
+        experts, outputs, groups, _ = blocks.shape
+        stack_shape = (experts, groups * GROUP, outputs)
+        if "_scales" not in parts:
+            return Reading(STACK, stack_shape, Flaw("tensor-missing", "lacks its scales"))
+        if parts["_scales"].dtype not in ("U8", _EXPONENTS):
+            return Reading(
+                STACK, stack_shape, Flaw("tensor-shape", f"its scales are {parts['_scales'].dtype}, expected U8")
+            )
+        return Reading(STACK, stack_shape, misshapen(parts, {"_scales": blocks.shape[:3]}))
+
+    def agrees(self, stored: Scheme, declared: Scheme) -> bool:
+        # DeepSeek-V4 has these experts under its FP8 config. An engine rule holds them against `expert_dtype`.
+        return stored == declared or (stored == MATRIX and declared.packing == QWEN_PACKING)
+
+    def coded(self, module: Module) -> CodedWeight | None:
+        if module.scheme == STACK:
+            return None
+        return CodedWeight(module.shape, module.weight, 4, casted(self._exponents(module), "F32"), (1, GROUP), _LEVELS)
+
+    def decode(self, module: Module) -> Tensor:
+        """A stack decodes to [experts, inputs, outputs], as gpt-oss's 16-bit checkpoints store it."""
+        if module.scheme != STACK:
+            return super().decode(module)
+        experts, inputs, outputs = module.shape
+        codes, scales = module.weight._replace(shape=(experts * outputs, inputs // 2)), self._exponents(module)
+        matrices = []
+        for rows in spans(experts * outputs, outputs):
+            coded = CodedWeight((outputs, inputs), codes.sliced(*rows), 4, scales.sliced(*rows), (1, GROUP), _LEVELS)
+            # BF16 holds every MXFP4 value exactly, and halves what a transposition keeps in memory.
+            matrices.append(transposed(casted(coded.decoded(), "BF16")))
+        return concatenated(matrices, module.shape)
+
+    def _exponents(self, module: Module) -> Tensor:
+        return module.parts[self.scale_part(list(module.parts)) or ""]._replace(dtype=_EXPONENTS)
+
+    def usual_error(self, bits: int) -> float:
+        return 0.2
+
+    def meant_dtype(self, module: Module, part: str) -> str:
+        dtype = module.parts[part].dtype
+        return _EXPONENTS if part in self.scale_parts and dtype == "U8" else dtype
+
+    def weight_bound(self, module: Module, peaks: Peaks) -> float:
+        return _MAGNITUDES[-1] * peaks.get(self.scale_part(list(module.parts)) or "", 0)
+
+
+MXFP4 = Mxfp4Codec()
+STACK = Scheme(MXFP4, 4, "gpt-oss", (1, GROUP))
+MATRIX = Scheme(MXFP4, 4, "deepseek", (1, GROUP))
