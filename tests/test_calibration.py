@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from functools import partial
 from hashlib import sha256
 
 import oracles
@@ -322,3 +323,14 @@ def test_files_of_the_user_are_never_removed(calibrate, cli, model, out, tmp_pat
     (tmp_path / ".out.layers/notes.txt").write_text("mine")
     assert "Move it away" in calibrate(status=2).json["error"]
     assert (tmp_path / ".out.layers/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("scheme", ["int4", "nvfp4"])
+def test_a_gpu_is_as_exact_as_the_cpu_and_repeats_itself(calibrate, out, tmp_path, scheme):
+    build = partial(calibrate, family="moe", select="*", scheme=scheme)
+    on_cpu = build().json["calibration"]["output_error"]
+    for name in ("gpu", "again"):
+        report = build("--device", "cuda", output=tmp_path / name).json["calibration"]
+        assert report["device"] == "cuda" and report["output_error"] == pytest.approx(on_cpu, rel=0.2)
+    assert contents(tmp_path / "gpu") == contents(tmp_path / "again")
