@@ -1,5 +1,8 @@
 """Time every command on a 35B-shaped pair, beside two copies and a builder that loads one shard at a time.
 
+The floor of `hybrid` is the larger of the faster copy and of hashing its output on all cores. That of `diff` is reading
+both sides.
+
     python scripts/benchmark.py FOLDER [--runs 3] [--jobs 1,4,12] [--suite pair|many|giant] [--layers 12]
 
 It needs Linux, the development set-up and up to 50 GB in FOLDER, on a file system with direct I/O. Each suite frees its
@@ -7,6 +10,7 @@ space when it ends. Jobs alternate, each starts with its inputs out of the page 
 """
 
 import argparse
+import hashlib
 import json
 import os
 import shutil
@@ -16,6 +20,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +30,9 @@ SUITES = ["pair", "many", "giant"]
 DIRECT_COPY = """mkdir "$1" && for file in "$2"/*.safetensors; do
     dd if="$file" of="$1/${file##*/}" bs=16M iflag=direct oflag=direct || exit
 done"""
+DIRECT_READ = """for folder; do
+    for file in "$folder"/*.safetensors; do dd if="$file" of=/dev/null bs=16M iflag=direct; done &
+done; wait"""
 Job = tuple[str, list[object]]
 
 
@@ -71,6 +79,20 @@ def plain_builder(base: Path, donor: Path, out: Path) -> None:
         save_file(tensors, out / path.name, {"format": "pt"})
 
 
+def hash_in_memory(folder: Path) -> None:
+    """As many bytes as the shards hold, on all cores and without the disk."""
+    block, cores = os.urandom(1 << 21), len(os.sched_getaffinity(0))
+    blocks = sum(path.stat().st_size for path in folder.glob("*.safetensors")) // len(block)
+
+    def share(count: int) -> None:
+        digest = hashlib.sha256()
+        for _ in range(count):
+            digest.update(block)
+
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(share, [blocks // cores] * cores))
+
+
 def jobs(folder: Path, suite: str, thread_counts: list[str]) -> Iterator[Job]:
     """In order: later jobs work on the output of `hybrid`. A job without a name only prepares the next."""
     base, donor, out, second = (folder / name for name in ("int4", "fp8", "out", "second"))
@@ -83,6 +105,9 @@ def jobs(folder: Path, suite: str, thread_counts: list[str]) -> Iterator[Job]:
         for count in thread_counts:
             yield from (clear, (f"hybrid --jobs {count}", [*hybrid, "--jobs", count]))
         yield from (clear, ("hybrid", hybrid))
+        yield "hashing alone", [sys.executable, __file__, folder, "--step", "hash"]
+        yield "reading both", ["sh", "-c", DIRECT_READ, "sh", base, out]
+        yield "diff", [*SURGEON, "diff", base, out]
         yield "verify", [*SURGEON, "verify", out]
         yield "check --values", [*SURGEON, "check", out, "--values"]
         yield from ((name, [*SURGEON, name, out]) for name in ("check", "inspect", "audit-sigma"))
@@ -123,8 +148,9 @@ def measure(command: list[object]) -> tuple[float, float, int, int]:
         _, status, usage = os.wait4(process.pid, 0)
     os.sync()
     seconds = time.perf_counter() - started
-    # audit-sigma exits 1, since this pair has outliers.
-    if os.waitstatus_to_exitcode(status) != int(command[-2:-1] == ["audit-sigma"]):
+    # These two exit with 1, since they find outliers and differences.
+    finds_something = command[-2:-1] == ["audit-sigma"] or "diff" in command
+    if os.waitstatus_to_exitcode(status) != int(finds_something):
         sys.exit(f"{command} failed:\n{errors.decode()}")
     return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, max(0, cached_bytes() - cached)
 
@@ -137,13 +163,15 @@ def main() -> None:
     parser.add_argument("--suite", choices=SUITES, help="only the pair, a million tensors, or one tensor of 5 GB")
     parser.add_argument("--layers", type=int, default=40, help="fewer need less disk")
     parser.add_argument("--size", choices=["35b", "tiny"], default="35b", help="tiny only tries the script")
-    parser.add_argument("--step", choices=["inputs", "plain"], help=argparse.SUPPRESS)
+    parser.add_argument("--step", choices=["inputs", "plain", "hash"], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     parent = arguments.folder
     if arguments.step == "inputs":
         return make_inputs(parent, arguments.suite, arguments.size, arguments.layers)
     if arguments.step == "plain":
         return plain_builder(parent / "int4", parent / "fp8", parent / "out")
+    if arguments.step == "hash":
+        return hash_in_memory(parent / "out")
 
     parent.mkdir(parents=True, exist_ok=True)
     results: dict[str, list[tuple[float, float, int, int]]] = {}
@@ -160,7 +188,8 @@ def main() -> None:
                     evict(Path(folder))
                     results.setdefault(name, []).append(measure(command))
                     print(f"run {run}: {name}: {results[name][-1][0]:.2f} s", file=sys.stderr)
-    copy = statistics.median(result[0] for result in results["cp -r"]) if "cp -r" in results else None
+    medians = {name: statistics.median(run[0] for run in runs) for name, runs in results.items()}
+    copy = medians.get("cp -r")
     print(f"\n{os.cpu_count()} cores, {arguments.runs} runs, {shutil.disk_usage(parent).total / 1e9:.0f} GB disk\n")
     print("| Job | Median (s) | Range (s) | x copy | CPU (s) | Peak memory (MB) | Page cache (MB) |")
     print("|---|--:|--:|--:|--:|--:|--:|")
@@ -174,6 +203,10 @@ def main() -> None:
             f"{statistics.median(processor):.1f}",
         ]
         print("|", " | ".join([f"`{name}`", *cells, f"{max(memory) / 1e6:,.0f}", f"{max(cache) / 1e6:,.0f}"]), "|")
+    if copy:
+        floor = max(min(copy, medians["direct copy"]), medians["hashing alone"])
+        print(f"\nhybrid: {medians['hybrid'] / floor:.2f} times its floor of {floor:.2f} s")
+        print(f"diff: {medians['diff'] / medians['reading both']:.2f} times reading both")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import json
+import random
 import shlex
 import subprocess
 
@@ -115,6 +116,24 @@ def test_diff_of_a_hybrid_and_its_base(cli, made, out):
         errors.values(), reverse=True
     )
     assert {"key": "text_config.mtp_num_hidden_layers", "a": 1, "b": None} in result["config"]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_diff_of_equal_codes_with_other_scales_is_that_of_the_values(cli, tmp_path, seed):
+    choose, name = random.Random(seed).choice, "model.layers.0.mlp.down_proj"
+    torch.manual_seed(seed)
+    weight = torch.randn(choose([8, 24, 520]), choose([256, 512]))
+    options = {"bits": choose([4, 4, 8]), "group": choose([32, 128, 256, -1]), "symmetric": choose([True, False])}
+    sides = []
+    for side in ("a", "b"):
+        dialect = choose(["gptq_v2", "ct", "auto-round-awq"])
+        sides.append(tiny.quantized({f"{name}.weight": weight}, {"model_type": "plain"}, dialect, **options))
+        sides[-1].write(tmp_path / side, shards=1)
+        # A power of two changes the scales and leaves the codes.
+        weight = weight * 2.0 ** torch.randint(-1, 2, (len(weight), 1))
+    (module,) = cli("diff", tmp_path / "a", tmp_path / "b", "--json", status=1).json["modules"]
+    wanted = oracles.relative_error(*(side.values[f"{name}.weight"] for side in reversed(sides)))
+    assert module["error"] == pytest.approx(wanted, rel=1e-4)
 
 
 def test_diff_sees_through_stacks_and_shards_but_not_one_value(cli, made, tmp_path):
