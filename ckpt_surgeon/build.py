@@ -65,10 +65,8 @@ def with_recipe(checkpoint: Checkpoint, output: Path) -> Checkpoint:
 
 def preflight(planned: Plan, output: Path, force: bool, link: bool, dry_run: bool) -> list[Remark]:
     """Make every refusal that depends on the output's place, before any long work."""
-    remarks = writer.preflight(planned, output, force, link, dry_run)
-    if isinstance(planned, CalibratedPlan):
-        planned.require_scratch(output)
-    return remarks
+    remarks = planned.inspect_scratch(output) if isinstance(planned, CalibratedPlan) else []
+    return remarks + writer.preflight(planned, output, force, link, dry_run)
 
 
 def plan(checkpoint: Checkpoint, name_damage: bool = True) -> Plan:

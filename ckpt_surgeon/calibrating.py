@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from hashlib import sha256
 from math import sqrt
 from pathlib import Path
@@ -85,30 +86,29 @@ class CalibratedPlan(Plan):
         stored = sum(tensor.nbytes for stage in self.run.stages for tensor in stage.headers.values())
         return stored + self.run.spilled_bytes
 
-    def require_scratch(self, output: Path) -> None:
-        """The scratch folder and the output exist side by side until the output is complete."""
-        scratch = self._scratch(output)
+    def missing_scratch_bytes(self, output: Path) -> int:
+        return max(0, self.scratch_bytes - destination.bytes_held(self._scratch(output).folder))
+
+    def inspect_scratch(self, output: Path) -> list[Remark]:
+        """Refuse a scratch folder that cannot be used, and say what an earlier run has left there."""
+        scratch, stages = self._scratch(output), self.run.stages
         destination.protect_inputs(scratch.folder, self.sources)
         assert self.checkpoint.calibration
         destination.protect_file(self.checkpoint.calibration.text, output)
         scratch.require_own()
-        needed = self.shard_bytes + self.other_bytes + self.scratch_bytes - destination.bytes_held(scratch.folder)
-        destination.require_space(destination.existing_parent(output), needed)
+        if done := sum(scratch.has_own_receipt(stage.name) for stage in stages):
+            return [Remark.note(f"Resuming: an earlier run calibrated {done} of {len(stages)} layers.")]
+        if scratch.has_receipts():
+            text = f"{scratch.folder} holds layers from a run with other inputs, settings or threads. This run replaces"
+            return [Remark.warning(f"{text} them one by one. To keep them, stop it and repeat the earlier command.")]
+        return []
 
     @contextmanager
     def carried_out(self, output: Path, advance: Callable[[float], object]) -> Iterator[Outcome]:
         """The scratch folder lasts while the block writes the output, and beyond if that fails."""
-        scratch, stages, remarks = self._scratch(output), self.run.stages, []
+        scratch, stages = self._scratch(output), self.run.stages
         with scratch.held():
             finished = {stage.name for stage in stages if scratch.finished(stage.name)}
-            if finished:
-                remarks.append(
-                    Remark.note(f"Resumed: an earlier run calibrated {len(finished)} of {len(stages)} layers.")
-                )
-            elif scratch.has_receipts():
-                text = "An earlier run had other inputs, settings or threads, so its layers are calibrated again."
-                remarks.append(Remark.note(text))
-            scratch.keep_only(finished)
             self.run.round(scratch, finished, advance)
 
             tensors = {name: t for stage in stages for name, t in scratch.read(stage.name, stage.headers).items()}
@@ -118,11 +118,15 @@ class CalibratedPlan(Plan):
             ]
             report = _report([scratch.measures(stage.name) for stage in stages])
             ready = Plan(self.checkpoint, shards, self.files, self.accounts | {"calibration": report}, self.remarks)
-            yield Outcome(ready, report, [*remarks, *_remarks_on(report)])
+            yield Outcome(ready, report, list(_remarks_on(report)))
 
     def _scratch(self, output: Path) -> Scratch:
+        return Scratch(output, self._key)
+
+    @cached_property
+    def _key(self) -> str:
         key = [VERSION, self.run.settings, self.checkpoint.config, [shard.fingerprint() for shard in self.shards]]
-        return Scratch(output, sha256(jsonfile.dump({"key": key})).hexdigest())
+        return sha256(jsonfile.dump({"key": key})).hexdigest()
 
 
 def completed(plan: Plan, output: Path) -> AbstractContextManager[Outcome]:
@@ -143,13 +147,18 @@ def _report(by_stage: list[Measures]) -> dict[str, Any]:
         "experts": sum(measures.experts for measures in by_stage),
         "experts_with_few_tokens": sum(measures.experts_with_few_tokens for measures in by_stage),
         "experts_without_tokens": sum(measures.experts_without_tokens for measures in by_stage),
+        "never_run": [name for measures in by_stage for name in measures.never_run],
     }
 
 
 def _remarks_on(report: dict[str, Any]) -> Iterator[Remark]:
-    for role, error in report["output_error"].items():
-        yield Remark.note(f"{role}: calibrated, relative error of the outputs {100 * error:#.3g}% on that text.")
+    yield Remark.note(f"Calibrated: {', '.join(report['output_error'])}. To score that, run 'eval' on another text.")
+    if report["never_run"]:
+        yield Remark.warning(
+            f"Rounded without data, since the text never reached them: {some(report['never_run'], 2)}."
+        )
     if report["experts"]:
         few, none = report["experts_with_few_tokens"], report["experts_without_tokens"]
         text = f"Of {counted(report['experts'], 'expert')}, {few:,} saw few tokens and {none:,} saw none."
-        yield Remark.note(text + (" They also use their layer's other tokens. More text helps." if few or none else ""))
+        advice = " Those gain less. A longer or more varied text helps, with higher `calibration_tokens`."
+        yield Remark.note(text + (advice if few or none else ""))

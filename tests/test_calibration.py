@@ -3,8 +3,10 @@
 import json
 import random
 import shutil
+import tempfile
 from functools import partial
 from hashlib import sha256
+from types import SimpleNamespace
 
 import oracles
 import pytest
@@ -16,9 +18,11 @@ from tiny import LAYERS
 
 import ckpt_surgeon as cs
 from ckpt_surgeon import limits
+from ckpt_surgeon.runtime import resources, states
 from ckpt_surgeon.runtime.calibration import run
 from ckpt_surgeon.storage.write import destination
 from ckpt_surgeon.storage.write.scratch import Scratch
+from ckpt_surgeon.storage.write.staging import Staging
 
 # Few distinct words, so that the inputs have directions that matter and others that do not.
 IDS = random.Random(0).choices(range(2, 14), k=448)
@@ -190,8 +194,44 @@ def test_hybrid_says_what_its_flags_take(cli, model, text, out):
     int4 = model("moe", "auto-round")
     assert "either --int4" in cli("hybrid", "--int4", int4, "--bf16", int4, "-o", out).error
     assert "no 16-bit model" in cli("hybrid", "--bf16", int4, "-o", out).error
+    assert "no INT4 experts" in cli("hybrid", "--int4", model("moe", "fp8"), "--calibration", text, "-o", out).error
     assert "Nothing is left" in cli("hybrid", "--int4", int4, "--calibration", text, "-o", out).error
     assert "without data" in cli("hybrid", "--bf16", model("moe"), "-o", out, status=0).err
+
+
+def test_a_16_bit_model_takes_only_the_mtp_head_from_a_donor(model):
+    tuned = cs.open(model("moe", mtp=False))
+    result = cs.hybrid(tuned, cs.open(model("moe", "fp8")), quantize_experts=True)
+    alone = cs.hybrid(tuned, quantize_experts=True)
+    assert result.select("mtp")
+    for module in alone.select("attention,linear-attention,shared-experts"):
+        assert result.modules[module.name].tensors == module.tensors
+
+
+def test_groups_that_the_target_needs_smaller_are_calibrated_as_such(cli, model, text, out):
+    source = model("qwen3_moe")
+    cli("hybrid", "--bf16", source, "--calibration", text, "--tp", 2, "-o", out, status=0)
+    scales = tiny.load(out)["model.layers.0.mlp.experts.0.down_proj.weight_scale"]
+    assert scales.shape[1] == 4 and (scales[:, 0] != scales[:, 1]).float().mean() > 0.9
+    cli("check", out, "--tp", 2, status=0)
+
+
+def test_a_waiting_head_that_must_be_16_bit_is_not_rounded(model, text, out):
+    waiting = cs.quantize(cs.open(model("moe")), "mtp", "int4", calibration=text)
+    cs.save(cs.graft_mtp(cs.open(model("moe", mtp=False)), waiting), out)
+    before, after = tiny.load(model("moe")), tiny.load(out)
+    assert all(tiny.same(before[name], after[name]) for name in before)
+
+
+def test_resuming_needs_no_space_for_what_is_written(calibrate, out, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Staging, "commit", interrupt)
+        calibrate(status=2)
+    monkeypatch.setattr(destination.shutil, "disk_usage", lambda path: SimpleNamespace(free=50_000))
+    assert calibrate().json["bytes"] > 200_000
 
 
 def stop_after(monkeypatch, count):
@@ -238,14 +278,17 @@ def test_layers_that_no_longer_hold_are_not_reused(calibrate, model, text, out, 
         layer = tmp_path / ".out.layers/layer-0.bin"
         layer.write_bytes(layer.read_bytes()[::-1])
     written = stop_after(monkeypatch, 99)
-    calibrate(source=source)
+    assert ("replaces them" in calibrate(source=source).err) == (change != "damaged layer")
     assert written == ["layer-0", "layer-1"]
 
 
 def test_states_on_disk_give_the_same_bytes(calibrate, out, tmp_path, monkeypatch):
     calibrate()
     monkeypatch.setattr(run, "_STATES_IN_MEMORY", 0)
+    folders = []
+    monkeypatch.setattr(states, "TemporaryFile", lambda dir: folders.append(dir) or tempfile.TemporaryFile(dir=dir))  # noqa: SIM115
     calibrate(output=tmp_path / "spilled")
+    assert folders == [tmp_path / ".spilled.layers"] * 2
     assert contents(out) == contents(tmp_path / "spilled")
 
 
@@ -285,7 +328,7 @@ def test_values_that_do_not_exist_yet_are_refused(model, text, out):
     with pytest.raises(cs.SurgeonError, match="computed when the checkpoint is saved"):
         waiting.modules["model.layers.0.mlp.up_proj"].values()
     with pytest.raises(cs.SurgeonError, match="Put the calibrated pass last"):
-        cs.save(cs.quantize(waiting, "mlp", "bf16"), out)
+        cs.save(cs.quantize(waiting, "mlp", "int8", calibration=text), out)
     with pytest.raises(cs.SurgeonError, match="the same `calibration`"):
         cs.quantize(waiting, "attention", "int4", calibration=text, calibration_tokens=99)
     assert not out.exists()
@@ -301,12 +344,15 @@ def test_refusals_leave_nothing_behind(calibrate, cli, model, text, out, tmp_pat
         assert "past the limit" in calibrate(status=2).json["error"]
     with monkeypatch.context() as patch:
         output_bytes = calibrate("--dry-run").json["bytes"]
-        patch.setattr(destination.shutil, "disk_usage", lambda path: type("Usage", (), {"free": output_bytes + 99}))
+        patch.setattr(destination.shutil, "disk_usage", lambda path: SimpleNamespace(free=output_bytes + 99))
         assert "free" in calibrate(status=2).json["error"]
+    with monkeypatch.context() as patch:
+        patch.setattr(resources, "free_main_memory", lambda: 100_000)
+        assert "of main memory" in calibrate("--dry-run", status=2).json["error"]
     text.write_text("")
     assert text.name in calibrate(status=2).json["error"]
     text.unlink()
-    assert "no such file" in calibrate(status=2).json["error"]
+    assert "is no file" in calibrate(status=2).json["error"]
     assert not list(tmp_path.iterdir())
 
 

@@ -42,6 +42,19 @@ def test_each_record_begins_a_window_and_chats_go_through_the_template(run, pair
 
 
 @pytest.mark.parametrize(
+    "record",
+    [
+        {"conversations": [{"from": "human", "value": "f g"}, {"from": "gpt", "value": "h"}]},
+        {"conversations": CHAT["messages"]},
+        {"instruction": "f", "input": "g", "output": "h"},
+        {"instruction": "f g", "input": "", "output": "h"},
+    ],
+)
+def test_training_data_in_other_layouts_is_read_as_chats(run, pair, tmp_path, record):
+    assert_scores(run(*pair, text=lines(tmp_path, record))["candidates"][0], exact(*pair, [[1, 2, 7, 8, 3, 9]]))
+
+
+@pytest.mark.parametrize(
     ("record", "cause"),
     [
         ('{"text": "b"', "line 2 is not JSON"),
@@ -88,7 +101,7 @@ def test_a_template_cannot_reach_python(run, pair, tmp_path):
 
 def test_a_json_array_is_not_scored_as_plain_text_in_silence(run, pair, tmp_path):
     report = run(*pair, text=lines(tmp_path, [CHAT, CHAT], name="chats.json"))
-    assert "is scored as plain text" in report["warnings"][-1]
+    assert "is read as plain text" in report["warnings"][-1]
 
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])

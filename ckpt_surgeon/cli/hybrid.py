@@ -18,7 +18,7 @@ _KEEP = click.Choice(["fp8", "keep"])
     type=_KEEP,
     default="fp8",
     show_default=True,
-    help="keep leaves it INT4: fewer bytes, less precise, and no faster on an H100.",
+    help="keep leaves it as the base has it. INT4 has fewer bytes, is less precise, and is no faster on an H100.",
 )
 @click.option(
     "--shared-experts", type=_KEEP, default="fp8", show_default=True, help="keep leaves them as the base has them."
@@ -35,7 +35,7 @@ _KEEP = click.Choice(["fp8", "keep"])
     type=click.Choice(["auto", "fp8", "none"]),
     default="auto",
     show_default=True,
-    help="auto prefers the base's MTP head, fp8 the donor's; none removes it.",
+    help="auto prefers the base's MTP head, fp8 the donor's, or makes that of --bf16 FP8; none removes it.",
 )
 @click.option("--fix-sigma", is_flag=True, help="Also rescale conv1d outliers, as 'audit-sigma --fix' does. Disputed.")
 @click.option(

@@ -33,7 +33,8 @@ class AwaitCalibration(Op):
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
         raise SurgeonError(
-            "Calibrated weights are computed when the checkpoint is saved. Save it, and open the result."
+            "Calibrated weights are computed when the checkpoint is saved. "
+            "Put the calibrated pass last, or save the checkpoint and open the result."
         )
 
 

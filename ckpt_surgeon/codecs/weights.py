@@ -38,9 +38,11 @@ def sample(module: Module) -> Array:
 
 
 def as_floats(module: Module, dtype: str) -> Module:
-    """The module decoded to `dtype`, if it is quantized."""
+    """The module decoded to `dtype`, if it is quantized. One that waits for calibration is not rounded at all."""
     if not module.scheme.quantized or module.is_integer_buffer:
         return module
+    if pending.source_of(module):
+        return unrounded(module, dtype)
     return _stored_as_values(module, casted(decode(module), dtype))
 
 

@@ -65,6 +65,10 @@ def hybrid(
     result, head_source = _choose_head(result.changed(must_be_whole=True), donor, mtp)
     if rounds_experts:
         result = _with_rounded_experts(result, data)
+        if donor:
+            # A donor's layers would be no more exact than the model's own, and would undo a light fine-tune.
+            result = result.with_remarks(Remark.note("A 16-bit model takes nothing from a donor but an MTP head."))
+            donor = None
     else:
         result = _in_patched_layout(result) if patched else int4_experts(result)
     result = fp8_dense(result, donor, attention=attention == "fp8", shared_experts=shared_experts == "fp8")
@@ -77,19 +81,21 @@ def hybrid(
         )
     if head_source or (result.mtp_modules and result.family and result.family.has_mtp):
         result = graft_mtp(result, head_source)
-    has_own_plain_head = rounds_experts and result.mtp_modules and not checkpoint.is_quantized and not head_source
-    if mtp == "fp8" and (has_own_plain_head or (head_source and not head_source.is_quantized)) and not patched:
+    is_plain_head = not head_source.is_quantized if head_source else rounds_experts and not checkpoint.is_quantized
+    if mtp == "fp8" and result.mtp_modules and is_plain_head and not patched:
         result = quantize(result, "mtp", "fp8-block")
+    elif mtp == "fp8" and result.mtp_modules and not head_source:
+        result = result.with_remarks(Remark.note("There is no donor's MTP head, so the base's stays."))
     if fix_sigma and not any(module.role == roles.CONV1D for module in result.modules.values()):
         return result.with_remarks(Remark.note("This model has no conv1d weights, so there is no sigma to fix."))
     return rescale_conv1d(result) if fix_sigma else result
 
 
 def _rounds_experts(checkpoint: Checkpoint, asked: bool, data: Calibration | None, patched: bool) -> bool:
-    packed = [module for module in experts_of(checkpoint) if module.scheme.codec.is_packed]
-    if asked and packed:
-        raise SurgeonError(f"{checkpoint.label} is no 16-bit model: {packed[0].name} is {packed[0].label} already.")
-    if packed or not (asked or data):
+    done = [module for module in experts_of(checkpoint) if module.scheme.quantized]
+    if asked and done:
+        raise SurgeonError(f"{checkpoint.label} is no 16-bit model: {done[0].name} is {done[0].label} already.")
+    if done or not (asked or data):
         quantized_experts(checkpoint)
         return False
     if patched:
@@ -138,8 +144,6 @@ def _choose_head(base: Checkpoint, donor: Checkpoint | None, mtp: MtpChoice) -> 
     if not base.mtp_modules and (without := drop_mtp(base)) is not base:
         remark = Remark.warning("No source has an MTP head, so the config no longer declares one. See 'add-mtp'.")
         return without.with_remarks(remark), None
-    if mtp == "fp8" and base.mtp_modules:
-        return base.with_remarks(Remark.note("There is no donor's MTP head, so the base's stays.")), None
     return base, None
 
 

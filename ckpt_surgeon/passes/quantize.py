@@ -48,6 +48,8 @@ def quantize(
     if data and not (wanted and wanted.codec.grid(wanted.bits)):
         names = [name for name, encoding in ENCODINGS.items() if encoding.codec.grid(encoding.bits)]
         raise SurgeonError(f"`calibration` goes with {', '.join(names[:-1])} or {names[-1]}, not with {scheme}.")
+    if weights_only and scheme != "nvfp4":
+        raise SurgeonError(f"`weights_only` goes with nvfp4, not with {scheme}.")
     parameters: dict[str, object] = {"select": selectors.listed(select), "scheme": scheme}
     if wanted and wanted.codec.is_integer:
         parameters["group_size"] = group_size
@@ -74,6 +76,8 @@ def quantize(
     ]
     if heads and per_channel(wanted) != wanted:
         remarks.append(Remark.note("The LM head is FP8 per channel, since vLLM cannot load one in blocks."))
+    if any(module.scheme.activations == "static" for encoded in encodings for module in encoded.modules):
+        remarks.append(Remark.note("Activations get scales for 4 bits too. `weights_only` leaves them in 16 bits."))
     if again := [module.name for module in eligible if module.scheme.quantized]:
         remarks.append(Remark.warning(f"{some(again, 2)}: quantized a second time, which adds to the first error."))
     edited = checkpoint.with_calibration(data).edit(

@@ -13,7 +13,7 @@ def first_words(error: Exception) -> str:
 
 
 @contextmanager
-def explained(source: str, action: str) -> Iterator[None]:
+def explained(source: str, action: str, smaller: str = "`context`") -> Iterator[None]:
     """transformers raises every kind of exception for a checkpoint that it cannot use."""
     try:
         yield
@@ -23,7 +23,7 @@ def explained(source: str, action: str) -> Iterator[None]:
         kind = TransientError if isinstance(error, TransientError) else SurgeonError
         raise kind(f"{source}: {error}") from None
     except (MemoryError, torch.cuda.OutOfMemoryError):
-        raise SurgeonError(f"{source}: out of memory. Try a shorter `context`, or another `device`.") from None
+        raise SurgeonError(f"{source}: out of memory. Lower {smaller}, or try another `device`.") from None
     except Exception as error:
         if isinstance(error, OSError) and error.errno:  # a failure of the file system, and no fault of the checkpoint
             raise

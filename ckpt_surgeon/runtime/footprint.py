@@ -36,7 +36,7 @@ class Footprint:
         self.kept: list[int] = [tokens * state, stages * layer_samples.POSITIONS * state_between_layers]
         self._stores = [*self.kept, tokens * state_between_layers]
         self._embedding_rows = min(config.vocab_size, tokens) * state
-        self._working = max(batch.ids.numel() for batch in batches) * config.hidden_size * _WORKING_BYTES_PER_ELEMENT
+        self.working = max(batch.ids.numel() for batch in batches) * config.hidden_size * _WORKING_BYTES_PER_ELEMENT
         self._scoring = min(arithmetic.band_logits, longest_window * config.vocab_size) * _SCORING_BYTES_PER_LOGIT
 
     def by_layer(self, network: Network, drafter: Drafter | None) -> Needs:
@@ -53,5 +53,5 @@ class Footprint:
 
     def _needs(self, stored: int, decoded: int) -> Needs:
         on_disk = spilled(self._stores)
-        device = max(decoded + self._working, self.head + self._scoring) + sum(self._stores) - on_disk
+        device = max(decoded + self.working, self.head + self._scoring) + sum(self._stores) - on_disk
         return Needs(device, stored, on_disk)

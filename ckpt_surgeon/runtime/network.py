@@ -88,7 +88,7 @@ def describe_faults(faults: Mapping[str, Collection[str]]) -> str:
 
 def refuse_faults(name: str, faults: Mapping[str, Collection[str]]) -> None:
     if found := describe_faults(faults):
-        raise SurgeonError(f"{name} has {found}, so a score would mean nothing. Run 'ckpt-surgeon check' on it.")
+        raise SurgeonError(f"{name} has {found}, so running it would mean nothing. Run 'ckpt-surgeon check' on it.")
 
 
 def find_layers(model: Any) -> list[torch.nn.Module]:

@@ -11,6 +11,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import counted
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Chat(NamedTuple):
@@ -65,7 +66,23 @@ def _is_record(line: str) -> bool:
         record = json.loads(line)
     except (ValueError, RecursionError):
         return False
-    return isinstance(record, dict) and ("text" in record or "messages" in record)
+    return isinstance(record, dict) and ("text" in record or _messages_of(record) is not None)
+
+
+def _messages_of(record: dict[str, Any]) -> Any:
+    """None if it is no chat. Training data often has ShareGPT's or Alpaca's keys."""
+    if record.get("messages") is not None or "text" in record:
+        return record.get("messages")
+    if isinstance(turns := record.get("conversations"), list):
+        return [_from_sharegpt(turn) if isinstance(turn, dict) and "from" in turn else turn for turn in turns]
+    if "instruction" in record and "output" in record:
+        question = "\n\n".join(str(record[key]) for key in ("instruction", "input") if record.get(key))
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": record["output"]}]
+    return None
+
+
+def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
+    return {"role": _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
 
 
 def _document(line: str, number: int, path: Path) -> Document:
@@ -79,7 +96,7 @@ def _document(line: str, number: int, path: Path) -> Document:
         reason = getattr(error, "msg", "it is nested too deeply").removesuffix(" at").removesuffix(" starting")
         raise SurgeonError(f"{where} is not JSON: {reason}. JSON Lines has one whole object on each line.") from None
     fields = record if isinstance(record, dict) else {}
-    if (messages := fields.get("messages")) is not None:
+    if (messages := _messages_of(fields)) is not None:
         if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
             raise SurgeonError(f'{where}: "messages" must be a list of objects with a "role" and a "content".')
         for message in messages:

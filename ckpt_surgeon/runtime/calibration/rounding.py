@@ -63,20 +63,24 @@ class Results:
         self.measures.add_error(matrix[0].module.place.title, max(0.0, error), max(0.0, size))
 
 
-def working_bytes(matrices: Matrices, tokens: int, arithmetic: Arithmetic) -> int:
-    """An estimate of the memory that rounding these takes, beside their weights."""
-    # The solver holds about 8 float32 copies of a covariance, and as many of the weights that it works on.
+def input_bytes(matrices: Matrices, tokens: int, arithmetic: Arithmetic) -> int:
+    """The memory for what is collected of the inputs of these, from both streams."""
+    sums = sum(2 * 4 * matrix[0].module.shape[1] ** 2 for matrix in matrices.linear)
+    hidden_sizes = sum(experts.down[0][0].module.shape[0] for experts in matrices.experts)
+    return sums + 2 * tokens * hidden_sizes * arithmetic.dtype.itemsize
+
+
+def solver_bytes(matrices: Matrices, arithmetic: Arithmetic) -> int:
+    """The solver holds about 8 float32 copies of a covariance, and as many of the weights that it works on."""
     at_a_time = WEIGHTS_AT_A_TIME[arithmetic.device.type]
-    widths = [matrix[0].module.shape[1] for matrix in matrices.linear]
-    sums = sum(2 * 4 * width**2 for width in widths)
     weights = [sum(prod(member.module.shape) for member in matrix) for matrix in matrices.linear]
-    squares = [width**2 for width in widths]
+    squares = [matrix[0].module.shape[1] ** 2 for matrix in matrices.linear]
     for experts in matrices.experts:
         hidden, inner = experts.down[0][0].module.shape
-        sums += 2 * tokens * hidden * arithmetic.dtype.itemsize
-        weights.append(len(experts.down) * 2 * inner * hidden)
-        squares.append(min(len(experts.down), experts_at_a_time(hidden, inner, at_a_time)) * max(hidden, inner) ** 2)
-    return sums + 8 * 4 * (max(squares) + min(max(weights), at_a_time))
+        count = min(len(experts.down), experts_at_a_time(hidden, inner, at_a_time))
+        weights.append(count * 2 * inner * hidden)
+        squares.append(count * max(hidden, inner) ** 2)
+    return 8 * 4 * (max(squares) + min(max(weights), at_a_time))
 
 
 def experts_at_a_time(hidden: int, inner: int, weights: int) -> int:
@@ -97,6 +101,8 @@ def round_linear(matrix: Matrix, sums: Sums, results: Results) -> None:
     results.add_scalars([matrix], format.grid.input_scale_part, format.global_scales(sums.peak[None]))
     if module.place.expert is not None and module.place.is_output_projection:
         results.measures.add_expert(sums.tokens, _TOKENS_PER_COLUMN * module.shape[0])
+    elif module.place.expert is None and not sums.tokens:
+        results.measures.never_run += [member.module.name for member in matrix]
 
 
 def round_experts(experts: Experts, routed: RoutedInputs, results: Results, advance: Callable[[float], object]) -> None:

@@ -1,6 +1,7 @@
 """One run over a text that rounds all modules that wait for calibration: the layers, the LM head, the MTP head.
 
 Two streams of hidden states go through the layers: the original model's, and that of the model rounded so far.
+Modules that are quantized without data are quantized in both.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 
 from ckpt_surgeon.codecs import pending, weights
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -19,7 +21,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device, dtype_name
 from ckpt_surgeon.runtime.calibration.inputs import Inputs, LinearInputs, RoutedInputs, watch
 from ckpt_surgeon.runtime.calibration.matrices import Matrices, find_matrices
-from ckpt_surgeon.runtime.calibration.rounding import Results, round_experts, round_linear, working_bytes
+from ckpt_surgeon.runtime.calibration.rounding import Results, input_bytes, round_experts, round_linear, solver_bytes
 from ckpt_surgeon.runtime.calibration.sample import sample_of, wanted_tokens
 from ckpt_surgeon.runtime.calibration.solver import METHOD
 from ckpt_surgeon.runtime.cpu_products import has_fast_products
@@ -106,17 +108,24 @@ class Run:
     @property
     def settings(self) -> dict[str, Any]:
         """All that decides the result, beside the checkpoint."""
-        return METHOD | {
-            "text_sha256": self.sample.text_sha256,
-            "tokens_sha256": digest([window.tolist() for window in self.sample.windows]),
-            "tokens": self.sample.tokens,
-            "windows": len(self.sample.windows),
-            "context": self.sample.context,
-            "dtype": dtype_name(self._arithmetic.dtype),
-            "device": self._arithmetic.device.type,
-            "threads": torch.get_num_threads(),
-            "torch": str(torch.__version__),
-        }
+        device = self._arithmetic.device
+        on_gpu = self._arithmetic.on_gpu
+        machine = {"gpu": torch.cuda.get_device_name(device)} if on_gpu else {"threads": torch.get_num_threads()}
+        return (
+            METHOD
+            | machine
+            | {
+                "text_sha256": self.sample.text_sha256,
+                "tokens_sha256": digest([window.tolist() for window in self.sample.windows]),
+                "tokens": self.sample.tokens,
+                "windows": len(self.sample.windows),
+                "context": self.sample.context,
+                "dtype": dtype_name(self._arithmetic.dtype),
+                "device": device.type,
+                "torch": str(torch.__version__),
+                "transformers": transformers.__version__,
+            }
+        )
 
     @property
     def _stream_bytes(self) -> int:
@@ -131,9 +140,14 @@ class Run:
 
     def _needs(self) -> Needs:
         source, arithmetic = self._network.source, self._arithmetic
-        running = Footprint(source, self._batches, arithmetic, by_layer=False).by_layer(self._network, self._drafter)
-        tokens = self.sample.tokens * (_DRAFTS if self._drafter else 1)
-        solving = max(working_bytes(stage.matrices, tokens, arithmetic) for stage in self.stages)
+        footprint = Footprint(source, self._batches, arithmetic, by_layer=False)
+        running = footprint.by_layer(self._network, self._drafter)
+        # The solver starts when the layer's own temporary arrays are gone, so it counts only by what exceeds them.
+        solving = max(
+            input_bytes(stage.matrices, self.sample.tokens * (_DRAFTS if stage is self._mtp else 1), arithmetic)
+            + max(0, solver_bytes(stage.matrices, arithmetic) - footprint.working)
+            for stage in self.stages
+        )
         results = max(sum(tensor.nbytes for tensor in stage.headers.values()) for stage in self.stages)
         states = 2 * min(self._stream_bytes, _STATES_IN_MEMORY)
         return Needs(running.device + solving + states, running.main_memory + 2 * results, self.spilled_bytes)
@@ -145,7 +159,7 @@ class Run:
             advance(1)
             return
         network = self._network
-        with explained(network.source.name, "run it"), torch.no_grad():
+        with explained(network.source.name, "run it", smaller="`calibration_tokens`"), torch.no_grad():
             try:
                 with network.weights.filled(network.weights.read(network.outer_names)), ExitStack() as stack:
                     network.hold_embeddings(torch.cat([batch.ids.flatten() for batch in self._batches]))

@@ -51,7 +51,7 @@ def sample_of(source: ModelSource, calibration: Calibration, tokens: int) -> Sam
     """Windows as `eval` cuts them. Files are often sorted by topic, so they are taken from all over the text."""
     path = calibration.text
     if not path.exists() or path.is_dir():
-        raise SurgeonError(f"{path}: no such file. `calibration` takes one text file, or one of JSON Lines.")
+        raise SurgeonError(f"{path} is no file. `calibration` takes one text file, or one of JSON Lines.")
     if path.stat().st_size > limits.CALIBRATION_BYTES:
         raise SurgeonError(f"{path} is past the limit of {size(limits.CALIBRATION_BYTES)}. Give a part of it.")
     text = read_text(path)

@@ -13,7 +13,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.calibration.inputs import LinearInputs, watch
 from ckpt_surgeon.runtime.calibration.matrices import find_matrices
-from ckpt_surgeon.runtime.calibration.rounding import working_bytes
+from ckpt_surgeon.runtime.calibration.rounding import input_bytes, solver_bytes
 from ckpt_surgeon.runtime.cpu_products import has_fast_products
 from ckpt_surgeon.runtime.failures import explained, require_finite
 from ckpt_surgeon.runtime.footprint import Footprint
@@ -184,7 +184,10 @@ class Sensitivity:
         device += max(1, len(self._donors)) * max(network.weights.memory(names).decoded for names in groups)
         modules = {module.name: module for request in self._requests for module in request.modules}
         found = (find_matrices(network.weights, names, modules) for names in groups)
-        device += max((working_bytes(m, self._rounding_tokens, arithmetic) for m in found if any(m)), default=0)
+        tokens = self._rounding_tokens
+        device += max(
+            (input_bytes(m, tokens, arithmetic) + solver_bytes(m, arithmetic) for m in found if any(m)), default=0
+        )
         require_memory(f"Measuring {self._source.name}", Needs(device, main_memory, scratch), arithmetic)
 
         probe_tokens = sum(self._batches[index].ids.numel() for index in self._probes)

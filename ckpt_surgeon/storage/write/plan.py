@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ckpt_surgeon.codecs.table import split_name
@@ -36,6 +37,10 @@ class Plan:
     @property
     def shard_bytes(self) -> int:
         return sum(shard.size for shard in self.shards)
+
+    def missing_scratch_bytes(self, output: Path) -> int:
+        """The space that is still needed beside the output while it is written."""
+        return 0
 
     @cached_property
     def remote_bytes(self) -> dict[PlannedShard, int]:

@@ -35,6 +35,7 @@ class Measures(msgspec.Struct):
     experts: int = 0
     experts_with_few_tokens: int = 0
     experts_without_tokens: int = 0
+    never_run: list[str] = []  # other modules that no token reached
 
     def add_error(self, role: str, error: float, size: float) -> None:
         before = self.squares.get(role, (0.0, 0.0))
@@ -85,13 +86,17 @@ class Scratch:
     def has_receipts(self) -> bool:
         return any(self.folder.glob("*.json"))
 
-    def finished(self, stage: str) -> bool:
-        """Whether a run with this key has finished the stage, and its file is as that run left it."""
+    def has_own_receipt(self, stage: str) -> bool:
+        """Whether a run with this key has finished the stage."""
         with suppress(FileNotFoundError, msgspec.DecodeError):
-            receipt = self._receipt(stage)
-            if receipt.key == self._key:
-                return stream.hash_file(self._file(stage), lambda count: None).sha256 == receipt.sha256
+            return self._receipt(stage).key == self._key
         return False
+
+    def finished(self, stage: str) -> bool:
+        """The same, and its file is as that run left it."""
+        if not (self.has_own_receipt(stage) and (self.folder / f"{stage}.bin").exists()):
+            return False
+        return stream.hash_file(self._file(stage), lambda count: None).sha256 == self._receipt(stage).sha256
 
     def measures(self, stage: str) -> Measures:
         return self._receipt(stage).measures
@@ -99,13 +104,9 @@ class Scratch:
     def _receipt(self, stage: str) -> _Receipt:
         return msgspec.json.decode((self.folder / f"{stage}.json").read_bytes(), type=_Receipt)
 
-    def keep_only(self, stages: Iterable[str]) -> None:
-        kept = set(stages)
-        for path in list(self.folder.iterdir()):
-            if _OWN_NAME.fullmatch(path.name) and path.stem not in kept:
-                path.unlink()
-
     def write(self, stage: str, pieces: Iterable[Array], measures: Measures) -> None:
+        for suffix in ("json", "bin"):
+            (self.folder / f"{stage}.{suffix}").unlink(missing_ok=True)
         digest, offset = sha256(), 0
         with stream.created(self.folder / f"{stage}.bin") as descriptor:
             for data in map(as_bytes, pieces):
