@@ -23,24 +23,18 @@ from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.storage.hub.settings import invalid_setting
 from ckpt_surgeon.version import VERSION
 
-COMMANDS = (
-    "hybrid",
-    "add-mtp",
-    "audit-sigma",
-    "merge-lora",
-    "quantize",
-    "fit",
-    "trim-drafter",
-    "run",
-    "inspect",
-    "check",
-    "repair",
-    "diff",
-    "verify",
-    "seal",
-    "eval",
-    "bench",
-)
+JOBS = {
+    "Make a model smaller or faster": ("hybrid", "fit", "quantize", "add-mtp", "trim-drafter", "run"),
+    "Make a fine-tune or a faulty model servable": ("check", "repair", "merge-lora", "audit-sigma"),
+    "Look and measure": ("inspect", "diff", "eval", "bench"),
+    "Publish": ("seal", "verify"),
+}
+COMMANDS = tuple(name for names in JOBS.values() for name in names)
+
+
+def _command(name: str) -> click.Command:
+    command: click.Command = import_module(f"ckpt_surgeon.cli.{name.replace('-', '_')}").command
+    return command
 
 
 class Commands(click.Group):
@@ -49,9 +43,15 @@ class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for job, names in JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), _command(name).short_help or "") for name in names])
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in COMMANDS:
-            command: click.Command = import_module(f"ckpt_surgeon.cli.{cmd_name.replace('-', '_')}").command
+            command = _command(cmd_name)
             use_flags_of(command)
             return command
         if ctx.resilient_parsing:
@@ -114,7 +114,7 @@ def _message_for(error: BaseException) -> str | None:
         hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
         return error.format_message() + hint
     if isinstance(error, click.Abort | KeyboardInterrupt):
-        return "Interrupted. A build resumes from its finished shards if it is run again."
+        return "Interrupted. A build resumes from what it has finished if it is run again."
     if isinstance(error, SurgeonError | click.ClickException):
         return str(error)
     if isinstance(error, OSError):
