@@ -204,3 +204,11 @@ def test_eval_scores_a_release_as_transformers_scores_its_values(cli, tmp_path, 
     twin = scoring.twin(model).write(tmp_path / "twin")
     windows = scoring.split(scoring.TOKENS, 80)
     scoring.assert_scores(result, scoring.exact(reference, twin, windows, dtype=torch.float32), rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["glm5", "v4"])
+def test_eval_says_that_it_cannot_run_the_head(cli, tmp_path, family):
+    folder = scoring.write_tiny(tmp_path / "in", releases.plain(family))
+    report = scoring.evaluate(cli, tmp_path, folder, folder, "--drafts", 1, text=scoring.TEXT[:100])
+    assert report["candidates"][0]["mtp_acceptance"] is None
