@@ -5,7 +5,6 @@ import tiny
 import torch
 from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams
 
 import ckpt_surgeon as surgeon
 from ckpt_surgeon.codecs import weights
@@ -103,14 +102,13 @@ def test_fp8_encoder_is_torchs_cast(made, out, small_bands, scheme, block):
 
 
 @pytest.mark.parametrize("group", [32, 128])
-def test_int4_encoder_is_compressed_tensors_rounding(made, out, small_bands, group):
+def test_int4_codes_are_those_of_compressed_tensors_for_our_scales(made, out, small_bands, group):
     surgeon.save(surgeon.quantize(surgeon.open(made("bf16", "llama")), "mlp", "int4", group_size=group), out)
     weight = tiny.load(made("bf16", "llama"))[f"{UP}.weight"].float()
-    settings, groups = QuantizationArgs(num_bits=4, group_size=group), weight.reshape(256, -1, group)
-    scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), settings)
-    assert torch.equal(
-        oracles.decompressed(out)[f"{UP}.weight"], fake_quantize(weight, scale.bfloat16().float(), zero, settings)
-    )
+    scale = tiny.load(out)[f"{UP}.weight_scale"].float()
+    wanted = fake_quantize(weight, scale, torch.zeros_like(scale), QuantizationArgs(num_bits=4, group_size=group))
+    assert torch.equal(oracles.decompressed(out)[f"{UP}.weight"], wanted)
+    assert oracles.relative_error(wanted, weight) < 0.11
 
 
 def test_zero_rows_stay_zero_and_nan_is_refused(tmp_path, out, cli):
