@@ -29,7 +29,7 @@ def _sums_of_squares(
     return distance, size
 
 
-def _relative(distance: float, size: float) -> float:
+def error_from_squares(distance: float, size: float) -> float:
     if size:
         return sqrt(distance / size)
     return inf if distance else 0.0
@@ -38,7 +38,7 @@ def _relative(distance: float, size: float) -> float:
 def relative_error(reference: Module, other: Module, tick: Callable[[], object] = lambda: None) -> float:
     """The norm of the difference over the norm of the reference, on every value."""
     values = weights.decode(reference)
-    return _relative(*_sums_of_squares(reference, other, spans(values.height, band_rows(values.width)), tick))
+    return error_from_squares(*_sums_of_squares(reference, other, spans(values.height, band_rows(values.width)), tick))
 
 
 def sampled_error(pairs: Sequence[tuple[Module, Module]]) -> float:
@@ -52,4 +52,4 @@ def sampled_error(pairs: Sequence[tuple[Module, Module]]) -> float:
         stride = ceil_div(len(bands), max(1, _SAMPLED_ELEMENTS // len(chosen) // (step * columns)))
         squares = _sums_of_squares(reference, other, bands[::stride], lambda: None)
         distance, size = distance + squares[0], size + squares[1]
-    return float(f"{_relative(distance, size):.3g}")
+    return float(f"{error_from_squares(distance, size):.3g}")

@@ -5,10 +5,10 @@ sum of its squared levels, and that sum is taken from the packed bytes.
 """
 
 from collections.abc import Callable
-from math import inf, sqrt
 
 import numpy as np
 
+from ckpt_surgeon.analysis.error import error_from_squares
 from ckpt_surgeon.codecs.coded import CodedWeight
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.operations import transposed
@@ -17,6 +17,9 @@ from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 _CODES_IN_WORD = 8
 # With its two unpacked halves, a band of this many words stays in the processor's cache.
 _BAND_WORDS = 1 << 17
+# All scales of a weight are held at once, so a larger one, such as an LM head, is decoded band by band instead.
+_MOST_SCALES = 1 << 20
+_MOST_CODE_BYTES = 64 << 20
 # A group's squares must add up within 16 bits.
 _LARGEST_GROUP = 256
 # Multiplying by this leaves the sum of a word's four 16-bit fields in the highest of them.
@@ -38,6 +41,8 @@ def error_from_scales(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[],
     """The relative error of a weight with the same codes. None if it has others, or if it must be decoded to tell."""
     if _layout(ours) != _layout(theirs) or ours.groups or theirs.groups:
         return None
+    if ours.scales.size > _MOST_SCALES or ours.codes.nbytes > _MOST_CODE_BYTES:
+        return None
     if not _have_same_zeros(ours, theirs, tick):
         return None
     # The codes come first, since that is their order in the files.
@@ -53,9 +58,7 @@ def error_from_scales(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[],
         is_same = not differences.any() and have_same_rows(ours.codes_by_row, theirs.codes_by_row, tick)
         return 0.0 if is_same else None
     distance, size = (float(np.einsum("ij,ij,ji", s, s, squares, dtype=float)) for s in (differences, our_scales))
-    if size:
-        return sqrt(distance / size)
-    return inf if distance else 0.0
+    return error_from_squares(distance, size)
 
 
 def _layout(weight: CodedWeight) -> object:
@@ -74,17 +77,26 @@ def _has_whole_4_bit_groups(weight: CodedWeight) -> bool:
     return weight.bits == 4 and weight.levels is None and is_whole
 
 
+def _words_by_column(weight: CodedWeight) -> Callable[[int, int], Array]:
+    """A reader of bands of the packed codes, with one column for each row of the weight."""
+    if weight.transposed:
+        return weight.codes.rows
+    # Whole, since a transposed tensor that is read only in part stays in its thread's cache.
+    words = transposed(weight.codes).rows()
+    return lambda start, stop: words[start:stop]
+
+
 def _squared_levels(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[], object]) -> Array | None:
     """Their sum for each group and row, or None if the codes differ."""
     # With a column for each row of the weight, a group's sum adds whole rows of bytes, which numpy does fastest.
-    our_words, their_words = (side.codes if side.transposed else transposed(side.codes) for side in (ours, theirs))
+    our_words, their_words = _words_by_column(ours), _words_by_column(theirs)
     group_words, rows = ours.block[1] // _CODES_IN_WORD, ours.shape[0]
     zeros = ours.zeros.rows().T if isinstance(ours.zeros, Tensor) else None
-    sums = np.empty((our_words.height // group_words, rows), np.float32)
+    sums = np.empty((ours.shape[1] // ours.block[1], rows), np.float32)
     for first, last in spans(len(sums), max(1, _BAND_WORDS // (group_words * rows))):
         band = first * group_words, last * group_words
-        words = np.ascontiguousarray(our_words.rows(*band))
-        if not np.array_equal(words, np.ascontiguousarray(their_words.rows(*band))):
+        words = np.ascontiguousarray(our_words(*band))
+        if not np.array_equal(words, np.ascontiguousarray(their_words(*band))):
             return None
         fields = np.empty((2, *words.shape), np.uint32)
         np.bitwise_and(words.view(np.uint32), 0x0F0F0F0F, out=fields[0])
