@@ -89,6 +89,9 @@ def test_the_block_size_is_read_and_never_assumed_in_silence(cli, model, drafter
         (lambda m: m.tensors.update(d2t=torch.tensor(EVEN)), ["draft-vocabulary"]),
         (lambda m: m.tensors.update(d2t=-torch.arange(128)), ["draft-vocabulary"]),
         (lambda m: m.tensors.update(d2t=m.tensors["d2t"].bfloat16()), ["draft-vocabulary"]),
+        (lambda m: m.tensors.update(d2t=m.tensors["d2t"][:100]), ["draft-vocabulary"]),
+        (lambda m: m.tensors.update(d2t=torch.zeros(300).long()), ["draft-vocabulary"]),
+        (lambda m: m.tensors.update(d2t=m.tensors["d2t"].reshape(2, 64)), ["draft-vocabulary"]),
         (lambda m: m.tensors.update(t2d=~m.tensors["t2d"]), ["draft-vocabulary"]),
     ],
 )
@@ -134,9 +137,36 @@ def test_quantize_declares_the_names_that_vllm_asks_about(cli, drafter, tmp_path
     assert all(tiny.same(tiny.load(tmp_path / "back")[name], before[name]) for name in ("d2t", "t2d"))
 
 
-def test_a_quantized_drafter_may_need_a_later_engine_than_its_model(cli, model, drafter, out):
-    cli("quantize", drafter("dflash"), "--select", "mlp", "--scheme", "int8", "-o", out, status=0)
-    assert "The drafter needs vLLM 0.32" in cli("inspect", model, "--drafter", out, status=0).out
+def test_the_engine_version_is_enough_for_the_drafter_too(cli, model, drafter, out):
+    def version(folder):
+        return cli("inspect", model, "--drafter", folder, "--json").json["serve"]["min_vllm"]
+
+    cli("quantize", folder := drafter("dflash"), "--select", "mlp", "--scheme", "int8", "-o", out, status=0)
+    assert (version(folder), version(out)) == ("0.20", "0.32")
+    assert "has no DFlash" in cli("check", folder, "--engine", "vllm@0.19", status=1).out
+    with oracles.editing(folder / "config.json") as config:
+        config["architectures"] = ["DFlash2DraftModel"]
+    assert version(folder) == "0.32"
+
+
+def test_a_trimmed_dflash_drafter_is_untried_in_sglang(cli, model, drafter):
+    report = cli("inspect", model, "--drafter", drafter("dflash-speculators", EVEN), "--engine", "sglang", status=0)
+    assert "reduced head has not been tried" in report.out
+
+
+def test_a_full_head_in_another_order_is_a_fault_that_trimming_ends(cli, model, drafter, text, out):
+    source = drafter("eagle3", list(reversed(range(VOCABULARY))))
+    assert codes(cli, source) == ["draft-vocabulary"]
+    cli("trim-drafter", source, "--model", model, "--text", text, "--tokens", 16, "-o", out, status=0)
+    wanted = load_file(source / "model.safetensors")["lm_head.weight"].flip(0)[kept_in(out)]
+    assert tiny.same(tiny.load(out)["lm_head.weight"], wanted) and codes(cli, out) == []
+
+
+def test_a_head_is_not_trimmed_by_offsets_of_another_length(cli, model, text, tmp_path, out):
+    damaged = drafters.make("eagle3")
+    damaged.tensors["d2t"] = drafters.make("eagle3", EVEN).tensors["d2t"]
+    arguments = ("--model", model, "--text", text, "--tokens", 16, "-o", out)
+    assert "the head's 256 rows" in cli("trim-drafter", drafters.write(damaged, tmp_path / "in"), *arguments).error
 
 
 def test_a_drafter_is_not_run_as_a_model(cli, drafter, text, out):

@@ -38,7 +38,15 @@ def vocabulary_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield Finding("error", "config-dimension", text, (checkpoint.base.config_name,))
     offsets, flags = checkpoint.modules.get(D2T), checkpoint.modules.get(T2D)
     size = count(checkpoint.settings, "vocab_size")
-    if not offsets or not 0 < offsets.weight.size <= size <= limits.VOCABULARY:
+    if not offsets or not 0 < size <= limits.VOCABULARY:
+        return
+    rows = rows or head_rows(checkpoint.settings)
+    if offsets.shape != (rows,):
+        text = f"has the shape {list(offsets.shape)}, but needs one entry for each of the head's {rows:,} rows"
+        yield Finding("error", "draft-vocabulary", text, (D2T,))
+        return
+    if rows > size:
+        yield Finding("error", "draft-vocabulary", f"has {rows:,} entries, but there are {size:,} tokens", (D2T,))
         return
     if offsets.weight.dtype not in ("I64", "I32"):
         yield Finding("error", "draft-vocabulary", f"is {offsets.weight.dtype}, where offsets are integers", (D2T,))

@@ -9,7 +9,7 @@ from ckpt_surgeon.core.target import SGLANG
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.drafter_names import as_running, fused_aliases, is_drafter
 from ckpt_surgeon.dialects.fp8 import Fp8Dialect
-from ckpt_surgeon.dialects.layout import declare, to_compressed
+from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.engines import remedies
 from ckpt_surgeon.engines.conditions import is_quantized_head
 from ckpt_surgeon.engines.rule import Mended, Rule, Situation
@@ -52,10 +52,7 @@ def _is_misnamed(module: Module, situation: Situation) -> str:
 
 
 def _with_running_names(struck: list[Module], reason: str, situation: Situation) -> Mended:
-    checkpoint = situation.checkpoint
-    converted = to_compressed(checkpoint)
-    changed = [module for name, module in converted.modules.items() if module is not checkpoint.modules.get(name)]
-    edited = converted.edit("drafter_config", put=changed)
+    edited = remedies.repacked_in_step("drafter_config", situation.checkpoint, {})
     return Mended(declare(edited, struck), [Remark.note(f"The quantization config is rewritten. Reason: {reason}.")])
 
 
@@ -74,20 +71,50 @@ def _with_own_head(struck: list[Module], reason: str, situation: Situation) -> M
     return Mended(edited, [Remark.note(f"The config gets {_OWN_HEAD}, with which vLLM loads a quantized head.")])
 
 
+def _is_d2t_of_full_head(module: Module, situation: Situation) -> bool:
+    settings = situation.checkpoint.settings
+    return module.name == D2T and not is_reduced(settings) and module.shape == (settings.get("vocab_size"),)
+
+
+def _offsets_reorder_head(module: Module, situation: Situation) -> str:
+    if _is_d2t_of_full_head(module, situation) and situation.checkpoint.lm_head and module.weight.numpy().any():
+        return "the head has all tokens in an order of its own, and vLLM loads d2t only for a reduced head"
+    return ""
+
+
 def _offsets_are_unused(module: Module, situation: Situation) -> str:
-    settings, head = situation.checkpoint.settings, situation.checkpoint.lm_head
-    if module.name != D2T or is_reduced(settings) or module.shape != (settings.get("vocab_size"),):
-        return ""
-    if head and module.weight.numpy().any():
-        return ""  # Its rows are in another order, so dropping the offsets would change what they mean.
-    return "vLLM has no place for d2t in a drafter whose head has all tokens"
+    if _is_d2t_of_full_head(module, situation) and not _offsets_reorder_head(module, situation):
+        return "vLLM has no place for d2t in a drafter whose head has all tokens"
+    return ""
 
 
 def _is_untried(situation: Situation) -> str:
     return "a quantized drafter has not been tried in this release" if situation.checkpoint.is_quantized else ""
 
 
+def _is_trimmed(situation: Situation) -> str:
+    text = "a DFlash drafter with a reduced head has not been tried in this release"
+    return text if is_reduced(situation.checkpoint.settings) else ""
+
+
 DRAFTER_RULES = (
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 20),
+        families=(DFlash, DFlash2),
+        needs="for DFlash",
+        model_test=lambda situation: "this release has no DFlash",
+        evidence="Read 0.19.1 and 0.20.0: only the latter has qwen3_dflash.py and the method dflash.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 32),
+        families=(DFlash2,),
+        needs="the oldest release that is known to have DFlash2",
+        is_fatal=False,
+        model_test=lambda situation: "this release may lack DFlash2",
+        evidence="Read registry.py: 0.20.0 lacks DFlash2DraftModel, and 0.32 has it. Those between were not read.",
+    ),
     Rule(
         code="engine-version",
         fixed_in=(0, 32),
@@ -102,6 +129,13 @@ DRAFTER_RULES = (
         engines=(SGLANG,),
         families=(Eagle3, DFlash, DFlash2),
         model_test=_is_untried,
+        evidence="SGLang's drafters were neither read nor run.",
+    ),
+    Rule(
+        code="",
+        engines=(SGLANG,),
+        families=(DFlash,),
+        model_test=_is_trimmed,
         evidence="SGLang's drafters were neither read nor run.",
     ),
     Rule(
@@ -131,5 +165,11 @@ DRAFTER_RULES = (
         module_test=_offsets_are_unused,
         remedy=remedies.dropped,
         evidence="Ran 0.35's loader: draft_id_to_target_id exists only for a reduced vocabulary.",
+    ),
+    Rule(
+        code="draft-vocabulary",
+        families=(Eagle3, DFlash, DFlash2),
+        module_test=_offsets_reorder_head,
+        evidence="Read 0.35: draft_id_to_target_id exists only for a reduced vocabulary.",
     ),
 )

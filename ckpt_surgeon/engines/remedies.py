@@ -1,5 +1,7 @@
 """What a build does about a rule that strikes its result. Each remedy says what it did and what that cost."""
 
+from typing import Any
+
 from ckpt_surgeon.analysis.error import sampled_error
 from ckpt_surgeon.codecs import pending, weights
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME, FP8_CHANNEL
@@ -77,11 +79,16 @@ def compressed_tensors(struck: list[Module], reason: str, situation: Situation) 
     checkpoint = situation.checkpoint
     if not _can_change([module for module in checkpoint.modules.values() if module.needs_declaring], situation):
         return None
-    converted = to_compressed(checkpoint)
-    changed = [module for name, module in converted.modules.items() if module is not checkpoint.modules.get(name)]
-    edited = converted.edit("to_compressed_tensors", put=changed, parameters=situation.target.settings)
+    edited = repacked_in_step("to_compressed_tensors", checkpoint, situation.target.settings)
     text = f"The checkpoint is repacked for compressed-tensors, with the same codes. Reason: {reason}."
     return Mended(declare(edited), [Remark.note(text)])
+
+
+def repacked_in_step(step: str, checkpoint: Checkpoint, parameters: dict[str, Any]) -> Checkpoint:
+    """Move to compressed-tensors, and record the modules that change under the name `step`."""
+    converted = to_compressed(checkpoint)
+    changed = [module for name, module in converted.modules.items() if module is not checkpoint.modules.get(name)]
+    return converted.edit(step, put=changed, parameters=parameters)
 
 
 def dropped(struck: list[Module], reason: str, situation: Situation) -> Mended | None:

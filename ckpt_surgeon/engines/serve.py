@@ -11,11 +11,12 @@ from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import CATALOGUE, merged
-from ckpt_surgeon.core.target import SGLANG, VLLM, version_text
+from ckpt_surgeon.core.target import SGLANG, VLLM, Target, Version, version_text
 from ckpt_surgeon.dialects import patched
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines import advice
+from ckpt_surgeon.engines.drafter_rules import DRAFTER_RULES
 from ckpt_surgeon.engines.drafting import drafting, require_fit
 from ckpt_surgeon.engines.parsers import parser_flags
 from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation
@@ -49,12 +50,13 @@ class _Location(NamedTuple):
     revision: str | None
 
 
-def requirements(checkpoint: Checkpoint) -> Requirements:
+def requirements(checkpoint: Checkpoint, drafter: Checkpoint | None = None) -> Requirements:
     situation = Situation.of(checkpoint)
-    version, reason = advice.minimum_version(situation)
+    served = [situation, Situation.of(drafter)] if drafter else [situation]
+    version, reason = _minimum_version(served, checkpoint.target)
     vllm_version = version
     if checkpoint.target.engine != VLLM:
-        vllm_version, _ = advice.minimum_version(situation.on(checkpoint.target._replace(engine=VLLM, version=None)))
+        vllm_version, _ = _minimum_version(served, checkpoint.target._replace(engine=VLLM, version=None))
     if patched.needs_patch(checkpoint, situation.dialect):
         version = vllm_version = OLDEST[VLLM]
         reason = "in the community's patched image only"
@@ -63,6 +65,10 @@ def requirements(checkpoint: Checkpoint) -> Requirements:
     return Requirements(
         situation.engine_name, version_text(version), reason, version_text(vllm_version), sizes, further
     )
+
+
+def _minimum_version(served: list[Situation], target: Target) -> tuple[Version, str]:
+    return max((advice.minimum_version(situation.on(target)) for situation in served), key=lambda need: need[0])
 
 
 def missing_files(checkpoint: Checkpoint) -> list[str]:
@@ -123,7 +129,7 @@ def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = 
     elif checkpoint.mtp_modules and not any(way_round.without_drafts for way_round in ways_round):
         words += _mtp_words(checkpoint, model)
     command = " ".join(map(shell_word, words))
-    return Serving(**vars(requirements(checkpoint)), command=command, cautions=list(dict.fromkeys(cautions)))
+    return Serving(**vars(requirements(checkpoint, drafter)), command=command, cautions=list(dict.fromkeys(cautions)))
 
 
 def _fault_sentences(faults: list[Hit], situation: Situation) -> Iterator[str]:
@@ -210,10 +216,7 @@ def _drafter_cautions(drafter: Checkpoint, model: Checkpoint) -> list[str]:
     drafter = replace(drafter, target=model.target)
     faults = [f.message for f in merged([*check(drafter), *advice.findings(drafter)]) if f.severity == "error"]
     sentences = [f"The drafter has a fault. {message} See 'ckpt-surgeon check'." for message in faults[:1]]
-    situation = Situation.of(drafter)
-    version, reason = advice.minimum_version(situation)
-    if version > advice.minimum_version(Situation.of(model))[0]:
-        sentences.append(f"The drafter needs {situation.engine_name} {version_text(version)} or later, {reason}.")
+    sentences += [hit.text for hit in advice.cautions(Situation.of(drafter)) if hit.rule in DRAFTER_RULES]
     return [*sentences, *filter(None, [drafting(drafter).caution])]
 
 

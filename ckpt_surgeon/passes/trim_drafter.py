@@ -77,6 +77,8 @@ def trim_drafter(
     )
     trimmed = _with_rows(weights.as_floats(head, checkpoint.dtype), rows)
     remarks.append(Remark.note(f"Drafting reads a head of {size(trimmed.nbytes)} in place of {size(head.nbytes)}."))
+    if not checkpoint.lm_head:
+        remarks.append(Remark.note("The earlier head was the target's, so the earlier bytes per token leave it out."))
     if unseen := np.count_nonzero((counts[rows] == 0) & ~is_special[rows]):
         remarks.append(Remark.note(f"{unseen:,} of the kept tokens are not in the text, and were chosen by lowest id."))
     if lost := len(special) - is_special.sum():
