@@ -52,6 +52,7 @@ def mutated(value, rng):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["auto-round", "gptq", "awq", "fp8", "ct", "modelopt"])
 def test_fuzzed_files(cli, made, tmp_path, out, dialect):
     family = {"awq": "deepseek", "gptq": "nemotron"}.get(dialect, "moe")

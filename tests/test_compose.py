@@ -216,6 +216,7 @@ def test_the_patched_layout_takes_no_fp8_head(made):
         surgeon.fp8_lm_head(surgeon.hybrid(surgeon.open(made("auto-round")), layout="patched-vllm"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["bf16", "auto-round", "ct", "fp8", "modelopt"])
 @pytest.mark.parametrize("then", [None, "fp8-block", "int4", "graft"])
 def test_the_dialect_goes_with_the_last_quantized_module(made, copy, tmp_path, out, dialect, then):

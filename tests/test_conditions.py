@@ -459,6 +459,7 @@ def test_a_source_on_a_bind_mount_is_copied_and_not_linked(source, out):
 # Signals and streams
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_exit_status_says_whether_a_signal_came_before_the_commit(command, out, number):
     statuses = set()

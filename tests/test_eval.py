@@ -67,6 +67,7 @@ def no_weights(monkeypatch):
     monkeypatch.delattr(prediction.Predictor, "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -187,7 +188,7 @@ def test_states_on_disk_give_the_same_report(run, pair, monkeypatch, tmp_path):
     in_memory = run(*pair, "--context", 16, "--by-layer")
     names = (tmp_path / f"store{number}" for number in range(9))
     monkeypatch.setattr(states, "MEMORY_BYTES", 2000)
-    monkeypatch.setattr(states, "TemporaryFile", lambda: next(names).open("w+b"))
+    monkeypatch.setattr(states, "TemporaryFile", lambda dir: next(names).open("w+b"))
     assert run(*pair, "--context", 16, "--by-layer") == in_memory
     # One layer's states take the place of those before.
     assert 0 < (tmp_path / "store0").stat().st_size <= 10 * 16 * 16 * 4
@@ -237,6 +238,7 @@ def test_plot(run, pair, tmp_path):
     assert "KL against size" in picture and "Error of the hidden states" in picture and odd.name in picture
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "cause"), [("plot.txt", ".png or .svg"), ("reference/plot.png", "input")])
 def test_a_bad_place_for_the_plot_is_refused_before_the_run(run, pair, tmp_path, no_weights, name, cause):
     assert cause in run(*pair, "--plot", tmp_path / name, status=2)

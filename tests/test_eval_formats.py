@@ -81,6 +81,7 @@ def test_formats(run, tmp_path, dialect):
     assert_like_twin(run, tmp_path, "qwen3_moe", tiny.make(dialect, "qwen3_moe"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_families(run, tmp_path, family):
     assert_like_twin(run, tmp_path, family, tiny.make("auto-round", family))
@@ -113,6 +114,7 @@ _SHARED_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "gl
 _SHARED_KEYS |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 64}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

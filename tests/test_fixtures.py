@@ -24,6 +24,7 @@ def kl_from_twin(family, folder, **options):
     return oracles.kl(oracles.loaded(twin, dtype="bfloat16"), model, ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "base"), PAIRS)
 def test_hybrid_runs_in_stock_transformers(cli, shared, out, family, base):
     family = shared / "fixtures" / family
@@ -45,6 +46,7 @@ def test_community_hybrid_is_repaired(cli, shared, out):
     assert kl_from_twin(family, out) < 0.02
 
 
+@pytest.mark.slow
 def test_healthy_fixtures_have_no_error(cli, shared):
     folders = [folder for folder in shared.glob("fixtures/*/*") if folder.name != "community-hybrid"]
     assert [cli("check", folder, "--values").status for folder in folders] == [0] * 9

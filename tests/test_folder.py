@@ -411,12 +411,12 @@ def test_mxfp4_experts_are_named_and_counted(write, cli):
     tensors = {f"{stack}_blocks": torch.ones(2, 8, 3, 16).byte(), f"{stack}_scales": torch.ones(2, 8, 3).byte()}
     folder = write(
         tiny.Model(
-            tensors | {"a.weight": torch.ones(5)},
+            tensors | {f"{stack}_bias": torch.ones(2, 8), "a.weight": torch.ones(5)},
             {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
         )
     )
     overview = cli("inspect", folder, "--json").json
-    assert overview["parameters"] == 2 * 8 * 96 + 5 and overview["roles"][0]["scheme"] == "MXFP4"
+    assert overview["parameters"] == 2 * 8 * 96 + 2 * 8 + 5 and overview["roles"][0]["scheme"] == "MXFP4"
     cli("check", folder, "--values", status=0)
 
 
@@ -429,6 +429,7 @@ def test_a_draft_model_may_lack_what_it_borrows(tmp_path, cli, config):
     assert finding["code"] == "other-format" and "draft" in finding["message"]
 
 
+@pytest.mark.slow
 def test_a_declaration_under_text_config_leaves_the_tower_alone(write, faults):
     model = tiny.make("ct", "dense")
     quantization = model.config["text_config"]["quantization_config"] = model.config.pop("quantization_config")

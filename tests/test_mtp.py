@@ -174,6 +174,7 @@ def test_a_base_models_head_fits_its_fine_tune(cli, made, tmp_path):
     assert "warning" not in cli("add-mtp", "--target", target, "--source", made("fp8"), status=0).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [faults.kill, faults.disk_full])
 @pytest.mark.parametrize("single_file", [False, True])
 def test_stopped_at_any_step_it_loads_as_before_or_after(cli, made, tmp_path, fault, single_file):

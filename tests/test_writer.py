@@ -23,6 +23,7 @@ def command(made, out):
     return ["hybrid", "--int4", made("auto-round", "llama"), "--fp8", made("fp8", "llama"), "-o", out, "--jobs", 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [faults.kill, faults.disk_full, faults.interrupt])
 @pytest.mark.parametrize("force", [False, True])
 def test_stopped_at_any_step_nothing_looks_complete_and_a_rerun_finishes(cli, command, tmp_path, out, fault, force):
