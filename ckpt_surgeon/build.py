@@ -49,7 +49,10 @@ def save(
     """
     jobs = thread_count(jobs)
     output = user_path(folder)
-    planned = plan(with_recipe(checkpoint.for_target(tp, gpu, engine), output))
+    aimed = checkpoint.for_target(tp, gpu, engine)
+    if aimed.target != checkpoint.target and any(step.name == "fit" for step in checkpoint.steps):
+        raise SurgeonError("Another target could break the budget. Give `tp`, `gpu` and `engine` to fit itself.")
+    planned = plan(with_recipe(aimed, output))
     remarks = planned.remarks + preflight(planned, output, force, link, dry_run=False)
     with calibrating.completed(planned, output) as outcome:
         remarks += outcome.remarks + writer.write(outcome.plan, output, force, link, jobs, progress)

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -30,6 +31,11 @@ TOKENS = 1024
 def write_text(path, words, seed=0):
     path.write_text(" ".join(random.Random(seed).choices(scoring.WORDS, k=words)))
     return path
+
+
+def write_prose(path):
+    """The kind of text that the shared fixtures were trained on."""
+    path.write_text(topics["specialnames"])
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +100,7 @@ def test_each_units_estimate_is_the_kl_that_transformers_gives(fit, home, tmp_pa
         assert estimate == pytest.approx(kl, rel=0.3), unit
 
 
+@pytest.mark.slow
 def test_a_build_is_scored_beats_the_fixed_recipe_and_is_rebuilt_by_its_recipe(fit, cli, home, tmp_path, monkeypatch):
     fixed = cs.quantize(cs.open(home / "model"), "attention", "fp8-channel")
     fixed = cs.quantize(fixed, "mlp", "int4", group_size=64, calibration=home / "text.txt", calibration_tokens=TOKENS)
@@ -160,7 +167,8 @@ def test_python_and_recipes_take_modules_of_a_release_unchanged(cli, home, tmp_p
     def fitted():
         return cs.fit(cs.open(home / "model"), releases=[cs.open(tmp_path / "release")], measurements=file, **settings)
 
-    fitted()
+    with pytest.raises(cs.SurgeonError, match="could break the budget"):
+        cs.save(fitted(), tmp_path / "out", tp=2)
     stored = json.loads(file.read_text())
     costs = stored["kl"]["model.layers.1.gate_up_proj"]
     costs |= {choice: 0.0 if choice.startswith("release") else 1.0 for choice in costs}
@@ -265,3 +273,57 @@ def test_every_family_is_fitted_whole(cli, home, tmp_path, out, family, dialect)
     assert any("MTP head cannot be run" in note for note in facts["notes"]) == (family == "nemotron")
     assert report["predicted"]["kl"] / 3 < report["held_out"]["kl"] < report["predicted"]["kl"] * 3
     assert not [finding for finding in cs.check(out)["findings"] if finding["severity"] == "error"]
+
+
+@pytest.mark.slow
+def test_trained_releases_are_mixed_with_layers_rounded_here(cli, shared, tmp_path, out):
+    fixtures, file = shared / "fixtures/tiny-moe", tmp_path / "m.json"
+    write_prose(tmp_path / "text.txt")
+    options = [fixtures / "bf16", "--with", fixtures / "int4", "--with", fixtures / "fp8", "--size", "9MB", "--json"]
+    options += ["--calibration", tmp_path / "text.txt", "--calibration-tokens", 1024, "--measurements", file]
+    int4, fp8 = cli("fit", *options, "--dry-run", status=0).json["fit"]["releases"]
+    assert int4["kl"] > 2 * fp8["kl"] > 0
+
+    stored = json.loads(file.read_text())
+    for layer, release in ((0, "int4"), (1, "fp8")):
+        key = f"release {measurements.fingerprint(cs.open(fixtures / release))[:16]}"
+        costs = stored["kl"][f"model.language_model.layers.{layer}.experts"]
+        costs |= {choice: float(choice != key) * 10 + 1e-9 for choice in costs}
+    file.write_text(json.dumps(stored))
+    report = cli("fit", *options, "-o", out, status=0).json["fit"]
+    assert stored_bytes(out) == report["bytes"] <= 9_000_000
+    for layer, release in ((0, "int4"), (1, "fp8")):
+        name = f"model.language_model.layers.{layer}.mlp.experts.3.up_proj"
+        assert np.array_equal(cs.open(out).modules[name].values(), cs.open(fixtures / release).modules[name].values())
+    scored = report["held_out"]
+    assert scored["kl"] < 0.01 and scored["mtp_acceptance"] > scored["mtp_acceptance_of_source"] - 0.03
+
+
+@pytest.mark.slow
+def test_a_release_that_spoils_the_mtp_head_loses_acceptance_and_is_not_taken(cli, shared, tmp_path):
+    source, name = cs.open(shared / "fixtures/tiny-dense/bf16"), "mtp.layers.0.self_attn.o_proj"
+    spoiled = cs.map_weights(source, name, lambda rows: -4 * rows, name="spoil")
+    cs.save(cs.quantize(spoiled, "mtp", "int4"), tmp_path / "release")
+    write_prose(tmp_path / "text.txt")
+    options = ["--calibration", tmp_path / "text.txt", "--calibration-tokens", 512, "--allow-different-model"]
+    options += ["--with", tmp_path / "release", "--measurements", tmp_path / "m.json", "--dry-run", "--json"]
+    report = cli("fit", source.label, "--size", source.nbytes // 2, *options, status=0).json["fit"]
+    stored = json.loads((tmp_path / "m.json").read_text())
+    losses = stored["acceptance_lost"][name]
+    (of_release,) = [loss for choice, loss in losses.items() if choice.startswith("release")]
+    assert of_release > stored["acceptance"] / 4 > losses["INT4 g128"]
+    assert [choice["from"] for choice in report["choices"] if choice["unit"] == name] == [None]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_gpu_measures_what_a_cpu_does(cli, tmp_path):
+    source = scoring.write_tiny(tmp_path / "source", tiny.make("bf16", "moe"))
+    release = scoring.write_tiny(tmp_path / "release", tiny.make("fp8", "moe"))
+    options = [source, "--with", release, "--size", cs.open(source).nbytes // 2, "--json"]
+    options += ["--calibration", write_text(tmp_path / "text.txt", 6000), "--calibration-tokens", 2048]
+    reports = {}
+    for device in ("cpu", "cuda"):
+        places = ["--measurements", tmp_path / f"{device}.json", "-o", tmp_path / device]
+        reports[device] = cli("fit", *options, *places, "--device", device, status=0).json["fit"]
+    for key in ("predicted", "held_out"):
+        assert reports["cuda"][key]["kl"] == pytest.approx(reports["cpu"][key]["kl"], rel=0.3)

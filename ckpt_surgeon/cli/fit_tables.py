@@ -49,7 +49,8 @@ def show_score(report: dict[str, Any]) -> None:
     rows = [["", "Predicted", f"On {counted(scored['tokens'], 'held-out token')}"]]
     rows.append(["KL", f"{predicted['kl']:#.3g}", f"{scored['kl']:#.3g}{interval}"])
     rows.append(["Top-1 agreement", "", f"{scored['top1']:.1%}"])
-    if None not in (predicted["mtp_acceptance"], scored["mtp_acceptance"], scored["mtp_acceptance_of_source"]):
-        measured = f"{scored['mtp_acceptance']:.1%} (the source has {scored['mtp_acceptance_of_source']:.1%})"
-        rows.append(["First draft accepted", f"{predicted['mtp_acceptance']:.1%}", measured])
+    lost, before, after = predicted["mtp_acceptance_lost"], scored["mtp_acceptance_of_source"], scored["mtp_acceptance"]
+    if None not in (lost, before, after):
+        measured = f"{100 * (before - after):.1f} points (from {before:.1%} to {after:.1%})"
+        rows.append(["MTP acceptance lost", f"{100 * lost:.1f} points", measured])
     table(rows, "<<<")

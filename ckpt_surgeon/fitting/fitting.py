@@ -139,9 +139,8 @@ class Fitting:
         return costs[unit.choices.index(choice)] if costs else None
 
     def _report(self, allocation: Allocation, costs: Costs, used: Bytes) -> dict[str, Any]:
-        acceptance, serving = self._measuring.known.acceptance, self.budget.serving
-        if acceptance is not None:
-            acceptance = max(0.0, acceptance - cost_of(allocation, costs, mtp=True))
+        serving = self.budget.serving
+        lost = None if self._measuring.known.acceptance is None else cost_of(allocation, costs, mtp=True)
         choices = [
             {
                 "unit": unit.name,
@@ -157,7 +156,7 @@ class Fitting:
         ]
         return {
             "budget": self.budget.as_json(),
-            "predicted": {"kl": cost_of(allocation, costs), "mtp_acceptance": acceptance},
+            "predicted": {"kl": cost_of(allocation, costs), "mtp_acceptance_lost": lost},
             "bytes": used.stored,
             "bytes_per_step": used.step,
             "memory": serving._replace(weights=used.stored).as_json() if serving else None,
