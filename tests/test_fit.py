@@ -311,7 +311,7 @@ def test_a_release_that_spoils_the_mtp_head_loses_acceptance_and_is_not_taken(cl
     stored = json.loads((tmp_path / "m.json").read_text())
     losses = stored["acceptance_lost"][name]
     (of_release,) = [loss for choice, loss in losses.items() if choice.startswith("release")]
-    assert of_release > stored["acceptance"] / 4 > losses["INT4 g128"]
+    assert of_release > 0.05 > losses["INT4 g128"]
     assert [choice["from"] for choice in report["choices"] if choice["unit"] == name] == [None]
 
 
