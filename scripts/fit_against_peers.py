@@ -1,10 +1,10 @@
 """Hold `fit` against a fixed recipe and against the allocators of ModelOpt and llm-compressor, at one size.
 
-python scripts/fit_against_peers.py WORK --calibration cal.txt --text held.txt code.txt --peers-python PYTHON
+python scripts/fit_against_peers.py WORK [--peers-python PYTHON]
 
 The size is that of INT4 with FP8 attention. The peers only choose, and ckpt-surgeon rounds every result in the same
-way, so that the scores differ by the choice alone. PYTHON has nvidia-modelopt and llmcompressor. WORK keeps each
-finished step.
+way, so that the scores differ by the choice alone. PYTHON has nvidia-modelopt and llmcompressor. The texts come
+from Python's library, and stay in WORK with each finished step.
 """
 
 import argparse
@@ -82,13 +82,15 @@ PEERS = {"modelopt": modelopt_choices, "llm-compressor": llm_compressor_choices}
 
 def compare(arguments: argparse.Namespace) -> None:
     from huggingface_hub import snapshot_download
+    from rounding_against_peers import write_texts
 
     import ckpt_surgeon as cs
 
-    folder, work, text = arguments.model, arguments.work, arguments.calibration
+    folder, work, text = arguments.model, arguments.work, arguments.work / "calibration.txt"
     if not Path(folder).is_dir():
         folder = snapshot_download(folder, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     work.mkdir(parents=True, exist_ok=True)
+    write_texts(work)
     source = cs.open(folder)
     fixed = cs.quantize(source, "attention", "fp8-channel")
     fixed = cs.quantize(fixed, "mlp", "int4", group_size=GROUP, calibration=text)
@@ -98,7 +100,7 @@ def compare(arguments: argparse.Namespace) -> None:
     def chosen_by(peer: str) -> cs.Checkpoint:
         file = work / f"{peer}.json"
         if not file.exists():
-            options = ["--model", folder, "--calibration", text, "--choose", peer, "--bits", str(bits)]
+            options = ["--model", folder, "--choose", peer, "--bits", str(bits)]
             subprocess.run([arguments.peers_python, __file__, work, *options], check=True)
         choices, result = json.loads(file.read_text()), source
         for scheme, group in sorted(set(map(tuple, choices.values()))):
@@ -111,9 +113,9 @@ def compare(arguments: argparse.Namespace) -> None:
     for name, build in builds.items():
         if not (work / name).exists():
             cs.save(build(), work / name)
-    for scored in arguments.text:
+    for scored in (work / "held-out.txt", work / "code.txt"):
         report = cs.evaluate(folder, *(work / name for name in builds), text=scored, max_tokens=arguments.max_tokens)
-        print(f"{scored}: {report['tokens']:,} tokens")
+        print(f"{scored.name}: {report['tokens']:,} tokens")
         for name, result in zip(builds, report["candidates"], strict=True):
             line = f"  {name:15} {result['bytes']:,} bytes  KL {result['kl']:.4f}"
             if against := result["kl_against_first"]:
@@ -125,15 +127,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--calibration", type=Path, required=True, help="plain text")
-    parser.add_argument("--text", type=Path, nargs="*", default=[], help="to score on")
     parser.add_argument("--max-tokens", type=int, default=8192, help="of each text")
     parser.add_argument("--peers-python", default=sys.executable)
     parser.add_argument("--choose", choices=PEERS, help=argparse.SUPPRESS)
     parser.add_argument("--bits", type=float, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.choose:
-        choices = PEERS[arguments.choose](arguments.model, arguments.calibration, arguments.bits)
+        choices = PEERS[arguments.choose](arguments.model, arguments.work / "calibration.txt", arguments.bits)
         (arguments.work / f"{arguments.choose}.json").write_text(json.dumps(choices, indent=1))
     else:
         compare(arguments)

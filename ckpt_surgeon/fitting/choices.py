@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from ckpt_surgeon.core.names import some
 from ckpt_surgeon.analysis.summary import bytes_per_token, reads_in_step
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.codec import Encoding
@@ -14,6 +13,7 @@ from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.dialects.layout import declare, to_compressed
 from ckpt_surgeon.engines.advice import reason_to_avoid
@@ -109,9 +109,7 @@ def read_menu(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, all
     if not units:
         raise SurgeonError(f"{source.label} has no linear layers of a known role, so there is nothing to choose.")
 
-    remarks = [
-        Remark.note(f"Not offered, since {why}: {some(list(kinds))}.") for why, kinds in pricing.avoided.items()
-    ]
+    remarks = [Remark.note(f"Not offered, since {why}: {some(list(kinds))}.") for why, kinds in pricing.avoided.items()]
     for number, donor in enumerate(donors):
         if not any(choice.donor == number for unit in units for choice in unit.choices):
             remarks.append(Remark.warning(f"{donor.label} has no quantized module that could be taken."))
