@@ -20,7 +20,7 @@ from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.fitting import comparisons, measurements
 from ckpt_surgeon.runtime.calibration.sample import sample_of
 from ckpt_surgeon.runtime.model_source import ModelSource
-from ckpt_surgeon.runtime.sensitivity.run import Sensitivity
+from ckpt_surgeon.runtime.sensitivity.run import Measured, Sensitivity
 from ckpt_surgeon.runtime.sensitivity.samples import divide_text
 
 RELEASED = Path(__file__).parent / "released"
@@ -200,6 +200,7 @@ def test_no_held_out_window_is_rounded_or_measured_on(home, tmp_path, words):
     samples = samples_of(home / "model", text)
     of_build = sample_of(ModelSource.open(home / "model"), Calibration(text), samples.tokens).windows
     assert list(map(torch.Tensor.tolist, of_build)) == list(map(torch.Tensor.tolist, samples.rounding))
+    assert samples.probes_are_rounded_on == any(samples.probes[0].equal(window) for window in of_build)
     seen = " ".join(str(window.tolist())[1:-1] for window in (*of_build, *samples.probes))
     assert samples.held_out and not any(str(window.tolist()[:8])[1:-1] in seen for window in samples.held_out)
 
@@ -210,6 +211,7 @@ def test_a_text_that_repeats_itself_gives_no_score(cli, home, tmp_path, out):
     report = cli("fit", home / "model", *options, status=0).json
     assert report["written"] and report["fit"]["held_out"] is None
     assert any("none of it was held out" in note for note in report["notes"])
+    assert any("The predicted KL is too low" in note for note in report["notes"])
 
 
 def test_refusals_come_before_the_model_runs(fit, home, tmp_path, monkeypatch):
@@ -248,6 +250,44 @@ def test_measurements_belong_to_one_text_and_grow_with_the_choices(fit, home, tm
     assert added["measured_now"] and added["fixed_recipes"] == alone["fixed_recipes"]
     assert added["releases"][0]["bytes"] == stored_bytes(home / "release")
     assert not fit(*options, "--with", shutil.copytree(home / "release", tmp_path / "moved"))["measured_now"]
+
+
+@pytest.mark.parametrize("dialect", ["bf16", "fp8"])
+def test_a_change_to_the_last_expert_or_inside_a_norm_is_another_model(tmp_path, dialect):
+    source = cs.open(scoring.write_tiny(tmp_path / "source", tiny.make(dialect, "moe")))
+    experts = [module for _, module in sorted(source.modules.items()) if module.role == "routed-experts"]
+    norm = next(module for module in source.modules.values() if module.role == "norm")
+    seen = {measurements.fingerprint(source)}
+    for module in (max(experts, key=lambda module: module.place.expert or 0), norm):
+        weight = module.weight
+        # The start of the last expert of a stack, or else the second element.
+        element = weight.size - weight.size // weight.shape[0] if module.is_stack else 1
+        offset = weight.origin.offset + element * weight.nbytes // weight.size
+        with Path(weight.origin.file.path).open("r+b") as file:
+            file.seek(offset)
+            byte = file.read(1)[0]
+            file.seek(offset)
+            file.write(bytes([byte ^ 1]))
+        seen.add(measurements.fingerprint(cs.open(tmp_path / "source")))
+    assert len(seen) == 3
+
+
+@pytest.mark.parametrize(
+    ("engine", "drafts", "wanted"),
+    [
+        ("vllm", 0, ["--max-model-len 48"]),
+        ("vllm", 1, ["--max-model-len 48", '"num_speculative_tokens": 1']),
+        ("sglang", 3, ["--context-length 48", "--speculative-num-steps 3", "--speculative-num-draft-tokens 4"]),
+    ],
+)
+def test_the_serve_command_keeps_to_the_load_that_was_counted(cli, tmp_path, out, monkeypatch, engine, drafts, wanted):
+    monkeypatch.setattr(Sensitivity, "run", lambda self, _: Measured({}, None))
+    source = scoring.write_tiny(tmp_path / "source", tiny.make("bf16", "moe"))
+    text = ["--calibration", write_text(tmp_path / "text.txt", 1200), "--measurements", tmp_path / "m.json"]
+    load = ["--memory", "10GB", "--context", 48, "--drafts", drafts, "--engine", engine]
+    command = cli("fit", source, *text, *load, "-o", out, "--dry-run", "--json", status=0).json["serve"]["command"]
+    assert all(words in command for words in wanted)
+    assert ("--speculative" in command) == bool(drafts)
 
 
 def test_a_released_file_of_measurements_opens(tmp_path):

@@ -8,6 +8,7 @@ import ckpt_surgeon as cs
 from ckpt_surgeon.analysis import memory
 from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.family import Draft
 from ckpt_surgeon.units import parse_size
 
 
@@ -93,3 +94,10 @@ def test_a_step_with_drafts_reads_the_heads_again_and_more_experts(made):
     # With 2 of 4 experts for each token, 3 tokens reach 7/8 of them.
     more = 2 * (nbytes("lm-head") + mtp) + (7 / 8 - 1 / 2) * nbytes("routed-experts")
     assert bytes_per_token(checkpoint, 2) - bytes_per_token(checkpoint) == more
+
+
+def test_a_head_that_allows_one_number_of_drafts_is_counted_with_it(made, monkeypatch):
+    checkpoint = cs.open(made("bf16", "moe"))
+    assert memory.draft_count(checkpoint, None) == 2
+    monkeypatch.setattr(type(checkpoint.family), "draft", lambda *_: Draft("dspark", 5))
+    assert memory.draft_count(checkpoint, None) == 5

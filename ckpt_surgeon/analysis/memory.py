@@ -47,7 +47,8 @@ class Memory(NamedTuple):
 def draft_count(checkpoint: Checkpoint, drafts: int | None) -> int:
     """By default, as many as in the serve command."""
     if drafts is None:
-        return MTP_DRAFTS if checkpoint.mtp_modules else 0
+        only = checkpoint.family.draft(checkpoint.settings).tokens if checkpoint.family else 0
+        return (only or MTP_DRAFTS) if checkpoint.mtp_modules else 0
     if type(drafts) is not int or not 0 <= drafts <= MOST_DRAFTS:
         raise SurgeonError(f"`drafts` must be a whole number up to {MOST_DRAFTS}, not {drafts!r:.40}.")
     if drafts and not checkpoint.mtp_modules:

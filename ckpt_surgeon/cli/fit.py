@@ -27,7 +27,12 @@ if TYPE_CHECKING:
 @click.option("--per-token", metavar="BYTES", help="The most that a decoding step may read, drafts included.")
 @memory_options
 @click.option(
-    "--with", "releases", type=SRC, multiple=True, help="A quantized release to take modules from. Repeatable."
+    "--with",
+    "releases",
+    type=SRC,
+    multiple=True,
+    metavar="RELEASE",
+    help="A quantized release to take modules from. Repeatable.",
 )
 @click.option("--keep", multiple=True, metavar="SELECTOR", help="Modules to leave as they are. Repeatable.")
 @click.option(
@@ -45,7 +50,10 @@ if TYPE_CHECKING:
 )
 @click.option("--device", default="auto", show_default=True, metavar="DEVICE", help="To run on: cpu, cuda or cuda:N.")
 @click.option(
-    "--measurements", type=PATH, metavar="FILE", help="Where they are kept. [default: in ~/.cache/ckpt-surgeon]"
+    "--measurements",
+    type=PATH,
+    metavar="FILE",
+    help="The file that keeps the measurements. [default: in ~/.cache/ckpt-surgeon]",
 )
 @click.option("--plot", type=PATH, metavar="FILE", help="Draw KL against size in a .png or .svg file.")
 @different_model_option
@@ -78,6 +86,7 @@ def command(
     from ckpt_surgeon.cli.report import deliver
     from ckpt_surgeon.core.calibration import Calibration
     from ckpt_surgeon.core.selectors import listed
+    from ckpt_surgeon.engines.serve import Load
     from ckpt_surgeon.fitting.budget import budget_of
     from ckpt_surgeon.fitting.fitting import Fitting
     from ckpt_surgeon.storage.read.opening import open_checkpoint
@@ -107,7 +116,8 @@ def command(
             draw(report, plot)
         note(f"Saved the plot in {plot}.")
     if writing.output:
-        deliver(fitted.checkpoint, writing, {"fit": report}, examine=partial(_score, measuring, report, writing))
+        score, load = partial(_score, measuring, report, writing), Load(options["context"], budget.drafts)
+        deliver(fitted.checkpoint, writing, {"fit": report}, examine=score, load=load)
         return
     for remark in fitted.checkpoint.remarks:
         note(remark)

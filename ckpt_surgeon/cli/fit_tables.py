@@ -24,7 +24,9 @@ def show_choice(report: dict[str, Any]) -> None:
     limits = [f"{size(budget[key])} {name}" for key, name in _BUDGETS.items() if budget[key] is not None]
     drafts = f"; a step has {counted(budget['drafts'], 'draft')}" if budget["drafts"] else ""
     lines = [["Budget", ", ".join(limits) + drafts], *(memory_lines(report["memory"]) if report["memory"] else [])]
-    lines.append(["Measurements", f"{'made now, for' if report['measured_now'] else 'from'} {report['measurements']}"])
+    lines.append(
+        ["Measurements", f"{'made now, kept in' if report['measured_now'] else 'from'} {report['measurements']}"]
+    )
     table(lines, "<<")
 
 

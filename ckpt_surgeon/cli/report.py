@@ -30,6 +30,7 @@ def deliver(
     extra: dict[str, Any] | None = None,
     name_damage: bool = True,
     examine: Callable[[Plan], dict[str, Any]] | None = None,
+    load: serve.Load | None = None,
 ) -> None:
     """Plan, show, check and write. `examine` is called once the output exists, and gives more facts."""
     output = writing.output
@@ -51,7 +52,7 @@ def deliver(
             facts["calibration"] |= outcome.report
         if examine:
             facts |= examine(plan)
-    conclude(plan, output, writing, facts, remarks, started)
+    conclude(plan, output, writing, facts, remarks, started, load)
 
 
 def _completed(plan: Plan, output: Path, scratch: ExitStack) -> calibrating.Outcome:
@@ -117,11 +118,17 @@ def _show_roles(changes: list[summary.Change]) -> None:
 
 
 def conclude(
-    plan: Plan, output: Path, writing: Writing, facts: dict[str, Any], remarks: list[Remark], started: float
+    plan: Plan,
+    output: Path,
+    writing: Writing,
+    facts: dict[str, Any],
+    remarks: list[Remark],
+    started: float,
+    load: serve.Load | None = None,
 ) -> None:
     for remark in remarks:
         note(remark)
-    serving = serve.serving(plan.checkpoint, str(output))
+    serving = serve.serving(plan.checkpoint, str(output), load=load)
     if writing.as_json:
         status = {"written": not writing.dry_run, "dry_run": writing.dry_run}
         notes = [with_flags(str(remark)) for remark in plan.remarks + remarks]

@@ -45,6 +45,13 @@ class Serving(Requirements):
     cautions: list[str]
 
 
+class Load(NamedTuple):
+    """What a budget has counted on. None stands for the usual value."""
+
+    context: int | None = None
+    drafts: int | None = None
+
+
 class _Location(NamedTuple):
     path_or_id: str
     revision: str | None
@@ -100,7 +107,10 @@ def _lacks_processor(checkpoint: Checkpoint) -> bool:
     return is_multimodal and checkpoint.files.keys().isdisjoint(_PROCESSOR_FILES)
 
 
-def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None) -> Serving:
+def serving(
+    checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None, load: Load | None = None
+) -> Serving:
+    context, drafts = load or Load()
     situation, is_sglang = Situation.of(checkpoint), checkpoint.target.engine == SGLANG
     faults, cautioned = advice.faults(situation), advice.cautions(situation)
     cautions = _damage(checkpoint) + missing_files(checkpoint)
@@ -112,6 +122,8 @@ def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = 
     is_drafter = isinstance(checkpoint.family, Drafter)
     served = _Location("MODEL", None) if is_drafter else model
     words = _sglang_words(checkpoint, served) if is_sglang else _vllm_words(checkpoint, served)
+    if context:
+        words += ["--context-length" if is_sglang else "--max-model-len", str(context)]
     words += [flag for way_round in ways_round for flag in way_round.flags]
     parsers, parser_cautions = parser_flags(checkpoint)
     words += parsers
@@ -126,8 +138,8 @@ def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = 
         cautions.append("MODEL is the model that it drafts for. 'inspect MODEL --drafter' gives the whole command.")
     elif checkpoint.mtp_modules and (problem := mtp_problem(checkpoint)):
         cautions.append(f"The command leaves MTP off: {problem}. See 'ckpt-surgeon check'.")
-    elif checkpoint.mtp_modules and not any(way_round.without_drafts for way_round in ways_round):
-        words += _mtp_words(checkpoint, model)
+    elif checkpoint.mtp_modules and drafts != 0 and not any(way_round.without_drafts for way_round in ways_round):
+        words += _mtp_words(checkpoint, model, drafts or MTP_DRAFTS)
     command = " ".join(map(shell_word, words))
     return Serving(**vars(requirements(checkpoint, drafter)), command=command, cautions=list(dict.fromkeys(cautions)))
 
@@ -182,17 +194,17 @@ def _sglang_words(checkpoint: Checkpoint, model: _Location) -> list[str]:
     return words
 
 
-def _mtp_words(checkpoint: Checkpoint, model: _Location) -> list[str]:
+def _mtp_words(checkpoint: Checkpoint, model: _Location, drafts: int) -> list[str]:
     """Neither engine passes the model's revision on to the drafter."""
     assert checkpoint.family
     draft = checkpoint.family.draft(checkpoint.settings)
     if checkpoint.target.engine == SGLANG:
         if draft.method != "mtp":
             return []  # What SGLang needs for such a head is not known.
-        words = ["--speculative-algorithm", "NEXTN", "--speculative-num-steps", str(MTP_DRAFTS)]
-        words += ["--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", str(MTP_DRAFTS + 1)]
+        words = ["--speculative-algorithm", "NEXTN", "--speculative-num-steps", str(drafts)]
+        words += ["--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", str(drafts + 1)]
         return [*words, "--speculative-draft-model-revision", model.revision] if model.revision else words
-    settings: dict[str, object] = {"method": draft.method, "num_speculative_tokens": draft.tokens or MTP_DRAFTS}
+    settings: dict[str, object] = {"method": draft.method, "num_speculative_tokens": draft.tokens or drafts}
     if model.revision:
         settings["revision"] = model.revision
     return ["--speculative-config", json.dumps(settings)]

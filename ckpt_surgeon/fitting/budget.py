@@ -38,7 +38,7 @@ class Budget(NamedTuple):
             load = f"{counted(serving.streams, 'stream')} of {counted(serving.context, 'token')}"
             parts = (
                 f" That is {size(smallest.stored)} of weights, {size(serving.beside_weights - serving.allowance)} "
-                f"of cache for {load}, and an `allowance` of {size(serving.allowance)}."
+                f"of cache for {load}, and {size(serving.allowance)} for the engine (`allowance` on each GPU)."
             )
             raise _unreachable("memory", self.memory, smallest.stored + serving.beside_weights, parts)
         if self.per_token is not None and self.per_token < smallest.step:

@@ -76,6 +76,12 @@ class Fitting:
     def run(self, advance: Callable[[float], object]) -> Fitted:
         measuring = self._measuring
         remarks = [*self._whole_menu.remarks, *self._remarks, *measuring.run(advance)]
+        if measuring.samples.probes_are_rounded_on:
+            text = (
+                "The `calibration` text is too short, or repeats itself, so the schemes were measured on the part that "
+                "they were rounded on. The predicted KL is too low, and the choice may be poor. Give a longer text."
+            )
+            remarks.append(Remark.warning(text))
         menu, costs = self._priced_menu(remarks)
         allocation, passes, result, used = self._build_within_limits(menu, costs)
         if not passes:

@@ -17,7 +17,7 @@ from ckpt_surgeon.workers import in_parallel
 FORMAT = "ckpt-surgeon measurements"
 VERSION = 1
 _LARGEST_FILE = 64 << 20
-_SAMPLED_BYTES = 512
+_SAMPLED_ELEMENTS = 256  # or one row, if that is longer
 
 _Costs = dict[str, dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e30)]]]  # by unit, then by choice
 
@@ -44,14 +44,33 @@ class Measurements(msgspec.Struct):
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Of the headers and the first bytes of the tensors, so that it is the same for a copy on another machine."""
-    modules = [module for _, module in sorted(checkpoint.modules.items()) if not module.place.expert]
-    facts = in_parallel(lambda module, _: (module.name, module.label, module.shape, _start(module)), modules)
-    return hashlib.sha256(json.dumps([checkpoint.settings, facts], sort_keys=True).encode()).hexdigest()
+    """Of the headers and the first bytes of the tensors, so that it is the same for a copy on another machine.
+
+    A fine-tune may train only a few experts, so one matrix of each is read. On the Hub, where each read is a request,
+    the commit stands for the experts after the first.
+    """
+    commits = [each.source.commit for each in checkpoint.sources if each.source.path is None]
+    layers: dict[object, dict[int | str, Module]] = {}
+    for name, module in sorted(checkpoint.modules.items()):
+        place = module.place
+        if not (commits and place.expert):
+            layers.setdefault((place.mtp, place.layer), {}).setdefault(place.expert or name, module)
+    facts = in_parallel(
+        lambda layer, _: [(m.name, m.label, m.shape, _sample(m, each_expert=not commits)) for m in layer.values()],
+        list(layers.values()),
+    )
+    return hashlib.sha256(json.dumps([checkpoint.settings, commits, facts], sort_keys=True).encode()).hexdigest()
 
 
-def _start(module: Module) -> list[str]:
-    return [part.rows(0, 1).tobytes()[:_SAMPLED_BYTES].hex() for _, part in sorted(module.parts.items()) if part.size]
+def _sample(module: Module, each_expert: bool) -> str:
+    digest = hashlib.sha256()
+    for _, part in sorted(module.parts.items()):
+        if part.size and (part is module.weight or not module.place.expert):
+            matrices = part.shape[0] if each_expert and module.is_stack and len(part.shape) > 2 else 1
+            rows = max(1, min(part.height // matrices, _SAMPLED_ELEMENTS // part.width))
+            for start in range(0, part.height, part.height // matrices):
+                digest.update(part.rows(start, start + rows).tobytes())
+    return digest.hexdigest()
 
 
 def usual_path(model: str, text: str) -> Path:

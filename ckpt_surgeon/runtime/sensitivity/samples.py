@@ -35,6 +35,11 @@ class Samples(NamedTuple):
     held_out: list[torch.Tensor]  # empty if the text has no window to spare
 
     @property
+    def probes_are_rounded_on(self) -> bool:
+        """So they are if the text has too few windows that differ."""
+        return any(window is self.probes[0] for window in self.rounding)
+
+    @property
     def digest(self) -> str:
         """Of all that a measurement depends on, beside the model."""
         return digest([METHOD, *([window.tolist() for window in part] for part in (self.rounding, self.probes))])
