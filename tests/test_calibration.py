@@ -104,6 +104,27 @@ def test_it_beats_rounding_without_data_on_unseen_text(calibrate, model, out, tm
     cli("verify", out, status=0)
 
 
+@pytest.mark.parametrize(
+    ("family", "wanted"),
+    [("llama", "model.layers.1.mlp.down_proj"), ("gemma4", None), ("moe", None), ("deepseek", None)],
+)
+def test_only_a_matrix_that_is_added_as_it_is_counts_as_the_last(calibrate, monkeypatch, family, wanted):
+    """Gemma has a norm after its MLP, and an MoE adds the shared experts to the routed ones."""
+    found, find = [], run.find_last_matrix
+    monkeypatch.setattr(run, "find_last_matrix", lambda *arguments: found.append(find(*arguments)) or found[-1])
+    calibrate(family=family, select="layers.1")
+    assert [matrix and matrix[0].module.name for matrix in found] == [wanted]
+
+
+def test_the_last_matrix_makes_up_for_the_error_before_it(model, text, out, tmp_path):
+    coarse = cs.quantize(cs.open(model()), "attention", "int4", calibration=text)
+    cs.save(coarse, tmp_path / "without")
+    cs.save(cs.quantize(coarse, "down_proj", "int8", calibration=text), out)
+    original, ours, without = (running(folder, tmp_path) for folder in (model(), out, tmp_path / "without"))
+    # More is quantized, and yet the result is closer.
+    assert oracles.kl(original, ours, UNSEEN) < 0.9 * oracles.kl(original, without, UNSEEN)
+
+
 def test_the_reported_error_is_that_of_the_outputs(calibrate, model, out, tmp_path):
     report = calibrate(select="lm-head").json["calibration"]
     original = running(model(), tmp_path)

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     "--calibration-tokens",
     type=click.IntRange(2),
     metavar="N",
-    help="How many tokens of it to round on. [default: 8,192 to 262,144, by the model's shapes]",
+    help="How many tokens of it to round on. [default: 4,096 to 262,144, by the model's shapes]",
 )
 @click.option("--device", default="auto", show_default=True, metavar="DEVICE", help="To run on: cpu, cuda or cuda:N.")
 @click.option(

@@ -118,7 +118,7 @@ def calibration_options(command: F) -> F:
             "--calibration-tokens",
             type=click.IntRange(2),
             metavar="N",
-            help="How many tokens of it to use. [default: 8,192 to 262,144, by the model's shapes]",
+            help="How many tokens of it to use. [default: 4,096 to 262,144, by the model's shapes]",
         ),
         click.option(
             "--device",

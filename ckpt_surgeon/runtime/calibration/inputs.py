@@ -30,12 +30,13 @@ class Sums:
             return
         self.tokens += len(inputs)
         self.peak = torch.maximum(self.peak, inputs.abs().amax())
-        has_drifted, differences = originals is not inputs, originals - inputs
+        has_drifted = originals is not inputs
+        differences = originals - inputs if has_drifted else inputs
         if weights is not None:
             roots = weights.sqrt().to(inputs.dtype)[:, None]
             inputs, differences = inputs * roots, differences * roots
         wide = inputs.float()
-        with _products_of(inputs):
+        with products_of(inputs):
             for start, stop in spans(wide.shape[1], _SYMMETRIC_BLOCK[wide.device.type]):
                 self._lower[start:stop, :stop] += wide[:, start:stop].T @ wide[:, :stop]
             if has_drifted:
@@ -57,7 +58,7 @@ def moments_of(sums: Sequence[Sums]) -> Moments:
 
 
 @contextmanager
-def _products_of(inputs: torch.Tensor) -> Iterator[None]:
+def products_of(inputs: torch.Tensor) -> Iterator[None]:
     """Lets float32 products use the processor's fast short formats, where these hold the inputs exactly."""
     before = torch.get_float32_matmul_precision()
     if inputs.dtype == torch.bfloat16:
@@ -74,10 +75,11 @@ class LinearInputs:
         self.sums = Sums(layer.in_features, layer.weight.device)
 
     def add(self, arguments: Sequence[torch.Tensor], originals: Sequence[torch.Tensor], used: torch.Tensor) -> None:
-        inputs = _used_rows(arguments[0], used)
+        inputs = used_rows(arguments[0], used)
         # An expert that is a layer of its own may get other tokens in the original model.
-        is_paired = self._sees_all_tokens and originals[0].shape == arguments[0].shape
-        self.sums.add(inputs, _used_rows(originals[0], used) if is_paired else inputs)
+        is_paired = self._sees_all_tokens and originals[0] is not arguments[0]
+        is_paired = is_paired and originals[0].shape == arguments[0].shape
+        self.sums.add(inputs, used_rows(originals[0], used) if is_paired else inputs)
 
 
 class RoutedInputs:
@@ -90,7 +92,7 @@ class RoutedInputs:
 
     def add(self, arguments: Sequence[torch.Tensor], originals: Sequence[torch.Tensor], used: torch.Tensor) -> None:
         inputs, experts, shares = arguments[:3]
-        rows = [_used_rows(array, used) for array in (inputs, originals[0], experts, shares)]
+        rows = [used_rows(array, used) for array in (inputs, originals[0], experts, shares)]
         self._arrays = self._arrays or [array.new_empty(self._capacity, array.shape[1]) for array in rows]
         start, self._count = self._count, min(self._count + len(rows[0]), self._capacity)
         for array, new in zip(self._arrays, rows, strict=True):
@@ -104,7 +106,7 @@ class RoutedInputs:
 Inputs = LinearInputs | RoutedInputs
 
 
-def _used_rows(array: torch.Tensor, used: torch.Tensor) -> torch.Tensor:
+def used_rows(array: torch.Tensor, used: torch.Tensor) -> torch.Tensor:
     """One row for each token. `used` is false at padding, and lies on the CPU."""
     rows = array.reshape(-1, array.shape[-1])
     return rows if len(rows) != len(used) or used.all() else rows[used]

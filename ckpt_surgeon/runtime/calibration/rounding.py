@@ -88,16 +88,21 @@ def experts_at_a_time(hidden: int, inner: int, weights: int) -> int:
     return max(1, weights // max(2 * inner * hidden, hidden**2, inner**2))
 
 
-def round_linear(matrix: Matrix, sums: Sums, results: Results) -> None:
+def round_linear(matrix: Matrix, sums: Sums, results: Results, shortfall: torch.Tensor | None = None) -> None:
+    """The model is left with the rounded weights."""
     module, format = matrix[0].module, Format.of(matrix[0].module)
     weights = matrix[0].weight[None] if len(matrix) == 1 else torch.cat([member.weight for member in matrix])[None]
     moments = moments_of([sums])
     solver, global_scales = _prepare([matrix], weights, moments, format, results)
     for start, stop in spans(weights.shape[1], max(1, WEIGHTS_AT_A_TIME[weights.device.type] // weights.shape[2])):
-        solution = solver.solve(weights[:, start:stop], format, global_scales)
+        lacking = None if shortfall is None else shortfall[None, start:stop]
+        solution = solver.solve(weights[:, start:stop], format, global_scales, lacking)
         results.add([matrix], solution, format, start)
         if start == 0:
             results.measure(matrix, weights[:, :stop], solution, moments)
+        weights[:, start:stop] = solution.values()
+    for member, rounded in zip(matrix, torch.split(weights[0], [len(member.weight) for member in matrix]), strict=True):
+        member.weight.copy_(rounded)
     results.add_scalars([matrix], format.grid.input_scale_part, format.global_scales(sums.peak[None]))
     if module.place.expert is not None and module.place.is_output_projection:
         results.measures.add_expert(sums.tokens, _TOKENS_PER_COLUMN * module.shape[0])

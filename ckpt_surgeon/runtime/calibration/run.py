@@ -20,6 +20,7 @@ from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device, dtype_name
 from ckpt_surgeon.runtime.calibration.inputs import Inputs, LinearInputs, RoutedInputs, watch
+from ckpt_surgeon.runtime.calibration.last_matrix import LastInputs, find_last_matrix
 from ckpt_surgeon.runtime.calibration.matrices import Matrices, find_matrices
 from ckpt_surgeon.runtime.calibration.rounding import Results, input_bytes, round_experts, round_linear, solver_bytes
 from ckpt_surgeon.runtime.calibration.sample import sample_of, wanted_tokens
@@ -184,7 +185,7 @@ class Run:
             for index in layers:
                 stage = self._layers[index]
                 if stage.name in names:
-                    self._round(stage, streams.original.step, streams.try_layer(index), scratch, advance_stage)
+                    _save(stage, self._round_layer(index, streams, advance_stage), scratch)
                 else:
                     for batch in batches:
                         streams.original.step(batch)
@@ -204,7 +205,22 @@ class Run:
             assert self._drafter
             with self._drafter.weights.filled(self._drafter.weights.read(self._drafter.names)):
                 original, rounded = (partial(self._draft, forward) for forward in streams)
-                self._round(self._mtp, original, rounded, scratch, advance_stage)
+                _save(self._mtp, self._round(self._mtp.matrices, original, rounded, advance_stage, _DRAFTS), scratch)
+
+    def _round_layer(self, index: int, streams: "_Streams", advance: Advance) -> Results:
+        """The original stream moves on, and the rounded one stays before the layer."""
+        (linear, experts), run = self._layers[index].matrices, streams.try_layer(index)
+        last = find_last_matrix(self._network.layers[index], linear, partial(run, len(self._batches) - 1))
+        if not last:
+            return self._round(Matrices(linear, experts), streams.original.step, run, advance)
+        # Beside a last matrix, the others gain nothing by correcting the drift, so the original's inputs serve.
+        others = Matrices([matrix for matrix in linear if matrix is not last], experts)
+        results = self._round(others, None, streams.original.step, advance)
+        inputs = LastInputs(last[0].owner)
+        for batch in range(len(self._batches)):
+            inputs.add(partial(run, batch), streams.original.last_output(batch), self._used(batch))
+        round_linear(last, inputs.sums, results, inputs.shortfall)
+        return results
 
     def _round_head(self, streams: "_Streams", scratch: Scratch) -> None:
         """The head itself is not run: only its inputs count."""
@@ -224,28 +240,28 @@ class Run:
 
     def _round(
         self,
-        stage: Stage,
-        run_original: Callable[[int], object],
-        run_rounded: Callable[[int], object],
-        scratch: Scratch,
+        matrices: Matrices,
+        run_original: Callable[[int], object] | None,
+        run: Callable[[int], object],
         advance: Advance,
-    ) -> None:
-        linear, experts = stage.matrices
-        calls = _DRAFTS if stage is self._mtp else 1
+        calls: int = 1,
+    ) -> Results:
+        """`run` gives each matrix its inputs, `calls` times a batch. With `run_original`, their drift is corrected."""
+        linear, experts = matrices
         of_linear = [LinearInputs(matrix[0].owner, matrix[0].module.place.expert is None) for matrix in linear]
         of_experts = [RoutedInputs(each.owner, calls * self.sample.tokens) for each in experts]
         watched: list[Inputs] = [*of_linear, *of_experts]
         for batch in range(len(self._batches)):
-            runs = partial(run_original, batch), partial(run_rounded, batch)
-            watch(watched, *runs, self._used(batch), stop_early=calls == 1)
+            original = partial(run_original, batch) if run_original else lambda: None
+            watch(watched, original, partial(run, batch), self._used(batch), bool(run_original) and calls == 1)
             advance(0.5 / len(self._batches))
         results = Results()
         for matrix, inputs in zip(linear, of_linear, strict=True):
             round_linear(matrix, inputs.sums, results)
         for each, routed in zip(experts, of_experts, strict=True):
             round_experts(each, routed, results, lambda share: advance(0.5 * share / len(experts)))
-        _save(stage, results, scratch)
         advance(0 if experts else 0.5)
+        return results
 
     def _used(self, batch: int) -> torch.Tensor:
         """For each position of a batch, whether it holds a token and not padding."""

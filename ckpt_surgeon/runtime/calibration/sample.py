@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import accumulate
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from ckpt_surgeon.runtime.same_input import input_of
 from ckpt_surgeon.runtime.text import Document, Text, read_text
 from ckpt_surgeon.units import size
 
-_FEWEST_TOKENS, _MOST_TOKENS = 8_192, 262_144  # by default
+_FEWEST_TOKENS, _MOST_TOKENS = 4_096, 262_144  # by default
+_TOKEN_STEP = 2_048
 _TOKENS_PER_COLUMN = 4
 # Far more than any tokenizer needs. The rest of a long file is not tokenized.
 _CHARACTERS_PER_TOKEN = 32
@@ -36,15 +38,13 @@ class Sample(NamedTuple):
 
 
 def wanted_tokens(modules: Iterable[Module], experts_per_token: int) -> int:
-    """By default: a power of two that gives each matrix several tokens for each of its columns, within limits."""
+    """By default: enough to give each matrix several tokens for each of its columns, within limits."""
     modules = list(modules)
     experts = 1 + max(module.place.expert or 0 for module in modules)
     share = experts / max(1, min(experts, experts_per_token))
     widest = max(module.shape[1] * (1 if module.place.expert is None else share) for module in modules)
-    tokens = _FEWEST_TOKENS
-    while tokens < min(_TOKENS_PER_COLUMN * widest, _MOST_TOKENS):
-        tokens *= 2
-    return tokens
+    tokens = ceil(_TOKENS_PER_COLUMN * widest / _TOKEN_STEP) * _TOKEN_STEP
+    return min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)
 
 
 def sample_of(source: ModelSource, calibration: Calibration, tokens: int) -> Sample:

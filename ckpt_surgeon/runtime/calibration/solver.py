@@ -4,6 +4,7 @@ Let x be a matrix's inputs in the model that is rounded so far, and r the same i
 is a rounded Q that makes Q x close to W r. That takes three steps:
 
 1. W is moved towards the least-squares answer, so that it makes up for the errors of earlier layers (as in GPTAQ).
+   For a layer's last matrix, the aim is the original model's hidden states after the layer.
 2. Each group gets its scale. That happens before the columns are ordered, so no g_idx is needed.
 3. The columns are rounded by falling input energy, and each error is passed on to the columns that are left (GPTQ).
 """
@@ -24,7 +25,14 @@ _DAMPING_FOR_FEW_TOKENS = 0.2  # more, for each column per token
 # The share of the way to the least-squares answer. Matrices that follow each other within a layer all see the same
 # drift, and each corrects it, so a share over a half overshoots.
 _DRIFT_CORRECTION = 0.35
-METHOD = {"method": "error feedback", "method_version": 1, "damping": _DAMPING, "drift_correction": _DRIFT_CORRECTION}
+_LAST_CORRECTION = 0.7  # the same for a layer's last matrix, which sees what the others have corrected
+METHOD = {
+    "method": "error feedback",
+    "method_version": 1,
+    "damping": _DAMPING,
+    "drift_correction": _DRIFT_CORRECTION,
+    "last_correction": _LAST_CORRECTION,
+}
 # The errors of this many columns are passed on in one product.
 _BLOCK = 64
 # A CPU searches fastest in what fits its cache, and a GPU with few launches.
@@ -110,21 +118,29 @@ class Solver:
         ordered = _columns(_rows(covariance, self._order), self._order).div_(self._unit)
         self._factor = _damped_factor(ordered, _DAMPING + _DAMPING_FOR_FEW_TOKENS * columns_per_token)
         self._costs = ordered.diagonal(dim1=1, dim2=2).gather(1, self._places)  # of an error, by column
-        self._drift, self._correction = moments.drift, _DRIFT_CORRECTION / (1 + columns_per_token)
+        self._drift, self._trust = moments.drift, 1 / (1 + columns_per_token)
 
-    def solve(self, weights: torch.Tensor, format: Format, global_scales: torch.Tensor) -> Solution:
-        """`weights` is [matrix, row, column]."""
-        targets = self._corrected(weights.float())
+    def solve(
+        self, weights: torch.Tensor, format: Format, global_scales: torch.Tensor, shortfall: torch.Tensor | None = None
+    ) -> Solution:
+        """`weights` is [matrix, row, column]. A last matrix has a `shortfall` of that shape, in place of the drift."""
+        weights = weights.float()
+        if shortfall is not None:
+            targets = self._corrected(weights, _LAST_CORRECTION * shortfall)
+        elif self._drift.any():
+            targets = self._corrected(weights, _DRIFT_CORRECTION * weights @ self._drift)
+        else:
+            targets = _rows(weights.mT, self._order)
         scales = _searched_scales(_rows(targets, self._places), self._costs, format, global_scales)
         levels = self._round_columns(targets, scales / global_scales[:, None, None], format)
         return Solution(_rows(levels, self._places).mT.contiguous(), scales.mT.contiguous(), global_scales)
 
-    def _corrected(self, weights: torch.Tensor) -> torch.Tensor:
-        """The weights with the drift made up for, as [matrix, column in rounding order, row]."""
-        missing = _rows(self._drift.mT @ weights.mT, self._order).div_(self._unit)
+    def _corrected(self, weights: torch.Tensor, shortfall: torch.Tensor) -> torch.Tensor:
+        """The weights with the shortfall made up for, as [matrix, column in rounding order, row]."""
+        missing = _rows(shortfall.mT, self._order).div_(self._unit)
         halfway = torch.linalg.solve_triangular(self._factor, missing, upper=False)
         shift = torch.linalg.solve_triangular(self._factor.mT, halfway, upper=True)
-        return _rows(weights.mT, self._order).addcmul_(shift, self._correction[:, None, None])
+        return _rows(weights.mT, self._order).addcmul_(shift, self._trust[:, None, None])
 
     def _round_columns(self, targets: torch.Tensor, steps: torch.Tensor, format: Format) -> torch.Tensor:
         """The levels, in the layout of `targets`. `steps` is [matrix, group, row]."""
