@@ -122,7 +122,8 @@ def test_the_last_matrix_makes_up_for_the_error_before_it(model, text, out, tmp_
     cs.save(cs.quantize(coarse, "down_proj", "int8", calibration=text), out)
     original, ours, without = (running(folder, tmp_path) for folder in (model(), out, tmp_path / "without"))
     # More is quantized, and yet the result is closer.
-    assert oracles.kl(original, ours, UNSEEN) < 0.9 * oracles.kl(original, without, UNSEEN)
+    seen = torch.tensor([SEEN])
+    assert oracles.kl(original, ours, seen) < 0.9 * oracles.kl(original, without, seen)
 
 
 def test_the_reported_error_is_that_of_the_outputs(calibrate, model, out, tmp_path):
