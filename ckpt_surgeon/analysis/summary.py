@@ -9,7 +9,7 @@ from ckpt_surgeon.codecs import pending
 from ckpt_surgeon.codecs.ngram_table import table_name
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count, expert_count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import glob_matcher, natural, starred
 from ckpt_surgeon.core.tensor import Stored
@@ -143,7 +143,7 @@ def overview(checkpoint: Checkpoint) -> dict[str, Any]:
         "architecture": str(architecture),
         "family": family and family.name,
         "layers": len(trunk_layers),
-        "experts": count(checkpoint.settings, *EXPERT_COUNT_KEYS),
+        "experts": expert_count(checkpoint.settings),
         "dialect": "mlx" if is_mlx(checkpoint) else dialect_of(checkpoint).name,
         "parameters": sum(row.parameters for row in rows),
         "bytes": sum(row.bytes for row in rows),

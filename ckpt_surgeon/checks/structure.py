@@ -8,7 +8,7 @@ from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus, applied
 from ckpt_surgeon.checks.vision import vision_findings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, expert_count
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.expected import DimensionsTooLarge, Section, expect
@@ -98,7 +98,7 @@ def malformed_sizes(settings: Config) -> list[str]:
     """Keys whose value is no size, such as "256" in quotes, or more active experts than there are."""
     keys = [key for key in _REQUIRED_SIZES if key in settings and not count(settings, key)]
     keys += [key for key in _OPTIONAL_SIZES if settings.get(key) is not None and type(settings[key]) is not int]
-    if count(settings, "num_experts_per_tok") > count(settings, *EXPERT_COUNT_KEYS) > 0:
+    if count(settings, "num_experts_per_tok") > expert_count(settings) > 0:
         keys.append("num_experts_per_tok")
     return keys
 

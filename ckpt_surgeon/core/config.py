@@ -62,6 +62,11 @@ def count(settings: Config, *keys: str) -> int:
     return next((settings[key] for key in keys if type(settings.get(key)) is int and settings[key] > 0), 0)
 
 
+def expert_count(settings: Config) -> int:
+    """The routed experts of a layer. 0 for a dense model."""
+    return count(settings, *EXPERT_COUNT_KEYS)
+
+
 def is_tied(config: Config) -> bool:
     return bool(config.get("tie_word_embeddings", text_settings(config).get("tie_word_embeddings", False)))
 

@@ -11,8 +11,7 @@ from ckpt_surgeon.core.target import SGLANG, Target, Version, version_text
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
 from ckpt_surgeon.engines.remedies import sglang_config, sixteen_bits
 from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation, WayRound, hits, kinds_of
-from ckpt_surgeon.engines.rules import RULES
-from ckpt_surgeon.engines.slow_kernels import SLOW_KERNELS
+from ckpt_surgeon.engines.rules import RULES, slow_kernels
 from ckpt_surgeon.errors import SurgeonError
 
 USUAL_TP_SIZES = (1, 2, 4, 8)
@@ -94,7 +93,7 @@ def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> str | No
     found = faults(situation) + hits([rule for rule in RULES if rule.remedy_for_all], on_default_engine)
     # What a config lacks is added when it is written.
     found = [hit for hit in found if hit.modules and hit.rule.is_fatal and hit.rule.remedy is not sglang_config]
-    return next((hit.text for hit in found + hits(SLOW_KERNELS, situation)), None)
+    return next((hit.text for hit in found + hits(slow_kernels.RULES, situation)), None)
 
 
 def minimum_version(situation: Situation) -> tuple[Version, str]:

@@ -14,6 +14,7 @@ from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.families.family import Family
 
 TRANSFORMERS = "transformers"
+SERVING_ENGINES = (VLLM, SGLANG)
 ENGINE_NAMES = {VLLM: "vLLM", SGLANG: "SGLang", TRANSFORMERS: "transformers"}
 # The releases whose source the rules were read from.
 OLDEST: dict[str, Version] = {VLLM: (0, 19), SGLANG: (1, 0, 1), TRANSFORMERS: (5, 27)}
@@ -70,11 +71,16 @@ class WayRound(NamedTuple):
     since: Version = ()  # the first vLLM that has the flags
 
 
+def no_drafts(module: Module, situation: Situation) -> WayRound:
+    return WayRound(without_drafts=True)
+
+
 class Mended(NamedTuple):
     checkpoint: Checkpoint
     remarks: list[Remark]
 
 
+ModuleTest = Callable[[Module, Situation], str]
 # Gets the struck modules and the reason in words. Returns None if it cannot help.
 Remedy = Callable[[list[Module], str, Situation], Mended | None]
 
@@ -85,7 +91,7 @@ class Rule:
 
     code: str  # of the finding, or "" for a caution under the serve command
     evidence: str
-    module_test: Callable[[Module, Situation], str] | None = None
+    module_test: ModuleTest | None = None
     model_test: Callable[[Situation], str] | None = None
 
     # What it covers. An empty tuple stands for all.
@@ -144,3 +150,12 @@ def hits(rules: Sequence[Rule], situation: Situation) -> list[Hit]:
     gpu = situation.target.gpu
     covering = [rule for rule in rules if rule.covers(situation) and (not rule.gpus or gpu in rule.gpus)]
     return [hit for rule in covering for hit in rule.hits(situation)]
+
+
+def saying(text: str, condition: Callable[[Module], bool]) -> ModuleTest:
+    """A test with a fixed text, in which {label} and {engine} are filled in."""
+
+    def test(module: Module, situation: Situation) -> str:
+        return text.format(label=module.label, engine=situation.engine_name) if condition(module) else ""
+
+    return test

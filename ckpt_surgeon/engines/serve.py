@@ -16,10 +16,10 @@ from ckpt_surgeon.dialects import patched
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines import advice
-from ckpt_surgeon.engines.drafter_rules import DRAFTER_RULES
 from ckpt_surgeon.engines.drafting import drafting, require_fit
 from ckpt_surgeon.engines.parsers import parser_flags
 from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation
+from ckpt_surgeon.engines.rules import drafters as drafter_rules
 from ckpt_surgeon.families.drafters import DFLASH, Drafter
 from ckpt_surgeon.units import shell_word
 
@@ -228,7 +228,7 @@ def _drafter_cautions(drafter: Checkpoint, model: Checkpoint) -> list[str]:
     drafter = replace(drafter, target=model.target)
     faults = [f.message for f in merged([*check(drafter), *advice.findings(drafter)]) if f.severity == "error"]
     sentences = [f"The drafter has a fault. {message} See 'ckpt-surgeon check'." for message in faults[:1]]
-    sentences += [hit.text for hit in advice.cautions(Situation.of(drafter)) if hit.rule in DRAFTER_RULES]
+    sentences += [hit.text for hit in advice.cautions(Situation.of(drafter)) if hit.rule in drafter_rules.RULES]
     return [*sentences, *filter(None, [drafting(drafter).caution])]
 
 

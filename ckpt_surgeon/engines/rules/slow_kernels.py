@@ -1,25 +1,23 @@
 """Schemes that an engine runs correctly but slowly. `fit` does not choose them, and `check` says nothing of them."""
 
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
+from ckpt_surgeon.core.config import expert_count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import CHANNEL
-from ckpt_surgeon.core.target import SGLANG, VLLM
-from ckpt_surgeon.engines.conditions import saying
-from ckpt_surgeon.engines.rule import Rule, Situation
+from ckpt_surgeon.engines.rule import SERVING_ENGINES, Rule, Situation, saying
 
 
 def _is_integer_attention_of_moe(module: Module, situation: Situation) -> str:
-    is_moe = count(situation.checkpoint.settings, *EXPERT_COUNT_KEYS) > 0
+    is_moe = expert_count(situation.checkpoint.settings) > 0
     if is_moe and module.role in (roles.ATTENTION, roles.LINEAR_ATTENTION) and module.scheme.codec.is_integer:
         return "on Hopper, the attention of an MoE is slower in integers than in FP8"
     return ""
 
 
-SLOW_KERNELS = (
+RULES = (
     Rule(
         code="",
-        engines=(VLLM, SGLANG),
+        engines=SERVING_ENGINES,
         module_test=saying(
             "integer experts with one scale a row fall off the Marlin kernel",
             lambda m: m.role == roles.EXPERTS and m.scheme.codec.is_integer and m.scheme.block == CHANNEL,

@@ -1,4 +1,4 @@
-"""The rules on separate drafters, with their tests and remedies. `rules.RULES` includes them."""
+"""What vLLM needs of a separate drafter."""
 
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import with_setting
@@ -11,8 +11,8 @@ from ckpt_surgeon.dialects.drafter_names import as_running, fused_aliases, is_dr
 from ckpt_surgeon.dialects.fp8 import Fp8Dialect
 from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.engines import remedies
-from ckpt_surgeon.engines.conditions import is_quantized_head
 from ckpt_surgeon.engines.rule import Mended, Rule, Situation
+from ckpt_surgeon.engines.rules.lm_head import is_quantized_head
 from ckpt_surgeon.families.drafters import D2T, DFlash, DFlash2, Eagle3, is_reduced
 
 _OWN_HEAD = "has_own_lm_head"
@@ -97,7 +97,7 @@ def _is_trimmed(situation: Situation) -> str:
     return text if is_reduced(situation.checkpoint.settings) else ""
 
 
-DRAFTER_RULES = (
+RULES = (
     Rule(
         code="engine-version",
         fixed_in=(0, 20),

@@ -1,0 +1,97 @@
+"""What older releases of an engine lack. The rules on LM heads and on drafters have their own such limits."""
+
+from ckpt_surgeon.codecs.ngram_table import NVFP4_TABLE
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.scheme import COMPRESSED
+from ckpt_surgeon.core.target import version_text
+from ckpt_surgeon.engines import ngram_table
+from ckpt_surgeon.engines.rule import OLDEST, SERVING_ENGINES, Rule, Situation, saying
+from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
+from ckpt_surgeon.families.flash_next import FlashNext
+from ckpt_surgeon.families.glm5_flash import Glm5Flash
+from ckpt_surgeon.families.qwen3_5 import Qwen35
+
+
+def _is_older_than_the_rules(situation: Situation) -> str:
+    oldest = OLDEST[situation.target.engine]
+    if situation.version[:2] >= oldest[:2]:
+        return ""
+    return f"nothing is known of {situation.engine_name} before {version_text(oldest)}, which may not run this at all"
+
+
+def _is_text_only_qwen(situation: Situation) -> str:
+    is_text_only = "text_config" not in situation.checkpoint.config
+    return "this release knows Qwen3.5 only as a multimodal model" if is_text_only else ""
+
+
+def _is_unknown(situation: Situation) -> str:
+    return "this release does not know the architecture"
+
+
+RULES = (
+    Rule(
+        code="engine-version",
+        engines=SERVING_ENGINES,
+        is_fatal=False,
+        model_test=_is_older_than_the_rules,
+        evidence="No earlier release was read.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 24),
+        dialects=(COMPRESSED,),
+        needs="for asymmetric INT4 experts",
+        module_test=saying(
+            "this release refuses asymmetric experts", lambda m: m.role == roles.EXPERTS and not m.scheme.symmetric
+        ),
+        evidence="Read 0.20 to 0.24, CompressedTensorsWNA16MoEMethod: earlier releases assert symmetry on some path.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 27),
+        families=(Qwen35,),
+        needs="for a text-only Qwen3.5",
+        model_test=_is_text_only_qwen,
+        evidence="Read 0.19 to 0.27, registry.py.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 29),
+        families=(FlashNext,),
+        needs="for this architecture",
+        model_test=_is_unknown,
+        evidence="Read 0.28 and 0.29, registry.py.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 30),
+        families=(Glm5Flash,),
+        needs="for this architecture",
+        model_test=_is_unknown,
+        evidence="Read 0.29 and 0.30, registry.py.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 20),
+        families=(DeepSeekV4,),
+        needs="for this architecture",
+        model_test=_is_unknown,
+        evidence="Read 0.19 and 0.20, registry.py.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 30),
+        families=(FlashNext,),
+        needs="for the FP8 n-gram table",
+        module_test=ngram_table.needs_the_key,
+        evidence="Read 0.29 and 0.30: only the later reads ple_embedding_dtype.",
+    ),
+    Rule(
+        code="engine-version",
+        fixed_in=(0, 35),
+        families=(FlashNext,),
+        needs="for the NVFP4 n-gram table",
+        module_test=saying("this release cannot load an NVFP4 n-gram table", lambda m: m.scheme == NVFP4_TABLE),
+        evidence="Read 0.31 and 0.35: only the later has Qwen4ExpPLENvFp4EmbeddingMethod.",
+    ),
+)
