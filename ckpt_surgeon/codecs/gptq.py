@@ -1,6 +1,6 @@
 """`qweight`, `qzeros` and `scales`, as GPTQ and AutoRound write them: transposed, and packed along the inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import ClassVar
 
@@ -22,7 +22,7 @@ from ckpt_surgeon.codecs.reading import Headers, Reading, Shape, group_size, lac
 from ckpt_surgeon.codecs.zero_points import ZeroPointFault
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Flaw, Module
-from ckpt_surgeon.core.operations import Transpose, integers, repeated, rewritten, transposed, transposed_layout
+from ckpt_surgeon.core.operations import Transpose, integers, repeated, rewritten, transposed, transposition
 from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
 from ckpt_surgeon.core.tensor import Computed, Op, Tensor
 from ckpt_surgeon.errors import SurgeonError
@@ -194,15 +194,16 @@ def _as_packed_int(scheme: Scheme) -> Scheme:
 
 
 @dataclass(frozen=True)
-class TransposeAndConfirm(Transpose):
+class TransposeAndConfirm(Op):
     """Also checks the further inputs, which the result drops: zero points must be symmetric, and groups in order."""
 
-    name: str
+    transpose: Transpose
     scheme: Scheme
     dropped: tuple[str, ...]
+    name: str = field(compare=False)  # only for messages, so the operations of all modules count as one
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        rows = super().rows(start, stop, inputs)
+        rows = self.transpose.rows(start, stop, inputs)
         if start == 0:
             for part, tensor in zip(self.dropped, inputs[1:], strict=True):
                 if part == "qzeros":
@@ -216,9 +217,9 @@ def _transposed_and_confirmed(matrix: Tensor, module: Module, drops_order: bool)
     dropped: tuple[str, ...] = ("qzeros",) if module.scheme.symmetric else ()
     if drops_order and "g_idx" in module.parts:
         dropped += ("g_idx",)
-    shape, band = transposed_layout(matrix.shape, matrix.dtype)
-    op = TransposeAndConfirm(band, matrix.dtype, module.name, module.scheme, dropped)
-    return Tensor(matrix.dtype, shape, Computed(op, (matrix, *[module.parts[part] for part in dropped]), band))
+    shape, transpose = transposition(matrix.shape, matrix.dtype, matrix.dtype)
+    op = TransposeAndConfirm(transpose, module.scheme, dropped, module.name)
+    return Tensor(matrix.dtype, shape, Computed(op, (matrix, *map(module.parts.__getitem__, dropped)), transpose.band))
 
 
 def _require_symmetric(name: str, qzeros: Tensor, bits: int) -> None:
@@ -229,14 +230,17 @@ def _require_symmetric(name: str, qzeros: Tensor, bits: int) -> None:
         )
 
 
-def _byte_of(field: int, bits: int) -> bytes:
-    return bytes([field * 0x11 if bits == 4 else field])
+def _byte_of(code: int, bits: int) -> bytes:
+    return bytes([code * 0x11 if bits == 4 else code])
 
 
 def _constant_zero(qzeros: Tensor, bits: int) -> int | None:
     """The stored zero point, if it is the symmetric one throughout. Tools store it as it is, or minus 1."""
     data, middle = qzeros.rows().tobytes(), middle_code(bits)
-    return next((zero for zero in (middle - 1, middle) if data == _byte_of(zero, bits) * len(data)), None)
+    for zero in (middle - 1, middle):
+        if data == _byte_of(zero, bits) * len(data):
+            return zero
+    return None
 
 
 def _symmetric_zero(scheme: Scheme) -> int:

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import translate
 
-_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
+_NUMBER = re.compile(r"\.[0-9]+(?=\.|$)")
 
 
 def starred(name: str) -> str:
     """The name with a * for each layer's and expert's number."""
-    return _NUMBER.sub("*", name)
+    return _NUMBER.sub(".*", name)
 
 
 def patterns(names: Iterable[str]) -> dict[str, int]:

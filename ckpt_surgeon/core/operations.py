@@ -12,7 +12,8 @@ from ckpt_surgeon.units import ceil_div
 
 # The largest INT4 linear layers of today's models fit into one band, so they are read once.
 _TRANSPOSE_BYTES = 64 << 20
-_TILE_ROWS = 256
+# A matrix that fits into the processor's cache is transposed at once, and a larger one some rows at a time.
+_TILE_BYTES, _TILE_ROWS = 512 << 10, 256
 # Enough for the codes, scales and zero points of two weights that are read side by side.
 _CACHED_BANDS = 6
 _thread = threading.local()
@@ -158,23 +159,24 @@ class Transpose(Op):
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
         matrix = inputs[0]
-        return cast(_transposed_rows(start, stop, self.band, matrix).T, matrix.dtype, self.dtype).T
+        rows = _transposed_rows(start, stop, self.band, matrix)
+        return rows if matrix.dtype == self.dtype else cast(rows.T, matrix.dtype, self.dtype).T
 
 
 def transposed(matrix: Tensor, dtype: str | None = None) -> Tensor:
-    shape, band = transposed_layout(matrix.shape, matrix.dtype)
-    dtype = dtype or matrix.dtype
-    return Tensor(dtype, shape, Computed(Transpose(band, dtype), (matrix,), band))
+    shape, op = transposition(matrix.shape, matrix.dtype, dtype or matrix.dtype)
+    return Tensor(op.dtype, shape, Computed(op, (matrix,), op.band))
 
 
 @lru_cache(maxsize=1024)
-def transposed_layout(shape: tuple[int, ...], dtype: str) -> tuple[tuple[int, ...], int]:
-    """The new shape, and the rows in a band."""
-    return shape[::-1], max(1, _TRANSPOSE_BYTES // max(1, shape[0] * CARRIERS[dtype].itemsize))
+def transposition(shape: tuple[int, ...], dtype: str, new_dtype: str) -> tuple[tuple[int, ...], Transpose]:
+    """The new shape and the operation, which thousands of matrices share."""
+    band = max(1, _TRANSPOSE_BYTES // max(1, shape[0] * CARRIERS[dtype].itemsize))
+    return shape[::-1], Transpose(band, new_dtype)
 
 
 def _transposed_rows(start: int, stop: int, band: int, matrix: Tensor) -> Array:
-    first, last = start - start % band, min(ceil_div(stop, band) * band, matrix.width)
+    first, last = start - start % band, min(ceil_div(stop, band) * band, matrix.shape[1])
     if (first, last) == (start, stop):
         return _transpose_columns(matrix, start, stop)
     if matrix.size <= 1 << 16:
@@ -195,19 +197,19 @@ def _transposed_rows(start: int, stop: int, band: int, matrix: Tensor) -> Array:
 
 
 def _transpose_columns(matrix: Tensor, start: int, stop: int) -> Array:
-    carrier = CARRIERS[matrix.dtype]
-    if matrix.size <= 1 << 14:
+    (height, width), carrier = matrix.shape, CARRIERS[matrix.dtype]
+    if height * width <= 1 << 14:
         return matrix.rows()[:, start:stop].T
-    stride = matrix.width * carrier.itemsize
-    step = max(1, min(_TILE_ROWS, CHUNK_BYTES // stride))
+    stride = width * carrier.itemsize
+    step = height if height * stride <= _TILE_BYTES else max(1, min(height, _TILE_ROWS, CHUNK_BYTES // stride))
     # Rows that lie a power of two apart evict each other from the cache. Padding them first is four times faster.
-    tile = np.empty((min(step, matrix.height), stop - start + 16), carrier)[:, : stop - start]
-    if matrix.height <= step and stop - start == matrix.width:
-        tile[...] = matrix.rows()
+    tile = np.empty((step, stop - start + 16), carrier)[:, : stop - start]
+    if height == step and stop - start == width:
+        tile[...] = matrix.rows(0, height)
         return tile.T
-    result, origin = np.empty((stop - start, matrix.height), carrier), matrix.origin
-    for low, high in spans(matrix.height, step):
-        if isinstance(origin, Stored) and (matrix.width - stop + start) * carrier.itemsize > 1 << 17:
+    result, origin = np.empty((stop - start, height), carrier), matrix.origin
+    for low, high in spans(height, step):
+        if isinstance(origin, Stored) and (width - stop + start) * carrier.itemsize > 1 << 17:
             # Most of each row is not needed, so only the wanted columns are read.
             for row in range(low, high):
                 offset = origin.offset + row * stride + start * carrier.itemsize

@@ -206,14 +206,16 @@ class _Scanner:
         self._check_single_file()
 
         lost: dict[str, list[str]] = {}
-        for name in [name for name in weight_map if name not in inventory.tensors]:
-            lost.setdefault(file_names[weight_map[name]], []).append(name)
+        is_all_confirmed = len(confirmed) == len(weight_map)
+        for name in () if is_all_confirmed else weight_map:
+            if name not in inventory.tensors:
+                lost.setdefault(file_names[weight_map[name]], []).append(name)
         for name in listed:
             if name in shards:
                 self.report("error", "index-phantom", "in the index, but in no file", *lost.get(name, ()))
             elif name not in self.files:
                 self._report_absent(name, lost.get(name, []))
-        if inventory.index and len(confirmed) == len(weight_map):
+        if inventory.index and is_all_confirmed:
             # This map is equal to the index's, but shares the headers' strings, which saves 200 bytes a tensor.
             inventory.index["weight_map"] = confirmed
 

@@ -92,7 +92,7 @@ def _section(checkpoint: Checkpoint) -> str:
     parent = checkpoint.base.manifest
     builds = manifest.history(parent) if parent else []
     sources = [{"name": inventory.source.name} for inventory in checkpoint.sources]
-    builds.append({"sources": sources, "passes": manifest.passes(checkpoint)})
+    builds.append({"sources": sources, "passes": [{"name": step.name} for step in checkpoint.steps]})
     lines = [_BEGIN, "## Checkpoint surgery", "", f"Written by ckpt-surgeon {VERSION}:", ""]
     for number, build in enumerate(builds, 1):
         lines.append(f"{number}. From {_names(build['sources'])}: {_names(build['passes']) or 'a copy'}.")

@@ -47,9 +47,10 @@ def config_bytes(checkpoint: Checkpoint) -> bytes:
 def index_bytes(weight_map: dict[str, str], total_size: int) -> bytes:
     """Formatted here, since json.dumps with an indent is ten times slower."""
     quote, index, separator = jsonfile.quote, BytesIO(), ""
+    files = {file: quote(file) for file in set(weight_map.values())}
     index.write(f'{{\n  "metadata": {{\n    "total_size": {total_size}\n  }},\n  "weight_map": {{'.encode())
     for name in sorted(weight_map):
-        index.write(f"{separator}\n    {quote(name)}: {quote(weight_map[name])}".encode())
+        index.write(f"{separator}\n    {quote(name)}: {files[weight_map[name]]}".encode())
         separator = ","
     index.write(b"\n  }\n}\n")
     return index.getvalue()

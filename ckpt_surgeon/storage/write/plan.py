@@ -1,6 +1,7 @@
 """Everything about an output that is known before its first byte is written."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,7 +76,8 @@ def require_readable(files: Iterable[File]) -> None:
 def account(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     """For each source, count what became of its tensors. The origins of the output's tensors show which are read."""
     used: set[Stored] = set()
-    pending: list[Tensor] = list(checkpoint.tensors.values())
+    written = checkpoint.tensors
+    pending: list[Tensor] = list(written.values())
     while pending:
         origin = pending.pop().origin
         if isinstance(origin, Computed):
@@ -85,20 +87,18 @@ def account(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     accounts = []
     for inventory in checkpoint.sources:
         is_base = inventory is checkpoint.base
-        fates: dict[str, list[str]] = {}
+        fates: dict[str, list[str]] = defaultdict(list)
         for name, tensor in inventory.tensors.items():
-            if checkpoint.tensors.get(name) == tensor:
-                fate = "kept" if is_base else "taken"
-            elif tensor.origin in used:
-                fate = "converted" if is_base else "taken"
-            elif not is_base:
-                fate = "unused"
+            if tensor.origin not in used:
+                fate = _fate_of_unread(name, checkpoint, used) if is_base else "unused"
+            elif is_base:
+                fate = "kept" if written.get(name) == tensor else "converted"
             else:
-                fate = _fate_of_unread(name, checkpoint, used)
-            fates.setdefault(fate, []).append(name)
+                fate = "taken"
+            fates[fate].append(name)
         surplus = [*inventory.duplicates, *(name for names in inventory.left_out.values() for name in names)]
         if is_base and surplus:
-            fates.setdefault("dropped", []).extend(surplus)
+            fates["dropped"] += surplus
         entry: dict[str, Any] = {"source": inventory.source.name}
         for fate in ("kept", "converted", "replaced", "dropped") if is_base else ("taken", "unused"):
             entry[fate] = len(fates.get(fate, ()))

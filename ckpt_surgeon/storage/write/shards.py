@@ -1,11 +1,12 @@
 """Which tensor goes into which file, and in what order. Nothing here depends on the number of threads."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
+from operator import itemgetter
 
 from ckpt_surgeon.codecs.table import split_name
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -151,18 +152,20 @@ def _first_stored_input(tensor: Tensor) -> Stored | None:
 
 def in_source_order(tensors: list[NamedTensor]) -> dict[File | None, list[NamedTensor]]:
     """Group tensors by the file that they are read from, front to back. One that reads none follows the one before."""
-    by_file: dict[File | None, list[tuple[int, int, NamedTensor]]] = {}
+    by_file: dict[File | None, list[tuple[int, NamedTensor]]] = defaultdict(list)
     file, offset = None, 0
-    for position, item in enumerate(tensors):
+    for item in tensors:
         file, offset = _first_stored_input(item[1]) or (file, offset)
-        by_file.setdefault(file, []).append((offset, position, item))
-    return {file: [row[2] for row in sorted(rows)] for file, rows in by_file.items()}
+        by_file[file].append((offset, item))
+    return {file: [item for _, item in sorted(rows, key=itemgetter(0))] for file, rows in by_file.items()}
 
 
 def aligned_order(tensors: list[NamedTensor]) -> list[NamedTensor]:
     """Loaders map files and need each tensor aligned, so those of an odd length go last, widest dtype first."""
-    aligned = [item for item in tensors if item[1].nbytes % 8 == 0]
-    unaligned = [item for item in tensors if item[1].nbytes % 8 != 0]
+    aligned: list[NamedTensor] = []
+    unaligned: list[NamedTensor] = []
+    for item in tensors:
+        (unaligned if item[1].nbytes % 8 else aligned).append(item)
     return aligned + sorted(unaligned, key=lambda item: -BITS[item[1].dtype])
 
 
