@@ -1,4 +1,4 @@
-"""Work spread over threads. Hashing, I/O and numpy release the interpreter's lock, so threads are enough."""
+"""Work spread over threads. Hashing, I/O and numpy release the interpreter's lock while they run."""
 
 import threading
 from collections.abc import Callable, Sequence

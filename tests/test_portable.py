@@ -58,6 +58,7 @@ def test_the_portable_paths_give_the_same_bytes(cli, tmp_path, out, monkeypatch,
     cli("diff", source, out, status=1)
     assert {NO_CACHE, FULL_SYNC} == set(calls)
     assert system.usable_cores() == os.cpu_count() and system.free_main_memory() is None
+    assert not system.can_fork()
 
 
 def test_a_failed_flush_on_a_mac_fails_the_build(cli, tmp_path, out, monkeypatch):

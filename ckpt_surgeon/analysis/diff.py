@@ -13,12 +13,16 @@ from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.processes import in_processes
+from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.read.opening import all_equal
 from ckpt_surgeon.workers import Advance, in_parallel, thread_count
 
 Status = Literal["identical", "repacked", "changed", "scheme changed", "shape changed", "added", "removed"]
 Pair = tuple[Module | None, Module | None]
 _BATCH_BYTES = 128 << 20
+# With fewer, starting processes takes longer than the threads lose by waiting for each other.
+_MODULES_FOR_PROCESSES = 1000
 
 
 @dataclass
@@ -69,13 +73,20 @@ def report(
 
     # The largest batches start first, so that the threads end together. The report has the order of the modules.
     batches = sorted(_batches(matched, thread_count(jobs)), key=lambda batch: batch.nbytes, reverse=True)
-    results = in_parallel(compare, batches, jobs, progress)
+    spread = in_processes if _suits_processes(a, b, len(matched)) else in_parallel
+    results = spread(compare, batches, jobs, progress)
     by_start = {batch.start: result for batch, result in zip(batches, results, strict=True)}
     modules = [module for start in sorted(by_start) for module in by_start[start]]
     modules.sort(key=_severity, reverse=True)
     differing = [dict(vars(module)) for module in modules if module.status != "identical"]
     config = config_differences(a.config, b.config)
     return {"identical": not (differing or config), "roles": _by_role(modules), "modules": differing, "config": config}
+
+
+def _suits_processes(a: Checkpoint, b: Checkpoint, modules: int) -> bool:
+    """Processes cannot share a Hub source's connections, nor the state of a user's function in an unsaved pass."""
+    are_local_files = all(side.base.source.path and not side.steps for side in (a, b))
+    return modules >= _MODULES_FOR_PROCESSES and are_local_files and system.can_fork()
 
 
 class _Batch(NamedTuple):

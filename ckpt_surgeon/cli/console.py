@@ -111,6 +111,8 @@ def progress(label: str, total: int, unit: str = "B") -> Iterator[Callable[[int]
     """A bar with amount, rate and time left. It stays silent unless standard error is a terminal."""
     from tqdm import tqdm
 
+    # Without tqdm's own thread, since work is given to processes only while there is no other thread.
+    tqdm.monitor_interval = 0
     with tqdm(desc=label, total=total, unit=unit, unit_scale=unit == "B", disable=None, leave=False) as bar:
         yield bar.update
 

@@ -48,7 +48,7 @@ jobs_option = click.option(
     "--jobs",
     type=click.IntRange(1, limits.JOBS),
     metavar="N",
-    help="Threads to use. [default: the cores plus 4]",
+    help="Threads or processes to use. [default: the cores plus 4]",
 )
 different_model_option = click.option(
     "--allow-different-model", is_flag=True, help="Go on although the sources' weights seem unrelated."

@@ -10,10 +10,12 @@ Each function asks for a feature when it is called, and has a way that works on 
 import errno
 import fcntl
 import mmap
+import multiprocessing
 import os
 import re
 import stat
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -42,6 +44,12 @@ def usable_cores() -> int:
         quota, period = map(int, (_CONTROL_GROUP / "cpu.max").read_text().split())
         cores = min(cores, ceil(quota / period))
     return cores
+
+
+def can_fork() -> bool:
+    """macOS's libraries do not survive a fork, and a lock that another thread holds would stay locked in the copy."""
+    may_have_children = not multiprocessing.current_process().daemon
+    return sys.platform == "linux" and threading.active_count() == 1 and may_have_children
 
 
 def free_main_memory() -> int | None:

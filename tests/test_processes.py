@@ -1,0 +1,117 @@
+"""Work in forked processes. Each case runs in a Python of its own, since pytest's may have other threads."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from textwrap import dedent
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+
+IMPORTS = """
+import json, os, signal, sys, threading, time
+import ckpt_surgeon
+from ckpt_surgeon.processes import in_processes
+"""
+
+
+def start(code, *arguments):
+    command = [sys.executable, "-c", IMPORTS + dedent(code), *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+
+
+def printed(code, *arguments):
+    out, err = start(code, *arguments).communicate(timeout=120)
+    assert not err
+    return json.loads(out)
+
+
+def test_results_come_in_order_from_other_processes_with_all_progress():
+    code = """
+        def work(item, advance):
+            time.sleep(0.2 if item == 0 else 0)
+            advance(item)
+            advance(1)
+            return item * item, os.getpid()
+
+        amounts = []
+        results = in_processes(work, range(20), 3, amounts.append)
+        print(json.dumps([results, os.getpid(), sum(amounts), threading.active_count()]))
+    """
+    results, parent, amount, threads = printed(code)
+    assert [square for square, _ in results] == [item * item for item in range(20)]
+    assert parent not in {process for _, process in results}
+    assert (amount, threads) == (210, 1)
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ("raise ckpt_surgeon.SurgeonError('A file changed.')", "A file changed."),
+        ("open('/absent/shard')", "/absent/shard"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "A worker process was killed"),
+    ],
+)
+def test_a_failure_stops_the_other_workers_and_keeps_its_message(failure, message):
+    code = f"""
+        def work(item, advance):
+            if item == 1:
+                {failure}
+            while True:
+                advance(0)
+                time.sleep(0.01)
+
+        try:
+            in_processes(work, range(5), 2)
+        except (ckpt_surgeon.SurgeonError, OSError) as error:
+            print(json.dumps(str(error)))
+    """
+    assert message in printed(code)
+
+
+@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)])
+def test_no_worker_outlives_its_parent(send, number):
+    code = """
+        def work(item, advance):
+            os.write(1, b"started\\n")
+            while True:
+                advance(0)
+                time.sleep(0.01)
+
+        try:
+            in_processes(work, range(3), 3)
+        except KeyboardInterrupt:
+            pass
+    """
+    process = start(code)
+    assert [process.stdout.readline() for _ in range(3)] == ["started\n"] * 3
+    send(process.pid, number)
+    # The pipes end only when every process that inherited them has.
+    assert process.communicate(timeout=120) == ("", "")
+
+
+def test_diff_of_many_modules_is_the_same_in_processes_and_beside_another_thread(tmp_path):
+    random = np.random.default_rng(0)
+    names = [f"model.layers.0.mlp.experts.{expert}.up_proj.weight" for expert in range(1000)]
+    tensors = {name: random.standard_normal((4, 8), np.float32) for name in names}
+    save_file(tensors, tmp_path / "a.safetensors")
+    save_file(tensors | {names[700]: tensors[names[700]] * 1.5}, tmp_path / "b.safetensors")
+    code = """
+        forks = []
+        os.register_at_fork(before=lambda: forks.append(1))
+        alone = ckpt_surgeon.diff(*sys.argv[1:], jobs=2), len(forks)
+        threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+        print(json.dumps([alone, (ckpt_surgeon.diff(*sys.argv[1:], jobs=2), len(forks))]))
+    """
+    (report, forks), (threaded_report, forks_by_then) = printed(
+        code, tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    )
+    assert forks == forks_by_then == 2
+    assert report == threaded_report
+    (changed,) = report["modules"]
+    assert (changed["name"], changed["error"]) == (names[700].removesuffix(".weight"), pytest.approx(0.5))
