@@ -17,7 +17,12 @@ from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines.drafting import drafting
 from ckpt_surgeon.engines.serve import mtp_problem
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.families.drafters import Drafter, draft_settings, head_rows, states_read
+from ckpt_surgeon.families.drafters import (
+    draft_settings,
+    head_rows,
+    is_known_drafter,
+    states_read,
+)
 from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.write.shards import plan_shards
 
@@ -111,7 +116,7 @@ def _share_of_ngram_rows(shard: Module, checkpoint: Checkpoint) -> float:
 def _is_looked_up(module: Module, checkpoint: Checkpoint) -> bool:
     """Whether a token reads only one row. An embedding that also serves as the LM head is read whole."""
     if module.role == roles.EMBEDDING:
-        return checkpoint.lm_head is not None or isinstance(checkpoint.family, Drafter)
+        return checkpoint.lm_head is not None or is_known_drafter(checkpoint)
     family = checkpoint.family
     return module.place.is_ple_table or (family is not None and module.place.path in family.looked_up)
 
@@ -157,7 +162,7 @@ def overview(checkpoint: Checkpoint) -> dict[str, Any]:
             "bytes": sum(module.nbytes for module in head),
             "problem": problem,
         },
-        **({"drafter": _drafter_facts(checkpoint)} if isinstance(family, Drafter) else {}),
+        **({"drafter": _drafter_facts(checkpoint)} if is_known_drafter(checkpoint) else {}),
         "roles": [asdict(row) for row in rows],
         "history": manifest.history(inventory.manifest) if inventory.manifest else [],
     }

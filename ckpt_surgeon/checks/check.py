@@ -17,7 +17,11 @@ from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.dialects.assembly import locator
-from ckpt_surgeon.families.drafters import Drafter
+from ckpt_surgeon.families.drafters import (
+    is_any_drafter,
+    is_known_drafter,
+    is_unknown_drafter,
+)
 from ckpt_surgeon.storage import jsonfile
 
 _LOADER_FILES = (
@@ -65,19 +69,19 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
         return merged(other_kinds.mlx_findings(checkpoint))
 
     findings = list(_flaws(checkpoint, excused))
-    is_draft = other_kinds.is_unknown_draft(checkpoint)
-    renames = wrapper_renames(checkpoint) if is_draft else surplus_prefixes(checkpoint)
+    has_unknown_layers = is_unknown_drafter(checkpoint)
+    renames = wrapper_renames(checkpoint) if has_unknown_layers else surplus_prefixes(checkpoint)
     if renames:
         old, new = next(iter(renames.items()))
         text = f"named with a surplus or wrong prefix ({old} should be {new})"
         findings.append(Finding("error", "surplus-prefix", text, tuple(renames)))
     if not checkpoint.config:
         return merged(findings)
-    if is_draft:
-        findings.append(other_kinds.draft_finding())
+    if has_unknown_layers:
+        findings.append(other_kinds.unknown_drafter_finding())
     else:
         checkpoint = _without_wrappers(checkpoint)
-        if isinstance(checkpoint.family, Drafter):
+        if is_known_drafter(checkpoint):
             findings += vocabulary_findings(checkpoint)
             checkpoint = with_true_head_rows(checkpoint)
         findings += structure_findings(checkpoint, excused)
@@ -88,8 +92,8 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
 
 
 def check_small_files(checkpoint: Checkpoint) -> list[Finding]:
-    """The tokenizer, templates and processor of any checkpoint. A draft model uses those of its target."""
-    return [] if other_kinds.is_draft(checkpoint) else merged(tokenizer_findings(checkpoint))
+    """The tokenizer, templates and processor of any checkpoint. A drafter uses those of its target."""
+    return [] if is_any_drafter(checkpoint) else merged(tokenizer_findings(checkpoint))
 
 
 def _without_wrappers(checkpoint: Checkpoint) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""Checkpoints that are no ordinary model for vLLM: MLX conversions, draft models and PEFT adapters."""
+"""Checkpoints that are no ordinary model for vLLM: MLX conversions, unknown drafters and PEFT adapters."""
 
 import re
 from collections.abc import Iterator
@@ -9,11 +9,7 @@ from ckpt_surgeon.codecs.recognised import mlx_settings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import CATALOGUE, Finding
-from ckpt_surgeon.families.drafters import Drafter
 from ckpt_surgeon.folder import files
-
-_DRAFT_CLASS = re.compile(r"Eagle|DFlash|DSpark|Draft|Medusa|Speculator|Assistant|MTP", re.IGNORECASE)
-_DRAFT_KEYS = ("draft_vocab_size", "dflash_config", "eagle_config", "speculators_model_type", "speculators_config")
 
 
 def is_mlx(checkpoint: Checkpoint) -> bool:
@@ -25,24 +21,6 @@ def is_mlx(checkpoint: Checkpoint) -> bool:
         return False
     channels_last = (m.role == roles.CONV1D and len(m.shape) == 3 and m.shape[1] > m.shape[2] for m in modules)
     return any(channels_last) or any(".switch_mlp." in name for name in checkpoint.modules)
-
-
-def is_draft(checkpoint: Checkpoint) -> bool:
-    """A model for speculative decoding, which borrows the embedding or other parts from its target."""
-    config = checkpoint.config
-    if isinstance(checkpoint.family, Drafter) or any(key in config for key in _DRAFT_KEYS):
-        return True
-    classes = str(config.get("architectures"))
-    # NVIDIA's Eagle vision models share the name.
-    if _DRAFT_CLASS.search(classes) and "ConditionalGeneration" not in classes:
-        return True
-    # The first EAGLE drafts carry their target's config, and join their two inputs in `fc`.
-    return checkpoint.family is not None and not checkpoint.modules.keys().isdisjoint(("fc", "model.fc"))
-
-
-def is_unknown_draft(checkpoint: Checkpoint) -> bool:
-    """A draft model whose layers no family describes."""
-    return is_draft(checkpoint) and not isinstance(checkpoint.family, Drafter)
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
@@ -82,6 +60,6 @@ def mlx_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
             yield Finding("error", "tensor-missing", "lacks its scales", (module.name,))
 
 
-def draft_finding() -> Finding:
+def unknown_drafter_finding() -> Finding:
     text = "This is a draft model for speculative decoding. It borrows from its target, so its layers were not checked"
     return Finding("note", "other-format", text)

@@ -18,7 +18,7 @@ _NATIVE_KEYS = {
     "n_shared_experts": "num_shared_experts",
 }
 # The speculators library keeps a drafter's dimensions under this key, and its other settings at the top level.
-_SPECULATORS_KEY = "transformer_layer_config"
+SPECULATORS_KEY = "transformer_layer_config"
 EXPERT_COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
 
 
@@ -32,8 +32,8 @@ def text_settings(config: Config) -> Config:
     if is_native(config):
         flat = config | (config["moe"] if isinstance(config.get("moe"), dict) else {})
         return flat | {key: flat[native] for key, native in _NATIVE_KEYS.items() if native in flat}
-    if isinstance(config.get(_SPECULATORS_KEY), dict):
-        return {**config, **config[_SPECULATORS_KEY]}
+    if isinstance(config.get(SPECULATORS_KEY), dict):
+        return {**config, **config[SPECULATORS_KEY]}
     nested = config.get("text_config")
     return nested if isinstance(nested, dict) else config
 
@@ -50,7 +50,7 @@ def with_setting(config: Config, key: str, value: object) -> Config:
         key = _NATIVE_KEYS.get(key, key)
         in_moe = isinstance(config.get("moe"), dict) and key in config["moe"]
         return config | {"moe": changed(config["moe"], key)} if in_moe else changed(config, key)
-    for nest in (_SPECULATORS_KEY, "text_config"):
+    for nest in (SPECULATORS_KEY, "text_config"):
         if isinstance(config.get(nest), dict):
             top = changed(config, key) if key in config else config
             return top | {nest: changed(config[nest], key)}

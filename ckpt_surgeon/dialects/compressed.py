@@ -24,6 +24,9 @@ from ckpt_surgeon.dialects.dialect import Dialect, is_quantizable
 from ckpt_surgeon.dialects.patterns import BadConfig, Rules, covering, spellings
 from ckpt_surgeon.dialects.settings import block_of, strings, tables, value
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.drafters import (
+    has_draft_projection,
+)
 
 NEW_CONFIG = {"quant_method": COMPRESSED, "format": "pack-quantized", "quantization_status": "compressed"}
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
@@ -81,7 +84,7 @@ class Compressed(Dialect):
         return self._derived(modules, for_sglang=True)
 
     def _derived(self, modules: Sequence[Module], for_sglang: bool) -> Config:
-        if drafter_names.is_drafter(modules):
+        if has_draft_projection(modules):
             modules = [*modules, *(alias for module in modules for alias in drafter_names.fused_aliases(module))]
         elif for_sglang:
             modules = [*modules, *filter(None, map(sglang.as_fused, modules))]

@@ -1,17 +1,10 @@
 """The names under which vLLM looks up a drafter's layers in a quantization config."""
 
-from collections.abc import Iterable
-
-from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.dialects.sglang import as_fused
 
 # vLLM numbers a drafter's layers on from its target's last. Any depth serves to see whether a config allows for that.
 _TARGET_DEPTH = 10_000
-
-
-def is_drafter(modules: Iterable[Module]) -> bool:
-    return any(module.role == roles.DRAFT_PROJECTION for module in modules)
 
 
 def fused_aliases(module: Module) -> list[Module]:

@@ -5,7 +5,14 @@ from typing import NamedTuple
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.drafters import DFLASH, EAGLE3, Drafter, draft_settings, proposed_tokens, states_read
+from ckpt_surgeon.families.drafters import (
+    EAGLE3,
+    draft_settings,
+    is_known_drafter,
+    method_of,
+    proposed_tokens,
+    states_read,
+)
 
 _USUAL_BLOCK = 16
 _USUAL_EAGLE3_DRAFTS = 3
@@ -18,7 +25,9 @@ class Drafting(NamedTuple):
 
 
 def drafting(drafter: Checkpoint) -> Drafting:
-    settings, method, proposed = draft_settings(drafter.config), _method(drafter), proposed_tokens(drafter.config)
+    if not (method := method_of(drafter.config)):
+        raise SurgeonError(f"{drafter.label} is no DFlash or EAGLE3 drafter: its config names neither.")
+    settings, proposed = draft_settings(drafter.config), proposed_tokens(drafter.config)
     if method == EAGLE3.method:
         return Drafting(method, proposed or _USUAL_EAGLE3_DRAFTS)
     if block := count(settings, "block_size"):
@@ -30,22 +39,9 @@ def drafting(drafter: Checkpoint) -> Drafting:
     return Drafting(method, _USUAL_BLOCK - 1, caution)
 
 
-def _method(drafter: Checkpoint) -> str:
-    """Also for the variants whose layers are not known here."""
-    config, family = drafter.config, drafter.family
-    if isinstance(family, Drafter):
-        return family.method
-    names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
-    if "dspark" not in names and (config.get("dflash_config") is not None or "dflash" in names):
-        return DFLASH.method
-    if "eagle3" in names:
-        return EAGLE3.method
-    raise SurgeonError(f"{drafter.label} is no DFlash or EAGLE3 drafter: its config names neither.")
-
-
-def require_fit(model: Checkpoint, drafter: Checkpoint) -> None:
+def require_matching_drafter(model: Checkpoint, drafter: Checkpoint) -> None:
     """Refuses a drafter that was made for another model."""
-    if isinstance(model.family, Drafter):
+    if is_known_drafter(model):
         raise SurgeonError(f"{model.label} is itself a drafter. Name the model that it drafts for.")
     ours, theirs = model.settings, draft_settings(drafter.config)
     depth = count(ours, "num_hidden_layers")

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ckpt_surgeon.checks.check import check
-from ckpt_surgeon.checks.other_kinds import is_draft
 from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -16,11 +15,15 @@ from ckpt_surgeon.dialects import patched
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines import advice
-from ckpt_surgeon.engines.drafting import drafting, require_fit
+from ckpt_surgeon.engines.drafting import drafting, require_matching_drafter
 from ckpt_surgeon.engines.parsers import parser_flags
 from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation
 from ckpt_surgeon.engines.rules import drafters as drafter_rules
-from ckpt_surgeon.families.drafters import DFLASH, Drafter
+from ckpt_surgeon.families.drafters import (
+    DFLASH,
+    is_any_drafter,
+    is_known_drafter,
+)
 from ckpt_surgeon.units import shell_word
 
 MTP_DRAFTS = 2
@@ -80,7 +83,7 @@ def _minimum_version(served: list[Situation], target: Target) -> tuple[Version, 
 
 def missing_files(checkpoint: Checkpoint) -> list[str]:
     """Sentences on the files that a server needs and the checkpoint lacks."""
-    if is_draft(checkpoint):
+    if is_any_drafter(checkpoint):
         return []  # It uses those of its target.
     sentences, is_sglang = [], checkpoint.target.engine == SGLANG
     if not any(name.startswith(_TOKENIZER_FILES) for name in checkpoint.files):
@@ -119,7 +122,7 @@ def serving(
     ways_round = dict.fromkeys(hit.way_round for hit in faults + cautioned if hit.way_round)
 
     model = _model(checkpoint, location)
-    is_drafter = isinstance(checkpoint.family, Drafter)
+    is_drafter = is_known_drafter(checkpoint)
     served = _Location("MODEL", None) if is_drafter else model
     words = _sglang_words(checkpoint, served) if is_sglang else _vllm_words(checkpoint, served)
     if context:
@@ -129,7 +132,7 @@ def serving(
     words += parsers
     cautions += parser_cautions
     if drafter:
-        require_fit(checkpoint, drafter)
+        require_matching_drafter(checkpoint, drafter)
         words += _drafter_words(drafter, _model(drafter, drafter.label), is_sglang)
         cautions += _drafter_cautions(drafter, checkpoint)
     elif is_drafter:

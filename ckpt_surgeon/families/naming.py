@@ -6,6 +6,7 @@ from functools import lru_cache
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.roles import LAYER, Place
+from ckpt_surgeon.families import drafters
 from ckpt_surgeon.families.family import Family, NameRule
 from ckpt_surgeon.families.mistral_native import USUAL_NAMES
 from ckpt_surgeon.families.table import FAMILIES
@@ -68,7 +69,7 @@ def locate(name: str, first_mtp_layer: int | None = None, native: bool = False) 
     if layer is None:
         if mtp and path in ("fc", "fc_embedding", "fc_hidden"):
             role = roles.MTP_PROJECTION
-        elif name in ("fc", "model.fc"):
+        elif name in drafters.PROJECTION_NAMES:
             role = roles.DRAFT_PROJECTION
     elif first_mtp_layer is not None and layer >= first_mtp_layer:
         mtp = True

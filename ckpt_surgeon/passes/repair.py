@@ -25,7 +25,10 @@ from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.families.dimensions import MissingDimension
-from ckpt_surgeon.families.drafters import VOCABULARY_KEY
+from ckpt_surgeon.families.drafters import (
+    VOCABULARY_KEY,
+    is_unknown_drafter,
+)
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
@@ -162,7 +165,7 @@ def _mend_model(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoi
     if other_kinds.is_mlx(checkpoint):
         return checkpoint
     checkpoint = _stale_tensors(_prefixes(_method(checkpoint)))
-    if not other_kinds.is_unknown_draft(checkpoint):
+    if not is_unknown_drafter(checkpoint):
         checkpoint = _dimensions(_text_only_names(checkpoint))
     if original:
         checkpoint = restore.restore_lost(checkpoint, original)
@@ -186,7 +189,7 @@ def _method(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _prefixes(checkpoint: Checkpoint) -> Checkpoint:
-    names = wrapper_renames(checkpoint) if other_kinds.is_unknown_draft(checkpoint) else surplus_prefixes(checkpoint)
+    names = wrapper_renames(checkpoint) if is_unknown_drafter(checkpoint) else surplus_prefixes(checkpoint)
     final_names = {names.get(name, name) for name in checkpoint.modules}
     # Where two modules would get one name, neither can be called the right one.
     if not names or len(final_names) < len(checkpoint.modules):

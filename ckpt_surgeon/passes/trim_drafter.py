@@ -18,7 +18,7 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import gathered
-from ckpt_surgeon.engines.drafting import require_fit
+from ckpt_surgeon.engines.drafting import require_matching_drafter
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import D2T, T2D, VOCABULARY_KEY, Drafter, is_reduced
 from ckpt_surgeon.families.naming import locate
@@ -46,7 +46,7 @@ def trim_drafter(
     """
     _require_trimmable(checkpoint)
     if model:
-        require_fit(model, checkpoint)
+        require_matching_drafter(model, checkpoint)
     head, vocabulary_size = _head(checkpoint, model), count(checkpoint.settings, "vocab_size")
     present = token_ids(checkpoint.modules[D2T]) if D2T in checkpoint.modules else np.arange(vocabulary_size)
     if not 0 < tokens < len(present):

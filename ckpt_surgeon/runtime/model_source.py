@@ -14,7 +14,9 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import with_quantization
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.drafters import Drafter
+from ckpt_surgeon.families.drafters import (
+    is_known_drafter,
+)
 from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES
 from ckpt_surgeon.runtime.failures import explained
 from ckpt_surgeon.storage.paths import user_path
@@ -40,7 +42,7 @@ class ModelSource:
             )
         checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
         name = checkpoint.label
-        if isinstance(checkpoint.family, Drafter):
+        if is_known_drafter(checkpoint):
             raise SurgeonError(
                 f"{name} is a drafter, which runs only beside its target. It cannot be scored or calibrated."
             )

@@ -1,19 +1,26 @@
 """What vLLM needs of a separate drafter."""
 
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.config import with_setting
+from ckpt_surgeon.core.config import SPECULATORS_KEY, with_setting
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.core.target import SGLANG
 from ckpt_surgeon.dialects.dialect import agrees
-from ckpt_surgeon.dialects.drafter_names import as_running, fused_aliases, is_drafter
+from ckpt_surgeon.dialects.drafter_names import as_running, fused_aliases
 from ckpt_surgeon.dialects.fp8 import Fp8Dialect
 from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.engines import remedies
 from ckpt_surgeon.engines.rule import Mended, Rule, Situation
 from ckpt_surgeon.engines.rules.lm_head import is_quantized_head
-from ckpt_surgeon.families.drafters import D2T, DFlash, DFlash2, Eagle3, is_reduced
+from ckpt_surgeon.families.drafters import (
+    D2T,
+    DFlash,
+    DFlash2,
+    Eagle3,
+    has_draft_projection,
+    is_reduced,
+)
 
 _OWN_HEAD = "has_own_lm_head"
 
@@ -21,7 +28,7 @@ _OWN_HEAD = "has_own_lm_head"
 def _examples(situation: Situation) -> list[Module]:
     """One module of each kind, if the checkpoint is a drafter."""
     examples = [kind[0] for kind in situation.kinds]
-    return examples if is_drafter(examples) else []
+    return examples if has_draft_projection(examples) else []
 
 
 def _layers_differ(situation: Situation) -> str:
@@ -59,7 +66,7 @@ def _with_running_names(struck: list[Module], reason: str, situation: Situation)
 def _head_is_undeclared(module: Module, situation: Situation) -> str:
     config = situation.checkpoint.config
     # Of the top level of a speculators config, vLLM reads only the keys that it knows.
-    read = config.get("transformer_layer_config", config)
+    read = config.get(SPECULATORS_KEY, config)
     if not is_quantized_head(module) or (isinstance(read, dict) and read.get(_OWN_HEAD)):
         return ""
     return f"vLLM builds a DFlash drafter's head in 16 bits unless the config sets {_OWN_HEAD}"
