@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +18,7 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
+from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.storage import jsonfile
 from ckpt_surgeon.storage.write import destination
 from ckpt_surgeon.storage.write.plan import Plan
@@ -26,7 +27,7 @@ from ckpt_surgeon.units import counted
 from ckpt_surgeon.version import VERSION
 
 if TYPE_CHECKING:
-    from ckpt_surgeon.runtime.calibration.run import Run
+    from ckpt_surgeon.runtime.calibration.run import CalibrationRun
 
 
 class Outcome(NamedTuple):
@@ -35,7 +36,7 @@ class Outcome(NamedTuple):
     remarks: list[Remark]
 
 
-def plan_run(checkpoint: Checkpoint) -> Run | None:
+def plan_run(checkpoint: Checkpoint) -> CalibrationRun | None:
     """None if no module waits for calibration."""
     if not checkpoint.calibration:
         return None
@@ -44,9 +45,9 @@ def plan_run(checkpoint: Checkpoint) -> Run | None:
     if not (waiting := [module for module in checkpoint.modules.values() if pending.source_of(module)]):
         return None
     runtime.require_libraries()
-    from ckpt_surgeon.runtime.calibration.run import Run
+    from ckpt_surgeon.runtime.calibration.run import CalibrationRun
 
-    return Run(checkpoint, waiting)
+    return CalibrationRun(checkpoint, waiting)
 
 
 def rounded_without_data(checkpoint: Checkpoint, modules: list[Module]) -> Checkpoint:
@@ -60,7 +61,7 @@ def rounded_without_data(checkpoint: Checkpoint, modules: list[Module]) -> Check
     return checkpoint.edit("round_without_data", put=encoded).with_remarks(warning)
 
 
-def remarks_on_text(run: Run, checkpoint: Checkpoint) -> Iterator[Remark]:
+def remarks_on_text(run: CalibrationRun, checkpoint: Checkpoint) -> Iterator[Remark]:
     assert checkpoint.calibration
     sample, path = run.sample, checkpoint.calibration.text
     if sample.warning:
@@ -79,7 +80,7 @@ def remarks_on_text(run: Run, checkpoint: Checkpoint) -> Iterator[Remark]:
 class CalibratedPlan(Plan):
     """A plan whose shards hold tensors that `run` has yet to compute."""
 
-    run: Run
+    run: CalibrationRun
 
     @property
     def scratch_bytes(self) -> int:
@@ -104,7 +105,7 @@ class CalibratedPlan(Plan):
         return []
 
     @contextmanager
-    def carried_out(self, output: Path, advance: Callable[[float], object]) -> Iterator[Outcome]:
+    def carried_out(self, output: Path, advance: AdvanceShare) -> Iterator[Outcome]:
         """The scratch folder lasts while the block writes the output, and beyond if that fails."""
         scratch, stages = self._scratch(output), self.run.stages
         with scratch.held():

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from ckpt_surgeon.adapters import names
 from ckpt_surgeon.adapters.merging import Update, expert_columns, in_shape, transposed
 from ckpt_surgeon.adapters.settings import AdapterSettings
+from ckpt_surgeon.codecs.reading import Shape
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
-
-Shape = tuple[int, ...]
 
 
 class Factors(NamedTuple):

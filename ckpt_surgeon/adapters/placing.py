@@ -4,12 +4,13 @@ import re
 from collections.abc import Mapping
 
 from ckpt_surgeon.adapters import names
-from ckpt_surgeon.adapters.factors import Factors, Shape, expert_updates, fits_stack, gathered, matrix_update
+from ckpt_surgeon.adapters.factors import Factors, expert_updates, fits_stack, gathered, matrix_update
 from ckpt_surgeon.adapters.merging import Update, in_shape, updated, with_rows
 from ckpt_surgeon.adapters.names import Entry
 from ckpt_surgeon.adapters.settings import AdapterSettings
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.codecs.reading import Shape
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import FLOATS

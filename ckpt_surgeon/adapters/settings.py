@@ -6,7 +6,7 @@ from math import isfinite, sqrt
 import msgspec
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.dialects.patterns import BadConfig, Rules
+from ckpt_surgeon.dialects.patterns import BadConfig, Patterns
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.storage import jsonfile
@@ -105,6 +105,6 @@ class AdapterSettings:
         return version is None or (int(version[1]), int(version[2])) < (0, 19)
 
 
-def _rules(patterns: dict[str, int] | dict[str, float]) -> Rules:
+def _rules(patterns: dict[str, int] | dict[str, float]) -> Patterns:
     """A key is a regular expression for a whole name, or for its end from a dot on."""
-    return Rules(rf"(.*\.)?({key})$" for key in patterns)
+    return Patterns(rf"(.*\.)?({key})$" for key in patterns)

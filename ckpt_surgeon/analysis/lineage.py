@@ -30,7 +30,7 @@ _NORM_ROUNDING = 0.008
 _RELATED_COSINE = 0.5
 
 
-class Sample(NamedTuple):
+class SampledModule(NamedTuple):
     name: str
     role: str
     cosine: float | None  # None for vectors such as norms, which look alike in any two models
@@ -39,7 +39,7 @@ class Sample(NamedTuple):
 
 
 class SampleComparison(NamedTuple):
-    samples: list[Sample]
+    samples: list[SampledModule]
 
     @property
     def cosine(self) -> float | None:
@@ -51,16 +51,16 @@ class SampleComparison(NamedTuple):
         return self.cosine is not None and self.cosine < _RELATED_COSINE
 
     @property
-    def unrelated_samples(self) -> list[Sample]:
+    def unrelated_samples(self) -> list[SampledModule]:
         linear = [sample for sample in self.samples if sample.role in _LINEAR]
         return [sample for sample in linear if sample.cosine is not None and sample.cosine < _RELATED_COSINE]
 
     @property
-    def differing(self) -> list[Sample]:
+    def differing(self) -> list[SampledModule]:
         return [sample for sample in self.samples if sample.differs]
 
     @property
-    def smoothed(self) -> list[Sample]:
+    def smoothed(self) -> list[SampledModule]:
         """The layers whose scales were moved into the norms before them."""
         norms_differ = any(sample.role == roles.NORM for sample in self.differing)
         return [sample for sample in self.samples if sample.rescaled and norms_differ]
@@ -116,16 +116,16 @@ def _finite_sample(module: Module) -> Array:
     return np.nan_to_num(weights.sample(module), posinf=0, neginf=0).astype(np.float64)
 
 
-def _compare(module: Module, twin: Module) -> Sample:
+def _compare(module: Module, twin: Module) -> SampledModule:
     ours, theirs = _finite_sample(module), _finite_sample(twin)
     our_norm, their_norm = sqrt((ours**2).sum()), sqrt((theirs**2).sum())
     if not (our_norm or their_norm):
-        return Sample(module.name, module.role, cosine=None, differs=False, rescaled=False)
+        return SampledModule(module.name, module.role, cosine=None, differs=False, rescaled=False)
     difference = ours - theirs
     if len(module.shape) < 2:
         allowed = 2 * _BF16_ROUNDING * np.abs(ours) + (_NORM_ROUNDING if module.role == roles.NORM else 0)
         differs = bool((np.abs(difference) > allowed).any())
-        return Sample(module.name, module.role, cosine=None, differs=differs, rescaled=False)
+        return SampledModule(module.name, module.role, cosine=None, differs=differs, rescaled=False)
 
     cosine = float((ours * theirs).sum()) / (our_norm * their_norm) if our_norm and their_norm else 0.0
     distance = sqrt((difference**2).sum())
@@ -134,4 +134,4 @@ def _compare(module: Module, twin: Module) -> Sample:
     column_squares = np.maximum((theirs**2).sum(axis=0), 1e-30)
     explained = sqrt(((difference * theirs).sum(axis=0) ** 2 / column_squares).sum())
     rescaled = len(ours) >= 32 and cosine > _RELATED_COSINE and explained > max(0.05 * their_norm, 0.35 * distance)
-    return Sample(module.name, module.role, cosine, distance > tolerance * max(our_norm, their_norm), rescaled)
+    return SampledModule(module.name, module.role, cosine, distance > tolerance * max(our_norm, their_norm), rescaled)

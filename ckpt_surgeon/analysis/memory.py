@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
+from ckpt_surgeon.core.target import MOST_DRAFTS
 from ckpt_surgeon.engines.serve import MTP_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.caches import KeyCache, State
@@ -16,7 +17,6 @@ from ckpt_surgeon.units import ceil_div, round_up
 
 # For each GPU: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.
 ALLOWANCE = 4_000_000_000
-MOST_DRAFTS = 16
 _BLOCK_TOKENS = 16
 # With prefix caching, vLLM keeps the state at the last block's end beside the present one.
 _STATE_COPIES = 2

@@ -44,7 +44,7 @@ class Measurement:
 
 @dataclass
 class Audit:
-    families: dict[str, list[Measurement]]  # peers by their common name, with * for the layer
+    peer_groups: dict[str, list[Measurement]]  # by their common name, with * for the layer
     match: str | Sequence[str] | None
     threshold: float
     against_reference: bool
@@ -52,7 +52,7 @@ class Audit:
 
     @property
     def entries(self) -> list[Measurement]:
-        return [entry for entries in self.families.values() for entry in entries]
+        return [entry for entries in self.peer_groups.values() for entry in entries]
 
 
 def sigma_of(module: Module) -> float:
@@ -92,14 +92,14 @@ def audit(
     for module, sigma in zip(modules, _sigmas(modules), strict=True):
         numbers = [int(piece) for piece in module.name.split(".") if piece.isdecimal()]
         entry = Measurement(module, numbers[0] if numbers else None, sigma)
-        result.families.setdefault(starred(module.name), []).append(entry)
+        result.peer_groups.setdefault(starred(module.name), []).append(entry)
     if broken := [entry.name for entry in result.entries if not isfinite(entry.sigma)]:
         raise SurgeonError(f"{broken[0]} is empty, or holds NaN or infinity. See 'check --values'.")
     if reference:
         twins = [_twin(entry.module, checkpoint, reference) for entry in result.entries]
         for entry, sigma in zip(result.entries, _sigmas(twins), strict=True):
             entry.baseline = sigma
-    for pattern, entries in result.families.items():
+    for pattern, entries in result.peer_groups.items():
         _flag_outliers(result, pattern, entries)
     return result
 

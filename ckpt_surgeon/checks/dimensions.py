@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from ckpt_surgeon.codecs.reading import Shape
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, text_settings, with_setting
@@ -12,7 +13,6 @@ from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.expected import Expected, Section, expect
 from ckpt_surgeon.families.family import Family
 
-Shape = tuple[int, ...]
 _MOST_EXPERTS = 1 << 16
 _PER_LAYER_KEYS = ("layer_types", "layers_block_type", "mlp_layer_types", "hybrid_override_pattern")
 

@@ -124,7 +124,7 @@ def _verdict(entry: Measurement) -> str:
 
 
 def _show(audit: Audit) -> None:
-    for pattern, entries in audit.families.items():
+    for pattern, entries in audit.peer_groups.items():
         against = "the reference" if audit.against_reference else f"the median {entries[0].baseline:.4g}"
         say(f"{pattern}: ratio to {against}")
         longest = max(entry.sigma for entry in entries) or 1

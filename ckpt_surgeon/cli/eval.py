@@ -9,8 +9,9 @@ from ckpt_surgeon.cli.console import json_option, libraries_hushed, note, say_js
 from ckpt_surgeon.cli.eval_tables import show_layers, show_positions, show_summary
 from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.cli.options import SRC, UserPath
+from ckpt_surgeon.core.target import MOST_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.runtime import MOST_DRAFTS, require_libraries
+from ckpt_surgeon.runtime import require_libraries
 from ckpt_surgeon.storage.paths import real_path
 
 _FILE = UserPath(dir_okay=False, path_type=Path)

@@ -51,21 +51,21 @@ def _import_matplotlib() -> None:
 
 
 def check_panels(audit: Audit) -> None:
-    if len(audit.families) > _MOST_PANELS:
+    if len(audit.peer_groups) > _MOST_PANELS:
         raise SurgeonError(
-            f"--plot draws at most {_MOST_PANELS} families of tensors; --match gives {len(audit.families)}."
+            f"--plot draws at most {_MOST_PANELS} families of tensors; --match gives {len(audit.peer_groups)}."
         )
 
 
 def draw(audit: Audit, sigma_after: dict[str, float], title: str, path: Path) -> None:
-    """One panel for each family of tensors. `sigma_after` holds the new sigma of each tensor that was rescaled."""
+    """One panel for each group of peers. `sigma_after` holds the new sigma of each tensor that was rescaled."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 1 + 3.5 * len(audit.families)), layout="constrained")
+    figure = Figure(figsize=(9, 1 + 3.5 * len(audit.peer_groups)), layout="constrained")
     figure.suptitle(printable(title), parse_math=False)
-    for row, (family, entries) in enumerate(audit.families.items(), 1):
-        axes = figure.add_subplot(len(audit.families), 1, row)
-        axes.set_title(printable(family), fontsize=10, parse_math=False)
+    for row, (pattern, entries) in enumerate(audit.peer_groups.items(), 1):
+        axes = figure.add_subplot(len(audit.peer_groups), 1, row)
+        axes.set_title(printable(pattern), fontsize=10, parse_math=False)
         _draw_panel(axes, audit, entries, sigma_after)
     save_figure(figure, path)
 

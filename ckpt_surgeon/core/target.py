@@ -9,6 +9,7 @@ VLLM, SGLANG = "vllm", "sglang"
 GPUS = ("ampere", "ada", "hopper", "blackwell", "spark")
 _EXAMPLES = "ampere (A100, RTX 30), ada (L40S, RTX 40), hopper (H100, H200), blackwell (B200, RTX 50) or spark (GB10)"
 MOST_RANKS = 1024
+MOST_DRAFTS = 16  # in a decoding step
 Version = tuple[int, ...]
 
 

@@ -11,7 +11,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS, HEAD, MTP_PROJECTION, VISION, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.dialects.dialect import Dialect
-from ckpt_surgeon.dialects.patterns import Rules, experts_of, spellings
+from ckpt_surgeon.dialects.patterns import Patterns, experts_of, spellings
 from ckpt_surgeon.dialects.settings import integer_scheme, integer_settings, listed_names, strings, tables, value
 
 _PACKINGS = {
@@ -40,7 +40,9 @@ class AutoRound(Dialect):
         self.blocks = tuple(strings(config, "block_name_to_quantize") or strings(config, "to_quant_block_names"))
         self.entries = tables(config, "extra_config")
         self._schemes = {key: integer_scheme(entry, self.default) for key, entry in self.entries.items()}
-        self._rules = Rules([key for key in self.entries if _PATTERN_CHARACTERS & set(key)], search=True, lenient=True)
+        self._rules = Patterns(
+            [key for key in self.entries if _PATTERN_CHARACTERS & set(key)], search=True, lenient=True
+        )
         self._has_partial_names = any(
             not key.startswith(("model.", "mtp.")) for key in self.entries.keys() - self._rules.patterns
         )

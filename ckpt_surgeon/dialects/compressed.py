@@ -21,7 +21,7 @@ from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, WHOLE, Scheme
 from ckpt_surgeon.dialects import drafter_names, sglang
 from ckpt_surgeon.dialects.dialect import Dialect, is_quantizable
-from ckpt_surgeon.dialects.patterns import BadConfig, Rules, covering, spellings
+from ckpt_surgeon.dialects.patterns import BadConfig, Patterns, covering, spellings
 from ckpt_surgeon.dialects.settings import block_of, strings, tables, value
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import (
@@ -38,7 +38,7 @@ class _Names:
 
     def __init__(self, entries: list[str]) -> None:
         self.exact = {entry for entry in entries if not entry.startswith("re:")}
-        self.rules = Rules(entry[3:] for entry in entries if entry.startswith("re:"))
+        self.rules = Patterns(entry[3:] for entry in entries if entry.startswith("re:"))
 
     def match(self, names: tuple[str, ...]) -> bool:
         return not self.exact.isdisjoint(names) or self.rules.first(names) is not None

@@ -11,7 +11,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS, HEAD, Place
 from ckpt_surgeon.core.scheme import WHOLE, Scheme
 from ckpt_surgeon.dialects.dialect import Dialect
-from ckpt_surgeon.dialects.patterns import Rules, spellings
+from ckpt_surgeon.dialects.patterns import Patterns, spellings
 from ckpt_surgeon.dialects.settings import block_of, listed_names, strings, value
 
 NEW_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -35,7 +35,7 @@ class Fp8Dialect(Dialect):
         self._fragments = {entry.strip(".") for entry in self.excluded}
         self._patterns = [entry for entry in self.excluded if set(entry) & set("*+[(\\")]
         # transformers' rule: a pattern matches from the start of a name to a dot or its end.
-        self._rules = Rules([rf"(?:{entry})(?:(?<=\.)|(?=\.|$))" for entry in self._patterns], lenient=True)
+        self._rules = Patterns([rf"(?:{entry})(?:(?<=\.)|(?=\.|$))" for entry in self._patterns], lenient=True)
         self._parents: dict[str, frozenset[str]] = {}
 
     def lookup(self, name: str, place: Place) -> Scheme:

@@ -11,7 +11,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS, HEAD, VISION, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.dialects.dialect import Dialect
-from ckpt_surgeon.dialects.patterns import Rules, covering, experts_of, spellings
+from ckpt_surgeon.dialects.patterns import Patterns, covering, experts_of, spellings
 from ckpt_surgeon.dialects.settings import integer_scheme, integer_settings, strings, tables
 
 
@@ -29,7 +29,7 @@ class GptqDialect(Dialect):
             FLOAT if key.startswith("-:") else integer_scheme(entry, self.default)
             for key, entry in self.dynamic.items()
         ]
-        self._rules = Rules(key.removeprefix("-:").removeprefix("+:") for key in self.dynamic)
+        self._rules = Patterns(key.removeprefix("-:").removeprefix("+:") for key in self.dynamic)
         self.only = strings(config, "modules_in_block_to_quantize")
         self._only = set(self.only)
 

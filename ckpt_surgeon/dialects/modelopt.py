@@ -14,7 +14,7 @@ from ckpt_surgeon.core.module import Module, Recognised
 from ckpt_surgeon.core.roles import EXPERTS, MTP_PROJECTION, Place
 from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, MODELOPT, WHOLE, Scheme
 from ckpt_surgeon.dialects.dialect import Dialect
-from ckpt_surgeon.dialects.patterns import Rules, experts_of, spellings
+from ckpt_surgeon.dialects.patterns import Patterns, experts_of, spellings
 from ckpt_surgeon.dialects.settings import listed_names, strings, tables, value
 from ckpt_surgeon.errors import SurgeonError
 
@@ -75,7 +75,7 @@ class ModelOpt(Dialect):
         is_new_form = "ignore" in config or "exclude_modules" not in config
         self.key = "ignore" if is_new_form and not self.nested else "exclude_modules"
         self.excluded = strings(self.settings, self.key)
-        self._rules = Rules([translate(f"*{entry}*" if "*" not in entry else entry) for entry in self.excluded])
+        self._rules = Patterns([translate(f"*{entry}*" if "*" not in entry else entry) for entry in self.excluded])
         # vLLM leaves a layer's experts in 16 bits if any one of them is listed.
         self._plain_experts = {experts_of(entry) for entry in self.excluded if ".experts." in entry}
         self.layers = tables(self.settings, "quantized_layers")
@@ -157,7 +157,7 @@ class ModelOpt(Dialect):
         quantized = [module for module in wrong if module.scheme.quantized]
         names = {name for m in quantized for name in (*spellings(m.name, m.place), *listed_names([m]))}
         rules = zip(self.excluded, self._rules.patterns, strict=True)
-        kept = [entry for entry, pattern in rules if Rules([pattern]).first(names) is None]
+        kept = [entry for entry, pattern in rules if Patterns([pattern]).first(names) is None]
         changed = wrong if kept == self.excluded else modules
         # All plain modules of an MTP head are listed with it, since not every engine knows that mtp.fc is one.
         if any(module.place.mtp for module in changed):

@@ -46,7 +46,7 @@ def experts_of(name: str) -> str:
     return name[: name.rfind("experts.") + len("experts")]
 
 
-class Rules:
+class Patterns:
     """An ordered list of regular expressions from a config."""
 
     def __init__(self, patterns: Iterable[str], search: bool = False, lenient: bool = False) -> None:

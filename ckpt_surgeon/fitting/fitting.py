@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,6 +31,7 @@ from ckpt_surgeon.fitting.choices import (
 )
 from ckpt_surgeon.fitting.solver import Costs, allocate, assumed_losses, cost_of, require_scipy
 from ckpt_surgeon.passes.adapt import adapt, require_runnable
+from ckpt_surgeon.runtime import AdvanceShare
 
 if TYPE_CHECKING:
     from ckpt_surgeon.fitting.measuring import Measuring
@@ -73,7 +74,7 @@ class Fitting:
         self._calibration = calibration._replace(tokens=self._measuring.samples.tokens)
         return self._measuring
 
-    def run(self, advance: Callable[[float], object]) -> Fitted:
+    def run(self, advance: AdvanceShare) -> Fitted:
         measuring = self._measuring
         remarks = [*self._whole_menu.remarks, *self._remarks, *measuring.run(advance)]
         if measuring.samples.probes_are_rounded_on:
@@ -120,7 +121,9 @@ class Fitting:
             "releases": comparisons.releases(fitted.menu, fitted.costs, self.donors),
         }
 
-    def _build_within_limits(self, menu: Menu, costs: Costs) -> tuple[Allocation, list[steps.Step], Checkpoint, Bytes]:
+    def _build_within_limits(
+        self, menu: Menu, costs: Costs
+    ) -> tuple[Allocation, list[steps.PlannedPass], Checkpoint, Bytes]:
         """The menu has the sizes under compressed-tensors. A result in another layout may be a little larger."""
         limits = wanted = self.budget.limits
         for _ in range(_ATTEMPTS):

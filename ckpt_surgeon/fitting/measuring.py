@@ -1,6 +1,5 @@
 """What each choice costs: from the file of measurements, and for whatever that lacks, from a run of the model."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting import measurements as files
 from ckpt_surgeon.fitting.choices import Choice, Menu, Unit, groups_by_key, is_lm_head, unit_key
+from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.runtime.arithmetic import choose_device
 from ckpt_surgeon.runtime.calibration.run import experts_per_token
 from ckpt_surgeon.runtime.calibration.sample import wanted_tokens
@@ -22,8 +22,6 @@ from ckpt_surgeon.runtime.sensitivity.run import Sensitivity
 from ckpt_surgeon.runtime.sensitivity.samples import divide_text
 from ckpt_surgeon.runtime.sensitivity.trials import Request
 from ckpt_surgeon.storage.write import destination
-
-Advance = Callable[[float], object]  # by a share of the run
 
 
 class Measuring:
@@ -60,7 +58,7 @@ class Measuring:
     def is_needed(self) -> bool:
         return self._sensitivity is not None
 
-    def run(self, advance: Advance) -> list[Remark]:
+    def run(self, advance: AdvanceShare) -> list[Remark]:
         if not self._sensitivity:
             return []
         measured = self._sensitivity.run(advance)
@@ -87,7 +85,7 @@ class Measuring:
         known = self.known.of(unit.place.mtp).get(unit.name, {})
         return [known[self._key(choice)] if choice.changes else 0.0 for choice in unit.choices]
 
-    def score(self, result: Checkpoint, advance: Advance) -> dict[str, Any]:
+    def score(self, result: Checkpoint, advance: AdvanceShare) -> dict[str, Any]:
         if not self.samples.held_out:
             raise SurgeonError("The `calibration` text is too short, or repeats itself, so none of it was held out.")
         return score_held_out(self._model, ModelSource.open(result), self.samples.held_out, self._device, advance)

@@ -16,7 +16,7 @@ from ckpt_surgeon.passes.quantize import quantize
 from ckpt_surgeon.storage.paths import real_path
 
 
-class Step(NamedTuple):
+class PlannedPass(NamedTuple):
     """`take` from the donor with this number, or else `quantize`."""
 
     donor: int | None
@@ -29,13 +29,15 @@ def steps_for(
     donors: Sequence[Checkpoint],
     calibration: Calibration,
     allow_different_model: bool,
-) -> list[Step]:
+) -> list[PlannedPass]:
     steps = []
     for number, donor in enumerate(donors):
         if units := [unit for unit, choice in allocation.items() if choice.donor == number]:
             groups = groups_by_key(donor)
             settings: dict[str, Any] = {"select": _selectors(groups[unit_key(unit.modules[0])] for unit in units)}
-            steps.append(Step(number, settings | ({"allow_different_model": True} if allow_different_model else {})))
+            steps.append(
+                PlannedPass(number, settings | ({"allow_different_model": True} if allow_different_model else {}))
+            )
     by_label: dict[str, list[Unit]] = {}
     for unit, choice in allocation.items():
         if choice.encoding:
@@ -47,7 +49,7 @@ def steps_for(
         }
         if source.is_tied and any(is_lm_head(unit.modules[0]) for unit in units):
             settings["untie"] = True
-        steps.append(Step(None, settings))
+        steps.append(PlannedPass(None, settings))
     return steps
 
 
@@ -89,7 +91,7 @@ def ranges(numbers: Iterable[int]) -> list[str]:
     return [str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)]
 
 
-def applied(steps: Sequence[Step], source: Checkpoint, donors: Sequence[Checkpoint]) -> Checkpoint:
+def applied(steps: Sequence[PlannedPass], source: Checkpoint, donors: Sequence[Checkpoint]) -> Checkpoint:
     result = source
     for donor, settings in steps:
         result = quantize(result, **settings) if donor is None else take(result, donors[donor], **settings)
@@ -99,7 +101,7 @@ def applied(steps: Sequence[Step], source: Checkpoint, donors: Sequence[Checkpoi
     return result
 
 
-def recipe_text(steps: Sequence[Step], source: Checkpoint, donors: Sequence[Checkpoint], output: Path) -> str:
+def recipe_text(steps: Sequence[PlannedPass], source: Checkpoint, donors: Sequence[Checkpoint], output: Path) -> str:
     """For a file in the `output` folder, to which its paths are relative."""
     names = {step.donor: f"release{step.donor + 1}" for step in steps if step.donor is not None}
     sources = {"model": source} | {name: donors[number] for number, name in names.items()}

@@ -8,7 +8,7 @@ from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 # Bookkeeping, and what other comparisons cover.
 _NEVER_COMPARED = {
@@ -25,7 +25,7 @@ _ROPE = "rope_parameters"
 
 class Difference(NamedTuple):
     file: str
-    path: Path  # where the key stands in the checkpoint's file, or would stand
+    path: KeyPath  # where the key stands in the checkpoint's file, or would stand
     original: Any
     own: Any = None
     is_lost: bool = False
@@ -102,7 +102,7 @@ def _rope(settings: Config) -> Config:
     return {"rope_theta": settings["rope_theta"]} | rope if "rope_theta" in settings else rope
 
 
-def _compare(file: str, parents: Path, own: Config, theirs: Config) -> Iterator[Difference]:
+def _compare(file: str, parents: KeyPath, own: Config, theirs: Config) -> Iterator[Difference]:
     for key, value in theirs.items():
         path = (*parents, key)
         if key in _NEVER_COMPARED or key.startswith("_"):
@@ -116,7 +116,7 @@ def _compare(file: str, parents: Path, own: Config, theirs: Config) -> Iterator[
             yield Difference(file, path, value, own[key])
 
 
-def with_key(content: Config, path: Path, value: object) -> Config:
+def with_key(content: Config, path: KeyPath, value: object) -> Config:
     first, rest = path[0], path[1:]
     if not rest:
         return content | {first: value}

@@ -20,7 +20,7 @@ from ckpt_surgeon.passes.quantize import quantize
 from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
 from ckpt_surgeon.passes.vetting import vetted
 
-Choice = Literal["fp8", "keep"]
+DenseChoice = Literal["fp8", "keep"]
 HeadChoice = Literal["fp8", "int4", "keep"]
 MtpChoice = Literal["auto", "fp8", "none"]
 Layout = Literal["compressed-tensors", "patched-vllm"]
@@ -30,8 +30,8 @@ def hybrid(
     checkpoint: Checkpoint,
     donor: Checkpoint | None = None,
     *,
-    attention: Choice = "fp8",
-    shared_experts: Choice = "fp8",
+    attention: DenseChoice = "fp8",
+    shared_experts: DenseChoice = "fp8",
     lm_head: HeadChoice = "fp8",
     mtp: MtpChoice = "auto",
     fix_sigma: bool = False,
@@ -48,8 +48,8 @@ def hybrid(
     implies that for such a model, and serves for all that is rounded to INT4.
     """
     for value, kind in (
-        (attention, Choice),
-        (shared_experts, Choice),
+        (attention, DenseChoice),
+        (shared_experts, DenseChoice),
         (lm_head, HeadChoice),
         (mtp, MtpChoice),
         (layout, Layout),

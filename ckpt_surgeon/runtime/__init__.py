@@ -15,6 +15,7 @@ From the files upwards:
 """
 
 import os
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ from ckpt_surgeon.storage.paths import user_path
 if TYPE_CHECKING:
     from ckpt_surgeon.runtime.evaluation import Model
 
-MOST_DRAFTS = 16
+AdvanceShare = Callable[[float], object]  # is told each share of a run that is done; the shares add up to 1
 
 
 def require_libraries() -> None:

@@ -1,10 +1,11 @@
 """Loss, KL and agreement for each token, from the whole vocabulary."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.failures import require_finite
 from ckpt_surgeon.runtime.prediction import Prediction
@@ -26,7 +27,7 @@ def score_tokens(
     reference: Prediction | None,
     windows: Sequence[torch.Tensor],
     arithmetic: Arithmetic,
-    advance: Callable[[float], object],
+    advance: AdvanceShare,
 ) -> TokenScores:
     scores = TokenScores([], [], [], [])
     rows = prediction.head.rows_in(arithmetic.band_logits)

@@ -14,7 +14,7 @@ from ckpt_surgeon.runtime.reading import Reader
 # A CPU is fastest on what fits its cache, and a GPU with few launches.
 _ELEMENTS_AT_A_TIME = {"cpu": 1 << 20, "cuda": 1 << 26}
 
-Encoded = Tensor | CodedWeight  # a Tensor holds its values as they are
+StoredWeight = Tensor | CodedWeight  # a Tensor holds its values as they are
 
 
 class _PlainStack(NamedTuple):
@@ -110,7 +110,7 @@ def _levels_by_byte(bits: int, levels: tuple[float, ...] | None, device: torch.d
 class Fetched:
     """Weights in main memory, as they are stored. Reading needs no device, so it can run beside a computation."""
 
-    def __init__(self, weights: Sequence[Encoded], reader: Reader) -> None:
+    def __init__(self, weights: Sequence[StoredWeight], reader: Reader) -> None:
         alike: dict[Hashable, list[int]] = {}
         for index, weight in enumerate(weights):
             alike.setdefault(_layout_key(weight), []).append(index)
@@ -124,12 +124,12 @@ class Fetched:
             stack.decode_into([destinations[index] for index in indices])
 
 
-def stored_tensors(weight: Encoded) -> Iterator[Tensor]:
+def stored_tensors(weight: StoredWeight) -> Iterator[Tensor]:
     parts = [weight] if isinstance(weight, Tensor) else [weight.codes, weight.scales, weight.zeros, weight.groups]
     return (part for part in parts if isinstance(part, Tensor))
 
 
-def _layout_key(weight: Encoded) -> Hashable:
+def _layout_key(weight: StoredWeight) -> Hashable:
     headers = tuple((tensor.dtype, tensor.shape) for tensor in stored_tensors(weight))
     if isinstance(weight, Tensor):
         return headers
@@ -137,7 +137,7 @@ def _layout_key(weight: Encoded) -> Hashable:
     return headers, weight.shape, weight.bits, weight.levels, weight.block, weight.transposed, common_zero
 
 
-def _stack(weights: Sequence[Encoded], reader: Reader) -> _PlainStack | _CodedStack:
+def _stack(weights: Sequence[StoredWeight], reader: Reader) -> _PlainStack | _CodedStack:
     arrays = [reader.stack(tensors) for tensors in zip(*map(stored_tensors, weights), strict=True)]
     layout = weights[0]
     if isinstance(layout, Tensor):

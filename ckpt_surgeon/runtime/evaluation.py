@@ -15,8 +15,9 @@ from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.inventory import Inventory
+from ckpt_surgeon.core.target import MOST_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.runtime import MOST_DRAFTS, doubts
+from ckpt_surgeon.runtime import AdvanceShare, doubts
 from ckpt_surgeon.runtime.acceptance import NO_ACCEPTANCE, acceptance
 from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device, dtype_name
 from ckpt_surgeon.runtime.comparison import TokenScores, score_tokens
@@ -25,7 +26,7 @@ from ckpt_surgeon.runtime.default_text import default_text
 from ckpt_surgeon.runtime.failures import explained
 from ckpt_surgeon.runtime.layer_samples import layer_errors
 from ckpt_surgeon.runtime.model_source import ModelSource
-from ckpt_surgeon.runtime.prediction import Advance, Prediction, Predictor
+from ckpt_surgeon.runtime.prediction import Prediction, Predictor
 from ckpt_surgeon.runtime.reference import (
     VERSION,
     Description,
@@ -113,7 +114,7 @@ class Evaluation:
     def inputs(self) -> list[Inventory]:
         return [inventory for predictor in self.predictors for inventory in predictor.source.checkpoint.sources]
 
-    def run(self, advance: Advance = lambda share: None) -> dict[str, Any]:
+    def run(self, advance: AdvanceShare = lambda share: None) -> dict[str, Any]:
         """The report that `eval --json` prints. `advance` is called with shares that add up to 1."""
 
         def advance_model(share: float) -> None:
@@ -155,7 +156,7 @@ class Evaluation:
         return Predictor(source, self._windows.tokens, self._arithmetic, self._settings.drafts, by_layer)
 
     def _predict(
-        self, predictor: Predictor, reference: Prediction | None, advance: Advance
+        self, predictor: Predictor, reference: Prediction | None, advance: AdvanceShare
     ) -> tuple[Prediction, TokenScores, dict[str, Any]]:
         gc.collect()  # Hooks put the last model's weights in reference cycles.
         name = predictor.source.name
@@ -169,7 +170,7 @@ class Evaluation:
             return prediction, tokens, acceptance(prediction.drafts, tokens.choices)
         return prediction, tokens, NO_ACCEPTANCE if self._settings.drafts else {}
 
-    def _run_reference(self, predictor: Predictor, advance: Advance) -> Reference:
+    def _run_reference(self, predictor: Predictor, advance: AdvanceShare) -> Reference:
         prediction, tokens, accepted = self._predict(predictor, None, advance)
         checkpoint, head, settings = predictor.source.checkpoint, prediction.head, self._settings
         declares_rounding = any(module.scheme.activations for module in checkpoint.modules.values())
@@ -216,7 +217,7 @@ class Evaluation:
         }
 
     def _run_candidate(
-        self, predictor: Predictor, reference: Reference, advance: Advance
+        self, predictor: Predictor, reference: Reference, advance: AdvanceShare
     ) -> tuple[dict[str, Any], TokenScores]:
         prediction, tokens, accepted = self._predict(predictor, reference.prediction, advance)
         source = predictor.source
@@ -272,5 +273,5 @@ class Evaluation:
             require_replaceable(path, base.source.checkpoint, self._input.text_sha256)
 
 
-def _scaled(advance: Advance, factor: float) -> Advance:
+def _scaled(advance: AdvanceShare, factor: float) -> AdvanceShare:
     return lambda share: advance(share * factor)

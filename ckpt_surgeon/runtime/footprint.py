@@ -7,7 +7,7 @@ from ckpt_surgeon.runtime import layer_samples
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.forward import LAYERS_AHEAD_OF_A_GPU
 from ckpt_surgeon.runtime.model_source import ModelSource
-from ckpt_surgeon.runtime.mtp import Drafter
+from ckpt_surgeon.runtime.mtp import MtpHead
 from ckpt_surgeon.runtime.network import Network
 from ckpt_surgeon.runtime.resources import Needs
 from ckpt_surgeon.runtime.states import spilled
@@ -39,11 +39,11 @@ class Footprint:
         self.working = max(batch.ids.numel() for batch in batches) * config.hidden_size * _WORKING_BYTES_PER_ELEMENT
         self._scoring = min(arithmetic.band_logits, longest_window * config.vocab_size) * _SCORING_BYTES_PER_LOGIT
 
-    def by_layer(self, network: Network, drafter: Drafter | None) -> Needs:
+    def by_layer(self, network: Network, mtp_head: MtpHead | None) -> Needs:
         sizes = [network.weights.memory(names) for names in (*network.layer_names, network.head_names)]
         stored, decoded = (max(column) for column in zip(*sizes, strict=True))
-        if drafter:
-            decoded = max(decoded, drafter.weights.memory(drafter.names).decoded + self.head)
+        if mtp_head:
+            decoded = max(decoded, mtp_head.weights.memory(mtp_head.names).decoded + self.head)
         decoded += network.weights.memory(network.outer_names).decoded + self._embedding_rows
         return self._needs(LAYERS_AHEAD_OF_A_GPU * stored if self._arithmetic.on_gpu else stored, decoded)
 

@@ -113,7 +113,7 @@ _UNUSED_ROLES = (roles.EMBEDDING, roles.HEAD, roles.BUFFER)
 _UNUSED_PATH = "hyper_connection_mixer.block_inject_weight"
 
 
-class Drafter:
+class MtpHead:
     """A checkpoint's MTP head. Its decoder layer is a copy of the trunk's layer that has the same tensors."""
 
     def __init__(self, network: Network) -> None:

@@ -1,6 +1,6 @@
 """One model's run over a text: planned from its headers, then carried out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +12,7 @@ from ckpt_surgeon.checks.norms import head_shift
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects.layout import dialect_of
-from ckpt_surgeon.runtime import foreign
+from ckpt_surgeon.runtime import AdvanceShare, foreign
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.cpu_products import fast_products
 from ckpt_surgeon.runtime.failures import explained, require_finite
@@ -21,14 +21,12 @@ from ckpt_surgeon.runtime.forward import Forward, LayersEntangled, hidden_of
 from ckpt_surgeon.runtime.head import Head, intercepted
 from ckpt_surgeon.runtime.layer_samples import LayerSamples, Sampler
 from ckpt_surgeon.runtime.model_source import ModelSource
-from ckpt_surgeon.runtime.mtp import Drafter, NoDrafts
+from ckpt_surgeon.runtime.mtp import MtpHead, NoDrafts
 from ckpt_surgeon.runtime.network import Network, find_layers
 from ckpt_surgeon.runtime.resources import Needs, require_memory
 from ckpt_surgeon.runtime.states import States
 from ckpt_surgeon.runtime.windows import batched
 from ckpt_surgeon.units import counted
-
-Advance = Callable[[float], object]  # by a share of the run
 
 
 @dataclass
@@ -59,7 +57,7 @@ class Predictor:
         self.footprint = Footprint(source, self._batches, arithmetic, by_layer)
         self._sampler = Sampler(windows, self._batches) if by_layer else None
         self._network: Network | None = None
-        self._drafter: Drafter | None = None
+        self._mtp_head: MtpHead | None = None
         if foreign.is_foreign(source):
             foreign.require_loadable(source, arithmetic)
             self._no_drafts("its format is not decoded here")
@@ -70,19 +68,19 @@ class Predictor:
                 self._plan_drafts(self._network)
 
     def needs(self) -> Needs:
-        return self.footprint.by_layer(self._network, self._drafter) if self._network else self.footprint.whole()
+        return self.footprint.by_layer(self._network, self._mtp_head) if self._network else self.footprint.whole()
 
-    def run(self, advance: Advance) -> Prediction:
+    def run(self, advance: AdvanceShare) -> Prediction:
         with explained(self.source.name, "run it"), torch.no_grad(), fast_products(self.arithmetic):
             return self._run_decoded(self._network, advance) if self._network else self._run_foreign(advance)
 
-    def _run_foreign(self, advance: Advance) -> Prediction:
+    def _run_foreign(self, advance: AdvanceShare) -> Prediction:
         prediction = self._run_whole(foreign.load_foreign(self.source, self.arithmetic), None, advance)
         if self.arithmetic.rounds_activations:
             prediction.rounds_activations = dialect_of(self.source.checkpoint).library_rounds_activations
         return prediction
 
-    def _run_decoded(self, network: Network, advance: Advance) -> Prediction:
+    def _run_decoded(self, network: Network, advance: AdvanceShare) -> Prediction:
         weights = network.weights
         with ExitStack() as filled:
             filled.enter_context(weights.filled(weights.read(network.outer_names)))
@@ -97,7 +95,7 @@ class Predictor:
                     filled.enter_context(weights.filled(weights.read(names)))
                 prediction = self._run_whole(network.model, self._fill_head(network, filled), advance)
         prediction.rounds_activations = bool(weights.rounded)
-        if unrounded := weights.unrounded.union(self._drafter.weights.unrounded if self._drafter else ()):
+        if unrounded := weights.unrounded.union(self._mtp_head.weights.unrounded if self._mtp_head else ()):
             self._warn(f"the declared rounding of activations is not applied to {some(sorted(unrounded), 1)}.")
         return prediction
 
@@ -106,7 +104,7 @@ class Predictor:
         filled.enter_context(network.weights.filled(prepared))
         return Head.of(network.head_layer, self.source.text_config, next(iter(prepared.roundings.values()), None))
 
-    def _run_by_layer(self, network: Network, advance: Advance) -> Prediction:
+    def _run_by_layer(self, network: Network, advance: AdvanceShare) -> Prediction:
         share = 1 / ((len(network.layers) + 1) * len(self._batches))
         samples = LayerSamples()
         with ExitStack() as stack:
@@ -127,20 +125,22 @@ class Predictor:
 
             forward.require_separable_end()
             prediction = Prediction(self._fill_head(network, stack), States(), samples)
-            if self._drafter:
-                stack.enter_context(self._drafter.weights.filled(self._drafter.weights.read(self._drafter.names)))
+            if self._mtp_head:
+                stack.enter_context(self._mtp_head.weights.filled(self._mtp_head.weights.read(self._mtp_head.names)))
             drafts: dict[int, torch.Tensor] = {}
             for index, batch in enumerate(self._batches):
                 hidden, logits = intercepted(network.head_layer, partial(forward.run_rest, index))
                 self._keep(prediction, index, hidden, logits)
-                if self._drafter:
-                    tokens = self._drafter.drafts(forward, index, batch.ids, hidden, prediction.head, self._draft_count)
+                if self._mtp_head:
+                    tokens = self._mtp_head.drafts(
+                        forward, index, batch.ids, hidden, prediction.head, self._draft_count
+                    )
                     drafts.update(zip(batch.windows, tokens, strict=True))
                 advance(share)
         prediction.drafts = [drafts[window] for window in sorted(drafts)]
         return prediction
 
-    def _run_whole(self, model: Any, head: Head | None, advance: Advance) -> Prediction:
+    def _run_whole(self, model: Any, head: Head | None, advance: AdvanceShare) -> Prediction:
         """`head` is None for a model that decodes its own head when it first runs."""
         head_layer, hidden_states = model.get_output_embeddings(), States()
         picks_by_batch = []
@@ -176,7 +176,7 @@ class Predictor:
 
     def _plan_drafts(self, network: Network) -> None:
         try:
-            self._drafter = Drafter(network)
+            self._mtp_head = MtpHead(network)
         except NoDrafts as reason:
             self._no_drafts(str(reason))
             return
@@ -187,12 +187,12 @@ class Predictor:
                 f"{counted(len(shift.norms), 'norm')} of its MTP head hold {shift.description}, while engines expect "
                 "w. That costs acceptance. 'ckpt-surgeon repair --values' corrects them."
             )
-        if self._drafter.further_layers and self._draft_count > 1:
+        if self._mtp_head.further_layers and self._draft_count > 1:
             self._warn("all drafts come from the first layer of its MTP head, while vLLM uses one layer for each.")
 
     def _no_drafts(self, reason: str) -> None:
         if self._draft_count:
-            self._drafter = None
+            self._mtp_head = None
             self._warn(f"no drafts are scored, because {reason}.")
 
     def _warn(self, text: str) -> None:

@@ -13,7 +13,7 @@ from ckpt_surgeon.core.inventory import Source
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.runtime.activations import round_input_of, round_inside_experts, shared_rounding
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
-from ckpt_surgeon.runtime.decoding import Encoded, Fetched
+from ckpt_surgeon.runtime.decoding import Fetched, StoredWeight
 from ckpt_surgeon.runtime.placement import Conversion, Placement, Value
 from ckpt_surgeon.runtime.reading import Reader
 from ckpt_surgeon.runtime.tables import Table
@@ -50,7 +50,7 @@ class Weights:
         values = [value for name in direct for value in self.placement.values_of(name)]
         values += [value for conversion in conversions for _, value in conversion.values]
         reader = Reader(self._sources, pinned=self.arithmetic.on_gpu)
-        return Prepared(names, Fetched([_encoded(value) for value in values], reader), self._roundings(names))
+        return Prepared(names, Fetched([_stored(value) for value in values], reader), self._roundings(names))
 
     @contextmanager
     def filled(self, prepared: Prepared) -> Iterator[None]:
@@ -152,7 +152,7 @@ class Weights:
         return hasattr(owner, "has_gate") and owner.config._experts_implementation != "eager"
 
 
-def _encoded(value: Value) -> Encoded:
+def _stored(value: Value) -> StoredWeight:
     module = value.module
     if value.part is not None:
         return module.parts[value.part]

@@ -9,6 +9,7 @@ import torch
 
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.tensor import spans
+from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.calibration.inputs import RoutedInputs, Sums, moments_of
 from ckpt_surgeon.runtime.calibration.matrices import Experts, Matrices, Matrix
@@ -110,7 +111,7 @@ def round_linear(matrix: Matrix, sums: Sums, results: Results, shortfall: torch.
         results.measures.never_run += [member.module.name for member in matrix]
 
 
-def round_experts(experts: Experts, routed: RoutedInputs, results: Results, advance: Callable[[float], object]) -> None:
+def round_experts(experts: Experts, routed: RoutedInputs, results: Results, advance: AdvanceShare) -> None:
     """Several experts at a time: gate with up first, then down on what these give once they are rounded."""
     owner, tokens = experts.owner, Routing(routed, len(experts.down))
     stack = getattr(owner, experts.first[0][0].parameter).data

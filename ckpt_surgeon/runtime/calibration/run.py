@@ -18,6 +18,7 @@ from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device, dtype_name
 from ckpt_surgeon.runtime.calibration.inputs import Inputs, LinearInputs, RoutedInputs, watch
 from ckpt_surgeon.runtime.calibration.last_matrix import LastInputs, find_last_matrix
@@ -31,15 +32,13 @@ from ckpt_surgeon.runtime.failures import explained
 from ckpt_surgeon.runtime.footprint import Footprint
 from ckpt_surgeon.runtime.forward import Forward, LayersEntangled
 from ckpt_surgeon.runtime.model_source import ModelSource
-from ckpt_surgeon.runtime.mtp import Drafter, NoDrafts
+from ckpt_surgeon.runtime.mtp import MtpHead, NoDrafts
 from ckpt_surgeon.runtime.network import Network
 from ckpt_surgeon.runtime.reading import Reader
 from ckpt_surgeon.runtime.resources import Needs, require_memory
 from ckpt_surgeon.runtime.states import States
 from ckpt_surgeon.runtime.windows import batched, digest
 from ckpt_surgeon.storage.write.scratch import Scratch
-
-Advance = Callable[[float], object]  # by a share of the run
 
 _HEAD, _MTP = "lm-head", "mtp"
 # The head sees the trunk's states at its first draft, and its own at later ones.
@@ -64,7 +63,7 @@ class Stage(NamedTuple):
         return {f"{module.name}.{part}": tensor for module, awaited in parts for part, tensor in awaited.items()}
 
 
-class Run:
+class CalibrationRun:
     """Whatever can be refused without reading weights is refused when this is made."""
 
     def __init__(self, checkpoint: Checkpoint, waiting: Sequence[Module]) -> None:
@@ -81,7 +80,7 @@ class Run:
         elements = self._arithmetic.batch_elements * source.dtype.itemsize // dtype.itemsize
         self._batches = batched(self.sample.windows, elements // source.text_config.hidden_size)
         self._network = network = Network(source, self._arithmetic)
-        self._drafter: Drafter | None = None
+        self._mtp_head: MtpHead | None = None
 
         trunk: dict[str, Module] = {module.name: module for module in waiting if not module.place.mtp}
         self._layers = [
@@ -100,10 +99,10 @@ class Run:
         if waiting:
             with explained(self._network.source.name, "build its MTP head"):
                 try:
-                    self._drafter = Drafter(self._network)
+                    self._mtp_head = MtpHead(self._network)
                 except NoDrafts:
                     return Matrices([], [])
-            return find_matrices(self._drafter.weights, self._drafter.names, waiting)
+            return find_matrices(self._mtp_head.weights, self._mtp_head.names, waiting)
         return Matrices([], [])
 
     @property
@@ -142,7 +141,7 @@ class Run:
     def _needs(self) -> Needs:
         source, arithmetic = self._network.source, self._arithmetic
         footprint = Footprint(source, self._batches, arithmetic, by_layer=False)
-        running = footprint.by_layer(self._network, self._drafter)
+        running = footprint.by_layer(self._network, self._mtp_head)
         # The solver starts when the layer's own temporary arrays are gone, so it counts only by what exceeds them.
         solving = max(
             input_bytes(stage.matrices, self.sample.tokens * (_DRAFTS if stage is self._mtp else 1), arithmetic)
@@ -153,7 +152,7 @@ class Run:
         states = 2 * min(self._stream_bytes, _STATES_IN_MEMORY)
         return Needs(running.device + solving + states, running.main_memory + 2 * results, self.spilled_bytes)
 
-    def round(self, scratch: Scratch, finished: set[str], advance: Advance) -> None:
+    def round(self, scratch: Scratch, finished: set[str], advance: AdvanceShare) -> None:
         """Write the stages that are not finished. The streams must pass through those that are, too."""
         left = [stage for stage in self.stages if stage.name not in finished]
         if not left:
@@ -173,7 +172,7 @@ class Run:
             except LayersEntangled:
                 raise SurgeonError("its layers cannot run one at a time, so leave out `calibration`.") from None
 
-    def _walk(self, streams: "_Streams", scratch: Scratch, left: list[Stage], advance: Advance) -> None:
+    def _walk(self, streams: "_Streams", scratch: Scratch, left: list[Stage], advance: AdvanceShare) -> None:
         network, batches, names = self._network, range(len(self._batches)), {stage.name for stage in left}
         order = [stage.name for stage in (*self._layers, self._head, self._mtp)]
         steps = order.index(left[-1].name) + 1
@@ -202,12 +201,12 @@ class Run:
                 self._round_head(streams, scratch)
         advance_stage(1)
         if _MTP in names:
-            assert self._drafter
-            with self._drafter.weights.filled(self._drafter.weights.read(self._drafter.names)):
+            assert self._mtp_head
+            with self._mtp_head.weights.filled(self._mtp_head.weights.read(self._mtp_head.names)):
                 original, rounded = (partial(self._draft, forward) for forward in streams)
                 _save(self._mtp, self._round(self._mtp.matrices, original, rounded, advance_stage, _DRAFTS), scratch)
 
-    def _round_layer(self, index: int, streams: "_Streams", advance: Advance) -> Results:
+    def _round_layer(self, index: int, streams: "_Streams", advance: AdvanceShare) -> Results:
         """The original stream moves on, and the rounded one stays before the layer."""
         (linear, experts), run = self._layers[index].matrices, streams.try_layer(index)
         last = find_last_matrix(self._network.layers[index], linear, partial(run, len(self._batches) - 1))
@@ -233,9 +232,9 @@ class Run:
         _save(self._head, results, scratch)
 
     def _draft(self, forward: Forward, batch: int) -> None:
-        assert self._drafter
+        assert self._mtp_head
         normed = forward.call_of(self._network.head_layer, batch).hidden
-        for _ in self._drafter.states(forward, batch, self._batches[batch].ids, normed, _DRAFTS):
+        for _ in self._mtp_head.states(forward, batch, self._batches[batch].ids, normed, _DRAFTS):
             pass
 
     def _round(
@@ -243,7 +242,7 @@ class Run:
         matrices: Matrices,
         run_original: Callable[[int], object] | None,
         run: Callable[[int], object],
-        advance: Advance,
+        advance: AdvanceShare,
         calls: int = 1,
     ) -> Results:
         """`run` gives each matrix its inputs, `calls` times a batch. With `run_original`, their drift is corrected."""

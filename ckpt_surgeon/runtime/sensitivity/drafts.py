@@ -8,7 +8,7 @@ import torch
 from ckpt_surgeon.runtime.calibration.inputs import watch
 from ckpt_surgeon.runtime.forward import Forward
 from ckpt_surgeon.runtime.head import Head
-from ckpt_surgeon.runtime.mtp import Drafter
+from ckpt_surgeon.runtime.mtp import MtpHead
 from ckpt_surgeon.runtime.sensitivity.samples import MarkedBatch
 from ckpt_surgeon.runtime.sensitivity.trials import Layer, Request, as_stack, donor_weight
 from ckpt_surgeon.runtime.weights import Weights
@@ -20,8 +20,8 @@ _CANDIDATES = 16
 class DraftTrials:
     """The first draft from each position is held against the trunk's own choice. Both heads must be filled."""
 
-    def __init__(self, drafter: Drafter, forward: Forward, head: Head, batches: Sequence[MarkedBatch]) -> None:
-        self._drafter, self._forward, self._head, self._batches = drafter, forward, head, batches
+    def __init__(self, mtp_head: MtpHead, forward: Forward, head: Head, batches: Sequence[MarkedBatch]) -> None:
+        self._mtp_head, self._forward, self._head, self._batches = mtp_head, forward, head, batches
         self._probes = [index for index, batch in enumerate(batches) if batch.is_probe]
         self._rows = head.rows_in(forward.network.arithmetic.band_logits)
         trunk = torch.cat([self._normed(index)[:, 1:][batches[index].used[:, 1:]] for index in self._probes])
@@ -34,7 +34,7 @@ class DraftTrials:
         """By unit and trial. A gain is chance, and counts as no loss."""
         rounding = {index: batch for index, batch in enumerate(self._batches) if not batch.is_probe}
         tokens = sum(int(batch.used.sum()) for batch in rounding.values())
-        layer = Layer(self._drafter.weights, self._drafter.names, requests, tokens)
+        layer = Layer(self._mtp_head.weights, self._mtp_head.names, requests, tokens)
         for index, batch in rounding.items():
             watch(layer.watched, lambda: None, partial(self._states, index), batch.used.flatten(), stop_early=False)
         return {
@@ -43,7 +43,7 @@ class DraftTrials:
         }
 
     def _loss(self, weights: dict[str, torch.Tensor]) -> float:
-        parameters = {name: self._drafter.weights.model.get_parameter(name) for name in weights}
+        parameters = {name: self._mtp_head.weights.model.get_parameter(name) for name in weights}
         originals = {name: parameter.data for name, parameter in parameters.items()}
         for name, parameter in parameters.items():
             parameter.data = weights[name].view(parameter.shape)
@@ -56,7 +56,7 @@ class DraftTrials:
         return self._forward.head_input(batch, self._forward.last_output(batch))
 
     def _states(self, batch: int) -> torch.Tensor:
-        (states,) = self._drafter.states(self._forward, batch, self._batches[batch].ids, self._normed(batch), 1)
+        (states,) = self._mtp_head.states(self._forward, batch, self._batches[batch].ids, self._normed(batch), 1)
         return states
 
     def _probe_states(self) -> Sequence[torch.Tensor]:

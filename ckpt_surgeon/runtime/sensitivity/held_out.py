@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.runtime.acceptance import acceptance
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.comparison import TokenScores, score_tokens
 from ckpt_surgeon.runtime.cpu_products import fast_products
 from ckpt_surgeon.runtime.failures import explained
 from ckpt_surgeon.runtime.model_source import ModelSource
-from ckpt_surgeon.runtime.prediction import Advance, Prediction, Predictor
+from ckpt_surgeon.runtime.prediction import Prediction, Predictor
 from ckpt_surgeon.runtime.scores import scores
 
 
@@ -22,7 +23,7 @@ def score_held_out(
     result: ModelSource,
     windows: Sequence[torch.Tensor],
     device: torch.device,
-    advance: Advance,
+    advance: AdvanceShare,
 ) -> dict[str, Any]:
     """With the keys of a candidate in `eval`. Acceptance is that of the first draft, as it is in the measurements."""
     arithmetic = Arithmetic(device, source.dtype)

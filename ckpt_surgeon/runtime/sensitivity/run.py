@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.calibration.inputs import LinearInputs, watch
 from ckpt_surgeon.runtime.calibration.matrices import find_matrices
@@ -20,9 +21,8 @@ from ckpt_surgeon.runtime.footprint import Footprint
 from ckpt_surgeon.runtime.forward import Forward, LayersEntangled
 from ckpt_surgeon.runtime.head import Head, intercepted
 from ckpt_surgeon.runtime.model_source import ModelSource
-from ckpt_surgeon.runtime.mtp import Drafter, NoDrafts
+from ckpt_surgeon.runtime.mtp import MtpHead, NoDrafts
 from ckpt_surgeon.runtime.network import Network
-from ckpt_surgeon.runtime.prediction import Advance
 from ckpt_surgeon.runtime.resources import Needs, require_memory, require_space
 from ckpt_surgeon.runtime.sensitivity.backward import Backward, Product
 from ckpt_surgeon.runtime.sensitivity.costs import product_costs, sample_bytes, sample_errors
@@ -68,14 +68,14 @@ class Sensitivity:
         self._batches = samples.batches(tokens_in_batch, any(request.encodings for request in requests))
         self._probes = [index for index, batch in enumerate(self._batches) if batch.is_probe]
         self._rounding_tokens = sum(int(batch.used.sum()) for batch in self._batches if not batch.is_probe)
-        self._drafters: list[Drafter] = []
+        self._mtp_heads: list[MtpHead] = []
         if any(request.modules[0].place.mtp for request in requests):
             with explained(source.name, "build its MTP head"), suppress(NoDrafts):
-                self._drafters = [Drafter(network) for network in (self._network, *self._donors)]
+                self._mtp_heads = [MtpHead(network) for network in (self._network, *self._donors)]
         self._totals: dict[str, torch.Tensor] = {}
         self._require_resources()
 
-    def run(self, advance: Advance) -> Measured:
+    def run(self, advance: AdvanceShare) -> Measured:
         name = self._source.name
         with explained(name, "run it"), torch.no_grad():
             try:
@@ -87,7 +87,7 @@ class Sensitivity:
                 inventory.source.confirm_unchanged()
         return measured
 
-    def _run(self, advance: Advance) -> Measured:
+    def _run(self, advance: AdvanceShare) -> Measured:
         network, weights = self._network, self._network.weights
         with ExitStack() as stack:
             stack.enter_context(weights.filled(weights.read(network.outer_names)))
@@ -149,11 +149,11 @@ class Sensitivity:
             owners = self._keep_errors(layer, kept)
             name = next(iter(owners), "")
             self._add_costs(lambda index: backward.head(index, head, self._batches[index].scored, name), owners, kept)
-            if not self._drafters:
+            if not self._mtp_heads:
                 return None, {}
-            drafter, *donors = self._drafters
-            with drafter.weights.filled(drafter.weights.read(drafter.names)):
-                trials = DraftTrials(drafter, forward, head, self._batches)
+            mtp_head, *donors = self._mtp_heads
+            with mtp_head.weights.filled(mtp_head.weights.read(mtp_head.names)):
+                trials = DraftTrials(mtp_head, forward, head, self._batches)
                 dtype = self._source.checkpoint.dtype
                 return trials.acceptance, trials.losses(self._requests, [donor.weights for donor in donors], dtype)
 
@@ -178,7 +178,7 @@ class Sensitivity:
         network, config, arithmetic = self._network, self._source.text_config, self._arithmetic
         longest_first = sorted((Batch([], batch.ids) for batch in self._batches), key=lambda b: -b.ids.shape[1])
         footprint = Footprint(self._source, longest_first, arithmetic, by_layer=False)
-        device, main_memory, scratch = footprint.by_layer(network, self._drafters[0] if self._drafters else None)
+        device, main_memory, scratch = footprint.by_layer(network, self._mtp_heads[0] if self._mtp_heads else None)
         groups = (*network.layer_names, network.head_names)
         # A trial's layer, or one of each donor, lies beside the source's.
         device += max(1, len(self._donors)) * max(network.weights.memory(names).decoded for names in groups)
