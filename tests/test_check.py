@@ -10,7 +10,7 @@ from oracles import config_of, contents, editing
 from tiny import INDEX, LAYERS
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.core.finding import CATALOGUE
+from ckpt_surgeon.core.catalogue import CATALOGUE
 
 DIALECTS = ["auto-round", "gptq", "awq", "fp8", "ct", "ct-fp8", "nvfp4", "modelopt"]
 SHARD, OTHER_SHARD = "model-00002-of-00003.safetensors", "model-00001-of-00003.safetensors"

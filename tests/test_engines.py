@@ -13,7 +13,7 @@ from oracles import config_of, contents, editing
 from tiny import LAYERS
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.core.finding import CATALOGUE
+from ckpt_surgeon.core.catalogue import CATALOGUE
 from ckpt_surgeon.engines.rules import RULES
 
 UP, DOWN = (f"{LAYERS}.0.mlp.experts.1.{leaf}_proj" for leaf in ("up", "down"))

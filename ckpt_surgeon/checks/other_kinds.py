@@ -7,8 +7,9 @@ from ckpt_surgeon.adapters import names as peft_names
 from ckpt_surgeon.adapters.settings import CONFIG_FILE
 from ckpt_surgeon.codecs.recognised import mlx_settings
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.catalogue import usual_fix
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.finding import CATALOGUE, Finding
+from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.folder import files
 
 
@@ -42,7 +43,7 @@ def adapter_finding(checkpoint: Checkpoint) -> Finding:
     text = f"holds a PEFT adapter ({kind:.40}) for {base!s:.200}, and no model"
     # The name comes from a file, so it enters the command only if no shell would act on it.
     is_plain_name = re.fullmatch(r"[\w./][\w./-]{0,200}", str(base), re.ASCII)
-    fix = CATALOGUE["adapter-only"][1].replace("BASE", str(base)) if is_plain_name else ""
+    fix = usual_fix("adapter-only").replace("BASE", str(base)) if is_plain_name else ""
     return Finding("error", "adapter-only", text, tuple(checkpoint.base.shards), fix)
 
 

@@ -3,7 +3,8 @@
 from collections import Counter
 
 from ckpt_surgeon.cli.console import say
-from ckpt_surgeon.core.finding import CATALOGUE, SEVERITIES, Finding
+from ckpt_surgeon.core.catalogue import symptom_of
+from ckpt_surgeon.core.finding import SEVERITIES, Finding
 from ckpt_surgeon.core.fixes import fix_for
 from ckpt_surgeon.units import counted
 
@@ -20,7 +21,7 @@ def show(findings: list[Finding], source: str, after_repair: bool = False, origi
         if len(group) > _MOST_OF_A_CODE:
             say(f"{severity} [{code}] And {len(group) - _MOST_OF_A_CODE:,} more; --json lists them.")
         if severity != "note":
-            say(f"  Symptom: {CATALOGUE[code][0]}")
+            say(f"  Symptom: {symptom_of(code)}")
             for fix in dict.fromkeys(fix_for(finding, source, after_repair, original) for finding in group):
                 say(f"  Fix: {fix}")
 

@@ -1,4 +1,4 @@
-"""What a check found. CATALOGUE is the list of stable codes."""
+"""What a check found, and what a build remarks on. `catalogue` lists the codes of findings."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -7,162 +7,6 @@ from ckpt_surgeon.core.names import natural, some
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-
-REPAIR = "ckpt-surgeon repair {source} -o OUT"
-REPAIR_VALUES = "ckpt-surgeon repair {source} --values -o OUT"
-_RESTORE = "ckpt-surgeon repair {source} --from ORIGINAL -o OUT"
-_DOWNLOAD = "Download the file again: hf download ORG/MODEL FILE --force-download --local-dir {source}"
-_REPLACE = f"Download or export the checkpoint again, or take the original's modules: {_RESTORE}"
-_GRAFT = "ckpt-surgeon add-mtp --target {source} --source ORIGINAL"
-_NOTHING = "Nothing to do."
-_ENGINE_CODES = (
-    "tensor-parallel",
-    "marlin-scales",
-    "lm-head-unsupported",
-    "rope-rows",
-    "scheme-unsupported",
-    "sglang-config",
-    "drafter-config",
-    "ngram-table-format",
-    "expert-dtype",
-    "scales-rounded",
-)
-
-# code: (the symptom that a user sees, the fix)
-CATALOGUE = {
-    "file-missing": ("Loading fails, or an older engine starts and emits nonsense.", _DOWNLOAD),
-    "file-unreadable": ("Loading fails with a header error that names no file.", _DOWNLOAD),
-    "index-unreadable": ("Loading fails.", REPAIR),
-    "index-missing": ("transformers finds no weights.", REPAIR),
-    "index-outside": (
-        "Loaders read outside the folder or skip the file.",
-        "Move the file into the folder, then: " + REPAIR,
-    ),
-    "index-wrong-file": ("Loaders that follow the index do not find the tensor.", REPAIR),
-    "index-phantom": ("Loaders that follow the index fail or leave a weight unset.", REPAIR),
-    "index-unlisted-file": ("Engines skip the file; an MTP head in it accepts nothing.", REPAIR),
-    "index-unlisted-tensor": ("Loaders that follow the index skip the tensor.", REPAIR),
-    "index-metadata": ("transformers fails with a KeyError.", REPAIR),
-    "index-total-size": ("None: loaders ignore it.", _NOTHING),
-    "stray-weights": ("Some loaders take this file instead of the indexed ones, or on top of them.", REPAIR),
-    "other-weights": ("None: loaders read one set.", _NOTHING),
-    "duplicate-tensor": ("File order decides which copy is used; some loaders refuse.", REPAIR),
-    "stale-tensor": ("Engines read whole files, and meet a tensor that they have no place for.", REPAIR),
-    "config-missing": ("No engine can tell what model this is.", f"Copy the original's config.json: {_RESTORE}"),
-    "config-unreadable": ("Loading fails.", "Correct the file, or copy it from the original release."),
-    "config-encoding": ("transformers says that the file is not valid JSON.", REPAIR),
-    "config-copies-disagree": ("An edit has no effect, or tools disagree: engines read config.json first.", REPAIR),
-    "config-copy-stale": ("None: config.json wins.", _NOTHING),
-    "config-dimension": ("Loading fails on a size mismatch, or layers are silently left out.", REPAIR),
-    "config-method": ("Loading fails, or transformers ignores the quantization and emits nonsense.", REPAIR),
-    "config-status": ("transformers looks for unpacked weights, and runs on fresh ones.", REPAIR),
-    "config-tied": ("The stored LM head is replaced by the embedding, or loading fails.", REPAIR),
-    "config-dtype": ("transformers loads the model in FP32, and crashes on CUDA.", REPAIR),
-    "manifest-unreadable": ("None in an engine, but the folder cannot be verified.", "Build the checkpoint again."),
-    "mtp-absent": ("Speculative decoding accepts nothing and slows generation.", _GRAFT),
-    "mtp-undeclared": ("The engine cannot set up MTP although the head is there.", REPAIR),
-    "mtp-incomplete": ("Speculative decoding accepts nothing, or does not start.", _GRAFT + " --replace -o OUT"),
-    "mtp-projection-quantized": ("Some engines accept no drafts.", "ckpt-surgeon add-mtp --target {source} -o OUT"),
-    "scheme-mismatch": ("Loading fails, or the engine starts and emits nonsense.", REPAIR),
-    "scheme-undeclared": ("Current vLLM copes; older releases and other loaders may fail.", REPAIR),
-    "scale-dtype": ("transformers crashes on CUDA.", REPAIR),
-    "head-target": ("vLLM does not take the LM head for quantized, and fails on its scale.", REPAIR),
-    "fused-mixed": ("The engine rejects a fused module of mixed precision.", REPAIR),
-    "surplus-prefix": ("Loading fails, or the model runs on freshly initialized weights.", REPAIR),
-    "text-only-names": ("transformers runs on freshly initialized weights.", REPAIR),
-    "tensor-missing": ("vLLM starts without a word, and emits NaN or nonsense.", _REPLACE),
-    "module-missing": ("The engine starts with weights left unset, or refuses to load.", _REPLACE),
-    "vision-absent": ("Loading fails, or images give nonsense.", "vllm serve {source} --language-model-only"),
-    "tensor-shape": ("Loading fails on an assertion, or scales apply to the wrong weights.", _REPLACE),
-    "tensor-parallel": ("The engine refuses to start at this size, or falls back on a slow kernel.", REPAIR),
-    "marlin-scales": ("The engine starts without a word, and answers much worse. Few drafts are accepted.", REPAIR),
-    "lm-head-unsupported": ("Loading fails on the LM head's scale.", REPAIR),
-    "rope-rows": ("The engine starts, and emits nonsense.", REPAIR),
-    "group-size": ("The engine finds no kernel, or only a slow one.", "Quantize with groups of 32, 64 or 128."),
-    "engine-version": ("That release of the engine fails to load it.", "Use a later release."),
-    "ngram-table-format": ("Loading fails, or the table's codes are taken for its values.", REPAIR),
-    "ngram-table-unsupported": ("Loading fails.", "Take the table from another release, with a recipe's take pass."),
-    "expert-dtype": ("Loading fails on the experts' shapes.", REPAIR),
-    "scales-rounded": ("The engine starts, and those layers are wrong by up to a factor of 1.4.", REPAIR),
-    "names-unsupported": ("vLLM fails to load it; transformers can.", "Start from a copy with the release's names."),
-    "scheme-unsupported": ("The engine fails to load it with its default settings.", REPAIR),
-    "sglang-config": ("SGLang fails while it loads the weights.", REPAIR),
-    "drafter-config": ("vLLM fails while it loads the drafter, or leaves a scale unset.", REPAIR),
-    "drafter-layers-differ": (
-        "vLLM fails while it loads the drafter.",
-        "ckpt-surgeon quantize {source} --select '*' --scheme bf16 -o OUT",
-    ),
-    "draft-vocabulary": (
-        "Few drafts are accepted, or the engine fails on an index.",
-        "Download the drafter again, or trim the untrimmed one with 'ckpt-surgeon trim-drafter'.",
-    ),
-    "adapter-only": ("Engines find no model here.", "ckpt-surgeon merge-lora --base BASE --adapter {source} -o OUT"),
-    "lora-unmerged": ("vLLM stops on an unknown name; transformers runs on fresh weights.", REPAIR),
-    "architecture-stale": ("vLLM builds another model than the stored one, and fails while loading.", REPAIR),
-    "router-quantized": ("Engines have no place for the router's scale, and fail or route wrongly.", REPAIR),
-    "kv-scale-shape": (
-        "vLLM stops while loading.",
-        "Quantize again with one KV scale for each layer, or remove these with a 'drop' pass: ckpt-surgeon run RECIPE",
-    ),
-    "kv-scale-unused": ("vLLM stops while loading.", REPAIR),
-    "tokenizer-absent": ("The engine does not start.", _RESTORE),
-    "processor-absent": ("The processor does not load, so the engine starts only for text.", _RESTORE),
-    "template-broken": ("The server starts, and chat requests fail.", f"Correct the template, or: {_RESTORE}"),
-    "stop-token-lost": ("Answers run on to the token limit.", REPAIR),
-    "tokenizer-truncates": ("Prompts are cut short or padded, and large images fail.", REPAIR),
-    "tokens-past-embedding": (
-        "An index error or a CUDA assertion, on prompts with these tokens.",
-        "Call resize_token_embeddings before training, and save again; or use the model's own tokenizer.",
-    ),
-    "lost-mtp": ("No speculative decoding, or one that accepts nothing.", _RESTORE),
-    "lost-vision": ("The model takes no images, or fails to load.", _RESTORE),
-    "lost-processor": ("Images or videos fail, or the engine does not start.", _RESTORE),
-    "lost-tokenizer": ("The tokenizer does not load, or works otherwise than in training.", _RESTORE),
-    "lost-template": ("Chat requests fail, or get another format than in training.", _RESTORE),
-    "lost-stop-token": ("Answers run on past their end.", _RESTORE),
-    "lost-setting": ("A default takes the place of the original's value.", _RESTORE),
-    "lost-token": (
-        "Text is split into other ids than the model was trained on.",
-        "Unless the model was trained with this tokenizer, copy the original's and add your tokens to that.",
-    ),
-    "changed": ("None, if you meant it.", _NOTHING),
-    "other-format": ("None.", _NOTHING),
-    "norms-shifted": ("The model loads cleanly and emits nonsense.", REPAIR_VALUES),
-    "mtp-norms-shifted": ("Speculative decoding accepts few drafts, without any message.", REPAIR_VALUES),
-    "tied-head-differs": (
-        "vLLM uses the embedding in place of the head, and answers worse or nonsense.",
-        REPAIR_VALUES,
-    ),
-    "global-scales-unshared": ("vLLM applies one of the scales to all, and answers worse.", REPAIR_VALUES),
-    "global-scale-inverted": ("The model loads cleanly and emits nonsense.", REPAIR_VALUES),
-    "fp8-unscaled": ("The model loads cleanly, and these layers contribute nothing.", _REPLACE),
-    "weight-huge": ("Activations overflow, although no weight is NaN or infinite.", _REPLACE),
-    "not-finite": ("Logits become NaN, and the model repeats one token.", _REPLACE),
-    "zero-scale": ("A block of weights is lost without any message.", _REPLACE),
-    "zero-stretch": ("The model loads cleanly and answers worse.", _DOWNLOAD),
-    "zero-rows": ("None, if these rows are padding or unused.", _NOTHING),
-    "zero-point": ("Kernels that read zero points give wrong output; the others do not.", REPAIR_VALUES),
-    "activation-order": ("vLLM 0.35 refuses the checkpoint.", "Use a release made with desc_act=false."),
-    "hash-mismatch": ("Anything: the file is not what was written.", _DOWNLOAD),
-    "checks-skipped": ("None.", _NOTHING),
-}
-
-
-def beyond_repair(code: str) -> str:
-    """The fix for a fault that `repair` could not mend."""
-    if (fix := CATALOGUE[code][1]) not in (REPAIR, REPAIR_VALUES):
-        return fix
-    if code in _ENGINE_CODES:
-        return (
-            "No change to the checkpoint helps. Serve it as the finding says, if it names a way, or on another target."
-        )
-    if code == "lora-unmerged":
-        return (
-            "Put the adapter_config.json of this training into the folder, since it gives lora_alpha, then: " + REPAIR
-        )
-    if code in ("stray-weights", "duplicate-tensor"):
-        return "Move the files that are no part of the model out of the folder, then: " + REPAIR
-    return CATALOGUE["config-unreadable"][1] if code.startswith("config-") else _REPLACE
 
 
 class Remark(NamedTuple):
@@ -188,7 +32,7 @@ class Finding(NamedTuple):
     code: str
     text: str  # what is wrong with the subjects
     subjects: tuple[str, ...] = ()  # files, tensors or modules
-    fix: str = ""  # in place of the one in CATALOGUE
+    fix: str = ""  # in place of the catalogue's
 
     @property
     def is_for_repair(self) -> bool:

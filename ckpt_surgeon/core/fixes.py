@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ckpt_surgeon.core.finding import CATALOGUE, Finding, beyond_repair
+from ckpt_surgeon.core.catalogue import beyond_repair, symptom_of, usual_fix
+from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.units import shell_word
 
 _MOST_SUBJECTS = 20
@@ -10,7 +11,7 @@ _MOST_SUBJECTS = 20
 
 def fix_for(finding: Finding, source: str, after_repair: bool = False, original: str | None = None) -> str:
     """The way out, with the user's own paths in its command."""
-    fix = finding.fix or CATALOGUE[finding.code][1]
+    fix = finding.fix or usual_fix(finding.code)
     if after_repair and (not finding.fix or finding.is_for_repair):
         fix = beyond_repair(finding.code)
     words = {"ORIGINAL": _as_argument(original)} if original else {}
@@ -29,7 +30,7 @@ def as_json(
             "severity": finding.severity,
             "code": finding.code,
             "message": finding.message,
-            "symptom": CATALOGUE[finding.code][0],
+            "symptom": symptom_of(finding.code),
             "fix": fix_for(finding, source, after_repair, original),
             "count": len(finding.subjects),
             "subjects": finding.subjects[:_MOST_SUBJECTS],

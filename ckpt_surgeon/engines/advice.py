@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.codec import Encoding
+from ckpt_surgeon.core.catalogue import REPAIR
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.finding import REPAIR, Finding, Severity, merged
+from ckpt_surgeon.core.finding import Finding, Severity, merged
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.target import SGLANG, Target, Version, version_text
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed

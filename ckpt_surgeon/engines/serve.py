@@ -8,8 +8,9 @@ from typing import NamedTuple
 from ckpt_surgeon.checks.check import check
 from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.catalogue import usual_fix
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.finding import CATALOGUE, merged
+from ckpt_surgeon.core.finding import merged
 from ckpt_surgeon.core.target import SGLANG, VLLM, Target, Version, version_text
 from ckpt_surgeon.dialects import patched
 from ckpt_surgeon.dialects.dialect import agrees
@@ -155,7 +156,7 @@ def _fault_sentences(faults: list[Hit], situation: Situation) -> Iterator[str]:
     for finding in merged(
         advice.as_finding(hit, situation) for hit in faults if not hit.way_round and hit.rule.is_fatal
     ):
-        fix = (finding.fix or CATALOGUE[finding.code][1]).format(source="SRC")
+        fix = (finding.fix or usual_fix(finding.code)).format(source="SRC")
         yield f"This command will not run it rightly. {finding.message} Fix: {fix}"
 
 
