@@ -9,8 +9,8 @@ import pytest
 import tiny
 from scoring import TEXT, TOKENS, WORDS, assert_scores, evaluate, exact, write_model, write_tiny, write_tokenizer
 
+from ckpt_surgeon.core.text import Chat
 from ckpt_surgeon.runtime.default_text import default_text
-from ckpt_surgeon.runtime.text import Chat
 
 RELEASED = Path(__file__).parent / "released/reference-v1"
 TEMPLATE = "{{ bos_token }}{% for m in messages %} {{ 'a' if m.role == 'user' else 'b' }} {{ m.content }}{% endfor %}"

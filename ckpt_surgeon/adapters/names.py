@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckpt_surgeon.codecs.table import split_name
+from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.families.naming import without_wrappers
 
 A, B = "lora_A", "lora_B"
@@ -32,6 +33,9 @@ class Entry(NamedTuple):
     @property
     def tensor_name(self) -> str:
         return f"{self.module}.{self.part}" if self.part else self.module
+
+
+Tensors = dict[Entry, Tensor]
 
 
 def parse(tensor_name: str) -> Entry:

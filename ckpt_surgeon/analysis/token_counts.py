@@ -9,9 +9,9 @@ import numpy as np
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.text import Chat, Text
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.folder import files, tokenizer
-from ckpt_surgeon.runtime.text import Chat, Text
 from ckpt_surgeon.storage import jsonfile
 
 # The library keeps some hundred bytes for each token of the text that it is given.

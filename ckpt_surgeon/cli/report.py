@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_surgeon import build, calibrating
-from ckpt_surgeon.analysis import summary
+from ckpt_surgeon.analysis.changes import Change, changes_by_role
+from ckpt_surgeon.analysis.step_bytes import bytes_per_token
 from ckpt_surgeon.calibrating import CalibratedPlan
 from ckpt_surgeon.cli.console import libraries_hushed, note, progress, say, say_json, share_done, table
 from ckpt_surgeon.cli.flags import with_flags
@@ -64,8 +65,8 @@ def _completed(plan: Plan, output: Path, scratch: ExitStack) -> calibrating.Outc
 
 def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
     result = plan.checkpoint
-    changes, needs = summary.changes(result), serve.requirements(result)
-    per_token = {"before": summary.bytes_per_token(result.original), "after": summary.bytes_per_token(result)}
+    changes, needs = changes_by_role(result), serve.requirements(result)
+    per_token = {"before": bytes_per_token(result.original), "after": bytes_per_token(result)}
     reused, fetched = sum(bool(shard.reused) for shard in plan.shards), plan.bytes_to_fetch
     total = plan.shard_bytes + plan.other_bytes
     if not writing.as_json:
@@ -104,7 +105,7 @@ def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
     }
 
 
-def _show_roles(changes: list[summary.Change]) -> None:
+def _show_roles(changes: list[Change]) -> None:
     """A line for each role that changes, and one for all the others."""
     rows = [["Role", "Before", "After", "Size", "From"]]
     for change in changes:

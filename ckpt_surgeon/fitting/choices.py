@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from ckpt_surgeon.analysis.summary import bytes_per_token, reads_in_step
+from ckpt_surgeon.analysis.step_bytes import bytes_per_token, reads_in_step
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.table import ENCODINGS
@@ -20,8 +20,8 @@ from ckpt_surgeon.engines.advice import reason_to_avoid
 from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.passes.adapt import adapt
-from ckpt_surgeon.passes.general import take
 from ckpt_surgeon.passes.selection import selected_groups, with_tied_head
+from ckpt_surgeon.passes.take import take
 
 
 class Bytes(NamedTuple):

@@ -11,8 +11,8 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import LAYER
 from ckpt_surgeon.fitting.choices import Allocation, Choice, Unit, groups_by_key, is_lm_head, unit_key
-from ckpt_surgeon.passes.general import take
 from ckpt_surgeon.passes.quantize import quantize
+from ckpt_surgeon.passes.take import take
 from ckpt_surgeon.storage.paths import real_path
 
 

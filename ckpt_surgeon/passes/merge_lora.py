@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping
 
 from ckpt_surgeon.adapters import names
-from ckpt_surgeon.adapters.names import Entry
+from ckpt_surgeon.adapters.names import Entry, Tensors
 from ckpt_surgeon.adapters.placing import Merger
 from ckpt_surgeon.adapters.settings import AdapterSettings
+from ckpt_surgeon.adapters.tying import Tying
 from ckpt_surgeon.checks.check import check_small_files
 from ckpt_surgeon.checks.other_kinds import is_adapter, is_mlx
-from ckpt_surgeon.checks.tied_head import have_same_values
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import count, untied, with_setting
+from ckpt_surgeon.core.config import count, with_setting
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
@@ -19,7 +19,6 @@ from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer, tokenizer_files, vocabulary_files
 from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
@@ -30,7 +29,6 @@ from ckpt_surgeon.storage.write import card
 from ckpt_surgeon.units import counted
 
 WEIGHTS_FILE = "adapter_model.safetensors"
-Tensors = dict[Entry, Tensor]
 
 
 def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint) -> Checkpoint:
@@ -50,7 +48,7 @@ def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint) -> Checkpoint:
             "Convert it with PEFT's path_initial_model_for_weight_conversion or, if this base is the changed one, "
             "set that key to true."
         )
-    whole, factors, remarks = _sorted_tensors(adapter.tensors)
+    whole, factors, remarks = _weights_and_factors(adapter.tensors)
     if not factors:
         raise SurgeonError(f"{adapter.label} holds no LoRA factors, so it is no adapter.")
     merged = _merged(checkpoint.with_source(adapter), whole, factors, settings, {"adapter": adapter.base.source.name})
@@ -90,7 +88,7 @@ def _cautions(base: Checkpoint, adapter: Checkpoint, merged: Checkpoint) -> Iter
 def merge_own_adapter(checkpoint: Checkpoint) -> Checkpoint:
     """For a whole model that was saved with PEFT's wrappers in it."""
     settings = AdapterSettings(checkpoint)
-    whole, factors, remarks = _sorted_tensors(checkpoint.tensors)
+    whole, factors, remarks = _weights_and_factors(checkpoint.tensors)
     tensors = {entry.tensor_name: tensor for entry, tensor in whole.items()}
     modules = assemble(tensors, checkpoint.config, checkpoint.quantization_copies)
     unwrapped = checkpoint.edit("unwrap_lora", put=modules.values(), drop=checkpoint.modules.values())
@@ -107,7 +105,7 @@ def _only_the_adapter(adapter: Checkpoint) -> Checkpoint:
     return Checkpoint(assemble(inventory.tensors, {}, {}), {}, (inventory,))
 
 
-def _sorted_tensors(tensors: Mapping[str, Tensor]) -> tuple[Tensors, Tensors, list[Remark]]:
+def _weights_and_factors(tensors: Mapping[str, Tensor]) -> tuple[Tensors, Tensors, list[Remark]]:
     """The tensors that are weights by themselves, the factors, and a remark on those that are neither."""
     entries = {name: names.parse(name) for name in tensors}
     if len(adapters := sorted({entry.adapter for entry in entries.values()} - {""})) > 1:
@@ -135,7 +133,7 @@ def _sorted_tensors(tensors: Mapping[str, Tensor]) -> tuple[Tensors, Tensors, li
 def _merged(
     base: Checkpoint, whole: Tensors, factors: Tensors, settings: AdapterSettings, parameters: dict[str, object]
 ) -> Checkpoint:
-    merger, tying = Merger(base, settings), _Tying(base, whole, factors, settings)
+    merger, tying = Merger(base, settings), Tying(base, whole, factors, settings)
     tying.add_head(merger)
     for entry, tensor in whole.items():
         merger.replace(entry, tensor)
@@ -160,55 +158,6 @@ def _merged(
     remarks.insert(0, Remark.note(f"The adapter, with {scale}, changes {counted(len(touched), 'module')}."))
     parameters |= {"r": stored.r, "lora_alpha": stored.lora_alpha, "rslora": stored.use_rslora, "dora": stored.use_dora}
     return base.edit("merge_lora", put=put, drop=drop, parameters=parameters).with_remarks(*remarks)
-
-
-class _Tying:
-    """Training can part a tied LM head from the embedding. The result then stores both, as they were in training."""
-
-    def __init__(self, base: Checkpoint, whole: Tensors, factors: Tensors, settings: AdapterSettings) -> None:
-        self.base, self.settings = base, settings
-        self.embedding = base.embedding if base.is_tied else None
-        self.head_name = base.lm_head.name if base.lm_head else "lm_head"
-        self.has_saved_head = any(locate(entry.module).role == roles.HEAD for entry in whole)
-        adapted_roles = {locate(entry.module).role for entry in factors if entry.kind != names.TOKEN_ROWS}
-        self.stays_tied = adapted_roles.isdisjoint((roles.EMBEDDING, roles.HEAD))
-        # PEFT can tie the two modules' factors, but each keeps DoRA magnitudes of its own.
-        has_own_magnitudes = settings.stored.use_dora and not self.stays_tied
-        self.is_tied_by_peft = settings.stored.ensure_weight_tying and not has_own_magnitudes
-
-    def _as_head(self, embedding: Module) -> Module:
-        return embedding._replace(name=self.head_name, place=locate(self.head_name))
-
-    def add_head(self, merger: Merger) -> None:
-        if self.embedding and not self.base.lm_head:
-            merger.put(self._as_head(self.embedding))
-
-    def after_replacing(self, merger: Merger) -> None:
-        if not self.embedding:
-            return
-        embedding, head = merger.modules[self.embedding.name], merger.modules[self.head_name]
-        if embedding is self.embedding and not self.has_saved_head:
-            return
-        # modules_to_save trains a copy, and leaves the head with the old weights. Resizing changes both.
-        is_copy = any(embedding.name.endswith(name) for name in self.settings.stored.modules_to_save or ())
-        if not self.has_saved_head and (not is_copy or embedding.shape != head.shape):
-            merger.put(self._as_head(embedding))
-        elif self.stays_tied:
-            self.stays_tied = have_same_values(embedding.weight, head.weight)
-
-    def settle(self, merger: Merger) -> Checkpoint:
-        """The base, with a config that says whether the two are still tied."""
-        if not self.embedding:
-            return self.base
-        if not self.stays_tied and not self.is_tied_by_peft:
-            remark = Remark.note("The adapter parts the LM head from the embedding, so they are no longer tied.")
-            return self.base.changed(config=untied(self.base.config)).with_remarks(remark)
-        embedding = merger.modules[self.embedding.name]
-        if not self.base.lm_head:
-            del merger.modules[self.head_name]
-        elif embedding is not self.embedding:
-            merger.put(self._as_head(embedding))
-        return self.base
 
 
 def _with_vocabulary_size(base: Checkpoint, merger: Merger) -> Checkpoint:

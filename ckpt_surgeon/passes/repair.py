@@ -32,10 +32,10 @@ from ckpt_surgeon.families.drafters import (
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
-from ckpt_surgeon.passes.general import renamed
 from ckpt_surgeon.passes.mend_tokenizer import mend_tokenizer
 from ckpt_surgeon.passes.mend_values import mend_values
 from ckpt_surgeon.passes.merge_lora import merge_lora, merge_own_adapter
+from ckpt_surgeon.passes.rename import renamed
 from ckpt_surgeon.storage.read.opening import all_equal
 
 _FILE_LOST = ("file-missing", "file-unreadable", "index-outside")

@@ -20,9 +20,9 @@ from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.comparing import with_key
 from ckpt_surgeon.folder.tokenizer import vocabulary_files, with_stop_ids
-from ckpt_surgeon.passes.general import renamed
 from ckpt_surgeon.passes.mtp import graft_mtp
-from ckpt_surgeon.passes.structural import SHARED_KEYS, with_renamed_targets
+from ckpt_surgeon.passes.rename import renamed
+from ckpt_surgeon.passes.text_only import SHARED_KEYS, with_renamed_targets
 
 
 def restore_lost(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:

@@ -18,13 +18,13 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import gathered
+from ckpt_surgeon.core.text import Text, read_text
 from ckpt_surgeon.engines.drafting import require_matching_drafter
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import D2T, T2D, VOCABULARY_KEY, Drafter, is_reduced
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import tokenizer
 from ckpt_surgeon.passes.selection import with_tied_head
-from ckpt_surgeon.runtime.text import Text, read_text
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.units import counted, size
 

@@ -9,7 +9,7 @@ From the files upwards:
     forward             all windows through one layer, then through the next, with `states` between them
     head, mtp           from the last states to logits and to drafts
     prediction          one model's run over a text
-    evaluation          `eval`, from `text` and `windows` to `scores`
+    evaluation          `eval`, from `windows` to `scores`
     calibration/        rounding with error feedback
     sensitivity/        what each scheme costs in each layer, for `fit`
 """

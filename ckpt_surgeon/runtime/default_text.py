@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from importlib import import_module
 from itertools import chain
 
+from ckpt_surgeon.core.text import Chat, Text
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.runtime.text import Chat, Text
 
 _CHARACTERS = 1600  # in a document, which then about fills a window of 512 tokens
 # Twelve of each kind, chosen among those that every supported Python has.

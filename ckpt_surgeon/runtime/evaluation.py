@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from ckpt_surgeon.analysis.summary import bytes_per_token
+from ckpt_surgeon.analysis.step_bytes import bytes_per_token
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.target import MOST_DRAFTS
+from ckpt_surgeon.core.text import read_text
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import AdvanceShare, doubts
 from ckpt_surgeon.runtime.acceptance import NO_ACCEPTANCE, acceptance
@@ -40,7 +41,6 @@ from ckpt_surgeon.runtime.resources import Needs, require_memory, require_space
 from ckpt_surgeon.runtime.same_input import input_of, require_saved_input
 from ckpt_surgeon.runtime.scores import kl_against, perplexity, position_spans, scores
 from ckpt_surgeon.runtime.states import spilled
-from ckpt_surgeon.runtime.text import read_text
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.write.destination import protect_inputs
 from ckpt_surgeon.version import VERSION as PROGRAM_VERSION

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from ckpt_surgeon.core.text import Text
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.reference import SavedReference
-from ckpt_surgeon.runtime.text import Text
 from ckpt_surgeon.runtime.windows import Windows, cut, digest, encoded, rendered, start_tokens
 from ckpt_surgeon.units import counted
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ckpt_surgeon.core.tensor import spans
+from ckpt_surgeon.core.text import Chat, Text
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.failures import first_words
-from ckpt_surgeon.runtime.text import Chat, Text
 from ckpt_surgeon.units import ceil_div, counted
 
 # Windows that differ in length by less than this may share a batch.

@@ -11,10 +11,10 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import spans
+from ckpt_surgeon.core.text import Document, Text, read_text
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.same_input import input_of
-from ckpt_surgeon.runtime.text import Document, Text, read_text
 from ckpt_surgeon.units import size
 
 _FEWEST_TOKENS, _MOST_TOKENS = 4_096, 262_144  # by default

@@ -1,4 +1,4 @@
-"""Passes that move whole modules: take, drop and rename."""
+"""Taking whole modules from another checkpoint."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,7 @@ from ckpt_surgeon.core import roles, selectors, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.dialects.assembly import locator
 from ckpt_surgeon.dialects.layout import unify
-from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.passes.selection import widened
 from ckpt_surgeon.passes.vetting import vetted
 
@@ -35,7 +33,9 @@ def take(
     edited = checkpoint.edit(
         "take", put=taken, drop=replaced, config=untied(checkpoint.config) if has_head else None, parameters=parameters
     )
-    return unify(_with_true_mtp_key(edited, taken).with_remarks(*remarks))
+    if any(module.place.mtp for module in taken):
+        edited = edited.with_true_mtp_key()
+    return unify(edited.with_remarks(*remarks))
 
 
 def _prefix_for(module: Module, source: Checkpoint, target: Checkpoint) -> str:
@@ -51,37 +51,3 @@ def _prefix_for(module: Module, source: Checkpoint, target: Checkpoint) -> str:
     if len(source.submodels) > 1 or len(target.submodels) > 1:
         return target.submodels.get(place.submodel, place.prefix)
     return target.trunk_prefix
-
-
-def drop(checkpoint: Checkpoint, select: str | Sequence[str]) -> Checkpoint:
-    """Remove the selected modules. Saving refuses the result if the config still needs them."""
-    selection = selectors.select(checkpoint.modules.values(), select)
-    edited = checkpoint.edit("drop", drop=selection.modules, parameters={"select": selectors.listed(select)})
-    return _with_true_mtp_key(edited, selection.modules).with_remarks(*selection.remarks)
-
-
-def _with_true_mtp_key(checkpoint: Checkpoint, touched: list[Module]) -> Checkpoint:
-    return checkpoint.with_true_mtp_key() if any(module.place.mtp for module in touched) else checkpoint
-
-
-def rename(checkpoint: Checkpoint, old: str, new: str) -> Checkpoint:
-    """Replace the prefix `old` of module names with `new`."""
-    names = {name: new + name[len(old) :] for name in checkpoint.modules if name.startswith(old)}
-    if not names:
-        prefixes = {".".join(name.split(".")[:depth]) + "." for name in checkpoint.modules for depth in (1, 2, 3)}
-        raise SurgeonError(f"No module's name starts with '{old}'.{suggestion(old, prefixes)}")
-    return renamed(checkpoint, names, "rename", {"old": old, "new": new})
-
-
-def renamed(checkpoint: Checkpoint, names: dict[str, str], step: str, parameters: dict[str, object]) -> Checkpoint:
-    """Rename modules by a table from old to new names, and record that as `step`."""
-    old_names: dict[str, str] = {}
-    for name in checkpoint.modules:
-        new = names.get(name, name)
-        if "" in new.split("."):
-            raise SurgeonError(f"{name} cannot be renamed to '{new}': a name cannot be empty between its dots.")
-        if old_names.setdefault(new, name) != name:
-            raise SurgeonError(f"{name} and {old_names[new]} cannot both be named '{new}': that name is taken.")
-    place_of = locator(old_names, checkpoint.config, checkpoint.base.native)
-    moved = [checkpoint.modules[old]._replace(name=new, place=place_of(new)) for old, new in names.items()]
-    return checkpoint.edit(step, put=moved, drop=[checkpoint.modules[old] for old in names], parameters=parameters)

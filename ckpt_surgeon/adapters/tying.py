@@ -1,0 +1,62 @@
+"""A tied LM head and its embedding, while an adapter is merged."""
+
+from ckpt_surgeon.adapters import names
+from ckpt_surgeon.adapters.names import Tensors
+from ckpt_surgeon.adapters.placing import Merger
+from ckpt_surgeon.adapters.settings import AdapterSettings
+from ckpt_surgeon.checks.tied_head import have_same_values
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import untied
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.families.naming import locate
+
+
+class Tying:
+    """Training can part a tied LM head from the embedding. The result then stores both, as they were in training."""
+
+    def __init__(self, base: Checkpoint, whole: Tensors, factors: Tensors, settings: AdapterSettings) -> None:
+        self.base, self.settings = base, settings
+        self.embedding = base.embedding if base.is_tied else None
+        self.head_name = base.lm_head.name if base.lm_head else "lm_head"
+        self.has_saved_head = any(locate(entry.module).role == roles.HEAD for entry in whole)
+        adapted_roles = {locate(entry.module).role for entry in factors if entry.kind != names.TOKEN_ROWS}
+        self.stays_tied = adapted_roles.isdisjoint((roles.EMBEDDING, roles.HEAD))
+        # PEFT can tie the two modules' factors, but each keeps DoRA magnitudes of its own.
+        has_own_magnitudes = settings.stored.use_dora and not self.stays_tied
+        self.is_tied_by_peft = settings.stored.ensure_weight_tying and not has_own_magnitudes
+
+    def _as_head(self, embedding: Module) -> Module:
+        return embedding._replace(name=self.head_name, place=locate(self.head_name))
+
+    def add_head(self, merger: Merger) -> None:
+        if self.embedding and not self.base.lm_head:
+            merger.put(self._as_head(self.embedding))
+
+    def after_replacing(self, merger: Merger) -> None:
+        if not self.embedding:
+            return
+        embedding, head = merger.modules[self.embedding.name], merger.modules[self.head_name]
+        if embedding is self.embedding and not self.has_saved_head:
+            return
+        # modules_to_save trains a copy, and leaves the head with the old weights. Resizing changes both.
+        is_copy = any(embedding.name.endswith(name) for name in self.settings.stored.modules_to_save or ())
+        if not self.has_saved_head and (not is_copy or embedding.shape != head.shape):
+            merger.put(self._as_head(embedding))
+        elif self.stays_tied:
+            self.stays_tied = have_same_values(embedding.weight, head.weight)
+
+    def settle(self, merger: Merger) -> Checkpoint:
+        """The base, with a config that says whether the two are still tied."""
+        if not self.embedding:
+            return self.base
+        if not self.stays_tied and not self.is_tied_by_peft:
+            remark = Remark.note("The adapter parts the LM head from the embedding, so they are no longer tied.")
+            return self.base.changed(config=untied(self.base.config)).with_remarks(remark)
+        embedding = merger.modules[self.embedding.name]
+        if not self.base.lm_head:
+            del merger.modules[self.head_name]
+        elif embedding is not self.embedding:
+            merger.put(self._as_head(embedding))
+        return self.base

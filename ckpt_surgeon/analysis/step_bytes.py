@@ -1,0 +1,68 @@
+"""The bytes of weights that one decoding step reads."""
+
+from ckpt_surgeon.analysis.kinds import counted_kinds
+from ckpt_surgeon.codecs.ngram_table import table_name
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.families.drafters import (
+    is_known_drafter,
+)
+
+_ACTIVE_EXPERT_KEYS = (
+    *("num_experts_per_tok", "top_k_experts", "experts_per_token", "num_experts_per_token"),
+    *("moe_top_k", "moe_topk", "moe_k"),
+)
+
+
+def bytes_per_token(checkpoint: Checkpoint, drafts: int = 0) -> int:
+    """The weight bytes that one decoding step of one stream reads."""
+    modules = counted_kinds(checkpoint)
+    return round(sum(number * module.nbytes * reads_in_step(module, checkpoint, drafts) for module, number in modules))
+
+
+def reads_in_step(module: Module, checkpoint: Checkpoint, drafts: int) -> float:
+    """How often a step reads this module, on average. Each draft runs the MTP head and the LM head once more."""
+    if module.holds_ngram_rows:
+        return (1 + drafts) * _share_of_ngram_rows(module, checkpoint)
+    is_table = module.role in (roles.EMBEDDING, roles.HEAD)
+    if module.role == roles.VISION or _is_looked_up(module, checkpoint) or (is_table and module.place.mtp):
+        return 0
+    if is_table:
+        return 1 + drafts
+    settings = checkpoint.settings
+    experts, active = count(settings, *EXPERT_COUNT_KEYS, "moe_num_experts"), count(settings, *_ACTIVE_EXPERT_KEYS)
+    share = active / experts if experts and active and _belongs_to_experts(module, experts) else 1
+    if module.place.mtp:
+        return share * drafts
+    # The trunk checks all drafts at once, and reads an expert once even if several of them are routed to it.
+    return 1 - (1 - share) ** (1 + drafts) if drafts else share
+
+
+def _share_of_ngram_rows(shard: Module, checkpoint: Checkpoint) -> float:
+    """The rows that a token reads, over all rows of the table."""
+    table, rows, number = table_name(shard), 0, 0
+    while sibling := checkpoint.modules.get(f"{table}.shard_{number}"):
+        rows, number = rows + sibling.weight.height, number + 1
+    read = checkpoint.family.ngram_rows_per_token(checkpoint.settings) if checkpoint.family else 0
+    return read / (rows or shard.shape[0])
+
+
+def _is_looked_up(module: Module, checkpoint: Checkpoint) -> bool:
+    """Whether a token reads only one row. An embedding that also serves as the LM head is read whole."""
+    if module.role == roles.EMBEDDING:
+        return checkpoint.lm_head is not None or is_known_drafter(checkpoint)
+    family = checkpoint.family
+    return module.place.is_ple_table or (family is not None and module.place.path in family.looked_up)
+
+
+def _belongs_to_experts(module: Module, experts: int) -> bool:
+    """Also true of tensors of unknown role that have one slice for each expert."""
+    place = module.place
+    if place.role == roles.EXPERTS or place.expert is not None:
+        return True
+    if place.role != roles.UNKNOWN or place.layer is None or module.shape[:1] != (experts,):
+        return False
+    # A router has a row for each expert too, but it is a matrix outside the experts.
+    return len(module.shape) >= 3 or "experts" in place.path.split(".")
