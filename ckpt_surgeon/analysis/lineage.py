@@ -73,7 +73,7 @@ def shape_conflict(base: Checkpoint, other: Checkpoint, taken: Sequence[Module])
         twin = other.counterpart(module, base)
         if not twin or twin.name in taken_names or module.place.mtp or module.role == roles.VISION:
             continue
-        if twin.shape != module.shape and _has_known_shape(module) and _has_known_shape(twin):
+        if twin.shape != module.shape and module.has_known_shape and twin.has_known_shape:
             return f"{module.name} has shape {list(twin.shape)} in the one and {list(module.shape)} in the other"
     their_layers = _trunk_layers(list(other.modules.values()))
     our_layers = _trunk_layers([*base.modules.values(), *taken])
@@ -82,10 +82,6 @@ def shape_conflict(base: Checkpoint, other: Checkpoint, taken: Sequence[Module])
     if their_layers and are_comparable and len(our_layers) != len(their_layers):
         return f"they have {len(their_layers)} and {len(our_layers)} layers"
     return None
-
-
-def _has_known_shape(module: Module) -> bool:
-    return module.scheme.codec.understood and not module.flaw
 
 
 def _trunk_layers(modules: list[Module]) -> set[int | None]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ckpt_surgeon.checks.other_kinds import is_adapter
-from ckpt_surgeon.core import roles
+from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.module import Module
@@ -106,12 +106,12 @@ class Comparison:
 
     @property
     def lost_tower(self) -> list[Module]:
-        is_kept = _tower(self.checkpoint) or self._has_unreadable_shards
-        return [] if is_kept or self._was_dropped("text_only", "vis") else _tower(self.original)
+        is_kept = vision_modules(self.checkpoint) or self._has_unreadable_shards
+        return [] if is_kept or self._was_dropped("text_only", "vis") else vision_modules(self.original)
 
     @property
     def lost_processor_files(self) -> list[str]:
-        if not _tower(self.checkpoint) and not self.lost_tower:
+        if not vision_modules(self.checkpoint) and not self.lost_tower:
             return []
         absent = files.names(self.original) - files.names(self.checkpoint)
         # transformers 5 saves all three in one file.
@@ -210,7 +210,7 @@ class Comparison:
         for name, template in templates.in_use(self.checkpoint).items():
             if name in theirs and template.text.strip() != theirs[name].text.strip():
                 yield Finding("note", "changed", f"{template.title} differs from the original's", (template.file,))
-        if _tower(self.checkpoint) and (token := self.unplaced_image_token):
+        if vision_modules(self.checkpoint) and (token := self.unplaced_image_token):
             yield Finding("note", "changed", f"The chat template has no {token:.100}, so chats cannot hold images")
 
     def _token_findings(self) -> Iterator[Finding]:
@@ -236,7 +236,3 @@ class Comparison:
             for stage in PIPELINE:
                 if getattr(own.main, stage) != getattr(theirs.main, stage):
                     yield Finding("note", "changed", f"its {stage} differs from the original's", (MAIN,))
-
-
-def _tower(checkpoint: Checkpoint) -> list[Module]:
-    return [module for module in checkpoint.modules.values() if module.role == roles.VISION]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ckpt_surgeon.core import roles
+from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.families.table import FAMILIES
@@ -38,7 +38,7 @@ def true_class(checkpoint: Checkpoint) -> str | None:
         return (stated.startswith("FSDP") and stated.removeprefix("FSDP")) or right
     if "auto_map" in config or stated == right or (family and family.true_model_type(config, checkpoint.modules)):
         return None
-    has_tower = any(module.role == roles.VISION for module in checkpoint.modules.values())
+    has_tower = bool(vision_modules(checkpoint))
     is_text_model = not has_tower and "text_config" not in config and "vision_config" not in config
     if not family or not right:
         is_stale = is_text_model and model_type.endswith("_text") and stated.endswith(_MULTIMODAL)

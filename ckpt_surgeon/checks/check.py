@@ -22,18 +22,19 @@ from ckpt_surgeon.families.drafters import (
     is_known_drafter,
     is_unknown_drafter,
 )
+from ckpt_surgeon.folder import files, templates, tokenizer
 from ckpt_surgeon.storage import jsonfile
 
 _LOADER_FILES = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-    "chat_template.json",
-    "tokenizer.json",
-    "vocab.json",
+    files.GENERATION,
+    tokenizer.SETTINGS,
+    tokenizer.SPECIAL_TOKENS,
+    files.IMAGE_PROCESSOR,
+    files.VIDEO_PROCESSOR,
+    files.PROCESSOR,
+    templates.LEGACY,
+    tokenizer.MAIN,
+    tokenizer.VOCABULARY,
 )
 _LARGE_JSON_BYTES = 2_000_000
 

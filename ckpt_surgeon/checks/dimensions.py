@@ -103,7 +103,7 @@ class ModuleCensus:
                 elif numbers and max(numbers) >= expected.experts:
                     yield Discrepancy("surplus", section, path)
                 for found, modules in stored.get(path, {}).items():
-                    if shape and found != shape and any(map(_has_known_shape, modules)):
+                    if shape and found != shape and any(module.has_known_shape for module in modules):
                         yield Discrepancy("shape", section, path, found)
 
     @cached_property
@@ -180,10 +180,6 @@ class ModuleCensus:
     def _attention_kind(self, layer: int) -> str:
         is_linear = any("linear_attn." in path for path in self.modules.get((False, layer), ()))
         return "linear_attention" if is_linear else "full_attention"
-
-
-def _has_known_shape(module: Module) -> bool:
-    return not module.flaw and module.scheme.codec.understood
 
 
 def applied(config: Config, changes: Config) -> Config:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ckpt_surgeon import limits
-from ckpt_surgeon.core import roles
+from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import Finding, Severity
@@ -37,7 +37,7 @@ def _absent_files(checkpoint: Checkpoint) -> Iterator[Finding]:
     # keep its tokenizer in files of any name.
     if checkpoint.family and not tokenizer_files(checkpoint):
         yield Finding("warning", "tokenizer-absent", "is absent, and so is every other tokenizer file", (MAIN,))
-    has_tower = any(module.role == roles.VISION for module in checkpoint.modules.values())
+    has_tower = bool(vision_modules(checkpoint))
     if has_tower and checkpoint.config.get("vision_config") and not files.has_image_processor(checkpoint):
         text = "is absent, so the vision model has no settings for its image processor"
         yield Finding("warning", "processor-absent", text, (files.IMAGE_PROCESSOR,))

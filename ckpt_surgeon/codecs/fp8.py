@@ -29,12 +29,8 @@ _USUAL_BLOCKS = (BLOCK, (64, 64), (32, 32), (256, 256))
 
 class Fp8Codec(Codec):
     weight_parts = ("weight",)
-    scale_parts = (
-        "weight_scale_inv",
-        "weight_scale",
-        "qscale_weight",
-        "scale",
-    )  # All multiply, whatever the name says.
+    # All multiply, whatever the name says.
+    scale_parts = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
     other_scale_parts = ("input_scale", "qscale_act")
     compressed_format = "float-quantized"
     compressed_codes = ("weight", "F8_E4M3")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.core.dtypes import Array
-from ckpt_surgeon.core.roles import EXPERTS, NGRAM_TABLE, PROJECTIONS, Place
+from ckpt_surgeon.core.roles import EXPERTS, HEAD, NGRAM_TABLE, PROJECTIONS, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 from ckpt_surgeon.errors import SurgeonError
@@ -108,6 +108,16 @@ class Module(NamedTuple):
     def holds_ngram_rows(self) -> bool:
         """Whether it is Flash-Next's n-gram table or a shard of it, and not its scale or its hash constants."""
         return self.place.path.startswith(NGRAM_TABLE) and len(self.shape) == 2 and self.weight.size > 1
+
+    @property
+    def has_known_shape(self) -> bool:
+        """Whether `shape` is that of the weight. For a damaged module, or one that is only copied, it may not be."""
+        return not self.flaw and self.scheme.codec.understood
+
+    @property
+    def is_lm_head(self) -> bool:
+        """The trunk's, and not a copy in an MTP head."""
+        return self.role == HEAD and not self.place.mtp
 
     @property
     def is_stack(self) -> bool:

@@ -67,13 +67,23 @@ class Place(NamedTuple):
         return _submodel(self.prefix)
 
     @property
+    def leaf(self) -> str:
+        """The last piece of the path, such as `q_proj`."""
+        return self.path.rpartition(".")[2]
+
+    @property
+    def in_trailing_mtp(self) -> bool:
+        """In an MTP head whose layers are numbered on from the trunk's, and not from 0 under `mtp.`."""
+        return self.mtp and "mtp." not in self.prefix
+
+    @property
     def is_ple_table(self) -> bool:
         return self.path.startswith("ple.ple_embedding.")
 
     @property
     def is_output_projection(self) -> bool:
         """The last layer of a block. Tensor parallelism splits it by inputs, and the others by outputs."""
-        return self.path.rpartition(".")[2] in ("o_proj", "out_proj", "down_proj", "w2", "wo_b")
+        return self.leaf in ("o_proj", "out_proj", "down_proj", "w2", "wo_b")
 
     @property
     def title(self) -> str:

@@ -53,6 +53,11 @@ def grid(block: Block, shape: tuple[int, ...]) -> tuple[int, int]:
     return ceil_div(shape[0], rows) if rows else 1, ceil_div(shape[1], columns) if columns else 1
 
 
+def has_whole_blocks(shape: tuple[int, ...], block: Block) -> bool:
+    """For blocks of several rows: whether a matrix of this shape ends where a block ends, on both sides."""
+    return not any(side % size for side, size in zip(shape, block, strict=False))
+
+
 def block_label(block: Block) -> str:
     rows, columns = block
     if name := {WHOLE: "tensor", CHANNEL: "channel", BLOCK: "block"}.get(block):

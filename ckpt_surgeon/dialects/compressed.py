@@ -224,7 +224,7 @@ def _ignore(modules: Sequence[Module]) -> list[str]:
         and not (module.role == roles.VISION and towers[module.place.path.partition(".")[0]])
         and not (plain_mtp and module.name.startswith("mtp."))
     ]
-    if not any(module.role == roles.HEAD and not module.place.mtp for module in modules):
+    if not any(module.is_lm_head for module in modules):
         whole.append(r"(.*\.)?lm_head$")
     return [f"re:{pattern}" for pattern in (*whole, *covering(plain, modules, parents=True))]
 

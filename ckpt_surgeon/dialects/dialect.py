@@ -163,7 +163,7 @@ def is_quantizable(module: Module) -> bool:
     """Whether engines would apply a declared scheme to this module. They never do to routers, norms and the like."""
     role = module.role
     if role == roles.VISION:
-        leaf = module.place.path.rpartition(".")[2]
+        leaf = module.place.leaf
         is_table = "embed" in leaf and "proj" not in leaf
         return len(module.shape) == 2 and "weight" in module.parts and not is_table
     if role == roles.MTP_PROJECTION:

@@ -9,13 +9,13 @@ from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.config import Config, with_dtype
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS, HEAD, Place
-from ckpt_surgeon.core.scheme import WHOLE, Scheme
+from ckpt_surgeon.core.scheme import MODELOPT, WHOLE, Scheme
 from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.patterns import Patterns, spellings
 from ckpt_surgeon.dialects.settings import block_of, listed_names, strings, value
 
 NEW_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-_NVFP4_EXPERT = Scheme(NVFP4, 4, "modelopt", (1, GROUP), activations="static")
+_NVFP4_EXPERT = Scheme(NVFP4, 4, MODELOPT, (1, GROUP), activations="static")
 
 
 class Fp8Dialect(Dialect):

@@ -50,7 +50,7 @@ class GptqDialect(Dialect):
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
         config = self.config | integer_settings(self.usual_scheme(modules))
-        if any(module.role == HEAD and not module.place.mtp for module in wrong):
+        if any(module.is_lm_head for module in wrong):
             config["lm_head"] = any(module.role == HEAD and module.scheme.codec.is_integer for module in modules)
         if self.only:
             added = [module.name for module in wrong if module.scheme.codec.is_integer and module.role != EXPERTS]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import translate
 
+from ckpt_surgeon.codecs import mxfp8, nvfp4
 from ckpt_surgeon.codecs.fp8 import FP8, QWEN_PACKING
 from ckpt_surgeon.codecs.mxfp8 import MXFP8
 from ckpt_surgeon.codecs.nvfp4 import NVFP4
@@ -26,9 +27,9 @@ _ALGORITHMS = {
     # The name says "weights only", but vLLM rounds the inputs as for any FP8 in blocks.
     "FP8_PB_WO": Scheme(FP8, 8, MODELOPT, BLOCK, activations="dynamic"),
     "FP8_BLOCK_SCALES": Scheme(FP8, 8, QWEN_PACKING, BLOCK, activations="dynamic"),
-    "MXFP8": Scheme(MXFP8, 8, MODELOPT, (1, 32), activations="dynamic"),
-    "NVFP4": Scheme(NVFP4, 4, MODELOPT, (1, 16), activations="static"),
-    "W4A16_NVFP4": Scheme(NVFP4, 4, MODELOPT, (1, 16)),
+    "MXFP8": Scheme(MXFP8, 8, MODELOPT, (1, mxfp8.GROUP), activations="dynamic"),
+    "NVFP4": Scheme(NVFP4, 4, MODELOPT, (1, nvfp4.GROUP), activations="static"),
+    "W4A16_NVFP4": Scheme(NVFP4, 4, MODELOPT, (1, nvfp4.GROUP)),
 }
 _NAMES = {scheme: algorithm for algorithm, scheme in _ALGORITHMS.items()}
 

@@ -6,7 +6,7 @@ from ckpt_surgeon.codecs.fp8 import FP8, QWEN_PACKING
 from ckpt_surgeon.codecs.gptq import GptqCodec
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.scheme import BLOCK
+from ckpt_surgeon.core.scheme import BLOCK, has_whole_blocks
 from ckpt_surgeon.dialects.auto_round import AutoRound
 from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.errors import SurgeonError
@@ -20,7 +20,7 @@ def require_auto_round(dialect: Dialect, label: str) -> None:
 def adopt(modules: Sequence[Module], dtype: str) -> dict[str, Module]:
     """Quantized modules under the names that the patch reads."""
     for module in modules:
-        in_whole_blocks = module.scheme.block == BLOCK and not any(side % 128 for side in module.shape)
+        in_whole_blocks = module.scheme.block == BLOCK and has_whole_blocks(module.shape, BLOCK)
         if not in_whole_blocks and not isinstance(module.scheme.codec, GptqCodec):
             raise SurgeonError(
                 f"{module.name} is {module.label} {list(module.shape)}, but the patched vLLM reads "

@@ -12,6 +12,7 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS, HEAD, LAYER, ONLY_LAYER, VISION, Place
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
 
 _EXPERTS = "experts"
 _NUMBERED_MTP = re.compile(r"^mtp\.[0-9]+\.")  # DeepSeek-V4's head, which vLLM names as a further layer
@@ -26,7 +27,7 @@ def spellings(name: str, place: Place) -> tuple[str, ...]:
     prefix = place.prefix
     if place.role == VISION:
         return name, f"model.{name[len(prefix) :]}", name[len(prefix) :]
-    if place.mtp and "mtp." in prefix:
+    if place.mtp and not place.in_trailing_mtp:
         return (name,)
     if place.layer is None:
         return (name, "lm_head") if place.role == HEAD else (name,)
@@ -37,7 +38,7 @@ def spellings(name: str, place: Place) -> tuple[str, ...]:
 
 
 def _other_prefixes(prefix: str) -> tuple[str, ...]:
-    wrapped = ("model.language_model.", "language_model.model.", "model.")
+    wrapped = (*MULTIMODAL_PREFIXES, "model.")
     return tuple(other for other in wrapped if other != prefix and (other == "model." or prefix in wrapped))
 
 

@@ -64,7 +64,7 @@ def _names(module: Module) -> tuple[str, ...]:
     For GLM-5.3-Flash it renames some entries of that form, so they are also given without `model.`.
     """
     place = module.place
-    if not place.mtp or place.layer is None or "mtp." in place.prefix or place.prefix == "model.":
+    if not place.in_trailing_mtp or place.layer is None or place.prefix == "model.":
         return (module.name,)
     tail = f"layers.{place.layer}.{module.name.removeprefix(place.prefix).split('.', 2)[-1]}"
     return module.name, f"model.{tail}", tail

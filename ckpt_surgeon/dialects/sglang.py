@@ -29,7 +29,7 @@ def as_fused(module: Module) -> Module | None:
 
 def in_drafter(module: Module) -> Module | None:
     """A linear layer of a trailing MTP head, under the name that SGLang's drafter gives it."""
-    if not module.place.mtp or "mtp." in module.place.prefix or module.role not in roles.PROJECTIONS:
+    if not module.place.in_trailing_mtp or module.role not in roles.PROJECTIONS:
         return None
     place = module.place._replace(prefix=_DRAFTER_LAYER, layer=None)
     return module._replace(name=_DRAFTER_LAYER + place.path.replace("*", "0"), place=place)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckpt_surgeon.checks.check import check
 from ckpt_surgeon.checks.structure import structure_findings
+from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import usual_fix
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -25,12 +26,13 @@ from ckpt_surgeon.families.drafters import (
     is_any_drafter,
     is_known_drafter,
 )
+from ckpt_surgeon.folder import files
 from ckpt_surgeon.units import shell_word
 
 MTP_DRAFTS = 2
 _MTP_FAULTS = ("mtp-incomplete", "mtp-undeclared")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_PROCESSOR_FILES = (files.IMAGE_PROCESSOR, files.PROCESSOR)
 
 
 @dataclass
@@ -102,12 +104,10 @@ def missing_files(checkpoint: Checkpoint) -> list[str]:
     return sentences
 
 
-def _has_tower(checkpoint: Checkpoint) -> bool:
-    return any(module.role == roles.VISION for module in checkpoint.modules.values())
-
-
 def _lacks_processor(checkpoint: Checkpoint) -> bool:
-    is_multimodal = "vision_config" in checkpoint.config and not checkpoint.base.native and _has_tower(checkpoint)
+    is_multimodal = (
+        "vision_config" in checkpoint.config and not checkpoint.base.native and bool(vision_modules(checkpoint))
+    )
     return is_multimodal and checkpoint.files.keys().isdisjoint(_PROCESSOR_FILES)
 
 
@@ -184,7 +184,7 @@ def _vllm_words(checkpoint: Checkpoint, model: _Location) -> list[str]:
         words += ["--tensor-parallel-size", str(checkpoint.target.ranks)]
     if checkpoint.base.native:
         words += ["--tokenizer-mode", "mistral", "--config-format", "mistral", "--load-format", "mistral"]
-    if ("vision_config" in checkpoint.config and not _has_tower(checkpoint)) or _lacks_processor(checkpoint):
+    if ("vision_config" in checkpoint.config and not vision_modules(checkpoint)) or _lacks_processor(checkpoint):
         words.append("--language-model-only")
     return words
 

@@ -40,7 +40,7 @@ def largest_group_size(widths: Collection[int]) -> int:
 
 def cut_of(module: Module, situation: Situation) -> Cut | None:
     """None for a module that every rank holds whole, or whose shape is unknown."""
-    leaf, settings = module.place.path.rpartition(".")[2], situation.checkpoint.settings
+    leaf, settings = module.place.leaf, situation.checkpoint.settings
     is_known = module.role in roles.PROJECTIONS and len(module.shape) >= 2 and module.scheme.codec.understood
     family = situation.checkpoint.family
     # vLLM pads the slices of gpt-oss's experts.

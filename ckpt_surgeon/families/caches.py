@@ -32,8 +32,7 @@ Cache = KeyCache | State | None
 
 def key_cache(sizes: Dimensions, index: int | None) -> KeyCache:
     heads = sizes["num_attention_heads"]
-    head_dim = sizes.get("head_dim") or sizes["hidden_size"] // heads
-    return KeyCache(sizes.get("num_key_value_heads") or heads, 2 * head_dim * VALUE_BYTES, window(sizes, index))
+    return KeyCache(sizes.get("num_key_value_heads") or heads, 2 * sizes.head_dim * VALUE_BYTES, window(sizes, index))
 
 
 def window(sizes: Dimensions, index: int | None) -> int:

@@ -44,6 +44,10 @@ class Dimensions:
         return self.get(*EXPERT_COUNT_KEYS)
 
     @property
+    def head_dim(self) -> int:
+        return self.get("head_dim") or self["hidden_size"] // self["num_attention_heads"]
+
+    @property
     def layers(self) -> int:
         listed = self.settings.get("layers_block_type")
         return self.get("num_hidden_layers") or (len(listed) if isinstance(listed, list) else self["num_hidden_layers"])

@@ -12,6 +12,7 @@ from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts, Shape
 
 # The trunk's prefix in a multimodal model: transformers' name for it, then vLLM's.
 MULTIMODAL_PREFIXES = ("model.language_model.", "language_model.model.")
+QKV_PATHS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 
 
 class NameRule(NamedTuple):
@@ -125,6 +126,3 @@ class Family:
     def true_model_type(self, config: Config, modules: Mapping[str, Module]) -> str | None:
         """What the model is, if the top-level `model_type` names a sibling whose class cannot load it."""
         return None
-
-
-QKV_PATHS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")

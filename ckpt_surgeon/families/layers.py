@@ -14,12 +14,8 @@ def mlp(sizes: Dimensions, parent: str, inner: int, gated: bool = True) -> Parts
     return parts | {f"{parent}.gate_proj": (inner, hidden)} if gated else parts
 
 
-def _head_dim(sizes: Dimensions) -> int:
-    return sizes.get("head_dim") or sizes["hidden_size"] // sizes["num_attention_heads"]
-
-
 def attention(sizes: Dimensions, parent: str = "self_attn", gated: bool = False, normed: bool = False) -> Parts:
-    hidden, heads, size = sizes["hidden_size"], sizes["num_attention_heads"], _head_dim(sizes)
+    hidden, heads, size = sizes["hidden_size"], sizes["num_attention_heads"], sizes.head_dim
     key_value = ((sizes.get("num_key_value_heads") or heads) * size, hidden)
     parts: Parts = {
         f"{parent}.q_proj": (heads * size * (2 if gated else 1), hidden),

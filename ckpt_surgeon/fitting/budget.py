@@ -30,7 +30,7 @@ class Budget(NamedTuple):
         return Bytes(min(stored), UNLIMITED if self.per_token is None else self.per_token)
 
     def require_reachable(self, menu: Menu) -> None:
-        smallest = total(menu, {unit: min(unit.choices, key=lambda c: c.nbytes) for unit in menu.units})
+        smallest = total(menu, {unit: unit.smallest for unit in menu.units})
         if self.size is not None and self.size < smallest.stored:
             raise _unreachable("size", self.size, smallest.stored, "")
         if self.memory is not None and self.serving and self.memory < smallest.stored + self.serving.beside_weights:

@@ -15,6 +15,7 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.roles import Place
+from ckpt_surgeon.core.scheme import Block, has_whole_blocks
 from ckpt_surgeon.dialects.layout import declare, to_compressed
 from ckpt_surgeon.engines.advice import reason_to_avoid
 from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES
@@ -59,6 +60,10 @@ class Unit:
     def is_open(self) -> bool:
         return len(self.choices) > 1
 
+    @property
+    def smallest(self) -> Choice:
+        return min(self.choices, key=lambda choice: choice.nbytes)
+
     def pinned(self) -> "Unit":
         return Unit(self.name, self.modules, self.choices[:1])
 
@@ -89,7 +94,7 @@ def unit_key(module: Module) -> tuple[object, ...]:
 
 def groups_by_key(checkpoint: Checkpoint) -> dict[object, list[Module]]:
     """The fused groups that may be quantized."""
-    modules = [m for m in with_tied_head(checkpoint) if m.role in roles.PROJECTIONS or is_lm_head(m)]
+    modules = [m for m in with_tied_head(checkpoint) if m.role in roles.PROJECTIONS or m.is_lm_head]
     return {unit_key(group[0]): group for group in fused_groups(modules)}
 
 
@@ -119,10 +124,6 @@ def read_menu(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, all
         bytes_per_token(built, drafts) - sum(each.step for each in present_sizes),
     )
     return Menu(units, fixed, variants, remarks)
-
-
-def is_lm_head(module: Module) -> bool:
-    return module.role == roles.HEAD and not module.place.mtp
 
 
 def _unit_name(module: Module) -> str:
@@ -175,7 +176,7 @@ class _Pricing:
 
     def as_it_is(self, group: list[Module]) -> Choice:
         sizes = self._bytes(group[0], sum(module.nbytes for module in group))
-        if is_lm_head(group[0]) and self._source.lm_head is None:
+        if group[0].is_lm_head and self._source.lm_head is None:
             sizes = sizes._replace(stored=0)  # It is the embedding, which stays.
         return Choice(group[0].label, sizes)
 
@@ -225,10 +226,10 @@ def _encodings(modules: list[Module]) -> Iterator[tuple[str, list[Encoding]]]:
         if encoding.codec.is_integer:
             sizes = (0, *KERNEL_GROUP_SIZES) if encoding.bits == 8 else KERNEL_GROUP_SIZES
             yield scheme, [encoding._replace(block=(1, size)) for size in sizes]
-        elif encoding.block[0] == 1 or _can_have_blocks(modules, encoding.block[0]):
+        elif encoding.block[0] == 1 or _can_have_blocks(modules, encoding.block):
             yield scheme, [encoding]
 
 
-def _can_have_blocks(modules: list[Module], size: int) -> bool:
+def _can_have_blocks(modules: list[Module], block: Block) -> bool:
     """Where they cannot, `quantize` gives one scale a row instead."""
-    return not is_lm_head(modules[0]) and not any(side % size for module in modules for side in module.shape)
+    return not modules[0].is_lm_head and all(has_whole_blocks(module.shape, block) for module in modules)

@@ -30,7 +30,7 @@ def point(menu: Menu, allocation: Allocation, costs: Costs) -> dict[str, Any]:
 
 def curve(menu: Menu, costs: Costs, step_limit: int = UNLIMITED) -> list[dict[str, Any]]:
     """The points lie closer together at the small end, where KL changes fastest."""
-    smallest = total(menu, {unit: min(unit.choices, key=lambda choice: choice.nbytes) for unit in menu.units})
+    smallest = total(menu, {unit: unit.smallest for unit in menu.units})
     largest = total(menu, {unit: unit.choices[0] for unit in menu.units})
     points = {}
     for share in np.linspace(0, 1, _CURVE_POINTS) ** 2:

@@ -11,7 +11,7 @@ from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting import measurements as files
-from ckpt_surgeon.fitting.choices import Choice, Menu, Unit, groups_by_key, is_lm_head, unit_key
+from ckpt_surgeon.fitting.choices import Choice, Menu, Unit, groups_by_key, unit_key
 from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.runtime.arithmetic import choose_device
 from ckpt_surgeon.runtime.calibration.run import experts_per_token
@@ -109,7 +109,7 @@ class Measuring:
             examples = [weights.encode(modules[:1], encoding, source.dtype)[0] for encoding in encodings]
             examples += [offers[donor][unit_key(modules[0])][0] for donor in donors]
             requests.append(Request(unit.name, modules, encodings, donors, examples))
-        has_head = any(is_lm_head(unit.modules[0]) for unit in self._missing)
+        has_head = any(unit.modules[0].is_lm_head for unit in self._missing)
         as_requested = source.edit(
             "measure",
             put=[module for request in requests for module in request.modules],

@@ -40,7 +40,7 @@ def allocate(menu: Menu, costs: Costs, limits: Bytes) -> Allocation | None:
         reserved[unit] = min(good, key=lambda choice: choice.nbytes)
     chosen = cheapest(_part(menu, trunk, reserved), costs, limits)
     if chosen is None:
-        smallest_head = {unit: min(unit.choices, key=lambda choice: choice.nbytes) for unit in head}
+        smallest_head = {unit: unit.smallest for unit in head}
         sizes = {unit: [choice.nbytes.stored for choice in unit.choices] for unit in trunk}
         chosen = cheapest(_part(menu, trunk, smallest_head), sizes, limits)
     if chosen is None or (for_head := cheapest(_part(menu, head, chosen), costs, limits)) is None:

@@ -10,7 +10,7 @@ from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import LAYER
-from ckpt_surgeon.fitting.choices import Allocation, Choice, Unit, groups_by_key, is_lm_head, unit_key
+from ckpt_surgeon.fitting.choices import Allocation, Choice, Unit, groups_by_key, unit_key
 from ckpt_surgeon.passes.quantize import quantize
 from ckpt_surgeon.passes.take import take
 from ckpt_surgeon.storage.paths import real_path
@@ -47,7 +47,7 @@ def steps_for(
             "select": _selectors(unit.modules for unit in units),
             **_rounding(allocation[units[0]], calibration),
         }
-        if source.is_tied and any(is_lm_head(unit.modules[0]) for unit in units):
+        if source.is_tied and any(unit.modules[0].is_lm_head for unit in units):
             settings["untie"] = True
         steps.append(PlannedPass(None, settings))
     return steps

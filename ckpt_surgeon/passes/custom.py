@@ -152,7 +152,7 @@ def put_tensors(
     modules, remarks = with_decoded_groups(checkpoint, put)
     remarks += _doubts(checkpoint, put, not_finite)
     config = None
-    if checkpoint.is_tied and any(module.role == roles.HEAD and not module.place.mtp for module in put):
+    if checkpoint.is_tied and any(module.is_lm_head for module in put):
         config = untied(checkpoint.config)
         remarks.append(Remark.note("The LM head is no longer tied to the embedding, since engines would ignore it."))
     edited = checkpoint.edit(name, put=modules, config=config, parameters={"sha256": digests})

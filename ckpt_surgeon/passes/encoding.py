@@ -10,7 +10,7 @@ from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.scheme import CHANNEL
+from ckpt_surgeon.core.scheme import CHANNEL, has_whole_blocks
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
 
@@ -34,7 +34,7 @@ class Encoded:
                 self.modules += weights.encode_later(group, encoding, dtype, input_scales)
                 continue
             # vLLM quantizes activations in whole blocks, and cannot fuse parts that end inside one.
-            fits = all(_has_whole_blocks(module, encoding) for module in group)
+            fits = encoding.block[0] == 1 or all(has_whole_blocks(module.shape, encoding.block) for module in group)
             if not fits:
                 ragged += [module.name for module in group]
             encoded = weights.encode(group, encoding if fits else per_channel(encoding), dtype)
@@ -69,12 +69,6 @@ def calibration_of(text: str | os.PathLike[str] | None, tokens: int | None, devi
 def per_channel(encoding: Encoding) -> Encoding:
     """What stands in where blocks of several rows cannot be used. Any other encoding stays."""
     return encoding._replace(block=CHANNEL) if encoding.block[0] > 1 else encoding
-
-
-def _has_whole_blocks(module: Module, encoding: Encoding) -> bool:
-    return encoding.block[0] == 1 or not any(
-        side % size for side, size in zip(module.shape, encoding.block, strict=False)
-    )
 
 
 def _labels(pairs: Sequence[tuple[Module, Module]]) -> str:

@@ -127,8 +127,7 @@ def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
     if not source.mtp_modules:
         raise SurgeonError(f"{source.label} holds no MTP tensors. The original BF16 or FP8 release usually does.")
     trailing = _family_with_head(target).trailing_mtp
-    source_is_trailing = "mtp." not in source.mtp_modules[0].place.prefix
-    if trailing != source_is_trailing:
+    if trailing != source.mtp_modules[0].place.in_trailing_mtp:
         raise SurgeonError(f"The MTP head of {source.label} ({source.mtp_modules[0].name}) is of another model family.")
     prefix = target.trunk_prefix if trailing else "mtp."
     head = [module if module.name.startswith("mtp.") else module.under(prefix) for module in source.mtp_modules]

@@ -130,12 +130,11 @@ def _eligible(
     eligible, left_alone = [], []
     objections = _objections(chosen, checkpoint, wanted)
     for module in chosen:
-        is_head = module.role == roles.HEAD and not module.place.mtp
-        if is_head and checkpoint.is_tied and not untie:
+        if module.is_lm_head and checkpoint.is_tied and not untie:
             left_alone.append("the LM head, which is tied to the embedding (`untie` stores a quantized copy)")
         elif module.holds_ngram_rows:
             left_alone.append(f"the n-gram table, which is {module.label} and can become only FP8 or NVFP4")
-        elif not is_head and module.role not in roles.PROJECTIONS:
+        elif not module.is_lm_head and module.role not in roles.PROJECTIONS:
             left_alone.append(module.place.title)
         elif module.scheme.label == wanted.label:
             left_alone.append(f"layers that are {wanted.label} already")

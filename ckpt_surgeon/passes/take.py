@@ -28,7 +28,7 @@ def take(
     # Whole groups are replaced, since the two checkpoints may divide a group into different modules.
     groups = {module.group for module in taken if module.place.fused}
     replaced = [module for module in checkpoint.modules.values() if module.group in groups]
-    has_head = any(module.role == roles.HEAD and not module.place.mtp for module in taken) and not source.is_tied
+    has_head = any(module.is_lm_head for module in taken) and not source.is_tied
     parameters = {"source": source.base.source.name, "select": selectors.listed(select)}
     edited = checkpoint.edit(
         "take", put=taken, drop=replaced, config=untied(checkpoint.config) if has_head else None, parameters=parameters

@@ -1,6 +1,5 @@
 """Which quantized LM heads an engine loads."""
 
-from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import expert_count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED
@@ -18,8 +17,7 @@ from ckpt_surgeon.families.qwen3_next import Qwen3Next
 
 
 def is_quantized_head(module: Module) -> bool:
-    is_head = module.role == roles.HEAD and not module.place.mtp
-    return is_head and module.scheme.quantized and module.scheme.codec.understood
+    return module.is_lm_head and module.scheme.quantized and module.scheme.codec.understood
 
 
 _HEAD_IS_16_BIT = saying("{engine} builds this family's LM head in 16 bits, and cannot load {label}", is_quantized_head)

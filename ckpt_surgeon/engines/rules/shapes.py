@@ -80,7 +80,7 @@ def _can_refine_blocks(module: Module, situation: Situation) -> bool:
 
 def _blocks_are_cut(module: Module, situation: Situation) -> str:
     # On one rank a linear layer may end inside a block, unless another is joined on after it.
-    is_followed = module.place.path.rpartition(".")[2] in _FOLLOWED_WHEN_FUSED
+    is_followed = module.place.leaf in _FOLLOWED_WHEN_FUSED
     if situation.target.ranks == 1 and module.role != roles.EXPERTS and not is_followed:
         return ""
     if situation.target.engine == VLLM and _can_refine_blocks(module, situation):
