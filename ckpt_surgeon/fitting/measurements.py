@@ -35,9 +35,8 @@ class Measurements(msgspec.Struct):
     kl: _Costs = {}
     acceptance_lost: _Costs = {}
     unmeasurable: list[str] = []  # units whose inputs transformers' code does not show
-    acceptance: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = (
-        None  # of the first draft, with the source's MTP head
-    )
+    # Of the first draft, with the source's MTP head.
+    acceptance: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
 
     def of(self, mtp: bool) -> _Costs:
         return self.acceptance_lost if mtp else self.kl

@@ -14,7 +14,6 @@ from ckpt_surgeon.fitting import measurements as files
 from ckpt_surgeon.fitting.choices import Choice, Menu, Unit, groups_by_key, unit_key
 from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.runtime.arithmetic import choose_device
-from ckpt_surgeon.runtime.calibration.run import experts_per_token
 from ckpt_surgeon.runtime.calibration.sample import wanted_tokens
 from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.sensitivity.held_out import score_held_out
@@ -34,7 +33,7 @@ class Measuring:
         self._device = choose_device(calibration.device)
         self._modules = {unit: stacks.split(unit.modules, source.hidden_size) for unit in menu.units if unit.is_open}
         modules = [module for group in self._modules.values() for module in group] or menu.units[0].modules
-        tokens = calibration.tokens or wanted_tokens(modules, experts_per_token(source))
+        tokens = calibration.tokens or wanted_tokens(modules, source.settings)
         self.samples = divide_text(self._model, calibration, tokens)
         self._donor_keys = [f"release {files.fingerprint(donor)[:16]}" for donor in donors]
 

@@ -21,6 +21,11 @@ def fast_products(arithmetic: Arithmetic) -> AbstractContextManager[object]:
     return nullcontext() if has_fast_products(arithmetic.device, arithmetic.dtype) else _InFloat32()
 
 
+def fastest_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """For a run that need not compute in the model's own `dtype`."""
+    return dtype if has_fast_products(device, dtype) else torch.float32
+
+
 def has_fast_products(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type == "cuda" or dtype == torch.float32:
         return True

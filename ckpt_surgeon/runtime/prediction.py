@@ -83,7 +83,7 @@ class Predictor:
     def _run_decoded(self, network: Network, advance: AdvanceShare) -> Prediction:
         weights = network.weights
         with ExitStack() as filled:
-            filled.enter_context(weights.filled(weights.read(network.outer_names)))
+            filled.enter_context(weights.loaded(network.outer_names))
             network.hold_embeddings(torch.cat([batch.ids.flatten() for batch in self._batches]))
             try:
                 prediction = self._run_by_layer(network, advance)
@@ -92,7 +92,7 @@ class Predictor:
                 require_memory(f"{reason}, so it", self.footprint.whole(), self.arithmetic)
                 self._no_drafts(reason)
                 for names in network.layer_names:
-                    filled.enter_context(weights.filled(weights.read(names)))
+                    filled.enter_context(weights.loaded(names))
                 prediction = self._run_whole(network.model, self._fill_head(network, filled), advance)
         prediction.rounds_activations = bool(weights.rounded)
         if unrounded := weights.unrounded.union(self._mtp_head.weights.unrounded if self._mtp_head else ()):
@@ -126,7 +126,7 @@ class Predictor:
             forward.require_separable_end()
             prediction = Prediction(self._fill_head(network, stack), States(), samples)
             if self._mtp_head:
-                stack.enter_context(self._mtp_head.weights.filled(self._mtp_head.weights.read(self._mtp_head.names)))
+                stack.enter_context(self._mtp_head.weights.loaded(self._mtp_head.names))
             drafts: dict[int, torch.Tensor] = {}
             for index, batch in enumerate(self._batches):
                 hidden, logits = intercepted(network.head_layer, partial(forward.run_rest, index))

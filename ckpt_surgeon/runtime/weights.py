@@ -1,7 +1,7 @@
 """Filling the parameters of a model that was built without them, and emptying them again."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from math import prod
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ import torch
 from ckpt_surgeon.codecs.coded import InputRounding
 from ckpt_surgeon.codecs.weights import decode
 from ckpt_surgeon.core.inventory import Source
-from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.runtime.activations import round_input_of, round_inside_experts, shared_rounding
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.decoding import Fetched, StoredWeight
@@ -67,6 +66,10 @@ class Weights:
                 else:
                     round_input_of(owner, rounding, undo)
             yield
+
+    def loaded(self, names: Sequence[str]) -> AbstractContextManager[None]:
+        """`read` and `filled` in one step."""
+        return self.filled(self.read(names))
 
     def memory(self, names: Sequence[str]) -> Sizes:
         names = [name for name in names if not self._is_table(name)]
@@ -136,7 +139,7 @@ class Weights:
             declaring = [module.name for module in modules if module.scheme.activations]
             if not declaring:
                 continue
-            rounding = shared_rounding(_input_rounding(module) for module in modules)
+            rounding = shared_rounding(module.scheme.codec.input_rounding(module) for module in modules)
             if rounding and self._can_round(name):
                 roundings[name] = rounding
                 self.rounded.update(declaring)
@@ -157,7 +160,3 @@ def _stored(value: Value) -> StoredWeight:
     if value.part is not None:
         return module.parts[value.part]
     return module.scheme.codec.coded(module) or decode(module)
-
-
-def _input_rounding(module: Module) -> InputRounding | None:
-    return module.scheme.codec.input_rounding(module)

@@ -34,6 +34,11 @@ class Batch(NamedTuple):
     windows: list[int]
     ids: torch.Tensor
 
+    def used(self, all_windows: Sequence[torch.Tensor]) -> torch.Tensor:
+        """For each position, whether it holds a token and not padding."""
+        lengths = torch.tensor([len(all_windows[index]) for index in self.windows])
+        return torch.arange(self.ids.shape[1]) < lengths[:, None]
+
 
 def rendered(text: Text, tokenizer: Any) -> list[str]:
     """The documents as the model reads them, with chats in its template."""

@@ -14,7 +14,6 @@ import transformers
 
 from ckpt_surgeon.codecs import pending, weights
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
@@ -26,7 +25,7 @@ from ckpt_surgeon.runtime.calibration.matrices import Matrices, find_matrices
 from ckpt_surgeon.runtime.calibration.rounding import Results, input_bytes, round_experts, round_linear, solver_bytes
 from ckpt_surgeon.runtime.calibration.sample import sample_of, wanted_tokens
 from ckpt_surgeon.runtime.calibration.solver import METHOD
-from ckpt_surgeon.runtime.cpu_products import has_fast_products
+from ckpt_surgeon.runtime.cpu_products import fastest_dtype
 from ckpt_surgeon.runtime.decoding import Fetched
 from ckpt_surgeon.runtime.failures import explained
 from ckpt_surgeon.runtime.footprint import Footprint
@@ -72,9 +71,9 @@ class CalibrationRun:
         unrounded = {module.name: weights.unrounded(module, checkpoint.dtype) for module in waiting}
         source = ModelSource.open(checkpoint.changed(modules={**checkpoint.modules, **unrounded}))
         device = choose_device(calibration.device)
-        dtype = source.dtype if has_fast_products(device, source.dtype) else torch.float32
+        dtype = fastest_dtype(device, source.dtype)
         self._arithmetic = Arithmetic(device, dtype, rounds_activations=False)
-        self.wanted_tokens = calibration.tokens or wanted_tokens(waiting, experts_per_token(checkpoint))
+        self.wanted_tokens = calibration.tokens or wanted_tokens(waiting, checkpoint.settings)
         self.sample = sample_of(source, calibration, self.wanted_tokens)
         # A batch keeps its size in bytes, since a larger one no longer fits a CPU's cache.
         elements = self._arithmetic.batch_elements * source.dtype.itemsize // dtype.itemsize
@@ -161,7 +160,7 @@ class CalibrationRun:
         network = self._network
         with explained(network.source.name, "run it", smaller="`calibration_tokens`"), torch.no_grad():
             try:
-                with network.weights.filled(network.weights.read(network.outer_names)), ExitStack() as stack:
+                with network.weights.loaded(network.outer_names), ExitStack() as stack:
                     network.hold_embeddings(torch.cat([batch.ids.flatten() for batch in self._batches]))
                     ids = [batch.ids for batch in self._batches]
                     original, rounded = (
@@ -197,12 +196,12 @@ class CalibrationRun:
 
         streams.original.require_separable_end()
         if _HEAD in names:
-            with network.weights.filled(network.weights.read(network.head_names)):
+            with network.weights.loaded(network.head_names):
                 self._round_head(streams, scratch)
         advance_stage(1)
         if _MTP in names:
             assert self._mtp_head
-            with self._mtp_head.weights.filled(self._mtp_head.weights.read(self._mtp_head.names)):
+            with self._mtp_head.weights.loaded(self._mtp_head.names):
                 original, rounded = (partial(self._draft, forward) for forward in streams)
                 _save(self._mtp, self._round(self._mtp.matrices, original, rounded, advance_stage, _DRAFTS), scratch)
 
@@ -263,10 +262,7 @@ class CalibrationRun:
         return results
 
     def _used(self, batch: int) -> torch.Tensor:
-        """For each position of a batch, whether it holds a token and not padding."""
-        windows, ids = self._batches[batch]
-        lengths = torch.tensor([len(self.sample.windows[window]) for window in windows])
-        return (torch.arange(ids.shape[1]) < lengths[:, None]).flatten()
+        return self._batches[batch].used(self.sample.windows).flatten()
 
     def _put_rounded(self, stage: Stage, scratch: Scratch) -> None:
         """From the saved bytes, so that a resumed run computes exactly what an unbroken one does."""
@@ -299,7 +295,3 @@ def with_tensors(module: Module, tensors: dict[str, Tensor]) -> Module:
 
 def _save(stage: Stage, results: Results, scratch: Scratch) -> None:
     scratch.write(stage.name, (piece for name in stage.headers for piece in results.pieces[name]), results.measures)
-
-
-def experts_per_token(checkpoint: Checkpoint) -> int:
-    return count(checkpoint.settings, "num_experts_per_tok") or count(checkpoint.settings, "top_k_experts") or 1

@@ -66,10 +66,9 @@ class _Watch(TorchFunctionMode):
 
 
 class Backward:
-    """The loss is that of labels drawn from the model's own predictions, so squared gradients estimate the Fisher
-    information.
+    """The labels are drawn from the model's own predictions, so squared gradients estimate the Fisher information.
 
-    `remember` each batch before each layer of the forward pass. Then go through `head`, and `layer` from the last on.
+    In the forward pass, call `remember` before each layer. Then call `head`, and `layer` from the last to the first.
     """
 
     def __init__(self, forward: Forward, states: States) -> None:

@@ -15,7 +15,7 @@ from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.calibration.inputs import LinearInputs, watch
 from ckpt_surgeon.runtime.calibration.matrices import find_matrices
 from ckpt_surgeon.runtime.calibration.rounding import input_bytes, solver_bytes
-from ckpt_surgeon.runtime.cpu_products import has_fast_products
+from ckpt_surgeon.runtime.cpu_products import fastest_dtype
 from ckpt_surgeon.runtime.failures import explained, require_finite
 from ckpt_surgeon.runtime.footprint import Footprint
 from ckpt_surgeon.runtime.forward import Forward, LayersEntangled
@@ -57,7 +57,7 @@ class Sensitivity:
         samples: Samples,
         device: torch.device,
     ) -> None:
-        dtype = source.dtype if has_fast_products(device, source.dtype) else torch.float32
+        dtype = fastest_dtype(device, source.dtype)
         # Rounding has no gradient, so the source's own activations stay as they are.
         self._arithmetic = Arithmetic(device, dtype, rounds_activations=False)
         self._source, self._requests = source, requests
@@ -90,7 +90,7 @@ class Sensitivity:
     def _run(self, advance: AdvanceShare) -> Measured:
         network, weights = self._network, self._network.weights
         with ExitStack() as stack:
-            stack.enter_context(weights.filled(weights.read(network.outer_names)))
+            stack.enter_context(weights.loaded(network.outer_names))
             network.hold_embeddings(torch.cat([batch.ids.flatten() for batch in self._batches]))
             forward = Forward(network, [batch.ids for batch in self._batches], stack.enter_context(closing(States())))
             # What the backward pass needs of every layer goes to disk, so that memory does not grow with depth.
@@ -105,7 +105,7 @@ class Sensitivity:
             forward.require_separable_end()
             acceptance, losses = self._run_heads(forward, backward, kept)
             for layer in reversed(range(len(network.layers))):
-                with weights.filled(weights.read(network.layer_names[layer])):
+                with weights.loaded(network.layer_names[layer]):
                     parameters = {name: network.model.get_parameter(name) for name in owners[layer]}
                     self._add_costs(partial(backward.layer, layer, weights=parameters), owners[layer], kept)
                 advance((1 - _FORWARD_SHARE) / len(network.layers))
@@ -136,7 +136,7 @@ class Sensitivity:
     ) -> tuple[float | None, dict[str, list[float]]]:
         """Starts the backward pass at the LM head. Gives the MTP head's acceptance, and its losses."""
         network, weights = self._network, self._network.weights
-        with weights.filled(weights.read(network.head_names)):
+        with weights.loaded(network.head_names):
             head = Head.of(network.head_layer, self._source.text_config)
             head.require_same_logits(*intercepted(network.head_layer, partial(forward.run_rest, 0)))
             layer = Layer(weights, network.head_names, self._requests, self._rounding_tokens)
@@ -152,7 +152,7 @@ class Sensitivity:
             if not self._mtp_heads:
                 return None, {}
             mtp_head, *donors = self._mtp_heads
-            with mtp_head.weights.filled(mtp_head.weights.read(mtp_head.names)):
+            with mtp_head.weights.loaded(mtp_head.names):
                 trials = DraftTrials(mtp_head, forward, head, self._batches)
                 dtype = self._source.checkpoint.dtype
                 return trials.acceptance, trials.losses(self._requests, [donor.weights for donor in donors], dtype)

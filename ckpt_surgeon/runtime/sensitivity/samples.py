@@ -36,7 +36,7 @@ class Samples(NamedTuple):
 
     @property
     def probes_are_rounded_on(self) -> bool:
-        """So they are if the text has too few windows that differ."""
+        """This happens when the text has too few windows that differ."""
         return any(window is self.probes[0] for window in self.rounding)
 
     @property
@@ -48,8 +48,7 @@ class Samples(NamedTuple):
         batches = []
         for windows, is_probe in ((self.probes, True), (self.rounding if with_rounding else [], False)):
             for batch in batched(windows, tokens_in_batch):
-                lengths = torch.tensor([len(windows[index]) for index in batch.windows])
-                batches.append(MarkedBatch(batch.ids, torch.arange(batch.ids.shape[1]) < lengths[:, None], is_probe))
+                batches.append(MarkedBatch(batch.ids, batch.used(windows), is_probe))
         return batches
 
 

@@ -137,5 +137,5 @@ def as_stack(weight: torch.Tensor) -> torch.Tensor:
 
 
 def donor_weight(donor: Weights, name: str) -> torch.Tensor:
-    with donor.filled(donor.read([name])):
+    with donor.loaded([name]):
         return as_stack(donor.model.get_parameter(name))
