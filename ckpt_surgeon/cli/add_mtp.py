@@ -43,7 +43,7 @@ def command(target: str, source: str | None, replace: bool, allow_different_mode
     with inplace.guarded(None if writing.output else Path(target), writing.dry_run) as remarks:
         for remark in remarks:
             note(remark)
-        checkpoint = writing.aimed(open_checkpoint(target))
+        checkpoint = writing.with_target(open_checkpoint(target))
         has_donor = source is not None and real_path(source) != real_path(target)
         donor = open_checkpoint(source) if source is not None and has_donor else None
         result = graft_mtp(checkpoint, donor, replace=replace, allow_different_model=allow_different_model)

@@ -64,14 +64,14 @@ def command(
     if not fix and (writing.output or layers is not None or target_sigma is not None):
         raise click.UsageError("-o, --layers and --target-sigma go with --fix.")
     from ckpt_surgeon.analysis import sigma
-    from ckpt_surgeon.cli import report, sigma_plot
+    from ckpt_surgeon.cli import plots, report, sigma_plot
     from ckpt_surgeon.passes.rescale_conv1d import rescale
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     checkpoint = open_checkpoint(source)
     other = None if reference is None else open_checkpoint(reference)
     if plot:
-        sigma_plot.check_place(plot, [opened.base for opened in (checkpoint, other) if opened], writing.output)
+        plots.check_place(plot, [opened.base for opened in (checkpoint, other) if opened], writing.output)
     audit = sigma.audit(checkpoint, match, threshold, other)
     result = rescale(checkpoint, audit, target_sigma, layers, other) if fix else checkpoint
     factors = result.steps[-1].parameters["factors"] if result.steps else {}

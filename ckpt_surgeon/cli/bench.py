@@ -11,7 +11,7 @@ import click
 
 from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table
 from ckpt_surgeon.cli.flags import with_flags
-from ckpt_surgeon.cli.options import UserPath
+from ckpt_surgeon.cli.options import FILE
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.units import counted
@@ -21,7 +21,6 @@ PROMPTS = ("prose", "code", "json")
 CASE_HEADINGS = ["prompt", "depth", "streams"]
 # Each metric's heading, and the factor that converts its values to the heading's unit.
 COLUMNS = {"ttft_s": ("first token ms", 1000), "decode_tok_s": ("decode tok/s", 1), "total_tok_s": ("total tok/s", 1)}
-FILE = UserPath(dir_okay=False, path_type=Path)
 
 
 def _list_of(item_type: Callable[..., Any]) -> Callable[[click.Context, click.Parameter, tuple[str, ...]], list[Any]]:

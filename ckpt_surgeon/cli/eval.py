@@ -8,13 +8,11 @@ import click
 from ckpt_surgeon.cli.console import json_option, libraries_hushed, note, say_json, share_done
 from ckpt_surgeon.cli.eval_tables import show_layers, show_positions, show_summary
 from ckpt_surgeon.cli.flags import with_flags
-from ckpt_surgeon.cli.options import SRC, UserPath
+from ckpt_surgeon.cli.options import FILE, SRC
 from ckpt_surgeon.core.target import MOST_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import require_libraries
 from ckpt_surgeon.storage.paths import real_path
-
-_FILE = UserPath(dir_okay=False, path_type=Path)
 
 
 @click.command("eval", short_help="Measure the quality of checkpoints against a reference.")
@@ -22,7 +20,7 @@ _FILE = UserPath(dir_okay=False, path_type=Path)
 @click.argument("candidates", metavar="CANDIDATE...", nargs=-1, type=SRC)
 @click.option(
     "--text",
-    type=_FILE,
+    type=FILE,
     help="UTF-8 text to predict: plain, or JSON Lines with 'text' or 'messages'.  "
     "[default: prose, code and chats made from Python's own library]",
 )
@@ -49,8 +47,8 @@ _FILE = UserPath(dir_okay=False, path_type=Path)
     help="Also run each MTP head with K drafts a step, and show how many are accepted.",
 )
 @click.option("--by-layer", is_flag=True, help="Show in which layer each candidate parts from the reference.")
-@click.option("--plot", type=_FILE, help="Draw that, and KL against size, in a .png or .svg file.")
-@click.option("--save-reference", type=_FILE, help="Keep the reference's results in a file, to use as REFERENCE later.")
+@click.option("--plot", type=FILE, help="Draw that, and KL against size, in a .png or .svg file.")
+@click.option("--save-reference", type=FILE, help="Keep the reference's results in a file, to use as REFERENCE later.")
 @json_option
 def command(
     reference: str,
@@ -84,7 +82,7 @@ def command(
         raise SurgeonError(f"{plot} is given for two purposes. Choose another name for `plot`.")
     require_libraries()
     with libraries_hushed():
-        from ckpt_surgeon.cli.sigma_plot import check_place
+        from ckpt_surgeon.cli.plots import check_place
         from ckpt_surgeon.runtime.evaluation import Evaluation, Settings
 
         settings = Settings(drafts=drafts or 0, by_layer=by_layer or bool(plot), **options)

@@ -7,9 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from ckpt_surgeon.cli.console import printable
-from ckpt_surgeon.cli.sigma_plot import save_figure
-
-_LONGEST_LABEL = 48
+from ckpt_surgeon.cli.plots import LONGEST_LABEL, save_figure
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
@@ -47,4 +45,4 @@ def draw(report: dict[str, Any], path: Path) -> None:
 
 def _label(source: str) -> str:
     name = printable(source)
-    return name if len(name) <= _LONGEST_LABEL else f"...{name[-_LONGEST_LABEL:]}"
+    return name if len(name) <= LONGEST_LABEL else f"...{name[-LONGEST_LABEL:]}"

@@ -91,10 +91,10 @@ def command(
     from ckpt_surgeon.fitting.fitting import Fitting
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
-    writing = Writing(**{key: options.pop(key) for key in Writing._fields})
+    writing = Writing.popped_from(options)
     if not writing.output and not writing.dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.", click.get_current_context())
-    checkpoint = writing.aimed(open_checkpoint(source))
+    checkpoint = writing.with_target(open_checkpoint(source))
     budget = budget_of(checkpoint, **options)
     fitting = Fitting(checkpoint, list(map(open_checkpoint, releases)), listed(keep), budget, allow_different_model)
     _require_places(fitting, writing, calibration, measurements, plot)
@@ -138,7 +138,7 @@ def _require_places(
     if len(set(files)) < len(files):
         raise SurgeonError("`calibration`, `measurements` and `plot` must be different files.")
     if plot:
-        from ckpt_surgeon.cli.sigma_plot import check_place
+        from ckpt_surgeon.cli.plots import check_place
 
         with libraries_hushed():
             check_place(plot, inputs, output)

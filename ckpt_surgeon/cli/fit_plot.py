@@ -7,9 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ckpt_surgeon.cli.console import printable
-from ckpt_surgeon.cli.sigma_plot import save_figure
+from ckpt_surgeon.cli.plots import LONGEST_LABEL, save_figure
 
-_LONGEST_LABEL = 48
 # The curve falls to 0 at the source's size, which a logarithmic axis cannot show.
 _DECADES = 3
 
@@ -29,7 +28,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     labels = ["the best choice at each size"]
     for point, marker, points in marked:
         handles += axes.plot([point["bytes"]], [max(point["kl"], floor)], marker, markersize=points)
-        labels.append(printable(point["name"])[-_LONGEST_LABEL:] + ("" if point["kl"] else " (KL 0)"))
+        labels.append(printable(point["name"])[-LONGEST_LABEL:] + ("" if point["kl"] else " (KL 0)"))
 
     axes.set(xlabel="size of the tensors", ylabel="predicted KL from the source (nats)")
     axes.xaxis.set_major_locator(MaxNLocator(6))

@@ -64,11 +64,11 @@ def command(base: str | None, bf16: str | None, donor: str | None, **options: An
     from ckpt_surgeon.passes.hybrid import hybrid
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
-    writing = Writing(**{key: options.pop(key) for key in Writing._fields})
+    writing = Writing.popped_from(options)
     source = bf16 if base is None else base
     if source is None or (base is not None and bf16 is not None):
         raise click.UsageError("Give either --int4 with a 4-bit release, or --bf16 with a 16-bit model.")
-    checkpoint = writing.aimed(open_checkpoint(source))
+    checkpoint = writing.with_target(open_checkpoint(source))
     opened_donor = None if donor is None else open_checkpoint(donor)
     result = hybrid(checkpoint, opened_donor, quantize_experts=bf16 is not None, **options)
     deliver(result, writing._replace(output=writing.output or default_output(checkpoint.base.source.name)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -42,6 +42,7 @@ class UserPath(click.Path):
 
 SRC = _Source()
 PATH = UserPath(path_type=Path, readable=False)
+FILE = UserPath(dir_okay=False, path_type=Path)
 
 jobs_option = click.option(
     "-j",
@@ -59,6 +60,13 @@ def _checked(ctx: click.Context, param: click.Parameter, text: str | None) -> st
     """Refuses a wrong GPU or engine before any source is opened."""
     Target().updated(**{str(param.name): text})  # type: ignore[arg-type]
     return text
+
+
+def _with_options(command: F, options: Sequence[Callable[[F], F]]) -> F:
+    """--help lists them in this order."""
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 def target_options(command: F) -> F:
@@ -84,9 +92,7 @@ def target_options(command: F) -> F:
             help="vllm or sglang, as in vllm@0.31. [default: vllm]",
         ),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return _with_options(command, options)
 
 
 def memory_options(command: F) -> F:
@@ -99,9 +105,7 @@ def memory_options(command: F) -> F:
         click.option("--drafts", type=int, metavar="K", help="Drafts in a step. [default: 2 with an MTP head]"),
         click.option("--allowance", metavar="BYTES", help="Memory for the engine itself, on each GPU. [default: 4GB]"),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return _with_options(command, options)
 
 
 def calibration_options(command: F) -> F:
@@ -128,9 +132,7 @@ def calibration_options(command: F) -> F:
             help="To calibrate on: cpu, cuda or cuda:N.",
         ),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return _with_options(command, options)
 
 
 class Writing(NamedTuple):
@@ -144,7 +146,12 @@ class Writing(NamedTuple):
     gpu: str | None
     engine: str | None
 
-    def aimed(self, checkpoint: Checkpoint) -> Checkpoint:
+    @classmethod
+    def popped_from(cls, options: dict[str, Any]) -> Writing:
+        """Leaves the command's own options in the dictionary."""
+        return cls(**{key: options.pop(key) for key in cls._fields})
+
+    def with_target(self, checkpoint: Checkpoint) -> Checkpoint:
         """The checkpoint with the target that the options name."""
         return checkpoint.for_target(self.tp, self.gpu, self.engine)
 
@@ -164,10 +171,4 @@ def writing_options(output_help: str = "The folder to write.", required: bool = 
         jobs_option,
         json_option,
     ]
-
-    def decorate(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    return lambda command: _with_options(command, options)

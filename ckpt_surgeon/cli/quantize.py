@@ -41,6 +41,6 @@ def command(source: str, **options: Any) -> None:
     from ckpt_surgeon.passes.quantize import quantize
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
-    writing = Writing(**{key: options.pop(key) for key in Writing._fields})
-    checkpoint = writing.aimed(open_checkpoint(source))
+    writing = Writing.popped_from(options)
+    checkpoint = writing.with_target(open_checkpoint(source))
     deliver(quantize(checkpoint, **options), writing)

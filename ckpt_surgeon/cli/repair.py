@@ -40,7 +40,7 @@ def command(source: str, values: bool, original: str | None, **options: Any) -> 
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     writing = Writing(**options)
-    checkpoint = writing.aimed(commands.open_despite_damage(source))
+    checkpoint = writing.with_target(commands.open_despite_damage(source))
     origin = open_checkpoint(original) if original is not None else None
     result, mended, remaining = commands.mend_faults(checkpoint, values, origin, writing.jobs, progress)
     facts = {

@@ -37,7 +37,7 @@ def deliver(
     output = writing.output
     assert output
     with libraries_hushed() if checkpoint.calibration else nullcontext():
-        plan = build.plan(build.with_recipe(writing.aimed(checkpoint), output), name_damage)
+        plan = build.plan(build.with_recipe(writing.with_target(checkpoint), output), name_damage)
     facts = show_plan(plan, output, writing) | (extra or {})
     for warning in build.preflight(plan, output, writing.force, writing.link, writing.dry_run):
         note(warning)
