@@ -144,7 +144,7 @@ def repair(
 
 
 def repair_reads_values(checkpoint: Checkpoint, values: bool, original: Checkpoint | None) -> bool:
-    """An original implies it, except on the Hub, where reading the values would download everything a second time."""
+    """An original implies `values`, except on the Hub, where that would download everything a second time."""
     return values or (original is not None and checkpoint.base.source.path is not None)
 
 

@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from ckpt_surgeon.adapters import names
-from ckpt_surgeon.adapters.merging import Update, expert_columns, in_shape, transposed
+from ckpt_surgeon.adapters.merging import Update, expert_columns, in_shape, transposed_factor
 from ckpt_surgeon.adapters.settings import AdapterSettings
 from ckpt_surgeon.codecs.reading import Shape
 from ckpt_surgeon.core.tensor import Tensor
@@ -28,7 +28,7 @@ class Factors(NamedTuple):
         )
 
 
-def gathered(module: str, tensors: dict[tuple[str, str], Tensor], settings: AdapterSettings) -> Factors:
+def checked_factors(module: str, tensors: dict[tuple[str, str], Tensor], settings: AdapterSettings) -> Factors:
     """`tensors` is by kind and part, as `names.Entry` has them."""
     remaining = dict(tensors)
     is_embedding = any(kind in (names.EMBEDDING_A, names.EMBEDDING_B) for kind, _ in tensors)
@@ -64,7 +64,7 @@ def matrix_update(factors: Factors, target: str, shape: Shape, settings: Adapter
     magnitudes = factors.magnitudes
     if magnitudes and magnitudes.size != outputs:
         raise SurgeonError(f"The adapter has {magnitudes.size} magnitudes for the {outputs} outputs of {target}.")
-    left, right = (transposed(a), transposed(b)) if by_input else (b, a)
+    left, right = (transposed_factor(a), transposed_factor(b)) if by_input else (b, a)
     scaling = settings.scaling(settings.target_name(factors.module), rank=a.height)
     return Update(left, right, scaling, magnitudes and in_shape(magnitudes, (outputs,)), bool(by_input))
 
@@ -87,5 +87,7 @@ def expert_updates(
     scaling = settings.scaling(f"{factors.module}.{leaf}", rank)
     for expert in range(experts):
         a, b = factors.a.sliced(expert * rank, (expert + 1) * rank), expert_columns(factors.b, expert, experts)
-        updates.append(Update(transposed(a), transposed(b), scaling) if is_transposed else Update(b, a, scaling))
+        updates.append(
+            Update(transposed_factor(a), transposed_factor(b), scaling) if is_transposed else Update(b, a, scaling)
+        )
     return updates

@@ -107,7 +107,7 @@ class ExpertColumns(Op):
         return block
 
 
-def transposed(factor: Tensor) -> Tensor:
+def transposed_factor(factor: Tensor) -> Tensor:
     """Unlike the general operation, it holds only a small block at a time. An embedding's factor can have 64 MB."""
     return Tensor(factor.dtype, factor.shape[::-1], Computed(TransposeFactor(), (factor,), band_rows(factor.height)))
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from ckpt_surgeon.adapters import names
-from ckpt_surgeon.adapters.factors import Factors, expert_updates, fits_stack, gathered, matrix_update
+from ckpt_surgeon.adapters.factors import Factors, checked_factors, expert_updates, fits_stack, matrix_update
 from ckpt_surgeon.adapters.merging import Update, in_shape, updated, with_rows
 from ckpt_surgeon.adapters.names import Entry
 from ckpt_surgeon.adapters.settings import AdapterSettings
@@ -128,7 +128,7 @@ class Merger:
                 by_module.setdefault(entry.module, {}).setdefault(entry.depth, {})[entry.kind, entry.part] = tensor
         for name, by_depth in by_module.items():
             innermost_first = sorted(by_depth, reverse=True)
-            all_factors = [gathered(name, by_depth[depth], self.settings) for depth in innermost_first]
+            all_factors = [checked_factors(name, by_depth[depth], self.settings) for depth in innermost_first]
             if name.rpartition(".")[2] == "experts":
                 self._add_to_experts(name, all_factors)
             else:

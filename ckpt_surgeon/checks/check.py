@@ -42,7 +42,7 @@ _LARGE_JSON_BYTES = 2_000_000
 def check(checkpoint: Checkpoint) -> list[Finding]:
     """For a checkpoint as it was opened: its files, its model and its tokenizer."""
     inventory = checkpoint.base
-    findings = [*inventory.findings, *_total_size(inventory), *_loader_files(inventory)]
+    findings = [*inventory.findings, *_total_size_findings(inventory), *_loader_file_findings(inventory)]
     weight_files = [name for name in inventory.source.files if name.endswith(".safetensors")]
     if other_kinds.is_adapter(checkpoint):
         # An adapter rightly has neither a config nor an index, whatever its file is called.
@@ -56,7 +56,7 @@ def check(checkpoint: Checkpoint) -> list[Finding]:
         findings += check_model(checkpoint, _in_unreadable_files(checkpoint))
         findings += check_small_files(checkpoint)
     else:
-        findings += _flaws(checkpoint, _in_unreadable_files(checkpoint))
+        findings += _flaw_findings(checkpoint, _in_unreadable_files(checkpoint))
         findings.append(Finding("note", "checks-skipped", "Without a config, only the files and modules were checked"))
     return merged(findings)
 
@@ -69,7 +69,7 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
     if other_kinds.is_mlx(checkpoint):
         return merged(other_kinds.mlx_findings(checkpoint))
 
-    findings = list(_flaws(checkpoint, excused))
+    findings = list(_flaw_findings(checkpoint, excused))
     has_unknown_layers = is_unknown_drafter(checkpoint)
     renames = wrapper_renames(checkpoint) if has_unknown_layers else surplus_prefixes(checkpoint)
     if renames:
@@ -88,7 +88,7 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
         findings += structure_findings(checkpoint, excused)
         findings += architecture_findings(checkpoint)
     findings += scheme_findings(checkpoint)
-    findings += _settings(checkpoint)
+    findings += _setting_findings(checkpoint)
     return merged(findings)
 
 
@@ -109,7 +109,7 @@ def _without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.changed(modules=modules)
 
 
-def _flaws(checkpoint: Checkpoint, excused: Set[object]) -> Iterator[Finding]:
+def _flaw_findings(checkpoint: Checkpoint, excused: Set[object]) -> Iterator[Finding]:
     for module in checkpoint.modules.values():
         if module.flaw and module.place.key not in excused:
             yield Finding("error", module.flaw.code, module.flaw.text, (module.name,))
@@ -126,7 +126,7 @@ def _in_unreadable_files(checkpoint: Checkpoint) -> set[object]:
     return {place_of(name).key for name in lost}
 
 
-def _settings(checkpoint: Checkpoint) -> Iterator[Finding]:
+def _setting_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     head, subject = checkpoint.lm_head, (checkpoint.base.config_name,)
     if head and head.scheme.quantized and (checkpoint.is_tied or checkpoint.settings.get("tie_word_embeddings")):
         text = f"tie_word_embeddings is true, although {head.name} is {head.label}"
@@ -135,7 +135,7 @@ def _settings(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield Finding("warning", "text-only-names", "is multimodal, but the trunk is named model.layers.N", subject)
 
 
-def _total_size(inventory: Inventory) -> Iterator[Finding]:
+def _total_size_findings(inventory: Inventory) -> Iterator[Finding]:
     if inventory.index and isinstance(metadata := inventory.index.get("metadata"), dict) and not inventory.findings:
         total = sum(shard.nbytes for shard in inventory.shards.values())
         if metadata.get("total_size") != total:
@@ -143,7 +143,7 @@ def _total_size(inventory: Inventory) -> Iterator[Finding]:
             yield Finding("note", "index-total-size", text, (inventory.index_name,))
 
 
-def _loader_files(inventory: Inventory) -> Iterator[Finding]:
+def _loader_file_findings(inventory: Inventory) -> Iterator[Finding]:
     for name in _LOADER_FILES:
         if file := inventory.source.files.get(name):
             if problem := _json_problem(file):

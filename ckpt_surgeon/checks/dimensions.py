@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from ckpt_surgeon.codecs.reading import Shape
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, text_settings, with_setting
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, text_settings, with_settings
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.expected import Expected, Section, expect
@@ -124,17 +124,17 @@ class ModuleCensus:
             outcomes = []
             for candidate in self._candidates(config, faults):
                 try:
-                    remaining = self.discrepancies(applied(config, candidate))
+                    remaining = self.discrepancies(with_settings(config, candidate))
                 except MissingDimension:
                     continue
                 if remaining < faults:
-                    outcomes.append(_Outcome(candidate, remaining, _implausible(applied(config, candidate))))
+                    outcomes.append(_Outcome(candidate, remaining, _implausible(with_settings(config, candidate))))
             if not outcomes:
                 break
             best, *others = sorted(outcomes, key=lambda outcome: outcome.cost)
             if any(other.cost == best.cost and other.remaining == best.remaining for other in others):
                 break
-            config, changes, faults = applied(config, best.changes), changes | best.changes, best.remaining
+            config, changes, faults = with_settings(config, best.changes), changes | best.changes, best.remaining
         return changes
 
     def _candidates(self, config: Config, faults: set[Discrepancy]) -> Iterator[Config]:
@@ -182,13 +182,7 @@ class ModuleCensus:
         return "linear_attention" if is_linear else "full_attention"
 
 
-def applied(config: Config, changes: Config) -> Config:
-    for key, value in changes.items():
-        config = with_setting(config, key, value)
-    return config
-
-
 def _implausible(config: Config) -> bool:
-    """Tensors show only the product of the key heads and their size. Every release makes keys as wide as values."""
+    """Decides between two changes that the tensors cannot tell apart: in all releases, keys are as wide as values."""
     settings = text_settings(config)
     return bool(settings.get("linear_key_head_dim") != settings.get("linear_value_head_dim"))

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Set
 
 from ckpt_surgeon import limits
-from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus, applied
+from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
 from ckpt_surgeon.checks.vision import vision_findings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, expert_count
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, expert_count, with_settings
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.expected import DimensionsTooLarge, Section, expect
@@ -73,7 +73,7 @@ def _against_dimensions(census: ModuleCensus, excused: Set[object]) -> Iterator[
             detail = f"is {checkpoint.settings.get(key)}, but the tensors have {value}"
         yield Finding("error", "config-dimension", f"{key} {detail}{example}", subject)
     if changes:
-        config = applied(checkpoint.config, changes)
+        config = with_settings(checkpoint.config, changes)
         census.expected, faults = expect(census.family, config, census.depth), census.discrepancies(config)
     for fault in sorted(faults, key=str):
         yield from _describe(fault, census, excused)

@@ -84,10 +84,10 @@ def _tokens_past_embedding(tokenizer: Tokenizer) -> Iterator[Finding]:
     if not past:
         return
     template = templates.default_template(checkpoint)
-    with_a_job = [tokenizer.named.get(f"{job}_token") for job in ("bos", "eos", "pad", "unk")]
+    special = [tokenizer.named.get(f"{job}_token") for job in ("bos", "eos", "pad", "unk")]
     # Sound releases keep tokens that have no row and that nothing produces: Gemma 3 has one, and InternLM several.
     may_be_spare = len(past) == 1 or (not checkpoint.family and past.keys() <= tokenizer.added.keys())
-    is_harmless = may_be_spare and not any(t in with_a_job or (template and t in template.text) for t in past)
+    is_harmless = may_be_spare and not any(t in special or (template and t in template.text) for t in past)
     text = f"in the tokenizer, whose ids reach {max(past.values())}, while {table} has only {rows} rows"
     subjects = tuple(token[:100] for token in past)
     yield Finding("warning" if is_harmless else "error", "tokens-past-embedding", text, subjects)

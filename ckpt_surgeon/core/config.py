@@ -57,6 +57,12 @@ def with_setting(config: Config, key: str, value: object) -> Config:
     return changed(config, key)
 
 
+def with_settings(config: Config, changes: Config) -> Config:
+    for key, value in changes.items():
+        config = with_setting(config, key, value)
+    return config
+
+
 def count(settings: Config, *keys: str) -> int:
     """The first of these keys that holds a positive integer, or 0."""
     return next((settings[key] for key in keys if type(settings.get(key)) is int and settings[key] > 0), 0)

@@ -11,7 +11,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS, HEAD, MTP_PROJECTION, VISION, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.dialects.dialect import Dialect
-from ckpt_surgeon.dialects.patterns import Patterns, experts_of, spellings
+from ckpt_surgeon.dialects.patterns import Patterns, experts_parent, spellings
 from ckpt_surgeon.dialects.settings import integer_scheme, integer_settings, listed_names, strings, tables, value
 
 _PACKINGS = {
@@ -57,7 +57,7 @@ class AutoRound(Dialect):
         return scheme if scheme.bits < 16 and (inside or "bits" in self.entries[key]) else FLOAT
 
     def _entry(self, names: tuple[str, ...], place: Place) -> str | None:
-        exact = (*names, experts_of(names[0])) if place.role == EXPERTS else names
+        exact = (*names, experts_parent(names[0])) if place.role == EXPERTS else names
         for name in exact:
             if name in self.entries:
                 return name

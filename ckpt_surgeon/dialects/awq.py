@@ -9,7 +9,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS, HEAD, VISION, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.dialects.dialect import Dialect
-from ckpt_surgeon.dialects.patterns import experts_of, spellings
+from ckpt_surgeon.dialects.patterns import experts_parent, spellings
 from ckpt_surgeon.dialects.settings import integer_scheme, listed_names, strings
 
 
@@ -62,4 +62,4 @@ class AwqDialect(Dialect):
 
 def _names_in_engines(name: str, place: Place) -> tuple[str, ...]:
     names = spellings(name, place)
-    return tuple(map(experts_of, names)) if place.role == EXPERTS else names
+    return tuple(map(experts_parent, names)) if place.role == EXPERTS else names

@@ -110,7 +110,7 @@ class Compressed(Dialect):
 
     def _scheme_to_declare(self, module: Module) -> Scheme:
         """Packed tensors that are not read here, such as stacks, keep what the config says of them."""
-        if module.scheme.codec.understood or passed_on(module.scheme):
+        if module.scheme.codec.understood or unread_group(module.scheme):
             return module.scheme
         if not (declared := self.declared(module.name, module.place)).quantized:
             raise SurgeonError(f"{module.name} is packed in a way that neither its shape nor the config explains.")
@@ -127,7 +127,7 @@ class Compressed(Dialect):
         return declared
 
     def describe(self, declared: Scheme) -> str:
-        if group := passed_on(declared):
+        if group := unread_group(declared):
             return f"{declared.bits}-bit weights in the format {group['format']!r:.40}"
         return declared.label
 
@@ -261,7 +261,7 @@ def _settings(group: Config, config: Config) -> GroupSettings:
     )
 
 
-def passed_on(scheme: Scheme) -> Config:
+def unread_group(scheme: Scheme) -> Config:
     """The group that a scheme carries because it is not understood; empty for any other scheme."""
     is_group = not scheme.codec.understood and scheme.activations.startswith('{"format"')
     return dict(json.loads(scheme.activations)) if is_group else {}
@@ -270,9 +270,9 @@ def passed_on(scheme: Scheme) -> Config:
 @lru_cache(maxsize=256)
 def _in_format_of(declared: Scheme, codec: Codec) -> Scheme:
     """What the group would declare if it named that codec's format."""
-    scheme = _read_group(passed_on(declared) | {"format": codec.compressed_format}, {})
+    scheme = _read_group(unread_group(declared) | {"format": codec.compressed_format}, {})
     return scheme if scheme.codec == codec else declared
 
 
 def _write_group(scheme: Scheme) -> Config:
-    return scheme.codec.declaration(scheme) if scheme.codec.understood else passed_on(scheme)
+    return scheme.codec.declaration(scheme) if scheme.codec.understood else unread_group(scheme)

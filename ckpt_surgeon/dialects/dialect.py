@@ -67,7 +67,10 @@ class Dialect:
 
     @cached_property
     def _layers_with_numbered_experts(self) -> set[int | None]:
-        """In other layers, one expert's scheme is that of all. None stands for a pattern, which may mean any layer."""
+        """The layers of which the config names single experts. In all others, the experts have one scheme.
+
+        None stands for a pattern, which may mean any layer.
+        """
         mentions = [text for text in json.dumps(self.config).split('"') if _DIGIT.search(text.partition("experts")[2])]
         matches = [_PLAIN_NAME.fullmatch(text[:1000]) for text in mentions]
         return {int(match[1]) if match else None for match in matches}

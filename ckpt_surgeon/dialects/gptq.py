@@ -11,7 +11,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS, HEAD, VISION, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.dialects.dialect import Dialect
-from ckpt_surgeon.dialects.patterns import Patterns, covering, experts_of, spellings
+from ckpt_surgeon.dialects.patterns import Patterns, covering, experts_parent, spellings
 from ckpt_surgeon.dialects.settings import integer_scheme, integer_settings, strings, tables
 
 
@@ -38,7 +38,7 @@ class GptqDialect(Dialect):
             return FLOAT
         names = spellings(name, place)
         if place.role == EXPERTS:
-            names += tuple(map(experts_of, names))
+            names += tuple(map(experts_parent, names))
         elif self.only and place.role != HEAD and name not in self._only and not any(p in name for p in self.only):
             return FLOAT
         position = self._rules.first(names)

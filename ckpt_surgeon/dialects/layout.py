@@ -68,7 +68,10 @@ def _first_config(checkpoint: Checkpoint, quantized: list[Module]) -> Config | N
 
 
 def to_compressed(checkpoint: Checkpoint) -> Checkpoint:
-    """What cannot be converted stays, in case a later pass replaces it; `declare` refuses it otherwise."""
+    """Repack all quantized modules for compressed-tensors, and start a config in that dialect.
+
+    A module that cannot be converted stays, in case a later pass replaces it. Otherwise `declare` refuses it.
+    """
     dialect, config, dtype = dialect_of(checkpoint), checkpoint.config, checkpoint.dtype
     if not dialect.is_convertible:
         raise SurgeonError(f"{checkpoint.label}: {dialect.name} checkpoints cannot be converted to compressed-tensors.")
@@ -89,7 +92,7 @@ def to_compressed(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _unused_scales(checkpoint: Checkpoint, converted: dict[str, Module]) -> Iterator[Remark]:
-    """A weight-only layer may come with a scale for its inputs."""
+    """A note on the input scales of weight-only layers, which the conversion has dropped."""
     unused = [m for m in checkpoint.modules.values() if "input_scale" in m.parts and not m.scheme.activations]
     names = [module.name for module in unused if len(converted[module.name].parts) < len(module.parts)]
     if names:

@@ -15,7 +15,7 @@ from ckpt_surgeon.core.module import Module, Recognised
 from ckpt_surgeon.core.roles import EXPERTS, MTP_PROJECTION, Place
 from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, MODELOPT, WHOLE, Scheme
 from ckpt_surgeon.dialects.dialect import Dialect
-from ckpt_surgeon.dialects.patterns import Patterns, experts_of, spellings
+from ckpt_surgeon.dialects.patterns import Patterns, experts_parent, spellings
 from ckpt_surgeon.dialects.settings import listed_names, strings, tables, value
 from ckpt_surgeon.errors import SurgeonError
 
@@ -78,7 +78,7 @@ class ModelOpt(Dialect):
         self.excluded = strings(self.settings, self.key)
         self._rules = Patterns([translate(f"*{entry}*" if "*" not in entry else entry) for entry in self.excluded])
         # vLLM leaves a layer's experts in 16 bits if any one of them is listed.
-        self._plain_experts = {experts_of(entry) for entry in self.excluded if ".experts." in entry}
+        self._plain_experts = {experts_parent(entry) for entry in self.excluded if ".experts." in entry}
         self.layers = tables(self.settings, "quantized_layers")
         self._schemes = {name: _scheme(entry) for name, entry in self.layers.items()}
         # By parent module: the first listed layer below it.
@@ -95,7 +95,7 @@ class ModelOpt(Dialect):
 
     def lookup(self, name: str, place: Place) -> Scheme:
         names = spellings(name, place)
-        parents = tuple(map(experts_of, names)) if place.role == EXPERTS else ()
+        parents = tuple(map(experts_parent, names)) if place.role == EXPERTS else ()
         if self._rules.first(parents or names) is not None or not self._plain_experts.isdisjoint(parents):
             return FLOAT
         # vLLM knows that NVFP4 releases leave mtp.fc unquantized and unlisted.
@@ -107,7 +107,7 @@ class ModelOpt(Dialect):
     def _entry(self, name: str, place: Place) -> str | None:
         """The key of `quantized_layers` that vLLM goes by. For experts it falls back on any layer beside them."""
         names = spellings(name, place)
-        parents = tuple(map(experts_of, names)) if place.role == EXPERTS else ()
+        parents = tuple(map(experts_parent, names)) if place.role == EXPERTS else ()
         listed = [name for name in (*names, *parents) if name in self.layers]
         around = (*parents, *(parent.rpartition(".")[0] for parent in parents))
         listed += [self._first_below[parent] for parent in around if parent in self._first_below]
@@ -115,7 +115,7 @@ class ModelOpt(Dialect):
 
     @property
     def hint_for_unlisted(self) -> Scheme:
-        """The tensors show every form of FP8 but whose it is."""
+        """For a mixed config, any FP8 of ModelOpt's serves: the tensors show their blocks, but not their packing."""
         return _ALGORITHMS["FP8_PB_WO"] if self.mixed else self.default
 
     @property

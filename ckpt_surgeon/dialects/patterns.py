@@ -42,7 +42,7 @@ def _other_prefixes(prefix: str) -> tuple[str, ...]:
     return tuple(other for other in wrapped if other != prefix and (other == "model." or prefix in wrapped))
 
 
-def experts_of(name: str) -> str:
+def experts_parent(name: str) -> str:
     """Engines hold all experts of a layer in one module, under this name."""
     return name[: name.rfind("experts.") + len("experts")]
 

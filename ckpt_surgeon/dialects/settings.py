@@ -7,7 +7,7 @@ from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS
 from ckpt_surgeon.core.scheme import WHOLE, Block, Scheme
-from ckpt_surgeon.dialects.patterns import BadConfig, experts_of
+from ckpt_surgeon.dialects.patterns import BadConfig, experts_parent
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def integer_settings(scheme: Scheme) -> Config:
 
 def listed_names(modules: Sequence[Module]) -> list[str]:
     """Exact names for a list of exclusions; engines ask about experts by their parent's."""
-    parents = [experts_of(name) for module in modules if module.role == EXPERTS for name in _names(module)]
+    parents = [experts_parent(name) for module in modules if module.role == EXPERTS for name in _names(module)]
     return list(dict.fromkeys([*parents, *(name for m in modules if not m.is_stack for name in _names(m))]))
 
 

@@ -22,7 +22,11 @@ _GPU_NAMES = {"spark": "a DGX Spark"}
 
 
 def faults(situation: Situation) -> list[Hit]:
-    """Without a config, no engine gets as far as these. If the heads do not divide, no slice is worth a mention."""
+    """The hits of the rules that have a code.
+
+    A checkpoint without a config has none, since an engine stops before it meets them. If the number of heads does not
+    suit the TP size, that is the only fault of tensor parallelism that is reported.
+    """
     if not situation.checkpoint.config:
         return []
     found = hits(_FAULT_RULES, situation)

@@ -231,5 +231,5 @@ def _encodings(modules: list[Module]) -> Iterator[tuple[str, list[Encoding]]]:
 
 
 def _can_have_blocks(modules: list[Module], block: Block) -> bool:
-    """Where they cannot, `quantize` gives one scale a row instead."""
+    """If they cannot have blocks, `quantize` would give them one scale a row, which is a choice of its own."""
     return not modules[0].is_lm_head and all(has_whole_blocks(module.shape, block) for module in modules)

@@ -98,7 +98,7 @@ class Tokenizer:
 
     @cached_property
     def named(self) -> dict[str, str]:
-        """The tokens with a job, by keys such as `eos_token`."""
+        """The special tokens, by keys such as `eos_token`."""
         stated = files.settings(self.checkpoint, SPECIAL_TOKENS) | self.settings
         return {key: text for key, value in stated.items() if key.endswith("_token") and (text := _token_text(value))}
 

@@ -24,7 +24,7 @@ def adapt(checkpoint: Checkpoint) -> Checkpoint:
 
 def _mendable(situation: Situation) -> dict[object, Hit]:
     """The hits that have a remedy, with one for each rule, role and scheme."""
-    # A checkpoint outlives the engine that it was built for.
+    # The output may later be served by vLLM, so the remedies that change no value apply for any target.
     on_default_engine = situation.on(Target(tp=situation.target.tp))
     found = advice.faults(situation)
     if situation.target != on_default_engine.target:

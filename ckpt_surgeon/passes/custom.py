@@ -58,9 +58,9 @@ def combine_weights(
         raise SurgeonError(f"`other` must be a Checkpoint, as ckpt_surgeon.open returns it, not {other!r:.60}.")
     selection = selectors.select(checkpoint.modules.values(), select)
     remarks = list(selection.remarks)
-    if buffers := [module.name for module in selection.modules if _is_integer_buffer(module)]:
+    if buffers := [module.name for module in selection.modules if _holds_plain_integers(module)]:
         remarks.append(Remark.warning(f"Not combined, since they are stored as integers: {some(buffers)}."))
-    chosen = [module for module in selection.modules if not _is_integer_buffer(module)]
+    chosen = [module for module in selection.modules if not _holds_plain_integers(module)]
     checkpoint = vetted_for_combining(checkpoint, other, allow_different_model, chosen)
     partners = _Partners(checkpoint, other)
     combined = [_combined(module, partners, function, checkpoint.dtype) for module in chosen]
@@ -73,7 +73,7 @@ def combine_weights(
     return checkpoint.edit(name, put=modules, drop=dropped, parameters=parameters).with_remarks(*remarks, *widening)
 
 
-def _is_integer_buffer(module: Module) -> bool:
+def _holds_plain_integers(module: Module) -> bool:
     return not module.scheme.codec.understood and len(module.parts) == 1 and not module.weight.dtype.startswith("F")
 
 
@@ -150,7 +150,7 @@ def put_tensors(
         if module.flaw:
             raise SurgeonError(f"With these arrays, {module.name} would be broken: {module.flaw.text}.")
     modules, remarks = with_decoded_groups(checkpoint, put)
-    remarks += _doubts(checkpoint, put, not_finite)
+    remarks += _likely_mistakes(checkpoint, put, not_finite)
     config = None
     if checkpoint.is_tied and any(module.is_lm_head for module in put):
         config = untied(checkpoint.config)
@@ -161,7 +161,7 @@ def put_tensors(
     return edited.with_remarks(*remarks)
 
 
-def _doubts(checkpoint: Checkpoint, put: list[Module], not_finite: list[str]) -> Iterator[Remark]:
+def _likely_mistakes(checkpoint: Checkpoint, put: list[Module], not_finite: list[str]) -> Iterator[Remark]:
     """Both may be meant, as for a mask or a new buffer, but are more often mistakes."""
     if not_finite:
         yield Remark.warning(f"{some(not_finite)}: the array holds NaN or infinity.")

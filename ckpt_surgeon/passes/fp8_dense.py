@@ -27,7 +27,7 @@ def fp8_dense(
     checkpoint holds in 16 bits, are quantized here.
     """
     if not (isinstance(attention, bool) and isinstance(shared_experts, bool)):
-        # hybrid's "keep" would count as true.
+        # `hybrid` takes "keep" for these, which would count as true here.
         raise SurgeonError("fp8_dense takes True or False for attention and shared_experts.")
     wanted = {roles.ATTENTION: attention, roles.LINEAR_ATTENTION: attention, roles.SHARED: shared_experts}
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]

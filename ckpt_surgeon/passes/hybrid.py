@@ -14,8 +14,8 @@ from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.passes.encoding import calibration_of
 from ckpt_surgeon.passes.fp8_dense import fp8_dense
 from ckpt_surgeon.passes.fp8_lm_head import quantized_head
-from ckpt_surgeon.passes.int4_experts import experts_of, int4_experts, quantized_experts
-from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, misfit
+from ckpt_surgeon.passes.int4_experts import experts_or_mlp, int4_experts, quantized_experts
+from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, why_head_is_unusable
 from ckpt_surgeon.passes.quantize import quantize
 from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
 from ckpt_surgeon.passes.vetting import vetted
@@ -92,11 +92,11 @@ def hybrid(
 
 
 def _rounds_experts(checkpoint: Checkpoint, asked: bool, data: Calibration | None, patched: bool) -> bool:
-    done = [module for module in experts_of(checkpoint) if module.scheme.quantized]
+    done = [module for module in experts_or_mlp(checkpoint) if module.scheme.quantized]
     if asked and done:
         raise SurgeonError(f"{checkpoint.label} is no 16-bit model: {done[0].name} is {done[0].label} already.")
     if done or not (asked or data):
-        quantized_experts(checkpoint)
+        quantized_experts(checkpoint)  # only for its refusal of experts that are not packed
         return False
     if patched:
         raise SurgeonError("`layout=patched-vllm` needs an AutoRound release, and cannot be built from a 16-bit model.")
@@ -104,7 +104,7 @@ def _rounds_experts(checkpoint: Checkpoint, asked: bool, data: Calibration | Non
 
 
 def _with_rounded_experts(checkpoint: Checkpoint, data: Calibration | None) -> Checkpoint:
-    experts = experts_of(checkpoint)
+    experts = experts_or_mlp(checkpoint)
     group_size = largest_group_size({module.shape[-1] for module in experts if module.shape}) or -1
     text, tokens, device = data or (None, None, "auto")
     result = quantize(
@@ -125,7 +125,7 @@ def _choose_head(base: Checkpoint, donor: Checkpoint | None, mtp: MtpChoice) -> 
     """The base without a head that is not wanted, and the checkpoint to take another from."""
     if mtp == "none":
         return drop_mtp(base), None
-    problem = misfit(base, base.mtp_modules) if base.mtp_modules else None
+    problem = why_head_is_unusable(base, base.mtp_modules) if base.mtp_modules else None
     if (
         donor
         and donor.mtp_modules

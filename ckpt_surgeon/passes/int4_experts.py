@@ -7,7 +7,7 @@ from ckpt_surgeon.dialects.layout import to_compressed
 from ckpt_surgeon.errors import SurgeonError
 
 
-def experts_of(checkpoint: Checkpoint) -> list[Module]:
+def experts_or_mlp(checkpoint: Checkpoint) -> list[Module]:
     """The trunk's routed experts, or the MLP of a dense model."""
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
     experts = [m for m in trunk if m.role == roles.EXPERTS] or [m for m in trunk if m.role == roles.MLP]
@@ -19,7 +19,7 @@ def experts_of(checkpoint: Checkpoint) -> list[Module]:
 
 def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
     """Refuses a checkpoint in which they are not packed."""
-    experts = experts_of(checkpoint)
+    experts = experts_or_mlp(checkpoint)
     if not any(module.scheme.codec.is_packed for module in experts):
         raise SurgeonError(
             f"{checkpoint.label} has no INT4 experts, and no NVFP4 ones: {experts[0].name} is {experts[0].label}. "

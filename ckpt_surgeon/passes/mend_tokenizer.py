@@ -9,20 +9,20 @@ from ckpt_surgeon.folder.tokenizer import MAIN, Tokenizer, with_stop_ids
 
 
 def mend_tokenizer(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
-    if "template-broken" in _faults(checkpoint):
-        checkpoint = _templates(checkpoint, original)
+    if "template-broken" in _fault_codes(checkpoint):
+        checkpoint = _mend_templates(checkpoint, original)
     # Only a working template shows its stop token.
-    faults = _faults(checkpoint)
+    faults = _fault_codes(checkpoint)
     if "stop-token-lost" in faults:
-        checkpoint = _stop_token(checkpoint)
-    return _truncation(checkpoint) if "tokenizer-truncates" in faults else checkpoint
+        checkpoint = _mend_stop_token(checkpoint)
+    return _mend_truncation(checkpoint) if "tokenizer-truncates" in faults else checkpoint
 
 
-def _faults(checkpoint: Checkpoint) -> set[str]:
+def _fault_codes(checkpoint: Checkpoint) -> set[str]:
     return {finding.code for finding in check_small_files(checkpoint) if finding.severity != "note"}
 
 
-def _templates(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
+def _mend_templates(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
     """A broken template gives way to a working one of its name: first the folder's own, then the original's."""
     tokenizer = Tokenizer(checkpoint)
     own = templates.templates_of(checkpoint)[: limits.TEMPLATES]
@@ -46,7 +46,7 @@ def _templates(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoin
     return result
 
 
-def _stop_token(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_stop_token(checkpoint: Checkpoint) -> Checkpoint:
     tokenizer = Tokenizer(checkpoint)
     token = templates.turn_end(tokenizer)
     assert token
@@ -54,7 +54,7 @@ def _stop_token(checkpoint: Checkpoint) -> Checkpoint:
     return mended.edit("mend_stop_token", parameters={"token": token, "id": tokenizer.ids[token]})
 
 
-def _truncation(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_truncation(checkpoint: Checkpoint) -> Checkpoint:
     content = files.settings(checkpoint, MAIN)
     if not content:
         return checkpoint

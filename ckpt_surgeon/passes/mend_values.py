@@ -40,31 +40,31 @@ class Subtract(Op):
         return from_float(inputs[0].floats(start, stop) - np.float32(self.amount), inputs[0].dtype)
 
 
-def _trunk_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
+def _mend_trunk_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
     return checkpoint.edit("mend_norms", put=shifted_back(Shift([checkpoint.modules[name] for name in names], 1)))
 
 
-def _head_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
+def _mend_head_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
     shift = head_shift(checkpoint, checkpoint.mtp_modules)
     return checkpoint.edit("mend_norms", put=shifted_back(shift)) if shift else None
 
 
-def _tied_head(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
+def _mend_tied_head(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
     return checkpoint.edit(
         "mend_config", config=untied(checkpoint.config), parameters={"findings": ["tied-head-differs"]}
     )
 
 
-def _inverted_scales(checkpoint: Checkpoint, tensor_names: list[str]) -> Checkpoint:
+def _mend_inverted_scales(checkpoint: Checkpoint, tensor_names: list[str]) -> Checkpoint:
     mended: dict[str, Module] = {}
     for name, part in map(split_name, tensor_names):
         module = mended.get(name, checkpoint.modules[name])
         mended[name] = module.with_parts(**{part: rewritten(module.parts[part], Reciprocal())})
     # Whether fused modules share their scale could not be judged while it was inverted.
-    return _shared_scales(checkpoint.edit("mend_inverted_scales", put=mended.values()), list(mended))
+    return _mend_unshared_scales(checkpoint.edit("mend_inverted_scales", put=mended.values()), list(mended))
 
 
-def _shared_scales(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
+def _mend_unshared_scales(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
     chosen = [module for name in names if not (module := checkpoint.modules[name]).flaw]
     shared = [
         module for matrix in fused_scale_sharers(chosen) for module in matrix[0].scheme.codec.with_shared_scale(matrix)
@@ -78,7 +78,7 @@ def _shared_scales(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
     return checkpoint.edit("mend_unshared_scales", put=changed).with_remarks(remark)
 
 
-def _zero_points(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
+def _mend_zero_points(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
     """None if the true zero points of some module cannot be told."""
     mended = []
     for module in checkpoint.modules.values():
@@ -92,10 +92,10 @@ def _zero_points(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
 
 _MENDS: dict[str, Callable[[Checkpoint, list[str]], Checkpoint | None]] = {
     # The head comes first, since it is judged beside the trunk as that was found.
-    "mtp-norms-shifted": _head_norms,
-    "norms-shifted": _trunk_norms,
-    "tied-head-differs": _tied_head,
-    "global-scale-inverted": _inverted_scales,
-    "global-scales-unshared": _shared_scales,
-    "zero-point": _zero_points,
+    "mtp-norms-shifted": _mend_head_norms,
+    "norms-shifted": _mend_trunk_norms,
+    "tied-head-differs": _mend_tied_head,
+    "global-scale-inverted": _mend_inverted_scales,
+    "global-scales-unshared": _mend_unshared_scales,
+    "zero-point": _mend_zero_points,
 }

@@ -20,7 +20,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.passes.mend_values import shifted_back
-from ckpt_surgeon.passes.vetting import related
+from ckpt_surgeon.passes.vetting import vetted_for_mtp
 
 
 def graft_mtp(
@@ -44,7 +44,7 @@ def graft_mtp(
             checkpoint = checkpoint.with_source(source).with_remarks(Remark.note(text))
     else:
         head, source_name = _head_of(source, checkpoint), source.base.source.name
-        checkpoint = related(checkpoint, source, allow_different_model)
+        checkpoint = vetted_for_mtp(checkpoint, source, allow_different_model)
     parameters: dict[str, object] = {"source": source_name, "replace": replace}
 
     shift = head_shift(checkpoint, head)
@@ -103,7 +103,7 @@ def _own_head(checkpoint: Checkpoint, replace: bool) -> list[Module]:
         raise SurgeonError("`replace` needs another checkpoint to take the new head from: name it with `source`.")
     if not checkpoint.mtp_modules:
         raise SurgeonError(f"{label} has no MTP tensors of its own. Name a checkpoint that has, with `source`.")
-    if problem := misfit(checkpoint, checkpoint.mtp_modules):
+    if problem := why_head_is_unusable(checkpoint, checkpoint.mtp_modules):
         raise SurgeonError(
             f"The MTP head of {label} is unusable: {problem}. Use `source=SRC` with `replace`, and write a new folder."
         )
@@ -131,7 +131,7 @@ def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
         raise SurgeonError(f"The MTP head of {source.label} ({source.mtp_modules[0].name}) is of another model family.")
     prefix = target.trunk_prefix if trailing else "mtp."
     head = [module if module.name.startswith("mtp.") else module.under(prefix) for module in source.mtp_modules]
-    if problem := misfit(target, head):
+    if problem := why_head_is_unusable(target, head):
         raise SurgeonError(f"The MTP head of {source.label} does not fit {target.label}: {problem}.")
     if not source.config:
         # Without a config, symmetry is only assumed. A few modules' zero points show whether that is right.
@@ -140,7 +140,7 @@ def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
     return head
 
 
-def misfit(checkpoint: Checkpoint, head: list[Module]) -> str | None:
+def why_head_is_unusable(checkpoint: Checkpoint, head: list[Module]) -> str | None:
     """Why these modules are no complete head for the checkpoint's config, if they are not."""
     for module in head:
         if module.flaw:

@@ -113,7 +113,7 @@ def _would_change(module: Module, wanted: Encoding | None) -> bool:
 
 
 def _objections(chosen: list[Module], checkpoint: Checkpoint, wanted: Encoding) -> dict[object, str]:
-    """By fused group: why the engine would need it in 16 bits. No rule says that of experts, which are many."""
+    """By fused group: why the engine would need it in 16 bits. Only the head and attention are asked about."""
     objections: dict[object, str] = {}
     for group in fused_groups(module for module in chosen if module.role in (roles.HEAD, roles.ATTENTION)):
         encoding = per_channel(wanted) if group[0].role == roles.HEAD else wanted

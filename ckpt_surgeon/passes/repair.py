@@ -10,7 +10,7 @@ from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.against import with_comparison
 from ckpt_surgeon.checks.architecture import true_class
 from ckpt_surgeon.checks.check import check, check_model, check_small_files
-from ckpt_surgeon.checks.dimensions import ModuleCensus, applied
+from ckpt_surgeon.checks.dimensions import ModuleCensus
 from ckpt_surgeon.checks.draft_vocabulary import true_head_rows
 from ckpt_surgeon.checks.prefixes import has_text_only_names, multimodal_names, surplus_prefixes, wrapper_renames
 from ckpt_surgeon.checks.schemes import misdeclared, mixed_groups, quantized_routers, scheme_findings, surplus_experts
@@ -19,7 +19,7 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import Config, quantization_of, untied, with_dtype, with_quantization
+from ckpt_surgeon.core.config import Config, quantization_of, untied, with_dtype, with_quantization, with_settings
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import declare, dialect_of
@@ -164,14 +164,17 @@ def _mend_model(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoi
         checkpoint = merge_own_adapter(checkpoint)
     if other_kinds.is_mlx(checkpoint):
         return checkpoint
-    checkpoint = _stale_tensors(_prefixes(_method(checkpoint)))
+    for mend in (_mend_method, _mend_prefixes, _mend_stale_tensors):
+        checkpoint = mend(checkpoint)
     if not is_unknown_drafter(checkpoint):
-        checkpoint = _dimensions(_text_only_names(checkpoint))
+        checkpoint = _mend_dimensions(_mend_text_only_names(checkpoint))
     if original:
         checkpoint = restore.restore_lost(checkpoint, original)
         lost = [subject for f in _errors(check_model(checkpoint), *_MODULES_LOST) for subject in f.subjects]
         checkpoint, _ = restore.restore_modules(checkpoint, original, lost)
-    return _schemes(_fused_groups(_routers(_settings(checkpoint))))
+    for mend in (_mend_settings, _mend_routers, _mend_fused_groups, _mend_schemes):
+        checkpoint = mend(checkpoint)
+    return checkpoint
 
 
 def _read_again(checkpoint: Checkpoint) -> Checkpoint:
@@ -179,7 +182,7 @@ def _read_again(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.changed(modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint.quantization_copies))
 
 
-def _method(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_method(checkpoint: Checkpoint) -> Checkpoint:
     dialect = dialect_of(checkpoint)
     if dialect.is_understood or not any(finding.severity == "error" for finding in dialect.findings(checkpoint)):
         return checkpoint
@@ -188,7 +191,7 @@ def _method(checkpoint: Checkpoint) -> Checkpoint:
     return _read_again(checkpoint.edit("mend_method", config=config, parameters={"quant_method": method}))
 
 
-def _prefixes(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_prefixes(checkpoint: Checkpoint) -> Checkpoint:
     names = wrapper_renames(checkpoint) if is_unknown_drafter(checkpoint) else surplus_prefixes(checkpoint)
     final_names = {names.get(name, name) for name in checkpoint.modules}
     # Where two modules would get one name, neither can be called the right one.
@@ -197,7 +200,7 @@ def _prefixes(checkpoint: Checkpoint) -> Checkpoint:
     return _read_again(renamed(checkpoint, names, "mend_prefixes", {}))
 
 
-def _text_only_names(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_text_only_names(checkpoint: Checkpoint) -> Checkpoint:
     if (
         not has_text_only_names(checkpoint)
         or surplus_prefixes(checkpoint)
@@ -207,14 +210,14 @@ def _text_only_names(checkpoint: Checkpoint) -> Checkpoint:
     return _read_again(renamed(checkpoint, names, "mend_prefixes", {}))
 
 
-def _stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
     stale = [module for module in checkpoint.modules.values() if module.flaw and module.flaw.code == "stale-tensor"]
     cleaned = [without_stale_parts(module) for module in stale]
     surplus = [module for found in surplus_experts(checkpoint) if found.is_certain for module in found.modules]
     return checkpoint.edit("mend_stale_tensors", put=cleaned, drop=surplus) if cleaned or surplus else checkpoint
 
 
-def _dimensions(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_dimensions(checkpoint: Checkpoint) -> Checkpoint:
     if rows := true_head_rows(checkpoint):
         config = checkpoint.config | {VOCABULARY_KEY: rows}
         checkpoint = checkpoint.edit("mend_dimensions", config=config, parameters={VOCABULARY_KEY: rows})
@@ -227,15 +230,15 @@ def _dimensions(checkpoint: Checkpoint) -> Checkpoint:
     }
     changes: Config = {key: int(match[1]) for key, match in written.items() if match}
     with suppress(MissingDimension):
-        with_numbers = checkpoint.changed(config=applied(checkpoint.config, changes))
+        with_numbers = checkpoint.changed(config=with_settings(checkpoint.config, changes))
         changes |= ModuleCensus(with_numbers, checkpoint.family).corrections()
     if not changes:
         return checkpoint
-    config = applied(checkpoint.config, changes)
+    config = with_settings(checkpoint.config, changes)
     return _read_again(checkpoint.edit("mend_dimensions", config=config, parameters=changes))
 
 
-def _settings(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_settings(checkpoint: Checkpoint) -> Checkpoint:
     config = checkpoint.config
     codes = {finding.code for finding in check_model(checkpoint)} & _CONFIG_FAULTS
     if "mtp-undeclared" in codes:
@@ -255,20 +258,20 @@ def _settings(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.edit("mend_config", config=config, parameters={"findings": sorted(codes)})
 
 
-def _routers(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_routers(checkpoint: Checkpoint) -> Checkpoint:
     routers = filter(weights.decodable, quantized_routers(checkpoint))
     decoded = [weights.as_floats(router, checkpoint.dtype) for router in routers]
     return checkpoint.edit("mend_routers", put=decoded) if decoded else checkpoint
 
 
-def _fused_groups(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_fused_groups(checkpoint: Checkpoint) -> Checkpoint:
     """Decoding is the one way to a common scheme that changes no value."""
     groups = [group for group in mixed_groups(checkpoint) if all(map(weights.decodable, group))]
     decoded = [weights.as_floats(m, checkpoint.dtype) for group in groups for m in group if m.scheme.quantized]
     return checkpoint.edit("mend_fused_groups", put=decoded) if decoded else checkpoint
 
 
-def _schemes(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_schemes(checkpoint: Checkpoint) -> Checkpoint:
     """Make the config declare the modules as they are stored."""
     details = [f for f in scheme_findings(checkpoint) if f.code in ("scheme-undeclared", "head-target", "scale-dtype")]
     names = {module.name for module, _ in misdeclared(checkpoint)} | {name for f in details for name in f.subjects}

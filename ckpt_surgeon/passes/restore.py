@@ -27,7 +27,7 @@ from ckpt_surgeon.passes.text_only import SHARED_KEYS, with_renamed_targets
 
 def restore_lost(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
     """The vision tower, the small files and their keys, and the MTP head. Each step sees the result of the last."""
-    for step in (_tower, _files, _settings, _stop_tokens, _head):
+    for step in (_restore_tower, _restore_files, _restore_settings, _restore_stop_tokens, _restore_head):
         checkpoint = step(Comparison(checkpoint, original))
     return checkpoint
 
@@ -37,13 +37,13 @@ def with_config_of(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
     own_quantization = next(iter(checkpoint.quantization_copies.values()), None)
     quantization = own_quantization or (quantization_of(original.config) if checkpoint.is_quantized else None)
     config = with_quantization(original.config, quantization)
-    return checkpoint.with_source(original).edit("restore_config", config=config, parameters=_from(original))
+    return checkpoint.with_source(original).edit("restore_config", config=config, parameters=_parameters(original))
 
 
 def with_files_of(checkpoint: Checkpoint, original: Checkpoint, names: list[str]) -> Checkpoint:
     copies = {name: files.read(original, name) for name in names}
     restored = files.changed(checkpoint.with_source(original), copies)
-    restored = restored.edit("restore_files", parameters=_from(original, files=names))
+    restored = restored.edit("restore_files", parameters=_parameters(original, files=names))
     return restored.with_remarks(*_file_remarks(checkpoint, original, names))
 
 
@@ -58,7 +58,7 @@ def _file_remarks(checkpoint: Checkpoint, original: Checkpoint, names: list[str]
         )
 
 
-def _from(original: Checkpoint, **details: object) -> dict[str, object]:
+def _parameters(original: Checkpoint, **details: object) -> dict[str, object]:
     return {"source": original.base.source.name, **details}
 
 
@@ -73,7 +73,7 @@ def _compare_with_origin(checkpoint: Checkpoint, original: Checkpoint) -> lineag
     return compared
 
 
-def _tower(comparison: Comparison) -> Checkpoint:
+def _restore_tower(comparison: Comparison) -> Checkpoint:
     checkpoint, original, tower = comparison.checkpoint, comparison.original, comparison.lost_tower
     if not tower:
         return checkpoint
@@ -88,7 +88,7 @@ def _tower(comparison: Comparison) -> Checkpoint:
         text = f"Your chat template stays, and has no {token:.100}. For images, copy that part of the original's."
         checkpoint = checkpoint.with_remarks(Remark.warning(text))
     tower = [weights.as_floats(module, checkpoint.dtype) for module in tower]
-    return declare(checkpoint.edit("restore_vision", put=tower, parameters=_from(original)), tower)
+    return declare(checkpoint.edit("restore_vision", put=tower, parameters=_parameters(original)), tower)
 
 
 def _as_multimodal(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
@@ -109,7 +109,7 @@ def _as_multimodal(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
     return renamed(checkpoint, multimodal_names(checkpoint), "mend_prefixes", {})
 
 
-def _files(comparison: Comparison) -> Checkpoint:
+def _restore_files(comparison: Comparison) -> Checkpoint:
     checkpoint, original = comparison.checkpoint, comparison.original
     own_templates, own_stops = templates.in_use(checkpoint), comparison.own_tokenizer.generation_stops
     names = [*comparison.lost_tokenizer_files, *comparison.lost_processor_files]
@@ -128,11 +128,11 @@ def _files(comparison: Comparison) -> Checkpoint:
         checkpoint = templates.with_template(checkpoint, templates.as_own_file(template))
     if not lost:
         return checkpoint
-    parameters = _from(original, templates=[template.name for template in lost])
+    parameters = _parameters(original, templates=[template.name for template in lost])
     return checkpoint.with_source(original).edit("restore_templates", parameters=parameters)
 
 
-def _settings(comparison: Comparison) -> Checkpoint:
+def _restore_settings(comparison: Comparison) -> Checkpoint:
     checkpoint, lost = comparison.checkpoint, comparison.lost_settings
     if not lost:
         return checkpoint
@@ -143,19 +143,19 @@ def _settings(comparison: Comparison) -> Checkpoint:
         else:
             content = with_key(files.settings(checkpoint, key.file), key.path, key.original)
             checkpoint = files.with_settings(checkpoint, key.file, content)
-    parameters = _from(comparison.original, keys=[f"{key.file}: {key.key}" for key in lost])
+    parameters = _parameters(comparison.original, keys=[f"{key.file}: {key.key}" for key in lost])
     return checkpoint.with_source(comparison.original).edit("restore_settings", config=config, parameters=parameters)
 
 
-def _stop_tokens(comparison: Comparison) -> Checkpoint:
+def _restore_stop_tokens(comparison: Comparison) -> Checkpoint:
     checkpoint, original, lost = comparison.checkpoint, comparison.original, comparison.lost_stop_ids
     if not lost:
         return checkpoint
     restored = with_stop_ids(checkpoint.with_source(original), lost)
-    return restored.edit("restore_stop_tokens", parameters=_from(original, ids=lost))
+    return restored.edit("restore_stop_tokens", parameters=_parameters(original, ids=lost))
 
 
-def _head(comparison: Comparison) -> Checkpoint:
+def _restore_head(comparison: Comparison) -> Checkpoint:
     checkpoint = comparison.checkpoint
     can_graft = checkpoint.family is not None and checkpoint.family.has_mtp
     if not comparison.lost_head or not can_graft:
@@ -196,7 +196,9 @@ def restore_modules(
             "as AWQ and SmoothQuant do, so the original's modules do not fit its norms."
         )
     remark = Remark.warning(f"{some(list(taken))}: now the original's. Whatever training changed there is lost.")
-    edited = checkpoint.with_source(original).edit("restore_modules", put=taken.values(), parameters=_from(original))
+    edited = checkpoint.with_source(original).edit(
+        "restore_modules", put=taken.values(), parameters=_parameters(original)
+    )
     return edited.with_remarks(remark), found
 
 

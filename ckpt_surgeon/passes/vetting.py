@@ -83,7 +83,7 @@ def _why_not_the_same(comparison: lineage.SampleComparison, names: str) -> str |
     return f"{names} are not the same model: the cosine of {subject} is {cosine:.2f}, where 1 is expected."
 
 
-def related(checkpoint: Checkpoint, source: Checkpoint, allow_different_model: bool) -> Checkpoint:
+def vetted_for_mtp(checkpoint: Checkpoint, source: Checkpoint, allow_different_model: bool) -> Checkpoint:
     """The checkpoint with a source of an MTP head, where a base model's head on its fine-tune is the normal case."""
     if source.base in checkpoint.same_model_sources:
         return checkpoint.with_source(source)

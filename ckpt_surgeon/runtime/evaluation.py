@@ -34,7 +34,7 @@ from ckpt_surgeon.runtime.reference import (
     Reference,
     SavedReference,
     require_place,
-    require_replaceable,
+    require_same_reference,
     save_reference,
 )
 from ckpt_surgeon.runtime.resources import Needs, require_memory, require_space
@@ -270,7 +270,7 @@ class Evaluation:
         if (path := self._settings.save_reference) and isinstance(base, Predictor):
             protect_inputs(path, self.inputs)
             require_place(path, reference_head + sum(base.footprint.kept))
-            require_replaceable(path, base.source.checkpoint, self._input.text_sha256)
+            require_same_reference(path, base.source.checkpoint, self._input.text_sha256)
 
 
 def _scaled(advance: AdvanceShare, factor: float) -> AdvanceShare:

@@ -79,7 +79,7 @@ def require_place(path: Path, nbytes: int) -> None:
     require_space(path.parent, nbytes, "The reference needs", "Free some space.")
 
 
-def require_replaceable(path: Path, checkpoint: Checkpoint, text_sha256: str) -> None:
+def require_same_reference(path: Path, checkpoint: Checkpoint, text_sha256: str) -> None:
     """A reference may have cost a read of a very large model, so only one of the same model and text is replaced."""
     if not path.exists():
         return

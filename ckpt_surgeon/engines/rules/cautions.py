@@ -17,7 +17,7 @@ from ckpt_surgeon.families.qwen3_5 import Qwen35
 
 
 def _has_negative_scales(situation: Situation) -> str:
-    """About half of AutoRound's are, so the first rows of one module tell."""
+    """About half of AutoRound's scales are negative, so the first rows of one module are enough to look at."""
     if any(_has_negative_scale(module) for module in _one_of_each_scheme(situation) if module.scheme.codec.is_integer):
         return "leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads the negative scales in this checkpoint"
     return ""
