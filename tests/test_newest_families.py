@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import closing
 
 import oracles
 import pytest
@@ -12,6 +13,9 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import ckpt_surgeon as surgeon
+from ckpt_surgeon.runtime.arithmetic import Arithmetic
+from ckpt_surgeon.runtime.model_source import ModelSource
+from ckpt_surgeon.runtime.prediction import Predictor
 
 WITH_HEAD = ["flash_next", "glm5", "v4"]
 FAMILIES = [*WITH_HEAD, "gpt_oss"]
@@ -204,6 +208,15 @@ def test_eval_scores_a_release_as_transformers_scores_its_values(cli, tmp_path, 
     twin = scoring.twin(model).write(tmp_path / "twin")
     windows = scoring.split(scoring.TOKENS, 80)
     scoring.assert_scores(result, scoring.exact(reference, twin, windows, dtype=torch.float32), rel=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_estimate_of_memory_has_the_width_of_the_states_between_layers(tmp_path, family):
+    source = ModelSource.open(scoring.write_tiny(tmp_path / "in", releases.plain(family)))
+    arithmetic = Arithmetic(torch.device("cpu"), torch.float32)
+    predictor = Predictor(source, [torch.tensor(scoring.TOKENS[:8])], arithmetic, drafts=0, by_layer=True)
+    with closing(predictor.run(lambda share: None)) as prediction:
+        assert prediction.samples.states[1].shape == (8, source.state_width)
 
 
 @pytest.mark.slow

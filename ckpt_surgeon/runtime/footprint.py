@@ -26,7 +26,7 @@ class Footprint:
         self._source, self._arithmetic = source, arithmetic
         config = source.text_config
         state = config.hidden_size * arithmetic.dtype.itemsize
-        state_between_layers = state * (getattr(config, "hc_count", None) or 1)
+        state_between_layers = source.state_width * arithmetic.dtype.itemsize
         tokens = sum(batch.ids.numel() for batch in batches)
         longest_window = batches[0].ids.shape[1]
         stages = config.num_hidden_layers + 1 if by_layer else 0

@@ -81,6 +81,13 @@ class ModelSource:
         return self.config.get_text_config()
 
     @property
+    def state_width(self) -> int:
+        """The values that pass between two layers for each token. Hyper-connections keep several streams of them."""
+        config = self.text_config
+        streams = getattr(config, "hc_count", None) or getattr(config, "hc_mult", None) or 1
+        return int(config.hidden_size * streams)
+
+    @property
     def model_class(self) -> Any:
         if type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText

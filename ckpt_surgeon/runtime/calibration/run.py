@@ -128,9 +128,8 @@ class CalibrationRun:
 
     @property
     def _stream_bytes(self) -> int:
-        config, tokens = self._network.source.text_config, sum(batch.ids.numel() for batch in self._batches)
-        width: int = config.hidden_size * (getattr(config, "hc_count", None) or 1)
-        return tokens * width * self._arithmetic.dtype.itemsize
+        tokens = sum(batch.ids.numel() for batch in self._batches)
+        return tokens * self._network.source.state_width * self._arithmetic.dtype.itemsize
 
     @property
     def spilled_bytes(self) -> int:

@@ -175,7 +175,7 @@ class Sensitivity:
         return [donor_weight(self._donors[donor].weights, parameter).sub_(own) for donor in request.donors]
 
     def _require_resources(self) -> None:
-        network, config, arithmetic = self._network, self._source.text_config, self._arithmetic
+        network, arithmetic = self._network, self._arithmetic
         longest_first = sorted((Batch([], batch.ids) for batch in self._batches), key=lambda b: -b.ids.shape[1])
         footprint = Footprint(self._source, longest_first, arithmetic, by_layer=False)
         device, main_memory, scratch = footprint.by_layer(network, self._mtp_heads[0] if self._mtp_heads else None)
@@ -191,6 +191,6 @@ class Sensitivity:
         require_memory(f"Measuring {self._source.name}", Needs(device, main_memory, scratch), arithmetic)
 
         probe_tokens = sum(self._batches[index].ids.numel() for index in self._probes)
-        state = config.hidden_size * (getattr(config, "hc_count", None) or 1) * arithmetic.dtype.itemsize
+        state = self._source.state_width * arithmetic.dtype.itemsize
         scratch += len(network.layers) * probe_tokens * state + sum(map(sample_bytes, self._requests))
         require_space(Path(gettempdir()), scratch, "Measuring needs", "Set TMPDIR.")
