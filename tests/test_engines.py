@@ -433,6 +433,13 @@ def test_parsers_follow_the_family_and_its_template(serve, copy, family, templat
     assert ("--enable-auto-tool-choice" in words) == bool(tools) and "--default-chat-template-kwargs" not in words
 
 
+def test_parsers_follow_a_template_for_tools_that_has_a_file_of_its_own(serve, copy):
+    ((folder := copy("bf16", "llama")) / "chat_template.jinja").write_text("{{ messages }}")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("<tool_call>")
+    assert dict(pairwise(serve(folder)["words"])).get("--tool-call-parser") == "hermes"
+
+
 def test_a_qwen_template_without_thinking_turns_it_off_in_the_parser(serve, copy):
     ((folder := copy()) / "chat_template.jinja").write_text("{{ messages }}")
     assert '{"enable_thinking": false}' in serve(folder)["words"]

@@ -4,7 +4,6 @@ The chat template shows which forms a model writes, and a fine-tune may write ot
 """
 
 import json
-from contextlib import suppress
 from typing import NamedTuple
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -15,9 +14,9 @@ from ckpt_surgeon.families.flash_next import FlashNext
 from ckpt_surgeon.families.glm import Glm
 from ckpt_surgeon.families.nemotron_h import NemotronH
 from ckpt_surgeon.families.qwen3_5 import Qwen35
-from ckpt_surgeon.storage import jsonfile
+from ckpt_surgeon.folder import templates
+from ckpt_surgeon.storage.jsonfile import Unreadable
 
-_LARGEST_FILE = 4_000_000
 _LENIENT_SINCE = (0, 31)
 
 
@@ -61,7 +60,7 @@ def parser_flags(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     family = type(checkpoint.family)
     is_sglang = checkpoint.target.engine == SGLANG
     # Mistral's own tokenizer library has the template built in.
-    template = "[TOOL_CALLS]" if checkpoint.base.native else _chat_template(checkpoint)
+    template = "[TOOL_CALLS]" if checkpoint.base.native else _chat_templates(checkpoint)
     if not template:
         return [], []
     reasoning, tools = _first_fitting(_REASONING, template, family), _first_fitting(_TOOL_CALLS, template, family)
@@ -93,20 +92,9 @@ def _first_fitting(parsers: tuple[Parser, ...], template: str, family: type) -> 
     return None
 
 
-def _chat_template(checkpoint: Checkpoint) -> str:
-    """From the file that transformers prefers. One that cannot be read is for `check` to report."""
-    files = checkpoint.files
-    for name in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json"):
-        with suppress(jsonfile.Unreadable):
-            if name in files and (template := _template_in(name, jsonfile.content(files[name], _LARGEST_FILE))):
-                return template
-    return ""
-
-
-def _template_in(name: str, data: bytes) -> str:
-    if name.endswith(".jinja"):
-        return data.decode(errors="replace")
-    template = jsonfile.parse(data).get("chat_template")
-    if isinstance(template, list):
-        return " ".join(str(entry.get("template")) for entry in template if isinstance(entry, dict))
-    return template if isinstance(template, str) else ""
+def _chat_templates(checkpoint: Checkpoint) -> str:
+    """All in one text, since tool calls may have a template of their own."""
+    try:
+        return " ".join(template.text for template in templates.in_use(checkpoint).values())
+    except Unreadable:
+        return ""
