@@ -12,6 +12,7 @@ from oracles import config_of
 from tiny import LAYERS
 
 import ckpt_surgeon as surgeon
+from ckpt_surgeon.recipe import PASSES
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -179,6 +180,10 @@ def test_take_drop_and_rename(run, made, out):
 )
 def test_recipe_errors(run, out, entry, words):
     assert words in run(entry).error and not out.exists()
+
+
+def test_the_help_of_run_names_every_pass(cli):
+    assert PASSES.keys() <= set(re.findall(r"\w+", cli("run", "--help", status=0).out.partition("Passes:")[2]))
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ def command(path: Path, **options: Any) -> None:
       source = "fp8"
       select = ["attention", "shared-experts"]
 
-    Passes: hybrid, int4_experts, fp8_dense, fp8_lm_head, graft_mtp, drop_mtp, rescale_conv1d, quantize, take, drop
-    and rename.
+    Passes: hybrid, int4_experts, fp8_dense, fp8_lm_head, graft_mtp, drop_mtp, rescale_conv1d, quantize,
+    quantize_ngram_table, take, drop, rename, merge_lora, text_only, set_config, trim_drafter and fit.
     """
     from ckpt_surgeon.cli.report import deliver
     from ckpt_surgeon.recipe import read_recipe
