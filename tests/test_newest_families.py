@@ -3,6 +3,7 @@
 import re
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import oracles
 import pytest
@@ -10,6 +11,7 @@ import releases
 import scoring
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import ckpt_surgeon as surgeon
@@ -19,6 +21,7 @@ from ckpt_surgeon.runtime.prediction import Predictor
 
 WITH_HEAD = ["flash_next", "glm5", "v4"]
 FAMILIES = [*WITH_HEAD, "gpt_oss"]
+INDEXER = f"{tiny.LAYERS}.3.self_attn.indexer.index_qk_proj"
 
 
 def codes(cli, folder, *flags):
@@ -76,11 +79,12 @@ def test_any_mxfp4_codes_decode_as_in_transformers(tmp_path, seed):
     assert torch.equal(torch.from_numpy(ours), convert_moe_packed_tensors(blocks, scales).float())
 
 
-@pytest.mark.parametrize("family", ["glm5", "v4", "gpt_oss"])
-def test_what_transformers_saves_is_sound(cli, tmp_path, family):
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("original_format", [False, True])
+def test_what_transformers_saves_is_sound(cli, tmp_path, family, original_format):
     model = releases.built(family)
-    model.config.get_text_config().num_nextn_predict_layers = 0
-    model.save_pretrained(tmp_path, save_original_format=False)
+    model.config.get_text_config().update({"num_nextn_predict_layers": 0, "mtp_num_hidden_layers": 0})
+    model.save_pretrained(tmp_path, save_original_format=original_format)
     findings = cli("check", tmp_path, "--json").json["findings"]
     assert [finding for finding in findings if finding["severity"] == "error"] == []
     assert ("names-unsupported" in [finding["code"] for finding in findings]) == (family == "v4")
@@ -163,6 +167,38 @@ def test_expert_dtype_follows_the_experts(cli, released, tmp_path, out):
     assert oracles.config_of(out)["expert_dtype"] == "fp8"
 
 
+def test_an_expert_dtype_that_vllm_does_not_know_is_mended(cli, tmp_path, out):
+    model = releases.release("v4", fp8_experts=True)
+    model.config["expert_dtype"] = "float8_e4m3fn"
+    source = model.write(tmp_path / "in")
+    assert codes(cli, source) == ["expert-dtype"]
+    cli("repair", source, "-o", out, status=0)
+    assert oracles.config_of(out)["expert_dtype"] == "fp8"
+
+
+def test_fp8_experts_in_the_trunk_leave_no_mxfp4_in_the_head(cli, released, out):
+    cli("quantize", released("release", "v4"), "--select", "routed-experts", "--scheme", "fp8-block", "-o", out)
+    name = "mtp.0.ffn.experts.1.w2.weight"
+    assert tiny.same(tiny.load(out)[name], releases.release("v4").values[name].bfloat16())
+    assert oracles.config_of(out)["expert_dtype"] == "fp8" and codes(cli, out) == []
+
+
+def test_a_head_with_fp8_experts_is_decoded_beside_mxfp4_ones(cli, released, out):
+    target, source = released("release", "v4"), released("release", "v4", fp8_experts=True)
+    surgeon.save(surgeon.graft_mtp(surgeon.drop_mtp(surgeon.open(target)), surgeon.open(source)), out)
+    name, after = "mtp.0.ffn.experts.1.w2.weight", tiny.load(out)
+    assert tiny.same(after[name], releases.release("v4", fp8_experts=True).values[name].bfloat16())
+    assert after["layers.0.ffn.experts.1.w2.weight"].dtype == torch.int8
+    assert oracles.config_of(out)["expert_dtype"] == "fp4" and codes(cli, out) == []
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+def test_scales_that_vllm_would_round_are_found_in_any_layer(cli, tmp_path, layer):
+    model, name = releases.release("v4"), f"layers.{layer}.attn.wq_b.scale"
+    model.tensors[name] = 1.3 * model.tensors[name].float()
+    assert codes(cli, model.write(tmp_path / "in")) == ["scales-rounded"]
+
+
 def test_scales_that_vllm_would_round_are_not_written(cli, released, tmp_path, out):
     base = surgeon.take(surgeon.open(released("release", "v4")), surgeon.open(released("plain", "v4")), "attention")
     surgeon.save(base, tmp_path / "in")
@@ -175,6 +211,49 @@ def test_a_quantized_hyper_connection_is_decoded(cli, tmp_path, out):
     assert set(codes(cli, source)) == {"scheme-unsupported"}
     cli("hybrid", "--int4", source, "-o", out, status=0)
     assert not [name for name in tiny.load(out) if "mix_weight_down.weight_" in name]
+
+
+def with_quantized(family, dialect, pattern):
+    source = releases.plain(family)
+    return tiny.quantized(source.tensors, source.config, dialect, rf"^(?!mtp).*(\.experts\.\d|{pattern})")
+
+
+@pytest.mark.parametrize(("part", "stays"), [("wk", False), ("weights_proj", False), ("wq_b", True)])
+def test_glms_indexer_keeps_int4_only_where_vllm_loads_it(cli, tmp_path, out, part, stays):
+    source = with_quantized("glm5", "ct", f"indexer.{part}").write(tmp_path / "in")
+    assert set(codes(cli, source)) == (set() if stays else {"scheme-unsupported"})
+    cli("hybrid", "--int4", source, "-o", out, status=0)
+    assert (f"{tiny.LAYERS}.3.self_attn.indexer.{part}.weight_packed" in tiny.load(out)) == stays
+
+
+@pytest.mark.parametrize("attention", ["keep", "fp8"])
+def test_flash_nexts_indexer_stays_quantized_only_like_its_attention(cli, released, tmp_path, out, attention):
+    source = with_quantized("flash_next", "auto-round", r"self_attn\.\w_proj|index_qk_proj").write(tmp_path / "in")
+    donor = released("plain", "flash_next")
+    cli("hybrid", "--int4", source, "--fp8", donor, "--attention", attention, "-o", out, status=0)
+    assert surgeon.open(out).modules[INDEXER].scheme.quantized == (attention == "keep") and codes(cli, out) == []
+
+
+def test_an_nvfp4_indexer_needs_the_global_scale_of_its_attention(cli, tmp_path):
+    model = with_quantized("flash_next", "nvfp4", r"self_attn\.\w_proj|index_qk_proj")
+    model.config["quantization_config"]["ignore"].append("mtp.fc_embedding")
+    assert codes(cli, model.write(tmp_path / "same")) == []
+    model.tensors[f"{INDEXER}.weight_global_scale"] = 2 * model.tensors[f"{INDEXER}.weight_global_scale"]
+    assert codes(cli, model.write(tmp_path / "other")) == ["scheme-unsupported"]
+
+
+def test_under_modelopts_nvfp4_the_indexer_must_be_plain(cli, tmp_path):
+    source = with_quantized("flash_next", "modelopt", "index_qk_proj").write(tmp_path / "in")
+    assert "builds self_attn.indexer.index_qk_proj in 16 bits" in cli("check", source, status=1).out
+
+
+def test_a_nan_among_mxfp8_exponents_is_found(cli, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "golden/modelopt-mxfp8", tmp_path / "in")
+    assert "not-finite" not in codes(cli, folder, "--values")
+    tensors = load_file(folder / "model.safetensors")
+    next(tensor for name, tensor in tensors.items() if name.endswith(".weight_scale"))[0, 0] = 255
+    save_file(tensors, folder / "model.safetensors")
+    assert "not-finite" in codes(cli, folder, "--values")
 
 
 def test_gpt_oss_is_not_quantized_to_what_vllm_cannot_load(cli, released, out):

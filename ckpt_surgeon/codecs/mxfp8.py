@@ -41,6 +41,9 @@ class Mxfp8Codec(Codec):
     def usual_error(self, bits: int) -> float:
         return fp8.FP8.usual_error(bits)
 
+    def meant_dtype(self, module: Module, part: str) -> str:
+        return "F8_E8M0" if part in self.scale_parts else super().meant_dtype(module, part)
+
     def repacked(self, module: Module, packing: str, dtype: str) -> Module:
         """ModelOpt and compressed-tensors store it alike."""
         if packing != COMPRESSED or packing == module.scheme.packing:

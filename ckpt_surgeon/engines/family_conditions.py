@@ -1,5 +1,7 @@
 """Tests for the layers that vLLM builds in a way of their own in one family. Each returns what is wrong, or ""."""
 
+import re
+
 import numpy as np
 
 from ckpt_surgeon.codecs import weights
@@ -11,7 +13,17 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import BLOCK
 from ckpt_surgeon.dialects.settings import strings, tables
+from ckpt_surgeon.engines.remedies import sixteen_bits
 from ckpt_surgeon.engines.rule import Mended, Situation
+
+_FLASH_NEXT_INDEXER = "self_attn.indexer.index_qk_proj"
+# `save_pretrained` leaves the last two even where it restores the other names of the release.
+_TRANSFORMERS_NAME = re.compile(r"\.(?:attn|ffn)_hc\.|hc_head\.hc_|\.attn\.norm$")
+
+
+def _kind_of(example: Module, situation: Situation) -> list[Module]:
+    """The modules that a rule's example stands for. Their scales may differ from its own."""
+    return next(kind for kind in situation.kinds if kind[0] is example)
 
 
 def _only_16_bits(module: Module, condition: bool) -> str:
@@ -21,15 +33,39 @@ def _only_16_bits(module: Module, condition: bool) -> str:
 
 
 def is_plain_in_every_dialect(module: Module, situation: Situation) -> str:
-    """Hyper-connections, DeepSeek-V4's compressors, and the weights of an indexer's heads."""
+    """Hyper-connections, DeepSeek-V4's compressors, and parts of the indexers."""
     path = module.place.path
-    is_compressor = ".compressor." in path
-    return _only_16_bits(module, module.role == roles.MIXING or is_compressor or path == "attn.indexer.weights_proj")
+    if path == _FLASH_NEXT_INDEXER:
+        return _differs_from_attention(module, situation)
+    if path == "self_attn.indexer.wk":  # GLM's, which vLLM decodes while it loads if it is FP8
+        return _only_16_bits(module, module.scheme.codec.is_packed)
+    is_plain = module.role == roles.MIXING or ".compressor." in path or path.endswith(".indexer.weights_proj")
+    return _only_16_bits(module, is_plain)
+
+
+def _differs_from_attention(indexer: Module, situation: Situation) -> str:
+    """vLLM joins Flash-Next's indexer to q, k and v whenever both are quantized, whatever their schemes are."""
+    if not indexer.needs_declaring:
+        return ""
+    for module in _kind_of(indexer, situation):
+        queries = situation.checkpoint.modules.get(module.name.replace("indexer.index_qk_proj", "q_proj"))
+        if not queries or queries.flaw or not queries.needs_declaring:
+            continue
+        if queries.scheme != module.scheme:
+            return f"vLLM joins a quantized indexer to q_proj, and {module.label} is not its scheme, {queries.label}"
+        if _shared_scale(queries) != _shared_scale(module):
+            return "vLLM joins a quantized indexer to q_proj under one global scale, and theirs differ"
+    return ""
+
+
+def _shared_scale(module: Module) -> float | None:
+    scale = module.parts.get(module.scheme.codec.shared_scale_part(module))
+    return float(scale.floats().max()) if scale else None
 
 
 def is_plain_under_modelopt_nvfp4(module: Module, situation: Situation) -> str:
-    is_nvfp4 = situation.dialect.default.bits == 4
-    return _only_16_bits(module, is_nvfp4 and module.place.fused == "qkv_proj")
+    is_joined = module.place.fused == "qkv_proj" or module.place.path == _FLASH_NEXT_INDEXER
+    return _only_16_bits(module, is_joined and situation.dialect.default.bits == 4)
 
 
 def is_plain_under_fp8(module: Module, situation: Situation) -> str:
@@ -60,38 +96,59 @@ def has_no_grouped_kernel(module: Module, situation: Situation) -> str:
 
 
 def has_transformers_names(situation: Situation) -> str:
-    names = (module.name for module in situation.examples(roles.ATTENTION))
-    if any(".self_attn." in name for name in names):
-        return "the layers have transformers' names (self_attn), and vLLM reads only those of the release (attn)"
+    for example, *_ in situation.kinds:
+        if _TRANSFORMERS_NAME.search(example.name):
+            return f"some tensors have transformers' names, such as {example.name}, and vLLM reads only the release's"
     return ""
 
 
-def _expects_fp4_experts(situation: Situation) -> bool:
-    return bool(situation.checkpoint.config.get("expert_dtype", "fp4") == "fp4")
+def _stated_expert_dtype(situation: Situation) -> object:
+    return situation.checkpoint.config.get("expert_dtype", "fp4")
+
+
+def _expert_dtype(module: Module) -> str | None:
+    """None for a format that the key does not name."""
+    if module.scheme == MXFP4_EXPERT:
+        return "fp4"
+    return "fp8" if module.scheme.codec == FP8 else None
 
 
 def differs_from_expert_dtype(module: Module, situation: Situation) -> str:
-    if module.role != roles.EXPERTS or not (module.scheme == MXFP4_EXPERT or module.scheme.codec == FP8):
-        return ""
-    if (module.scheme == MXFP4_EXPERT) == _expects_fp4_experts(situation):
+    if module.role != roles.EXPERTS or _expert_dtype(module) in (None, _stated_expert_dtype(situation)):
         return ""
     return f"the experts are {module.label}, and vLLM goes by the config's expert_dtype, which says otherwise"
 
 
 def true_expert_dtype(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
-    schemes = {module.scheme for module in situation.examples(roles.EXPERTS) if module.scheme.quantized}
-    if len(schemes) > 1:
+    """The key follows the trunk. Experts of the MTP head in the other format are decoded."""
+    quantized = [module for module in situation.examples(roles.EXPERTS) if module.scheme.quantized]
+    in_trunk = [module for module in quantized if not module.place.mtp] or quantized
+    value = _expert_dtype(in_trunk[0])
+    if any(module.scheme != in_trunk[0].scheme for module in in_trunk):
         return None
-    value, checkpoint = "fp4" if struck[0].scheme == MXFP4_EXPERT else "fp8", situation.checkpoint
+    checkpoint, remarks = situation.checkpoint, list[Remark]()
+    if others := [module for module in quantized if _expert_dtype(module) not in (None, value or "fp4")]:
+        in_head = [module for example in others for module in _kind_of(example, situation)]
+        decoded = sixteen_bits(in_head, "vLLM has one expert_dtype for the trunk and the MTP head", situation)
+        if not decoded:
+            return None
+        checkpoint, remarks = decoded
+    if value in (None, _stated_expert_dtype(situation)):
+        return Mended(checkpoint, remarks)
     edited = checkpoint.edit("set_expert_dtype", config=with_setting(checkpoint.config, "expert_dtype", value))
-    return Mended(edited, [Remark.note(f"The config's expert_dtype is now {value}. Reason: {reason}.")])
+    return Mended(edited, [*remarks, Remark.note(f"The config's expert_dtype is now {value}. Reason: {reason}.")])
 
 
 def has_scales_that_get_rounded(module: Module, situation: Situation) -> str:
     is_linear = module.role != roles.EXPERTS and module.scheme.codec == FP8 and module.scheme.in_blocks
-    if not is_linear or not _expects_fp4_experts(situation) or not weights.decodable(module):
+    if not is_linear or _stated_expert_dtype(situation) != "fp4" or not weights.decodable(module):
         return ""
+    if all(map(_has_powers_of_two, _kind_of(module, situation))):
+        return ""
+    return "unless expert_dtype is fp8, vLLM rounds the scales of FP8 layers to powers of two, and not all of these are"
+
+
+def _has_powers_of_two(module: Module) -> bool:
+    """One row of scales tells, since no other rounding gives such a row by chance."""
     scales = module.parts[FP8.scale_part(list(module.parts)) or ""]
-    if scales.dtype == "F8_E8M0" or (np.frexp(scales.floats(0, 1))[0] == 0.5).all():
-        return ""
-    return "unless expert_dtype is fp8, vLLM rounds the scales of FP8 layers to powers of two, and these are none"
+    return scales.dtype == "F8_E8M0" or bool((np.frexp(scales.floats(0, 1))[0] == 0.5).all())
