@@ -230,21 +230,10 @@ def release(family, real=False, fp8_experts=False):
     return tiny.Model(tensors, config | ({"expert_dtype": "fp8"} if fp8_experts else {}), values)
 
 
-def int4(family, real=False, pattern=r"^(?!mtp).*\.experts\.\d"):
+def int4(family, pattern=r"^(?!mtp).*\.experts\.\d"):
     """As auto-round leaves it: INT4 routed experts, and all else in 16 bits."""
-    source = plain(family, real)
-    if not real:
-        return tiny.quantized(source.tensors, source.config, "auto-round", pattern)
-    tensors, empty = dict(source.tensors), lambda dtype, *shape: torch.empty(shape, dtype=dtype, device="meta")
-    for name in filter(re.compile(pattern).search, source.tensors):
-        (rows, columns), stem = tensors.pop(name).shape, name.removesuffix("weight")
-        tensors[f"{stem}qweight"] = empty(torch.int32, columns // 8, rows)
-        tensors[f"{stem}qzeros"] = empty(torch.int32, columns // 128, rows // 8)
-        tensors[f"{stem}scales"] = empty(torch.float16, columns // 128, rows)
-    quantization = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "bits": 4, "sym": True}
-    quantization |= {"group_size": 128, "block_name_to_quantize": tiny.LAYERS}
-    quantization["extra_config"] = {r".*(attn|hyper_connection|\.ple\.|shared_expert|mlp\.gate).*": {"bits": 16}}
-    return tiny.Model(tensors, source.config | {"quantization_config": quantization})
+    source = plain(family)
+    return tiny.quantized(source.tensors, source.config, "auto-round", pattern)
 
 
 def modelopt(real=False):
@@ -283,7 +272,7 @@ _DTYPES |= {torch.uint8: "U8", torch.int8: "I8", torch.float8_e4m3fn: "F8_E4M3",
 
 
 def write_sparse(model, folder):
-    """True headers, and holes for the values. Only the first zero points are written, since a plan reads those."""
+    """True headers, and holes for the values."""
     folder.mkdir(parents=True)
     headers, weight_map = {}, {}
     for name, tensor in model.tensors.items():
@@ -300,9 +289,6 @@ def write_sparse(model, folder):
         with (folder / file).open("wb") as stream:
             stream.write(len(text).to_bytes(8, "little") + text)
             stream.truncate(8 + len(text) + end)
-            for name in (name for name in header if re.search(r"experts\.0\.\w+\.qzeros", name)):
-                stream.seek(8 + len(text) + header[name]["data_offsets"][0])
-                stream.write(b"\x77" * tensors[name].nbytes)
     total = sum(tensor.nbytes for tensor in model.tensors.values())
     (folder / tiny.INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps(model.config))

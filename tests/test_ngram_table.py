@@ -103,6 +103,47 @@ def test_bad_tables_are_refused(tmp_path, made, released):
         surgeon.quantize(surgeon.open(released("plain", "flash_next")), "ple", "int4")
 
 
+@pytest.mark.parametrize(
+    ("name", "stored", "finding", "refusal"),
+    [
+        (f"{TABLE}.shard_3.weight", lambda rows: rows[:299], "only 3 shards", None),
+        (f"{TABLE}.weight", lambda rows: rows, "both whole and in shards", "both whole and in shards"),
+        (f"{SHARDS[1]}.weight", lambda rows: rows[None, :299], "only as a matrix", "a shard is a matrix"),
+        (f"{TABLE}.weight_scale", lambda rows: torch.tensor([torch.nan]), None, "is NaN or infinity"),
+    ],
+)
+def test_a_damaged_table_is_named(cli, tmp_path, out, name, stored, finding, refusal):
+    model = releases.release("flash_next")
+    model.tensors[name] = stored(torch.cat([model.tensors[f"{shard}.weight"] for shard in SHARDS])).clone()
+    source = model.write(tmp_path / "in")
+    if finding:
+        assert finding in cli("check", source, status=1).out
+    for scheme in ("nvfp4", "bf16") if refusal else ():
+        assert refusal in cli("quantize", source, "--select", "ple", "--scheme", scheme, "-o", out).error
+
+
+@pytest.mark.parametrize(("outlier", "largest", "is_lost"), [(0, None, False), (3000, None, True), (0, 1e6, True)])
+def test_a_scale_that_loses_most_rows_is_warned_of(tmp_path, out, outlier, largest, is_lost):
+    model = with_shard(lambda rows: rows.index_fill_(0, torch.tensor(5), outlier))
+    source = surgeon.open(model.write(tmp_path / "in"))
+    remarks = surgeon.save(surgeon.quantize_ngram_table(source, "nvfp4", largest=largest), out)
+    assert any(remark.startswith("warning") and "half of the rows" in remark for remark in remarks) == is_lost
+    first_shard = [table_of(tensors)[:299] for tensors in (tiny.load(out), model.tensors)]
+    assert (oracles.relative_error(*first_shard) > 0.2) == is_lost
+
+
+def test_two_tables_are_sized_in_the_order_of_their_layers(cli, monkeypatch, tmp_path, out):
+    monkeypatch.setitem(releases._SMALL_TEXT["flash_next"], "ple_layer_ids", [1, 2])
+    model = releases.built("flash_next")
+    model.config.text_config.mtp_num_hidden_layers = 0
+    model.save_pretrained(tmp_path / "in")
+    with oracles.editing(tmp_path / "in/config.json") as config:
+        config["text_config"]["ple_layer_ids"] = [2, 1, 2]
+    cli("quantize", tmp_path / "in", "--select", "ple", "--scheme", "nvfp4", "-o", out, status=0)
+    assert sum(name.endswith("ngram_embedding.weight_scale_2") for name in surgeon.open(out).tensors) == 2
+    assert [f for f in cli("check", out, "--json").json["findings"] if f["severity"] == "error"] == []
+
+
 def test_taking_a_shard_takes_the_table_with_its_scale(released, tmp_path, out):
     fp8, plain = released("release", "flash_next"), released("plain", "flash_next")
     base = surgeon.quantize_ngram_table(surgeon.open(released("int4", "flash_next")), "nvfp4")
@@ -154,6 +195,12 @@ def test_the_recipe_keeps_the_experts_and_the_head(cli, released, tmp_path, out)
     assert tiny.same(result[f"{expert}_packed"], source.tensors[expert])
     assert result["mtp.layers.0.mlp.experts.0.up_proj.weight"].dtype == torch.float8_e4m3fn
     assert oracles.relative_error(table_of(result), table_of(source.tensors)) < 0.09 and stated(out) == "nvfp4"
+    assert cli("check", out, "--values", "--gpu", "spark", "--json", status=0).json == {"findings": []}
+
+
+def test_the_recipe_works_from_an_int4_release(cli, released, tmp_path, out):
+    run_recipe(cli, released("int4", "flash_next"), tmp_path, "-o", out)
+    assert oracles.relative_error(table_of(tiny.load(out)), table_of(releases.plain("flash_next").tensors)) < 0.09
     assert cli("check", out, "--values", "--gpu", "spark", "--json", status=0).json == {"findings": []}
 
 

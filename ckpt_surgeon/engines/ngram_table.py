@@ -1,6 +1,6 @@
 """How vLLM learns the format of Flash-Next's n-gram table: from one key of the config, or else from the dialect."""
 
-from ckpt_surgeon.codecs.ngram_table import FP8_TABLE, NVFP4_TABLE, table_holder
+from ckpt_surgeon.codecs.ngram_table import FP8_TABLE, NVFP4_TABLE, table_holder, table_name
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.config import with_quantization, with_setting
 from ckpt_surgeon.core.finding import Remark
@@ -9,6 +9,7 @@ from ckpt_surgeon.core.roles import NGRAM_TABLE
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.dialects.fp8 import Fp8Dialect
 from ckpt_surgeon.engines.rule import Mended, Situation
+from ckpt_surgeon.families.flash_next import shard_count, shard_number
 from ckpt_surgeon.units import size
 
 KEY = "ple_embedding_dtype"
@@ -61,6 +62,8 @@ def declared(struck: list[Module], reason: str, situation: Situation) -> Mended 
 
 
 def has_no_method(module: Module, situation: Situation) -> str:
+    if (number := shard_number(module)) is not None and (problem := _shard_problem(module, number, situation)):
+        return problem
     if module.holds_ngram_rows and not module.scheme.codec.understood:
         return "vLLM loads the n-gram table only in 16 bits, or as FP8 or NVFP4 with one scale for the whole table"
     if module.holds_ngram_rows and module.scheme == NVFP4_TABLE and module.place.path == NGRAM_TABLE:
@@ -70,6 +73,17 @@ def has_no_method(module: Module, situation: Situation) -> str:
     )
     if is_scale and all(shard.scheme == FLOAT for shard in _shards(situation)):
         return "vLLM has no place for the scale of an n-gram table that is stored in 16 bits"
+    return ""
+
+
+def _shard_problem(shard: Module, number: int, situation: Situation) -> str:
+    checkpoint = situation.checkpoint
+    if number >= (parts := shard_count(checkpoint.settings)):
+        return f"vLLM takes only {parts} shards of the n-gram table, by the config's split_ngram_parts"
+    if (table := checkpoint.modules.get(table_name(shard))) and table.holds_ngram_rows:
+        return "the n-gram table is stored both whole and in shards, and vLLM keeps whichever it reads last"
+    if shard.scheme.quantized and len(shard.weight.shape) != 2:
+        return "vLLM takes a shard of the n-gram table only as a matrix"
     return ""
 
 

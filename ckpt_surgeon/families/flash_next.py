@@ -46,10 +46,8 @@ class FlashNext(Qwen35):
             parts |= _indexer(sizes)
         for parent in ("attn_hyper_connection", "mlp_hyper_connection"):
             parts |= _hyper_connection(sizes, parent, injects=True)
-        # The config counts these layers from 1.
-        ple_layers = sizes.settings.get("ple_layer_ids")
-        if index is not None and isinstance(ple_layers, list) and index + 1 in ple_layers[: limits.LAYERS]:
-            parts |= _ple(sizes, ple_layers.index(index + 1))
+        if index is not None and index in (with_table := _layers_with_table(sizes.settings)):
+            parts |= _ple(sizes, with_table.index(index))
         return parts
 
     def outside_layers(self, sizes: Dimensions) -> Parts:
@@ -83,9 +81,26 @@ class FlashNext(Qwen35):
         return ((count(settings, "ngram_size") or 3) - 1) * (count(settings, "heads_per_ngram") or 8)
 
 
+def _layers_with_table(settings: Config) -> list[int]:
+    """The config counts them from 1, and loaders sort its list."""
+    stated = settings.get("ple_layer_ids")
+    numbers = stated[: limits.LAYERS] if isinstance(stated, list) else []
+    return sorted({number - 1 for number in numbers if type(number) is int})
+
+
+def shard_count(settings: Config) -> int:
+    return count(settings, "split_ngram_parts") or _USUAL_SHARDS
+
+
+def shard_number(module: Module) -> int | None:
+    """None for anything but a shard of an n-gram table."""
+    _, is_shard, number = module.place.path.partition(f"{NGRAM_TABLE}.shard_")
+    return int(number) if is_shard and number.isdecimal() and len(number) < 10 else None
+
+
 def table_shards(settings: Config, rows: int, columns: int) -> Shapes:
     """The paths and shapes of the shards in which vLLM expects a table of this size. Empty ones are left out."""
-    height = ceil_div(rows, min(count(settings, "split_ngram_parts") or _USUAL_SHARDS, _MOST_SHARDS)) or 1
+    height = ceil_div(rows, min(shard_count(settings), _MOST_SHARDS)) or 1
     starts = enumerate(range(0, rows, height))
     return {f"{NGRAM_TABLE}.shard_{number}": (min(height, rows - start), columns) for number, start in starts}
 

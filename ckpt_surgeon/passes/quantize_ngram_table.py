@@ -18,15 +18,15 @@ from ckpt_surgeon.core.roles import NGRAM_TABLE
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.core.tensor import band_rows, spans
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.families.flash_next import table_shards
+from ckpt_surgeon.families.flash_next import shard_number, table_shards
 from ckpt_surgeon.units import ceil_div
 
 TableScheme = Literal["fp8", "nvfp4", "bf16"]
 _SCHEMES = {"fp8": FP8_TABLE, "nvfp4": NVFP4_TABLE, "bf16": FLOAT}
 # By the schemes of `quantize`.
 _FORMS: dict[str, TableScheme] = {"fp8-block": "fp8", "fp8-channel": "fp8", "nvfp4": "nvfp4", "bf16": "bf16"}
-_SAMPLED_BANDS = 128
-# Room for values that the sample misses. Both formats are floats under their scale, so that costs no precision.
+_SAMPLED_BANDS, _SAMPLED_SHARDS = 128, 8
+# Room for values that the sample misses. Both formats are floats under their scale, so only the smallest rows pay.
 _HEADROOM = 16
 
 
@@ -38,7 +38,7 @@ def quantize_ngram_table(checkpoint: Checkpoint, scheme: TableScheme, *, largest
     """
     if scheme not in (known := get_args(TableScheme)):
         raise SurgeonError(f"'{scheme}' is not one of {', '.join(known)}.{suggestion(str(scheme), known)}")
-    if largest is not None and not (isinstance(largest, int | float) and 1e-20 < largest < 1e20):
+    if largest is not None and (isinstance(largest, bool) or not _is_usable(largest)):
         raise SurgeonError(f"`largest` must be a number from 1e-20 to 1e20, not {largest!r:.40}.")
     old, wanted = _table_modules(checkpoint), _SCHEMES[scheme]
     shards = [module for module in old if module.holds_ngram_rows]
@@ -61,6 +61,10 @@ def with_selected_table(checkpoint: Checkpoint, chosen: list[Module], scheme: st
     return checkpoint
 
 
+def _is_usable(largest: object) -> bool:
+    return isinstance(largest, int | float) and 1e-20 < largest < 1e20
+
+
 def _table_modules(checkpoint: Checkpoint) -> list[Module]:
     """The shards and scales of all layers, since the config has one format for them all."""
     modules = (module for module in checkpoint.modules.values() if module.place.path.startswith(NGRAM_TABLE))
@@ -72,9 +76,16 @@ def _require_readable(modules: list[Module]) -> None:
         module.require_whole()
         if module.holds_ngram_rows and not module.scheme.codec.understood:
             raise SurgeonError(f"{module.name} is stored as {module.label} in a format that cannot be decoded.")
+        if shard_number(module) is not None and module.weight.size and not module.holds_ngram_rows:
+            raise SurgeonError(f"{module.name} has the shape {list(module.weight.shape)}, and a shard is a matrix.")
     for table in fused_groups(modules):
+        shards = [module for module in table if module.holds_ngram_rows]
+        if len(shards) > 1 and any(shard.place.path == NGRAM_TABLE for shard in shards):
+            raise SurgeonError(f"{table_name(shards[0])} is stored both whole and in shards. Remove one of the two.")
+        if shards and shards[0].table_scale and not isfinite(largest_possible(shards[0])):
+            raise SurgeonError(f"The scale of {table_name(shards[0])} is NaN or infinity. See 'check --values'.")
         has_scale = any("weight_scale" in module.parts or "weight_scale_2" in module.parts for module in table)
-        if has_scale and (plain := [module for module in table if module.holds_ngram_rows and module.scheme == FLOAT]):
+        if has_scale and (plain := [shard for shard in shards if shard.scheme == FLOAT]):
             raise SurgeonError(f"{plain[0].name} is {plain[0].label} beside a scale, so its meaning is unclear.")
 
 
@@ -93,8 +104,26 @@ def _quantized(
     remarks = [Remark.note(f"n-gram table: quantized here to {wanted.label}, relative error {100 * error:#.3g}%.")]
     if label := next((module.label for module in old if module.table_scale), None):
         remarks.append(Remark.note(f"The n-gram table was {label}, so that adds to its first error."))
+    if (typical := _error_of_typical_row(pairs)) > wanted.codec.usual_error(wanted.bits):
+        text = (
+            f"The n-gram table's scale provides for values up to {max(ranges):g}, and under it half of the rows are "
+            f"off by {typical:.0%} or more. A smaller `largest` avoids that, if no value is beyond it."
+        )
+        remarks.append(Remark.warning(f"{text} FP8 holds smaller rows." if wanted == NVFP4_TABLE else text))
     parameters = parameters | {"largest": max(ranges), "relative_error": error}
     return checkpoint.edit("quantize_ngram_table", put=put, drop=old, parameters=parameters).with_remarks(*remarks)
+
+
+def _error_of_typical_row(pairs: list[tuple[Module, Module]]) -> float:
+    """The median over sampled rows. A token reads single rows, and the error of the whole is that of the largest."""
+    errors = []
+    for pair in pairs[:: ceil_div(len(pairs), _SAMPLED_SHARDS)]:
+        stop = min(pair[0].shape[0], band_rows(pair[0].shape[1]))
+        before, after = (weights.decode(shard).floats(0, stop).astype(np.float64) for shard in pair)
+        sizes = np.linalg.norm(before, axis=1)
+        errors.append(np.linalg.norm(after - before, axis=1)[sizes > 0] / sizes[sizes > 0])
+    joined = np.concatenate(errors)
+    return float(np.median(joined)) if joined.size else 0.0
 
 
 def _in_shards(module: Module, checkpoint: Checkpoint) -> list[Module]:
@@ -113,8 +142,6 @@ def _range_of(shards: list[Module]) -> float:
     """A quantized table's scale gives a true bound. For any other, evenly spread bands of rows are read."""
     if all(shard.table_scale for shard in shards):
         largest = largest_possible(shards[0])
-        if not isfinite(largest):
-            raise SurgeonError(f"The scale of {table_name(shards[0])} is NaN or infinity. See 'check --values'.")
     else:
         bands = [(shard, rows) for shard in shards for rows in spans(shard.shape[0], band_rows(shard.shape[1]))]
         sample = bands[:: ceil_div(len(bands), _SAMPLED_BANDS)]
