@@ -104,7 +104,7 @@ def jobs(folder: Path, suite: str, thread_counts: list[str]) -> Iterator[Job]:
         yield from (clear, ("plain builder", [sys.executable, __file__, folder, "--step", "plain"]))
         for count in thread_counts:
             yield from (clear, (f"hybrid --jobs {count}", [*hybrid, "--jobs", count]))
-        yield from (clear, ("hybrid", hybrid))
+        yield from (clear, ("hybrid --dry-run", [*hybrid, "--dry-run"]), ("hybrid", hybrid))
         yield "hashing alone", [sys.executable, __file__, folder, "--step", "hash"]
         yield "reading both", ["sh", "-c", DIRECT_READ, "sh", base, out]
         yield "diff", [*SURGEON, "diff", base, out]
@@ -141,7 +141,7 @@ def cached_bytes() -> int:
 
 
 def measure(command: list[object]) -> tuple[float, float, int, int]:
-    """Seconds, processor seconds, peak memory, and growth of the page cache."""
+    """Seconds, processor seconds, peak memory of the largest process, and growth of the page cache."""
     cached, started = cached_bytes(), time.perf_counter()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         errors = process.stderr.read()
@@ -206,6 +206,7 @@ def main() -> None:
     if copy:
         floor = max(min(copy, medians["direct copy"]), medians["hashing alone"])
         print(f"\nhybrid: {medians['hybrid'] / floor:.2f} times its floor of {floor:.2f} s")
+        print(f"planning, on one core: {medians['hybrid --dry-run'] / medians['hybrid']:.0%} of hybrid")
         print(f"diff: {medians['diff'] / medians['reading both']:.2f} times reading both")
 
 
