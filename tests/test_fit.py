@@ -290,6 +290,18 @@ def test_the_serve_command_keeps_to_the_load_that_was_counted(cli, tmp_path, out
     assert ("--speculative" in command) == bool(drafts)
 
 
+@pytest.mark.parametrize(("context", "is_too_long"), [(64, False), (65, True)])
+def test_a_context_beyond_the_models_is_warned_of(cli, tmp_path, out, monkeypatch, context, is_too_long):
+    monkeypatch.setattr(Sensitivity, "run", lambda self, _: Measured({}, None))
+    source = scoring.write_tiny(tmp_path / "source", tiny.make("bf16", "llama"))
+    config = json.loads((source / "config.json").read_text()) | {"max_position_embeddings": 64}
+    (source / "config.json").write_text(json.dumps(config))
+    text = ["--calibration", write_text(tmp_path / "text.txt", 1200), "--measurements", tmp_path / "m.json"]
+    result = cli("fit", source, *text, "--memory", "10GB", "--context", context, "-o", out, "--dry-run", "--json")
+    for shown in (result.err, " ".join(result.json["serve"]["cautions"])):
+        assert ("longer than the model's 64" in shown) == is_too_long
+
+
 def test_a_released_file_of_measurements_opens(tmp_path):
     known = measurements.read_measurements(RELEASED / "measurements-v1.json")
     assert known.kl["lm_head"]["INT4 g32"] > known.kl["lm_head"]["INT8 channel"] > 0

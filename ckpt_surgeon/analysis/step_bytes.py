@@ -4,16 +4,9 @@ from ckpt_surgeon.analysis.kinds import counted_kinds
 from ckpt_surgeon.codecs.ngram_table import table_name
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, count
+from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, EXPERT_COUNT_KEYS, count
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.families.drafters import (
-    is_known_drafter,
-)
-
-_ACTIVE_EXPERT_KEYS = (
-    *("num_experts_per_tok", "top_k_experts", "experts_per_token", "num_experts_per_token"),
-    *("moe_top_k", "moe_topk", "moe_k"),
-)
+from ckpt_surgeon.families.drafters import is_known_drafter
 
 
 def bytes_per_token(checkpoint: Checkpoint, drafts: int = 0) -> int:
@@ -32,7 +25,7 @@ def reads_in_step(module: Module, checkpoint: Checkpoint, drafts: int) -> float:
     if is_table:
         return 1 + drafts
     settings = checkpoint.settings
-    experts, active = count(settings, *EXPERT_COUNT_KEYS, "moe_num_experts"), count(settings, *_ACTIVE_EXPERT_KEYS)
+    experts, active = count(settings, *EXPERT_COUNT_KEYS, "moe_num_experts"), count(settings, *ACTIVE_EXPERT_KEYS)
     share = active / experts if experts and active and _belongs_to_experts(module, experts) else 1
     if module.place.mtp:
         return share * drafts

@@ -85,8 +85,9 @@ def command(
     from ckpt_surgeon.cli.fit_tables import show_choice
     from ckpt_surgeon.cli.report import deliver
     from ckpt_surgeon.core.calibration import Calibration
+    from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
-    from ckpt_surgeon.engines.serve import Load
+    from ckpt_surgeon.engines.serve import Load, context_cautions
     from ckpt_surgeon.fitting.budget import budget_of
     from ckpt_surgeon.fitting.fitting import Fitting
     from ckpt_surgeon.storage.read.opening import open_checkpoint
@@ -98,6 +99,8 @@ def command(
     budget = budget_of(checkpoint, **options)
     fitting = Fitting(checkpoint, list(map(open_checkpoint, releases)), listed(keep), budget, allow_different_model)
     _require_places(fitting, writing, calibration, measurements, plot)
+    for caution in context_cautions(checkpoint, options["context"]):
+        note(Remark.warning(caution))
     with libraries_hushed():
         measuring = fitting.prepare(Calibration(calibration, calibration_tokens, device), measurements)
     was_measured = measuring.is_needed

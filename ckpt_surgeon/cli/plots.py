@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.storage.write.destination import protect_inputs, require_creatable
-from ckpt_surgeon.storage.write.stream import write_small
+from ckpt_surgeon.storage.write.single_file import write_whole
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,12 +51,4 @@ def save_figure(figure: "Figure", path: Path) -> None:
         figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
     except (RuntimeError, ValueError) as error:  # from its settings, such as LaTeX text on a machine without LaTeX
         raise SurgeonError(f"matplotlib cannot draw {path} ({error}). Check its matplotlibrc and variables.") from None
-    # The file is replaced by a rename, since the old one may be a hard link to something else.
-    temporary = path.with_name(f".ckpt-surgeon-plot-{os.getpid()}")
-    try:
-        write_small(temporary, picture.getvalue())
-        if path.exists():
-            system.copy_permissions(path, temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_whole(path, [picture.getvalue()])

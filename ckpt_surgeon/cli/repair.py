@@ -19,7 +19,7 @@ _BESIDE_THE_MODEL = ("tokenizer-absent", "processor-absent", "tokens-past-embedd
     "original",
     type=SRC,
     metavar="ORIGINAL",
-    help="Bring back what SRC lost from the model that it was made from. For a folder, this implies --values.",
+    help="Bring back what SRC lost from the model that it was made from. If SRC is a folder, this implies --values.",
 )
 @writing_options(required=True)
 def command(source: str, values: bool, original: str | None, **options: Any) -> int:

@@ -63,7 +63,7 @@ def _completed(plan: Plan, output: Path, scratch: ExitStack) -> calibrating.Outc
         return scratch.enter_context(plan.carried_out(output, advance))
 
 
-def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
+def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False) -> dict[str, Any]:
     result = plan.checkpoint
     changes, needs = changes_by_role(result), serve.requirements(result)
     per_token = {"before": bytes_per_token(result.original), "after": bytes_per_token(result)}
@@ -73,7 +73,7 @@ def show_plan(plan: Plan, output: Path, writing: Writing) -> dict[str, Any]:
         _show_roles(changes)
         say()
         shards = counted(len(plan.shards), "shard") + (f" ({reused} reused)" if reused else "")
-        lines = [["Output", f"{output}: {size(total)}, {shards}"]]
+        lines = [["Added to" if in_place else "Output", f"{output}: {size(total)}, {shards}"]]
         if fetched:
             lines.append(["To fetch", size(fetched)])
         lines.append(["Read per token", f"{size(per_token['before'])} -> {size(per_token['after'])} of weights"])

@@ -20,6 +20,10 @@ _NATIVE_KEYS = {
 # The speculators library keeps a drafter's dimensions under this key, and its other settings at the top level.
 SPECULATORS_KEY = "transformer_layer_config"
 EXPERT_COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
+ACTIVE_EXPERT_KEYS = (
+    *("num_experts_per_tok", "top_k_experts", "experts_per_token", "num_experts_per_token"),
+    *("moe_top_k", "moe_topk", "moe_k"),
+)
 
 
 def is_native(config: Config) -> bool:

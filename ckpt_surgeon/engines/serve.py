@@ -11,6 +11,7 @@ from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import usual_fix
 from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import merged
 from ckpt_surgeon.core.target import SGLANG, VLLM, Target, Version, version_text
 from ckpt_surgeon.dialects import patched
@@ -104,6 +105,16 @@ def missing_files(checkpoint: Checkpoint) -> list[str]:
     return sentences
 
 
+def context_cautions(checkpoint: Checkpoint, context: int | None) -> list[str]:
+    longest = count(checkpoint.settings, "max_position_embeddings")
+    if not context or not 0 < longest < context:
+        return []
+    return [
+        f"The context of {context:,} tokens is longer than the model's {longest:,}. "
+        "An engine refuses that, unless RoPE scaling in the config reaches it."
+    ]
+
+
 def _lacks_processor(checkpoint: Checkpoint) -> bool:
     is_multimodal = (
         "vision_config" in checkpoint.config and not checkpoint.base.native and bool(vision_modules(checkpoint))
@@ -128,6 +139,7 @@ def serving(
     words = _sglang_words(checkpoint, served) if is_sglang else _vllm_words(checkpoint, served)
     if context:
         words += ["--context-length" if is_sglang else "--max-model-len", str(context)]
+        cautions += context_cautions(checkpoint, context)
     words += [flag for way_round in ways_round for flag in way_round.flags]
     parsers, parser_cautions = parser_flags(checkpoint)
     words += parsers

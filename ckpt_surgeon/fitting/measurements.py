@@ -12,6 +12,7 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
+from ckpt_surgeon.storage.write.single_file import write_whole
 from ckpt_surgeon.workers import in_parallel
 
 FORMAT = "ckpt-surgeon measurements"
@@ -94,12 +95,5 @@ def read_measurements(path: Path) -> Measurements:
 
 
 def write_measurements(path: Path, measurements: Measurements) -> None:
-    """The file gets its name only when it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".ckpt-surgeon-measurements-{os.getpid()}")
-    try:
-        with temporary.open("xb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(measurements), indent=1) + b"\n")
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_whole(path, [msgspec.json.format(msgspec.json.encode(measurements), indent=1), b"\n"])

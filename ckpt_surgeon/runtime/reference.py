@@ -10,6 +10,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from ckpt_surgeon.runtime.resources import require_space
 from ckpt_surgeon.runtime.scores import PerToken
 from ckpt_surgeon.runtime.states import States, bytes_of
 from ckpt_surgeon.runtime.windows import Windows
+from ckpt_surgeon.storage.write.single_file import write_whole
 
 VERSION = 1
 _KEY = "ckpt_surgeon_reference"
@@ -132,17 +134,7 @@ def save_reference(path: Path, reference: Reference, windows: Windows) -> None:
     header["__metadata__"] = {_KEY: description.decode(), _CHECKSUMS_KEY: json.dumps(checksums)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    temporary = path.with_name(f".ckpt-surgeon-reference-{os.getpid()}")
-    try:
-        with temporary.open("xb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for _, tensor in contents():
-                file.write(bytes_of(tensor))
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_whole(path, chain([len(text).to_bytes(8, "little"), text], (bytes_of(tensor) for _, tensor in contents())))
 
 
 class SavedReference:

@@ -9,7 +9,7 @@ import torch
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.calibration import Calibration
-from ckpt_surgeon.core.config import Config, count
+from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, Config, count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.core.text import Document, Text, read_text
@@ -42,7 +42,7 @@ def wanted_tokens(modules: Iterable[Module], settings: Config) -> int:
     """By default: enough to give each matrix several tokens for each of its columns, within limits."""
     modules = list(modules)
     experts = 1 + max(module.place.expert or 0 for module in modules)
-    share = experts / max(1, min(experts, count(settings, "num_experts_per_tok", "top_k_experts")))
+    share = experts / max(1, min(experts, count(settings, *ACTIVE_EXPERT_KEYS)))
     widest = max(module.shape[1] * (1 if module.place.expert is None else share) for module in modules)
     tokens = ceil(_TOKENS_PER_COLUMN * widest / _TOKEN_STEP) * _TOKEN_STEP
     return min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)

@@ -32,7 +32,7 @@ def joined(parts: list[Array]) -> Array:
     return data
 
 
-class _Window:
+class _RemoteWindow:
     """Fetched by a daemon thread, so that a silent server holds up neither Ctrl-C nor the exit."""
 
     def __init__(self, file: RemoteFile, start: int, stop: int, run: int) -> None:
@@ -71,7 +71,7 @@ class WindowCache:
     """The most recently used windows of a repository's files, shared by all threads."""
 
     def __init__(self) -> None:
-        self._windows: list[_Window] = []  # the last used comes first
+        self._windows: list[_RemoteWindow] = []  # the last used comes first
         self._lock = threading.Lock()
 
     def read(self, file: RemoteFile, offset: int, count: int) -> Array:
@@ -85,7 +85,7 @@ class WindowCache:
                 window.stopped.set()
             raise
 
-    def _cover(self, file: RemoteFile, start: int, stop: int) -> Iterator[tuple[_Window, int, int]]:
+    def _cover(self, file: RemoteFile, start: int, stop: int) -> Iterator[tuple[_RemoteWindow, int, int]]:
         """The windows that hold a range, each with its part of the range. Missing ones are requested."""
         while start < stop:
             window = self._holding(file, start) or self._open(file, start, stop)
@@ -98,14 +98,14 @@ class WindowCache:
             if wants_next and not self._holding(file, window.stop):
                 self._open(file, window.stop, window.stop)
 
-    def _holding(self, file: RemoteFile, offset: int) -> _Window | None:
+    def _holding(self, file: RemoteFile, offset: int) -> _RemoteWindow | None:
         for position, window in enumerate(self._windows):
             if window.file is file and window.start <= offset < window.stop:
                 self._windows.insert(0, self._windows.pop(position))
                 return window
         return None
 
-    def _open(self, file: RemoteFile, start: int, stop: int) -> _Window:
+    def _open(self, file: RemoteFile, start: int, stop: int) -> _RemoteWindow:
         own = [window for window in self._windows if window.file is file]
         run = max((w.run + w.used for w in own if w.stop <= start <= w.stop + SMALLEST), default=0)
         # Files that stream at once share the memory, or they would push out each other's unread windows.
@@ -114,7 +114,7 @@ class WindowCache:
         stop = max(stop, start + SMALLEST, start + grown_size)
         # No byte is fetched twice, so the window ends where a later one begins.
         stop = min(stop, file.size, *(window.start for window in own if window.start > start))
-        self._windows.insert(0, window := _Window(file, start, stop, run))
+        self._windows.insert(0, window := _RemoteWindow(file, start, stop, run))
         del self._windows[_KEPT_WINDOWS:]
         while sum(len(kept.data) for kept in self._windows) > KEPT_BYTES:
             passed = (kept for kept in reversed(self._windows) if kept.streaming and kept.used_up)
