@@ -87,7 +87,8 @@ def test_what_transformers_saves_is_sound(cli, tmp_path, family, original_format
     model.save_pretrained(tmp_path, save_original_format=original_format)
     findings = cli("check", tmp_path, "--json").json["findings"]
     assert [finding for finding in findings if finding["severity"] == "error"] == []
-    assert ("names-unsupported" in [finding["code"] for finding in findings]) == (family == "v4")
+    is_unreadable = family == "v4" or (family == "glm5" and not original_format)
+    assert ("names-unsupported" in [finding["code"] for finding in findings]) == is_unreadable
 
 
 @pytest.mark.parametrize(
@@ -240,6 +241,15 @@ def test_an_nvfp4_indexer_needs_the_global_scale_of_its_attention(cli, tmp_path)
     assert codes(cli, model.write(tmp_path / "same")) == []
     model.tensors[f"{INDEXER}.weight_global_scale"] = 2 * model.tensors[f"{INDEXER}.weight_global_scale"]
     assert codes(cli, model.write(tmp_path / "other")) == ["scheme-unsupported"]
+
+
+def test_flash_nexts_hybrid_keeps_the_cache_scales_and_declares_no_cache(cli, tmp_path, out):
+    model, attention = releases.modelopt(), f"{tiny.LAYERS}.3.self_attn"
+    model.config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "dynamic": False}
+    model.tensors |= {f"{attention}.{part}_proj.{part}_scale": torch.tensor(0.25) for part in "kv"}
+    cli("hybrid", "--int4", model.write(tmp_path / "in"), "-o", out, status=0)
+    assert "kv_cache_scheme" not in oracles.config_of(out)["quantization_config"] and codes(cli, out) == []
+    assert tiny.load(out)[f"{attention}.k_scale"] == 0.25
 
 
 def test_under_modelopts_nvfp4_the_indexer_must_be_plain(cli, tmp_path):

@@ -132,6 +132,17 @@ def test_a_scale_that_loses_most_rows_is_warned_of(tmp_path, out, outlier, large
     assert (oracles.relative_error(*first_shard) > 0.2) == is_lost
 
 
+def test_a_zero_scale_is_found(cli, tmp_path):
+    model = releases.release("flash_next")
+    model.tensors[f"{TABLE}.weight_scale"] = torch.zeros(1)
+    assert "zero-scale" in cli("check", model.write(tmp_path / "in"), "--values", status=1).out
+
+
+def test_a_table_that_is_in_the_form_already_is_named_so(cli, released, out):
+    source = released("release", "flash_next")
+    assert "FP8 tensor already" in cli("quantize", source, "--select", "ple", "--scheme", "fp8-block", "-o", out).error
+
+
 def test_two_tables_are_sized_in_the_order_of_their_layers(cli, monkeypatch, tmp_path, out):
     monkeypatch.setitem(releases._SMALL_TEXT["flash_next"], "ple_layer_ids", [1, 2])
     model = releases.built("flash_next")

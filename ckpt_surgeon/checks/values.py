@@ -180,6 +180,7 @@ def _has_zero(chunk: Array, dtype: str) -> bool:
 def _loses_weights(module: Module, part: str) -> bool:
     """A zero scale over a block of zeros loses nothing."""
     codec = module.scheme.codec
-    if module.flaw or (codec.quantized and part not in codec.scale_parts):
+    is_table_scale = module.place.is_ple_table and not module.holds_ngram_rows
+    if module.flaw or is_table_scale or (codec.quantized and part not in codec.scale_parts):
         return True
     return codec.has_weights_under_zero_scales(module)

@@ -8,7 +8,7 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.fp8 import FP8
 from ckpt_surgeon.codecs.mxfp4 import MATRIX as MXFP4_EXPERT
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.config import with_setting
+from ckpt_surgeon.core.config import with_quantization, with_setting
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import BLOCK
@@ -66,6 +66,20 @@ def _shared_scale(module: Module) -> float | None:
 def is_plain_under_modelopt_nvfp4(module: Module, situation: Situation) -> str:
     is_joined = module.place.fused == "qkv_proj" or module.place.path == _FLASH_NEXT_INDEXER
     return _only_16_bits(module, is_joined and situation.dialect.default.bits == 4)
+
+
+def has_cache_scheme(module: Module, situation: Situation) -> str:
+    if module.place.path != _FLASH_NEXT_INDEXER or situation.dialect.config.get("kv_cache_scheme") is None:
+        return ""
+    return "vLLM's sparse attention for this family refuses a config with a kv_cache_scheme"
+
+
+def without_cache_scheme(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+    checkpoint = situation.checkpoint
+    quantization = {key: value for key, value in situation.dialect.config.items() if key != "kv_cache_scheme"}
+    edited = checkpoint.edit("drop_cache_scheme", config=with_quantization(checkpoint.config, quantization))
+    text = "The config no longer asks for an FP8 KV cache. Its scales stay, for vLLM's --kv-cache-dtype fp8."
+    return Mended(edited, [Remark.note(f"{text} Reason: {reason}.")])
 
 
 def is_plain_under_fp8(module: Module, situation: Situation) -> str:

@@ -57,6 +57,8 @@ def quantize(
         parameters |= {"calibrated": True, "weights_only": weights_only}
     chosen, remarks = selected_groups(checkpoint, select)
     if (with_table := with_selected_table(checkpoint, chosen, scheme)) is not checkpoint:
+        if data:
+            with_table = with_table.with_remarks(Remark.note("`calibration` does not apply to the n-gram table."))
         checkpoint, chosen = with_table, [module for module in chosen if not module.place.is_ple_table]
         if not any(_would_change(module, wanted) for module in chosen):
             return checkpoint
@@ -132,6 +134,8 @@ def _eligible(
     for module in chosen:
         if module.is_lm_head and checkpoint.is_tied and not untie:
             left_alone.append("the LM head, which is tied to the embedding (`untie` stores a quantized copy)")
+        elif module.holds_ngram_rows and not wanted.codec.is_integer:
+            left_alone.append(f"the n-gram table, which is {module.label} already")
         elif module.holds_ngram_rows:
             left_alone.append(f"the n-gram table, which is {module.label} and can become only FP8 or NVFP4")
         elif not module.is_lm_head and module.role not in roles.PROJECTIONS:

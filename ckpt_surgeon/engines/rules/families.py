@@ -41,6 +41,14 @@ RULES = (
     ),
     Rule(
         code="scheme-unsupported",
+        families=(FlashNext,),
+        dialects=(COMPRESSED,),
+        module_test=family_conditions.has_cache_scheme,
+        remedy=family_conditions.without_cache_scheme,
+        evidence="Ran 0.35's loader: Qwen4ExpQSAAttention raises NotImplementedError.",
+    ),
+    Rule(
+        code="scheme-unsupported",
         families=(Glm5Flash,),
         dialects=(Fp8Dialect.name,),
         module_test=family_conditions.is_plain_under_fp8,
@@ -80,9 +88,9 @@ RULES = (
     ),
     Rule(
         code="names-unsupported",
-        families=(DeepSeekV4,),
+        families=(DeepSeekV4, Glm5Flash),
         is_fatal=False,
         model_test=family_conditions.has_transformers_names,
-        evidence="Read 0.35, _make_deepseek_v4_weights_mapper.",
+        evidence="Ran 0.35's loader on what transformers 5.27 saves.",
     ),
 )
