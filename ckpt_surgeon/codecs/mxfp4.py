@@ -7,6 +7,7 @@ expert's matrix as an I8 `weight` beside `scale`.
 from ckpt_surgeon.codecs.codec import Codec, Peaks
 from ckpt_surgeon.codecs.coded import CodedWeight
 from ckpt_surgeon.codecs.fp8 import QWEN_PACKING
+from ckpt_surgeon.codecs.nvfp4 import LEVELS, MAGNITUDES
 from ckpt_surgeon.codecs.reading import Headers, Reading, lacking, misshapen
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.module import Flaw, Module
@@ -15,8 +16,6 @@ from ckpt_surgeon.core.scheme import Block, Scheme
 from ckpt_surgeon.core.tensor import Tensor, spans
 
 GROUP = 32
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_LEVELS = _MAGNITUDES + tuple(-magnitude for magnitude in _MAGNITUDES)
 _EXPONENTS = "F8_E8M0"
 
 
@@ -66,7 +65,7 @@ class Mxfp4Codec(Codec):
     def coded(self, module: Module) -> CodedWeight | None:
         if module.scheme == STACK:
             return None
-        return CodedWeight(module.shape, module.weight, 4, casted(self._exponents(module), "F32"), (1, GROUP), _LEVELS)
+        return CodedWeight(module.shape, module.weight, 4, casted(self._exponents(module), "F32"), (1, GROUP), LEVELS)
 
     def decode(self, module: Module) -> Tensor:
         """A stack decodes to [experts, inputs, outputs], as gpt-oss's 16-bit checkpoints store it."""
@@ -76,7 +75,7 @@ class Mxfp4Codec(Codec):
         codes, scales = module.weight._replace(shape=(experts * outputs, inputs // 2)), self._exponents(module)
         matrices = []
         for rows in spans(experts * outputs, outputs):
-            coded = CodedWeight((outputs, inputs), codes.sliced(*rows), 4, scales.sliced(*rows), (1, GROUP), _LEVELS)
+            coded = CodedWeight((outputs, inputs), codes.sliced(*rows), 4, scales.sliced(*rows), (1, GROUP), LEVELS)
             # BF16 holds every MXFP4 value exactly, and halves what a transposition keeps in memory.
             matrices.append(transposed(casted(coded.decoded(), "BF16")))
         return concatenated(matrices, module.shape)
@@ -92,7 +91,7 @@ class Mxfp4Codec(Codec):
         return _EXPONENTS if part in self.scale_parts and dtype == "U8" else dtype
 
     def weight_bound(self, module: Module, peaks: Peaks) -> float:
-        return _MAGNITUDES[-1] * peaks.get(self.scale_part(list(module.parts)) or "", 0)
+        return MAGNITUDES[-1] * peaks.get(self.scale_part(list(module.parts)) or "", 0)
 
 
 MXFP4 = Mxfp4Codec()

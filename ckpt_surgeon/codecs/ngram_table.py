@@ -19,6 +19,7 @@ from ckpt_surgeon.codecs.codec import Codec, Peaks
 from ckpt_surgeon.codecs.coded import CodedWeight
 from ckpt_surgeon.codecs.fp8 import FP8
 from ckpt_surgeon.codecs.nvfp4 import GROUP, NVFP4, Nvfp4Rounder
+from ckpt_surgeon.codecs.nvfp4 import MAGNITUDES as FP4_MAGNITUDES
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.reading import Header, lacking, misshapen
 from ckpt_surgeon.codecs.rounding import require_finite
@@ -61,9 +62,8 @@ NVFP4_TABLE = Scheme(NGRAM_CODEC, 4, "table", (1, GROUP))
 SCALE_NAMES = {FP8_TABLE: "weight_scale", NVFP4_TABLE: "weight_scale_2"}
 # By bits: the format in which a shard would be, if it were a linear layer that held the table's scale itself.
 _LINEAR = {8: Scheme(FP8, 8, "modelopt", WHOLE), 4: Scheme(NVFP4, 4, "modelopt", (1, GROUP))}
-_LARGEST_FP4 = 6.0
 # The largest value that each format holds under a scale of 1.
-_LARGEST = {FP8_TABLE: FP8_MAX, NVFP4_TABLE: FP8_MAX * _LARGEST_FP4}
+_LARGEST = {FP8_TABLE: FP8_MAX, NVFP4_TABLE: FP8_MAX * FP4_MAGNITUDES[-1]}
 
 
 def _as_layer(shard: Module) -> Module:
@@ -137,7 +137,7 @@ def encode_table(shards: Sequence[Module], scheme: Scheme, largest: float) -> tu
         elif columns % GROUP:
             raise SurgeonError(f"{shard.name} has {columns} columns, and NVFP4 needs a multiple of {GROUP}.")
         else:
-            rounder = Nvfp4Rounder(shard.name, (1, GROUP), _LARGEST_FP4, "F8_E4M3")
+            rounder = Nvfp4Rounder(shard.name, (1, GROUP), FP4_MAGNITUDES[-1], "F8_E4M3")
             no_further_scale = from_array(np.ones(1, np.float32), "the scale")
             codes, block_scales = rounder.tensors((values, no_further_scale), "U8", columns // 2)
             parts = {"weight": codes, "weight_scale": block_scales}

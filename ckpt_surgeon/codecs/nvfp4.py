@@ -28,8 +28,8 @@ from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans
 from ckpt_surgeon.errors import SurgeonError
 
 GROUP = 16
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_LEVELS = _MAGNITUDES + tuple(-magnitude for magnitude in _MAGNITUDES)
+MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+LEVELS = MAGNITUDES + tuple(-magnitude for magnitude in MAGNITUDES)
 # The levels lie far apart at the top, so a group often gains if its largest weight takes a lower one.
 _PEAK_LEVELS = (6.0, 6.5, 5.5, 4.0)
 # About one for each FP8 scale within a factor of 2.
@@ -101,7 +101,7 @@ class Nvfp4Codec(Codec):
         inputs = (block_scales, module.parts[names.global_scale])
         origin = Computed(ApplyGlobalScale(names.divides), inputs, band_rows(block_scales.width))
         scales = Tensor("F32", block_scales.shape, origin)
-        return CodedWeight(module.shape, module.parts[names.codes], 4, scales, (1, GROUP), _LEVELS)
+        return CodedWeight(module.shape, module.parts[names.codes], 4, scales, (1, GROUP), LEVELS)
 
     def input_rounding(self, module: Module) -> InputRounding | None:
         names = _CONVENTIONS[module.scheme.packing]
@@ -109,7 +109,7 @@ class Nvfp4Codec(Codec):
             return None
         stored = module.parts[names.input_scale].floats().max()
         with np.errstate(divide="ignore"):
-            return InputRounding(_MAGNITUDES, GROUP, float(1 / stored if names.divides else stored), fp8.MAGNITUDES)
+            return InputRounding(MAGNITUDES, GROUP, float(1 / stored if names.divides else stored), fp8.MAGNITUDES)
 
     def usual_error(self, bits: int) -> float:
         return 0.2
@@ -134,7 +134,7 @@ class Nvfp4Codec(Codec):
         if columns % GROUP:
             raise SurgeonError(f"{module.name} has {columns} columns, and NVFP4 needs a multiple of {GROUP}.")
         global_scale = Tensor("F32", (1,), Computed(FindGlobalScale(module.name), sources, 1))
-        rounder = Nvfp4Rounder(module.name, (1, GROUP), _MAGNITUDES[-1], "F8_E4M3")
+        rounder = Nvfp4Rounder(module.name, (1, GROUP), MAGNITUDES[-1], "F8_E4M3")
         codes, scales = rounder.tensors((sources[0], global_scale), "U8", columns // 2)
         parts = {"weight_packed": codes, "weight_scale": scales, "weight_global_scale": global_scale}
         return module.stored_as(Scheme(self, 4, COMPRESSED, (1, GROUP)), parts)
@@ -158,7 +158,7 @@ class Nvfp4Codec(Codec):
     def grid(self, bits: int) -> Grid:
         names = _CONVENTIONS[COMPRESSED]
         parts = (names.codes, "weight_scale", names.global_scale, names.input_scale)
-        return Grid(_LEVELS, _CALIBRATED_PEAK_LEVELS, *parts)
+        return Grid(LEVELS, _CALIBRATED_PEAK_LEVELS, *parts)
 
     def with_input_scale(self, encoded: Module) -> Module:
         names = _CONVENTIONS[COMPRESSED]
@@ -173,7 +173,7 @@ class Nvfp4Codec(Codec):
 
     def weight_bound(self, module: Module, peaks: Peaks) -> float:
         names = _CONVENTIONS[module.scheme.packing]
-        return _MAGNITUDES[-1] * peaks.get("weight_scale", 0) * names.factor(peaks.get(names.global_scale, 0))
+        return MAGNITUDES[-1] * peaks.get("weight_scale", 0) * names.factor(peaks.get(names.global_scale, 0))
 
     def scale_fault(self, module: Module, peaks: Peaks) -> Finding | None:
         """The scale is inverted if it gives absurd weights, and its reciprocal ordinary ones."""
@@ -188,7 +188,7 @@ class Nvfp4Codec(Codec):
     def input_range(self, module: Module, peaks: Peaks) -> tuple[str, float] | None:
         names = _CONVENTIONS[module.scheme.packing]
         stored = peaks.get(names.input_scale)
-        return (names.input_scale, _MAGNITUDES[-1] * FP8_MAX * names.factor(stored)) if stored else None
+        return (names.input_scale, MAGNITUDES[-1] * FP8_MAX * names.factor(stored)) if stored else None
 
     def shared_scale_part(self, module: Module) -> str:
         return _CONVENTIONS[module.scheme.packing].global_scale
@@ -254,7 +254,7 @@ class FindGlobalScale(Op):
         require_finite(maxima, self.name if len(inputs) == 1 else f"{self.name}, or a module fused with it,")
         # Weights below this bound are zero for all purposes, and would give an infinite factor.
         largest = maxima.max()
-        factor = np.float32(FP8_MAX * _MAGNITUDES[-1]) / largest if largest > 2.0**-100 else 1
+        factor = np.float32(FP8_MAX * MAGNITUDES[-1]) / largest if largest > 2.0**-100 else 1
         return np.full((1, 1), factor, np.float32)
 
 
@@ -274,7 +274,7 @@ class Nvfp4Rounder(Rounder):
         return _PEAK_LEVELS
 
     def nearest(self, levels: Array) -> Array:
-        clipped: Array = np.clip(levels, -_MAGNITUDES[-1], _MAGNITUDES[-1])
+        clipped: Array = np.clip(levels, -MAGNITUDES[-1], MAGNITUDES[-1])
         powers_of_two = (clipped.view(np.int32) & _EXPONENT_BITS).view(np.float32)
         steps = np.maximum(powers_of_two, 1, out=powers_of_two) / 2
         clipped /= steps
@@ -295,8 +295,8 @@ class Nvfp4Rounder(Rounder):
     def store(self, levels: Array) -> Array:
         codes = np.signbit(levels).view(np.uint8) << 3
         np.abs(levels, out=levels)
-        for code in range(1, len(_MAGNITUDES)):
-            midpoint = (_MAGNITUDES[code - 1] + _MAGNITUDES[code]) / 2
+        for code in range(1, len(MAGNITUDES)):
+            midpoint = (MAGNITUDES[code - 1] + MAGNITUDES[code]) / 2
             # A tie goes to the even code.
             codes += levels > midpoint if code % 2 else levels >= midpoint
         return pack_bytes(codes, 4)

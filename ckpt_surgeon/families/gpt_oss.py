@@ -30,7 +30,7 @@ class GptOss(Family):
     def parts_in(self, module: Module, settings: Config) -> Shapes:
         if module.role != roles.EXPERTS:
             return super().parts_in(module, settings)
-        shape, leaf = module.shape, module.place.path.rpartition(".")[2]
+        shape, leaf = module.shape, module.place.leaf
         if module.is_stack:
             shape = shape[:0:-1]
         if leaf != "gate_up_proj":
