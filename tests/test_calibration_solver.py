@@ -119,3 +119,21 @@ def test_windows_come_from_all_over_the_text(seed):
     assert sum(taken[:-1]) < wanted and sum(taken) >= min(wanted, sum(lengths))
     first_half = sum(lengths[index] for index in chosen if index < 100)
     assert abs(first_half - min(1, wanted / sum(lengths)) * sum(lengths[:100])) < 50
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_gpu_replays_what_it_would_launch_one_by_one(scheme, monkeypatch):
+    weights, inputs = (array.cuda() for array in problem(0))
+    sums, format = Sums(COLUMNS, weights.device), format_of(scheme)
+    sums.add(inputs, inputs)
+
+    def levels():
+        scales = format.global_scales(weights.abs().amax()[None])
+        return Solver(moments_of([sums])).solve(weights[None], format, scales).levels[0]
+
+    replayed = levels()
+    monkeypatch.setattr(
+        solver, "run_in_place", lambda function, setting, read, changed: function(setting, *read, *changed)
+    )
+    assert (replayed == levels()).all(1).sum() >= ROWS - 2

@@ -19,6 +19,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.runtime.activations import nearest
 from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES
+from ckpt_surgeon.runtime.replay import run_in_place
 
 _DAMPING = 0.02  # as a share of the mean input energy
 _DAMPING_FOR_FEW_TOKENS = 0.2  # more, for each column per token
@@ -151,20 +152,22 @@ class Solver:
             feedback = (self._factor[:, start:, start:stop] / pivots[:, None, start:stop]).mT
             width = stop - start
             levels[:, start:stop].baddbmm_(feedback[:, :, width:], errors[:, stop:])
-            block_errors, block_targets = torch.zeros_like(errors[:, start:stop]), errors[:, start:stop]
-            arrays = (
-                feedback[:, :, :width].contiguous(),
-                _rows(steps, self._order[:, start:stop] // format.group),
-                levels[:, start:stop],
-                block_targets,
-                block_errors,
-            )
-            columns = zip(*(torch.split(array, 1, dim=1) for array in arrays), strict=True)
-            for shares, step, level, target, error in reversed(list(columns)):
-                torch.div(torch.baddbmm(level, shares, block_errors), step, out=level)
-                torch.addcmul(target, format.nearest(level), step, value=-1, out=error)
-            block_targets.copy_(block_errors)
+            shares = feedback[:, :, :width].contiguous()
+            block_steps = _rows(steps, self._order[:, start:stop] // format.group)
+            run_in_place(_round_block, format, (shares, block_steps), (levels[:, start:stop], errors[:, start:stop]))
         return levels
+
+
+def _round_block(
+    format: Format, shares: torch.Tensor, steps: torch.Tensor, levels: torch.Tensor, targets: torch.Tensor
+) -> None:
+    """Round from the last column to the first. `levels` holds the adjusted targets, and `targets` become the errors."""
+    errors = torch.zeros_like(targets)
+    columns = zip(*(torch.split(array, 1, dim=1) for array in (shares, steps, levels, targets, errors)), strict=True)
+    for share, step, level, target, error in reversed(list(columns)):
+        torch.div(torch.baddbmm(level, share, errors), step, out=level)
+        torch.addcmul(target, format.nearest(level), step, value=-1, out=error)
+    targets.copy_(errors)
 
 
 def _rows(matrices: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
