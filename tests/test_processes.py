@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from textwrap import dedent
 
 import numpy as np
@@ -111,7 +112,79 @@ def test_diff_of_many_modules_is_the_same_in_processes_and_beside_another_thread
     (report, forks), (threaded_report, forks_by_then) = printed(
         code, tmp_path / "a.safetensors", tmp_path / "b.safetensors"
     )
-    assert forks == forks_by_then == 2
+    assert forks == forks_by_then > 1
     assert report == threaded_report
     (changed,) = report["modules"]
     assert (changed["name"], changed["error"]) == (names[700].removesuffix(".weight"), pytest.approx(0.5))
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """With enough experts for the writer to use processes."""
+    folder = tmp_path_factory.mktemp("pair")
+    code = "from synthetic import *; from dataclasses import replace\n"
+    code += "write_pair(Path(sys.argv[1]), replace(SIZES['narrow'], experts=80, repeats=True))"
+    scripts = Path(__file__).parents[1] / "scripts"
+    subprocess.run([sys.executable, "-c", f"import sys; {code}", folder], cwd=scripts, check=True)
+    return folder
+
+
+ON_FOUR_CORES = """
+        from ckpt_surgeon.storage import system
+        system.usable_cores = lambda: 4
+        os.chdir(sys.argv[1])
+        hybrid, forks = ckpt_surgeon.hybrid(ckpt_surgeon.open("int4"), ckpt_surgeon.open("fp8")), []
+        os.register_at_fork(before=lambda: forks.append(1))
+"""
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_processes_write_the_bytes_of_one_thread(pair, tmp_path):
+    code = """
+        amounts = []
+        ckpt_surgeon.save(hybrid, sys.argv[2], jobs=1)
+        forks_for_one_job = len(forks)
+        ckpt_surgeon.save(hybrid, sys.argv[3], progress=amounts.append)
+        print(json.dumps([forks_for_one_job, len(forks), sum(amounts)]))
+    """
+    forks_for_one_job, forks, amount = printed(ON_FOUR_CORES + code, pair, tmp_path / "one", tmp_path / "many")
+    shards = list((tmp_path / "many").glob("*.safetensors"))
+    assert (forks_for_one_job, forks, amount) == (0, len(shards), sum(path.stat().st_size for path in shards))
+    assert contents(tmp_path / "many") == contents(tmp_path / "one")
+
+
+def test_a_users_function_stays_in_the_users_process(pair, tmp_path):
+    code = """
+        seen = []
+        mapped = ckpt_surgeon.map_weights(hybrid, "lm-head", lambda rows: seen.append(1) or rows, name="look")
+        quantized = ckpt_surgeon.quantize(mapped, "lm-head", "fp8-channel")
+        seen.clear()
+        ckpt_surgeon.save(quantized, sys.argv[2])
+        print(json.dumps([len(forks), bool(seen)]))
+    """
+    assert printed(ON_FOUR_CORES + code, pair, tmp_path / "out") == [0, True]
+
+
+def test_a_build_resumes_after_a_worker_was_killed(pair, tmp_path):
+    code = """
+        def kill_the_fourth():
+            # It starts only when one of the first three has finished.
+            if len(forks) == 4:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        os.register_at_fork(after_in_child=kill_the_fourth)
+        try:
+            ckpt_surgeon.save(hybrid, sys.argv[2], jobs=3)
+        except ckpt_surgeon.SurgeonError as error:
+            failure = str(error), os.path.exists(sys.argv[2])
+        notes = ckpt_surgeon.save(hybrid, sys.argv[2], jobs=3)
+        ckpt_surgeon.save(hybrid, sys.argv[3], jobs=1)
+        print(json.dumps([*failure, notes]))
+    """
+    error, was_left, notes = printed(ON_FOUR_CORES + code, pair, tmp_path / "resumed", tmp_path / "whole")
+    assert "A worker process was killed" in error and not was_left
+    assert any("Resumed" in note for note in notes)
+    assert contents(tmp_path / "resumed") == contents(tmp_path / "whole")

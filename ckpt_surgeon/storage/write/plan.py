@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_surgeon.codecs.table import split_name
+from ckpt_surgeon.codecs.weights import MapRows
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
@@ -17,6 +18,9 @@ from ckpt_surgeon.core.tensor import Computed, File, Stored, Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.write.shards import PlannedShard
+
+# With fewer, threads seldom wait for the interpreter's lock.
+_COMPUTED_TENSORS_FOR_PROCESSES = 3000
 
 
 @dataclass
@@ -57,6 +61,21 @@ class Plan:
     def bytes_to_fetch(self) -> int:
         others = (file for file in self.files.values() if not isinstance(file, bytes | LocalFile))
         return sum(self.remote_bytes.values()) + sum(file.size for file in others)
+
+    def suits_processes(self) -> bool:
+        """Processes cannot share a Hub source's connections, the state of a user's function, or a GPU."""
+        if self.checkpoint.calibration or not all(inventory.source.path for inventory in self.sources):
+            return False
+        computed = [t.origin for shard in self.shards for t in shard.content if isinstance(t.origin, Computed)]
+        if len(computed) < _COMPUTED_TENSORS_FOR_PROCESSES:
+            return False
+        for origin in computed:  # the list grows as the computed inputs are appended
+            if isinstance(origin.op, MapRows):
+                return False
+            for tensor in origin.inputs:
+                if isinstance(tensor.origin, Computed):
+                    computed.append(tensor.origin)
+        return True
 
     def confirm_inputs_unchanged(self) -> None:
         for inventory in self.sources:

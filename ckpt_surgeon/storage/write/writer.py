@@ -5,12 +5,14 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import MANIFEST, Inventory
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.errors import SurgeonError, TransientError
+from ckpt_surgeon.processes import in_processes
 from ckpt_surgeon.storage import manifest, system
 from ckpt_surgeon.storage.file_kinds import belongs_to_model
 from ckpt_surgeon.storage.manifest import Digest
@@ -23,10 +25,12 @@ from ckpt_surgeon.storage.write.plan import Plan, require_readable
 from ckpt_surgeon.storage.write.shards import PlannedShard, whole_file
 from ckpt_surgeon.storage.write.staging import EXTRA_NAME_BYTES, Staging
 from ckpt_surgeon.version import VERSION
-from ckpt_surgeon.workers import Advance, in_parallel
+from ckpt_surgeon.workers import Advance, in_parallel, thread_count
 
 # Few, since each shard that is fetched uses several connections, and holds its source bytes on the disk.
 _SHARDS_FETCHED_AT_ONCE = 2
+# On this many cores, threads are as fast as processes, and take less memory.
+_CORES_THAT_THREADS_FILL = 2
 
 
 def preflight(plan: Plan, output: Path, force: bool, link: bool, dry_run: bool) -> list[Remark]:
@@ -82,6 +86,14 @@ def write(
     return build.remarks
 
 
+class _Written(NamedTuple):
+    """All that writing a shard finds out. It may have happened in another process."""
+
+    digest: Digest
+    fingerprint: str
+    remarks: list[Remark]
+
+
 class _Build:
     """One run of a plan. Making one refuses an output that is in an impossible place, and writes nothing."""
 
@@ -92,7 +104,6 @@ class _Build:
         self.staging = Staging(output)
         destination.protect_inputs(self.staging.root, plan.sources)
         self.remarks: list[Remark] = []
-        self._shard_remarks: set[Remark] = set()  # added to by several threads, in any order
         self._fetch_slots = threading.Semaphore(_SHARDS_FETCHED_AT_ONCE)
         self._fingerprints: dict[str, str] = {}
 
@@ -139,11 +150,15 @@ class _Build:
         if progress:
             progress(sum(digest.size for digest in digests.values()))
         pending = [shard for shard in plan.shards if shard.name not in digests]
-        # The slowest first, so that the threads end together: those that are fetched, then the most work.
+        # The slowest first, so that the workers end together: those that are fetched, then the most work.
         pending.sort(key=lambda shard: (not plan.remote_bytes[shard], -shard.work))
+        cores = min(thread_count(jobs), system.usable_cores())
+        uses_processes = cores > _CORES_THAT_THREADS_FILL and system.can_fork() and plan.suits_processes()
+        spread = in_processes if uses_processes else in_parallel
         try:
-            results = in_parallel(self._write_shard, pending, jobs, progress)
-            digests |= {shard.name: digest for shard, digest in zip(pending, results, strict=True)}
+            results = spread(self._write_shard, pending, jobs, progress)
+            for shard, written in zip(pending, results, strict=True):
+                digests[shard.name], self._fingerprints[shard.name] = written.digest, written.fingerprint
             other_digests, still_changing = self._write_other_files()
             digests |= other_digests
             plan.confirm_inputs_unchanged()
@@ -151,7 +166,7 @@ class _Build:
             if not isinstance(error, TransientError):
                 staging.discard_shards()
             raise
-        self.remarks += sorted(self._shard_remarks)
+        self.remarks += sorted({remark for written in results for remark in written.remarks})
         left_behind = plan.accounts["files_left_behind"] | dict.fromkeys(still_changing, STILL_CHANGING)
         accounts = plan.accounts | {"files_left_behind": left_behind}
         stream.write_small(staging.new / MANIFEST, manifest.build(plan.checkpoint, accounts, digests))
@@ -176,35 +191,35 @@ class _Build:
             self.remarks.append(Remark.note(f"Written again, since an earlier run's copy is damaged: {some(damaged)}."))
         return kept
 
-    def _write_shard(self, shard: PlannedShard, advance: Advance) -> Digest:
+    def _write_shard(self, shard: PlannedShard, advance: Advance) -> _Written:
         path, sources, source = self.staging.new / shard.name, self.plan.sources, shard.reused
+        remarks = []
         if isinstance(source, LocalFile) and self._link_or_reflink(source, path):
             if digest := _recorded_digest(source, sources):
                 advance(digest.size)
             else:
                 digest = stream.hash_file(source, advance)
         else:
+            if self.link and isinstance(source, LocalFile):
+                reasons = "they are in the Hub cache, on another mount, or on a file system that refuses hard links"
+                remarks.append(Remark.note(f"`link` made copies of some shards, since {reasons}."))
             slot = self._fetch_slots if self.plan.remote_bytes[shard] else nullcontext()
             with slot, stream.fetching(sources, shard.content, self.staging.root):
                 digest = stream.write_stream(path, shard.header, shard.content, advance)
         if source:
-            self._compare_with_recorded_hashes(source, digest)
+            remarks += self._compare_with_recorded_hashes(source, digest)
         stream.confirm_readable(path)
-        self.staging.write_receipt(shard.name, self._fingerprint_of(shard), digest)
-        return digest
+        fingerprint = self._fingerprint_of(shard)
+        self.staging.write_receipt(shard.name, fingerprint, digest)
+        return _Written(digest, fingerprint, remarks)
 
     def _link_or_reflink(self, source: LocalFile, path: Path) -> bool:
         """False if the file has to be copied."""
         if self.link and _can_link(source, path.parent) and system.try_hard_link(real_path(source.path), path):
             return True
-        if stream.reflink(source.path, path):
-            return True
-        if self.link:
-            reasons = "they are in the Hub cache, on another mount, or on a file system that refuses hard links"
-            self._shard_remarks.add(Remark.note(f"`link` made copies of some shards, since {reasons}."))
-        return False
+        return stream.reflink(source.path, path)
 
-    def _compare_with_recorded_hashes(self, source: File, digest: Digest) -> None:
+    def _compare_with_recorded_hashes(self, source: File, digest: Digest) -> list[Remark]:
         """A whole input file has just been hashed. Say so if the Hub or its manifest lists another hash."""
         if source.sha256 not in (None, digest.sha256) and not isinstance(source, LocalFile):
             raise TransientError(f"{source.name} arrived with another hash than the Hub lists. Run the command again.")
@@ -213,9 +228,8 @@ class _Build:
             if inventory.manifest and inventory.source.files.get(source.name) is source:
                 recorded.add(manifest.subjects(inventory.manifest).get(source.name, digest).sha256)
         if recorded - {None, digest.sha256}:
-            self._shard_remarks.add(
-                Remark.warning(f"The input {source.name} does not have its recorded hash. See 'check --values'.")
-            )
+            return [Remark.warning(f"The input {source.name} does not have its recorded hash. See 'check --values'.")]
+        return []
 
     def _write_other_files(self) -> tuple[dict[str, Digest], list[str]]:
         """Returns their digests, and the names of those, such as logs, that are left out because they changed."""
