@@ -15,9 +15,10 @@ from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module, Recognised
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import Scheme
+from ckpt_surgeon.families.table import FAMILIES
 
 _DIGIT = re.compile("[0-9]")
-_FLASH_NEXT_LINEAR = ("ple.key_proj", "ple.value_proj", "self_attn.indexer.index_qk_proj")
+_QUANTIZABLE_PATHS = {path for family in FAMILIES for path in family.quantizable_paths}
 _PLAIN_NAME = re.compile(r"[a-z_.]*layers\.([0-9]{1,9})\.[\w.]*")
 
 
@@ -174,7 +175,7 @@ def is_quantizable(module: Module) -> bool:
     if role == roles.HEAD:
         return not module.place.mtp
     is_linear = role in roles.PROJECTIONS or role in (roles.RECURRENT_GATE, roles.DRAFT_PROJECTION)
-    return is_linear or module.place.path in _FLASH_NEXT_LINEAR
+    return is_linear or module.place.path in _QUANTIZABLE_PATHS
 
 
 def is_safer_listed(module: Module) -> bool:

@@ -7,9 +7,10 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.engines.rule import Situation
+from ckpt_surgeon.families.table import FAMILIES
 
 KERNEL_GROUP_SIZES = (128, 64, 32)
-_REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa", "f_a_proj", "g_a_proj", "wq_a", "wkv", "e_proj", "h_proj", "main_proj")
+_REPLICATED = {leaf for family in FAMILIES for leaf in family.replicated_leaves}
 
 
 class Cut(NamedTuple):

@@ -30,6 +30,7 @@ class DeepSeek(Family):
         NameRule(r"shared_head\.head", roles.HEAD),
         NameRule(r"eh_proj", roles.MTP_PROJECTION),
     )
+    replicated_leaves: ClassVar[tuple[str, ...]] = ("q_a_proj", "kv_a_proj_with_mqa")
     has_mtp = True
     mtp_key: ClassVar[str | None] = "num_nextn_predict_layers"
     trailing_mtp = True

@@ -63,6 +63,7 @@ class DeepSeekV4(Family):
         NameRule(r"e_proj|h_proj|main_proj", roles.MLP),
         NameRule(r"markov_head\.markov_w[12]|confidence_head\.proj", roles.MTP_PROJECTION),
     )
+    replicated_leaves = ("wq_a", "wkv", "e_proj", "h_proj", "main_proj")
     looked_up = ("ffn.gate.tid2eid", "attn.compressor.ape", "attn.indexer.compressor.ape")
     has_mtp = True
     mtp_key = "num_nextn_predict_layers"

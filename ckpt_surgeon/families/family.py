@@ -36,6 +36,9 @@ class Family:
     interchangeable_classes: ClassVar[tuple[str, ...]] = ()  # releases name one of these for another's model type
     # Its module names, beyond the common ones in `naming`. They apply to any checkpoint, since a config may be absent.
     names: ClassVar[tuple[NameRule, ...]] = ()
+    # These two apply to any checkpoint too.
+    quantizable_paths: ClassVar[tuple[str, ...]] = ()  # linear layers that engines quantize, whatever their role
+    replicated_leaves: ClassVar[tuple[str, ...]] = ()  # projections that each tensor-parallel rank holds whole
     final_norm: ClassVar[str | None] = "norm"
     embedding: ClassVar[str] = "embed_tokens"
     looked_up: ClassVar[tuple[str, ...]] = ()  # further tables of which a token reads one row
@@ -51,6 +54,7 @@ class Family:
     has_mtp: ClassVar[bool] = False
     mtp_key: ClassVar[str | None] = None  # the setting that counts the head's steps
     trailing_mtp: ClassVar[bool] = False  # the head is stored as further layers, not under `mtp.`
+    why_mtp_cannot_run: ClassVar[str] = ""  # in transformers' layers, where its tensors do not show that
 
     def usual_name(self, name: str, settings: Config) -> str:
         """For a family that is stored under several sets of names: the one that `names` and `layer` use."""

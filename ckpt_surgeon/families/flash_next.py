@@ -37,6 +37,7 @@ class FlashNext(Qwen35):
         NameRule(r"ple\..*", roles.PLE),
         NameRule(r"\w*hyper_connection\w*\.(?!\w*norm(?:_\w+)?$)\w+", roles.MIXING),
     )
+    quantizable_paths = ("ple.key_proj", "ple.value_proj", "self_attn.indexer.index_qk_proj")
     final_norm = None
     reads_attention_bias = ()
 

@@ -32,6 +32,8 @@ class Glm5Flash(DeepSeek):
     }
     interchangeable_classes = ()
     names = (NameRule(r"hc_(?:attn|ffn|head)_(?:fn|base|scale)", roles.MIXING),)
+    replicated_leaves = (*DeepSeek.replicated_leaves, "f_a_proj", "g_a_proj")
+    why_mtp_cannot_run = "transformers has no layer like its MTP head's, which lacks the trunk's hyper-connections"
 
     def usual_name(self, name: str, settings: Config) -> str:
         if "_hc." not in name and "forget_gate" not in name:

@@ -13,7 +13,6 @@ import torch
 from ckpt_surgeon.codecs.weights import decodable
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.families.glm5_flash import Glm5Flash
 from ckpt_surgeon.runtime.draft_attention import DRAFT_ATTENTION, DraftMemory
 from ckpt_surgeon.runtime.forward import Forward, hidden_of
 from ckpt_surgeon.runtime.head import Head
@@ -126,8 +125,8 @@ class MtpHead:
         layout = next((layout for layout in _LAYOUTS if layout.own_module in paths), None)
         if layout is None or checkpoint.family is None:
             raise NoDrafts("its MTP head is incomplete, or of a kind that is not known here")
-        if isinstance(checkpoint.family, Glm5Flash):
-            raise NoDrafts("transformers has no layer like its MTP head's, which lacks the trunk's hyper-connections")
+        if checkpoint.family.why_mtp_cannot_run:
+            raise NoDrafts(checkpoint.family.why_mtp_cannot_run)
         if damaged := [module.name for module in modules if not decodable(module)]:
             raise NoDrafts(f"{damaged[0]} cannot be decoded")
         layers = sorted({module.place.layer for module in modules if module.place.layer is not None})
