@@ -10,17 +10,19 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from ckpt_surgeon.errors import TransientError
+from ckpt_surgeon.errors import SurgeonError, TransientError
 from ckpt_surgeon.workers import Advance, R, T, thread_count
 
 # These reach every process of a terminal or a job. Only the parent answers them, and then stops the workers.
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_BETWEEN_REPORTS = 0.1
 
 
@@ -33,45 +35,68 @@ class _Report(NamedTuple):
     error: Exception | None = None
 
 
+class _Worker(NamedTuple):
+    position: int  # of its item
+    process: BaseProcess
+
+
 def in_processes(
     work: Callable[[T, Advance], R], items: Sequence[T], jobs: int | None = None, progress: Advance | None = None
 ) -> list[R]:
-    """Like `in_parallel`, where `system.can_fork` allows it. Results are pickled, and a failure kills the others."""
+    """Like `in_parallel`, but results are pickled, and a failure kills the others. Ask `system.can_fork` first."""
     jobs, waiting = thread_count(jobs), deque(enumerate(items))
-    running: dict[Any, tuple[int, BaseProcess]] = {}  # by connection
+    running: dict[Any, _Worker] = {}  # by connection
     results: dict[int, R] = {}
-    context = multiprocessing.get_context("fork")
 
     def start(position: int, item: T) -> None:
+        context = multiprocessing.get_context("fork")
         receiver, sender = context.Pipe(duplex=False)
-        # The worker inherits the blocked signals, and the parent gets one only when it knows of the worker.
-        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        try:
+        with sender, _stop_signals_delayed():
             process = context.Process(target=_run, args=(work, item, sender))
             process.start()
-            running[receiver] = position, process
-        finally:
-            sender.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+            running[receiver] = _Worker(position, process)
+
+    def end(receiver: Any) -> None:
+        running[receiver].process.join()
+        running.pop(receiver).process.close()
+        receiver.close()
 
     try:
         while waiting or running:
             while waiting and len(running) < jobs:
-                start(*waiting.popleft())
+                try:
+                    start(*waiting.popleft())
+                except OSError as error:
+                    raise TransientError(
+                        f"A worker process cannot start: {error.strerror}. Try fewer `jobs`."
+                    ) from None
             for receiver in wait(list(running)):
-                report, (position, process) = _received(receiver), running[receiver]
+                report = _received(receiver)
                 if progress:
                     progress(report.amount)
                 if report.is_last:
-                    results[position] = report.result
-                    process.join()
-                    del running[receiver]
+                    results[running[receiver].position] = report.result
+                    end(receiver)
     finally:
-        for _, process in running.values():
-            process.kill()
-        for _, process in running.values():
-            process.join()
+        for worker in running.values():
+            worker.process.kill()
+        for receiver in list(running):
+            end(receiver)
     return [results[position] for position in range(len(items))]
+
+
+@contextmanager
+def _stop_signals_delayed() -> Iterator[None]:
+    """So the parent stops only when it knows of the new worker. The worker keeps these handlers, and so goes on."""
+    arrived: list[int] = []
+    handlers = {number: signal.signal(number, lambda got, _: arrived.append(got)) for number in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for got in arrived:
+            signal.raise_signal(got)
 
 
 def _received(receiver: Any) -> _Report:
@@ -85,7 +110,6 @@ def _received(receiver: Any) -> _Report:
 
 
 def _run(work: Callable[[T, Advance], R], item: T, sender: Connection) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     amount, reported_at = 0, time.monotonic()
 
     def advance(count: int) -> None:
@@ -96,9 +120,13 @@ def _run(work: Callable[[T, Advance], R], item: T, sender: Connection) -> None:
             amount, reported_at = 0, time.monotonic()
 
     try:
+        threading.Thread(target=_end_with_parent, daemon=True).start()
         result = work(item, advance)
-    except Exception as error:
-        sender.send(_Report(amount, is_last=True, error=error))
+    except (SurgeonError, OSError, MemoryError) as error:
+        sender.send(_Report(amount, error=error))
+    except Exception:
+        # A bug. Pickling would lose its traceback.
+        sender.send(_Report(amount, error=RuntimeError(f"A worker process failed.\n{traceback.format_exc()}")))
     else:
         sender.send(_Report(amount, is_last=True, result=result))
 

@@ -8,6 +8,7 @@ from ckpt_surgeon.runtime.calibration import solver
 from ckpt_surgeon.runtime.calibration.inputs import Sums, moments_of
 from ckpt_surgeon.runtime.calibration.sample import _spread
 from ckpt_surgeon.runtime.calibration.solver import Format, Solver
+from ckpt_surgeon.runtime.replay import replaying
 
 ROWS, COLUMNS = 24, 160
 SCHEMES = ["int4", "int8", "nvfp4"]
@@ -123,17 +124,16 @@ def test_windows_come_from_all_over_the_text(seed):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_gpu_replays_what_it_would_launch_one_by_one(scheme, monkeypatch):
-    weights, inputs = (array.cuda() for array in problem(0))
-    sums, format = Sums(COLUMNS, weights.device), format_of(scheme)
-    sums.add(inputs, inputs)
+def test_a_gpu_replays_what_it_would_launch_one_by_one(scheme):
+    weights, inputs = (torch.stack(arrays).cuda() for arrays in zip(problem(0), problem(1), strict=True))
+    sums, format = [Sums(COLUMNS, weights.device) for _ in inputs], format_of(scheme)
+    for each, rows in zip(sums, inputs, strict=True):
+        each.add(rows, rows)
 
     def levels():
-        scales = format.global_scales(weights.abs().amax()[None])
-        return Solver(moments_of([sums])).solve(weights[None], format, scales).levels[0]
+        return Solver(moments_of(sums)).solve(weights, format, format.global_scales(weights.abs().amax((1, 2)))).levels
 
-    replayed = levels()
-    monkeypatch.setattr(
-        solver, "run_in_place", lambda function, setting, read, changed: function(setting, *read, *changed)
-    )
-    assert (replayed == levels()).all(1).sum() >= ROWS - 2
+    with replaying(weights.device):
+        replayed = levels()
+    # The graph's arrays have other strides, for which cuBLAS may add in another order.
+    assert (replayed == levels()).all(2).sum() >= 2 * ROWS - 2

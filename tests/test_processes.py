@@ -56,6 +56,7 @@ def test_results_come_in_order_from_other_processes_with_all_progress():
         ("raise ckpt_surgeon.SurgeonError('A file changed.')", "A file changed."),
         ("open('/absent/shard')", "/absent/shard"),
         ("os.kill(os.getpid(), signal.SIGKILL)", "A worker process was killed"),
+        ("[][0]", "in work\nIndexError"),
     ],
 )
 def test_a_failure_stops_the_other_workers_and_keeps_its_message(failure, message):
@@ -69,7 +70,7 @@ def test_a_failure_stops_the_other_workers_and_keeps_its_message(failure, messag
 
         try:
             in_processes(work, range(5), 2)
-        except (ckpt_surgeon.SurgeonError, OSError) as error:
+        except (ckpt_surgeon.SurgeonError, OSError, RuntimeError) as error:
             print(json.dumps(str(error)))
     """
     assert message in printed(code)
@@ -94,6 +95,34 @@ def test_no_worker_outlives_its_parent(send, number):
     send(process.pid, number)
     # The pipes end only when every process that inherited them has.
     assert process.communicate(timeout=120) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        ("raise OSError(12, 'No memory')", "A worker process cannot start: No memory. Try fewer `jobs`."),
+        ("pid = fork(); os.kill(os.getpid(), signal.SIGINT); time.sleep(0.05); return pid", ""),
+    ],
+)
+def test_trouble_during_a_fork_leaves_no_worker(trouble, message):
+    code = f"""
+        def troubled_fork():
+            {trouble}
+
+        def first_fork():
+            os.fork = troubled_fork
+            return fork()
+
+        fork, os.fork = os.fork, first_fork
+        try:
+            in_processes(lambda item, advance: time.sleep(600), range(2), 2)
+        except (ckpt_surgeon.SurgeonError, KeyboardInterrupt) as error:
+            try:
+                os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                print(json.dumps(str(error)))
+    """
+    assert printed(code) == message
 
 
 def test_diff_of_many_modules_is_the_same_in_processes_and_beside_another_thread(tmp_path):

@@ -49,7 +49,8 @@ def usable_cores() -> int:
 def can_fork() -> bool:
     """macOS's libraries do not survive a fork, and a lock that another thread holds would stay locked in the copy."""
     may_have_children = not multiprocessing.current_process().daemon
-    return sys.platform == "linux" and threading.active_count() == 1 and may_have_children
+    is_alone = threading.current_thread() is threading.main_thread() and threading.active_count() == 1
+    return sys.platform == "linux" and is_alone and may_have_children
 
 
 def free_main_memory() -> int | None:

@@ -34,6 +34,7 @@ from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.mtp import MtpHead, NoDrafts
 from ckpt_surgeon.runtime.network import Network
 from ckpt_surgeon.runtime.reading import Reader
+from ckpt_surgeon.runtime.replay import replaying
 from ckpt_surgeon.runtime.resources import Needs, require_memory
 from ckpt_surgeon.runtime.states import States
 from ckpt_surgeon.runtime.windows import batched, digest
@@ -160,6 +161,7 @@ class CalibrationRun:
         with explained(network.source.name, "run it", smaller="`calibration_tokens`"), torch.no_grad():
             try:
                 with network.weights.loaded(network.outer_names), ExitStack() as stack:
+                    stack.enter_context(replaying(self._arithmetic.device))
                     network.hold_embeddings(torch.cat([batch.ids.flatten() for batch in self._batches]))
                     ids = [batch.ids for batch in self._batches]
                     original, rounded = (

@@ -62,13 +62,6 @@ class Format(NamedTuple):
         magnitudes = scales.abs().clamp(max(limits.tiny * limits.eps, 2.0**-100), limits.max)
         return torch.where(scales == 0, 1, magnitudes.to(self.scale_dtype).float().copysign(scales))
 
-    def nearest(self, values: torch.Tensor) -> torch.Tensor:
-        """Round to the levels, in place."""
-        levels = _rising(self.grid.levels)
-        if levels[-1] - levels[0] == len(levels) - 1:
-            return values.round_().clamp_(levels[0], levels[-1])
-        return nearest(values, levels[len(levels) // 2 :])
-
     def packed(self, levels: torch.Tensor) -> torch.Tensor:
         """The codes of these levels as bytes, lowest bits first."""
         rising = _rising(self.grid.levels)
@@ -84,6 +77,14 @@ class Format(NamedTuple):
 @cache
 def _rising(levels: tuple[float, ...]) -> tuple[float, ...]:
     return tuple(sorted(set(levels)))
+
+
+def _nearest(values: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """Round to the levels, in place."""
+    levels = _rising(grid.levels)
+    if levels[-1] - levels[0] == len(levels) - 1:
+        return values.round_().clamp_(levels[0], levels[-1])
+    return nearest(values, levels[len(levels) // 2 :])
 
 
 class Moments(NamedTuple):
@@ -154,19 +155,20 @@ class Solver:
             levels[:, start:stop].baddbmm_(feedback[:, :, width:], errors[:, stop:])
             shares = feedback[:, :, :width].contiguous()
             block_steps = _rows(steps, self._order[:, start:stop] // format.group)
-            run_in_place(_round_block, format, (shares, block_steps), (levels[:, start:stop], errors[:, start:stop]))
+            changed = levels[:, start:stop], errors[:, start:stop]
+            run_in_place(_round_block, format.grid, (shares, block_steps), changed)
         return levels
 
 
 def _round_block(
-    format: Format, shares: torch.Tensor, steps: torch.Tensor, levels: torch.Tensor, targets: torch.Tensor
+    grid: Grid, shares: torch.Tensor, steps: torch.Tensor, levels: torch.Tensor, targets: torch.Tensor
 ) -> None:
-    """Round from the last column to the first. `levels` holds the adjusted targets, and `targets` become the errors."""
+    """From the last column to the first. `levels` come in as the adjusted targets, and `targets` end as the errors."""
     errors = torch.zeros_like(targets)
     columns = zip(*(torch.split(array, 1, dim=1) for array in (shares, steps, levels, targets, errors)), strict=True)
     for share, step, level, target, error in reversed(list(columns)):
         torch.div(torch.baddbmm(level, share, errors), step, out=level)
-        torch.addcmul(target, format.nearest(level), step, value=-1, out=error)
+        torch.addcmul(target, _nearest(level, grid), step, value=-1, out=error)
     targets.copy_(errors)
 
 
@@ -219,7 +221,7 @@ def _best_scales(groups: torch.Tensor, costs: torch.Tensor, factors: torch.Tenso
     errors = []
     for scales in trials:
         exact = groups / (scales / factors)
-        squares = exact.sub_(format.nearest(exact.clone())).square_()
+        squares = exact.sub_(_nearest(exact.clone(), format.grid)).square_()
         # Relative to the first trial's scale, since the square of a scale can leave the range of float32.
         errors.append((costs @ squares) * (scales / trials[0]).square())
     return trials.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]

@@ -23,6 +23,7 @@ from ckpt_surgeon.runtime.head import Head, intercepted
 from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.mtp import MtpHead, NoDrafts
 from ckpt_surgeon.runtime.network import Network
+from ckpt_surgeon.runtime.replay import replaying
 from ckpt_surgeon.runtime.resources import Needs, require_memory, require_space
 from ckpt_surgeon.runtime.sensitivity.backward import Backward, Product
 from ckpt_surgeon.runtime.sensitivity.costs import product_costs, sample_bytes, sample_errors
@@ -77,7 +78,7 @@ class Sensitivity:
 
     def run(self, advance: AdvanceShare) -> Measured:
         name = self._source.name
-        with explained(name, "run it"), torch.no_grad():
+        with explained(name, "run it"), torch.no_grad(), replaying(self._arithmetic.device):
             try:
                 measured = self._run(advance)
             except LayersEntangled:

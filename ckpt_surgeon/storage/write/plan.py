@@ -19,7 +19,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.write.shards import PlannedShard
 
-# With fewer, threads seldom wait for the interpreter's lock.
+# With fewer computed tensors, threads seldom wait for the interpreter's lock.
 _COMPUTED_TENSORS_FOR_PROCESSES = 3000
 
 

@@ -152,7 +152,7 @@ class _Build:
         pending = [shard for shard in plan.shards if shard.name not in digests]
         # The slowest first, so that the workers end together: those that are fetched, then the most work.
         pending.sort(key=lambda shard: (not plan.remote_bytes[shard], -shard.work))
-        cores = min(thread_count(jobs), system.usable_cores())
+        cores = min(thread_count(jobs), system.usable_cores(), len(pending))
         uses_processes = cores > _CORES_THAT_THREADS_FILL and system.can_fork() and plan.suits_processes()
         spread = in_processes if uses_processes else in_parallel
         try:
