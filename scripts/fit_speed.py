@@ -24,7 +24,7 @@ _TEXT_TOKENS = 300_000
 
 
 def write_mixed(folder: Path) -> None:
-    """Only what `fit` offers on Hopper: attention is never in integers there, nor are experts per channel."""
+    """Five schemes for experts and shared experts, some of which `fit` leaves out once it is told the GPU."""
     hybrid = result = cs.open(folder / "hybrid")
     layers = range(hybrid.config["text_config"]["num_hidden_layers"])
     schemes = [("int4", 32), ("nvfp4", 128), ("int8", 64), ("fp8-channel", 128), ("int4", 64)]

@@ -18,6 +18,7 @@ import ckpt_surgeon as cs
 from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.fitting import comparisons, measurements
+from ckpt_surgeon.fitting.choices import read_menu
 from ckpt_surgeon.runtime.calibration.sample import sample_of
 from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.sensitivity.run import Measured, Sensitivity
@@ -365,6 +366,19 @@ def test_a_release_that_spoils_the_mtp_head_loses_acceptance_and_is_not_taken(cl
     (of_release,) = [loss for choice, loss in losses.items() if choice.startswith("release")]
     assert of_release > 0.05 > losses["INT4 g128"]
     assert [choice["from"] for choice in report["choices"] if choice["unit"] == name] == [None]
+
+
+def test_schemes_that_are_slow_on_hopper_are_left_out_only_there(made):
+    def offered(gpu):
+        menu = read_menu(cs.open(made()).for_target(None, gpu, None), [], drafts=0, allow_different_model=False)
+        return {(unit.place.role, choice.label) for unit in menu.units for choice in unit.choices}
+
+    left_out = offered("spark") - offered("hopper")
+    assert {("routed-experts", "FP8 channel"), ("attention", "INT4 g64")} <= left_out
+    assert {("shared-experts", label) for label in ("INT4 g64", "INT8 channel", "NVFP4")} <= left_out
+    assert {("routed-experts", "FP8 block"), ("shared-experts", "FP8 block"), ("attention", "NVFP4")} <= offered(
+        "hopper"
+    )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -67,11 +67,23 @@ def test_latent_attention_caches_its_latent_on_every_rank(made):
 
 @pytest.mark.parametrize(("drafts", "streams_in_a_gibibyte"), [(0, 113.75), (2, 65.0)])
 def test_the_cache_is_what_vllm_reports(shared, monkeypatch, drafts, streams_in_a_gibibyte):
-    """The figures are the "maximum concurrency" that vLLM 0.32 logs on a CPU, where a block has 128 tokens."""
-    monkeypatch.setattr(memory, "_BLOCK_TOKENS", 128)
+    """The figures are the "maximum concurrency" that vLLM 0.32 logs on a CPU: 128 tokens a block, 2 states."""
+    monkeypatch.setattr(memory, "_CHUNK_TOKENS", 128)
+    monkeypatch.setattr(memory, "_STATE_COPIES", 2)
     found = cs.inspect(shared / "fixtures/tiny-moe/bf16", context=2048, drafts=drafts)["memory"]
     cache = found["kv_cache"] + found["recurrent_state"] + found["padding"]
     assert (1 << 30) / cache == pytest.approx(streams_in_a_gibibyte, rel=1e-3)
+
+
+def test_the_cache_of_the_35b_shapes_is_what_cuda_vllm_reports(made):
+    """On an H100, vLLM 0.35 logs that 2 GiB hold 90,360 tokens in requests of 32,768."""
+    checkpoint = cs.open(made())
+    sizes = {"num_hidden_layers": 40, "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "linear_key_head_dim": 128}
+    sizes |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_value_head_dim": 128}
+    config = checkpoint.config | {"text_config": checkpoint.settings | sizes}
+    found = memory.serving_memory(checkpoint.changed(config=config), context=32768, drafts=0, allowance=0)
+    assert (2 << 30) / found.beside_weights == pytest.approx(90_360 / 32_768, rel=1e-3)
 
 
 def test_inspect_shows_the_memory_only_when_asked(cli, made):

@@ -18,8 +18,10 @@ from ckpt_surgeon.units import ceil_div, round_up
 # For each GPU: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.
 ALLOWANCE = 4_000_000_000
 _BLOCK_TOKENS = 16
-# With prefix caching, vLLM keeps the state at the last block's end beside the present one.
-_STATE_COPIES = 2
+# Beside recurrent layers, a block is a multiple of the chunks in which those read a prompt.
+_CHUNK_TOKENS = 64
+# With prefix caching, vLLM keeps the present state, that at the last block's end, and one from within the prompt.
+_STATE_COPIES = 3
 # A sliding window is trimmed only after a step, and two steps of 8,192 tokens can be under way.
 _TOKENS_IN_FLIGHT = 16_384
 
@@ -104,8 +106,8 @@ def _token_bytes(cache: KeyCache, ranks: int) -> int:
 def _in_pages(caches: Counter[KeyCache | State], context: int, streams: int, drafts: int, ranks: int) -> int:
     """vLLM gives all layers pages of one size, and pads each kind of layer to whole groups of one size."""
     widest = max((_token_bytes(cache, ranks) for cache in caches if isinstance(cache, KeyCache)), default=1) or 1
-    largest_state = max((cache.nbytes(drafts) for cache in caches if isinstance(cache, State)), default=1)
-    page = widest * round_up(ceil_div(largest_state, widest), _BLOCK_TOKENS)
+    largest_state = max((cache.nbytes(drafts) for cache in caches if isinstance(cache, State)), default=0)
+    page = widest * (round_up(ceil_div(largest_state, widest), _CHUNK_TOKENS) or _BLOCK_TOKENS)
     group, total = _group_size(list(caches.values())), 0
     for cache, layers in caches.items():
         if isinstance(cache, State):
