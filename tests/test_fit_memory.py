@@ -8,7 +8,8 @@ import ckpt_surgeon as cs
 from ckpt_surgeon.analysis import memory
 from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.family import Draft
+from ckpt_surgeon.families.caches import Paging
+from ckpt_surgeon.families.family import Draft, Family
 from ckpt_surgeon.units import parse_size
 
 
@@ -68,7 +69,7 @@ def test_latent_attention_caches_its_latent_on_every_rank(made):
 @pytest.mark.parametrize(("drafts", "streams_in_a_gibibyte"), [(0, 113.75), (2, 65.0)])
 def test_the_cache_is_what_vllm_reports(shared, monkeypatch, drafts, streams_in_a_gibibyte):
     """The figures are the "maximum concurrency" that vLLM 0.32 logs on a CPU: 128 tokens a block, 2 states."""
-    monkeypatch.setattr(memory, "_CHUNK_TOKENS", 128)
+    monkeypatch.setattr(Family, "paging", lambda *_: Paging(block_multiple=128))
     monkeypatch.setattr(memory, "_STATE_COPIES", 2)
     found = cs.inspect(shared / "fixtures/tiny-moe/bf16", context=2048, drafts=drafts)["memory"]
     cache = found["kv_cache"] + found["recurrent_state"] + found["padding"]
@@ -84,6 +85,13 @@ def test_the_cache_of_the_35b_shapes_is_what_cuda_vllm_reports(made):
     config = checkpoint.config | {"text_config": checkpoint.settings | sizes}
     found = memory.serving_memory(checkpoint.changed(config=config), context=32768, drafts=0, allowance=0)
     assert (2 << 30) / found.beside_weights == pytest.approx(90_360 / 32_768, rel=1e-3)
+
+
+def test_the_cache_of_flash_next_is_what_cuda_vllm_reports(released, monkeypatch):
+    """Without prefix caching, vLLM 0.35 keeps one state, and logs that 256 MiB hold 80.25 such requests."""
+    monkeypatch.setattr(memory, "_STATE_COPIES", 1)
+    found = memory.serving_memory(cs.open(released("plain", "flash_next")), context=256, drafts=2, allowance=0)
+    assert (256 << 20) / found.beside_weights == pytest.approx(80.25, rel=2e-3)
 
 
 def test_inspect_shows_the_memory_only_when_asked(cli, made):

@@ -10,7 +10,7 @@ from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.target import MOST_DRAFTS
 from ckpt_surgeon.engines.serve import MTP_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.caches import KeyCache, State
+from ckpt_surgeon.families.caches import KeyCache, Paging, State
 from ckpt_surgeon.families.dimensions import Dimensions, MissingDimension
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.units import ceil_div, round_up
@@ -18,8 +18,6 @@ from ckpt_surgeon.units import ceil_div, round_up
 # For each GPU: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.
 ALLOWANCE = 4_000_000_000
 _BLOCK_TOKENS = 16
-# Beside recurrent layers, a block is a multiple of the chunks in which those read a prompt.
-_CHUNK_TOKENS = 64
 # With prefix caching, vLLM keeps the present state, that at the last block's end, and one from within the prompt.
 _STATE_COPIES = 3
 # A sliding window is trimmed only after a step, and two steps of 8,192 tokens can be under way.
@@ -81,7 +79,8 @@ def serving_memory(
             kv_cache += layers * streams * min(context, cache.window or context) * _token_bytes(cache, ranks)
         else:
             state += layers * streams * (_STATE_COPIES + drafts) * cache.nbytes(drafts)
-    padding = _in_pages(caches, context, streams, drafts, ranks) - kv_cache - state
+    paging = (checkpoint.family or Family()).paging(Dimensions(checkpoint.settings))
+    padding = _in_pages(caches, paging, context, streams, drafts, ranks) - kv_cache - state
     allowance = ranks * (ALLOWANCE if allowance is None else allowance)
     return Memory(context, streams, drafts, checkpoint.nbytes, kv_cache, state, padding, allowance)
 
@@ -103,15 +102,18 @@ def _token_bytes(cache: KeyCache, ranks: int) -> int:
     return max(cache.heads, ranks) * cache.head_bytes + ranks * cache.index_bytes
 
 
-def _in_pages(caches: Counter[KeyCache | State], context: int, streams: int, drafts: int, ranks: int) -> int:
+def _in_pages(
+    caches: Counter[KeyCache | State], paging: Paging, context: int, streams: int, drafts: int, ranks: int
+) -> int:
     """vLLM gives all layers pages of one size, and pads each kind of layer to whole groups of one size."""
     widest = max((_token_bytes(cache, ranks) for cache in caches if isinstance(cache, KeyCache)), default=1) or 1
     largest_state = max((cache.nbytes(drafts) for cache in caches if isinstance(cache, State)), default=0)
-    page = widest * (round_up(ceil_div(largest_state, widest), _CHUNK_TOKENS) or _BLOCK_TOKENS)
-    group, total = _group_size(list(caches.values())), 0
+    page = widest * (round_up(ceil_div(largest_state, widest), paging.block_multiple) or _BLOCK_TOKENS)
+    group, state_pages = _group_size(list(caches.values())), streams * (_STATE_COPIES + drafts)
+    total = (paging.further_states * state_pages + paging.single_pages * streams) * group * page
     for cache, layers in caches.items():
         if isinstance(cache, State):
-            pages = streams * (_STATE_COPIES + drafts)
+            pages = state_pages
         elif cache.window:
             tokens = min(context, cache.window + ceil_div(_TOKENS_IN_FLIGHT, streams))
             pages = streams * (ceil_div(tokens * _token_bytes(cache, ranks), page) + 1)

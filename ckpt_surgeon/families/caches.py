@@ -27,6 +27,15 @@ class State(NamedTuple):
         return self.matrix_bytes + self.channels * (self.kernel - 1 + drafts) * VALUE_BYTES
 
 
+class Paging(NamedTuple):
+    """How vLLM lays out a model that has recurrent layers, beyond what the caches of its layers say."""
+
+    block_multiple: int = 64  # of the tokens in a block. Some kernels take less, which saves a little.
+    # Small caches of other kinds. Each kind takes the pages of a whole group of layers.
+    further_states: int = 0
+    single_pages: int = 0
+
+
 Cache = KeyCache | State | None
 
 

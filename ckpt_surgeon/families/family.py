@@ -7,7 +7,7 @@ from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.config import Config, text_settings
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import Place
-from ckpt_surgeon.families.caches import Cache, key_cache
+from ckpt_surgeon.families.caches import Cache, Paging, key_cache
 from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts, Shapes
 
 # The trunk's prefix in a multimodal model: transformers' name for it, then vLLM's.
@@ -91,6 +91,9 @@ class Family:
     def cache(self, sizes: Dimensions, index: int | None) -> Cache:
         """What this layer keeps for each stream. None stands for a layer of the MTP head."""
         return key_cache(sizes, index)
+
+    def paging(self, sizes: Dimensions) -> Paging:
+        return Paging()
 
     def mtp_depth(self, modules: Iterable[Module]) -> int:
         """The number of prediction steps that these modules store."""

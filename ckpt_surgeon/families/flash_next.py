@@ -12,7 +12,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import NGRAM_TABLE
-from ckpt_surgeon.families.caches import VALUE_BYTES, Cache, KeyCache
+from ckpt_surgeon.families.caches import VALUE_BYTES, Cache, KeyCache, Paging
 from ckpt_surgeon.families.dimensions import Dimensions, MissingDimension, Parts, Shapes
 from ckpt_surgeon.families.family import NameRule
 from ckpt_surgeon.families.layers import qwen_feed_forward
@@ -61,6 +61,11 @@ class FlashNext(Qwen35):
         # The indexer keeps one key for every few tokens.
         tokens = sizes.get("indexer_compress_ratio") or 1
         return cache._replace(index_bytes=sizes.get("indexer_head_dim") * VALUE_BYTES // tokens)
+
+    def paging(self, sizes: Dimensions) -> Paging:
+        """The table's convolution has a state, and the indexer keeps its latest keys in a ring."""
+        has_table, has_indexer = bool(_layers_with_table(sizes.settings)), bool(sizes.get("indexer_n_heads"))
+        return Paging(further_states=int(has_table), single_pages=int(has_indexer))
 
     def mtp_projection(self, sizes: Dimensions) -> Parts:
         hidden, streams = sizes["hidden_size"], sizes.get("hc_count")

@@ -11,7 +11,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import Place
-from ckpt_surgeon.families.caches import Cache, KeyCache, State, state_bytes
+from ckpt_surgeon.families.caches import Cache, KeyCache, Paging, State, state_bytes
 from ckpt_surgeon.families.deepseek import DeepSeek, latent_attention
 from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts, Shapes
 from ckpt_surgeon.families.family import NameRule
@@ -72,6 +72,10 @@ class Glm5Flash(DeepSeek):
         assert isinstance(cache, KeyCache)
         # The indexer keeps one key for each pool of tokens.
         return cache._replace(index_bytes=cache.index_bytes // (sizes.get("index_kpool") or 1))
+
+    def paging(self, sizes: Dimensions) -> Paging:
+        """The kernels of latent attention need the larger blocks, and the indexer keeps its unfinished pool."""
+        return Paging(block_multiple=128, single_pages=1)
 
     def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
         """Its layers have no hyper-connections."""
