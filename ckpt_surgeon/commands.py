@@ -95,7 +95,7 @@ def inspect(
         raise SurgeonError("`tensors` does not go with `serve` or `drafter`.")
     wants_memory = any(value is not None for value in (context, streams, drafts, allowance))
     if wants_memory and (wants_command or tensors is not None):
-        raise SurgeonError("The estimate of memory does not go with `tensors`, `serve` or `drafter`.")
+        raise SurgeonError("`context`, `streams`, `drafts` and `allowance` go only with the overview, for its memory.")
     checkpoint = open_despite_damage(source).for_target(tp, gpu, engine)
     if wants_command or not checkpoint.modules:
         refuse_fatal(checkpoint.base)

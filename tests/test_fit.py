@@ -381,6 +381,17 @@ def test_schemes_that_are_slow_on_hopper_are_left_out_only_there(made):
     )
 
 
+def test_what_the_gpu_rules_out_is_said_with_the_way_round(cli, made, home):
+    source, release = cs.open(made()), cs.open(made("auto-round"))
+    for gpu, is_limited in (("hopper", True), (None, False)):
+        menu = read_menu(source.for_target(None, gpu, None), [release], drafts=0, allow_different_model=False)
+        notes = " ".join(remark.text for remark in menu.remarks)
+        assert ("Without `gpu`" in notes) == ("Only part of" in notes) == (0 in menu.partial_donors) == is_limited
+    options = [made(), "--size", 1000, "--calibration", home / "text.txt", "--dry-run"]
+    assert "Without --gpu" in cli("fit", *options, "--gpu", "hopper").error
+    assert "Without --gpu" not in cli("fit", *options).error
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_a_gpu_measures_what_a_cpu_does(cli, tmp_path):
     source = scoring.write_tiny(tmp_path / "source", tiny.make("bf16", "moe"))

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ckpt_surgeon.fitting.measuring import Measuring
     from ckpt_surgeon.storage.write.plan import Plan
 
+_WINDOWS_FOR_A_SCORE = 10
+
 
 @click.command("fit", short_help="Choose each layer's scheme by measurement, to fit a size or a machine's memory.")
 @click.argument("source", type=SRC, metavar="SRC")
@@ -168,6 +170,10 @@ def _score(measuring: Measuring, report: dict[str, Any], writing: Writing, plan:
         plan.remarks.append(Remark.warning(f"The output was not scored. {error}"))
         note(plan.remarks[-1])
         return {}
+    if len(measuring.samples.held_out) < _WINDOWS_FOR_A_SCORE:
+        text = "The held-out score is rough, since its text is short. For a closer one, run 'eval' on another text."
+        plan.remarks.append(Remark.note(text))
+        note(plan.remarks[-1])
     if not writing.as_json:
         say()
         show_score(report)

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ckpt_surgeon.cli.console import printable
+from ckpt_surgeon.cli.fit_tables import release_title
 from ckpt_surgeon.cli.plots import LONGEST_LABEL, save_figure
 
 # The curve falls to 0 at the source's size, which a logarithmic axis cannot show.
@@ -18,7 +19,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     axes = figure.add_subplot()
     own = report | {"name": "this choice", "kl": report["predicted"]["kl"]}
     marked = [(own, "*", 14)] + [(point, "s", 7) for point in report["fixed_recipes"]]
-    marked += [(point | {"name": f"release {point['name']}"}, "D", 7) for point in report["releases"]]
+    marked += [(point | {"name": release_title(point)}, "D", 7) for point in report["releases"]]
     curve = sorted((point["bytes"], point["kl"]) for point in (*report["curve"], own))
     floor = min([curve[0][1] / 10**_DECADES, *(point["kl"] for point, _, _ in marked if point["kl"])])
     if floor:

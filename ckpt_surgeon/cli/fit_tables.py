@@ -15,7 +15,7 @@ def show_choice(report: dict[str, Any]) -> None:
     say()
     rows = [["", "Size", "Read in a step", "Predicted KL"]]
     own: dict[str, Any] = report | {"name": "this choice", "kl": report["predicted"]["kl"]}
-    releases = [point | {"name": f"release {point['name']}"} for point in report["releases"]]
+    releases = [point | {"name": release_title(point)} for point in report["releases"]]
     for point in (own, *report["fixed_recipes"], *releases):
         rows.append([point["name"], size(point["bytes"]), size(point["bytes_per_step"]), f"{point['kl']:#.3g}"])
     table(rows, "<>>>")
@@ -25,9 +25,13 @@ def show_choice(report: dict[str, Any]) -> None:
     drafts = f"; a step has {counted(budget['drafts'], 'draft')}" if budget["drafts"] else ""
     lines = [["Budget", ", ".join(limits) + drafts], *(memory_lines(report["memory"]) if report["memory"] else [])]
     lines.append(
-        ["Measurements", f"{'made now, kept in' if report['measured_now'] else 'from'} {report['measurements']}"]
+        ["Measurements", f"{'the new ones are kept in' if report['measured_now'] else 'from'} {report['measurements']}"]
     )
     table(lines, "<<")
+
+
+def release_title(point: dict[str, Any]) -> str:
+    return f"release {point['name']}" + (" (usable part)" if point["partial"] else "")
 
 
 def _show_units(choices: list[dict[str, Any]]) -> None:
@@ -53,6 +57,6 @@ def show_score(report: dict[str, Any]) -> None:
     rows.append(["Top-1 agreement", "", f"{scored['top1']:.1%}"])
     lost, before, after = predicted["mtp_acceptance_lost"], scored["mtp_acceptance_of_source"], scored["mtp_acceptance"]
     if None not in (lost, before, after):
-        measured = f"{100 * (before - after):.1f} points (from {before:.1%} to {after:.1%})"
-        rows.append(["MTP acceptance lost", f"{100 * lost:.1f} points", measured])
+        measured = f"{100 * (after - before):+.1f} points (from {before:.1%} to {after:.1%})"
+        rows.append(["Change in MTP acceptance", f"{0 - 100 * lost:+.1f} points", measured])
     table(rows, "<<<")

@@ -90,7 +90,7 @@ def objection_to(group: Sequence[Module], encoding: Encoding, checkpoint: Checkp
     return next((hit.text for hit in faults(situation) if hit.rule.remedy is sixteen_bits), None)
 
 
-def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> str | None:
+def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> Hit | None:
     """Why the target would refuse these modules under compressed-tensors, get them wrong, or run them slowly."""
     drafts = bool(checkpoint.mtp_modules)
     situation = Situation(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(group), drafts)
@@ -98,7 +98,12 @@ def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> str | No
     found = faults(situation) + hits([rule for rule in RULES if rule.remedy_for_all], on_default_engine)
     # What a config lacks is added when it is written.
     found = [hit for hit in found if hit.modules and hit.rule.is_fatal and hit.rule.remedy is not sglang_config]
-    return next((hit.text for hit in found + hits(slow_kernels.RULES, situation)), None)
+    return next(iter(found + hits(slow_kernels.RULES, situation)), None)
+
+
+def is_only_slow_on_gpu(reason: Hit) -> bool:
+    """Whether the modules would be offered if the target named no GPU."""
+    return reason.rule in slow_kernels.RULES and bool(reason.rule.gpus)
 
 
 def minimum_version(situation: Situation) -> tuple[Version, str]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ckpt_surgeon.analysis.memory import Memory, draft_count, serving_memory
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.fitting.choices import Bytes, Menu, total
+from ckpt_surgeon.fitting.choices import WITHOUT_GPU, Bytes, Menu, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, cheapest
 from ckpt_surgeon.units import counted, parse_size, size
 
@@ -31,8 +31,9 @@ class Budget(NamedTuple):
 
     def require_reachable(self, menu: Menu) -> None:
         smallest = total(menu, {unit: unit.smallest for unit in menu.units})
+        advice = f" {WITHOUT_GPU}" if menu.lacks_slow_schemes else ""
         if self.size is not None and self.size < smallest.stored:
-            raise _unreachable("size", self.size, smallest.stored, "")
+            raise _unreachable("size", self.size, smallest.stored, advice)
         if self.memory is not None and self.serving and self.memory < smallest.stored + self.serving.beside_weights:
             serving = self.serving
             load = f"{counted(serving.streams, 'stream')} of {counted(serving.context, 'token')}"
@@ -40,7 +41,7 @@ class Budget(NamedTuple):
                 f" That is {size(smallest.stored)} of weights, {size(serving.beside_weights - serving.allowance)} "
                 f"of cache for {load}, and {size(serving.allowance)} for the engine (`allowance` on each GPU)."
             )
-            raise _unreachable("memory", self.memory, smallest.stored + serving.beside_weights, parts)
+            raise _unreachable("memory", self.memory, smallest.stored + serving.beside_weights, parts + advice)
         if self.per_token is not None and self.per_token < smallest.step:
             # The two limits pull apart only where a tied LM head can be stored a second time, in fewer bits.
             steps = {unit: [choice.nbytes.step for choice in unit.choices] for unit in menu.units}
@@ -49,7 +50,7 @@ class Budget(NamedTuple):
                 fastest = cheapest(menu, steps, self.limits._replace(step=UNLIMITED)) or fastest
             if self.per_token < (least := total(menu, fastest).step):
                 drafts = f" That counts {counted(self.drafts, 'draft')}; see `drafts`." if self.drafts else ""
-                raise _unreachable("per_token", self.per_token, least, drafts)
+                raise _unreachable("per_token", self.per_token, least, drafts + advice)
 
 
 def budget_of(

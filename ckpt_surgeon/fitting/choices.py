@@ -13,16 +13,17 @@ from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
-from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import Block, has_whole_blocks
 from ckpt_surgeon.dialects.layout import declare, to_compressed
-from ckpt_surgeon.engines.advice import reason_to_avoid
+from ckpt_surgeon.engines.advice import is_only_slow_on_gpu, reason_to_avoid
 from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.passes.adapt import adapt
 from ckpt_surgeon.passes.selection import selected_groups, with_tied_head
 from ckpt_surgeon.passes.take import take
+
+WITHOUT_GPU = "Without `gpu`, the schemes that are slow there are offered too, for a smaller size or a lower KL."
 
 
 class Bytes(NamedTuple):
@@ -73,6 +74,8 @@ class Menu(NamedTuple):
     fixed: Bytes  # of all other modules
     variants: list[Checkpoint]  # for each donor: the source with the donor's modules, as a build would store them
     remarks: list[Remark]
+    lacks_slow_schemes: bool = False  # that only the target's GPU rules out
+    partial_donors: Collection[int] = ()  # those with modules that the target rules out
 
     def pinning(self, units: Collection[Unit]) -> "Menu":
         return self._replace(units=[unit.pinned() if unit in units else unit for unit in self.units])
@@ -114,16 +117,20 @@ def read_menu(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, all
     if not units:
         raise SurgeonError(f"{source.label} has no linear layers of a known role, so there is nothing to choose.")
 
-    remarks = [Remark.note(f"Not offered, since {why}: {some(list(kinds))}.") for why, kinds in pricing.avoided.items()]
+    remarks = list(pricing.remarks())
     for number, donor in enumerate(donors):
         if not any(choice.donor == number for unit in units for choice in unit.choices):
             remarks.append(Remark.warning(f"{donor.label} has no quantized module that could be taken."))
+        elif number in pricing.partial_donors:
+            remarks.append(
+                Remark.note(f"Only part of {donor.label} can be taken. The rest is in schemes that are left out.")
+            )
     present_sizes = [unit.choices[0].nbytes for unit in units]
     fixed = Bytes(
         built.nbytes - sum(each.stored for each in present_sizes),
         bytes_per_token(built, drafts) - sum(each.step for each in present_sizes),
     )
-    return Menu(units, fixed, variants, remarks)
+    return Menu(units, fixed, variants, remarks, pricing.lacks_slow_schemes, pricing.partial_donors)
 
 
 def _unit_name(module: Module) -> str:
@@ -172,7 +179,17 @@ class _Pricing:
     def __init__(self, source: Checkpoint, drafts: int) -> None:
         self._source, self._drafts = source, drafts
         self._known: dict[object, list[Choice]] = {}
-        self.avoided: dict[str, dict[str, None]] = {}  # by reason, what it rules out
+        self._avoided: dict[str, list[Module]] = {}  # by reason, what it rules out
+        self.lacks_slow_schemes = False
+        self.partial_donors: set[int] = set()
+
+    def remarks(self) -> Iterator[Remark]:
+        for why, modules in self._avoided.items():
+            schemes = ", ".join(sorted({module.label for module in modules}))
+            places = ", ".join(sorted({module.role for module in modules}))
+            yield Remark.note(f"Not offered for {places}, since {why}: {schemes}.")
+        if self.lacks_slow_schemes:
+            yield Remark.note(WITHOUT_GPU)
 
     def as_it_is(self, group: list[Module]) -> Choice:
         sizes = self._bytes(group[0], sum(module.nbytes for module in group))
@@ -182,6 +199,7 @@ class _Pricing:
 
     def taken(self, group: list[Module], donor: int) -> Choice | None:
         if not self._is_allowed(group):
+            self.partial_donors.add(donor)
             return None
         return Choice(group[0].label, self._bytes(group[0], sum(module.nbytes for module in group)), donor=donor)
 
@@ -213,7 +231,8 @@ class _Pricing:
     def _is_allowed(self, group: list[Module]) -> bool:
         reason = reason_to_avoid(group, self._source)
         if reason:
-            self.avoided.setdefault(reason, {})[f"{group[0].place.title} in {group[0].label}"] = None
+            self._avoided.setdefault(reason.text, []).append(group[0])
+            self.lacks_slow_schemes |= is_only_slow_on_gpu(reason)
         return not reason
 
     def _bytes(self, example: Module, stored: int) -> Bytes:

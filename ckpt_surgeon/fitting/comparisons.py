@@ -64,7 +64,8 @@ def releases(menu: Menu, costs: Costs, donors: Sequence[Checkpoint]) -> list[dic
     for number, donor in enumerate(donors):
         allocation = {unit: _first(unit, lambda choice: choice.donor == number) for unit in menu.units}  # noqa: B023
         if any(choice.changes for choice in allocation.values()):
-            found.append({"name": donor.base.source.name, **point(menu, allocation, costs)})
+            name, is_partial = donor.base.source.name, number in menu.partial_donors
+            found.append({"name": name, "partial": is_partial, **point(menu, allocation, costs)})
     return found
 
 

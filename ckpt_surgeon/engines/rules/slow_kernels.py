@@ -11,7 +11,7 @@ from ckpt_surgeon.engines.rule import SERVING_ENGINES, Rule, Situation, saying
 def _is_integer_attention_of_moe(module: Module, situation: Situation) -> str:
     is_moe = expert_count(situation.checkpoint.settings) > 0
     if is_moe and module.role in (roles.ATTENTION, roles.LINEAR_ATTENTION) and module.scheme.codec.is_integer:
-        return "on Hopper, the attention of an MoE is slower in integers than in FP8"
+        return "on Hopper, the attention of an MoE is no faster in integers than in FP8"
     return ""
 
 
