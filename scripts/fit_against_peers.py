@@ -16,23 +16,37 @@ from pathlib import Path
 GROUP, WINDOW, SCORED_WINDOWS = 64, 512, 16
 # As `quantize` takes them, with their bits for each weight. A scale has 16 bits.
 INT4, INT4_FINE, INT8, INT8_ROWS = ("int4", GROUP), ("int4", 32), ("int8", GROUP), ("int8", -1)
-BITS = {INT4: 4.25, INT4_FINE: 4.5, INT8: 8.25, INT8_ROWS: 8.03}
+NVFP4 = ("nvfp4", 16)
+BITS = {NVFP4: 4.5, INT4: 4.25, INT4_FINE: 4.5, INT8: 8.25, INT8_ROWS: 8.03}
 Choices = dict[str, tuple[str, int]]  # by module; one that is absent stays in 16 bits
+
+
+def nvfp4_on_a_cpu(weight, group: int, *_):
+    """ModelOpt's trial rounding to NVFP4 needs CUDA. The rounding of its export does not."""
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    codes, scales, global_scale = NVFP4QTensor.quantize(weight.detach(), group)
+    return codes.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: group})
 
 
 def modelopt_choices(folder: str, text: Path, bits: float) -> Choices:
     """Its default method, which takes gradients of the loss."""
     import modelopt.torch.quantization as mtq
     import torch
+    from modelopt.torch.quantization.nn.modules import tensor_quantizer
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    tensor_quantizer.dynamic_block_quant = nvfp4_on_a_cpu
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     ids = AutoTokenizer.from_pretrained(folder)(text.read_text(), return_tensors="pt").input_ids
     windows = ids.split(WINDOW, dim=1)[:-1]
     windows = windows[:: max(1, len(windows) // SCORED_WINDOWS)][:SCORED_WINDOWS]
     formats = []
-    for scheme, group in (INT4, INT4_FINE, INT8_ROWS):
-        weights = {"num_bits": int(scheme[3:])} | ({"axis": 0} if group < 0 else {"block_sizes": {-1: group}})
+    for scheme, group in (INT4, INT4_FINE, NVFP4, INT8_ROWS):
+        if scheme == "nvfp4":
+            weights = {"num_bits": (2, 1), "block_sizes": {-1: group, "type": "dynamic", "scale_bits": (4, 3)}}
+        else:
+            weights = {"num_bits": int(scheme[3:])} | ({"axis": 0} if group < 0 else {"block_sizes": {-1: group}})
         rules = [{"quantizer_name": "*", "enable": False}, {"quantizer_name": "*weight_quantizer", "cfg": weights}]
         formats.append({"quant_cfg": rules, "algorithm": "max", "effective_bits": BITS[scheme, group]})
     # Its average includes the LM head, which stays in 16 bits.
@@ -51,7 +65,9 @@ def modelopt_choices(folder: str, text: Path, bits: float) -> Choices:
     )
     quantizers = {name: getattr(layer, "weight_quantizer", None) for name, layer in model.named_modules()}
     return {
-        name: (f"int{quantizer.num_bits}", (quantizer.block_sizes or {}).get(-1, -1))
+        name: NVFP4
+        if quantizer.num_bits == (2, 1)
+        else (f"int{quantizer.num_bits}", (quantizer.block_sizes or {}).get(-1, -1))
         for name, quantizer in quantizers.items()
         if quantizer is not None and quantizer.is_enabled
     }
@@ -105,7 +121,8 @@ def compare(arguments: argparse.Namespace) -> None:
         choices, result = json.loads(file.read_text()), source
         for scheme, group in sorted(set(map(tuple, choices.values()))):
             names = [name for name, choice in choices.items() if choice == [scheme, group]]
-            result = cs.quantize(result, names, scheme, group_size=group, calibration=text)
+            options = {"weights_only": True} if scheme == "nvfp4" else {"group_size": group}
+            result = cs.quantize(result, names, scheme, calibration=text, **options)
         return result
 
     builds = {"fit": lambda: cs.fit(source, size=fixed.nbytes, calibration=text), "fixed": lambda: fixed}
