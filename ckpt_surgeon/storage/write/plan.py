@@ -66,16 +66,10 @@ class Plan:
         """Processes cannot share a Hub source's connections, the state of a user's function, or a GPU."""
         if self.checkpoint.calibration or not all(inventory.source.path for inventory in self.sources):
             return False
-        computed = [t.origin for shard in self.shards for t in shard.content if isinstance(t.origin, Computed)]
+        computed = [tensor for shard in self.shards for tensor in shard.content if isinstance(tensor.origin, Computed)]
         if len(computed) < _COMPUTED_TENSORS_FOR_PROCESSES:
             return False
-        for origin in computed:  # the list grows as the computed inputs are appended
-            if isinstance(origin.op, MapRows):
-                return False
-            for tensor in origin.inputs:
-                if isinstance(tensor.origin, Computed):
-                    computed.append(tensor.origin)
-        return True
+        return not any(isinstance(operation, MapRows) for tensor in computed for operation in tensor.operations())
 
     def confirm_inputs_unchanged(self) -> None:
         for inventory in self.sources:
