@@ -13,7 +13,6 @@ import argparse
 import hashlib
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -23,17 +22,24 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 SURGEON = [sys.executable, "-m", "ckpt_surgeon"]
 SUITES = ["pair", "many", "giant"]
-# Where filling the page cache is slow, as in a virtual machine, `cp` is too easy to beat.
-DIRECT_COPY = """mkdir "$1" && for file in "$2"/*.safetensors; do
-    dd if="$file" of="$1/${file##*/}" bs=16M iflag=direct oflag=direct || exit
-done"""
-DIRECT_READ = """for folder; do
-    for file in "$folder"/*.safetensors; do dd if="$file" of=/dev/null bs=16M iflag=direct; done &
-done; wait"""
+# Where filling the page cache is slow, as in a virtual machine, `cp` is too easy to beat. These bypass the cache, and
+# keep the disk busy with six files at a time.
+DIRECT_COPY = """mkdir "$1" && cd "$2" && printf '%s\\0' *.safetensors |
+    xargs -0 -P 6 -I {} dd if={} of="$1/{}" bs=16M iflag=direct oflag=direct"""
+DIRECT_READ = """printf '%s\\0' "$1"/*.safetensors "$2"/*.safetensors |
+    xargs -0 -P 6 -I {} dd if={} of=/dev/null bs=16M iflag=direct"""
 Job = tuple[str, list[object]]
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    processor_seconds: float
+    memory: int  # the peak of the largest process
+    page_cache: int  # its growth
 
 
 def make_inputs(folder: Path, suite: str, size: str, layers: int) -> None:
@@ -99,15 +105,17 @@ def jobs(folder: Path, suite: str, thread_counts: list[str]) -> Iterator[Job]:
     clear = ("", ["rm", "-rf", out, second])
     if suite == "pair":
         hybrid = [*SURGEON, "hybrid", "--int4", base, "--fp8", donor, "-o", out]
-        yield from (clear, ("cp -r", ["cp", "-r", base, out]))
-        yield from (clear, ("direct copy", ["sh", "-c", DIRECT_COPY, "sh", out, base]))
         yield from (clear, ("plain builder", [sys.executable, __file__, folder, "--step", "plain"]))
+        yield from (clear, ("cp -r", ["cp", "-r", base, out]))
+        yield "diff with a copy", [*SURGEON, "diff", base, out]
         for count in thread_counts:
             yield from (clear, (f"hybrid --jobs {count}", [*hybrid, "--jobs", count]))
+        # A disk's speed drifts, so each baseline runs next to the job that is held against it.
+        yield from (clear, ("direct copy", ["sh", "-c", DIRECT_COPY, "sh", out, base]))
         yield from (clear, ("hybrid --dry-run", [*hybrid, "--dry-run"]), ("hybrid", hybrid))
         yield "hashing alone", [sys.executable, __file__, folder, "--step", "hash"]
         yield "reading both", ["sh", "-c", DIRECT_READ, "sh", base, out]
-        yield "diff", [*SURGEON, "diff", base, out]
+        yield "diff with the hybrid", [*SURGEON, "diff", base, out]
         yield "verify", [*SURGEON, "verify", out]
         yield "check --values", [*SURGEON, "check", out, "--values"]
         yield from ((name, [*SURGEON, name, out]) for name in ("check", "inspect", "audit-sigma"))
@@ -140,8 +148,7 @@ def cached_bytes() -> int:
     )
 
 
-def measure(command: list[object]) -> tuple[float, float, int, int]:
-    """Seconds, processor seconds, peak memory of the largest process, and growth of the page cache."""
+def measure(name: str, command: list[object]) -> Measurement:
     cached, started = cached_bytes(), time.perf_counter()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         errors = process.stderr.read()
@@ -149,10 +156,37 @@ def measure(command: list[object]) -> tuple[float, float, int, int]:
     os.sync()
     seconds = time.perf_counter() - started
     # These two exit with 1, since they find outliers and differences.
-    finds_something = command[-2:-1] == ["audit-sigma"] or "diff" in command
+    finds_something = name in ("audit-sigma", "diff with the hybrid")
     if os.waitstatus_to_exitcode(status) != int(finds_something):
         sys.exit(f"{command} failed:\n{errors.decode()}")
-    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, max(0, cached_bytes() - cached)
+    return Measurement(
+        seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, max(0, cached_bytes() - cached)
+    )
+
+
+def print_table(results: dict[str, list[Measurement]]) -> None:
+    print("| Job | Seconds | Range | Processor seconds | Memory (MB) | Page cache (MB) |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, runs in results.items():
+        seconds, processor, memory, cache = zip(*runs, strict=True)
+        times = f"{statistics.median(seconds):.1f} | {min(seconds):.1f}-{max(seconds):.1f}"
+        sizes = f"{max(memory) / 1e6:,.0f} | {max(cache) / 1e6:,.0f}"
+        print(f"| `{name}` | {times} | {statistics.median(processor):.1f} | {sizes} |")
+
+
+def print_ratios(results: dict[str, list[Measurement]]) -> None:
+    """Each is taken within one run."""
+    seconds = {name: [run.seconds for run in runs] for name, runs in results.items()}
+    copies = map(min, seconds["cp -r"], seconds["direct copy"])
+    seconds["its floor"] = list(map(max, copies, seconds["hashing alone"]))
+    for job, baseline in (
+        ("hybrid", "its floor"),
+        ("hybrid --dry-run", "hybrid"),
+        ("diff with a copy", "reading both"),
+        ("diff with the hybrid", "reading both"),
+    ):
+        ratios = [ours / theirs for ours, theirs in zip(seconds[job], seconds[baseline], strict=True)]
+        print(f"{job} / {baseline}: {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
 
 
 def main() -> None:
@@ -165,7 +199,7 @@ def main() -> None:
     parser.add_argument("--size", choices=["35b", "tiny"], default="35b", help="tiny only tries the script")
     parser.add_argument("--step", choices=["inputs", "plain", "hash"], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    parent = arguments.folder
+    parent = arguments.folder.resolve()
     if arguments.step == "inputs":
         return make_inputs(parent, arguments.suite, arguments.size, arguments.layers)
     if arguments.step == "plain":
@@ -174,7 +208,7 @@ def main() -> None:
         return hash_in_memory(parent / "out")
 
     parent.mkdir(parents=True, exist_ok=True)
-    results: dict[str, list[tuple[float, float, int, int]]] = {}
+    results: dict[str, list[Measurement]] = {}
     for suite in [arguments.suite] if arguments.suite else SUITES:
         with tempfile.TemporaryDirectory(prefix="ckpt-surgeon-benchmark-", dir=parent) as folder:
             # In a process of its own, since a child's peak memory starts from its parent's.
@@ -186,28 +220,13 @@ def main() -> None:
                         subprocess.run(command, check=True)
                         continue
                     evict(Path(folder))
-                    results.setdefault(name, []).append(measure(command))
-                    print(f"run {run}: {name}: {results[name][-1][0]:.2f} s", file=sys.stderr)
-    medians = {name: statistics.median(run[0] for run in runs) for name, runs in results.items()}
-    copy = medians.get("cp -r")
-    print(f"\n{os.cpu_count()} cores, {arguments.runs} runs, {shutil.disk_usage(parent).total / 1e9:.0f} GB disk\n")
-    print("| Job | Median (s) | Range (s) | x copy | CPU (s) | Peak memory (MB) | Page cache (MB) |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for name, runs in results.items():
-        seconds, processor, memory, cache = zip(*runs, strict=True)
-        middle = statistics.median(seconds)
-        cells = [
-            f"{middle:.2f}",
-            f"{min(seconds):.2f}-{max(seconds):.2f}",
-            f"{middle / copy:.2f}" if copy else "",
-            f"{statistics.median(processor):.1f}",
-        ]
-        print("|", " | ".join([f"`{name}`", *cells, f"{max(memory) / 1e6:,.0f}", f"{max(cache) / 1e6:,.0f}"]), "|")
-    if copy:
-        floor = max(min(copy, medians["direct copy"]), medians["hashing alone"])
-        print(f"\nhybrid: {medians['hybrid'] / floor:.2f} times its floor of {floor:.2f} s")
-        print(f"planning, on one core: {medians['hybrid --dry-run'] / medians['hybrid']:.0%} of hybrid")
-        print(f"diff: {medians['diff'] / medians['reading both']:.2f} times reading both")
+                    results.setdefault(name, []).append(measure(name, command))
+                    print(f"run {run}: {name}: {results[name][-1].seconds:.2f} s", file=sys.stderr)
+    print(f"\n{len(os.sched_getaffinity(0))} cores, medians of {arguments.runs} runs\n")
+    print_table(results)
+    if "hybrid" in results:
+        print()
+        print_ratios(results)
 
 
 if __name__ == "__main__":

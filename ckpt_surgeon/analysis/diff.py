@@ -20,7 +20,8 @@ from ckpt_surgeon.workers import Advance, in_parallel, thread_count
 
 Status = Literal["identical", "repacked", "changed", "scheme changed", "shape changed", "added", "removed"]
 Pair = tuple[Module | None, Module | None]
-_BATCH_BYTES = 128 << 20
+# Large, since each batch may get a new process.
+_BATCH_BYTES = 512 << 20
 # With fewer, starting processes takes longer than the threads lose by waiting for each other.
 _MODULES_FOR_PROCESSES = 1000
 

@@ -15,6 +15,7 @@ from ckpt_surgeon.core.operations import transposed
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 
 _CODES_IN_WORD = 8
+_MIDDLE_CODE = 8
 # With its two unpacked halves, a band of this many words stays in the processor's cache.
 _BAND_WORDS = 1 << 17
 # All scales of a weight are held at once, so a larger one, such as an LM head, is decoded band by band instead.
@@ -22,8 +23,6 @@ _MOST_SCALES = 1 << 20
 _MOST_CODE_BYTES = 64 << 20
 # A group's squares must add up within 16 bits.
 _LARGEST_GROUP = 256
-# Multiplying by this leaves the sum of a word's four 16-bit fields in the highest of them.
-_ADD_FIELDS = np.uint64(0x0001_0001_0001_0001)
 
 
 def have_same_rows(ours: Tensor, theirs: Tensor, tick: Callable[[], object]) -> bool:
@@ -49,15 +48,16 @@ def error_from_scales(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[],
     squares = None
     if _has_whole_4_bit_groups(ours) and (squares := _squared_levels(ours, theirs, tick)) is None:
         return None
-    our_scales = ours.scales.floats()
+    # By group and then by row, as the squares are.
+    our_scales, their_scales = (np.ascontiguousarray(w.scales.floats().T, float) for w in (ours, theirs))
     with np.errstate(all="ignore"):
-        differences = theirs.scales.floats() - our_scales
+        differences = their_scales - our_scales
     if not np.isfinite(differences).all():
         return None
     if squares is None:
         is_same = not differences.any() and have_same_rows(ours.codes_by_row, theirs.codes_by_row, tick)
         return 0.0 if is_same else None
-    distance, size = (float(np.einsum("ij,ij,ji", s, s, squares, dtype=float)) for s in (differences, our_scales))
+    distance, size = (float(np.einsum("ij,ij", s * s, squares)) for s in (differences, our_scales))
     return error_from_squares(distance, size)
 
 
@@ -91,22 +91,36 @@ def _squared_levels(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[], o
     # With a column for each row of the weight, a group's sum adds whole rows of bytes, which numpy does fastest.
     our_words, their_words = _words_by_column(ours), _words_by_column(theirs)
     group_words, rows = ours.block[1] // _CODES_IN_WORD, ours.shape[0]
-    zeros = ours.zeros.rows().T if isinstance(ours.zeros, Tensor) else None
-    sums = np.empty((ours.shape[1] // ours.block[1], rows), np.float32)
+    zeros = ours.zeros.rows().T if isinstance(ours.zeros, Tensor) else ours.zeros
+    sums = np.empty((ours.shape[1] // ours.block[1], rows), float)
     for first, last in spans(len(sums), max(1, _BAND_WORDS // (group_words * rows))):
         band = first * group_words, last * group_words
         words = np.ascontiguousarray(our_words(*band))
-        if not np.array_equal(words, np.ascontiguousarray(their_words(*band))):
+        if not np.array_equal(words, their_words(*band)):
             return None
-        fields = np.empty((2, *words.shape), np.uint32)
-        np.bitwise_and(words.view(np.uint32), 0x0F0F0F0F, out=fields[0])
-        np.right_shift(words.view(np.uint32), 4, out=fields[1])
-        fields[1] &= 0x0F0F0F0F
-        levels = fields.view(np.uint8).reshape(2, last - first, group_words, 4 * rows)
-        # A negative level wraps around, and so does its square, which is at most 225 and therefore comes out right.
-        levels -= ours.zeros if zeros is None else zeros[first:last, None].repeat(4, axis=2)
-        levels *= levels
-        by_byte = levels.sum(axis=(0, 2), dtype=np.uint16)
-        sums[first:last] = (by_byte.view(np.uint64) * _ADD_FIELDS) >> np.uint64(48)
+        groups = words.view(np.uint32).reshape(last - first, group_words, rows)
+        sums[first:last] = _sum_squared_levels(groups, zeros if isinstance(zeros, int) else zeros[first:last])
         tick()
     return sums
+
+
+def _sum_squared_levels(words: Array, zeros: Array | int) -> Array:
+    """`words` has the axes group, word and row. `zeros` and the result have the axes group and row."""
+    fields = np.empty((2, *words.shape), np.uint32)
+    np.bitwise_and(words, 0x0F0F0F0F, out=fields[0])
+    np.right_shift(words, 4, out=fields[1])
+    fields[1] &= 0x0F0F0F0F
+    levels = fields.view(np.uint8)
+    # A negative level wraps around, and so does its square, which is at most 225 and therefore comes out right.
+    levels -= zeros if isinstance(zeros, int) else zeros[:, None].repeat(4, axis=2)
+    squares = np.square(levels, out=levels)
+    if isinstance(zeros, int) and zeros == _MIDDLE_CODE:
+        # These squares are at most 64, so a byte holds the sum of two.
+        squares = np.add(squares[:1], squares[1:], out=squares[:1])
+    # numpy is slow to widen bytes, so they are added in pairs. A pair counts its upper byte 256 times instead of once.
+    pairs = squares.view(np.uint16)
+    sums = pairs.sum(axis=(0, 2), dtype=np.uint16)
+    pairs >>= 8
+    sums -= 255 * pairs.sum(axis=(0, 2), dtype=np.uint16)
+    result: Array = sums[:, 0::2] + sums[:, 1::2]
+    return result
