@@ -6,6 +6,7 @@ from decimal import Decimal
 
 from ckpt_surgeon.errors import SurgeonError
 
+_UNITS = (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{0,18})?(?:e\+?[0-9]{1,2})?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 
 
@@ -19,10 +20,16 @@ def round_up(count: int, multiple: int) -> int:
 
 def size(count: float) -> str:
     """A number of bytes in decimal units, as the Hub shows them: 1.50 GB."""
-    for unit, step in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+    for unit, step in _UNITS:
         if count >= step:
             return f"{count / step:.2f} {unit}"
     return f"{count:.0f} B"
+
+
+def size_at_least(count: int) -> str:
+    """Like `size`, but rounded up, so that a user can give it as a budget."""
+    step = next((step for _, step in _UNITS if count >= step), 100)
+    return size(round_up(count, step // 100))
 
 
 def parse_size(value: object, name: str) -> int:

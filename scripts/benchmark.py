@@ -1,12 +1,7 @@
-"""Time every command on a 35B-shaped pair, beside two copies and a builder that loads one shard at a time.
+"""Time the commands on synthetic checkpoints with the shapes of Qwen3.5-35B-A3B, beside their baselines.
 
-The floor of `hybrid` is the larger of the faster copy and of hashing its output on all cores. That of `diff` is reading
-both sides.
-
-    python scripts/benchmark.py FOLDER [--runs 3] [--jobs 1,4,12] [--suite pair|many|giant] [--layers 12]
-
-It needs Linux, the development set-up and up to 50 GB in FOLDER, on a file system with direct I/O. Each suite frees its
-space when it ends. Jobs alternate, each starts with its inputs out of the page cache, and each includes the flush.
+It needs Linux, torch, and 50 GB in FOLDER, on a file system with direct I/O. Each suite frees its space when it ends.
+docs/performance.md explains the method and the rows.
 """
 
 import argparse
@@ -17,9 +12,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +35,7 @@ Job = tuple[str, list[object]]
 class Measurement(NamedTuple):
     seconds: float
     processor_seconds: float
-    memory: int  # the peak of the largest process
+    memory: int  # the peak of all its processes together
     page_cache: int  # its growth
 
 
@@ -85,9 +82,9 @@ def plain_builder(base: Path, donor: Path, out: Path) -> None:
         save_file(tensors, out / path.name, {"format": "pt"})
 
 
-def hash_in_memory(folder: Path) -> None:
+def hash_in_memory(folder: Path, cores: int) -> None:
     """As many bytes as the shards hold, on all cores and without the disk."""
-    block, cores = os.urandom(1 << 21), len(os.sched_getaffinity(0))
+    block = os.urandom(1 << 21)
     blocks = sum(path.stat().st_size for path in folder.glob("*.safetensors")) // len(block)
 
     def share(count: int) -> None:
@@ -99,22 +96,26 @@ def hash_in_memory(folder: Path) -> None:
         list(pool.map(share, [blocks // cores] * cores))
 
 
-def jobs(folder: Path, suite: str, thread_counts: list[str]) -> Iterator[Job]:
-    """In order: later jobs work on the output of `hybrid`. A job without a name only prepares the next."""
+def jobs(folder: Path, suite: str, thread_counts: list[str], cores: int) -> Iterator[Job]:
+    """In order: later jobs work on the output of `hybrid`. A job without a name only prepares the next.
+
+    A disk's speed drifts, so each direct read or copy runs just before the job that is held against it.
+    """
     base, donor, out, second = (folder / name for name in ("int4", "fp8", "out", "second"))
     clear = ("", ["rm", "-rf", out, second])
     if suite == "pair":
         hybrid = [*SURGEON, "hybrid", "--int4", base, "--fp8", donor, "-o", out]
+        read_both = ["sh", "-c", DIRECT_READ, "sh", base, out]
         yield from (clear, ("plain builder", [sys.executable, __file__, folder, "--step", "plain"]))
         yield from (clear, ("cp -r", ["cp", "-r", base, out]))
+        yield "reading it and a copy", read_both
         yield "diff with a copy", [*SURGEON, "diff", base, out]
         for count in thread_counts:
             yield from (clear, (f"hybrid --jobs {count}", [*hybrid, "--jobs", count]))
-        # A disk's speed drifts, so each baseline runs next to the job that is held against it.
         yield from (clear, ("direct copy", ["sh", "-c", DIRECT_COPY, "sh", out, base]))
         yield from (clear, ("hybrid --dry-run", [*hybrid, "--dry-run"]), ("hybrid", hybrid))
-        yield "hashing alone", [sys.executable, __file__, folder, "--step", "hash"]
-        yield "reading both", ["sh", "-c", DIRECT_READ, "sh", base, out]
+        yield "hashing alone", [sys.executable, __file__, folder, "--step", "hash", "--cores", cores]
+        yield "reading it and the hybrid", read_both
         yield "diff with the hybrid", [*SURGEON, "diff", base, out]
         yield "verify", [*SURGEON, "verify", out]
         yield "check --values", [*SURGEON, "check", out, "--values"]
@@ -148,20 +149,39 @@ def cached_bytes() -> int:
     )
 
 
+def memory_with_workers(pid: int) -> int:
+    """Pages that the processes share count once. 0 without workers, where the kernel's own peak is exact."""
+    workers = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    total = 0
+    for process in [pid, *workers] if workers else ():
+        with suppress(OSError):  # it has just ended
+            lines = Path(f"/proc/{process}/smaps_rollup").read_text().splitlines()
+            total += sum(1024 * int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+    return total
+
+
 def measure(name: str, command: list[object]) -> Measurement:
+    memory, ended = [], threading.Event()
+
+    def sample_memory() -> None:
+        while not ended.wait(1):
+            with suppress(OSError):
+                memory.append(memory_with_workers(process.pid))
+
     cached, started = cached_bytes(), time.perf_counter()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        threading.Thread(target=sample_memory, daemon=True).start()
         errors = process.stderr.read()
         _, status, usage = os.wait4(process.pid, 0)
+        ended.set()
     os.sync()
     seconds = time.perf_counter() - started
     # These two exit with 1, since they find outliers and differences.
     finds_something = name in ("audit-sigma", "diff with the hybrid")
     if os.waitstatus_to_exitcode(status) != int(finds_something):
         sys.exit(f"{command} failed:\n{errors.decode()}")
-    return Measurement(
-        seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, max(0, cached_bytes() - cached)
-    )
+    peak = max([usage.ru_maxrss * 1024, *memory])
+    return Measurement(seconds, usage.ru_utime + usage.ru_stime, peak, max(0, cached_bytes() - cached))
 
 
 def print_table(results: dict[str, list[Measurement]]) -> None:
@@ -175,15 +195,15 @@ def print_table(results: dict[str, list[Measurement]]) -> None:
 
 
 def print_ratios(results: dict[str, list[Measurement]]) -> None:
-    """Each is taken within one run."""
     seconds = {name: [run.seconds for run in runs] for name, runs in results.items()}
+    # `hybrid` has to copy and to hash, so it cannot be faster than the slower of the two.
     copies = map(min, seconds["cp -r"], seconds["direct copy"])
     seconds["its floor"] = list(map(max, copies, seconds["hashing alone"]))
     for job, baseline in (
         ("hybrid", "its floor"),
         ("hybrid --dry-run", "hybrid"),
-        ("diff with a copy", "reading both"),
-        ("diff with the hybrid", "reading both"),
+        ("diff with a copy", "reading it and a copy"),
+        ("diff with the hybrid", "reading it and the hybrid"),
     ):
         ratios = [ours / theirs for ours, theirs in zip(seconds[job], seconds[baseline], strict=True)]
         print(f"{job} / {baseline}: {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
@@ -191,41 +211,53 @@ def print_ratios(results: dict[str, list[Measurement]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--jobs", default="", help="also time hybrid with these numbers of threads")
-    parser.add_argument("--suite", choices=SUITES, help="only the pair, a million tensors, or one tensor of 5 GB")
-    parser.add_argument("--layers", type=int, default=40, help="fewer need less disk")
-    parser.add_argument("--size", choices=["35b", "tiny"], default="35b", help="tiny only tries the script")
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="on the disk to measure")
+    parser.add_argument("--runs", type=int, default=3, help="how often to time each command (default: 3)")
+    parser.add_argument("--jobs", default="", help="also time hybrid with these values of its --jobs, as in 1,4,12")
+    parser.add_argument(
+        "--suite",
+        choices=SUITES,
+        help="only an INT4 and FP8 pair, a million small tensors, or one tensor of 5 GB (default: all three)",
+    )
+    parser.add_argument("--layers", type=int, default=40, help="fewer need less disk (default: 40)")
+    parser.add_argument(
+        "--size", choices=["35b", "tiny"], default="35b", help="tiny is a quick test, whose times mean nothing"
+    )
     parser.add_argument("--step", choices=["inputs", "plain", "hash"], help=argparse.SUPPRESS)
+    parser.add_argument("--cores", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.layers < 8:
+        parser.error("--layers must be at least 8, or audit-sigma has too few layers to compare")
     parent = arguments.folder.resolve()
     if arguments.step == "inputs":
         return make_inputs(parent, arguments.suite, arguments.size, arguments.layers)
     if arguments.step == "plain":
         return plain_builder(parent / "int4", parent / "fp8", parent / "out")
     if arguments.step == "hash":
-        return hash_in_memory(parent / "out")
+        return hash_in_memory(parent / "out", arguments.cores)
 
+    # This and the inputs come from other processes, since a child's peak memory starts from its parent's.
+    ask = "from ckpt_surgeon.storage.system import usable_cores; print(usable_cores())"
+    cores = int(subprocess.check_output([sys.executable, "-c", ask]))
+    thread_counts = [count for count in arguments.jobs.split(",") if count]
     parent.mkdir(parents=True, exist_ok=True)
     results: dict[str, list[Measurement]] = {}
     for suite in [arguments.suite] if arguments.suite else SUITES:
         with tempfile.TemporaryDirectory(prefix="ckpt-surgeon-benchmark-", dir=parent) as folder:
-            # In a process of its own, since a child's peak memory starts from its parent's.
             shape = ["--suite", suite, "--size", arguments.size, "--layers", str(arguments.layers)]
             subprocess.run([sys.executable, __file__, folder, "--step", "inputs", *shape], check=True)
             for run in range(1, arguments.runs + 1):
-                for name, command in jobs(Path(folder), suite, [count for count in arguments.jobs.split(",") if count]):
+                for name, command in jobs(Path(folder), suite, thread_counts, cores):
                     if not name:
                         subprocess.run(command, check=True)
                         continue
                     evict(Path(folder))
                     results.setdefault(name, []).append(measure(name, command))
                     print(f"run {run}: {name}: {results[name][-1].seconds:.2f} s", file=sys.stderr)
-    print(f"\n{len(os.sched_getaffinity(0))} cores, medians of {arguments.runs} runs\n")
+    print(f"\n{cores} cores; runs: {arguments.runs}; times are medians\n")
     print_table(results)
     if "hybrid" in results:
-        print()
+        print("\nRatios of the times within a run, as median and range:")
         print_ratios(results)
 
 

@@ -556,3 +556,9 @@ def test_help_imports_no_heavy_library():
     )
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "click" in imported and not imported & {"msgspec", "numpy", "huggingface_hub"}
+
+
+def test_a_bug_does_not_end_with_the_status_of_a_finding(source):
+    program = "from ckpt_surgeon.analysis import diff; diff.pairs = None; import ckpt_surgeon.__main__"
+    result = subprocess.run([sys.executable, "-c", program, "diff", source, source], capture_output=True, text=True)
+    assert result.returncode == 2 and "Traceback" in result.stderr and "TypeError" in result.stderr

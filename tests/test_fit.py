@@ -82,6 +82,12 @@ def samples_of(folder, text, tokens=TOKENS):
     return divide_text(ModelSource.open(folder), Calibration(text), tokens)
 
 
+def test_a_dry_run_names_a_release_that_nothing_is_taken_from(fit, cli, home):
+    options = ["--size", "1GB", "--with", home / "release", "--dry-run", "--calibration-tokens", TOKENS]
+    shown = cli("fit", home / "model", "--calibration", home / "text.txt", *options, status=0).out
+    assert "nothing is taken from release" in shown
+
+
 def test_each_units_estimate_is_the_kl_that_transformers_gives(fit, home, tmp_path):
     fit("--size", "1MB", "--with", home / "release", "--measurements", tmp_path / "m.json", "--dry-run")
     costs = json.loads((tmp_path / "m.json").read_text())["kl"]

@@ -10,7 +10,7 @@ from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.caches import Paging
 from ckpt_surgeon.families.family import Draft, Family
-from ckpt_surgeon.units import parse_size
+from ckpt_surgeon.units import parse_size, size_at_least
 
 
 @pytest.mark.parametrize(
@@ -121,3 +121,8 @@ def test_a_head_that_allows_one_number_of_drafts_is_counted_with_it(made, monkey
     assert memory.draft_count(checkpoint, None) == 2
     monkeypatch.setattr(type(checkpoint.family), "draft", lambda *_: Draft("dspark", 5))
     assert memory.draft_count(checkpoint, None) == 5
+
+
+@pytest.mark.parametrize("nbytes", [0, 999, 1000, 1001, 999_999, 4_020_000_000, 4_020_109_840, 10**12 + 1])
+def test_the_smallest_budget_is_shown_as_a_size_that_is_enough(nbytes):
+    assert nbytes <= parse_size(size_at_least(nbytes), "size") <= 1.01 * nbytes

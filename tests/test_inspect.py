@@ -136,6 +136,19 @@ def test_diff_of_equal_codes_with_other_scales_is_that_of_the_values(cli, tmp_pa
     assert module["error"] == pytest.approx(wanted, rel=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(0, 256), (8, 0)])
+def test_diff_of_weights_without_values_finds_no_error(cli, tmp_path, shape):
+    name, (rows, columns) = "model.layers.0.mlp.down_proj", shape
+    model = tiny.quantized({f"{name}.weight": torch.randn(8, 256)}, {"model_type": "plain"}, "ct", group=128)
+    for side, dtype in (("a", torch.float16), ("b", torch.bfloat16)):
+        model.tensors[f"{name}.weight_packed"] = torch.zeros(rows, columns // 8, dtype=torch.int32)
+        model.tensors[f"{name}.weight_scale"] = torch.zeros(rows, columns // 128, dtype=dtype)
+        model.tensors[f"{name}.weight_shape"] = torch.tensor(shape)
+        model.write(tmp_path / side, shards=1)
+    (module,) = cli("diff", tmp_path / "a", tmp_path / "b", "--json", status=1).json["modules"]
+    assert not module["error"]
+
+
 def test_diff_sees_through_stacks_and_shards_but_not_one_value(cli, made, tmp_path):
     model = tiny.Model(*tiny.model())
     assert "identical" in cli("diff", made(), model.write(tmp_path / "same", shards=5), status=0).out

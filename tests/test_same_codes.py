@@ -40,3 +40,11 @@ def test_the_error_is_that_of_the_decoded_values(monkeypatch, group, zero, trans
 
     codes[-1, -1] ^= 1
     assert same_codes.error_from_scales(ours, coded(codes, scales[1], zeros, transposed[1]), lambda: None) is None
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("bits", [0x7F800001, 0x7FC00000, 0x7F800000])
+def test_a_scale_that_is_not_finite_is_left_to_the_decoder_without_a_warning(bits):
+    scales = np.full((ROWS, 3), bits, np.uint32).view(np.float32)
+    weight = coded(np.zeros((ROWS, COLUMNS), int), scales, 8, transposed=False)
+    assert same_codes.error_from_scales(weight, weight, lambda: None) is None

@@ -40,7 +40,7 @@ def error_from_scales(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[],
     """The relative error of a weight with the same codes. None if it has others, or if it must be decoded to tell."""
     if _layout(ours) != _layout(theirs) or ours.groups or theirs.groups:
         return None
-    if ours.scales.size > _MOST_SCALES or ours.codes.nbytes > _MOST_CODE_BYTES:
+    if not 0 < ours.scales.size <= _MOST_SCALES or ours.codes.nbytes > _MOST_CODE_BYTES:
         return None
     if not _have_same_zeros(ours, theirs, tick):
         return None
@@ -48,16 +48,16 @@ def error_from_scales(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[],
     squares = None
     if _has_whole_4_bit_groups(ours) and (squares := _squared_levels(ours, theirs, tick)) is None:
         return None
-    # By group and then by row, as the squares are.
-    our_scales, their_scales = (np.ascontiguousarray(w.scales.floats().T, float) for w in (ours, theirs))
     with np.errstate(all="ignore"):
-        differences = their_scales - our_scales
+        # By group and then by row, as the squares are.
+        our_scales = ours.scales.floats().T.astype(float, order="C")
+        differences = np.subtract(theirs.scales.floats().T, our_scales, order="C")
     if not np.isfinite(differences).all():
         return None
     if squares is None:
         is_same = not differences.any() and have_same_rows(ours.codes_by_row, theirs.codes_by_row, tick)
         return 0.0 if is_same else None
-    distance, size = (float(np.einsum("ij,ij", s * s, squares)) for s in (differences, our_scales))
+    distance, size = (float(np.einsum("ij,ij", np.square(s, out=s), squares)) for s in (differences, our_scales))
     return error_from_squares(distance, size)
 
 

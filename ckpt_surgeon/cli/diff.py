@@ -18,7 +18,8 @@ _MODULES_SHOWN, _CONFIG_KEYS_SHOWN = 10, 20
 def command(a: str, b: str, jobs: int | None, as_json: bool) -> int:
     """Show what was added, removed or changed from A to B, with the relative error of the decoded values.
 
-    'repacked' means the same codes in another format. Exits 1 if anything differs.
+    The error is the distance from A, so it does not say which side is more exact. 'repacked' means the same codes in
+    another format. Exits 1 if anything differs.
 
     \b
     Example:
@@ -58,7 +59,7 @@ def _show(report: dict[str, Any]) -> None:
     ]
     table([["Role", "Status", "A", "B", "Modules", "Worst error"], *rows], "<<<<>>")
     modules, config = report["modules"], report["config"]
-    measured = [[module["name"], _percent(module["error"])] for module in modules if module["error"] is not None]
+    measured = [[module["name"], _percent(module["error"])] for module in modules if module["error"]]
     unmatched = [[module["name"], module["status"]] for module in modules if module["error"] is None]
     for title, lines in (("Worst modules", measured), ("Not comparable", unmatched)):
         if shown := lines[:_MODULES_SHOWN]:

@@ -75,8 +75,9 @@ def command(
     """Build the checkpoint that is closest to SRC within a budget. This needs the 'eval' extra.
 
     Each fused group, each layer's experts and the LM head may become INT4, NVFP4, INT8 or FP8, come from a release, or
-    stay. What each choice costs is measured once and kept, also by a dry run, so another budget is planned in seconds.
-    The output has a recipe that 'run' rebuilds, and is scored on a part of the text that was held out.
+    stay. What each choice costs is measured once and kept, so another budget is planned in seconds. A dry run writes
+    only those measurements and the plot. The output has a recipe that 'run' rebuilds, and is scored on a part of the
+    text that was held out.
 
     \b
     Examples:
@@ -171,7 +172,7 @@ def _score(measuring: Measuring, report: dict[str, Any], writing: Writing, plan:
         note(plan.remarks[-1])
         return {}
     if len(measuring.samples.held_out) < _WINDOWS_FOR_A_SCORE:
-        text = "The held-out score is rough, since its text is short. For a closer one, run 'eval' on another text."
+        text = "The held-out score is rough, since it is from few tokens. 'eval' on a longer text gives a closer one."
         plan.remarks.append(Remark.note(text))
         note(plan.remarks[-1])
     if not writing.as_json:

@@ -8,6 +8,7 @@ from ckpt_surgeon.fitting.steps import ranges
 from ckpt_surgeon.units import counted, size
 
 _BUDGETS = {"size": "of tensors", "memory": "of memory", "per_token": "read in a step"}
+_SMALL_KL = 1e-3
 
 
 def show_choice(report: dict[str, Any]) -> None:
@@ -22,11 +23,16 @@ def show_choice(report: dict[str, Any]) -> None:
     say()
     budget = report["budget"]
     limits = [f"{size(budget[key])} {name}" for key, name in _BUDGETS.items() if budget[key] is not None]
-    drafts = f"; a step has {counted(budget['drafts'], 'draft')}" if budget["drafts"] else ""
+    drafts = f"; the bytes of a step include {counted(budget['drafts'], 'draft')}" if budget["drafts"] else ""
     lines = [["Budget", ", ".join(limits) + drafts], *(memory_lines(report["memory"]) if report["memory"] else [])]
     lines.append(
         ["Measurements", f"{'the new ones are kept in' if report['measured_now'] else 'from'} {report['measurements']}"]
     )
+    used = {choice["from"] for choice in report["choices"]}
+    if unused := [point["name"] for point in report["releases"] if point["name"] not in used]:
+        lines.append(["Releases", f"nothing is taken from {', '.join(unused)}"])
+    if 0 < own["kl"] < _SMALL_KL:
+        lines.append(["Prediction", "leaves out the noise of 16-bit arithmetic, which can be most of a KL this small"])
     table(lines, "<<")
 
 

@@ -66,7 +66,7 @@ def cli() -> None:
 
     SRC is a folder, a .safetensors file or a Hub id (org/model[@revision]).
 
-    Exit status: 0 done or nothing found, 1 found something, 2 refused or could not run.
+    Exit status: 0 done or at most warnings, 1 found errors, differences or outliers, 2 refused or could not run.
     """
 
 
@@ -76,9 +76,18 @@ def main(args: list[str] | None = None) -> NoReturn:
         stop_on_sigterm()
         prepare_streams()
         ignore_bar_settings()
-        status = _run(sys.argv[1:] if args is None else args)
+        status = _run_as_program() if args is None else _run(args)
         flush_streams()
     sys.exit(status)
+
+
+def _run_as_program() -> int:
+    """Python would exit with 1 after a bug, which here means "found something"."""
+    try:
+        return _run(sys.argv[1:])
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        return 2
 
 
 def _run(args: list[str]) -> int:

@@ -160,7 +160,7 @@ def writing_options(output_help: str = "The folder to write.", required: bool = 
     """The command gets these as keywords, which fit `Writing`."""
     options = [
         click.option("-o", "--output", type=PATH, metavar="OUT", required=required, help=output_help),
-        click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing."),
+        click.option("--dry-run", is_flag=True, help="Show the plan, and write no checkpoint."),
         click.option(
             "--force", is_flag=True, help="Replace an earlier output of ckpt-surgeon, once the new one is complete."
         ),

@@ -7,7 +7,7 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.choices import WITHOUT_GPU, Bytes, Menu, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, cheapest
-from ckpt_surgeon.units import counted, parse_size, size
+from ckpt_surgeon.units import counted, parse_size, size, size_at_least
 
 Size = int | str
 
@@ -79,5 +79,6 @@ def budget_of(
 
 def _unreachable(name: str, given: int, least: int, detail: str) -> SurgeonError:
     return SurgeonError(
-        f"The `{name}` of {size(given)} cannot be met. The smallest that can is {least} bytes ({size(least)}).{detail}"
+        f"The `{name}` of {size(given)} cannot be met. "
+        f"The smallest that can is {least} bytes (rounded up, {size_at_least(least)}).{detail}"
     )
