@@ -26,8 +26,8 @@ def test_the_walk_through(request, copy, cli, tmp_path, monkeypatch, start, othe
     base = chat.equipped(copy("bf16"))
     model = adapted(base, tmp_path / "adapter", transformers.AutoModelForCausalLM, target_modules=["q_proj"])
     model.merge_and_unload().to(torch.bfloat16).save_pretrained(tmp_path / "finetune")
-    (tmp_path / "sample.txt").write_text("Pack my box with five dozen liquor jugs. " * 3)
-    (tmp_path / "train.txt").write_text("The quick brown fox jumps over the lazy dog. " * 9)
+    (tmp_path / "other.jsonl").write_text(json.dumps({"text": "Pack my box with five dozen liquor jugs. " * 3}))
+    (tmp_path / "train.jsonl").write_text(json.dumps({"text": "The quick brown fox jumps over the lazy dog. " * 9}))
     monkeypatch.chdir(tmp_path)
 
     page = (request.config.rootpath / "docs/finetune.md").read_text()
