@@ -10,12 +10,12 @@ import numpy as np
 
 from ckpt_surgeon.analysis.error import error_from_squares
 from ckpt_surgeon.codecs.coded import CodedWeight
+from ckpt_surgeon.codecs.integer import middle_code
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.operations import transposed
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 
 _CODES_IN_WORD = 8
-_MIDDLE_CODE = 8
 # With its two unpacked halves, a band of this many words stays in the processor's cache.
 _BAND_WORDS = 1 << 17
 # All scales of a weight are held at once, so a larger one, such as an LM head, is decoded band by band instead.
@@ -114,7 +114,7 @@ def _sum_squared_levels(words: Array, zeros: Array | int) -> Array:
     # A negative level wraps around, and so does its square, which is at most 225 and therefore comes out right.
     levels -= zeros if isinstance(zeros, int) else zeros[:, None].repeat(4, axis=2)
     squares = np.square(levels, out=levels)
-    if isinstance(zeros, int) and zeros == _MIDDLE_CODE:
+    if isinstance(zeros, int) and zeros == middle_code(4):
         # These squares are at most 64, so a byte holds the sum of two.
         squares = np.add(squares[:1], squares[1:], out=squares[:1])
     # numpy is slow to widen bytes, so they are added in pairs. A pair counts its upper byte 256 times instead of once.
