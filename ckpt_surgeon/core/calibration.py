@@ -1,9 +1,14 @@
 """A request to round with data. Passes only record it, and the rounding happens when the checkpoint is saved."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ckpt_surgeon.errors import SurgeonError
+
+# One or several files, folders or Hub dataset ids.
+Texts = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 class Calibration(NamedTuple):
