@@ -1,9 +1,9 @@
 """Hold calibrated INT4 against llm-compressor's GPTQ and auto-round: KL, time and peak memory, in one run.
 
-python scripts/rounding_against_peers.py WORK [--peers-python PYTHON] [--auto-round-batch N]
+python scripts/rounding_against_peers.py WORK [--model MODEL --experts] [--peers-python PYTHON]
 
-All get the same tokens, and round attention and MLP to symmetric INT4 in groups of 64. PYTHON has llmcompressor and
-auto-round. The texts come from Python's library, and stay in WORK with each finished result. Each method runs on the
+All get the same tokens, and round attention and MLP, or only the experts, to symmetric INT4. PYTHON has llmcompressor
+and auto-round. The texts come from Python's library, and stay in WORK with each finished result. Each method runs on the
 CPU in a process of its own, and OMP_NUM_THREADS sets the threads of all.
 """
 
@@ -16,8 +16,6 @@ import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
-
-GROUP = 64
 
 
 def write_texts(work: Path) -> None:
@@ -54,8 +52,9 @@ def llm_compressor(arguments: argparse.Namespace, windows: list[list[int]], outp
     from llmcompressor.modifiers.gptq import GPTQModifier
 
     model, tokenizer = loaded(arguments.model)
-    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
-    recipe = GPTQModifier(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"])
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": arguments.group_size}
+    ignore = ["lm_head", "re:.*router.*", *(["re:.*self_attn.*"] if arguments.experts else [])]
+    recipe = GPTQModifier(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=ignore)
     rows = Dataset.from_list([{"input_ids": window, "attention_mask": [1] * len(window)} for window in windows])
     oneshot(model=model, processor=tokenizer, dataset=rows, recipe=recipe, num_calibration_samples=len(windows))
     model.save_pretrained(output, save_compressed=True)
@@ -69,7 +68,8 @@ def auto_round(arguments: argparse.Namespace, windows: list[list[int]], output: 
     model, tokenizer = loaded(arguments.model)
     data = {"dataset": [torch.tensor([window]) for window in windows], "nsamples": len(windows)}
     data |= {"seqlen": len(windows[0]), "batch_size": arguments.auto_round_batch, "amp": model.dtype != torch.float32}
-    quantizer = AutoRound(model, tokenizer, bits=4, sym=True, group_size=GROUP, device_map="cpu", **data)
+    data |= {"iters": arguments.auto_round_steps, "ignore_layers": "self_attn" if arguments.experts else ""}
+    quantizer = AutoRound(model, tokenizer, bits=4, sym=True, group_size=arguments.group_size, device_map="cpu", **data)
     exported = arguments.work / "exported"
     quantizer.quantize_and_save(str(exported), format="auto_round")
     # It chooses the name of a subfolder itself.
@@ -102,13 +102,15 @@ def compare(arguments: argparse.Namespace) -> None:
     common = [__file__, work, "--model", model, "--tokens", str(arguments.tokens)]
     subprocess.run([sys.executable, *common, "--only", "windows"], check=True)
 
-    ours = [sys.executable, "-m", "ckpt_surgeon", "quantize", model, "--select", "attention,mlp", "--scheme", "int4"]
-    ours += ["--group-size", GROUP, "--force"]
+    ours = [sys.executable, "-m", "ckpt_surgeon", "quantize", model, "--scheme", "int4", "--force"]
+    ours += ["--select", "experts" if arguments.experts else "attention,mlp", "--group-size", arguments.group_size]
     data = ["--calibration", work / "calibration.txt", "--calibration-tokens", arguments.tokens]
     commands = {"calibrated": [*ours, *data, "-o", work / "calibrated"], "no-data": [*ours, "-o", work / "no-data"]}
     for peer in PEERS:
         commands[peer] = [arguments.peers_python, *common, "--only", peer]
+        commands[peer] += ["--group-size", arguments.group_size, *(["--experts"] if arguments.experts else [])]
         commands[peer] += ["--auto-round-batch", arguments.auto_round_batch]
+        commands[peer] += ["--auto-round-steps", arguments.auto_round_steps]
     for name, command in commands.items():
         if not (work / f"{name}.json").exists():
             (work / f"{name}.json").write_text(json.dumps(measured(command, work / f"{name}.log")))
@@ -129,7 +131,10 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--peers-python", default=sys.executable)
-    parser.add_argument("--auto-round-batch", type=int, default=8, help="windows in each of its 200 steps for a layer")
+    parser.add_argument("--experts", action="store_true", help="round only the routed experts")
+    parser.add_argument("--group-size", type=int, default=64)
+    parser.add_argument("--auto-round-steps", type=int, default=200, help="for each layer")
+    parser.add_argument("--auto-round-batch", type=int, default=8, help="windows in each step")
     parser.add_argument("--only", choices=["windows", *PEERS], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.only == "windows":

@@ -171,7 +171,7 @@ def test_diff_sees_through_stacks_and_shards_but_not_one_value(cli, made, tmp_pa
 def test_a_token_reads_only_the_active_share_of_experts_with_unknown_names(cli, tmp_path, shapes):
     experts = {f"model.layers.0.{path}": torch.ones(shape, dtype=torch.uint8) for path, shape in shapes.items()}
     router = {"model.layers.0.mlp.router.weight": torch.ones(32, 64), "model.layers.0.mlp.router.bias": torch.ones(32)}
-    config = {"model_type": "gpt_oss", "num_local_experts": 32, "num_experts_per_tok": 4}
+    config = {"model_type": "unlisted", "num_local_experts": 32, "num_experts_per_tok": 4}
     folder = tiny.Model(experts | router, config).write(tmp_path / "in", shards=1)
     wanted = sum(t.nbytes for t in experts.values()) * 4 // 32 + sum(t.nbytes for t in router.values())
     assert cli("inspect", folder, "--json").json["bytes_per_token"] == wanted

@@ -267,11 +267,8 @@ def test_a_nan_among_mxfp8_exponents_is_found(cli, tmp_path):
 
 
 def test_gpt_oss_is_not_quantized_to_what_vllm_cannot_load(cli, released, out):
-    for layout, select, words in (("plain", "attention", "attn"), ("plain", "routed-experts", "cannot be split")):
-        assert (
-            words
-            in cli("quantize", released(layout, "gpt_oss"), "--select", select, "--scheme", "int4", "-o", out).error
-        )
+    plain = released("plain", "gpt_oss")
+    assert "attn" in cli("quantize", plain, "--select", "attention", "--scheme", "int4", "-o", out).error
     assert "cannot be converted" in cli("hybrid", "--int4", released("release", "gpt_oss"), "-o", out).error
 
 

@@ -4,7 +4,7 @@ from ckpt_surgeon.analysis.kinds import counted_kinds
 from ckpt_surgeon.codecs.ngram_table import table_name
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, EXPERT_COUNT_KEYS, count
+from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, count, expert_count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.families.drafters import is_known_drafter
 
@@ -25,8 +25,8 @@ def reads_in_step(module: Module, checkpoint: Checkpoint, drafts: int) -> float:
     if is_table:
         return 1 + drafts
     settings = checkpoint.settings
-    experts, active = count(settings, *EXPERT_COUNT_KEYS, "moe_num_experts"), count(settings, *ACTIVE_EXPERT_KEYS)
-    share = active / experts if experts and active and _belongs_to_experts(module, experts) else 1
+    experts, active = expert_count(settings), count(settings, *ACTIVE_EXPERT_KEYS)
+    share = active / experts if experts and active and module.role == roles.EXPERTS else 1
     if module.place.mtp:
         return share * drafts
     # The trunk checks all drafts at once, and reads an expert once even if several of them are routed to it.
@@ -46,16 +46,6 @@ def _is_looked_up(module: Module, checkpoint: Checkpoint) -> bool:
     """Whether a token reads only one row. An embedding that also serves as the LM head is read whole."""
     if module.role == roles.EMBEDDING:
         return checkpoint.lm_head is not None or is_known_drafter(checkpoint)
-    family = checkpoint.family
-    return module.place.is_ple_table or (family is not None and module.place.path in family.looked_up)
-
-
-def _belongs_to_experts(module: Module, experts: int) -> bool:
-    """Also true of tensors of unknown role that have one slice for each expert."""
-    place = module.place
-    if place.role == roles.EXPERTS or place.expert is not None:
-        return True
-    if place.role != roles.UNKNOWN or place.layer is None or module.shape[:1] != (experts,):
-        return False
-    # A router has a row for each expert too, but it is a matrix outside the experts.
-    return len(module.shape) >= 3 or "experts" in place.path.split(".")
+    place, family = module.place, checkpoint.family
+    is_table = place.is_ple_table or place.role == roles.POSITIONS or place.path == "embed_tokens_per_layer"
+    return is_table or (family is not None and place.path in family.looked_up)

@@ -18,7 +18,7 @@ from ckpt_surgeon.codecs.plain import FLOAT, PLAIN
 from ckpt_surgeon.codecs.reading import WEIGHT_PARTS, Header, Headers, Reading, Shape, misshapen, weight_header
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.dtypes import FLOATS
-from ckpt_surgeon.core.module import BIAS_PARTS, JOINED_PARTS, Flaw, Module
+from ckpt_surgeon.core.module import BIAS_PARTS, JOINED_PARTS, Flaw, Module, is_joined
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
 from ckpt_surgeon.core.tensor import Tensor
@@ -30,6 +30,7 @@ SCALE_PARTS = frozenset(part for codec in CODECS for part in codec.scale_parts +
 _PARTS = frozenset({"bias"}).union(*(codec.parts for codec in (*CODECS, OPAQUE))) - {""}
 # These two kinds of part count only after such names. Elsewhere `x.scale` is a module, as Gemma 4's `router.scale` is.
 _JOINED_PART = re.compile(rf"(.*\.experts\.(?:gate_up|down)_proj)({'|'.join(JOINED_PARTS)})", re.DOTALL)
+_JOINED_EXPERT = re.compile(r"(.*\.experts\.[0-9]+\.w(?:13|2)_)(weight(?:_packed|_scale)?|bias)", re.DOTALL)
 _DEEPSEEK_LAYER = re.compile(r".*\.(?:w[123]|w[qo]_[ab]|wkv|[eh]_proj|main_proj)", re.DOTALL)
 _DOTTED_PARTS = _PARTS - {"scale", *JOINED_PARTS}
 
@@ -39,15 +40,17 @@ def split_name(tensor_name: str) -> tuple[str, str]:
     module, _, part = tensor_name.rpartition(".")
     if module and (part in _DOTTED_PARTS or (part == "scale" and _DEEPSEEK_LAYER.fullmatch(module))):
         return module, intern(part)
-    joined = _JOINED_PART.fullmatch(tensor_name)
+    joined = _JOINED_PART.fullmatch(tensor_name) or _JOINED_EXPERT.fullmatch(tensor_name)
     return (joined[1], intern(joined[2])) if joined else (tensor_name, "")
 
 
 def identify(name: str, parts: Mapping[str, Tensor], place: Place, declared: Scheme) -> Module:
     """Make a module of these tensors. Their headers decide its scheme, and `declared` adds what they cannot show."""
     headers = tuple([(part, tensor.dtype, tensor.shape) for part, tensor in parts.items()])
+    if is_joined(name) and "weight_packed" in parts:
+        headers += (("weight_shape", "I64", (2,)),)  # not missing, although it is absent
     role = roles.UNKNOWN if place.role == roles.PLE and not place.is_ple_table else place.role
-    scheme, shape, flaw = _describe(headers, declared, role)
+    scheme, shape, flaw = _describe(headers, declared, role, place.layout.is_transposed)
     return Module(name, parts, scheme, shape, place, flaw)
 
 
@@ -73,7 +76,7 @@ def without_stale_parts(module: Module) -> Module:
 
 
 @lru_cache(maxsize=4096)
-def _describe(headers: tuple[tuple[str, str, Shape], ...], declared: Scheme, role: str) -> Reading:
+def _describe(headers: tuple[tuple[str, str, Shape], ...], declared: Scheme, role: str, is_transposed: bool) -> Reading:
     parts = {part: Header(dtype, shape) for part, dtype, shape in headers}
     weights = [part for part in WEIGHT_PARTS if part in parts]
     if role == roles.PLE or not (weights or role in roles.PROJECTIONS or declared.quantized):
@@ -89,15 +92,15 @@ def _describe(headers: tuple[tuple[str, str, Shape], ...], declared: Scheme, rol
     if reading.flaw:
         return reading
     has_outputs = role in (*roles.PROJECTIONS, roles.CONV1D) and len(reading.shape) > 1
-    if has_outputs and (flaw := misshapen(parts, _bias_shapes(reading, role))):
+    if has_outputs and (flaw := misshapen(parts, _bias_shapes(reading, role, is_transposed))):
         return reading._replace(flaw=flaw)
     return reading._replace(flaw=_stale_flaw(stale, main, parts[main], declared)) if stale else reading
 
 
-def _bias_shapes(reading: Reading, role: str) -> dict[str, Shape]:
+def _bias_shapes(reading: Reading, role: str, is_transposed: bool) -> dict[str, Shape]:
     """A stack of experts has a bias for each. Only gpt-oss's have any, and their outputs are the last side."""
     if role != roles.EXPERTS or len(reading.shape) != 3:
-        return {"bias": reading.shape[:1]}
+        return {"bias": reading.shape[1:] if is_transposed else reading.shape[:1]}
     return {"_bias": (reading.shape[0], reading.shape[2])} if reading.scheme.codec.understood else {}
 
 

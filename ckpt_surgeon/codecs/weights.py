@@ -10,9 +10,11 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.codecs import pending
 from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.dtypes import Array, from_float
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import casted
+from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows
 from ckpt_surgeon.errors import SurgeonError
 
@@ -40,22 +42,28 @@ def sample(module: Module) -> Array:
 def as_floats(module: Module, dtype: str) -> Module:
     """The module decoded to `dtype`, if it is quantized. One that waits for calibration is not rounded at all."""
     if not module.scheme.quantized or module.is_integer_buffer:
-        return module
+        return _as_architecture_stores_it(module)
     if pending.source_of(module):
-        return unrounded(module, dtype)
+        return _as_architecture_stores_it(unrounded(module, dtype))
     return _stored_as_values(module, casted(decode(module), dtype))
 
 
 def _stored_as_values(module: Module, values: Tensor) -> Module:
     """The name of a stack of experts does not end in `.weight`."""
-    return module.stored_as(FLOAT, {"" if module.weight_part == "_blocks" else "weight": values})
+    part = "" if module.weight_part == "_blocks" else "weight"
+    return _as_architecture_stores_it(module.stored_as(FLOAT, {part: values}))
+
+
+def _as_architecture_stores_it(plain: Module) -> Module:
+    return stacks.turned(plain, Layout.TRANSPOSED) if plain.place.layout == Layout.TURNED else plain
 
 
 def encode(group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
     """Round a fused group without data. `dtype` is the model's."""
+    group = [module if module.is_stack else stacks.split([module])[0] for module in group]
     for module in group:
         module.require_whole()
-        if len(module.shape) != 2 or 0 in module.shape or module.weight_part == "":
+        if not module.is_matrix or 0 in module.shape:
             raise SurgeonError(f"{module.name} has shape {list(module.shape)}; only linear layers can be quantized.")
         if module.shape[1] > limits.QUANTIZED_COLUMNS:
             raise SurgeonError(
@@ -67,6 +75,7 @@ def encode(group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Modu
 
 def encode_later(group: Sequence[Module], encoding: Encoding, dtype: str, input_scales: bool) -> list[Module]:
     """Leave a fused group for calibration to round, when the checkpoint is saved."""
+    group = stacks.split(group)
     encoded = encode(group, encoding, dtype)
     if input_scales:
         encoded = [encoding.codec.with_input_scale(module) for module in encoded]

@@ -17,12 +17,14 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.module import Module, tensor_name
 from ckpt_surgeon.core.readonly import ReadOnlyDict
-from ckpt_surgeon.core.roles import EMBEDDING, HEAD
+from ckpt_surgeon.core.roles import EMBEDDING, HEAD, UNKNOWN
 from ckpt_surgeon.core.target import ANY_TARGET, Target
 from ckpt_surgeon.core.tensor import File, Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.families.table import family_of
+
+_NOTABLE_SHARE = 0.05
 
 
 class Step(NamedTuple):
@@ -64,6 +66,7 @@ class Checkpoint:
     target: Target = ANY_TARGET
     recipe: Callable[[Path], str] | None = None  # that rebuilds it, for a file in the given folder; any pass drops it
     calibration: Calibration | None = None  # set while some modules wait to be rounded with it
+    input_files: tuple[Path, ...] = ()  # other inputs, such as a recipe or a text, which no output may replace
 
     def __post_init__(self) -> None:
         if not isinstance(self.modules, ReadOnlyDict):
@@ -146,7 +149,12 @@ class Checkpoint:
             if record.steps and record not in donor_steps:
                 donor_steps.append(record)
         result = self.changed(sources=(*self.sources, *new_sources), donor_steps=tuple(donor_steps))
-        return result.with_remarks(*other.remarks).with_calibration(other.calibration)
+        return (
+            result.with_remarks(*other.remarks).with_calibration(other.calibration).with_input_files(*other.input_files)
+        )
+
+    def with_input_files(self, *paths: Path) -> Checkpoint:
+        return replace(self, input_files=(*self.input_files, *paths)) if paths else self
 
     def with_calibration(self, calibration: Calibration | None) -> Checkpoint:
         return self.changed(calibration=combined(self.calibration, calibration)) if calibration else self
@@ -241,7 +249,24 @@ class Checkpoint:
         if family and family.never_ties:
             return False
         unstated = "tie_word_embeddings" not in self.config | self.settings
-        return is_tied(self.config) or bool(unstated and family and family.ties_by_default)
+        # Many architectures tie by default. In one that has no family, an absent LM head is the only sign of that.
+        by_default = family.ties_by_default if family else "model_type" in self.config and self.lm_head is None
+        return is_tied(self.config) or (unstated and by_default)
+
+    @property
+    def unplaced_share(self) -> float:
+        """The share of the bytes that lie in modules of unknown role."""
+        return sum(module.nbytes for module in self.modules.values() if module.role == UNKNOWN) / (self.nbytes or 1)
+
+    def unplaced_cause(self) -> str:
+        """A sentence for a refusal that unknown roles may have caused. It is empty where they hold few bytes."""
+        if (share := self.unplaced_share) < _NOTABLE_SHARE:
+            return ""
+        largest = max((m for m in self.modules.values() if m.role == UNKNOWN), key=lambda module: module.nbytes)
+        return (
+            f"{share:.0%} of the bytes of {self.label} are in modules whose role is unknown, such as {largest.name}. "
+            "'ckpt-surgeon quantize --select' quantizes such modules by name."
+        )
 
     @property
     def dtype(self) -> str:

@@ -6,7 +6,7 @@ from ckpt_surgeon.core.dtypes import TORCH_NAMES
 
 Config = dict[str, Any]
 
-# Mistral's params.json calls the same things by other names.
+# Other names for the same settings: those of Mistral's params.json, and those of GPT-2, Falcon, MPT and their like.
 _NATIVE_KEYS = {
     "hidden_size": "dim",
     "num_hidden_layers": "n_layers",
@@ -17,9 +17,15 @@ _NATIVE_KEYS = {
     "moe_intermediate_size": "expert_hidden_dim",
     "n_shared_experts": "num_shared_experts",
 }
+_OLDER_KEYS = {
+    "hidden_size": ("n_embd", "n_embed", "d_model"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "num_attention_heads": ("n_head", "n_heads"),
+    "max_position_embeddings": ("n_positions", "max_seq_len"),
+}
 # The speculators library keeps a drafter's dimensions under this key, and its other settings at the top level.
 SPECULATORS_KEY = "transformer_layer_config"
-EXPERT_COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts")
+EXPERT_COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
 ACTIVE_EXPERT_KEYS = (
     *("num_experts_per_tok", "top_k_experts", "experts_per_token", "num_experts_per_token"),
     *("moe_top_k", "moe_topk", "moe_k"),
@@ -39,13 +45,22 @@ def text_settings(config: Config) -> Config:
     if isinstance(config.get(SPECULATORS_KEY), dict):
         return {**config, **config[SPECULATORS_KEY]}
     nested = config.get("text_config")
-    return nested if isinstance(nested, dict) else config
+    settings = nested if isinstance(nested, dict) else config
+    older = {key: settings[stored] for key in _OLDER_KEYS if (stored := _stored_key(settings, key)) != key}
+    return settings | older if older else settings
+
+
+def _stored_key(settings: Config, key: str) -> str:
+    if key in settings:
+        return key
+    return next((older for older in _OLDER_KEYS.get(key, ()) if older in settings), key)
 
 
 def with_setting(config: Config, key: str, value: object) -> Config:
     """Set one of the language model's settings, or remove it with None."""
 
     def changed(settings: Config, key: str) -> Config:
+        key = _stored_key(settings, key)
         if value is None:
             return {name: setting for name, setting in settings.items() if name != key}
         return settings | {key: value}

@@ -18,7 +18,12 @@ BIAS_PARTS = ("bias", "_bias")
 
 
 def tensor_name(module: str, part: str) -> str:
-    return f"{module}.{part}" if part and part not in JOINED_PARTS else module + part
+    return module + part if not part or part in JOINED_PARTS or is_joined(module) else f"{module}.{part}"
+
+
+def is_joined(module: str) -> bool:
+    """Whether this is an expert of gpt-oss as vLLM takes it in integers: `w13_weight_packed`, with no weight_shape."""
+    return module.endswith((".w13_", ".w2_"))
 
 
 class Flaw(NamedTuple):
@@ -125,6 +130,11 @@ class Module(NamedTuple):
         return self.place.role == EXPERTS and self.place.expert is None
 
     @property
+    def is_matrix(self) -> bool:
+        """Whether it has the form of a linear layer, and is no stack, vector or bare parameter."""
+        return len(self.shape) == 2 and self.weight_part != ""
+
+    @property
     def group(self) -> tuple[str, bool, int | None, str] | str:
         """Equal for the modules of one checkpoint that engines fuse."""
         place = self.place
@@ -155,6 +165,8 @@ class Module(NamedTuple):
     def stored_as(self, scheme: Scheme, parts: dict[str, Tensor]) -> "Module":
         """The same module with its weight in other tensors. The bias stays."""
         parts = parts | {part: self.parts[part] for part in BIAS_PARTS if part in self.parts}
+        if is_joined(self.name):
+            parts.pop("weight_shape", None)
         return Module(self.name, parts, scheme, self.shape, self.place)
 
 
@@ -169,5 +181,5 @@ def fused_matrices(group: Iterable[Module]) -> list[list[Module]]:
     """The members of a fused group that engines join into one matrix. Each expert has two: gate with up, and down."""
     matrices: dict[object, list[Module]] = {}
     for module in group:
-        matrices.setdefault((module.place.expert, module.place.is_output_projection), []).append(module)
+        matrices.setdefault((module.place.expert, module.place.is_output), []).append(module)
     return list(matrices.values())

@@ -1,6 +1,7 @@
-"""What a module can be for, and where it sits. `families.naming` reads both from its name."""
+"""What a module can be for, and where it sits. `families.naming` and `families.structure` find both."""
 
 import re
+from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ COMPRESSOR = "kv-compressor"
 SINK = "attention-sink"
 NORM = "norm"
 EMBEDDING = "embedding"
+POSITIONS = "position-embedding"
 HEAD = "lm-head"
 MTP_PROJECTION = "mtp-projection"
 DRAFT_PROJECTION = "draft-projection"  # `fc`, through which a separate drafter reads its target
@@ -29,7 +31,8 @@ UNKNOWN = "unknown"
 
 ROLES = (
     *(EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION, RECURRENT_GATE, RECURRENT_STATE, CONV1D, ROUTER, INDEXER),
-    *(COMPRESSOR, SINK, NORM, EMBEDDING, HEAD, MTP_PROJECTION, DRAFT_PROJECTION, PLE, MIXING, BUFFER, VISION, UNKNOWN),
+    *(COMPRESSOR, SINK, NORM, EMBEDDING, POSITIONS, HEAD, MTP_PROJECTION, DRAFT_PROJECTION, PLE, MIXING, BUFFER),
+    *(VISION, UNKNOWN),
 )
 PROJECTIONS = frozenset({EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION})
 # Quantized recurrent gates fail under tensor parallelism, and with a quantized mtp.fc no draft is accepted.
@@ -45,6 +48,24 @@ ONLY_LAYER = "midlayer."  # what most EAGLE3 drafters call `layers.0.`
 _WRAPPER_NAMES = frozenset({"model", "language_model", "backbone", "module", "base_model", "_orig_mod", "mtp"})
 
 
+# The name of a fused group that is inferred from structure. Engines may well run its members in different schemes.
+GUESSED_GROUP = "input_projections"
+
+
+class Layout(Enum):
+    """How a matrix, or each matrix of a stack, lies in its tensor."""
+
+    USUAL = "[outputs, inputs], with gate above up"
+    TRANSPOSED = "[inputs, outputs]"
+    INTERLEAVED = "[inputs, outputs], with gate and up in alternate columns"
+    TURNED = "[outputs, inputs] for quantizing, although the architecture needs it transposed in 16 bits"
+    UNCLEAR = "neither the name nor the shape shows it"
+
+    @property
+    def is_transposed(self) -> bool:
+        return self in (Layout.TRANSPOSED, Layout.INTERLEAVED)
+
+
 class Place(NamedTuple):
     """Where a module sits, whatever prefix its checkpoint uses."""
 
@@ -55,6 +76,9 @@ class Place(NamedTuple):
     expert: int | None
     fused: str | None  # the module that engines join it into
     prefix: str  # what stands before `layers.` or the path
+    is_output: bool = False  # the last matrix of its block, which tensor parallelism splits by inputs
+    layout: Layout = Layout.USUAL
+    list_name: str = "layers"  # what the checkpoint calls its list of layers
 
     @property
     def key(self) -> tuple[bool, int | None, str, int | None]:
@@ -82,8 +106,16 @@ class Place(NamedTuple):
 
     @property
     def is_output_projection(self) -> bool:
-        """The last layer of a block. Tensor parallelism splits it by inputs, and the others by outputs."""
-        return self.leaf in ("o_proj", "out_proj", "down_proj", "w2", "wo_b")
+        return self.is_output
+
+    @property
+    def is_fusion_guessed(self) -> bool:
+        return self.fused is not None and self.fused.endswith(GUESSED_GROUP)
+
+    @property
+    def layer_name(self) -> str:
+        """Such as `model.layers.3`."""
+        return f"{self.prefix}{self.list_name}.{self.layer}"
 
     @property
     def title(self) -> str:

@@ -71,12 +71,12 @@ def _to_exclude(modules: list[Module], selector: str) -> list[Module]:
     if not selector:
         raise SurgeonError("A '!' must be followed by what to exclude, as in '!mtp'.")
     if selector == "mtp" or _role_named(selector.removeprefix("mtp:")):
-        return _matching(modules, selector)
+        return matching(modules, selector)
     return _required(modules, selector)
 
 
 def _required(modules: list[Module], selector: str) -> list[Module]:
-    if matches := _matching(modules, selector):
+    if matches := matching(modules, selector):
         return matches
     trunk_roles = list(dict.fromkeys(module.role for module in modules if not module.place.mtp))
     head_roles = list(dict.fromkeys(f"mtp:{module.role}" for module in modules if module.place.mtp))
@@ -85,7 +85,7 @@ def _required(modules: list[Module], selector: str) -> list[Module]:
     if head_roles:
         known.append("mtp")
     # The name of a block, such as self_attn, is no module's whole name.
-    is_parent = ":" not in selector and bool(_matching(modules, f"{selector}.*"))
+    is_parent = ":" not in selector and bool(matching(modules, f"{selector}.*"))
     hint = f" Did you mean '{selector}.*'?" if is_parent else suggestion(selector, known)
     layers = {module.place.layer for module in modules if module.place.layer is not None and not module.place.mtp}
     if layers and _LAYER_RANGE.fullmatch(selector):
@@ -97,7 +97,7 @@ def _role_named(word: str) -> str | None:
     return _ROLE_SPELLINGS.get(word.replace("_", "-"))
 
 
-def _matching(modules: list[Module], selector: str) -> list[Module]:
+def matching(modules: list[Module], selector: str) -> list[Module]:
     if selector == "mtp":
         return [module for module in modules if module.place.mtp]
     if role := _role_named(selector.removeprefix("mtp:")):
@@ -142,7 +142,9 @@ def _matching_range(modules: list[Module], selector: str) -> list[Module]:
         layer = module.place.layer
         if layer is None or not first <= layer <= last or module.place.mtp != in_head:
             continue
-        if role in (None, module.role) and _is_match(pattern_for(layer), module):
+        # `layers` stands for the list of layers, whatever the checkpoint calls it.
+        name = module.name.replace(f"{module.place.list_name}.{layer}.", f"layers.{layer}.", 1)
+        if role in (None, module.role) and _is_match(pattern_for(layer), module._replace(name=name)):
             matches.append(module)
     return matches
 

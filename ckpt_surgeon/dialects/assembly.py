@@ -16,6 +16,7 @@ from ckpt_surgeon.dialects.choice import effective_quantization, from_copy, read
 from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.patterns import BadConfig
+from ckpt_surgeon.families import structure
 from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.expected import expect
 from ckpt_surgeon.families.naming import locate_in
@@ -29,19 +30,21 @@ def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Co
         name, part = split_name(tensor_name)
         grouped.setdefault(name, {})[part] = tensor
     dialect = best_dialect(config, copies)
-    place_of = locator(grouped, config, is_native(config))
-    modules, regrouped = {}, False
-    for name, parts in grouped.items():
-        place = place_of(name)
-        declared = _hint(dialect, name, parts, place)
-        module = modules[name] = identify(name, parts, place, declared)
-        if not module.scheme.codec.understood:
-            modules[name] = module._replace(recognised=dialect.recognised(module))
-        regrouped = regrouped or (module.scheme.codec.is_integer and module.scheme.block != declared.block)
+    by_name = locator(grouped, config, is_native(config))
+    modules = {name: _module(name, parts, by_name(name), dialect) for name, parts in grouped.items()}
+    # The structure shows only in the shapes of the weights, and a module's role helps to read its tensors.
+    for name, place in _places_by_structure(modules, config).items():
+        if place != modules[name].place:
+            modules[name] = _module(name, grouped[name], place, dialect)
     if isinstance(dialect, Compressed):
         modules |= _with_true_bits(modules, config)
     modules |= with_recognised_formats(modules, config) | with_table_formats(modules)
-    return modules | _with_true_groups(modules, dialect) if regrouped else modules
+    return modules | _with_true_groups(modules, dialect)
+
+
+def _module(name: str, parts: Mapping[str, Tensor], place: Place, dialect: Dialect) -> Module:
+    module = identify(name, parts, place, _hint(dialect, name, parts, place))
+    return module if module.scheme.codec.understood else module._replace(recognised=dialect.recognised(module))
 
 
 def _hint(dialect: Dialect, name: str, parts: Mapping[str, Tensor], place: Place) -> Scheme:
@@ -61,7 +64,9 @@ def _with_true_groups(modules: dict[str, Module], dialect: Dialect) -> dict[str,
         if module.scheme.codec.is_integer and not module.flaw:
             peers.setdefault(_hint(dialect, name, module.parts, module.place), []).append(module)
     corrected: dict[str, Module] = {}
-    for group in peers.values():
+    for declared, group in peers.items():
+        if all(module.scheme.block == declared.block for module in group):
+            continue
         sizes = {m.scheme.block[1] for m in group if m.scheme.grid(m.shape)[1] > 1}
         if len(sizes) == 1:
             size = sizes.pop()
@@ -81,9 +86,28 @@ def best_dialect(config: Config, copies: dict[str, Config]) -> Dialect:
 
 
 def locator(names: Mapping[str, object], config: Config, native: bool) -> Callable[[str], Place]:
-    """A function from a module's name to its place, in the checkpoint that has these modules and this config."""
+    """A function from a module's name to its place, in the checkpoint that has these modules and this config.
+
+    Where `names` gives a name its module, the place takes that module's shape into account.
+    """
     family, settings, first_mtp = family_of(config), text_settings(config), first_mtp_layer(names, config)
-    return lambda name: locate_in(family, settings, name, first_mtp, native)
+    modules = {name: module._replace(name=name) for name, module in names.items() if isinstance(module, Module)}
+    places = _places_by_structure(modules, config)
+    return lambda name: places.get(name) or locate_in(family, settings, name, first_mtp, native)
+
+
+def _places_by_structure(modules: Mapping[str, Module], config: Config) -> dict[str, Place]:
+    """A listed family's names say all but the layout of its stacks. Without a config, only names count."""
+    family, settings = family_of(config), text_settings(config)
+    if family is None and "model_type" in config:
+        placed = structure.with_inferred_places(modules, config, first_mtp_layer(modules, config))
+        return {module.name: module.place for module in placed}
+    first_mtp, places = first_mtp_layer(modules, config), {}
+    for name, module in modules.items():
+        if module.is_stack:
+            place = locate_in(family, settings, name, first_mtp, is_native(config))
+            places[name] = structure.with_family_layout(module._replace(place=place), config).place
+    return places
 
 
 def first_mtp_layer(names: Mapping[str, object], config: Config) -> int | None:

@@ -206,7 +206,7 @@ def _ignore(modules: Sequence[Module]) -> list[str]:
     for module in modules:
         if module.role == roles.VISION:
             tower = module.place.path.partition(".")[0]
-            towers[tower] = towers.get(tower, True) and not module.scheme.quantized
+            towers[tower] = towers.get(tower, tower != module.place.path) and not module.scheme.quantized
     whole = [rf"(.*\.)?{tower}\..*" for tower, plain in towers.items() if plain]
     if any(module.place.is_ple_table for module in modules):
         whole.append(r".*\.ple_embedding(\..*)?$")

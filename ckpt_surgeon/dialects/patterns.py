@@ -104,6 +104,7 @@ def covering(chosen: Iterable[Module], modules: Iterable[Module], parents: bool 
     With `parents` they also match the one module that holds a layer's experts.
     """
     layers, chosen = _layers_by_path(modules), list(chosen)
+    list_name = next((re.escape(m.place.list_name) for m in chosen if m.place.layer is not None), "layers")
     is_only_layer = any(module.name.startswith(ONLY_LAYER) for module in chosen)
     # Engines rename the experts' parent and projections, and never give these different schemes.
     experts = r"(\w+\.)?experts" + (r"(\..*)?" if parents else r"\.\d+\.\w*")
@@ -116,7 +117,7 @@ def covering(chosen: Iterable[Module], modules: Iterable[Module], parents: bool 
         else:
             listed = "|".join(map(str, sorted(number for number in numbers if number is not None)))
             layer = r"\d+" if numbers >= layers[in_mtp, path] else f"({listed})"
-            head = (r"mtp\." if in_mtp else r"(?!mtp\.).*") + rf"layers\.{layer}\."
+            head = (r"mtp\." if in_mtp else r"(?!mtp\.).*") + rf"{list_name}\.{layer}\."
         tails.setdefault((path != _EXPERTS, head), []).append(experts if path == _EXPERTS else path)
     return [
         head + (paths[0] if len(paths) == 1 else f"({'|'.join(sorted(paths))})") + "$"
@@ -135,6 +136,8 @@ def _layers_by_path(modules: Iterable[Module]) -> dict[tuple[bool, str], set[int
 
 def _paths(module: Module) -> set[str]:
     place, in_layer = module.place, LAYER.match(module.name)
+    if place.list_name != "layers":
+        return {re.escape(place.path)}
     stored = in_layer[3] if in_layer and place.layer is not None else module.name[len(place.prefix) :]
     stored = stored.removeprefix(ONLY_LAYER)
     stored = _NUMBERED_MTP.sub("", stored) if place.layer is not None else stored

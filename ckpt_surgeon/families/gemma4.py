@@ -23,10 +23,8 @@ class Gemma4(Family):
         NameRule(r"(?:embed_tokens_)?per_layer(?:_\w+)?", roles.PLE),
         NameRule(r"layer_scalar", roles.NORM),
     )
-    looked_up = ("embed_tokens_per_layer",)
     ties_by_default = True
     stacks = True
-    only_stacks = True
     reads_attention_bias = ("gemma4_text",)
 
     def layer(self, sizes: Dimensions, index: int) -> Parts:

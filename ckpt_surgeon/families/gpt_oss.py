@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar
 
-from ckpt_surgeon.core import roles
+from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.families.dimensions import Dimensions, Parts, Shapes
@@ -25,17 +25,15 @@ class GptOss(Family):
 
     def usual_name(self, name: str, settings: Config) -> str:
         name = _INNER_EXPERTS.sub(".experts.", _LISTED_EXPERT.sub(r".experts.\2.\1", name))
+        for usual, joined in stacks.INTERLEAVED_NAMES.items():
+            if name.endswith(f".{joined}"):
+                return name.removesuffix(joined) + usual
         return name.removesuffix(".linear") if name.endswith(".router.linear") else name
 
     def parts_in(self, module: Module, settings: Config) -> Shapes:
-        if module.role != roles.EXPERTS:
+        if module.is_stack or module.place.leaf != "gate_up_proj" or not module.shape:
             return super().parts_in(module, settings)
-        shape, leaf = module.shape, module.place.leaf
-        if module.is_stack:
-            shape = shape[:0:-1]
-        if leaf != "gate_up_proj":
-            return {f"mlp.experts.*.{leaf}": shape}
-        half = (shape[0] // 2, *shape[1:]) if shape else ()
+        half = (module.shape[0] // 2, *module.shape[1:])
         return {"mlp.experts.*.gate_proj": half, "mlp.experts.*.up_proj": half}
 
     def layer(self, sizes: Dimensions, index: int) -> Parts:

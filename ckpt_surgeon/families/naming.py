@@ -7,13 +7,14 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.roles import LAYER, Place
 from ckpt_surgeon.families import drafters
+from ckpt_surgeon.families.aliases import NATIVE_PATHS
 from ckpt_surgeon.families.family import Family, NameRule
-from ckpt_surgeon.families.mistral_native import USUAL_NAMES
 from ckpt_surgeon.families.table import FAMILIES
 
 _FFN = r"(?:mlp|ffn|mixer|moe|block_sparse_moe|feed_forward)\."
 _GATE_UP = r"(?:gate_proj|up_proj|gate_up_proj|w1|w3)"
 _DOWN = r"(?:down_proj|w2)"
+_OUTPUT_LEAVES = frozenset({"o_proj", "out_proj", "down_proj", "w2", "wo_b"})
 
 _COMMON_NAMES = (
     NameRule(rf"(?:{_FFN})?experts\.(?:\*\.)?(?:{_GATE_UP}|{_DOWN})", roles.EXPERTS, "experts"),
@@ -35,7 +36,8 @@ _RULES = {
 }
 _TOWER = re.compile(
     r"(?:^|\.)(visual|vision_\w+|audio_tower|embed_vision|embed_audio|multi_modal_projector|patch_merger"
-    r"|pre_mm_projector_norm|mm_projector|vit|vpm|mlp1|(?:audio|image|sound)_(?:encoder|model))\."
+    r"|pre_mm_projector_norm|mm_projector|vit|vpm|mlp1|qformer|resampler_model|projector"
+    r"|(?:audio|image|sound)_(?:encoder|model|embed))\."
 )
 # What DDP, PEFT, torch.compile, XLA, FSDP and activation checkpointing add to the names of the model that they wrap.
 _WRAPPERS = re.compile(
@@ -51,11 +53,11 @@ def without_wrappers(name: str) -> str:
     return _OUTER_WRAPPERS.sub("", _WRAPPERS.sub("", name))
 
 
-def locate(name: str, first_mtp_layer: int | None = None, native: bool = False) -> Place:
+def locate(name: str, first_mtp_layer: int | None = None, native: bool = False, list_name: str = "layers") -> Place:
     """`first_mtp_layer` is for families that store the MTP head as trailing layers."""
     if name.startswith(roles.ONLY_LAYER):
         name = f"layers.0.{name.removeprefix(roles.ONLY_LAYER)}"
-    in_layer = LAYER.match(name)
+    in_layer = _layer_pattern(list_name).match(name)
     if in_layer:
         prefix, number, path = in_layer.groups()
         layer = int(number)
@@ -73,7 +75,13 @@ def locate(name: str, first_mtp_layer: int | None = None, native: bool = False) 
             role = roles.DRAFT_PROJECTION
     elif first_mtp_layer is not None and layer >= first_mtp_layer:
         mtp = True
-    return Place(role, mtp, layer, path, expert, fused, prefix)
+    is_output = path.rpartition(".")[2] in _OUTPUT_LEAVES
+    return Place(role, mtp, layer, path, expert, fused, prefix, is_output, list_name=list_name)
+
+
+@lru_cache(maxsize=16)
+def _layer_pattern(list_name: str) -> re.Pattern[str]:
+    return re.compile(LAYER.pattern.replace("layers", re.escape(list_name)), re.DOTALL)
 
 
 def locate_in(family: Family | None, settings: Config, name: str, first_mtp_layer: int | None, native: bool) -> Place:
@@ -96,7 +104,7 @@ def _role(path: str, native: bool) -> tuple[str, str, int | None, str | None]:
     path = _EXPERT.sub("*", path, count=1)
     expert = int(number[0]) if number else None
     if native:
-        path = USUAL_NAMES.get(path, path)
+        path = NATIVE_PATHS.get(path, path)
     for pattern, rule in _RULES.items():
         if pattern.fullmatch(path):
             return rule.role, path, expert, rule.fused

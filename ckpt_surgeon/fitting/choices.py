@@ -76,6 +76,7 @@ class Menu(NamedTuple):
     remarks: list[Remark]
     lacks_slow_schemes: bool = False  # that only the target's GPU rules out
     partial_donors: Collection[int] = ()  # those with modules that the target rules out
+    large_for_another_cause: str = ""  # says why much of the model has no smaller choice, if that is so
 
     def pinning(self, units: Collection[Unit]) -> "Menu":
         return self._replace(units=[unit.pinned() if unit in units else unit for unit in self.units])
@@ -115,7 +116,8 @@ def read_menu(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, all
         smaller = [c for c in choices if c.nbytes.stored < present.stored or c.nbytes.step < present.step]
         units.append(Unit(_unit_name(group[0]), group, [choices[0], *smaller]))
     if not units:
-        raise SurgeonError(f"{source.label} has no linear layers of a known role, so there is nothing to choose.")
+        text = f"{source.label} has no linear layers of a known role, so there is nothing to choose."
+        raise SurgeonError(f"{text} {source.unplaced_cause()}".rstrip())
 
     remarks = list(pricing.remarks())
     for number, donor in enumerate(donors):
@@ -130,12 +132,21 @@ def read_menu(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, all
         built.nbytes - sum(each.stored for each in present_sizes),
         bytes_per_token(built, drafts) - sum(each.step for each in present_sizes),
     )
-    return Menu(units, fixed, variants, remarks, pricing.lacks_slow_schemes, pricing.partial_donors)
+    cause = source.unplaced_cause() or _unsplittable_cause(units)
+    return Menu(units, fixed, variants, remarks, pricing.lacks_slow_schemes, pricing.partial_donors, cause)
+
+
+def _unsplittable_cause(units: list[Unit]) -> str:
+    try:
+        stacks.split(next((unit.modules for unit in units if not unit.is_open and unit.modules[0].is_stack), []))
+    except SurgeonError as error:
+        return str(error)
+    return ""
 
 
 def _unit_name(module: Module) -> str:
     place = module.place
-    return f"{place.prefix}layers.{place.layer}.{place.fused}" if place.fused else module.name
+    return f"{place.layer_name}.{place.fused}" if place.fused else module.name
 
 
 def _as_built(checkpoint: Checkpoint) -> Checkpoint:
@@ -210,10 +221,9 @@ class _Pricing:
         return self._known[kind]
 
     def _rounded(self, group: list[Module]) -> Iterator[Choice]:
-        hidden_size = self._source.hidden_size
-        if not all(weights.decodable(m) and (not m.is_stack or stacks.splittable(m, hidden_size)) for m in group):
+        if not all(weights.decodable(m) and (not m.is_stack or stacks.splittable(m)) for m in group):
             return
-        modules = stacks.split(group, hidden_size)
+        modules = stacks.split(group)
         examples = [module for module in modules if not module.place.expert]
         for scheme, encodings in _encodings(examples):
             for encoding in encodings:

@@ -2,7 +2,7 @@
 
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.fp8 import FP8_BLOCK
-from ckpt_surgeon.core import roles
+from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
@@ -31,7 +31,7 @@ def fp8_dense(
         raise SurgeonError("fp8_dense takes True or False for attention and shared_experts.")
     wanted = {roles.ATTENTION: attention, roles.LINEAR_ATTENTION: attention, roles.SHARED: shared_experts}
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
-    dense = [module for module in trunk if wanted.get(module.role)]
+    dense = [module for module in trunk if wanted.get(module.role) and (module.is_matrix or module.flaw)]
     gates = [module for module in trunk if module.role == roles.RECURRENT_GATE]
     taken: list[Module] = []
     if donor:
@@ -46,7 +46,7 @@ def fp8_dense(
         twin = counterpart(gate, donor) if donor and attention else gate
         if twin is not gate or gate.scheme.quantized:
             taken.append(weights.as_floats(twin, checkpoint.dtype))
-    encoded = Encoded(plain, FP8_BLOCK, checkpoint.dtype)
+    encoded = Encoded(stacks.split(plain), FP8_BLOCK, checkpoint.dtype)
     if ragged := [m.name for m in taken if m.scheme.in_blocks and m.shape[1] % m.scheme.block[1]]:
         checkpoint = checkpoint.with_remarks(
             Remark.warning(f"{some(ragged, 2)}: the donor's blocks are ragged, which engines may refuse.")

@@ -1,10 +1,9 @@
 """INT4 experts, FP8 dense layers, an FP8 LM head and the MTP head, in one chain."""
 
-import os
 from typing import Literal, get_args
 
-from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.calibration import Calibration
+from ckpt_surgeon.core import roles, stacks
+from ckpt_surgeon.core.calibration import Calibration, Texts
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.dialects.layout import dialect_of
@@ -38,7 +37,7 @@ def hybrid(
     layout: Layout = "compressed-tensors",
     allow_different_model: bool = False,
     quantize_experts: bool = False,
-    calibration: str | os.PathLike[str] | None = None,
+    calibration: Texts | None = None,
     calibration_tokens: int | None = None,
     device: str = "auto",
 ) -> Checkpoint:
@@ -105,7 +104,7 @@ def _rounds_experts(checkpoint: Checkpoint, asked: bool, data: Calibration | Non
 
 def _with_rounded_experts(checkpoint: Checkpoint, data: Calibration | None) -> Checkpoint:
     experts = experts_or_mlp(checkpoint)
-    group_size = largest_group_size({module.shape[-1] for module in experts if module.shape}) or -1
+    group_size = largest_group_size({module.shape[-1] for module in stacks.split(experts) if module.shape}) or -1
     text, tokens, device = data or (None, None, "auto")
     result = quantize(
         checkpoint,
@@ -118,7 +117,10 @@ def _with_rounded_experts(checkpoint: Checkpoint, data: Calibration | None) -> C
     )
     if data:
         return result
-    return result.with_remarks(Remark.warning("The experts are rounded without data. `calibration` is far more exact."))
+    layers = "experts" if experts[0].role == roles.EXPERTS else f"{experts[0].role} layers"
+    return result.with_remarks(
+        Remark.warning(f"The {layers} are rounded without data. `calibration` is far more exact.")
+    )
 
 
 def _choose_head(base: Checkpoint, donor: Checkpoint | None, mtp: MtpChoice) -> tuple[Checkpoint, Checkpoint | None]:

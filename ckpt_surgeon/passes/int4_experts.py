@@ -8,13 +8,16 @@ from ckpt_surgeon.errors import SurgeonError
 
 
 def experts_or_mlp(checkpoint: Checkpoint) -> list[Module]:
-    """The trunk's routed experts, or the MLP of a dense model."""
+    """The trunk's routed experts, or the MLP of a dense model. A model like Mamba has only its recurrent blocks."""
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
-    experts = [m for m in trunk if m.role == roles.EXPERTS] or [m for m in trunk if m.role == roles.MLP]
-    if not experts:
-        kind = checkpoint.config.get("model_type", "unknown")
-        raise SurgeonError(f"{checkpoint.label} ({kind!s:.60}) has no modules that are known as experts or an MLP.")
-    return experts
+    for role in (roles.EXPERTS, roles.MLP, roles.LINEAR_ATTENTION):
+        modules = [module for module in trunk if module.role == role]
+        if sum(module.nbytes for module in modules) > checkpoint.unplaced_share * checkpoint.nbytes:
+            return modules
+    kind = checkpoint.config.get("model_type", "unknown")
+    raise SurgeonError(
+        checkpoint.unplaced_cause() or f"{checkpoint.label} ({kind!s:.60}) has no experts and no MLP to make INT4."
+    )
 
 
 def quantized_experts(checkpoint: Checkpoint) -> list[Module]:

@@ -1,6 +1,5 @@
 """Quantizing or decoding the modules that the user selects."""
 
-import os
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -8,6 +7,7 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core import roles, selectors, stacks
+from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
@@ -30,7 +30,7 @@ def quantize(
     *,
     group_size: int = 128,
     untie: bool = False,
-    calibration: str | os.PathLike[str] | None = None,
+    calibration: Texts | None = None,
     calibration_tokens: int | None = None,
     device: str = "auto",
     weights_only: bool = False,
@@ -69,9 +69,9 @@ def quantize(
         put, drop = with_stacked_experts(checkpoint, [weights.as_floats(module, "BF16") for module in quantized])
         return checkpoint.edit("quantize", put=put, drop=drop, parameters=parameters).with_remarks(*remarks)
 
-    eligible, left = _eligible(chosen, checkpoint, wanted, untie)
+    eligible, left = _eligible(chosen, checkpoint, wanted, untie, _named_modules(chosen, select))
     heads = [module for module in eligible if module.role == roles.HEAD]
-    linear = stacks.split([module for module in eligible if module.role != roles.HEAD], checkpoint.hidden_size)
+    linear = stacks.split([module for module in eligible if module.role != roles.HEAD])
     encodings = [
         Encoded(linear, wanted, checkpoint.dtype, bool(data), not weights_only),
         Encoded(heads, per_channel(wanted), checkpoint.dtype, bool(data), not weights_only),
@@ -125,8 +125,15 @@ def _objections(chosen: list[Module], checkpoint: Checkpoint, wanted: Encoding) 
     return objections
 
 
+def _named_modules(chosen: list[Module], select: str | Sequence[str]) -> set[str]:
+    """The modules of unknown role that a selector asks for. A bare `*`, or an exclusion alone, asks for none."""
+    unknown = [module for module in chosen if module.role == roles.UNKNOWN]
+    naming = [selector for selector in selectors.listed(select) if selector.strip("*.") and selector[0] != "!"]
+    return {module.name for selector in naming for module in selectors.matching(unknown, selector)}
+
+
 def _eligible(
-    chosen: list[Module], checkpoint: Checkpoint, wanted: Encoding, untie: bool
+    chosen: list[Module], checkpoint: Checkpoint, wanted: Encoding, untie: bool, named: set[str]
 ) -> tuple[list[Module], list[Remark]]:
     """The modules that may be quantized, and a note on the kinds that may not."""
     eligible, left_alone = [], []
@@ -138,8 +145,10 @@ def _eligible(
             left_alone.append(f"the n-gram table, which is {module.label} already")
         elif module.holds_ngram_rows:
             left_alone.append(f"the n-gram table, which is {module.label} and can become only FP8 or NVFP4")
-        elif not module.is_lm_head and module.role not in roles.PROJECTIONS:
+        elif not module.is_lm_head and module.role not in roles.PROJECTIONS and module.name not in named:
             left_alone.append(module.place.title)
+        elif module.has_known_shape and not module.is_matrix and not module.is_stack:
+            left_alone.append(f"{module.place.title} that is no linear layer")
         elif module.scheme.label == wanted.label:
             left_alone.append(f"layers that are {wanted.label} already")
         elif module.group in objections:

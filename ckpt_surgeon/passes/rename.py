@@ -23,6 +23,7 @@ def renamed(checkpoint: Checkpoint, names: dict[str, str], step: str, parameters
             raise SurgeonError(f"{name} cannot be renamed to '{new}': a name cannot be empty between its dots.")
         if old_names.setdefault(new, name) != name:
             raise SurgeonError(f"{name} and {old_names[new]} cannot both be named '{new}': that name is taken.")
-    place_of = locator(old_names, checkpoint.config, checkpoint.base.native)
+    modules = {new: checkpoint.modules[old] for new, old in old_names.items()}
+    place_of = locator(modules, checkpoint.config, checkpoint.base.native)
     moved = [checkpoint.modules[old]._replace(name=new, place=place_of(new)) for old, new in names.items()]
     return checkpoint.edit(step, put=moved, drop=[checkpoint.modules[old] for old in names], parameters=parameters)

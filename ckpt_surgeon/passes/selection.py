@@ -8,9 +8,11 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.core.selectors import Selection, Selectors, select
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.aliases import required_stack_form
 from ckpt_surgeon.families.naming import locate
 
 
@@ -27,8 +29,7 @@ def with_tied_head(checkpoint: Checkpoint) -> list[Module]:
 def selected_groups(checkpoint: Checkpoint, selectors: Selectors) -> tuple[list[Module], list[Remark]]:
     """A tied head can be selected although it is not stored, and a stack by the names of its experts."""
     modules = with_tied_head(checkpoint)
-    splittable = [module for module in modules if stacks.splittable(module, checkpoint.hidden_size)]
-    experts = stacks.split(splittable, checkpoint.hidden_size)
+    experts = stacks.split(module for module in modules if module.is_stack and stacks.splittable(module))
     return widened(select(modules + experts, selectors), modules)
 
 
@@ -73,9 +74,13 @@ def with_stacked_experts(checkpoint: Checkpoint, decoded: list[Module]) -> tuple
     experts = [module for module in modules if module.place.expert is not None and not module.place.mtp]
     family, stays_quantized = checkpoint.family, any(module.scheme.quantized for module in modules)
     dialect_needs_stacks = stays_quantized and dialect_of(checkpoint).needs_stacked_plain_experts
-    needs_stacks = family and family.stacks and (family.only_stacks or dialect_needs_stacks)
+    form = required_stack_form(checkpoint.config)
+    needs_stacks = form or (family and family.stacks and dialect_needs_stacks)
     if not needs_stacks or any(module.scheme.quantized for module in experts):
         return decoded, []
     expert_names = {module.name for module in experts}
     others = [module for module in decoded if module.name not in expert_names]
-    return others + [stack for layer in fused_groups(experts) for stack in stacks.stacked(layer)], experts
+    if form and form.layout == Layout.INTERLEAVED and any(module.place.leaf == stacks.GATE for module in experts):
+        return decoded, []  # Its gate and up have been taken apart, by a tool that has a loader of its own.
+    layers = (stacks.stacked(layer, form or stacks.USUAL_FORM) for layer in fused_groups(experts))
+    return others + [stack for layer in layers for stack in layer], experts

@@ -15,6 +15,8 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.activations import rounded
 
 _CHECKED_POSITIONS = 4
+# A cap leaves the first as it is, and turns the second into the cap. Powers of two are exact in every dtype.
+_TINY, _HUGE = 2.0**-40, 2.0**30
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,19 @@ class Head:
     rounding: InputRounding | None = None
 
     @classmethod
-    def of(cls, layer: Any, config: Any, rounding: InputRounding | None = None) -> "Head":
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        scale *= getattr(config, "lm_head_multiplier", None) or 1
-        cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
-        return cls(layer.weight, getattr(layer, "bias", None), scale, cap, rounding)
+    def of(cls, layer: Any, run_model: Callable[[], Any], rounding: InputRounding | None = None) -> "Head":
+        """Architectures scale, cap and shorten their logits under many names, so the model is tried on two values."""
+
+        def replace_output(_: torch.nn.Module, arguments: Any, output: torch.Tensor) -> torch.Tensor:
+            values = torch.tensor([_TINY, _HUGE], dtype=torch.float64, device=output.device)
+            return values[:, None].repeat(1, 1, output.shape[-1])
+
+        with layer.register_forward_hook(replace_output):
+            (small, large) = intercepted(layer, run_model)[1][0]
+        scale, vocabulary = float(small.max()) / _TINY, len(small)
+        cap = float(large.max()) if large.max() < scale * _HUGE / 2 else None
+        bias = getattr(layer, "bias", None)
+        return cls(layer.weight[:vocabulary], None if bias is None else bias[:vocabulary], scale, cap, rounding)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         hidden = hidden.to(self.weight)

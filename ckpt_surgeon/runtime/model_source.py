@@ -91,7 +91,10 @@ class ModelSource:
     def model_class(self) -> Any:
         if type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
-        return transformers.AutoModelForCausalLM
+        is_causal = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        # Models that listen, such as Voxtral, are listed only as the latter.
+        listens = not is_causal and self.text_config is not self.config
+        return transformers.AutoModelForSeq2SeqLM if listens else transformers.AutoModelForCausalLM
 
     def tokenizer(self) -> Any:
         checkpoint = self.checkpoint

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
 
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.errors import SurgeonError
@@ -112,6 +113,9 @@ def _empty_model(source: ModelSource, arithmetic: Arithmetic) -> Any:
             experts_implementation=None,
             trust_remote_code=False,
         )
+    for path, layer in list(model.named_modules()):
+        if isinstance(layer, Conv1D):  # GPT-2's linear layer, which holds its weight transposed
+            model.set_submodule(path, torch.nn.Linear(layer.nx, layer.nf, device="meta", dtype=arithmetic.dtype))
     kept_in_float32 = model._get_dtype_plan(arithmetic.dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor._is_hf_initialized = True

@@ -12,22 +12,13 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from ckpt_surgeon.codecs.ngram_table import SCALE_NAMES
 from ckpt_surgeon.core.module import Module, tensor_name
+from ckpt_surgeon.core.stacks import DOWN, GATE, GATE_UP, UP
+from ckpt_surgeon.runtime import experts
 
 # What a quantized module can hold beside its weight. No model has a place for the last, so it is refused.
 _OUTSIDE_CODECS = ("bias", "_bias", "pre_quant_scale")
-_EXPERT = re.compile(r"(.*experts)\.[0-9]+\.(\w+)\.weight")
 _TABLE_SHARD = re.compile(r"(.*)\.shard_[0-9]+\.weight")
-# An expert's matrix, and the stacks that can hold it: each with the number of the half that it takes, if any.
-_GATE, _UP, _DOWN = [("gate_up_proj", 0)], [("gate_up_proj", 1), ("up_proj", None)], [("down_proj", None)]
-_STACKS: dict[str, Sequence[tuple[str, int | None]]] = {
-    "gate_proj": _GATE,
-    "up_proj": _UP,
-    "down_proj": _DOWN,
-    "w1": _GATE,
-    "w3": _UP,
-    "w2": _DOWN,
-    "gate_up_proj": [("gate_up_proj", None)],
-}
+_UP_TO_LAYER = re.compile(r".*?\.[0-9]+\.|")
 
 
 class Value(NamedTuple):
@@ -46,11 +37,22 @@ class Piece(NamedTuple):
 
     value: Value
     expert: int | None = None
-    first_row: int | None = None  # None if it fills all rows
+    rows: slice = slice(None)
+    is_transposed: bool = False  # the parameter holds it as [inputs, outputs]
 
     def region(self, parameter: torch.Tensor) -> torch.Tensor:
+        """A view with the value's shape."""
         matrix = parameter if self.expert is None else parameter[self.expert]
-        return matrix if self.first_row is None else matrix[self.first_row : self.first_row + self.value.shape[0]]
+        matrix = matrix.mT if self.is_transposed else matrix
+        return matrix[self.rows] if matrix.ndim else matrix
+
+    def region_shape(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """That of `region`, without the cost of making views. None if the parameter has no such expert."""
+        if self.expert is not None and self.expert >= shape[0]:
+            return None
+        shape = shape if self.expert is None else shape[1:]
+        shape = shape[::-1] if self.is_transposed else shape
+        return (len(range(shape[0])[self.rows]), *shape[1:]) if shape else ()
 
 
 @dataclass(eq=False)
@@ -81,7 +83,8 @@ class Placement:
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._prefix = getattr(model, "base_model_prefix", None)
-        self._stack_names: dict[tuple[str, str], tuple[str, int | None] | None] = {}
+        self._model = model
+        self._experts_paths: dict[str, str | None] = {}
         self._shards: dict[str, list[tuple[str, Value]]] = {}
 
         to_convert = []
@@ -124,35 +127,44 @@ class Placement:
         elif pattern is not None:
             return [(key, name, pattern, value)]
         else:
-            self.pieces.setdefault(name, []).append(Piece(value))
-            if self.parameters[name].shape != value.shape:
-                self.misshapen.add(name)
+            # The model's Conv1D layers have become linear ones.
+            is_transposed = value.part is None and value.module.is_matrix and value.module.place.layout.is_transposed
+            self._add(name, Piece(value, is_transposed=is_transposed))
         return []
+
+    def _add(self, name: str, piece: Piece) -> None:
+        self.pieces.setdefault(name, []).append(piece)
+        if piece.region_shape(self.parameters[name].shape) != piece.value.shape:
+            self.misshapen.add(name)
 
     def _place_expert(self, key: str, value: Value) -> bool:
         """Experts are decoded straight into their stack. Stacking them afterwards would take twice the memory."""
-        expert = value.module.place.expert
-        if expert is None or not (match := _EXPERT.fullmatch(key)):
+        place = value.module.place
+        if place.expert is None or value.part not in (None, "bias"):
             return False
-        parent, leaf = match.groups()
-        if (parent, leaf) not in self._stack_names:
-            self._stack_names[parent, leaf] = self._find_stack(parent, leaf, value.shape)
-        if not (found := self._stack_names[parent, leaf]):
+        if (path := self._experts_path(key[: key.rfind(f".{place.expert}.")])) is None:
             return False
-        name, half = found
-        count, rows, columns = self.parameters[name].shape
-        first_row = None if half is None else half * rows // 2
-        self.pieces.setdefault(name, []).append(Piece(value, expert, first_row))
-        if expert >= count or value.shape != (rows if half is None else rows // 2, columns):
-            self.misshapen.add(name)
+        owner = self._model.get_submodule(path)
+        is_half = place.leaf in (GATE, UP) and f"{path}.{GATE_UP}" in self.parameters
+        name = f"{path}.{GATE_UP if is_half else place.leaf}{'_bias' if value.part else ''}"
+        if name not in self.parameters:
+            return False
+        rows = slice(None)
+        if is_half:
+            half, height = int(place.leaf == UP), value.shape[0]
+            rows = slice(half, None, 2) if experts.is_interleaved(owner) else slice(half * height, (half + 1) * height)
+        self._add(name, Piece(value, place.expert, rows, experts.is_transposed(owner) and not value.part))
         return True
 
-    def _find_stack(self, parent: str, leaf: str, shape: tuple[int, ...]) -> tuple[str, int | None] | None:
-        for stack, half in _STACKS.get(leaf, ()):
-            name, _ = self._renamed(f"{parent}.{stack}")
-            if name in self.parameters and self.parameters[name].shape[2:] == shape[1:]:
-                return name, half
-        return None
+    def _experts_path(self, stored_parent: str) -> str | None:
+        """The module that holds these experts as stacks. Under another name, it is the only one in their layer."""
+        if stored_parent not in self._experts_paths:
+            renamed = self._renamed(f"{stored_parent}.{DOWN}")[0]
+            layer = _UP_TO_LAYER.findall(renamed)[0]
+            found = [renamed] if renamed in self.parameters else self.parameters
+            found = [name for name in found if name.startswith(layer) and name.endswith(f".experts.{DOWN}")]
+            self._experts_paths[stored_parent] = found[0].rpartition(".")[0] if len(found) == 1 else None
+        return self._experts_paths[stored_parent]
 
     def _place_table_shard(self, key: str, value: Value) -> bool:
         if not value.module.place.is_ple_table:
@@ -169,7 +181,7 @@ class Placement:
         for name, shards in self._shards.items():
             first_row = 0
             for _, value in sorted(shards, key=lambda shard: dot_natural_key(shard[0].replace("shard_", ""))):
-                self.pieces.setdefault(name, []).append(Piece(value, first_row=first_row))
+                self.pieces.setdefault(name, []).append(Piece(value, rows=slice(first_row, first_row + value.shape[0])))
                 first_row += value.shape[0]
 
     def _convert(self, matched: list[tuple[str, str, str, Value]], model: torch.nn.Module) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ckpt_surgeon.checks.norms import head_shift
+from ckpt_surgeon.codecs.coded import InputRounding
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects.layout import dialect_of
@@ -99,10 +100,11 @@ class Predictor:
             self._warn(f"the declared rounding of activations is not applied to {some(sorted(unrounded), 1)}.")
         return prediction
 
-    def _fill_head(self, network: Network, filled: ExitStack) -> Head:
+    def _fill_head(self, network: Network, filled: ExitStack) -> InputRounding | None:
+        """Gives the rounding of the head's inputs, if it has one."""
         prepared = network.weights.read(network.head_names)
         filled.enter_context(network.weights.filled(prepared))
-        return Head.of(network.head_layer, self.source.text_config, next(iter(prepared.roundings.values()), None))
+        return next(iter(prepared.roundings.values()), None)
 
     def _run_by_layer(self, network: Network, advance: AdvanceShare) -> Prediction:
         share = 1 / ((len(network.layers) + 1) * len(self._batches))
@@ -124,7 +126,8 @@ class Predictor:
                     self._add_samples(samples, inputs, outputs)
 
             forward.require_separable_end()
-            prediction = Prediction(self._fill_head(network, stack), States(), samples)
+            head = Head.of(network.head_layer, partial(forward.run_rest, 0), self._fill_head(network, stack))
+            prediction = Prediction(head, States(), samples)
             if self._mtp_head:
                 stack.enter_context(self._mtp_head.weights.loaded(self._mtp_head.names))
             drafts: dict[int, torch.Tensor] = {}
@@ -140,9 +143,10 @@ class Predictor:
         prediction.drafts = [drafts[window] for window in sorted(drafts)]
         return prediction
 
-    def _run_whole(self, model: Any, head: Head | None, advance: AdvanceShare) -> Prediction:
-        """`head` is None for a model that decodes its own head when it first runs."""
-        head_layer, hidden_states = model.get_output_embeddings(), States()
+    def _run_whole(self, model: Any, rounding: InputRounding | None, advance: AdvanceShare) -> Prediction:
+        head_layer, first_ids = model.get_output_embeddings(), self._batches[0].ids[:1].to(self.arithmetic.device)
+        head = Head.of(head_layer, partial(model, input_ids=first_ids, use_cache=False), rounding)
+        prediction = Prediction(head, States(), LayerSamples())
         picks_by_batch = []
         for index, batch in enumerate(self._batches):
             picks: list[torch.Tensor] = []
@@ -151,7 +155,6 @@ class Predictor:
                     hooks.enter_context(layer.register_forward_hook(partial(self._pick, index, picks)))
                 ids = batch.ids.to(self.arithmetic.device)
                 hidden, logits = intercepted(head_layer, partial(model, input_ids=ids, use_cache=False))
-            prediction = Prediction(head or Head.of(head_layer, self.source.text_config), hidden_states, LayerSamples())
             self._keep(prediction, index, hidden, logits)
             picks_by_batch.append(picks)
             advance(1 / len(self._batches))

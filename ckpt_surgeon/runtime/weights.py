@@ -10,6 +10,8 @@ import torch
 from ckpt_surgeon.codecs.coded import InputRounding
 from ckpt_surgeon.codecs.weights import decode
 from ckpt_surgeon.core.inventory import Source
+from ckpt_surgeon.core.stacks import DOWN
+from ckpt_surgeon.runtime import experts
 from ckpt_surgeon.runtime.activations import round_input_of, round_inside_experts, shared_rounding
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.decoding import Fetched, StoredWeight
@@ -61,7 +63,7 @@ class Weights:
             self._decode(prepared)
             for name, rounding in prepared.roundings.items():
                 owner, leaf = self._owner(name)
-                if leaf == "down_proj":
+                if leaf == DOWN:
                     round_inside_experts(owner, rounding, undo)
                 else:
                     round_input_of(owner, rounding, undo)
@@ -70,6 +72,10 @@ class Weights:
     def loaded(self, names: Sequence[str]) -> AbstractContextManager[None]:
         """`read` and `filled` in one step."""
         return self.filled(self.read(names))
+
+    def stack(self, name: str) -> torch.Tensor:
+        """A view of a filled weight as [matrix, outputs, inputs]."""
+        return experts.as_stack(*self._owner(name))
 
     def memory(self, names: Sequence[str]) -> Sizes:
         names = [name for name in names if not self._is_table(name)]
@@ -152,7 +158,7 @@ class Weights:
         if isinstance(owner, torch.nn.Linear):
             return True
         # Only transformers' shared code for experts has a place for rounding between the two products.
-        return hasattr(owner, "has_gate") and owner.config._experts_implementation != "eager"
+        return experts.has_shared_code(owner) and owner.config._experts_implementation != "eager"
 
 
 def _stored(value: Value) -> StoredWeight:

@@ -10,6 +10,7 @@ import torch
 
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.runtime.calibration.solver import Moments
+from ckpt_surgeon.runtime.experts import has_shared_code, routed_rows
 
 # A covariance is symmetric, so only blocks on and below its diagonal are computed.
 _SYMMETRIC_BLOCK = {"cpu": 192, "cuda": 4096}
@@ -91,8 +92,13 @@ class RoutedInputs:
         self._count = 0
 
     def add(self, arguments: Sequence[torch.Tensor], originals: Sequence[torch.Tensor], used: torch.Tensor) -> None:
-        inputs, experts, shares = arguments[:3]
-        rows = [used_rows(array, used) for array in (inputs, originals[0], experts, shares)]
+        if has_shared_code(self.layer):
+            inputs, experts, shares = arguments[:3]
+            rows = [used_rows(array, used) for array in (inputs, originals[0], experts, shares)]
+        else:
+            # The original model may have routed a token elsewhere, and then shows no input for it here.
+            inputs, experts, shares = routed_rows(self.layer, arguments, used)
+            rows = [inputs, inputs, experts, shares]
         self._arrays = self._arrays or [array.new_empty(self._capacity, array.shape[1]) for array in rows]
         start, self._count = self._count, min(self._count + len(rows[0]), self._capacity)
         for array, new in zip(self._arrays, rows, strict=True):

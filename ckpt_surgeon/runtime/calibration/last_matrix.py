@@ -19,7 +19,7 @@ def find_last_matrix(layer: torch.nn.Module, matrices: Sequence[Matrix], run: Ca
     candidates = {
         matrix[0].owner: matrix
         for matrix in matrices
-        if len(matrix) == 1 and matrix[0].module.place.is_output_projection and matrix[0].module.place.expert is None
+        if len(matrix) == 1 and matrix[0].module.place.is_output and matrix[0].module.place.expert is None
     }
     if not candidates:
         return None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ckpt_surgeon.core.module import Module, fused_groups, fused_matrices
+from ckpt_surgeon.runtime.experts import as_stack, is_experts
 from ckpt_surgeon.runtime.placement import Piece
 from ckpt_surgeon.runtime.weights import Weights
 
@@ -35,6 +36,11 @@ class Experts(NamedTuple):
     first: list[Matrix]  # gate with up
     down: list[Matrix]
 
+    @property
+    def stacks(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views of the first and the down projections, as [expert, outputs, inputs]."""
+        return as_stack(self.owner, self.first[0][0].parameter), as_stack(self.owner, self.down[0][0].parameter)
+
 
 class Matrices(NamedTuple):
     linear: list[Matrix]
@@ -62,10 +68,10 @@ def find_matrices(weights: Weights, names: Sequence[str], waiting: Mapping[str, 
             found.linear.extend(matrices)
             continue
         matrices.sort(key=lambda matrix: matrix[0].piece.expert or 0)
-        first = [matrix for matrix in matrices if matrix[0].parameter != "down_proj"]
-        down = [matrix for matrix in matrices if matrix[0].parameter == "down_proj"]
-        if len(first) == len(down) == len(owner.down_proj):
-            in_row_order: list[Matrix] = [sorted(matrix, key=lambda m: m.piece.first_row or 0) for matrix in first]
+        first = [matrix for matrix in matrices if not matrix[0].module.place.is_output]
+        down = [matrix for matrix in matrices if matrix[0].module.place.is_output]
+        if len(first) == len(down) == len(getattr(owner, matrices[0][0].parameter)):
+            in_row_order: list[Matrix] = [sorted(matrix, key=lambda m: m.piece.rows.start or 0) for matrix in first]
             found.experts.append(Experts(owner, in_row_order, down))
     return found
 
@@ -74,10 +80,10 @@ def _members(weights: Weights, names: Sequence[str], waiting: Mapping[str, Modul
     for name in names:
         path, _, parameter = name.rpartition(".")
         owner = weights.model.get_submodule(path)
-        # Only transformers' shared code for experts says how the input of the down projections is computed.
-        has_plain_stacks = hasattr(owner, "has_gate") and not owner.is_transposed
         for piece in weights.placement.pieces.get(name, ()):
             module = waiting.get(piece.value.module.name)
-            is_seen = has_plain_stacks if piece.expert is not None else isinstance(owner, torch.nn.Linear)
+            # The solver takes gate and up as two runs of rows, or as one module.
+            is_whole_run = is_experts(owner) and piece.rows.step is None
+            is_seen = is_whole_run if piece.expert is not None else isinstance(owner, torch.nn.Linear)
             if module and piece.value.part is None and is_seen:
                 yield Member(module, owner, parameter, piece)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from ckpt_surgeon.runtime.arithmetic import Arithmetic
 from ckpt_surgeon.runtime.calibration.inputs import RoutedInputs, Sums, moments_of
 from ckpt_surgeon.runtime.calibration.matrices import Experts, Matrices, Matrix
 from ckpt_surgeon.runtime.calibration.solver import Format, Moments, Solution, Solver
+from ckpt_surgeon.runtime.experts import activate, first_bias
 from ckpt_surgeon.runtime.failures import require_finite
 from ckpt_surgeon.storage.write.scratch import Measures
 
@@ -44,8 +44,8 @@ class Results:
             for member in matrix:
                 stop = start + member.module.shape[0]
                 rows = slice(max(0, start), max(0, stop))
-                self.pieces[f"{member.module.name}.{format.grid.codes_part}"].append(codes[index, rows])
-                self.pieces[f"{member.module.name}.{format.grid.scale_part}"].append(scales[index, rows])
+                self.pieces[member.module.tensor_name(format.grid.codes_part)].append(codes[index, rows])
+                self.pieces[member.module.tensor_name(format.grid.scale_part)].append(scales[index, rows])
                 start = stop
 
     def add_scalars(self, matrices: Sequence[Matrix], part: str, values: torch.Tensor) -> None:
@@ -53,7 +53,7 @@ class Results:
         for matrix, value in zip(matrices, values.float().cpu().numpy()[:, None], strict=True):
             for member in matrix:
                 if part in member.module.parts:
-                    self.pieces[f"{member.module.name}.{part}"].append(value.view("u1"))
+                    self.pieces[member.module.tensor_name(part)].append(value.view("u1"))
 
     def measure(self, matrix: Matrix, weights: torch.Tensor, solution: Solution, moments: Moments) -> None:
         """The error of the outputs on the calibration text, for evenly spread rows."""
@@ -105,7 +105,7 @@ def round_linear(matrix: Matrix, sums: Sums, results: Results, shortfall: torch.
     for member, rounded in zip(matrix, torch.split(weights[0], [len(member.weight) for member in matrix]), strict=True):
         member.weight.copy_(rounded)
     results.add_scalars([matrix], format.grid.input_scale_part, format.global_scales(sums.peak[None]))
-    if module.place.expert is not None and module.place.is_output_projection:
+    if module.place.expert is not None and module.place.is_output:
         results.measures.add_expert(sums.tokens, _TOKENS_PER_COLUMN * module.shape[0])
     elif module.place.expert is None and not sums.tokens:
         results.measures.never_run += [member.module.name for member in matrix]
@@ -113,9 +113,8 @@ def round_linear(matrix: Matrix, sums: Sums, results: Results, shortfall: torch.
 
 def round_experts(experts: Experts, routed: RoutedInputs, results: Results, advance: AdvanceShare) -> None:
     """Several experts at a time: gate with up first, then down on what these give once they are rounded."""
-    owner, tokens = experts.owner, Routing(routed, len(experts.down))
-    stack = getattr(owner, experts.first[0][0].parameter).data
-    count, columns, inner = owner.down_proj.shape
+    (stack, down_stack), tokens = experts.stacks, Routing(routed, len(experts.down))
+    count, columns, inner = down_stack.shape
     down_peak = stack.new_zeros((), dtype=torch.float32)
     for start, stop in spans(count, experts_at_a_time(columns, inner, WEIGHTS_AT_A_TIME[stack.device.type])):
         numbers = range(start, stop)
@@ -127,7 +126,7 @@ def round_experts(experts: Experts, routed: RoutedInputs, results: Results, adva
         ]
         del solution
         down_peak = torch.maximum(down_peak, torch.stack([each.peak for each in sums]).amax())
-        _round_stack(experts.down[start:stop], owner.down_proj.data[start:stop], sums, results)
+        _round_stack(experts.down[start:stop], down_stack[start:stop], sums, results)
         advance(len(numbers) / count)
     for own_tokens in tokens.counts:
         results.measures.add_expert(own_tokens, _TOKENS_PER_COLUMN * columns)
@@ -170,14 +169,12 @@ class Activation:
     """From an expert's inputs to those of its down projection."""
 
     def __init__(self, experts: Experts, expert: int, rounded: torch.Tensor) -> None:
-        owner, name = experts.owner, experts.first[0][0].parameter
-        self._weights = rounded, getattr(owner, name)[expert]
-        self._bias = getattr(owner, f"{name}_bias")[expert] if owner.has_bias else None
-        self._activate: Any = owner._apply_gate if owner.has_gate else owner.act_fn
+        self._owner, self._bias = experts.owner, first_bias(experts.owner, expert)
+        self._weights = rounded, experts.stacks[0][expert]
 
     def __call__(self, inputs: torch.Tensor, originals: torch.Tensor) -> Pair:
         rounded, original = (
-            self._activate(torch.nn.functional.linear(rows.to(weight.dtype), weight, self._bias))
+            activate(self._owner, torch.nn.functional.linear(rows.to(weight.dtype), weight, self._bias))
             for rows, weight in zip((inputs, originals), self._weights, strict=True)
         )
         return rounded, original

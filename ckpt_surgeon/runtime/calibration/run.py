@@ -60,7 +60,7 @@ class Stage(NamedTuple):
     @property
     def headers(self) -> dict[str, Tensor]:
         parts = ((module, pending.awaited_parts(module)) for module in self.modules)
-        return {f"{module.name}.{part}": tensor for module, awaited in parts for part, tensor in awaited.items()}
+        return {module.tensor_name(part): tensor for module, awaited in parts for part, tensor in awaited.items()}
 
 
 class CalibrationRun:
@@ -291,7 +291,7 @@ class _Streams(NamedTuple):
 
 def with_tensors(module: Module, tensors: dict[str, Tensor]) -> Module:
     """The module with the tensors that it has waited for."""
-    return module.with_parts(**{part: tensors[f"{module.name}.{part}"] for part in pending.awaited_parts(module)})
+    return module.with_parts(**{part: tensors[module.tensor_name(part)] for part in pending.awaited_parts(module)})
 
 
 def _save(stage: Stage, results: Results, scratch: Scratch) -> None:

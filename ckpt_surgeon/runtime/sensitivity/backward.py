@@ -41,14 +41,19 @@ class _Watch(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_product = function is torch.nn.functional.linear or "grouped_mm" in getattr(function, "__name__", "")
+        is_product = function in (torch.nn.functional.linear, torch.bmm) or "grouped_mm" in getattr(
+            function, "__name__", ""
+        )
         name = self._names.get(args[1].data_ptr()) if is_product and len(args) > 1 else None
         if name is None or args[1].numel() != self._sizes[name]:
             return function(*args, **kwargs)
         # A view of its own, so that its gradient is that of this product alone.
         inputs = args[0].view_as(args[0]) if args[0].requires_grad else args[0].detach().requires_grad_()
         outputs = function(inputs, *args[1:], **kwargs)
-        self.seen.append(_Seen(name, inputs, outputs, kwargs.get("offs")))
+        ends = kwargs.get("offs")
+        if function is torch.bmm:  # Each expert has the same number of rows.
+            ends = torch.arange(1, len(inputs) + 1) * inputs.shape[1]
+        self.seen.append(_Seen(name, inputs, outputs, ends))
         return outputs.clone()  # The model may change it in place.
 
     def gradients(

@@ -10,7 +10,7 @@ from ckpt_surgeon.runtime.forward import Forward
 from ckpt_surgeon.runtime.head import Head
 from ckpt_surgeon.runtime.mtp import MtpHead
 from ckpt_surgeon.runtime.sensitivity.samples import MarkedBatch
-from ckpt_surgeon.runtime.sensitivity.trials import Layer, Request, as_stack, donor_weight
+from ckpt_surgeon.runtime.sensitivity.trials import Layer, Request, donor_weight
 from ckpt_surgeon.runtime.weights import Weights
 
 # A trial drafts among this many favourites of the source's head, which spares nearly all of the LM head's work.
@@ -80,7 +80,7 @@ def _trial_weights(
     """For each trial, all the unit's parameters."""
     names = layer.parameters(request)
     for encoding in request.encodings:
-        stacks = {name: torch.empty_like(as_stack(layer.model.get_parameter(name))) for name in names}
+        stacks = {name: torch.empty_like(layer.weights.stack(name)) for name in names}
         for block in layer.blocks(request):
             for name, weight in block.weights.items():
                 stacks[name][block.experts] = block.rounded(weight, encoding, dtype)

@@ -29,7 +29,7 @@ from ckpt_surgeon.runtime.sensitivity.backward import Backward, Product
 from ckpt_surgeon.runtime.sensitivity.costs import product_costs, sample_bytes, sample_errors
 from ckpt_surgeon.runtime.sensitivity.drafts import DraftTrials
 from ckpt_surgeon.runtime.sensitivity.samples import Samples
-from ckpt_surgeon.runtime.sensitivity.trials import Layer, Request, as_stack, donor_weight
+from ckpt_surgeon.runtime.sensitivity.trials import Layer, Request, donor_weight
 from ckpt_surgeon.runtime.states import States
 from ckpt_surgeon.runtime.windows import Batch
 
@@ -138,7 +138,7 @@ class Sensitivity:
         """Starts the backward pass at the LM head. Gives the MTP head's acceptance, and its losses."""
         network, weights = self._network, self._network.weights
         with weights.loaded(network.head_names):
-            head = Head.of(network.head_layer, self._source.text_config)
+            head = Head.of(network.head_layer, partial(forward.run_rest, 0))
             head.require_same_logits(*intercepted(network.head_layer, partial(forward.run_rest, 0)))
             layer = Layer(weights, network.head_names, self._requests, self._rounding_tokens)
             for inputs in layer.watched:
@@ -172,7 +172,7 @@ class Sensitivity:
                     self._totals[request.name] = self._totals.get(request.name, 0) + costs.cpu().double()
 
     def _differences(self, parameter: str, request: Request) -> list[torch.Tensor]:
-        own = as_stack(self._network.model.get_parameter(parameter))
+        own = self._network.weights.stack(parameter)
         return [donor_weight(self._donors[donor].weights, parameter).sub_(own) for donor in request.donors]
 
     def _require_resources(self) -> None:

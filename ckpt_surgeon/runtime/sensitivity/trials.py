@@ -16,6 +16,7 @@ from ckpt_surgeon.runtime.calibration.inputs import Inputs, LinearInputs, Routed
 from ckpt_surgeon.runtime.calibration.matrices import Experts, Matrix, Member, find_matrices
 from ckpt_surgeon.runtime.calibration.rounding import WEIGHTS_AT_A_TIME, Activation, Routing, experts_at_a_time
 from ckpt_surgeon.runtime.calibration.solver import Format, Solver
+from ckpt_surgeon.runtime.experts import as_stack
 from ckpt_surgeon.runtime.failures import require_finite
 from ckpt_surgeon.runtime.weights import Weights
 
@@ -39,13 +40,13 @@ class Block:
     @property
     def weights(self) -> dict[str, torch.Tensor]:
         """By parameter, as [matrix, row, column]."""
-        return {name: as_stack(getattr(m.owner, m.parameter))[self.experts] for name, m in self._members.items()}
+        return {name: as_stack(m.owner, m.parameter)[self.experts] for name, m in self._members.items()}
 
     @property
     def count(self) -> int:
         """Of the matrices in the whole stack."""
         member = next(iter(self._members.values()))
-        return len(as_stack(getattr(member.owner, member.parameter)))
+        return len(as_stack(member.owner, member.parameter))
 
     def rounded(self, rows: torch.Tensor, encoding: Encoding, dtype: str) -> torch.Tensor:
         """Any rows of the weights, as a build would round them. Each row is rounded on its own."""
@@ -73,7 +74,7 @@ class Layer:
         self._requests = {module.name: request for request in requests for module in request.modules}
         modules = {module.name: module for request in requests for module in request.modules}
         matrices = find_matrices(weights, names, modules)
-        self.model = weights.model
+        self.weights = weights
         self._paths = {module: path for path, module in weights.model.named_modules()}
         self._linear = [(matrix, LinearInputs(matrix[0].owner, sees_all_tokens=False)) for matrix in matrices.linear]
         self._experts = [(experts, RoutedInputs(experts.owner, tokens)) for experts in matrices.experts]
@@ -97,8 +98,8 @@ class Layer:
                 yield from self._expert_blocks(experts, routed)
 
     def _expert_blocks(self, experts: Experts, routed: RoutedInputs) -> Iterator[Block]:
-        stack = getattr(experts.owner, experts.first[0][0].parameter)
-        count, columns, inner = experts.owner.down_proj.shape
+        stack, down_stack = experts.stacks
+        count, columns, inner = down_stack.shape
         routing = Routing(routed, count)
 
         def first_sums(numbers: range) -> list[Sums]:
@@ -132,10 +133,6 @@ def _in_one_model(activation: Activation, inputs: torch.Tensor, _: torch.Tensor)
     return result, result
 
 
-def as_stack(weight: torch.Tensor) -> torch.Tensor:
-    return weight.data.view(-1, *weight.shape[-2:])
-
-
 def donor_weight(donor: Weights, name: str) -> torch.Tensor:
     with donor.loaded([name]):
-        return as_stack(donor.model.get_parameter(name))
+        return donor.stack(name)
