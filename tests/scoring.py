@@ -9,6 +9,7 @@ import tiny
 import tokenizers
 import torch
 import transformers
+from flags import with_defaults
 
 # Single characters, which give the same tokens where transformers insists on Qwen's own tokenizer class.
 WORDS = list(string.ascii_letters + string.digits)[:60]
@@ -88,8 +89,8 @@ def evaluate(cli, folder, *args, text=TEXT, status=0, as_json=True):
         (folder / "text.txt").write_text(text)
         text = folder / "text.txt"
     options = [*(["--text", text] if text else []), *(["--json"] if as_json else [])]
-    result = cli("eval", "--device", "cpu", *options, *args, status=status)
-    assert all(line.startswith(("warning: ", "error: ", "Saved ")) for line in result.err.splitlines())
+    result = cli("eval", *options, *with_defaults(args, "--device", "cpu"), status=status)
+    assert all(line.startswith(("warning: ", "error: ", "Saved ", "eval: ")) for line in result.err.splitlines())
     if status:
         return result.json["error"]
     return result.json if as_json else result.out

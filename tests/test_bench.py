@@ -6,6 +6,7 @@ import socket
 import threading
 
 import pytest
+from flags import with_defaults
 from mock_server import MockServer
 
 from ckpt_surgeon.analysis.intervals import relative_change, student_t
@@ -188,7 +189,7 @@ def test_choice_of_model(bench, server):
 )
 def test_refusals(bench, server, setting, args, cause):
     vars(server).update(setting)
-    assert cause in bench(server.url, *QUICK, *args, "--json", status=2)[0]["error"]
+    assert cause in bench(server.url, *with_defaults(args, *QUICK), "--json", status=2)[0]["error"]
 
 
 @pytest.mark.parametrize("form", ["ftp://127.0.0.1:{}", "http://127.0.0.1:{}x", "http://me:secret@127.0.0.1:{}"])

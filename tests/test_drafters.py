@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 from drafters import FORMS, VOCABULARY
+from flags import with_defaults
 from safetensors.torch import load_file
 
 import ckpt_surgeon as surgeon
@@ -255,7 +256,7 @@ def test_a_recipe_trims_and_quantizes(cli, model, drafter, text, tmp_path, out):
 
 def test_trim_refuses_what_it_cannot_do(cli, model, made, drafter, text, tmp_path, out):
     def refusal(source, *flags):
-        return cli("trim-drafter", source, "--text", text, "--tokens", 16, *flags, "-o", out).error
+        return cli("trim-drafter", source, "--text", text, *with_defaults(flags, "--tokens", 16), "-o", out).error
 
     folder, own = drafter("dflash"), drafters.write(drafters.make("eagle3"), tmp_path / "own")
     assert "no reduced vocabulary for an MTP head" in refusal(made())

@@ -56,8 +56,8 @@ def command(target: str, source: str | None, replace: bool, allow_different_mode
             report.deliver(result, writing)
         else:
             plan = inplace.plan_addition(*build.checked(result, in_place=True))
-            facts, started = report.show_plan(plan, Path(target), writing, in_place=True), time.monotonic()
             inplace.preflight(plan)
+            facts, started = report.show_plan(plan, Path(target), writing, in_place=True), time.monotonic()
             if not writing.dry_run:
                 total_bytes = plan.shard_bytes + sum(file.size for file in inplace.files_to_hash(plan))
                 with progress("Adding", total_bytes) as advance:

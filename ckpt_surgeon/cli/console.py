@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -15,6 +16,8 @@ import click
 
 from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.errors import SurgeonError
+
+_SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 5, 30
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 
@@ -119,12 +122,29 @@ def progress(label: str, total: int, unit: str = "B") -> Iterator[Callable[[int]
 
 @contextmanager
 def share_done(label: str) -> Iterator[Callable[[float], object]]:
-    """One bar for a whole run. It stays silent unless standard error is a terminal."""
+    """One bar for a whole run. A log or a pipe gets a line now and then instead."""
     from tqdm import tqdm
 
+    if not sys.stderr.isatty():
+        yield _progress_lines(label)
+        return
     layout = "{l_bar}{bar}| {elapsed}<{remaining}"
     with tqdm(desc=label, total=1.0, bar_format=layout, disable=None, leave=False, smoothing=0) as bar:
         yield lambda share: bar.update(min(share, 1 - bar.n))
+
+
+def _progress_lines(label: str) -> Callable[[float], None]:
+    stream, done, due = sys.stderr, 0.0, time.monotonic() + _SECONDS_TO_FIRST_LINE
+
+    def advance(share: float) -> None:
+        nonlocal done, due
+        done += share
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            with redirect_stderr(stream):  # The run hushes its libraries.
+                note(f"{label}: {min(done, 1):.0%} done.")
+
+    return advance
 
 
 @contextmanager

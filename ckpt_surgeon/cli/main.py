@@ -37,6 +37,14 @@ def _command(name: str) -> click.Command:
     return command
 
 
+def _refuse_repeats(context: click.Context, args: list[str]) -> None:
+    """Refuse two values for an option that takes one. click would use the last, and drop the other in silence."""
+    _, _, given = context.command.make_parser(context).parse_args(list(args))
+    for option in given:
+        if isinstance(option, click.Option) and not (option.multiple or option.is_flag) and given.count(option) > 1:
+            context.fail(f"{' / '.join(option.opts)} is given more than once, and takes one value.")
+
+
 class Commands(click.Group):
     """Imports the module of a command only when that command is asked for."""
 
@@ -48,6 +56,14 @@ class Commands(click.Group):
         for job, names in JOBS.items():
             with formatter.section(job):
                 formatter.write_dl([(name.ljust(width), _command(name).short_help or "") for name in names])
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _refuse_repeats(click.Context(command, ctx, name), rest)
+        return name, command, rest
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in COMMANDS:
@@ -107,7 +123,7 @@ def _run(args: list[str]) -> int:
         return 2
     except (Exception, KeyboardInterrupt) as error:
         ignore_signals()
-        message = _message_for(error)
+        message = _message_for(error, args)
         if message is None:
             raise
     note(f"error: {message}")
@@ -117,13 +133,15 @@ def _run(args: list[str]) -> int:
     return 2
 
 
-def _message_for(error: BaseException) -> str | None:
+def _message_for(error: BaseException, args: list[str]) -> str | None:
     """None for an error that is a bug, and so deserves its traceback."""
     if isinstance(error, click.UsageError):
         hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
         return error.format_message() + hint
     if isinstance(error, click.Abort | KeyboardInterrupt):
-        return "Interrupted. A build resumes from what it has finished if it is run again."
+        options = _command(args[0]).params if args and args[0] in COMMANDS else []
+        builds = any(option.name == "dry_run" for option in options) and "--dry-run" not in args
+        return "Interrupted." + (" A build resumes from what it has finished if it is run again." if builds else "")
     if isinstance(error, SurgeonError | click.ClickException):
         return str(error)
     if isinstance(error, OSError):
