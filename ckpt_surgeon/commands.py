@@ -10,12 +10,13 @@ from ckpt_surgeon.analysis import diff as differences
 from ckpt_surgeon.analysis import summary
 from ckpt_surgeon.analysis.memory import serving_memory
 from ckpt_surgeon.checks import check as checks
+from ckpt_surgeon.checks.other_kinds import is_adapter
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.fixes import as_json
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
-from ckpt_surgeon.engines.serve import requirements, serving
+from ckpt_surgeon.engines.serve import Load, requirements, serving
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.read.opening import open_checkpoint, refuse_fatal, take_inventory, tolerant_checkpoint
@@ -94,16 +95,23 @@ def inspect(
     if tensors is not None and wants_command:
         raise SurgeonError("`tensors` does not go with `serve` or `drafter`.")
     wants_memory = any(value is not None for value in (context, streams, drafts, allowance))
-    if wants_memory and (wants_command or tensors is not None):
-        raise SurgeonError("`context`, `streams`, `drafts` and `allowance` go only with the overview, for its memory.")
+    if wants_memory and tensors is not None:
+        raise SurgeonError("`context`, `streams`, `drafts` and `allowance` do not go with `tensors`.")
+    if wants_command and (streams, allowance) != (None, None):
+        raise SurgeonError("`streams` and `allowance` go only with the overview, for its memory.")
     checkpoint = open_despite_damage(source).for_target(tp, gpu, engine)
+    if (wants_command or wants_memory) and is_adapter(checkpoint):
+        raise SurgeonError(f"{checkpoint.label} is an adapter, and no model. 'ckpt-surgeon merge-lora' makes one.")
     if wants_command or not checkpoint.modules:
         refuse_fatal(checkpoint.base)
     if tensors is not None:
         return {"tensors": summary.tensor_list(checkpoint, tensors)}
     if wants_command:
+        if wants_memory:
+            serving_memory(checkpoint, context, None, drafts)  # for its refusal of impossible numbers
         location = checkpoint.label if checkpoint.opened_as is None else "OUT"
-        return {"serve": asdict(serving(checkpoint, location, _opened(drafter) if drafter else None))}
+        command = serving(checkpoint, location, _opened(drafter) if drafter else None, Load(context, drafts))
+        return {"serve": asdict(command)}
     facts = summary.overview(checkpoint) | {"engine": asdict(requirements(checkpoint))}
     if wants_memory:
         allowed = None if allowance is None else parse_size(allowance, "allowance")
