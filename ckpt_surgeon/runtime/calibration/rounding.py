@@ -61,6 +61,7 @@ class Results:
         exact = weights[:, rows].float()
         rounded = Solution(solution.levels[:, rows], solution.scales[:, rows], solution.global_scales).values()
         error, size = (float(((each @ moments.covariance) * each).sum()) for each in (rounded - exact, exact))
+        require_finite(torch.tensor(error + size, dtype=torch.float64), matrix[0].module.name)
         self.measures.add_error(matrix[0].module.place.title, max(0.0, error), max(0.0, size))
 
 
@@ -152,10 +153,11 @@ def _prepare(
     """The solver and the global scales."""
     name = matrices[0][0].module.name
     peaks = torch.maximum(weights.amax((1, 2)), -weights.amin((1, 2))).float()
-    for matrix, is_finite in zip(matrices, peaks.isfinite().tolist(), strict=True):
+    # The solver works with squares, which must be finite too.
+    for matrix, is_finite in zip(matrices, peaks.square().isfinite().tolist(), strict=True):
         if not is_finite:
             for member in matrix:
-                require_finite(member.weight, member.module.name)
+                require_finite(member.weight.float().square(), member.module.name)
     require_finite(moments.covariance.diagonal(dim1=1, dim2=2).sum() + moments.drift.sum(), f"the layer before {name}")
     global_scales = format.global_scales(peaks)
     results.add_scalars(matrices, format.grid.global_scale_part, global_scales)
