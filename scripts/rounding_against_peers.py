@@ -33,7 +33,7 @@ def write_windows(model: str, work: Path, tokens: int) -> None:
     from ckpt_surgeon.runtime.calibration.sample import sample_of
     from ckpt_surgeon.runtime.model_source import ModelSource
 
-    sample = sample_of(ModelSource.open(model), Calibration(work / "calibration.txt"), tokens)
+    sample = sample_of(ModelSource.open(model), Calibration((work / "calibration.txt",)), tokens)
     (work / "windows.json").write_text(json.dumps([window.tolist() for window in sample.windows]))
 
 

@@ -8,16 +8,17 @@ from functools import partial
 from hashlib import sha256
 from types import SimpleNamespace
 
+import numpy as np
 import oracles
 import pytest
 import scoring
 import tiny
 import torch
+from flags import with_defaults
 from oracles import config_of, contents
 from tiny import LAYERS
 
 import ckpt_surgeon as cs
-from ckpt_surgeon import limits
 from ckpt_surgeon.runtime import resources, states
 from ckpt_surgeon.runtime.calibration import run
 from ckpt_surgeon.storage.write import destination
@@ -56,10 +57,11 @@ def text(tmp_path):
 @pytest.fixture
 def calibrate(cli, model, text, out):
     def go(*flags, family="llama", select="attention,mlp", scheme="int4", source=None, output=out, status=0):
-        common = ["--select", select, "--scheme", scheme, "--device", "cpu", "--json"]
+        common = ["--select", select, "--scheme", scheme, "--device", "cpu"]
         common += ["--group-size", 32] if scheme.startswith("int") else []
         source = source or model(family)
-        return cli("quantize", source, *common, "--calibration", text, "-o", output, *flags, status=status)
+        common += ["--calibration", text, "-o", output]
+        return cli("quantize", source, *with_defaults(flags, *common), "--json", status=status)
 
     return go
 
@@ -356,14 +358,35 @@ def test_values_that_do_not_exist_yet_are_refused(model, text, out):
     assert not out.exists()
 
 
+def test_eval_knows_the_calibration_text_in_any_container(calibrate, cli, model, text, out, tmp_path):
+    records = [{"text": words(SEEN)}]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    (tmp_path / "other.txt").write_text("b c d e f")
+    result = calibrate("--calibration", tmp_path / "a.json", "--calibration", text)
+    assert result.json["calibration"]["text_read_as"] == "2 plain documents"
+    cs.save(cs.set_config(cs.open(out), {"use_cache": False}), tmp_path / "later")
+
+    def is_warned(candidate, name):
+        report = scoring.evaluate(cli, tmp_path, model(), candidate, "--max-tokens", 8, text=tmp_path / name)
+        return any("was calibrated on this text" in warning for warning in report["warnings"])
+
+    assert is_warned(out, "a.json") and is_warned(tmp_path / "later", "text.txt") and not is_warned(out, "other.txt")
+
+
+def test_a_huge_weight_is_refused_by_name(calibrate, model, tmp_path):
+    source = cs.open(model("moe"))
+    name = next(name for name, module in source.modules.items() if "experts.down_proj" in name)
+    huge = cs.map_weights(source, name, lambda rows: np.where(rows == rows.max(), np.float32(3e37), rows), name="huge")
+    cs.save(huge, tmp_path / "huge")
+    result = calibrate(source=tmp_path / "huge", select="routed-experts", status=2)
+    assert "down_proj computes NaN" in result.json["error"]
+
+
 def test_refusals_leave_nothing_behind(calibrate, cli, model, text, out, tmp_path, monkeypatch):
     assert "not with fp8-block" in calibrate(scheme="fp8-block", status=2).json["error"]
     assert "no device 'tpu'" in calibrate("--device", "tpu", status=2).json["error"]
     flags = "--select", "mlp", "--scheme", "int4", "-o", out
     assert "goes with --calibration" in cli("quantize", model(), *flags, "--calibration-tokens", 9).error
-    with monkeypatch.context() as patch:
-        patch.setattr(limits, "CALIBRATION_BYTES", 10)
-        assert "past the limit" in calibrate(status=2).json["error"]
     with monkeypatch.context() as patch:
         output_bytes = calibrate("--dry-run").json["bytes"]
         patch.setattr(destination.shutil, "disk_usage", lambda path: SimpleNamespace(free=output_bytes + 99))
@@ -374,7 +397,7 @@ def test_refusals_leave_nothing_behind(calibrate, cli, model, text, out, tmp_pat
     text.write_text("")
     assert text.name in calibrate(status=2).json["error"]
     text.unlink()
-    assert "is no file" in calibrate(status=2).json["error"]
+    assert "no such file" in calibrate(status=2).json["error"]
     assert not list(tmp_path.iterdir())
 
 

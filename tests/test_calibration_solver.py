@@ -6,9 +6,9 @@ import torch
 from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.runtime.calibration import solver
 from ckpt_surgeon.runtime.calibration.inputs import Sums, moments_of
-from ckpt_surgeon.runtime.calibration.sample import _spread
 from ckpt_surgeon.runtime.calibration.solver import Format, Solver
 from ckpt_surgeon.runtime.replay import replaying
+from ckpt_surgeon.texts.reading import spread
 
 ROWS, COLUMNS = 24, 160
 SCHEMES = ["int4", "int8", "nvfp4"]
@@ -115,7 +115,7 @@ def test_windows_come_from_all_over_the_text(seed):
     torch.manual_seed(seed)
     lengths = torch.randint(1, 50, (200,)).tolist()
     wanted = int(torch.randint(300, 6000, ()))
-    chosen = _spread(lengths, wanted)
+    chosen = spread(lengths, wanted)
     taken = [lengths[index] for index in chosen]
     assert sum(taken[:-1]) < wanted and sum(taken) >= min(wanted, sum(lengths))
     first_half = sum(lengths[index] for index in chosen if index < 100)

@@ -8,8 +8,11 @@ from pathlib import Path
 import pytest
 import tiny
 from scoring import TEXT, TOKENS, WORDS, assert_scores, evaluate, exact, write_model, write_tiny, write_tokenizer
+from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer
+from transformers import PreTrainedTokenizerFast
 
 from ckpt_surgeon.core.text import Chat
+from ckpt_surgeon.runtime import windows
 from ckpt_surgeon.runtime.default_text import default_text
 
 RELEASED = Path(__file__).parent / "released/reference-v1"
@@ -97,11 +100,6 @@ def test_a_template_cannot_reach_python(run, pair, tmp_path):
     write_tokenizer(pair[0], template="{{ messages.__class__.__subclasses__() }}")
     assert "unsafe" in run(*pair, text=lines(tmp_path, CHAT), status=2)
     assert "Give a --text" in run(*pair, text=None, status=2)
-
-
-def test_a_json_array_is_not_scored_as_plain_text_in_silence(run, pair, tmp_path):
-    report = run(*pair, text=lines(tmp_path, [CHAT, CHAT], name="chats.json"))
-    assert "is read as plain text" in report["warnings"][-1]
 
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
@@ -206,6 +204,49 @@ def test_saving_replaces_only_a_saved_reference(run, pair, tmp_path):
     assert "is not replaced" in run(*pair, "--save-reference", tmp_path / "text.txt", status=2)
     assert "input" in run(*pair, "--save-reference", pair[1] / "saved", status=2)
     assert "no such folder" in run(*pair, "--save-reference", tmp_path / "absent/saved", status=2)
+
+
+def test_saving_loses_nothing_of_an_earlier_reference(run, pair, tmp_path):
+    saved = tmp_path / "saved"
+    run(pair[0], "--save-reference", saved, "--max-tokens", 20)
+    run(pair[0], "--save-reference", saved)
+    whole = saved.read_bytes()
+    namesake = shutil.copytree(pair[1], tmp_path / "other/reference")
+    assert "another reference" in run(namesake, "--save-reference", saved, status=2)
+    for flags in (["--max-tokens", 20], ["--context", 9], ["--dtype", "float16"]):
+        assert "another reference" in run(pair[0], "--save-reference", saved, *flags, status=2)
+    assert saved.read_bytes() == whole
+
+
+def test_several_texts_are_read_as_one(run, pair, tmp_path):
+    first, second = lines(tmp_path, CHAT, name="a.jsonl"), lines(tmp_path, {"text": "d e f"}, name="b.jsonl")
+    report = run(*pair, "--text", first, "--text", second, text=None)
+    assert_scores(report["candidates"][0], exact(*pair, [[1, 2, 7, 8, 3, 9], [1, 5, 6, 7]]))
+
+
+def test_what_a_template_leaves_out_is_named(run, pair, tmp_path):
+    turns = [("human", "f"), ("function_call", '{"name": "g", "arguments": {}}'), ("observation", "h"), ("gpt", "i")]
+    record = {"system": "j", "tools": '[{"name": "g"}]', "conversations": [{"from": a, "value": b} for a, b in turns]}
+    write_tokenizer(pair[0], template="{% for m in messages if m.role != 'tool' %} {{ m.content }}{% endfor %}")
+    warnings = run(pair[0], pair[0], text=lines(tmp_path, record))["warnings"]
+    parts = [warning.split("leaves out ")[1].split(", as in")[0] for warning in warnings if "leaves out" in warning]
+    assert parts == ["the list of tools", "messages with the role 'tool'", "tool calls"]
+
+
+def test_a_completion_needs_no_template(run, pair, tmp_path):
+    (pair[0] / "chat_template.jinja").unlink()
+    report = run(*pair, text=lines(tmp_path, {"prompt": "d e", "completion": " f"}))
+    assert_scores(report["candidates"][0], exact(*pair, [[1, 5, 6, 7]]))
+
+
+@pytest.mark.parametrize("kind", ["bytes", "metaspace"])
+def test_a_text_in_pieces_gives_the_tokens_of_the_whole(kind, monkeypatch):
+    text = Path(json.decoder.__file__).read_text() + "无空格的文字。\n" * 200 + "a<|end|>" * 200 + "1234567" * 300
+    backend = ByteLevelBPETokenizer(add_prefix_space=True) if kind == "bytes" else SentencePieceBPETokenizer()
+    backend.train_from_iterator([text], vocab_size=600, special_tokens=["<unk>", "<|end|>"], show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer)
+    monkeypatch.setattr(windows, "_PIECE_CHARACTERS", 300)
+    assert list(windows.encoded([text], tokenizer)[0]) == backend.encode(text).ids
 
 
 def test_a_released_reference_file_opens(run):

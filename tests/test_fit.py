@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,9 +13,11 @@ import pytest
 import scoring
 import tiny
 import torch
+from flags import with_defaults
 from oracles import contents, decompressed
 
 import ckpt_surgeon as cs
+from ckpt_surgeon.analysis.fingerprint import fingerprint
 from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.fitting import comparisons, measurements
@@ -64,7 +67,7 @@ def own_cache_and_short_curve(home, monkeypatch):
 def fit(cli, home):
     def run(*options, source=home / "model", text=home / "text.txt", status=0):
         data = ["--calibration", text, "--calibration-tokens", TOKENS, "--device", "cpu"]
-        result = cli("fit", source, *data, *options, "--json", status=status)
+        result = cli("fit", source, *with_defaults(options, *data), "--json", status=status)
         return result.error if status else result.json["fit"]
 
     return run
@@ -79,7 +82,7 @@ def stored_bytes(folder):
 
 
 def samples_of(folder, text, tokens=TOKENS):
-    return divide_text(ModelSource.open(folder), Calibration(text), tokens)
+    return divide_text(ModelSource.open(folder), Calibration((text,)), tokens)
 
 
 def test_a_dry_run_names_a_release_that_nothing_is_taken_from(fit, cli, home):
@@ -129,10 +132,16 @@ def test_a_build_is_scored_beats_the_fixed_recipe_and_is_rebuilt_by_its_recipe(f
 
     monkeypatch.setattr(Sensitivity, "run", None)
     recipe = tmp_path / "out/fit-recipe.toml"
-    assert '"/' not in recipe.read_text()
+    for path in (tmp_path / "out").iterdir():
+        assert home.name.encode() not in path.read_bytes() and b"text.txt" not in path.read_bytes(), path
     cli("run", recipe, "-o", tmp_path / "again", status=0)
     assert cs.diff(tmp_path / "out", tmp_path / "again")["identical"]
     assert cs.verify(tmp_path / "out")["ok"]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
+    assert "Replace it with the path" in cli("run", recipe, "-o", tmp_path / "elsewhere").error
+    edited = re.sub("@model-[0-9a-f]+", str(home / "model"), recipe.read_text())
+    (tmp_path / "edited.toml").write_text(re.sub("@text-[0-9a-f]+", str(home / "text.txt"), edited))
+    cli("run", tmp_path / "edited.toml", "-o", tmp_path / "elsewhere", "--dry-run", status=0)
     cs.save(cs.quantize(cs.open(tmp_path / "out"), "mlp", "bf16"), tmp_path / "later")
     assert not (tmp_path / "later/fit-recipe.toml").exists()
 
@@ -183,7 +192,7 @@ def test_python_and_recipes_take_modules_of_a_release_unchanged(cli, home, tmp_p
     cs.save(fitted(), tmp_path / "out")
     name = "model.layers.1.mlp.up_proj.weight_packed"
     assert torch.equal(tiny.load(tmp_path / "out")[name], tiny.load(home / "release")[name])
-    assert 'release1 = "../release"' in (tmp_path / "out/fit-recipe.toml").read_text()
+    assert 'release1 = "@model-' in (tmp_path / "out/fit-recipe.toml").read_text()
 
     keys = "\n".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())
     (tmp_path / "r.toml").write_text(
@@ -205,7 +214,7 @@ def test_a_source_within_the_budget_is_copied(cli, home, out):
 def test_no_held_out_window_is_rounded_or_measured_on(home, tmp_path, words):
     text = write_text(tmp_path / "text.txt", words)
     samples = samples_of(home / "model", text)
-    of_build = sample_of(ModelSource.open(home / "model"), Calibration(text), samples.tokens).windows
+    of_build = sample_of(ModelSource.open(home / "model"), Calibration((text,)), samples.tokens).windows
     assert list(map(torch.Tensor.tolist, of_build)) == list(map(torch.Tensor.tolist, samples.rounding))
     assert samples.probes_are_rounded_on == any(samples.probes[0].equal(window) for window in of_build)
     seen = " ".join(str(window.tolist())[1:-1] for window in (*of_build, *samples.probes))
@@ -259,23 +268,32 @@ def test_measurements_belong_to_one_text_and_grow_with_the_choices(fit, home, tm
     assert not fit(*options, "--with", shutil.copytree(home / "release", tmp_path / "moved"))["measured_now"]
 
 
+def test_measurements_that_know_their_model_by_a_sample_are_used_only_by_name(fit, cli, home, tmp_path):
+    path, options = tmp_path / "m.json", ("--size", "1GB", "--dry-run")
+    shutil.copy(fit(*options)["measurements"], path)
+    known = measurements.read_measurements(path)
+    known.model = measurements.sampled_fingerprint(cs.open(home / "model"))
+    measurements.write_measurements(path, known)
+    data = "--calibration", home / "text.txt", "--calibration-tokens", TOKENS, "--device", "cpu"
+    result = cli("fit", home / "model", *data, *options, "--measurements", path, "--json", status=0)
+    assert not result.json["fit"]["measured_now"] and "only by the first values" in result.err
+
+
 @pytest.mark.parametrize("dialect", ["bf16", "fp8"])
-def test_a_change_to_the_last_expert_or_inside_a_norm_is_another_model(tmp_path, dialect):
+def test_a_change_to_the_last_byte_of_an_expert_or_a_norm_is_another_model(tmp_path, dialect):
     source = cs.open(scoring.write_tiny(tmp_path / "source", tiny.make(dialect, "moe")))
     experts = [module for _, module in sorted(source.modules.items()) if module.role == "routed-experts"]
     norm = next(module for module in source.modules.values() if module.role == "norm")
-    seen = {measurements.fingerprint(source)}
+    seen = {fingerprint(source)}
     for module in (max(experts, key=lambda module: module.place.expert or 0), norm):
         weight = module.weight
-        # The start of the last expert of a stack, or else the second element.
-        element = weight.size - weight.size // weight.shape[0] if module.is_stack else 1
-        offset = weight.origin.offset + element * weight.nbytes // weight.size
+        offset = weight.origin.offset + weight.nbytes - 1
         with Path(weight.origin.file.path).open("r+b") as file:
             file.seek(offset)
             byte = file.read(1)[0]
             file.seek(offset)
             file.write(bytes([byte ^ 1]))
-        seen.add(measurements.fingerprint(cs.open(tmp_path / "source")))
+        seen.add(fingerprint(cs.open(tmp_path / "source")))
     assert len(seen) == 3
 
 
@@ -345,7 +363,7 @@ def test_trained_releases_are_mixed_with_layers_rounded_here(cli, shared, tmp_pa
 
     stored = json.loads(file.read_text())
     for layer, release in ((0, "int4"), (1, "fp8")):
-        key = f"release {measurements.fingerprint(cs.open(fixtures / release))[:16]}"
+        key = f"release {fingerprint(cs.open(fixtures / release))[:16]}"
         costs = stored["kl"][f"model.language_model.layers.{layer}.experts"]
         costs |= {choice: float(choice != key) * 10 + 1e-9 for choice in costs}
     file.write_text(json.dumps(stored))

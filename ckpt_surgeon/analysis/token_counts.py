@@ -29,7 +29,7 @@ def drafted_tokens(text: Text, model: Checkpoint, vocabulary_size: int) -> Array
     except Exception as error:  # The library raises plain Exceptions.
         raise SurgeonError(f"The tokenizer of {model.label} cannot split {text.name}: {error!s:.200}.") from None
     if not len(ids):
-        hint = " Of chats, only the assistant's messages count." if text.chats else ""
+        hint = " Of chats, only the assistant's messages count." if text.has_chats else ""
         raise SurgeonError(f"{text.name} holds no text.{hint}")
     if ids.max() >= vocabulary_size:
         raise SurgeonError(

@@ -8,7 +8,7 @@ import click
 from ckpt_surgeon.cli.console import json_option, libraries_hushed, note, say_json, share_done
 from ckpt_surgeon.cli.eval_tables import show_layers, show_positions, show_summary
 from ckpt_surgeon.cli.flags import with_flags
-from ckpt_surgeon.cli.options import FILE, SRC
+from ckpt_surgeon.cli.options import FILE, SRC, text_option
 from ckpt_surgeon.core.target import MOST_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import require_libraries
@@ -18,12 +18,7 @@ from ckpt_surgeon.storage.paths import real_path
 @click.command("eval", short_help="Measure the quality of checkpoints against a reference.")
 @click.argument("reference", type=SRC)
 @click.argument("candidates", metavar="CANDIDATE...", nargs=-1, type=SRC)
-@click.option(
-    "--text",
-    type=FILE,
-    help="UTF-8 text to predict: plain, or JSON Lines with 'text' or 'messages'.  "
-    "[default: prose, code and chats made from Python's own library]",
-)
+@text_option("--text", "What to predict, in place of prose, code and chats made from Python's own library.")
 @click.option(
     "--context",
     metavar="N",
@@ -77,7 +72,7 @@ def command(
         raise click.UsageError("Missing argument 'CANDIDATE...'.", click.get_current_context())
     if not candidates and (by_layer or plot):
         raise click.UsageError("--by-layer and --plot need a CANDIDATE to compare.", click.get_current_context())
-    other_files = [real_path(path) for path in (reference, options["text"], save_reference) if path]
+    other_files = [real_path(path) for path in (reference, *(options["text"] or ()), save_reference) if path]
     if plot and real_path(plot) in other_files:
         raise SurgeonError(f"{plot} is given for two purposes. Choose another name for `plot`.")
     require_libraries()

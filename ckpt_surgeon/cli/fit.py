@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,15 @@ import click
 
 from ckpt_surgeon.cli.console import libraries_hushed, note, say, say_json, share_done
 from ckpt_surgeon.cli.flags import with_flags
-from ckpt_surgeon.cli.options import PATH, SRC, Writing, different_model_option, memory_options, writing_options
+from ckpt_surgeon.cli.options import (
+    PATH,
+    SRC,
+    Writing,
+    different_model_option,
+    memory_options,
+    text_option,
+    writing_options,
+)
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import real_path
 
@@ -37,13 +46,7 @@ _WINDOWS_FOR_A_SCORE = 10
     help="A quantized release to take modules from. Repeatable.",
 )
 @click.option("--keep", multiple=True, metavar="SELECTOR", help="Modules to leave as they are. Repeatable.")
-@click.option(
-    "--calibration",
-    type=PATH,
-    required=True,
-    metavar="FILE",
-    help="Text to measure, round and score on: plain, or JSON Lines with a 'text' or chat 'messages' on each line.",
-)
+@text_option("--calibration", "Text to measure, round and score on.", required=True)
 @click.option(
     "--calibration-tokens",
     type=click.IntRange(2),
@@ -64,7 +67,7 @@ def command(
     source: str,
     releases: tuple[str, ...],
     keep: tuple[str, ...],
-    calibration: Path,
+    calibration: tuple[str, ...],
     calibration_tokens: int | None,
     device: str,
     measurements: Path | None,
@@ -94,6 +97,7 @@ def command(
     from ckpt_surgeon.fitting.budget import budget_of
     from ckpt_surgeon.fitting.fitting import Fitting
     from ckpt_surgeon.storage.read.opening import open_checkpoint
+    from ckpt_surgeon.texts.files import locations_of
 
     writing = Writing.popped_from(options)
     if not writing.output and not writing.dry_run:
@@ -101,11 +105,12 @@ def command(
     checkpoint = writing.with_target(open_checkpoint(source))
     budget = budget_of(checkpoint, **options)
     fitting = Fitting(checkpoint, list(map(open_checkpoint, releases)), listed(keep), budget, allow_different_model)
-    _require_places(fitting, writing, calibration, measurements, plot)
+    texts = locations_of(calibration)
+    _require_places(fitting, writing, texts, measurements, plot)
     for caution in context_cautions(checkpoint, options["context"]):
         note(Remark.warning(caution))
     with libraries_hushed():
-        measuring = fitting.prepare(Calibration(calibration, calibration_tokens, device), measurements)
+        measuring = fitting.prepare(Calibration(texts, calibration_tokens, device), measurements)
     was_measured = measuring.is_needed
     with share_done("Measuring") as advance, libraries_hushed():
         fitted = fitting.run(advance)
@@ -133,16 +138,19 @@ def command(
 
 
 def _require_places(
-    fitting: Fitting, writing: Writing, text: Path, measurements: Path | None, plot: Path | None
+    fitting: Fitting, writing: Writing, texts: Sequence[Path | str], measurements: Path | None, plot: Path | None
 ) -> None:
     """Refuse, before the long run, a file that could not be written. Saving checks the output once more."""
+    from ckpt_surgeon.calibrating import protect_texts
     from ckpt_surgeon.storage.write import destination, replacing
 
     inputs = [inventory for each in (fitting.source, *fitting.donors) for inventory in each.sources]
     output = writing.output
-    files = [real_path(path) for path in (text, measurements, plot) if path]
-    if len(set(files)) < len(files):
+    files = [real_path(path) for path in (measurements, plot) if path]
+    if len(set(files)) < len(files) or any(real_path(text) in files for text in texts):
         raise SurgeonError("`calibration`, `measurements` and `plot` must be different files.")
+    for path in filter(None, (output, measurements, plot)):
+        protect_texts(texts, path)
     if plot:
         from ckpt_surgeon.cli.plots import check_place
 
@@ -150,7 +158,6 @@ def _require_places(
             check_place(plot, inputs, output)
     if output:
         destination.protect_inputs(output, inputs)
-        destination.protect_file(text, output)
         if measurements and real_path(measurements).is_relative_to(real_path(output)):
             raise SurgeonError(f"{measurements} would lie inside the output, which holds only what its manifest lists.")
         destination.require_creatable(output, extra_name_bytes=0)

@@ -25,6 +25,7 @@ def show_choice(report: dict[str, Any]) -> None:
     limits = [f"{size(budget[key])} {name}" for key, name in _BUDGETS.items() if budget[key] is not None]
     drafts = f"; the bytes of a step include {counted(budget['drafts'], 'draft')}" if budget["drafts"] else ""
     lines = [["Budget", ", ".join(limits) + drafts], *(memory_lines(report["memory"]) if report["memory"] else [])]
+    lines.append(["Text", report["text_read_as"]])
     lines.append(
         ["Measurements", f"{'the new ones are kept in' if report['measured_now'] else 'from'} {report['measurements']}"]
     )

@@ -108,16 +108,23 @@ def memory_options(command: F) -> F:
     return _with_options(command, options)
 
 
+def text_option(flag: str, purpose: str, required: bool = False) -> Callable[[F], F]:
+    """The command gets a tuple of paths and Hub dataset ids, or None."""
+    return click.option(
+        flag,
+        type=SRC,
+        multiple=True,
+        required=required,
+        callback=lambda ctx, param, texts: texts or None,
+        metavar="TEXT",
+        help=f"{purpose} A file (plain, JSON, JSON Lines, CSV, Parquet), a folder or a Hub dataset. Repeatable.",
+    )
+
+
 def calibration_options(command: F) -> F:
     """The command gets `calibration`, `calibration_tokens` and `device`."""
     options = [
-        click.option(
-            "--calibration",
-            type=PATH,
-            metavar="FILE",
-            help="Round with data, which takes longer and is far more exact. Plain text, or JSON Lines with a "
-            "'text' or chat 'messages' on each line. Needs the eval extra.",
-        ),
+        text_option("--calibration", "Round with data, which is slower, far more exact, and needs the eval extra."),
         click.option(
             "--calibration-tokens",
             type=click.IntRange(2),

@@ -7,20 +7,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import click
+
 from ckpt_surgeon import build, calibrating
 from ckpt_surgeon.analysis.changes import Change, changes_by_role
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
 from ckpt_surgeon.calibrating import CalibratedPlan
 from ckpt_surgeon.cli.console import libraries_hushed, note, progress, say, say_json, share_done, table
 from ckpt_surgeon.cli.flags import with_flags
-from ckpt_surgeon.cli.options import Writing
+from ckpt_surgeon.cli.options import FILE, PATH, SRC, Writing
 from ckpt_surgeon.cli.serving import as_json, show_serving, tp_sizes_in_words
 from ckpt_surgeon.cli.signals import ignore_signals
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.engines import serve
 from ckpt_surgeon.storage import manifest
-from ckpt_surgeon.storage.write import writer
+from ckpt_surgeon.storage.write import destination, writer
 from ckpt_surgeon.storage.write.plan import Plan
 from ckpt_surgeon.units import counted, size
 
@@ -36,12 +38,11 @@ def deliver(
     """Plan, show, check and write. `examine` is called once the output exists, and gives more facts."""
     output = writing.output
     assert output
+    _protect_arguments(output)
     with libraries_hushed() if checkpoint.calibration else nullcontext():
         plan = build.plan(build.with_recipe(writing.with_target(checkpoint), output), name_damage)
+    plan.remarks += build.preflight(plan, output, writing.force, writing.link, writing.dry_run)
     facts = show_plan(plan, output, writing) | (extra or {})
-    for warning in build.preflight(plan, output, writing.force, writing.link, writing.dry_run):
-        note(warning)
-        plan.remarks.append(warning)
     started, remarks = time.monotonic(), []
     if not writing.dry_run:
         with ExitStack() as scratch:
@@ -54,6 +55,16 @@ def deliver(
         if examine:
             facts |= examine(plan)
     conclude(plan, output, writing, facts, remarks, started, load)
+
+
+def _protect_arguments(output: Path) -> None:
+    """Replacing the output must delete nothing that the command was given, used or not."""
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        if parameter.name and parameter.name != "output" and parameter.type in (SRC, PATH, FILE):
+            value = context.params[parameter.name]
+            for path in filter(None, value if isinstance(value, tuple) else [value]):
+                destination.protect_file(Path(path), output)
 
 
 def _completed(plan: Plan, output: Path, scratch: ExitStack) -> calibrating.Outcome:
@@ -81,7 +92,8 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         lines.append(["Tensor parallel", tp_sizes_in_words(needs)])
         if isinstance(plan, CalibratedPlan):
             run = "{tokens:,} tokens on {device}".format(**plan.run.settings)
-            lines.append(["Calibration", f"{run}, with {size(plan.scratch_bytes)} of scratch space"])
+            text, scratch = plan.run.sample.text.read_as, size(plan.scratch_bytes)
+            lines.append(["Calibration", f"{text}; {run}, with {scratch} of scratch space"])
         for account in plan.accounts["tensors"]:
             fates = ", ".join(f"{number:,} {fate}" for fate, number in account.items() if isinstance(number, int))
             lines.append(["Tensors", f"{account['source']}: {fates}"])

@@ -1,21 +1,22 @@
-from pathlib import Path
 from typing import Any
 
 import click
 
-from ckpt_surgeon.cli.options import PATH, SRC, Writing, writing_options
+from ckpt_surgeon.cli.options import SRC, Writing, text_option, writing_options
 
 
 @click.command("trim-drafter", short_help="Trim a drafter's head to the tokens most frequent in a text.")
 @click.argument("source", type=SRC, metavar="DRAFTER")
-@click.option("--text", type=PATH, required=True, metavar="FILE", help="Plain text, or JSON Lines of texts or chats.")
+@text_option("--text", "The replies whose tokens are counted.", required=True)
 @click.option("--tokens", type=int, default=32_000, show_default=True, metavar="N", help="How many tokens to keep.")
 @click.option(
     "--model", type=SRC, help="The drafter's target, for its tokenizer, and its head if the drafter has none."
 )
-@click.option("--held-out", type=PATH, metavar="FILE", help="The text to measure on. [default: a tenth of --text]")
+@text_option("--held-out", "What to measure on, in place of a tenth of --text.")
 @writing_options(required=True)
-def command(source: str, text: Path, tokens: int, model: str | None, held_out: Path | None, **options: Any) -> None:
+def command(
+    source: str, text: tuple[str, ...], tokens: int, model: str | None, held_out: tuple[str, ...] | None, **options: Any
+) -> None:
     """Keep the special and the most frequent tokens in the head of an EAGLE3 or DFlash drafter, and write d2t.
 
     Each draft then reads fewer bytes. The model's replies do not change, but a token that is left out is never

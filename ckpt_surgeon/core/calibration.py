@@ -12,7 +12,7 @@ Texts = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 class Calibration(NamedTuple):
-    text: Path
+    text: tuple[Path | str, ...]  # a string is a Hub dataset id
     tokens: int | None = None  # None leaves the number to the model's shapes
     device: str = "auto"
 

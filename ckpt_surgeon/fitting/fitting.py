@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +14,7 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.fitting import comparisons, steps
+from ckpt_surgeon.fitting import comparisons, recipe_file, steps
 from ckpt_surgeon.fitting.budget import Budget
 from ckpt_surgeon.fitting.choices import (
     Allocation,
@@ -77,6 +76,7 @@ class Fitting:
     def run(self, advance: AdvanceShare) -> Fitted:
         measuring = self._measuring
         remarks = [*self._whole_menu.remarks, *self._remarks, *measuring.run(advance)]
+        remarks += map(Remark.warning, measuring.text.warnings)
         if measuring.samples.probes_are_rounded_on:
             text = (
                 "The `calibration` text is too short, or repeats itself, so the schemes were measured on the part that "
@@ -93,8 +93,14 @@ class Fitting:
         report = self._report(allocation, costs, used)
         result = result.edit("fit", parameters={key: report[key] for key in ("budget", "predicted", "choices")})
         if passes and not self.source.steps:
-            result = result.changed(recipe=partial(steps.recipe_text, passes, self.source, self.donors))
+            result = result.changed(recipe=lambda output: self._recipe(passes))
         return Fitted(result.with_remarks(*remarks), report, menu, costs)
+
+    def _recipe(self, passes: list[steps.PlannedPass]) -> str:
+        measuring = self._measuring
+        model, *releases = map(recipe_file.name_of_model, (self.source, *self.donors), measuring.fingerprints)
+        text = recipe_file.remembered("text", measuring.text.sha256, self._calibration.text)
+        return recipe_file.recipe_text(passes, self.source.target.settings, model, releases, text)
 
     def _priced_menu(self, remarks: list[Remark]) -> tuple[Menu, Costs]:
         """Adds a warning on the units that could not be measured."""
@@ -170,6 +176,7 @@ class Fitting:
             "bytes_per_step": used.step,
             "memory": serving._replace(weights=used.stored).as_json() if serving else None,
             "choices": choices,
+            "text_read_as": self._measuring.text.read_as,
         }
 
 

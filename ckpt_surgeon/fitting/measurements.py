@@ -31,7 +31,7 @@ class _Heading(msgspec.Struct):
 class Measurements(msgspec.Struct):
     format: str
     version: int
-    model: str  # see `fingerprint`
+    model: str  # its fingerprint
     text: str  # a digest of the tokens that were read
     kl: _Costs = {}
     acceptance_lost: _Costs = {}
@@ -43,12 +43,8 @@ class Measurements(msgspec.Struct):
         return self.acceptance_lost if mtp else self.kl
 
 
-def fingerprint(checkpoint: Checkpoint) -> str:
-    """Of the headers and the first bytes of the tensors, so that it is the same for a copy on another machine.
-
-    A fine-tune may train only a few experts, so one matrix of each is read. On the Hub, where each read is a request,
-    the commit stands for the experts after the first.
-    """
+def sampled_fingerprint(checkpoint: Checkpoint) -> str:
+    """What files from version 0.1.0 know a model by: the headers, and only the first values of the tensors."""
     commits = [each.source.commit for each in checkpoint.sources if each.source.path is None]
     layers: dict[object, dict[int | str, Module]] = {}
     for name, module in sorted(checkpoint.modules.items()):
@@ -73,9 +69,12 @@ def _sample(module: Module, each_expert: bool) -> str:
     return digest.hexdigest()
 
 
+def cache_folder() -> Path:
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ckpt-surgeon"
+
+
 def usual_path(model: str, text: str) -> Path:
-    cache = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return cache / "ckpt-surgeon" / f"fit-v{VERSION}-{model[:16]}-{text[:16]}.json"
+    return cache_folder() / f"fit-v{VERSION}-{model[:16]}-{text[:16]}.json"
 
 
 def read_measurements(path: Path) -> Measurements:

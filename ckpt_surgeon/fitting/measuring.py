@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ckpt_surgeon.analysis.fingerprint import fingerprint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.calibration import Calibration
@@ -14,7 +15,7 @@ from ckpt_surgeon.fitting import measurements as files
 from ckpt_surgeon.fitting.choices import Choice, Menu, Unit, groups_by_key, unit_key
 from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.runtime.arithmetic import choose_device
-from ckpt_surgeon.runtime.calibration.sample import wanted_tokens
+from ckpt_surgeon.runtime.calibration.sample import sample_of, wanted_tokens
 from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.sensitivity.held_out import score_held_out
 from ckpt_surgeon.runtime.sensitivity.run import Sensitivity
@@ -35,14 +36,21 @@ class Measuring:
         modules = [module for group in self._modules.values() for module in group] or menu.units[0].modules
         tokens = calibration.tokens or wanted_tokens(modules, source.settings)
         self.samples = divide_text(self._model, calibration, tokens)
-        self._donor_keys = [f"release {files.fingerprint(donor)[:16]}" for donor in donors]
+        self.text = sample_of(self._model, calibration, tokens).text
+        self.fingerprints = [fingerprint(each) for each in (source, *donors)]
+        self._donor_keys = [f"release {each[:16]}" for each in self.fingerprints[1:]]
+        self._remarks: list[Remark] = []
 
-        model, text = files.fingerprint(source), self.samples.digest
+        model, text = self.fingerprints[0], self.samples.digest
         self.path, self._is_named = path or files.usual_path(model, text), path is not None
         destination.protect_inputs(self.path, [each for one in (source, *donors) for each in one.sources])
         self.known = files.Measurements(files.FORMAT, files.VERSION, model, text)
         if self.path.exists():
             self.known = files.read_measurements(self.path)
+            if self.known.model != model and self.known.model == files.sampled_fingerprint(source):
+                model = self.known.model
+                doubt = "knows its model only by the first values of each tensor. If it is for another fine-tune"
+                self._remarks.append(Remark.warning(f"{self.path} {doubt}, give another name as `measurements`."))
             if (self.known.model, self.known.text) != (model, text):
                 other = "model" if self.known.model != model else "text, `calibration_tokens` or way of rounding"
                 raise SurgeonError(
@@ -59,7 +67,7 @@ class Measuring:
 
     def run(self, advance: AdvanceShare) -> list[Remark]:
         if not self._sensitivity:
-            return []
+            return self._remarks
         measured = self._sensitivity.run(advance)
         for unit, choices in self._missing.items():
             if unit.name in measured.costs:
@@ -74,8 +82,8 @@ class Measuring:
             files.write_measurements(self.path, self.known)
         except OSError as error:
             text = f"The measurements could not be kept in {self.path}: {error.strerror}. See `measurements`."
-            return [Remark.warning(text)]
-        return []
+            self._remarks.append(Remark.warning(text))
+        return self._remarks
 
     def costs(self, unit: Unit) -> list[float] | None:
         """For each of its choices. None if the unit cannot be measured."""

@@ -1,9 +1,6 @@
-"""The passes that build an allocation, and the same passes as a recipe."""
+"""The passes that build an allocation."""
 
-import json
-import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckpt_surgeon.core.calibration import Calibration
@@ -13,7 +10,6 @@ from ckpt_surgeon.core.roles import LAYER
 from ckpt_surgeon.fitting.choices import Allocation, Choice, Unit, groups_by_key, unit_key
 from ckpt_surgeon.passes.quantize import quantize
 from ckpt_surgeon.passes.take import take
-from ckpt_surgeon.storage.paths import real_path
 
 
 class PlannedPass(NamedTuple):
@@ -99,37 +95,3 @@ def applied(steps: Sequence[PlannedPass], source: Checkpoint, donors: Sequence[C
     for unused in donors:
         result = result.with_source(unused)
     return result
-
-
-def recipe_text(steps: Sequence[PlannedPass], source: Checkpoint, donors: Sequence[Checkpoint], output: Path) -> str:
-    """For a file in the `output` folder, to which its paths are relative."""
-    names = {step.donor: f"release{step.donor + 1}" for step in steps if step.donor is not None}
-    sources = {"model": source} | {name: donors[number] for number, name in names.items()}
-    lines = ["# What 'ckpt-surgeon fit' chose. To build it again: ckpt-surgeon run THIS_FILE -o OUT"]
-    lines += _assignments({"version": 1, **source.target.settings}, output)
-    lines += ["", "[sources]", *_assignments({name: _location(each) for name, each in sources.items()}, output)]
-    for donor, settings in steps:
-        first = {"name": "quantize"} if donor is None else {"name": "take", "source": names[donor]}
-        lines += ["", "[[pass]]", *_assignments(first | settings, output)]
-    return "\n".join(lines) + "\n"
-
-
-def _location(checkpoint: Checkpoint) -> Path | str:
-    source = checkpoint.base.source
-    if source.path is None:
-        return f"{source.hub_id}@{source.commit}"
-    return Path(source.label) if Path(source.label).is_file() else source.path
-
-
-def _assignments(table: dict[str, Any], output: Path) -> list[str]:
-    """JSON's strings, numbers and lists are valid TOML."""
-    values = {key: _relative(value, output) if isinstance(value, Path) else value for key, value in table.items()}
-    return [f"{key} = {json.dumps(value, indent=2, ensure_ascii=False)}" for key, value in values.items()]
-
-
-def _relative(path: Path, folder: Path) -> str:
-    # The last name stays, since a file's suffix says how it is read, and the file that a link leads to may have none.
-    real = real_path(path.parent) / path.name if path.is_file() else real_path(path)
-    if real.drive != real_path(folder).drive:
-        return str(real)
-    return Path(os.path.relpath(real, real_path(folder))).as_posix()

@@ -1,18 +1,17 @@
 """Quantizing fused groups here, as several passes do."""
 
-import os
 from collections.abc import Iterable, Sequence
 
 from ckpt_surgeon.analysis.error import sampled_error
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.codec import Encoding
-from ckpt_surgeon.core.calibration import Calibration
+from ckpt_surgeon.core.calibration import Calibration, Texts
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.scheme import CHANNEL, has_whole_blocks
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage.paths import user_path
+from ckpt_surgeon.texts.files import locations_of
 
 
 class Encoded:
@@ -55,7 +54,7 @@ class Encoded:
         return {"relative_error": self.errors} if self.errors else {}
 
 
-def calibration_of(text: str | os.PathLike[str] | None, tokens: int | None, device: str) -> Calibration | None:
+def calibration_of(text: Texts | None, tokens: int | None, device: str) -> Calibration | None:
     """From the parameters of a pass."""
     if text is None:
         if tokens is not None or device != "auto":
@@ -63,7 +62,7 @@ def calibration_of(text: str | os.PathLike[str] | None, tokens: int | None, devi
         return None
     if tokens is not None and (type(tokens) is not int or tokens < 2):
         raise SurgeonError(f"`calibration_tokens` must be a whole number of at least 2, not {tokens!r}.")
-    return Calibration(user_path(text), tokens, device)
+    return Calibration(locations_of(text), tokens, device)
 
 
 def per_channel(encoding: Encoding) -> Encoding:

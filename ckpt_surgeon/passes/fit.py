@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from ckpt_surgeon.core import selectors
+from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError
@@ -16,7 +17,7 @@ from ckpt_surgeon.storage.paths import user_path
 def fit(
     checkpoint: Checkpoint,
     *,
-    calibration: str | os.PathLike[str],
+    calibration: Texts,
     size: int | str | None = None,
     memory: int | str | None = None,
     per_token: int | str | None = None,

@@ -1,7 +1,5 @@
 """Trimming a drafter's LM head to the tokens that a text uses most."""
 
-import os
-
 import numpy as np
 
 from ckpt_surgeon import limits
@@ -12,20 +10,21 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.opaque import OTHER
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.arrays import from_array
+from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count, untied
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import gathered
-from ckpt_surgeon.core.text import Text, read_text
+from ckpt_surgeon.core.text import Text
 from ckpt_surgeon.engines.drafting import require_matching_drafter
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import D2T, T2D, VOCABULARY_KEY, Drafter, is_reduced
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import tokenizer
 from ckpt_surgeon.passes.selection import with_tied_head
-from ckpt_surgeon.storage.paths import user_path
+from ckpt_surgeon.texts.reading import read_text
 from ckpt_surgeon.units import counted, size
 
 _FEWEST_TOKENS = 100
@@ -33,11 +32,11 @@ _FEWEST_TOKENS = 100
 
 def trim_drafter(
     checkpoint: Checkpoint,
-    text: str | os.PathLike[str],
+    text: Texts,
     *,
     tokens: int = 32_000,
     model: Checkpoint | None = None,
-    held_out: str | os.PathLike[str] | None = None,
+    held_out: Texts | None = None,
 ) -> Checkpoint:
     """Keep `tokens` rows of an EAGLE3 or DFlash drafter's head: the special tokens, and those most frequent in `text`.
 
@@ -57,7 +56,7 @@ def trim_drafter(
     is_special = np.isin(present, special)
     if tokens < is_special.sum():
         raise SurgeonError(f"`tokens` is {tokens:,}, but the special tokens alone are {is_special.sum():,}.")
-    texts = [_read(path) for path in (text, held_out) if path is not None]
+    texts = [read_text(each, limits.COUNTED_CHARACTERS) for each in (text, held_out) if each is not None]
     counted_ids, held_out_ids = _tokens(texts, owner, vocabulary_size)
     counts = np.bincount(counted_ids, minlength=vocabulary_size)[present]
     # Among equals the lower id wins, since a tokenizer numbers its tokens from common to rare.
@@ -68,7 +67,8 @@ def trim_drafter(
     coverage, before = (float(np.isin(held_out_ids, ids).mean()) for ids in (kept, present))
     where = texts[1].name if held_out is not None else f"every {HELD_OUT_EVERY}th passage of the text"
     earlier = f", against {before:.2%} before" if is_reduced(checkpoint.settings) else ""
-    remarks = [Remark.warning(each.warning) for each in texts if each.warning]
+    remarks = [Remark.warning(warning) for each in texts for warning in each.warnings]
+    remarks.append(Remark.note(f"The text is read as {texts[0].read_as}."))
     remarks.append(
         Remark.note(
             f"The head keeps {tokens:,} of {len(present):,} tokens, {is_special.sum():,} of them special. They cover "
@@ -146,13 +146,6 @@ def _special_ids(owner: Checkpoint, vocabulary_size: int) -> list[int]:
     named = [known.ids[text] for text in known.named.values() if text in known.ids]
     stops = [*known.engine_stops, *tokenizer.stop_ids(owner.settings)]
     return sorted({number for number in (*known.added.values(), *named, *stops) if 0 <= number < vocabulary_size})
-
-
-def _read(location: str | os.PathLike[str]) -> Text:
-    path = user_path(location)
-    if path.stat().st_size > limits.COUNTED_TEXT_BYTES:
-        raise SurgeonError(f"{path} is past the limit of {size(limits.COUNTED_TEXT_BYTES)} for a text to count.")
-    return read_text(path)
 
 
 def _tokens(texts: list[Text], owner: Checkpoint, vocabulary_size: int) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from itertools import chain
 
-from ckpt_surgeon.core.text import Chat, Text
+from ckpt_surgeon.core.text import Chat, Document, Text
 from ckpt_surgeon.errors import SurgeonError
 
 _CHARACTERS = 1600  # in a document, which then about fills a window of 512 tokens
@@ -26,7 +26,9 @@ def default_text() -> Text:
         raise SurgeonError("This Python lacks the files that the default text is made from. Give a `text`.") from None
     chats = [_chat(name) for name in _MODULES.split()]
     name = f"the default text (prose, code and chats made from Python {platform.python_version()})"
-    return Text(name, list(chain.from_iterable(zip(prose, code, chats, strict=False))), is_default=True)
+    documents: list[Document] = list(chain.from_iterable(zip(prose, code, chats, strict=False)))
+    read_as = f"{2 * len(prose)} plain documents and {len(prose)} chats"
+    return Text(name, documents, read_as, short_name=name, is_default=True)
 
 
 def _cut(text: str) -> str:

@@ -5,18 +5,22 @@ import os
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
 
 import torch
 
+from ckpt_surgeon.analysis.fingerprint import fingerprint
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
+from ckpt_surgeon.calibrating import protect_texts
+from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.target import MOST_DRAFTS
-from ckpt_surgeon.core.text import read_text
+from ckpt_surgeon.core.text import Text
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import AdvanceShare, doubts
 from ckpt_surgeon.runtime.acceptance import NO_ACCEPTANCE, acceptance
@@ -34,15 +38,17 @@ from ckpt_surgeon.runtime.reference import (
     Reference,
     SavedReference,
     require_place,
-    require_same_reference,
+    require_replaceable,
     save_reference,
 )
 from ckpt_surgeon.runtime.resources import Needs, require_memory, require_space
-from ckpt_surgeon.runtime.same_input import input_of, require_saved_input
+from ckpt_surgeon.runtime.same_input import calibrated_on, input_of, require_saved_input
 from ckpt_surgeon.runtime.scores import kl_against, perplexity, position_spans, scores
 from ckpt_surgeon.runtime.states import spilled
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.write.destination import protect_inputs
+from ckpt_surgeon.texts.files import Location, locations_of
+from ckpt_surgeon.texts.reading import characters_for, read_text
 from ckpt_surgeon.version import VERSION as PROGRAM_VERSION
 
 Model = str | os.PathLike[str] | Checkpoint
@@ -55,7 +61,7 @@ _LAYERS_SHARE = 0.8
 class Settings:
     """With a saved reference, what is None here is taken from its file."""
 
-    text: Path | None = None
+    text: Texts | None = None
     context: int | None = None
     max_tokens: int | None = None
     device: str = "auto"
@@ -80,21 +86,20 @@ class Evaluation:
 
     def __init__(self, reference: Model, candidates: Sequence[Model], settings: Settings) -> None:
         self._settings, self._warnings = settings, list[str]()
-        text = read_text(settings.text) if settings.text else None
-        if text and text.warning:
-            self._warnings.append(text.warning)
+        self._locations = () if settings.text is None else locations_of(settings.text)
         device = choose_device(settings.device)
         self._base: Predictor | SavedReference
         if not isinstance(reference, Checkpoint) and user_path(reference).is_file():
             saved = self._base = SavedReference(user_path(reference))
             self._require_saved_settings(saved)
             sources = [ModelSource.open(candidate) for candidate in candidates]
+            text = _read(self._locations, saved.description.max_tokens)
             require_saved_input(saved, sources, text)
             self._windows, self._text_name = saved.windows, text.name if text else saved.description.text_name
             self._arithmetic = Arithmetic(device, getattr(torch, saved.description.dtype), not settings.weights_only)
         else:
             base, *sources = map(ModelSource.open, [reference, *candidates])
-            text = text or default_text()
+            text = self._text = _read(self._locations, settings.max_tokens) or default_text()
             self._input = input_of(base, sources, text, settings.context, settings.max_tokens)
             self._windows, self._text_name = self._input.windows, text.name
             self._warnings += [*self._input.warnings, *doubts.about_pairing(base, sources)]
@@ -105,6 +110,12 @@ class Evaluation:
         self._require_resources()
         for predictor in self.predictors:
             self._warnings += doubts.about_declaration(predictor.source.checkpoint)
+            starts = text.starts if text else saved.description.text_starts
+            if calibrated_on(predictor.source.checkpoint, starts, self._locations):
+                self._warnings.append(
+                    f"{predictor.source.name} was calibrated on this text, or on a part of it, so its scores are too "
+                    "good. Give another `text`."
+                )
 
     @property
     def predictors(self) -> list[Predictor]:
@@ -173,7 +184,6 @@ class Evaluation:
     def _run_reference(self, predictor: Predictor, advance: AdvanceShare) -> Reference:
         prediction, tokens, accepted = self._predict(predictor, None, advance)
         checkpoint, head, settings = predictor.source.checkpoint, prediction.head, self._settings
-        declares_rounding = any(module.scheme.activations for module in checkpoint.modules.values())
         description = Description(
             version=VERSION,
             source=checkpoint.base.source.name,
@@ -181,22 +191,33 @@ class Evaluation:
             bytes_per_token=bytes_per_token(checkpoint),
             vocabulary_size=predictor.source.text_config.vocab_size,
             vocabulary_sha256=self._input.vocabulary_sha256,
-            text_name=Path(self._text_name).name,
-            text_read_as=self._input.text_read_as,
-            text_sha256=self._input.text_sha256,
+            text_name=self._text.short_name,
+            text_read_as=self._text.read_as,
+            text_sha256=self._text.sha256,
+            text_starts=list(self._text.starts),
             text_tokens=self._windows.text_tokens,
-            context=self._input.context,
             max_tokens=settings.max_tokens,
-            dtype=dtype_name(self._arithmetic.dtype),
-            rounding_skipped=settings.weights_only and declares_rounding,
             rounds_activations=prediction.rounds_activations,
             drafts=settings.drafts,
             acceptance=accepted,
             logit_scale=head.scale,
             logit_cap=head.cap,
             head_rounding=head.rounding,
+            **self._identity,
         )
         return Reference(description, prediction, tokens.loss)
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        """The part of the reference's description that decides its results, beside the tokens."""
+        checkpoint, settings = self.predictors[0].source.checkpoint, self._settings
+        declares_rounding = any(module.scheme.activations for module in checkpoint.modules.values())
+        return {
+            "fingerprint": fingerprint(checkpoint) if settings.save_reference else "",
+            "context": self._input.context,
+            "dtype": dtype_name(self._arithmetic.dtype),
+            "rounding_skipped": settings.weights_only and declares_rounding,
+        }
 
     def _reference_result(self, name: str, reference: Reference) -> dict[str, Any]:
         description, drafts = reference.description, self._settings.drafts
@@ -270,7 +291,12 @@ class Evaluation:
         if (path := self._settings.save_reference) and isinstance(base, Predictor):
             protect_inputs(path, self.inputs)
             require_place(path, reference_head + sum(base.footprint.kept))
-            require_same_reference(path, base.source.checkpoint, self._input.text_sha256)
+            require_replaceable(path, self._windows, self._settings.drafts, **self._identity)
+            protect_texts(self._locations, path)
+
+
+def _read(locations: Sequence[Location], max_tokens: int | None) -> Text | None:
+    return read_text(locations, characters_for(max_tokens) if max_tokens else None) if locations else None
 
 
 def _scaled(advance: AdvanceShare, factor: float) -> AdvanceShare:

@@ -21,7 +21,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ckpt_surgeon.codecs.coded import InputRounding
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES
@@ -63,6 +62,8 @@ class Description(msgspec.Struct, frozen=True):
     logit_scale: float
     logit_cap: float | None
     head_rounding: InputRounding | None
+    fingerprint: str = ""  # of the model
+    text_starts: list[str] = []
 
 
 @dataclass
@@ -81,16 +82,22 @@ def require_place(path: Path, nbytes: int) -> None:
     require_space(path.parent, nbytes, "The reference needs", "Free some space.")
 
 
-def require_same_reference(path: Path, checkpoint: Checkpoint, text_sha256: str) -> None:
-    """A reference may have cost a read of a very large model, so only one of the same model and text is replaced."""
+def require_replaceable(path: Path, windows: Windows, drafts: int, **settings: object) -> None:
+    """Refuse to replace a file that holds anything which the new one would lack.
+
+    A reference may have cost a read of a very large model. `settings` are those of the new one's description.
+    """
     if not path.exists():
         return
     old = _description_in(path)
     if old is None:
         raise SurgeonError(f"{path} exists and is no saved reference, so it is not replaced.")
-    if (old.source, old.nbytes, old.text_sha256) != (checkpoint.base.source.name, checkpoint.nbytes, text_sha256):
+    old_tokens = torch.cat(SavedReference(path).windows.tokens)
+    is_covered = torch.equal(old_tokens, torch.cat(windows.tokens)[: len(old_tokens)]) and old.drafts in (0, drafts)
+    if not is_covered or any(getattr(old, name) != value for name, value in settings.items()):
         raise SurgeonError(
-            f"{path} holds another reference ({old.source} on {old.text_name}). Delete it, or choose another name."
+            f"{path} holds another reference ({old.source} on {old.text_name}), which differs in its weights or "
+            "settings, or has other or more tokens. Delete it, or choose another name."
         )
 
 

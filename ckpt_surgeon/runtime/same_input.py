@@ -1,15 +1,19 @@
 """The windows that all models of a comparison read, and the refusal of a model that would read them differently."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.text import Text
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.reference import SavedReference
-from ckpt_surgeon.runtime.windows import Windows, cut, digest, encoded, rendered, start_tokens
+from ckpt_surgeon.runtime.windows import Windows, cut, digest, encoded, left_out_by_template, rendered, start_tokens
+from ckpt_surgeon.storage import manifest
+from ckpt_surgeon.texts.files import Location
+from ckpt_surgeon.texts.reading import file_sha256
 from ckpt_surgeon.units import counted
 
 DEFAULT_CONTEXT = 512
@@ -19,8 +23,6 @@ class Input(NamedTuple):
     windows: Windows
     context: int
     vocabulary_sha256: str
-    text_sha256: str
-    text_read_as: str
     warnings: list[str]
 
 
@@ -31,10 +33,10 @@ def input_of(
     tokenizer = base.tokenizer()
     vocabulary, documents = tokenizer.get_vocab(), rendered(text, tokenizer)
     tokens = encoded(documents, tokenizer)
-    warnings = []
+    warnings = [*text.warnings, *left_out_by_template(text, tokenizer)]
     for other in others:
         theirs = other.tokenizer()
-        if theirs.chat_template != tokenizer.chat_template and text.chats:
+        if theirs.chat_template != tokenizer.chat_template and text.has_chats:
             warnings.append(f"{other.name} lacks the reference's chat template, with which it is scored here.")
         if differing := {token for token, _ in vocabulary.items() ^ theirs.get_vocab().items()}:
             difference = f"its tokenizer differs in {counted(len(differing), 'token')}, such as {min(differing)!r}"
@@ -48,17 +50,12 @@ def input_of(
     windows = cut(tokens, start_tokens(tokenizer), context, max_tokens, text.name)
     if (largest := max(int(window.max()) for window in windows.tokens)) >= base.text_config.vocab_size:
         raise SurgeonError(f"{base.name}: its tokenizer gives token {largest:,}, which its embedding does not have.")
-    return Input(windows, context, digest(vocabulary), _text_digest(text), text.read_as, warnings)
+    return Input(windows, context, digest(vocabulary), warnings)
 
 
 def require_saved_input(saved: SavedReference, candidates: Sequence[ModelSource], text: Text | None) -> None:
     """Without a text, the candidates read the tokens in the file."""
     description, name = saved.description, str(saved.path)
-    if text and _text_digest(text) != description.text_sha256:
-        raise SurgeonError(
-            f"{name} was saved for another text ({description.text_name}) than {text.name}. Leave out `text` to use "
-            f"the saved one, or run {description.source} on this one with `save_reference`."
-        )
     _require_context(candidates, description.context)
     for candidate in candidates:
         tokenizer = candidate.tokenizer()
@@ -69,12 +66,34 @@ def require_saved_input(saved: SavedReference, candidates: Sequence[ModelSource]
             tokens = encoded(rendered(text, tokenizer), tokenizer)
             theirs = cut(tokens, start_tokens(tokenizer), description.context, description.max_tokens, text.name).tokens
             if len(theirs) != len(saved.windows.tokens) or not all(map(torch.equal, theirs, saved.windows.tokens)):
+                if text.sha256 != description.text_sha256:
+                    raise SurgeonError(
+                        f"{name} was saved for another text ({description.text_name}) than {text.name}. Leave out "
+                        f"`text` to use the saved one, or run {description.source} on this one with `save_reference`."
+                    )
                 difference = "its tokenizer or chat template gives other tokens for the text"
                 raise _incomparable(candidate, name, f"{difference}. Leave out `text` to use the saved tokens")
 
 
-def _text_digest(text: Text) -> str:
-    return digest([each if isinstance(each, str) else [each.messages, each.tools] for each in text.documents])
+def calibrated_on(checkpoint: Checkpoint, starts: Sequence[str], locations: Sequence[Location]) -> bool:
+    """Whether a build behind the checkpoint was calibrated on a file with one of these `Text.starts`."""
+    records = [each.manifest for each in checkpoint.sources if each.manifest]
+    builds = [build for record in records for build in manifest.history(record)]
+    builds += manifest.donor_history(checkpoint)
+    builds += [donor for build in builds for donor in _objects(build.get("donor_history"))]
+    steps = [step for build in builds for step in _objects(build.get("passes")) if step.get("name") == "calibrate"]
+    for facts in _objects([step.get("parameters") for step in steps]):
+        if isinstance(known := facts.get("text_starts"), list):
+            if any(start in known for start in starts):
+                return True
+        elif facts.get("text_sha256", "") in map(file_sha256, locations):
+            return True
+    return False
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    """A manifest's history is not validated."""
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def _longest_window(source: ModelSource) -> int | None:

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +23,13 @@ _PADDING = 32
 # Some templates write today's date into a chat. With a fixed one, a text gives the same tokens on every day.
 _TEMPLATE_DATE = datetime(2025, 1, 1)
 _DATE_CALL = re.compile(r"""strftime_now\((["'][^"'\n]{1,40}["'])\)""")
+_PIECE_CHARACTERS, _OVERLAP, _BOUNDARIES_TRIED = 1 << 16, 256, 256
+_WORD_END = re.compile(r"(?<=\w)\W")
 
 
 class Windows(NamedTuple):
     tokens: list[torch.Tensor]
-    text_tokens: int  # in the whole text, used or not
+    text_tokens: int  # in all that was read of the text, used or not
 
 
 class Batch(NamedTuple):
@@ -46,24 +50,57 @@ def rendered(text: Text, tokenizer: Any) -> list[str]:
 
 
 def _rendered_chat(chat: Chat, text: Text, tokenizer: Any) -> str:
-    if not tokenizer.chat_template:
-        if text.is_default:
-            return "".join(f"{message['role'].title()}: {message['content']}\n" for message in chat.messages)
-        raise SurgeonError(f'{text.name} holds chats, and the model has no chat template. Use "text" lines.')
-    try:
-        template = _with_fixed_date(tokenizer.get_chat_template(tools=chat.tools))
-        # transformers renders templates in Jinja's sandbox.
-        result: str = tokenizer.apply_chat_template(
-            chat.messages, tools=chat.tools, chat_template=template, tokenize=False
-        )
-    except Exception as error:
-        cause = first_words(error)
-        if text.is_default:
-            raise SurgeonError(f"The model's chat template refuses the default text: {cause}. Give a `text`.") from None
-        where = f"{text.name}, line {chat.line:,}"
-        raise SurgeonError(f"{where}: the model's chat template refuses this chat: {cause}.") from None
+    plain = chat.as_plain_text
+    # A prompt with special tokens has been through a template already.
+    if plain and (not tokenizer.chat_template or any(token in plain for token in tokenizer.all_special_tokens)):
+        result = plain
+    elif tokenizer.chat_template:
+        try:
+            result = _through_template(chat, tokenizer)
+        except Exception as error:
+            cause, subject = first_words(error), "The default text" if text.is_default else chat.where
+            advice = " Give a `text`." if text.is_default else ""
+            raise SurgeonError(f"{subject}: the model's chat template refuses this chat: {cause}.{advice}") from None
+    elif text.is_default:
+        return "".join(f"{message['role'].title()}: {message['content']}\n" for message in chat.messages)
+    else:
+        raise SurgeonError(f'{text.name} holds chats, and the model has no chat template. Use "text" records.')
     # Every window gets the start token anyway.
     return result.removeprefix(tokenizer.bos_token) if start_tokens(tokenizer) else result
+
+
+def _through_template(chat: Chat, tokenizer: Any) -> str:
+    """transformers renders templates in Jinja's sandbox."""
+    template = _with_fixed_date(tokenizer.get_chat_template(tools=chat.tools))
+    return str(tokenizer.apply_chat_template(chat.messages, tools=chat.tools, chat_template=template, tokenize=False))
+
+
+def left_out_by_template(text: Text, tokenizer: Any) -> Iterator[str]:
+    """Warn of each kind of part, such as tool results, without which the template writes the same.
+
+    Each kind is tried in the first chat that has it.
+    """
+    tried = set()
+    for chat in text.documents if tokenizer.chat_template and not text.is_default else ():
+        if isinstance(chat, Chat):
+            for part, changed in _without_each_part(chat):
+                if part not in tried:
+                    tried.add(part)
+                    with suppress(Exception):  # A template that misses the part has read it.
+                        if _through_template(changed, tokenizer) == _through_template(chat, tokenizer):
+                            yield f"The model's chat template leaves out {part}, as in {chat.where}."
+
+
+def _without_each_part(chat: Chat) -> Iterator[tuple[str, Chat]]:
+    def changed(role: str, **values: Any) -> Chat:
+        return chat._replace(messages=[each | values if each["role"] == role else each for each in chat.messages])
+
+    if chat.tools:
+        yield "the list of tools", chat._replace(tools=None)
+    for role in dict.fromkeys(message["role"] for message in chat.messages if message["content"]):
+        yield f"messages with the role {role!r:.40}", changed(role, content="")
+    for role in dict.fromkeys(message["role"] for message in chat.messages if message.get("tool_calls")):
+        yield "tool calls", changed(role, tool_calls=[])
 
 
 def _with_fixed_date(template: str) -> str:
@@ -71,11 +108,34 @@ def _with_fixed_date(template: str) -> str:
     return _DATE_CALL.sub(lambda call: _TEMPLATE_DATE.strftime(call[1]), template)
 
 
-def encoded(documents: Sequence[str], tokenizer: Any) -> list[list[int]]:
-    if not documents:
-        return []
+def encoded(documents: Sequence[str], tokenizer: Any) -> list[Sequence[int]]:
+    """The tokens of each document. The tokenizer holds some hundred bytes a character, so it gets a piece at a time."""
+    result: list[Sequence[int]] = []
+    for document in documents:
+        tokens, start = array("i"), 0
+        while start < len(document):
+            stop = _next_boundary(document, start + _PIECE_CHARACTERS, tokenizer)
+            # A tokenizer may treat the start of a text differently, so a piece is read with what comes before it.
+            before = document[max(0, start - _OVERLAP) : start]
+            tokens.extend(_ids(before + document[start:stop], tokenizer)[len(_ids(before, tokenizer)) :])
+            start = stop
+        result.append(tokens)
+    return result
+
+
+def _next_boundary(document: str, start: int, tokenizer: Any) -> int:
+    """The first end of a word from `start` on that no token reaches across, or else the document's end."""
+    for word_end in islice(_WORD_END.finditer(document, start), _BOUNDARIES_TRIED):
+        stop = word_end.start()
+        before = _ids(document[stop - _OVERLAP : stop], tokenizer)
+        if _ids(document[stop - _OVERLAP : stop + _OVERLAP], tokenizer)[: len(before)] == before:
+            return stop
+    return len(document)
+
+
+def _ids(text: str, tokenizer: Any) -> list[int]:
     try:
-        return list(tokenizer(list(documents), add_special_tokens=False, verbose=False)["input_ids"])
+        return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) if text else []
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise SurgeonError(f"The tokenizer cannot split the text: {first_words(error)}.") from None
 
@@ -85,7 +145,9 @@ def start_tokens(tokenizer: Any) -> list[int]:
     return [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
 
 
-def cut(documents: Sequence[list[int]], start: list[int], context: int, max_tokens: int | None, name: str) -> Windows:
+def cut(
+    documents: Sequence[Sequence[int]], start: list[int], context: int, max_tokens: int | None, name: str
+) -> Windows:
     """Windows do not overlap, and each document begins a new one."""
     text_tokens = sum(map(len, documents))
     left = text_tokens if max_tokens is None else max_tokens
@@ -93,7 +155,7 @@ def cut(documents: Sequence[list[int]], start: list[int], context: int, max_toke
     for document in documents:
         used = document[:left]
         left -= len(used)
-        windows += [start + used[first:last] for first, last in spans(len(used), context - len(start))]
+        windows += [[*start, *used[first:last]] for first, last in spans(len(used), context - len(start))]
     tokens = [torch.tensor(window) for window in windows if len(window) > 1]
     if not tokens:
         raise SurgeonError(f"{name} has {counted(text_tokens, 'token')}, too few to predict one from another.")

@@ -115,7 +115,7 @@ class CalibrationRun:
             METHOD
             | machine
             | {
-                "text_sha256": self.sample.text_sha256,
+                **self.sample.text.facts,
                 "tokens_sha256": digest([window.tolist() for window in self.sample.windows]),
                 "tokens": self.sample.tokens,
                 "windows": len(self.sample.windows),
