@@ -77,11 +77,13 @@ class Recipe:
     def apply(self) -> Checkpoint:
         opened = {name: self.open_source(name) for name in self.sources}
         checkpoint = replace(opened[self.base], target=self.target)
+        files: list[Path] = []
         for number, (name, settings) in enumerate(self.passes, 1):
             hints = get_type_hints(PASSES[name])
             arguments = {key: opened[value] if _is_source(hints[key]) else value for key, value in settings.items()}
             arguments |= {key: [opened[each] for each in settings[key]] for key in settings if _is_sources(hints[key])}
             arguments |= {key: self.path.parent / user_path(settings[key]) for key in settings if _is_file(hints[key])}
+            files += [value for value in arguments.values() if isinstance(value, Path)]
             try:
                 checkpoint = PASSES[name](checkpoint, **arguments)
             except SurgeonError as error:
@@ -89,7 +91,7 @@ class Recipe:
         # A source that no pass drew on is still an input, and is protected as one.
         for source in opened.values():
             checkpoint = checkpoint.with_source(source)
-        return checkpoint
+        return checkpoint.with_input_files(self.path, *files)
 
 
 def read_recipe(path: Path) -> Recipe:

@@ -13,17 +13,22 @@ from ckpt_surgeon.cli.options import PATH, jobs_option
 def command(folder: Path, jobs: int | None, as_json: bool) -> None:
     """Write the manifest again, so that 'verify' accepts the files that you changed, added or removed.
 
-    The history names those files. Only provenance.json is written, and changed weights are refused.
+    The history names those files. Only provenance.json is written. It refuses changed weights, edits that break the
+    model, and private files.
 
     \b
     Example:
       ckpt-surgeon seal ./model-int4fp8
     """
+    from ckpt_surgeon.commands import check
     from ckpt_surgeon.storage.read.verify import listed_files
     from ckpt_surgeon.storage.write.seal import seal
 
+    def errors() -> list[str]:
+        return [finding["message"] for finding in check(folder)["findings"] if finding["severity"] == "error"]
+
     with progress("Hashing", sum(digest.size for digest in listed_files(folder).values())) as advance:
-        edits = seal(folder, jobs, advance)
+        edits = seal(folder, errors, jobs, advance)
     by_kind = {"changed": edits.changed, "added": edits.surplus, "removed": edits.missing}
     if as_json:
         say_json({"written": not edits.ok} | by_kind)

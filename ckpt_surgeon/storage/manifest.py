@@ -7,7 +7,7 @@ from ckpt_surgeon.core.checkpoint import Checkpoint, DonorSteps
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.names import patterns
 from ckpt_surgeon.core.tensor import File
-from ckpt_surgeon.storage import jsonfile
+from ckpt_surgeon.storage import jsonfile, privacy
 from ckpt_surgeon.storage.jsonfile import Unreadable
 from ckpt_surgeon.version import VERSION
 
@@ -39,7 +39,15 @@ def build(checkpoint: Checkpoint, accounts: dict[str, Any], files: dict[str, Dig
     }
     if donor_builds := donor_history(checkpoint):
         definition["internalParameters"]["donor_history"] = donor_builds
+    _hide_private_names(definition["internalParameters"])
     return _statement(definition, files)
+
+
+def _hide_private_names(internal: dict[str, Any]) -> None:
+    """A file's name can tell a client, a host or a time. Earlier versions recorded every name."""
+    for entry in (internal, *internal["history"], *internal.get("donor_history", ())):
+        if isinstance(entry, dict) and isinstance(left := entry.get("files_left_behind"), dict):
+            entry["files_left_behind"] = {privacy.public_name(name): reason for name, reason in left.items()}
 
 
 def sealed(earlier: Manifest, name: str, edits: dict[str, list[str]], files: dict[str, Digest]) -> bytes:
@@ -85,7 +93,11 @@ def _statement(definition: dict[str, Any], files: dict[str, Digest]) -> bytes:
 
 def passes(checkpoint: Checkpoint | DonorSteps) -> list[dict[str, Any]]:
     return [
-        {"name": step.name, "parameters": step.parameters, "modules": patterns(step.modules)}
+        {
+            "name": step.name,
+            "parameters": privacy.public_settings(step.parameters)[0],
+            "modules": patterns(step.modules),
+        }
         for step in checkpoint.steps
     ]
 

@@ -39,9 +39,14 @@ def protect_inputs(output: Path, sources: Iterable[Inventory]) -> None:
 
 
 def protect_file(path: Path, output: Path) -> None:
-    """For an input that is no part of a checkpoint. Replacing the output would delete it."""
-    if is_within(real_path(path), real_path(output)):
+    """Refuse an output that would replace this file, link or folder, or lie inside it. A Hub id passes."""
+    if not os.path.lexists(path):
+        return
+    real = real_path(output)
+    if any(is_within(place, real) for place in (real_path(path), real_path(path.parent))):
         raise SurgeonError(f"The output {output} holds the input {path}. Choose a place apart from it.")
+    if is_within(real, real_path(path)):
+        raise SurgeonError(f"The output {output} lies inside the input {path}. Choose a place apart from it.")
 
 
 def existing_parent(path: Path) -> Path:

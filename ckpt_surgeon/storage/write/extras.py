@@ -1,7 +1,9 @@
 """The files beside the weights: which are carried over, and in what form."""
 
 import re
+from contextlib import suppress
 from io import BytesIO
+from posixpath import dirname, join
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.checkpoint import Checkpoint
@@ -11,25 +13,27 @@ from ckpt_surgeon.core.memory_file import MemoryFile
 from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.dialects import modelopt
 from ckpt_surgeon.dialects.choice import COPIES, effective_quantization, read_dialect
-from ckpt_surgeon.storage import jsonfile
-from ckpt_surgeon.storage.file_kinds import belongs_to_model, is_carried_folder
-from ckpt_surgeon.storage.read.local import InputChanged, LocalSource
+from ckpt_surgeon.storage import jsonfile, privacy
+from ckpt_surgeon.storage.file_kinds import DOCUMENT, belongs_to_model, is_system_clutter, is_tool_state
+from ckpt_surgeon.storage.read.local import LocalSource
 from ckpt_surgeon.storage.write import card
 from ckpt_surgeon.storage.write.shards import PlannedShard
 
 RECIPE = "fit-recipe.toml"
-STILL_CHANGING = "changed during the build"
+_NO_PART = "no part of the model"
+_SETTINGS = re.compile(r"(.*config.*|params)\.json")
+_TEXT = re.compile(r".*\.(py|md|jinja2?|j2)|chat_template\.json")
 # The first reason that applies is the one reported.
 _LEFT_BEHIND = [
     (re.compile(pattern, re.IGNORECASE | re.DOTALL), reason)
     for pattern, reason in [
-        (r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|onnx_data|ot|npz|pkl|tflite)(\..*)?", "other weights"),
+        (r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|onnx_data|ot|pkl|tflite)(\..*)?", "other weights"),
         (
             r".*\.(sig|asc|sigstore|sha256|sha1|md5)(\.json)?|.*(checksums?|sha\d*sums|md5sums?|crc32)(\.\w+)?",
             "a signature",
         ),
         (r"recipe\.yaml|quant_log\.csv|adapter_config\.json", "about the old weights"),
-        (r".*(\.(bak|orig|old|tmp|part|incomplete|lock)|~)", "a leftover"),
+        (privacy.DATA_FILE.pattern, _NO_PART),
     ]
 ]
 
@@ -74,54 +78,112 @@ def other_files(checkpoint: Checkpoint, shards: list[PlannedShard]) -> tuple[dic
     files: dict[str, bytes | File] = {}
     left_behind = {}
     rewritten = {base.config_name, base.index_name, MANIFEST, card.NAME, *base.shards}
+    new_card = card.updated(checkpoint)
+    named = _remote_code(checkpoint) | _shown_in(new_card)
     for name, file in checkpoint.files.items():
-        if name in rewritten or _is_hidden(name):
+        if name in rewritten:
             continue
-        if reason := _reason_to_leave(name, file):
+        if reason := _reason_to_leave(name, file, name in named):
             left_behind[name] = reason
-            continue
-        try:
+        else:
             files[name] = _as_carried(name, file)
-        except InputChanged:
-            if belongs_to_model(name):
-                raise
-            left_behind[name] = STILL_CHANGING
     if isinstance(base.source, LocalSource):
-        left_behind |= {name: reason for name, reason in base.source.skipped.items() if not _is_hidden(name)}
+        left_behind |= base.source.skipped
     # Older vLLM releases read ModelOpt's config only from this file, and not from config.json.
     if copy := quantization_copies(checkpoint).get(modelopt.FILE):
         files[modelopt.FILE] = copy
         del left_behind[modelopt.FILE]
-    files[card.NAME] = card.updated(checkpoint)
+    files[card.NAME] = new_card
     weight_map = {name: shard.name for shard in shards for name, _ in shard.tensors}
     assert weight_map.keys() == checkpoint.tensors.keys(), "the shards must hold every tensor"
     files[base.index_name] = index_bytes(weight_map, sum(shard.data_bytes for shard in shards))
     if checkpoint.config:
         files[base.config_name] = config_bytes(checkpoint)
-    return files, left_behind
+    # What the user has asked for by name is no leak.
+    wanted = repr([step.parameters for step in checkpoint.steps if step.name == "set_config"])
+    for name, content in files.items():
+        if isinstance(content, bytes):
+            files[name], removed = public_form(name, content, wanted)
+            left_behind |= {f"{what} in {name}": "private" for what in removed}
+    unasked = [name for name in left_behind if is_system_clutter(name) or is_tool_state(name)]
+    return files, {name: reason for name, reason in left_behind.items() if name not in unasked}
 
 
-def _is_hidden(name: str) -> bool:
-    return any(piece.startswith(".") for piece in name.split("/"))
+def public_form(name: str, content: bytes, wanted: str = "") -> tuple[bytes, list[str]]:
+    """A file's content without private values, and what was removed. A value that occurs in `wanted` stays."""
+    removed: list[str] = []
+    if _SETTINGS.fullmatch(name):
+        with suppress(jsonfile.Unreadable):
+            settings, removed = privacy.public_settings(jsonfile.parse_settings(content), wanted)
+            content = jsonfile.dump(settings) if removed else content
+    if name.endswith(".md") and (text := privacy.without_paths(content)) != content:
+        content, removed = text, ["a local path"]
+    if is_scanned(name) and privacy.holds_credential(content):
+        content, removed = privacy.without_credentials(content), [*removed, "a credential"]
+    return content, removed
+
+
+def is_scanned(name: str) -> bool:
+    """Whether a user or a trainer may have written something private into this file. A vocabulary is left alone."""
+    return bool(_SETTINGS.fullmatch(name) or _TEXT.fullmatch(name))
 
 
 def _as_carried(name: str, file: File) -> bytes | File:
     """JSON that transformers could not read is converted to plain UTF-8. All else is copied."""
     if name.endswith(".json") and not jsonfile.is_plain_utf8(file.read(0, min(4, file.size)).tobytes()):
         return jsonfile.as_plain_utf8(jsonfile.content(file, limits.CARRIED_FILE_BYTES))
-    return file.content if isinstance(file, MemoryFile) else file
+    is_read_now = isinstance(file, MemoryFile) or is_scanned(name)
+    return jsonfile.content(file, limits.CARRIED_FILE_BYTES) if is_read_now else file
 
 
-def _reason_to_leave(name: str, file: File) -> str | None:
-    folder = name.rpartition("/")[0]
-    if name == RECIPE and not isinstance(file, MemoryFile):
-        return "about the old weights"
+def _remote_code(checkpoint: Checkpoint) -> set[str]:
+    """The code that the settings name, whatever it is called, with the modules and the files that it names in turn."""
+
+    def text_of(name: str) -> str:
+        file = checkpoint.files[name]
+        return "" if file.size > limits.JSON_BYTES else jsonfile.content(file).decode(errors="replace")
+
+    own = [name for name in checkpoint.files if belongs_to_model(name)]
+    settings = [jsonfile.dump(checkpoint.config).decode(), *map(text_of, filter(_SETTINGS.fullmatch, own))]
+    # auto_map and custom_pipelines give a class as module.Class.
+    pending = [f"{module}.py" for text in settings for module in re.findall(r'"([\w-]+)\.[A-Z]\w*"', text)]
+    pending += [name for name in own if name.endswith(".py")]
+    found: set[str] = set()
+    while pending:
+        name = pending.pop()
+        if name in checkpoint.files and name not in found:
+            found.add(name)
+            if name.endswith(".py"):
+                pending += [join(dirname(name), other) for other in _named_in_code(text_of(name))]
+    return found
+
+
+def _named_in_code(code: str) -> list[str]:
+    """Relative imports, and quoted names such as that of a vocabulary. Not all of them are files."""
+    names = re.findall(r"""["'](\w[\w./-]{0,200}\.(?!py\b)\w+)["']""", code)
+    for module, imported in re.findall(r"^[ \t]*from \.([\w.]*) import (\([^()]*\)|.*)", code, re.MULTILINE):
+        path = module.replace(".", "/")
+        names += [f"{path}.py", join(path, "__init__.py")]
+        names += [join(path, f"{word}.py") for word in re.findall(r"\w+", imported)]
+    return names
+
+
+def _shown_in(model_card: bytes) -> set[str]:
+    """The pictures and pages that the card shows or links to."""
+    targets = re.findall(r"""(?:\]\(|(?:src|href)=["'])(?:\./)?([^\s"'()]+)""", model_card.decode(errors="replace"))
+    return set(filter(DOCUMENT.fullmatch, targets))
+
+
+def _reason_to_leave(name: str, file: File, is_named: bool) -> str | None:
+    """None for a file that is carried: one that belongs to a model by its name, or that its code or card names."""
+    if name == RECIPE:
+        return None if isinstance(file, MemoryFile) else "about the old weights"
     if name in COPIES:
         return "a second quantization config"
     if name in ("params.json", "config.json"):
         return "the config of another set of weights"
     if reason := next((reason for pattern, reason in _LEFT_BEHIND if pattern.fullmatch(name)), None):
         return reason
-    if folder and not is_carried_folder(folder):
-        return "in a subfolder"
+    if not (belongs_to_model(name) or is_named):
+        return _NO_PART
     return "too large" if file.size > limits.CARRIED_FILE_BYTES else None

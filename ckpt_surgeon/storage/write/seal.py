@@ -1,22 +1,33 @@
 """Writing an output's manifest again, after its user has edited small files such as the card or the template."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 
+from ckpt_surgeon import limits
 from ckpt_surgeon.core.inventory import MANIFEST
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import manifest, system
+from ckpt_surgeon.storage import jsonfile, manifest, privacy, system
+from ckpt_surgeon.storage.file_kinds import DOCUMENT, belongs_to_model
 from ckpt_surgeon.storage.read.local import LocalFile, LocalSource
 from ckpt_surgeon.storage.read.verify import Verification, listed_files, verify
-from ckpt_surgeon.storage.write import destination, stream
+from ckpt_surgeon.storage.write import destination, extras, stream
 from ckpt_surgeon.storage.write.locking import locked
 from ckpt_surgeon.workers import Advance
 
 _STAGED = f".{MANIFEST}.part"
+_OWN_ADDITION = re.compile(r".*\.(txt|py|sh)|.*(results?|scores?)[^/]*\.(json|ya?ml)", re.IGNORECASE)
+_NEEDED = re.compile(r"(?!generation_config|chat_template).*\.(json|model.*|tiktoken|py)|(merges|vocab)\.txt")
 
 
-def seal(folder: Path, jobs: int | None = None, progress: Advance | None = None) -> Verification:
-    """Returns how the folder differed from its manifest. The weights must not: that would vouch for damage."""
+def seal(
+    folder: Path, errors: Callable[[], list[str]], jobs: int | None = None, progress: Advance | None = None
+) -> Verification:
+    """Returns how the folder differed from its manifest. Refuses to vouch for damage, or for a private file.
+
+    `errors` checks the model, and is called if a file that loaders read was edited.
+    """
     listed = listed_files(folder)
     if LocalSource(folder, str(folder)).cache_root:
         raise SurgeonError(f"{folder} is in the Hub cache, which is never written to. Seal a copy.")
@@ -34,6 +45,11 @@ def seal(folder: Path, jobs: int | None = None, progress: Advance | None = None)
             )
         if others := [name for name in edits.surplus if not (folder / name).is_file()]:
             raise SurgeonError(f"{folder}: {some(others)} cannot be sealed, since only files have a hash.")
+        _require_public(folder, edits)
+        if needed := [name for name in edits.missing if belongs_to_model(name) and _NEEDED.fullmatch(name)]:
+            raise SurgeonError(f"{folder} has lost {some(needed)}, which the model needs. Put that back first.")
+        if any(belongs_to_model(name) and not DOCUMENT.fullmatch(name) for name in touched) and (found := errors()):
+            raise SurgeonError(f"{folder} cannot be sealed with an error. {found[0]} See 'ckpt-surgeon check'.")
         digests = {name: digest for name, digest in listed.items() if name not in edits.missing}
         for name in (*edits.changed, *edits.surplus):
             digests[name] = stream.hash_file(LocalFile.in_folder(folder, name), lambda count: None)
@@ -44,3 +60,21 @@ def seal(folder: Path, jobs: int | None = None, progress: Advance | None = None)
         (folder / _STAGED).replace(folder / MANIFEST)
         system.sync_folder(folder)
     return edits
+
+
+def _require_public(folder: Path, edits: Verification) -> None:
+    def is_publishable(name: str) -> bool:
+        is_known = belongs_to_model(name) or DOCUMENT.fullmatch(name) or _OWN_ADDITION.fullmatch(name)
+        return bool(is_known) and "/." not in f"/{name}"
+
+    if private := [name for name in edits.surplus if not is_publishable(name)]:
+        raise SurgeonError(
+            f"{folder} holds files that are no part of a model or its documents, and that an upload would publish: "
+            f"{some(private, 20)}. Move them away first."
+        )
+    for name in (*edits.changed, *edits.surplus):
+        if extras.is_scanned(name) or _OWN_ADDITION.fullmatch(name):
+            content = jsonfile.content(LocalFile.in_folder(folder, name), limits.CARRIED_FILE_BYTES)
+            found = ["a credential"] if privacy.holds_credential(content) else extras.public_form(name, content)[1]
+            if found:
+                raise SurgeonError(f"{folder / name} holds something private ({some(found)}). Remove that first.")

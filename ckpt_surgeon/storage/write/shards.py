@@ -86,10 +86,15 @@ def survives(shard: Shard, checkpoint: Checkpoint) -> bool:
     return same and bool(shard.tensors) and shard.metadata.get("format", "pt") == "pt"
 
 
+def _has_no_notes(shard: Shard) -> bool:
+    """A trainer may note paths and settings in a header. torchao describes its tensors there, so its headers stay."""
+    return shard.metadata.keys() <= {"format"} or "tensor_names" in shard.metadata
+
+
 def plan_shards(checkpoint: Checkpoint) -> list[PlannedShard]:
     base = checkpoint.base
     candidates = [shard for inventory in checkpoint.sources for shard in inventory.shards.values()]
-    kept = {shard.file: shard for shard in candidates if survives(shard, checkpoint)}
+    kept = {shard.file: shard for shard in candidates if survives(shard, checkpoint) and _has_no_notes(shard)}
     placed = {name for shard in kept.values() for name in shard.tensors}
     by_file = in_source_order([item for item in checkpoint.tensors.items() if item[0] not in placed])
 

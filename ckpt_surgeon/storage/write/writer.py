@@ -14,13 +14,11 @@ from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.errors import SurgeonError, TransientError
 from ckpt_surgeon.processes import in_processes
 from ckpt_surgeon.storage import manifest, system
-from ckpt_surgeon.storage.file_kinds import belongs_to_model
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.paths import real_path
-from ckpt_surgeon.storage.read.local import InputChanged, LocalFile
+from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.read.verify import changed_files
 from ckpt_surgeon.storage.write import destination, replacing, stream
-from ckpt_surgeon.storage.write.extras import STILL_CHANGING
 from ckpt_surgeon.storage.write.plan import Plan, require_readable
 from ckpt_surgeon.storage.write.shards import PlannedShard, whole_file
 from ckpt_surgeon.storage.write.staging import EXTRA_NAME_BYTES, Staging
@@ -99,6 +97,8 @@ class _Build:
 
     def __init__(self, plan: Plan, output: Path, force: bool, link: bool) -> None:
         destination.protect_inputs(output, plan.sources)
+        for path in plan.checkpoint.input_files:
+            destination.protect_file(path, output)
         destination.require_creatable(output, EXTRA_NAME_BYTES)
         self.plan, self.force, self.link = plan, force, link
         self.staging = Staging(output)
@@ -117,11 +117,8 @@ class _Build:
         digest = sha256()
         for shard in self.plan.shards:
             digest.update(self._fingerprint_of(shard).encode())
-        for name, content in self.plan.files.items():
-            if isinstance(content, bytes):
-                digest.update(content)
-            elif belongs_to_model(name):
-                digest.update(content.stamp.encode())
+        for content in self.plan.files.values():
+            digest.update(content if isinstance(content, bytes) else content.stamp.encode())
         return digest.hexdigest()
 
     def was_committed_earlier(self) -> bool:
@@ -159,17 +156,14 @@ class _Build:
             results = spread(self._write_shard, pending, jobs, progress)
             for shard, written in zip(pending, results, strict=True):
                 digests[shard.name], self._fingerprints[shard.name] = written.digest, written.fingerprint
-            other_digests, still_changing = self._write_other_files()
-            digests |= other_digests
+            digests |= self._write_other_files()
             plan.confirm_inputs_unchanged()
         except SurgeonError as error:
             if not isinstance(error, TransientError):
                 staging.discard_shards()
             raise
         self.remarks += sorted({remark for written in results for remark in written.remarks})
-        left_behind = plan.accounts["files_left_behind"] | dict.fromkeys(still_changing, STILL_CHANGING)
-        accounts = plan.accounts | {"files_left_behind": left_behind}
-        stream.write_small(staging.new / MANIFEST, manifest.build(plan.checkpoint, accounts, digests))
+        stream.write_small(staging.new / MANIFEST, manifest.build(plan.checkpoint, plan.accounts, digests))
         # On a file system without locks, a second run may have deleted files.
         if lost := [name for name, digest in digests.items() if not stream.has_size(staging.new / name, digest.size)]:
             raise SurgeonError(f"Another program changed {some(lost)} in {staging.new}. Run the command again.")
@@ -231,29 +225,19 @@ class _Build:
             return [Remark.warning(f"The input {source.name} does not have its recorded hash. See 'check --values'.")]
         return []
 
-    def _write_other_files(self) -> tuple[dict[str, Digest], list[str]]:
-        """Returns their digests, and the names of those, such as logs, that are left out because they changed."""
-        digests, still_changing = {}, []
+    def _write_other_files(self) -> dict[str, Digest]:
+        digests = {}
         for name, content in self.plan.files.items():
             path = self.staging.new / name
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, bytes):
                 stream.write_small(path, content)
                 digests[name] = manifest.digest_of(content)
                 continue
-            try:
-                digest = stream.write_stream(path, b"", [whole_file(content)], lambda count: None)
-                if isinstance(content, LocalFile):
-                    content.confirm_unchanged()
-                digests[name] = digest
-            except InputChanged:
-                if belongs_to_model(name):
-                    raise
-                path.unlink()
-                still_changing.append(name)
-        if still_changing:
-            self.remarks.append(Remark.note(f"Not carried over ({STILL_CHANGING}): {some(still_changing)}."))
-        return digests, still_changing
+            digests[name] = stream.write_stream(path, b"", [whole_file(content)], lambda count: None)
+            if isinstance(content, LocalFile):
+                content.confirm_unchanged()
+        return digests
 
 
 def _can_link(file: File | None, folder: Path) -> bool:
