@@ -193,6 +193,24 @@ def test_text_only(copy, cli, out, dialect):
         surgeon.text_only(surgeon.open(out))
 
 
+YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize("family", ["moe", "llama"])
+@pytest.mark.parametrize(
+    "values",
+    [{"rope_scaling": {"type": "yarn", **YARN}, "rope_theta": 5e5}, {"rope_parameters": {"rope_type": "yarn", **YARN}}],
+)
+def test_set_config_puts_settings_where_the_language_model_reads_them(made, out, family, values):
+    base = made("bf16", family)
+    surgeon.save(surgeon.set_config(surgeon.open(base), values | {"sliding_window": 32, "mine": 1}), out)
+    old, new = (transformers.AutoConfig.from_pretrained(folder) for folder in (base, out))
+    wanted = old.get_text_config().rope_parameters | YARN | {"rope_type": "yarn"}
+    wanted["rope_theta"] = values.get("rope_theta", wanted["rope_theta"])
+    assert wanted.items() <= new.get_text_config().rope_parameters.items()
+    assert new.get_text_config().sliding_window == 32 and new.mine == 1
+
+
 def test_set_config_in_a_recipe(original, cli, compare, out, tmp_path):
     (tmp_path / "recipe.toml").write_text(
         '[sources]\nmodel = "bf16"\n[[pass]]\nname = "set_config"\nremove = ["attention_dropout"]\n'

@@ -294,7 +294,32 @@ def test_a_dropped_module_is_not_called_replaced_by_its_twin_in_another_stack(tm
     assert (account["dropped"], account["replaced"]) == (4, 0)
 
 
+def test_a_module_that_fits_can_be_taken_from_a_model_of_other_shapes(made, out):
+    base, other = made("bf16", "llama"), made("bf16", "llama", overrides={"intermediate_size": 384})
+    ours, theirs = surgeon.open(base), surgeon.open(other)
+    with pytest.raises(surgeon.SurgeonError, match=r"different models.*allow_different_model"):
+        surgeon.take(ours, theirs, "lm-head")
+    with pytest.raises(surgeon.SurgeonError, match="_proj has shape"):
+        surgeon.take(ours, theirs, "layers.0.mlp.up_proj", allow_different_model=True)
+    surgeon.save(surgeon.take(ours, theirs, "lm-head", allow_different_model=True), out)
+    assert tiny.same(tiny.load(out)["lm_head.weight"], tiny.load(other)["lm_head.weight"])
+
+
 def test_put_tensors_warns_of_likely_mistakes(made, out):
-    arrays = {"lm_haed": np.ones((256, 128), np.float32), "mtp.norm": np.full(128, np.nan, np.float32)}
+    arrays = {"lm_haed": np.ones((256, 128), np.float32)}
     notes = " ".join(surgeon.save(surgeon.put_tensors(surgeon.open(made()), arrays), out))
-    assert "Did you mean 'lm_head'?" in notes and "warning: mtp.norm: the array holds NaN" in notes
+    assert "Did you mean 'lm_head'?" in notes
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 3.4e38])  # the last is infinite only in 16 bits
+@pytest.mark.parametrize("dialect", ["bf16", "fp8"])
+def test_values_that_are_no_numbers_are_never_written(made, out, dialect, value):
+    base, name = surgeon.open(made(dialect)), f"{tiny.LAYERS}.3.self_attn.o_proj"
+    for change in (
+        lambda: surgeon.map_weights(base, name, lambda rows: np.full_like(rows, value), name="mine"),
+        lambda: surgeon.combine_weights(base, base, name, lambda rows, _: np.full_like(rows, value), name="mine"),
+        lambda: surgeon.put_tensors(base, {name: np.full((128, 128), value, np.float32)}),
+    ):
+        with pytest.raises(surgeon.SurgeonError, match=r"o_proj.*(NaN|cannot store)|NaN.*o_proj"):
+            surgeon.save(surgeon.quantize(change(), "attention", "fp8-channel"), out)
+        assert not out.exists()

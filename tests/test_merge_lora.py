@@ -206,6 +206,15 @@ TIED = {
     "elsewhere": ({"target_modules": ATTENTION}, True),
     "grown": ({"target_modules": ATTENTION, "vocabulary": 264}, True),
     "token rows": ({"target_modules": ATTENTION, "trainable_token_indices": [5]}, True),
+    "rows of the head": ({"target_modules": ATTENTION, "trainable_token_indices": {"lm_head": [5, 7]}}, False),
+    "other rows of each": (
+        {"target_modules": ATTENTION, "trainable_token_indices": {"embed_tokens": [3, 9], "lm_head": [5, 7]}},
+        False,
+    ),
+    "the same rows of both": (
+        {"target_modules": ATTENTION, "trainable_token_indices": {"embed_tokens": [5], "lm_head": [5]}},
+        True,
+    ),
     "kept tied": ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
     "DoRA": ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True, "use_dora": True}, False),
     "head": ({"target_modules": ["lm_head"]}, False),
@@ -261,6 +270,19 @@ REFUSED = {
     "lora_alpha": (factors(Q, 128, 128), {"lora_alpha": "many"}),
     "no regular expression": (factors(Q, 128, 128), {"rank_pattern": {"(": 2}}),
     "NaN": (factors(Q, 128, 128) | {f"{Q}.lora_A.weight": torch.full((2, 128), torch.nan)}, {}),
+    "NaN or infinity in lm_head": (factors(Q, 128, 128) | {"lm_head.weight": torch.full((256, 128), 3.4e38)}, {}),
+    "NaN or infinity in model.embed_tokens": (
+        factors(Q, 128, 128) | {"model.embed_tokens.trainable_tokens_delta": torch.full((1, 128), torch.nan)},
+        {"trainable_token_indices": [5]},
+    ),
+    "changes nothing": (factors(Q, 128, 128) | {f"{Q}.lora_B.weight": torch.zeros(128, 2)}, {}),
+    "lora_alpha is zero": (factors(Q, 128, 128), {"lora_alpha": 0}),
+    "are empty": (factors(Q, 128, 128) | {"lm_head.weight": torch.ones(0)}, {}),
+    "only zeros": (factors(Q, 128, 128) | {"lm_head.weight": torch.zeros(256, 128)}, {}),
+    "lm_head under modules_to_save": (factors(Q, 128, 128), {"modules_to_save": ["score", "lm_head"]}),
+    "trained rows are missing": (factors(Q, 128, 128), {"trainable_token_indices": [5]}),
+    "has lora_bias": (factors(Q, 128, 128), {"lora_bias": True}),
+    "lora_B_layout": (factors(Q, 128, 128), {"lora_B_layout": "diagonal"}),
 }
 
 
@@ -269,6 +291,68 @@ def test_refusals(made, merge, adapter, out, words):
     tensors, settings = REFUSED[words]
     write_adapter(adapter, tensors, **settings)
     assert words in merge(made("bf16", "llama"), status=2).error and not out.exists()
+
+
+def test_parts_that_were_not_trained_are_named(made, merge, adapter):
+    o = Q.replace("q_proj", "o_proj")
+    tensors = factors(Q, 128, 128) | factors(o, 128, 128) | {f"{o}.lora_B.weight": torch.zeros(128, 2)}
+    write_adapter(adapter, tensors, target_modules=["q_proj", "o_proj", "v_proj", "c_attn"])
+    notes = merge(made("bf16", "llama")).err
+    assert "o_proj are zero in every layer" in notes and "targets v_proj, but" in notes
+
+
+GROUPED = {"lora_B_layout": "grouped_by_expert"}
+PACKINGS = [
+    GROUPED,
+    {"lora_B_layout": "rank_major", "unsloth_fused_expert_lora": {"parameters": {"gate_up_proj": GROUPED}}},
+    {"auto_mapping": {"unsloth_fixed": True, "unsloth_fused_expert_lora": GROUPED}},
+]
+
+
+@pytest.mark.parametrize("record", PACKINGS)
+def test_factors_in_unsloths_packing(made, merge, adapter, out, record):
+    model = adapted(made(), adapter, target_modules=[], target_parameters=STACKS[:1])
+    tensors = tiny.load_file(adapter / ADAPTER_FILE)
+    regrouped = {name: b.unflatten(1, (-1, 4)).mT.flatten(1) for name, b in tensors.items() if "lora_B" in name}
+    tiny.save(adapter / ADAPTER_FILE, {name: tensor.clone() for name, tensor in (tensors | regrouped).items()})
+    with editing(adapter / "adapter_config.json") as config:
+        config["auto_mapping"] = {"unsloth_fixed": True}
+    assert "does not say how" in merge(made(), status=2).error
+    with editing(adapter / "adapter_config.json") as config:
+        config |= record
+    merge(made())
+    assert_merged(out, model)
+
+
+def test_the_named_base_is_the_default_and_another_is_refused(made, cli, merge, adapter, out, tmp_path):
+    base, other = made("bf16", "llama"), tmp_path / "instruct"
+    model = adapted(base, adapter, target_modules=ATTENTION)
+    surgeon.save(surgeon.map_weights(surgeon.open(base), "mlp", lambda rows: rows * 1.1, name="tune"), other)
+    (other / "provenance.json").unlink()
+    assert f"trained on {base}" in merge(other, status=2).error
+    cli("merge-lora", "--base", other, "--adapter", adapter, "-o", out, "--allow-different-model", status=0)
+    cli("merge-lora", "--adapter", adapter, "-o", out, "--force", status=0)
+    assert_merged(out, model)
+    assert str(base) not in "".join(path.read_text() for path in out.glob("*.json"))
+
+
+@pytest.mark.parametrize(("folder", "warns"), [("Tiny-8B-Base", True), ("tiny-8b-bf16", False), ("model", False)])
+def test_a_base_that_is_not_at_hand_is_judged_by_its_name(made, merge, adapter, tmp_path, folder, warns):
+    write_adapter(adapter, factors(Q, 128, 128), base_model_name_or_path="org/Tiny-8B-bnb-4bit")
+    notes = merge(shutil.copytree(made("bf16", "llama"), tmp_path / folder)).err
+    assert "trained on org/Tiny-8B-bnb-4bit" in notes and ("another model" in notes) == warns
+
+
+def test_a_trainers_folder_leads_to_its_last_checkpoint(cli, tmp_path, out):
+    for step in (4, 12, 8):
+        write_adapter(tmp_path / f"checkpoint-{step}", factors(Q, 128, 128))
+    assert "'checkpoint-12'" in cli("merge-lora", "--adapter", tmp_path, "-o", out).error
+
+
+def test_inspect_shows_an_adapter_as_one(cli, adapter):
+    write_adapter(adapter, factors(Q, 128, 128), base_model_name_or_path="org/base")
+    shown = cli("inspect", adapter, status=0)
+    assert "org/base" in shown.out and "rank 2" in shown.out and "vLLM" not in shown.out and not shown.err
 
 
 def test_base_and_adapter_cannot_be_swapped_or_be_one_model(made, cli, adapter, out):

@@ -41,6 +41,8 @@ def checked_factors(module: str, tensors: dict[tuple[str, str], Tensor], setting
     a, b = (remaining.pop((kind, "weight")) for kind in required[:2])
     magnitudes = remaining.pop((names.MAGNITUDE, "weight")) if settings.stored.use_dora else None
     bias = remaining.pop((names.B, "bias"), None)
+    if settings.stored.lora_bias and not bias:
+        raise SurgeonError(f"The adapter's config has lora_bias, but the bias of {module} is missing.")
     for kind, part in remaining:
         raise SurgeonError(f"The adapter's {module}.{kind}.{part} has no place under the settings in its config.")
     if min(len(a.shape), len(b.shape)) < 2 or a.shape[0] != prod(b.shape[1:]) or not a.size or not b.size:
@@ -84,9 +86,10 @@ def expert_updates(
     if factors.magnitudes or factors.bias or factors.is_embedding:
         raise SurgeonError(f"The adapter's {factors.module} has DoRA or a bias, which stacked experts cannot take.")
     rank, updates = factors.a.height // experts, []
-    scaling = settings.scaling(f"{factors.module}.{leaf}", rank)
+    scaling, is_grouped = settings.scaling(f"{factors.module}.{leaf}", rank), settings.is_grouped_by_expert(leaf)
     for expert in range(experts):
-        a, b = factors.a.sliced(expert * rank, (expert + 1) * rank), expert_columns(factors.b, expert, experts)
+        a = factors.a.sliced(expert * rank, (expert + 1) * rank)
+        b = expert_columns(factors.b, expert, experts, is_grouped)
         updates.append(
             Update(transposed_factor(a), transposed_factor(b), scaling) if is_transposed else Update(b, a, scaling)
         )

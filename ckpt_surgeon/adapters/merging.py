@@ -9,7 +9,6 @@ import numpy as np
 
 from ckpt_surgeon.core.dtypes import CARRIERS, Array, cast, from_float
 from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans, width
-from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import ceil_div
 
 # A thread keeps this much of the factors, which every band of rows needs again.
@@ -29,12 +28,12 @@ class Update(NamedTuple):
     outputs_are_columns: bool = False  # as in an embedding
 
 
-def updated(name: str, matrix: Tensor, update: Update, dtype: str) -> Tensor:
+def updated(matrix: Tensor, update: Update, dtype: str) -> Tensor:
     """Computed in float32 and rounded once."""
     inputs = [matrix, update.left, update.right]
     if update.magnitudes:
         inputs.append(update.magnitudes)
-    op = AddProduct(name, update.scaling, update.outputs_are_columns, dtype)
+    op = AddProduct(update.scaling, update.outputs_are_columns, dtype)
     return Tensor(dtype, matrix.shape, Computed(op, tuple(inputs), band_rows(matrix.width)))
 
 
@@ -42,7 +41,6 @@ def updated(name: str, matrix: Tensor, update: Update, dtype: str) -> Tensor:
 class AddProduct(Op):
     """The inputs are the matrix, the two factors and, for DoRA, the magnitudes."""
 
-    name: str
     scaling: float
     outputs_are_columns: bool
     dtype: str
@@ -54,8 +52,6 @@ class AddProduct(Op):
                 values *= _kept((self, inputs), lambda: self._column_factors(inputs))
             elif len(inputs) > 3:
                 values *= inputs[3].floats(start, stop) / _lengths(np.square(values).sum(axis=1, keepdims=True))
-        if not np.isfinite(values).all():
-            raise SurgeonError(f"Merging gives NaN or infinity in {self.name}. The adapter or the base is damaged.")
         return from_float(values, self.dtype)
 
     def _sum(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
@@ -77,10 +73,10 @@ def _lengths(squares: Array) -> Array:
     return np.where(squares > 0, np.sqrt(squares), 1)
 
 
-def expert_columns(factor: Tensor, expert: int, experts: int) -> Tensor:
-    """One expert's part of PEFT's lora_B for stacked experts, which is every `experts`-th column."""
+def expert_columns(factor: Tensor, expert: int, experts: int, is_grouped: bool) -> Tensor:
+    """One expert's part of lora_B for stacked experts: every `experts`-th column, or a group of adjacent columns."""
     shape = (factor.height, factor.width // experts)
-    return Tensor(factor.dtype, shape, Computed(ExpertColumns(expert, experts), (factor,), factor.height))
+    return Tensor(factor.dtype, shape, Computed(ExpertColumns(expert, experts, is_grouped), (factor,), factor.height))
 
 
 @dataclass(frozen=True)
@@ -89,20 +85,25 @@ class ExpertColumns(Op):
 
     expert: int
     experts: int
+    is_grouped: bool
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
         (factor,) = inputs
         in_block = max(1, _BLOCK_BYTES * self.experts // factor.nbytes)
         first = self.expert - self.expert % in_block
         last = min(first + in_block, self.experts)
-        block = _kept((factor, first), lambda: self._gather(factor, first, last))
+        block = _kept((factor, first, self.is_grouped), lambda: self._gather(factor, first, last))
         rows: Array = block[self.expert - first, start:stop]
         return rows
 
     def _gather(self, factor: Tensor, first: int, last: int) -> Array:
         block = np.empty((last - first, factor.height, factor.width // self.experts), CARRIERS[factor.dtype])
         for start, stop in spans(factor.height, band_rows(factor.width)):
-            by_expert = factor.rows(start, stop).reshape(stop - start, -1, self.experts).transpose(2, 0, 1)
+            rows = factor.rows(start, stop)
+            if self.is_grouped:
+                by_expert = rows.reshape(stop - start, self.experts, -1).transpose(1, 0, 2)
+            else:
+                by_expert = rows.reshape(stop - start, -1, self.experts).transpose(2, 0, 1)
             block[:, start:stop] = by_expert[first:last]
         return block
 

@@ -12,6 +12,7 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.reading import Shape
 from ckpt_surgeon.core import roles, stacks
+from ckpt_surgeon.core.arrays import finite
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.module import Module
@@ -29,6 +30,11 @@ _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "d
 
 def _short(name: str) -> str:
     return _CONTAINERS.sub("", name, count=1)
+
+
+def _finite(tensor: Tensor, module: Module) -> Tensor:
+    cause = f"The adapter or the base is damaged, or the values are too large for {tensor.dtype}."
+    return finite(tensor, f"Merging gives NaN or infinity in {module.name}. {cause}")
 
 
 class Merger:
@@ -100,13 +106,12 @@ class Merger:
                 "Was it trained on another base?"
             )
         if entry.part == "bias":
-            self.put(module.with_parts(bias=casted(tensor, module.parts["bias"].dtype)))
+            self.put(module.with_parts(bias=_finite(casted(tensor, module.parts["bias"].dtype), module)))
         else:
             self._put_weight(module._replace(shape=tensor.shape), casted(tensor, self._dtype(module)))
 
     def replace_rows(self, name: str, rows: Tensor) -> None:
-        module = self.require(name)
-        indices = self.settings.token_indices(name, module.role == roles.HEAD) or []
+        module, indices = self.require(name), self.settings.token_indices(name)
         if rows.shape != (len(indices), *module.shape[1:]) or not all(0 <= i < module.shape[0] for i in indices):
             raise SurgeonError(
                 f"The adapter's trained rows {list(rows.shape)} and its trainable_token_indices do not fit "
@@ -143,12 +148,12 @@ class Merger:
                 raise SurgeonError(f"The adapter's bias for {factors.module} has no place in {module.name}.")
             # A vector is one column, so this adds the adapter's bias times the scaling.
             as_product = Update(factors.bias, integers(1), update.scaling)
-            module = module.with_parts(bias=updated(module.name, bias, as_product, bias.dtype))
+            module = module.with_parts(bias=_finite(updated(bias, as_product, bias.dtype), module))
         self._apply(module, update)
 
     def _apply(self, module: Module, update: Update) -> None:
         matrix = in_shape(weights.decode(module), (update.left.height, update.right.width))
-        self._put_weight(module, in_shape(updated(module.name, matrix, update, self._dtype(module)), module.shape))
+        self._put_weight(module, in_shape(updated(matrix, update, self._dtype(module)), module.shape))
 
     def _add_to_experts(self, parent: str, all_factors: list[Factors]) -> None:
         """PEFT's names do not say which of a layer's stacks a pair of factors is for, so config and shapes decide."""
@@ -196,7 +201,7 @@ class Merger:
     def _add_to_stack(self, stack: Module, updates: list[Update]) -> None:
         values, height, dtype = weights.decode(stack), stack.shape[1], self._dtype(stack)
         experts = [
-            updated(stack.name, values.sliced(number * height, (number + 1) * height), update, dtype)
+            updated(values.sliced(number * height, (number + 1) * height), update, dtype)
             for number, update in enumerate(updates)
         ]
         self._put_weight(stack, concatenated(experts, stack.shape))
@@ -219,4 +224,4 @@ class Merger:
 
     def _put_weight(self, module: Module, weight: Tensor) -> None:
         part = "weight" if module.scheme.quantized else module.weight_part
-        self.put(module.stored_as(FLOAT, {part: weight}))
+        self.put(module.stored_as(FLOAT, {part: _finite(weight, module)}))

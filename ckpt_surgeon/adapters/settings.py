@@ -2,6 +2,7 @@
 
 import re
 from math import isfinite, sqrt
+from typing import Literal
 
 import msgspec
 
@@ -13,6 +14,7 @@ from ckpt_surgeon.storage import jsonfile
 from ckpt_surgeon.storage.jsonfile import Unreadable
 
 CONFIG_FILE = "adapter_config.json"
+_PACKING_KEY = "unsloth_fused_expert_lora"
 # With these settings, the adapter's effect is not that of adding a product of two factors to each weight.
 _NOT_MERGEABLE = (
     "alora_invocation_tokens",
@@ -24,6 +26,14 @@ _NOT_MERGEABLE = (
 )
 # These initializations move part of each weight into the adapter.
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+
+class _Packing(msgspec.Struct):
+    """Unsloth's record of the order in which it packed the factors of stacked experts."""
+
+    a: Literal["grouped_by_expert"] | None = msgspec.field(default=None, name="lora_A_layout")
+    b: Literal["grouped_by_expert", "rank_major"] | None = msgspec.field(default=None, name="lora_B_layout")
+    parameters: "dict[str, _Packing] | None" = None
 
 
 class _Stored(msgspec.Struct):
@@ -42,6 +52,13 @@ class _Stored(msgspec.Struct):
     target_parameters: list[str] | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
     peft_version: str | None = None
+    lora_bias: bool | None = False
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    auto_mapping: dict[str, object] | None = None
 
 
 class AdapterSettings:
@@ -57,12 +74,15 @@ class AdapterSettings:
             if key := next(filter(content.get, _NOT_MERGEABLE), None):
                 raise Unreadable(f"sets {key}, and such an adapter cannot be merged here")
             self.stored = msgspec.convert(content, _Stored)
+            notes = self.stored.auto_mapping or {}
+            records = (content.get(_PACKING_KEY), notes.get(_PACKING_KEY), content, notes)
+            self._packings = [msgspec.convert(record, _Packing) for record in records if record]
             self._rank_rules = _rules(self.stored.rank_pattern or {})
             self._alpha_rules = _rules(self.stored.alpha_pattern or {})
         except Unreadable as error:
             raise SurgeonError(f"{self.label} {error}.") from None
         except (msgspec.ValidationError, BadConfig) as error:
-            raise SurgeonError(f"{self.label} cannot be used: {error}.") from None
+            raise SurgeonError(f"{self.label} cannot be used: {str(error).replace('`', '')}.") from None
 
     def scaling(self, target: str, rank: int) -> float:
         """What the product of the factors is multiplied by. `rank` is the one that the factors have."""
@@ -85,13 +105,24 @@ class AdapterSettings:
     def lists_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{entry}") for entry in self.stored.target_parameters or ())
 
-    def token_indices(self, module: str, is_table: bool) -> list[int] | None:
+    def token_indices(self, module: str) -> list[int]:
         stated = self.stored.trainable_token_indices
         if not isinstance(stated, dict):
-            return stated
+            return stated or []
         own = (indices for key, indices in stated.items() if f".{module}".endswith(f".{key}"))
         # A tied head follows the embedding without being named.
-        return next(own, next(iter(stated.values()), None) if is_table else None)
+        return next(own, next(iter(stated.values()), []))
+
+    def is_grouped_by_expert(self, stack: str) -> bool:
+        """Whether each expert's columns of lora_B are adjacent. PEFT interleaves them, and Unsloth once did not."""
+        own = [found for record in self._packings if (found := (record.parameters or {}).get(stack))]
+        layout = next((record.b for record in (*own, *self._packings) if record.b), None)
+        if not layout and (self.stored.auto_mapping or {}).get("unsloth_fixed"):
+            raise SurgeonError(
+                f"{self.label} is Unsloth's, and does not say how the factors of stacked experts are packed. Add "
+                '"lora_B_layout": "grouped_by_expert" if Unsloth before 2026.9.6 trained them, and else "rank_major".'
+            )
+        return layout == "grouped_by_expert"
 
     @property
     def base_changing_initialization(self) -> str | None:

@@ -1,7 +1,7 @@
 """A tied LM head and its embedding, while an adapter is merged."""
 
 from ckpt_surgeon.adapters import names
-from ckpt_surgeon.adapters.names import Tensors
+from ckpt_surgeon.adapters.names import Entry, Tensors
 from ckpt_surgeon.adapters.placing import Merger
 from ckpt_surgeon.adapters.settings import AdapterSettings
 from ckpt_surgeon.checks.tied_head import have_same_values
@@ -23,9 +23,25 @@ class Tying:
         self.has_saved_head = any(locate(entry.module).role == roles.HEAD for entry in whole)
         adapted_roles = {locate(entry.module).role for entry in factors if entry.kind != names.TOKEN_ROWS}
         self.stays_tied = adapted_roles.isdisjoint((roles.EMBEDDING, roles.HEAD))
+        self._rows = {locate(e.module).role: (e, rows) for e, rows in factors.items() if e.kind == names.TOKEN_ROWS}
+        self.stays_tied = self.stays_tied and not self._has_own_rows()
         # PEFT can tie the two modules' factors, but each keeps DoRA magnitudes of its own.
         has_own_magnitudes = settings.stored.use_dora and not self.stays_tied
-        self.is_tied_by_peft = settings.stored.ensure_weight_tying and not has_own_magnitudes
+        self.is_tied_by_peft = settings.stored.ensure_weight_tying and not (has_own_magnitudes or self._has_own_rows())
+
+    def _has_own_rows(self) -> bool:
+        """Whether rows of the head were trained that are not the embedding's."""
+        if roles.HEAD not in self._rows or roles.EMBEDDING not in self._rows:
+            return roles.HEAD in self._rows
+        (head, head_rows), (embedding, rows) = self._rows[roles.HEAD], self._rows[roles.EMBEDDING]
+        indices = self.settings.token_indices
+        return indices(head.module) != indices(embedding.module) or not have_same_values(head_rows, rows)
+
+    def shared_rows(self) -> Tensors:
+        """The embedding's trained rows, for a tied head that has none. PEFT saves them only once."""
+        if not self.embedding or roles.HEAD in self._rows or roles.EMBEDDING not in self._rows:
+            return {}
+        return {Entry(names.TOKEN_ROWS, self.head_name, "weight"): self._rows[roles.EMBEDDING][1]}
 
     def _as_head(self, embedding: Module) -> Module:
         return embedding._replace(name=self.head_name, place=locate(self.head_name))

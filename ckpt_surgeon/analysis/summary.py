@@ -3,9 +3,11 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ckpt_surgeon.adapters.names import parse
+from ckpt_surgeon.adapters.settings import CONFIG_FILE
 from ckpt_surgeon.analysis.kinds import counted_kinds
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
-from ckpt_surgeon.checks.other_kinds import is_mlx
+from ckpt_surgeon.checks.other_kinds import is_adapter, is_mlx
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count, expert_count
@@ -21,6 +23,7 @@ from ckpt_surgeon.families.drafters import (
     is_known_drafter,
     states_read,
 )
+from ckpt_surgeon.folder import files
 from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.write.shards import plan_shards
 
@@ -76,9 +79,17 @@ def overview(checkpoint: Checkpoint) -> dict[str, Any]:
             "problem": problem,
         },
         **({"drafter": _drafter_facts(checkpoint)} if is_known_drafter(checkpoint) else {}),
+        **({"adapter": _adapter_facts(checkpoint)} if is_adapter(checkpoint) else {}),
         "roles": [asdict(row) for row in rows],
         "history": manifest.history(inventory.manifest) if inventory.manifest else [],
     }
+
+
+def _adapter_facts(checkpoint: Checkpoint) -> dict[str, Any]:
+    settings = files.settings(checkpoint, CONFIG_FILE)
+    keys = {"method": "peft_type", "base": "base_model_name_or_path", "rank": "r", "alpha": "lora_alpha"}
+    modules = {starred(parse(name).module) for name in checkpoint.tensors}
+    return {name: settings.get(key) for name, key in keys.items()} | {"modules": sorted(modules)}
 
 
 def _drafter_facts(checkpoint: Checkpoint) -> dict[str, Any]:

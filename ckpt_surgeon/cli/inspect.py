@@ -1,3 +1,5 @@
+import shlex
+from itertools import zip_longest
 from typing import Any
 
 import click
@@ -7,6 +9,7 @@ from ckpt_surgeon.cli.options import SRC, memory_options, target_options
 from ckpt_surgeon.units import counted, quantity, size
 
 _LAST_BUILDS = 5
+_MODULES_SHOWN = 40
 
 
 @click.command("inspect", short_help="Show what a checkpoint holds, by role and scheme.")
@@ -25,9 +28,10 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
       ckpt-surgeon inspect Qwen/Qwen3.5-35B-A3B-FP8
       ckpt-surgeon inspect ./model --tensors 'layers.0.linear_attn.*'
       ckpt-surgeon inspect ./model --context 131072 --streams 4
-      ckpt-surgeon inspect ./model --serve --tp 2 --gpu hopper
+      ckpt-surgeon inspect ./model --serve --tp 2 --gpu hopper --context 32768
     """
     from ckpt_surgeon import commands
+    from ckpt_surgeon.checks.other_kinds import is_adapter
     from ckpt_surgeon.cli import serving as rendering
     from ckpt_surgeon.core.finding import merged
     from ckpt_surgeon.engines.advice import findings as target_findings
@@ -39,7 +43,7 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
     facts = commands.inspect(checkpoint, tensors=glob, serve=serve, drafter=drafter, **options)
     target = {key: options[key] for key in ("tp", "gpu", "engine")}
     for finding in merged(checkpoint.base.findings)[:3]:
-        if finding.severity != "note":
+        if finding.severity != "note" and not (finding.code == "config-missing" and is_adapter(checkpoint)):
             note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
     advice = Serving(**facts["serve"]) if "serve" in facts else None
     if as_json:
@@ -52,6 +56,8 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
             [row["name"], row["dtype"], str(row["shape"]), size(row["bytes"]), row["file"]] for row in facts["tensors"]
         ]
         table([["Tensor", "Dtype", "Shape", "Size", "File"], *rows], "<<<><")
+    elif "adapter" in facts:
+        _show_adapter(facts, source)
     else:
         _show(facts, rendering.tp_sizes_in_words(Requirements(**facts["engine"])))
         for finding in merged(target_findings(checkpoint.for_target(**target))):
@@ -79,6 +85,20 @@ def _drafter_in_words(drafter: dict[str, Any]) -> str:
     text = f"{counted(drafter['drafts'], 'draft')} a step{block}, "
     text += f"from {drafter['draft_vocabulary']:,} of {drafter['vocabulary']:,} tokens"
     return f"{text}; borrows the target's {' and '.join(drafter['borrows'])}" if drafter["borrows"] else text
+
+
+def _show_adapter(facts: dict[str, Any], source: str) -> None:
+    adapter = facts["adapter"]
+    stated = {key: "not stated" if value is None else f"{value!s:.200}" for key, value in adapter.items()}
+    lines = [
+        ["PEFT adapter", "{method}, rank {rank}, alpha {alpha}".format(**stated)],
+        ["Base", stated["base"]],
+        ["Weights", f"{quantity(facts['parameters'])} parameters, {size(facts['bytes'])}"],
+        *([title, name] for title, name in zip_longest(["Changes"], adapter["modules"][:_MODULES_SHOWN], fillvalue="")),
+    ]
+    table(lines, "<<")
+    say()
+    say(f"It is no model by itself. To make one: ckpt-surgeon merge-lora --adapter {shlex.quote(source)} -o OUT")
 
 
 def _show(facts: dict[str, Any], tp_sizes: str) -> None:

@@ -1,4 +1,4 @@
-"""Tensors that are made from a user's numpy or torch arrays."""
+"""Tensors that are made from a user's numpy or torch arrays, and the check of values that a user brings."""
 
 import sys
 from dataclasses import dataclass, field
@@ -29,6 +29,22 @@ class Constant(Op):
 
     def fingerprint(self) -> str:
         return f"Constant {self.dtype} {self.columns} {sha256(self.data).hexdigest()}"
+
+
+@dataclass(frozen=True)
+class RequireFinite(Op):
+    refusal: str
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        rows = inputs[0].rows(start, stop)
+        if not np.isfinite(to_float(rows, inputs[0].dtype)).all():
+            raise SurgeonError(self.refusal)
+        return rows
+
+
+def finite(tensor: Tensor, refusal: str) -> Tensor:
+    """The same tensor, refused when NaN or infinity is read. It comes after rounding, which can overflow."""
+    return tensor._replace(origin=Computed(RequireFinite(refusal), (tensor,), band_rows(tensor.width)))
 
 
 def from_array(array: Any, name: str) -> Tensor:

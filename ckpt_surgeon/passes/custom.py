@@ -10,10 +10,10 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.table import identify, split_name
 from ckpt_surgeon.core import roles, selectors, stacks
-from ckpt_surgeon.core.arrays import converted, from_array
+from ckpt_surgeon.core.arrays import converted, finite, from_array
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
-from ckpt_surgeon.core.dtypes import FLOATS, Array
+from ckpt_surgeon.core.dtypes import FLOATS, UNDECODABLE, Array
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
@@ -21,6 +21,7 @@ from ckpt_surgeon.core.operations import casted, concatenated
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.assembly import assemble, locator
 from ckpt_surgeon.errors import SurgeonError, suggestion
+from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
 from ckpt_surgeon.passes.vetting import vetted_for_combining
 
@@ -34,10 +35,20 @@ def map_weights(
     and so do those that engines fuse with them.
     """
     selection = selectors.select(checkpoint.modules.values(), select)
-    mapped = [weights.mapped(module, function, checkpoint.dtype) for module in selection.modules]
+    mapped = [_mapped(module, function, checkpoint.dtype) for module in selection.modules]
     modules, remarks = with_decoded_groups(checkpoint, mapped)
     edited = checkpoint.edit(name, put=modules, parameters={"select": selectors.listed(select)})
     return edited.with_remarks(*selection.remarks, *remarks)
+
+
+def _mapped(module: Module, function: Callable[..., Array], dtype: str, *others: Module) -> Module:
+    result = weights.mapped(module, function, dtype, *others)
+    return _with_finite(result, result.weight_part, result.weight)
+
+
+def _with_finite(module: Module, part: str, tensor: Tensor) -> Module:
+    refusal = f"The function gives NaN, infinity or values too large for {tensor.dtype} in {module.tensor_name(part)}."
+    return module.with_parts(**{part: finite(tensor, refusal)})
 
 
 def combine_weights(
@@ -109,13 +120,13 @@ class _Partners:
 
 def _combined(module: Module, partners: _Partners, function: Callable[[Array, Array], Array], dtype: str) -> Module:
     partner = partners.find(module)
-    result = weights.mapped(module, function, dtype, partner)
+    result = _mapped(module, function, dtype, partner)
     if module.weight_part == "bias" or not ("bias" in module.parts or "bias" in partner.parts):
         return result
     ours, theirs = module.parts.get("bias"), partner.parts.get("bias")
     if ours is None or theirs is None or ours.shape != theirs.shape:
         raise SurgeonError(f"{module.name} does not have a bias of the same shape in both checkpoints.")
-    return result.with_parts(bias=weights.mapped_tensor(function, (ours, theirs), ours.dtype))
+    return _with_finite(result, "bias", weights.mapped_tensor(function, (ours, theirs), ours.dtype))
 
 
 def put_tensors(
@@ -130,15 +141,14 @@ def put_tensors(
         raise SurgeonError("put_tensors was given no arrays.")
     changed: dict[str, Module] = {}
     new_tensors: dict[str, Tensor] = {}
-    digests, not_finite = {}, []
+    digests = {}
     for key, array in arrays.items():
         if not isinstance(key, str) or "" in key.split(".") or not key.isprintable() or key == "__metadata__":
             raise SurgeonError(f"{key!r} cannot be the name of a tensor.")
         tensor = from_array(array, key)
         digests[key] = sha256(tensor.rows().data).hexdigest() if tensor.size else sha256().hexdigest()
-        if tensor.dtype in FLOATS and tensor.size and not np.isfinite(tensor.floats()).all():
-            not_finite.append(key)
         module_name, part = (key, "") if key in checkpoint.modules else split_name(key)
+        _require_numbers(key, tensor, locate(module_name).role)
         if module := changed.get(module_name) or checkpoint.modules.get(module_name):
             changed[module_name] = _with_tensor(module, part, tensor, dtype, checkpoint.dtype)
         else:
@@ -150,7 +160,7 @@ def put_tensors(
         if module.flaw:
             raise SurgeonError(f"With these arrays, {module.name} would be broken: {module.flaw.text}.")
     modules, remarks = with_decoded_groups(checkpoint, put)
-    remarks += _likely_mistakes(checkpoint, put, not_finite)
+    remarks += _likely_mistakes(checkpoint, put)
     config = None
     if checkpoint.is_tied and any(module.is_lm_head for module in put):
         config = untied(checkpoint.config)
@@ -161,10 +171,16 @@ def put_tensors(
     return edited.with_remarks(*remarks)
 
 
-def _likely_mistakes(checkpoint: Checkpoint, put: list[Module], not_finite: list[str]) -> Iterator[Remark]:
-    """Both may be meant, as for a mask or a new buffer, but are more often mistakes."""
-    if not_finite:
-        yield Remark.warning(f"{some(not_finite)}: the array holds NaN or infinity.")
+def _require_numbers(key: str, tensor: Tensor, role: str) -> None:
+    """Only a tensor that is no known weight may hold infinity, as a mask does."""
+    if tensor.size and tensor.dtype.startswith(("F", "BF")) and tensor.dtype not in UNDECODABLE:
+        values = tensor.numpy()
+        if (np.isnan(values) if role == roles.UNKNOWN else ~np.isfinite(values)).any():
+            raise SurgeonError(f"{key}: the array holds NaN or infinity.")
+
+
+def _likely_mistakes(checkpoint: Checkpoint, put: list[Module]) -> Iterator[Remark]:
+    """An unknown tensor may be meant, as a new buffer, but is more often misspelt."""
     if unknown := [m.name for m in put if m.role == roles.UNKNOWN and m.name not in checkpoint.modules]:
         hint = suggestion(unknown[0], checkpoint.modules)
         yield Remark.warning(f"{some(unknown)}: added with no known role, in place of nothing.{hint}")

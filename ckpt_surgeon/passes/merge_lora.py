@@ -1,8 +1,10 @@
 """Merging a PEFT LoRA adapter into its base. Whatever the adapter does not touch is copied as it is."""
 
+import re
 from collections.abc import Iterator, Mapping
 
-from ckpt_surgeon.adapters import names
+from ckpt_surgeon.adapters import hollow, names
+from ckpt_surgeon.adapters.named_base import remark_on_base
 from ckpt_surgeon.adapters.names import Entry, Tensors
 from ckpt_surgeon.adapters.placing import Merger
 from ckpt_surgeon.adapters.settings import AdapterSettings
@@ -22,16 +24,18 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer, tokenizer_files, vocabulary_files
 from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
-from ckpt_surgeon.storage import manifest
+from ckpt_surgeon.storage import jsonfile, manifest
 from ckpt_surgeon.storage.read.opening import refuse_fatal
 from ckpt_surgeon.storage.read.scan import scan
 from ckpt_surgeon.storage.write import card
 from ckpt_surgeon.units import counted
 
 WEIGHTS_FILE = "adapter_model.safetensors"
+# The keys of a card's metadata that hold for a fine-tune too, each with the further lines of its value.
+_INHERITED_KEYS = re.compile(rb"^(?:license\w*|language|library_name|pipeline_tag):.*\n(?:[ \t-].*\n)*", re.MULTILINE)
 
 
-def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint) -> Checkpoint:
+def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint, *, allow_different_model: bool = False) -> Checkpoint:
     """Add a PEFT LoRA adapter to the weights of its base, and take the tokenizer that was saved with it.
 
     The MTP head and the vision tower stay. On a quantized base, the modules that the adapter touches end in 16 bits.
@@ -50,9 +54,17 @@ def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint) -> Checkpoint:
         )
     whole, factors, remarks = _weights_and_factors(adapter.tensors)
     if not factors:
-        raise SurgeonError(f"{adapter.label} holds no LoRA factors, so it is no adapter.")
+        cause = "" if whole else f" {hollow.NOT_GATHERED}"
+        raise SurgeonError(
+            f"{adapter.label} holds no LoRA factors, so it is {'no' if whole else 'an empty'} adapter.{cause}"
+        )
+    hollow.require_values(checkpoint, whole, factors, settings)
+    remarks.append(remark_on_base(checkpoint, settings, allow_different_model))
     merged = _merged(checkpoint.with_source(adapter), whole, factors, settings, {"adapter": adapter.base.source.name})
-    merged = _with_files_of(adapter, merged).with_remarks(*remarks, *_cautions(checkpoint, adapter, merged))
+    remarks += hollow.untrained_parts(checkpoint, whole, factors, settings)
+    merged = _with_new_card(_with_files_of(adapter, merged)).with_remarks(
+        *remarks, *_cautions(checkpoint, adapter, merged)
+    )
     inherited = {finding.code for finding in check_small_files(checkpoint)}
     for finding in check_small_files(merged):
         if finding.severity != "note" and finding.code not in inherited:
@@ -138,7 +150,7 @@ def _merged(
     for entry, tensor in whole.items():
         merger.replace(entry, tensor)
     tying.after_replacing(merger)
-    merger.add_factors(factors)
+    merger.add_factors(factors | tying.shared_rows())
     merger.restack()
     base = tying.settle(merger)
     base = _with_vocabulary_size(base, merger)
@@ -180,6 +192,22 @@ def _with_vocabulary_size(base: Checkpoint, merger: Merger) -> Checkpoint:
         merger.put(source._replace(name=copy.name, place=copy.place))
     remark = Remark.note(f"vocab_size changes from {count(base.settings, 'vocab_size')} to {rows}, as in the adapter.")
     return base.changed(config=with_setting(base.config, "vocab_size", rows)).with_remarks(remark)
+
+
+def _with_new_card(merged: Checkpoint) -> Checkpoint:
+    """The base's card describes another model, so only its licence and the like stay."""
+    old_card = (
+        jsonfile.as_plain_utf8(files.read(merged, card.NAME) or b"").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    )
+    front_matter = re.match(rb"\s*---[ \t]*\n(.*?\n)---", old_card, re.DOTALL)
+    metadata = b"".join(_INHERITED_KEYS.findall(front_matter[1])) if front_matter else b""
+    if hub_id := merged.base.source.hub_id:
+        metadata += f"base_model:\n- {jsonfile.quote(hub_id)}\nbase_model_relation: finetune\n".encode()
+    result = files.changed(merged, {card.NAME: b"---\n" + metadata + b"---\n" if metadata else b""})
+    remark = Remark.note(
+        f"The base's {card.NAME} describes another model, so the output has a new one, with its licence."
+    )
+    return result.with_remarks(remark) if old_card else result
 
 
 def _with_files_of(adapter: Checkpoint, merged: Checkpoint) -> Checkpoint:

@@ -1,16 +1,25 @@
 """Setting and removing keys of the config, or of another JSON file."""
 
+import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from difflib import get_close_matches
 from typing import Any
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import Config
+from ckpt_surgeon.core.config import SPECULATORS_KEY, Config
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.tokenizer import SETTINGS
+
+_LANGUAGE_KEYS = ("text_config", "llm_config", "language_config", SPECULATORS_KEY)
+# Settings of the whole checkpoint, or of the part that joins a tower to the language model.
+_TOP_LEVEL_KEY = re.compile(
+    r"auto_map|transformers_version|(torch_)?dtype|tie_word_embeddings|id2label|label2id|_?name_or_path|\w+_config"
+    r"|(mm|draft|eagle|target)_\w+|\w*(image|video|vision|audio|projector|speculators)\w*"
+)
+_LANGUAGE_KEY = re.compile(r"rope|rotary|window|position|attention|attn|hidden|layer|head|expert|moe|vocab|norm|logit")
 
 
 def set_config(
@@ -22,7 +31,8 @@ def set_config(
 ) -> Checkpoint:
     """Remove keys of the config, or of another JSON file, and then set others. Dots lead into nested objects.
 
-    An object in `values` is merged into the one that is there. A key that only `text_config` has is changed there.
+    An object in `values` is merged into the one that is there. A setting of the language model goes where
+    loaders read it: into `text_config`, and under the name that this config uses.
     """
     values, removed = dict(values or {}), [remove] if isinstance(remove, str) else list(remove)
     if not values and not removed:
@@ -37,7 +47,8 @@ def set_config(
     for key in removed:
         _remove(content, key, file)
     known_keys = {key.rpartition(".")[2] for key in _flattened(content)}
-    new_keys = [key for key, value in _flattened(values).items() if not _set(content, key, value)]
+    settings = {_as_named_in(content, key, value): value for key, value in _flattened(values).items()}
+    new_keys = [key for key, value in settings.items() if not _set(content, key, value)]
     parameters = {"file": file, "values": values, "remove": removed}
     result = checkpoint.edit("set_config", config=content if is_config else None, parameters=parameters)
     if new_keys:
@@ -60,12 +71,44 @@ def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _levels(content: Config, first_key: str) -> list[Config]:
-    """Those of the top level and text_config that have the key. If neither has, the top level."""
-    levels = [level for level in (content, content.get("text_config")) if isinstance(level, dict)]
+    """Those of the top level and the language model's that have the key. If neither has, those that it belongs to."""
+    levels = [level for level in (content, *map(content.get, _LANGUAGE_KEYS)) if isinstance(level, dict)]
     # These two describe the level that they stand in.
     if first_key in ("model_type", "architectures"):
         return levels[:1]
-    return [level for level in levels if first_key in level] or levels[:1]
+    holders = [level for level in levels if first_key in level]
+    if _TOP_LEVEL_KEY.fullmatch(first_key):
+        return holders or levels[:1]
+    if any(level is levels[-1] for level in holders):
+        return holders
+    # The language model reads only its own level. Who reads an unknown key is unknown, so both levels get it.
+    return [*holders, levels[-1]] if _LANGUAGE_KEY.search(first_key) else levels
+
+
+def _as_named_in(content: Config, key: str, value: object) -> str:
+    """The key under the name that this config uses. transformers 5 renamed some, and reads only one of two names."""
+    pieces: list[str] = re.findall(rf"((?:{'|'.join(_LANGUAGE_KEYS)})\.|)([^.]*)(.*)", key, re.DOTALL)[0]
+    nest, name, rest = pieces
+    level = content.get(nest[:-1]) if nest else _levels(content, name)[-1]
+    if not isinstance(level, dict) or value is None:
+        return key
+    if name in ("dtype", "torch_dtype"):
+        return nest + next((known for known in ("dtype", "torch_dtype") if known in level), name)
+    holder = next((known for known in ("rope_scaling", "rope_parameters") if level.get(known)), None)
+    if not holder or not isinstance(rope := level[holder], dict):
+        return key
+    if name in ("rope_theta", "partial_rotary_factor") and (name in rope or holder == "rope_parameters"):
+        rest = f".{name}"
+    elif name not in ("rope_scaling", "rope_parameters") or not rest:
+        return key
+    kinds = [kind for kind, inner in rope.items() if isinstance(inner, dict)]
+    if kinds and rest.count(".") == 1:
+        raise SurgeonError(f"{holder} has settings for each kind of layer. Name one, as in {holder}.{kinds[-1]}{rest}.")
+    if rest == ".type" and "rope_type" in rope:
+        rest = ".rope_type"
+    return nest + (
+        rest[1:] if rest[1:] in level and rest[1:] not in rope and holder == "rope_scaling" else holder + rest
+    )
 
 
 def _set(content: Config, key: str, value: object) -> bool:

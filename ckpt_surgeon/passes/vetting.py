@@ -20,7 +20,11 @@ def vetted(
     _require_same_layout(checkpoint, donor)
     names = f"{donor.label} and {checkpoint.label}"
     if conflict := lineage.shape_conflict(checkpoint, donor, taken):
-        raise SurgeonError(f"{names} are different models: {conflict}.")
+        # Single modules of another model can still fit.
+        if not taken:
+            raise SurgeonError(f"{names} are different models: {conflict}.")
+        _require_same_shapes(checkpoint, donor, taken)
+        return _admitted(checkpoint, donor, f"{names} are different models: {conflict}.", allow_different_model)
     comparison = lineage.compare(checkpoint, donor)
     problem = _why_not_the_same(comparison, names)
     result = _admitted(checkpoint, donor, problem, allow_different_model)
@@ -43,6 +47,16 @@ def vetted_for_combining(
     _require_same_layout(checkpoint, other)
     problem = _why_not_the_same(lineage.compare(checkpoint, other), f"{other.label} and {checkpoint.label}")
     return _admitted(checkpoint, other, problem, allow_different_model)
+
+
+def _require_same_shapes(checkpoint: Checkpoint, donor: Checkpoint, taken: Sequence[Module]) -> None:
+    for module in taken:
+        own = checkpoint.counterpart(module, donor) or (checkpoint.embedding if module.is_lm_head else None)
+        if own and own.shape != module.shape:
+            raise SurgeonError(
+                f"{donor.label} and {checkpoint.label} are different models: {module.name} has shape "
+                f"{list(module.shape)} in the one and {list(own.shape)} in the other."
+            )
 
 
 def _require_same_layout(checkpoint: Checkpoint, donor: Checkpoint) -> None:

@@ -21,7 +21,7 @@ from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.read.local import LocalSource
 from ckpt_surgeon.storage.read.scan import scan
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?", re.ASCII)
 # With any of these findings, part of the model may be missing although every module looks whole.
 FATAL = ("file-missing", "file-unreadable", "index-outside", "index-unreadable", "config-unreadable")
 
@@ -57,7 +57,7 @@ def take_inventory(source: str | os.PathLike[str]) -> Inventory:
         raise SurgeonError(f"{label}: {error.strerror}.") from None
     if local:
         return scan(local, local.only)
-    if not isinstance(source, str) or not _HUB_ID.fullmatch(label) or label.endswith(".safetensors"):
+    if not isinstance(source, str) or not HUB_ID.fullmatch(label) or label.endswith(".safetensors"):
         raise SurgeonError(_no_such_path(path, label))
     return scan(_hub_source(path, label))
 

@@ -8,6 +8,7 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.core.config import Config, quantization_of
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.inventory import MANIFEST, Inventory, Shard, Source
+from ckpt_surgeon.core.names import natural
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects import modelopt
 from ckpt_surgeon.dialects.choice import COPIES
@@ -45,7 +46,8 @@ def scan(source: Source, only: str | None = None) -> Inventory:
 def _hint(source: Source) -> str:
     """What the user may have meant by a source without weights."""
     if below := [name for name in source.files if name.endswith(SUFFIX)]:
-        return f" Did you mean its subfolder '{PurePosixPath(below[0]).parent}'?"
+        # A trainer numbers its checkpoints, and the last is the usual choice.
+        return f" Did you mean its subfolder '{PurePosixPath(max(below, key=natural)).parent}'?"
     if any(name.startswith("refs/") for name in source.files):
         return " In the Hub cache, name a folder under snapshots/, or give the Hub id."
     pickled = any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in source.files)
