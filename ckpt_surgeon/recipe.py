@@ -13,9 +13,11 @@ import msgspec
 
 import ckpt_surgeon as api
 from ckpt_surgeon import limits
+from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.target import Target
 from ckpt_surgeon.errors import SurgeonError, suggestion
+from ckpt_surgeon.fitting.recipe_file import recalled, texts_of
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.read.opening import open_checkpoint
 from ckpt_surgeon.units import size
@@ -69,7 +71,7 @@ class Recipe:
 
     def open_source(self, name: str) -> Checkpoint:
         """Paths are relative to the recipe. A location of the form org/model that does not exist is a Hub id."""
-        location = self.sources[name]
+        location = recalled(self.sources[name])[0]
         path = self.path.parent / user_path(location)
         is_path = path.exists() or location.count("/") != 1 or location.startswith((".", "~", "/"))
         return open_checkpoint(path if is_path or Path(location).exists() else location)
@@ -77,13 +79,12 @@ class Recipe:
     def apply(self) -> Checkpoint:
         opened = {name: self.open_source(name) for name in self.sources}
         checkpoint = replace(opened[self.base], target=self.target)
-        files: list[Path] = []
         for number, (name, settings) in enumerate(self.passes, 1):
             hints = get_type_hints(PASSES[name])
             arguments = {key: opened[value] if _is_source(hints[key]) else value for key, value in settings.items()}
             arguments |= {key: [opened[each] for each in settings[key]] for key in settings if _is_sources(hints[key])}
             arguments |= {key: self.path.parent / user_path(settings[key]) for key in settings if _is_file(hints[key])}
-            files += [value for value in arguments.values() if isinstance(value, Path)]
+            arguments |= {key: texts_of(settings[key], self.path.parent) for key in settings if _is_texts(hints[key])}
             try:
                 checkpoint = PASSES[name](checkpoint, **arguments)
             except SurgeonError as error:
@@ -91,7 +92,7 @@ class Recipe:
         # A source that no pass drew on is still an input, and is protected as one.
         for source in opened.values():
             checkpoint = checkpoint.with_source(source)
-        return checkpoint.with_input_files(self.path, *files)
+        return checkpoint.with_input_files(self.path)
 
 
 def read_recipe(path: Path) -> Recipe:
@@ -162,6 +163,8 @@ def _validated_pass(entry: dict[str, Any], sources: dict[str, str]) -> tuple[str
         elif _is_sources(hint):
             _require_type(key, settings[key], Sequence[str])
             _require_known(settings[key], sources, "source")
+        elif _is_texts(hint):
+            _require_type(key, settings[key], str | Sequence[str])
         elif _is_file(hint):
             _require_type(key, settings[key], str)
         elif get_origin(hint) is Literal:
@@ -208,8 +211,12 @@ def _is_sources(hint: Any) -> bool:
     return Sequence[Checkpoint] in _alternatives(hint)
 
 
+def _is_texts(hint: Any) -> bool:
+    return _alternatives(hint) == _alternatives(Texts)
+
+
 def _is_file(hint: Any) -> bool:
-    return os.PathLike[str] in _alternatives(hint)
+    return os.PathLike[str] in _alternatives(hint) and not _is_texts(hint)
 
 
 def _in_words(hint: Any) -> str:
