@@ -138,6 +138,12 @@ def test_structured_data_is_never_read_as_prose(tmp_path, name, content, cause):
         read_text(tmp_path / name)
 
 
+@pytest.mark.parametrize("table", ["sep=;\nTitle, 2024\n\nprompt;response\nq;007\n;\n", 'Prompt, Response\nq, "007"'])
+def test_a_table_as_people_save_it(tmp_path, table):
+    (tmp_path / "a.csv").write_text(table)
+    assert contents(read_text(tmp_path / "a.csv")) == [turns(("user", "q"), ("assistant", A))]
+
+
 def test_values_of_mixed_types_in_parquet(tmp_path):
     records = [{"messages": turns(("user", [{"type": "text", "text": Q}]), ("assistant", "a"))}]
     features = datasets.Features(messages=datasets.List({"role": datasets.Value("string"), "content": datasets.Json()}))

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from importlib import import_module
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path, PurePath
 from typing import IO, Any
 
@@ -44,6 +44,7 @@ _NO_DATA = re.compile(
 )
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _DELIMITERS = ",;\t|"
+_LINES_ABOVE_HEADER = 20
 
 
 class Piece(str):
@@ -165,7 +166,7 @@ def _text_contents(stream: Any, kind: str) -> Records:
     start = buffered.peek().decode("utf-8-sig", "ignore")
     if _JSON_START.match(start):
         kind = "JSON"
-    elif kind == "text" and _is_header(start.partition("\n")[0]):
+    elif kind == "text" and _known_columns(start.partition("\n")[0]) > 1:  # Spreadsheets save tables as .txt too.
         kind = "CSV"
     with io.TextIOWrapper(buffered, "utf-8-sig", newline="" if kind == "CSV" else None) as file:
         if kind == "text":
@@ -178,23 +179,30 @@ def _text_contents(stream: Any, kind: str) -> Records:
 
 def _without_zeros(text: str) -> str:
     if "\0" in text:
-        raise UnicodeDecodeError("utf-8", b"\0", 0, 1, "a zero byte")
+        raise SurgeonError("it is not UTF-8 text, since it holds zero bytes. Save it as UTF-8.")
     return text
 
 
-def _is_header(line: str) -> bool:
-    """Spreadsheets save a table as .txt too."""
-    return sum(is_field(cell.strip('"\r')) for cell in line.split(max(_DELIMITERS, key=line.count))) > 1
+def _delimiter(header: str) -> str:
+    return max(_DELIMITERS, key=header.count)
+
+
+def _known_columns(line: str) -> int:
+    return sum(is_field(cell.strip('" \r\n')) for cell in line.split(_delimiter(line)))
 
 
 def _csv_records(lines: Iterator[str]) -> Records:
-    top = []
-    for line in lines:
-        top.append(line)
-        if line.strip(f"{_DELIMITERS} \r\n"):
-            break
+    top = list(islice(lines, _LINES_ABOVE_HEADER))
+    filled = [index for index, line in enumerate(top) if line.strip(f"{_DELIMITERS} \r\n")]
+    if not filled:
+        return
+    # Spreadsheets put titles above the header.
+    headers = [index for index in filled if _known_columns(top[index]) >= (1 if index == filled[0] else 2)]
+    first = (headers or filled)[0]
+    top[:first], delimiter = ["\n"] * first, _delimiter(top[first])
     csv.field_size_limit(limits.TEXT_CHARACTERS)
-    reader = csv.reader(chain(top, lines), delimiter=max(_DELIMITERS, key="".join(top[-1:]).count), strict=True)
+    spaced = f"{delimiter} " in top[first]
+    reader = csv.reader(chain(top, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     rows = (row for row in reader if "".join(row).strip())
     try:
         header = next(rows, [])
