@@ -27,6 +27,9 @@ def write_zeros(path: Path, shapes: dict[str, tuple[int, ...]], dtype: str) -> N
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
+        for entry in header.values():  # One value that is not 0, since an adapter of zeros is refused.
+            file.seek(8 + len(text) + entry["data_offsets"][0])
+            file.write(b"\x3f" * ITEM_BYTES[dtype])
         file.truncate(8 + len(text) + end)
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import chat
+import huggingface_hub
 import oracles
 import peft
 import pytest
@@ -343,6 +344,22 @@ def test_a_base_that_is_not_at_hand_is_judged_by_its_name(made, merge, adapter, 
     assert "trained on org/Tiny-8B-bnb-4bit" in notes and ("another model" in notes) == warns
 
 
+def in_hub_cache(folder, cache, hub_id):
+    root = cache / f"models--{hub_id.replace('/', '--')}"
+    snapshot = shutil.copytree(folder, root / "snapshots" / ("ab" * 20))
+    (root / "refs").mkdir()
+    (root / "refs/main").write_text(snapshot.name)
+    return snapshot
+
+
+def test_the_named_base_is_found_in_the_hub_cache(made, merge, adapter, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    in_hub_cache(made("bf16", "llama"), tmp_path, "org/base")
+    write_adapter(adapter, factors(Q, 128, 128), base_model_name_or_path="org/base")
+    assert "has other weights" in merge(made("bf16", "llama", seed=1), status=2).error
+    assert "weights agree" in merge(made("bf16", "llama")).err
+
+
 def test_a_trainers_folder_leads_to_its_last_checkpoint(cli, tmp_path, out):
     for step in (4, 12, 8):
         write_adapter(tmp_path / f"checkpoint-{step}", factors(Q, 128, 128))
@@ -352,6 +369,7 @@ def test_a_trainers_folder_leads_to_its_last_checkpoint(cli, tmp_path, out):
 def test_inspect_shows_an_adapter_as_one(cli, adapter):
     write_adapter(adapter, factors(Q, 128, 128), base_model_name_or_path="org/base")
     shown = cli("inspect", adapter, status=0)
+    assert "is an adapter" in cli("inspect", adapter, "--serve").error
     assert "org/base" in shown.out and "rank 2" in shown.out and "vLLM" not in shown.out and not shown.err
 
 

@@ -28,8 +28,10 @@ class Factors(NamedTuple):
         )
 
 
-def checked_factors(module: str, tensors: dict[tuple[str, str], Tensor], settings: AdapterSettings) -> Factors:
-    """`tensors` is by kind and part, as `names.Entry` has them."""
+def checked_factors(
+    module: str, tensors: dict[tuple[str, str], Tensor], settings: AdapterSettings, is_on_experts: bool
+) -> Factors:
+    """`tensors` is by kind and part, as `names.Entry` has them. Factors of experts may have an axis for those."""
     remaining = dict(tensors)
     is_embedding = any(kind in (names.EMBEDDING_A, names.EMBEDDING_B) for kind, _ in tensors)
     required = [names.EMBEDDING_A, names.EMBEDDING_B] if is_embedding else [names.A, names.B]
@@ -45,52 +47,54 @@ def checked_factors(module: str, tensors: dict[tuple[str, str], Tensor], setting
         raise SurgeonError(f"The adapter's config has lora_bias, but the bias of {module} is missing.")
     for kind, part in remaining:
         raise SurgeonError(f"The adapter's {module}.{kind}.{part} has no place under the settings in its config.")
-    if min(len(a.shape), len(b.shape)) < 2 or a.shape[0] != prod(b.shape[1:]) or not a.size or not b.size:
+    has_expert_axis = is_on_experts and len(a.shape) == len(b.shape) == 3
+    ranks = (a.shape[1], b.shape[2]) if has_expert_axis else (prod(a.shape[:1]), prod(b.shape[1:]))
+    if min(len(a.shape), len(b.shape)) < 2 or ranks[0] != ranks[1] or not a.size or not b.size:
         raise SurgeonError(
             f"The adapter's factors for {module} cannot be multiplied: {list(b.shape)} by {list(a.shape)}."
         )
-    # A convolution's factors have further axes.
-    a, b = (in_shape(factor, (factor.shape[0], prod(factor.shape[1:]))) for factor in (a, b))
+    if not has_expert_axis:  # A convolution's factors have further axes.
+        a, b = (in_shape(factor, (factor.shape[0], prod(factor.shape[1:]))) for factor in (a, b))
     return Factors(module, a, b, is_embedding, magnitudes, bias)
 
 
-def matrix_update(factors: Factors, target: str, shape: Shape, settings: AdapterSettings) -> Update:
-    """For a weight of this shape, seen as a matrix."""
-    a, b = factors.a, factors.b
-    outputs, inputs = b.height, a.width
-    matrix_shape = (shape[0], prod(shape[1:])) if shape else ()
-    # An embedding, and GPT-2's linear layers, are stored with a row for each input.
-    by_input = factors.is_embedding or (settings.stored.fan_in_fan_out and matrix_shape == (inputs, outputs))
-    if matrix_shape != ((inputs, outputs) if by_input else (outputs, inputs)):
-        raise factors.misfit(target, shape)
-    magnitudes = factors.magnitudes
-    if magnitudes and magnitudes.size != outputs:
-        raise SurgeonError(f"The adapter has {magnitudes.size} magnitudes for the {outputs} outputs of {target}.")
+def update_of(factors: Factors, scaling: float, by_input: bool) -> Update:
+    """For a weight that is stored with a row for each output, or else `by_input`."""
+    a, b, magnitudes = factors.a, factors.b, factors.magnitudes
+    if magnitudes and magnitudes.size != b.height:
+        raise SurgeonError(f"The adapter has {magnitudes.size} magnitudes for {b.height} outputs of {factors.module}.")
     left, right = (transposed_factor(a), transposed_factor(b)) if by_input else (b, a)
-    scaling = settings.scaling(settings.target_name(factors.module), rank=a.height)
-    return Update(left, right, scaling, magnitudes and in_shape(magnitudes, (outputs,)), bool(by_input))
+    return Update(left, right, scaling, magnitudes and in_shape(magnitudes, (b.height,)), by_input)
 
 
-def fits_stack(factors: Factors, shape: Shape) -> set[bool]:
-    """The ways in which the factors fit stacked experts: False with a row for each output, True transposed."""
-    experts, sides = shape[0], (factors.b.height, factors.a.width)
-    if factors.a.height % experts:
-        return set()
-    return {is_transposed for is_transposed in (False, True) if shape[1:] == (sides[::-1] if is_transposed else sides)}
+def fits_stack(factors: Factors, experts: int, shape: Shape) -> set[bool]:
+    """The ways in which the factors fit experts of [outputs, inputs]: False as they are, True with sides swapped."""
+    a, b = factors.a, factors.b
+    if len(a.shape) == 3:
+        return {False} if (b.shape[1], a.width) == shape and {a.shape[0], b.shape[0]} <= {1, experts} else set()
+    fits = {False: (b.height, a.width) == shape, True: (a.width, b.height) == shape}
+    return {is_swapped for is_swapped in fits if fits[is_swapped] and not a.height % experts}
 
 
-def expert_updates(
-    factors: Factors, leaf: str, experts: int, is_transposed: bool, settings: AdapterSettings
-) -> list[Update]:
-    """One for each expert in the stack that is called `leaf`."""
+def factors_of_experts(
+    factors: Factors, leaf: str, experts: int, is_swapped: bool, settings: AdapterSettings
+) -> list[Factors]:
+    """Each expert's own factors, from those of the stack that is called `leaf`."""
     if factors.magnitudes or factors.bias or factors.is_embedding:
         raise SurgeonError(f"The adapter's {factors.module} has DoRA or a bias, which stacked experts cannot take.")
-    rank, updates = factors.a.height // experts, []
-    scaling, is_grouped = settings.scaling(f"{factors.module}.{leaf}", rank), settings.is_grouped_by_expert(leaf)
+    if len(factors.a.shape) == 3:
+        return [factors._replace(a=_matrix(factors.a, n), b=_matrix(factors.b, n)) for n in range(experts)]
+    rank, is_grouped, result = factors.a.height // experts, settings.is_grouped_by_expert(leaf), []
     for expert in range(experts):
         a = factors.a.sliced(expert * rank, (expert + 1) * rank)
         b = expert_columns(factors.b, expert, experts, is_grouped)
-        updates.append(
-            Update(transposed_factor(a), transposed_factor(b), scaling) if is_transposed else Update(b, a, scaling)
-        )
-    return updates
+        if is_swapped:
+            a, b = transposed_factor(b), transposed_factor(a)
+        result.append(factors._replace(a=a, b=b))
+    return result
+
+
+def _matrix(factor: Tensor, expert: int) -> Tensor:
+    """An axis of length 1 holds one matrix for all experts."""
+    first = expert % factor.shape[0] * factor.shape[1]
+    return factor.sliced(first, first + factor.shape[1])

@@ -1,6 +1,7 @@
 """Lazy tensors for a weight with a low-rank update added to it."""
 
 import threading
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -127,6 +128,26 @@ class TransposeFactor(Op):
         for start, stop in spans(factor.height, band_rows(factor.width)):
             block[:, start:stop] = factor.rows(start, stop)[:, first:last].T
         return block
+
+
+def spread(factor: Tensor, rows: range, height: int) -> Tensor:
+    """A matrix of zeros with the factor in these rows, so that an update changes only a part of a fused weight."""
+    if len(rows) == height:
+        return factor
+    return Tensor(factor.dtype, (height, factor.width), Computed(Spread(rows), (factor,), band_rows(factor.width)))
+
+
+@dataclass(frozen=True)
+class Spread(Op):
+    filled: range
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        (factor,) = inputs
+        first, last = bisect_left(self.filled, start), bisect_left(self.filled, stop)
+        result = np.zeros((stop - start, factor.width), CARRIERS[factor.dtype])
+        if first < last:
+            result[np.array(self.filled[first:last]) - start] = factor.rows(first, last)
+        return result
 
 
 def with_rows(table: Tensor, indices: list[int], rows: Tensor, dtype: str) -> Tensor:

@@ -1,35 +1,27 @@
-"""Finding the place of each adapter tensor in a base, whose prefixes and form of experts may be other ones."""
+"""Applying each tensor of an adapter to its place in a base."""
 
-import re
 from collections.abc import Mapping
+from math import prod
 
 from ckpt_surgeon.adapters import names
-from ckpt_surgeon.adapters.factors import Factors, checked_factors, expert_updates, fits_stack, matrix_update
-from ckpt_surgeon.adapters.merging import Update, in_shape, updated, with_rows
+from ckpt_surgeon.adapters.factors import Factors, checked_factors, factors_of_experts, fits_stack, update_of
+from ckpt_surgeon.adapters.locating import Modules, sides
+from ckpt_surgeon.adapters.merging import Update, in_shape, spread, transposed_factor, updated, with_rows
 from ckpt_surgeon.adapters.names import Entry
 from ckpt_surgeon.adapters.settings import AdapterSettings
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.reading import Shape
-from ckpt_surgeon.core import roles, stacks
+from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.arrays import finite
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import FLOATS
-from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.operations import casted, concatenated, integers
+from ckpt_surgeon.core.module import BIAS_PARTS, Module
+from ckpt_surgeon.core.operations import casted, integers
+from ckpt_surgeon.core.roles import Layout
+from ckpt_surgeon.core.stacks import DOWN, GATE, GATE_UP, UP
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.naming import locate
-
-# The classes for a text-only and a multimodal model, and different versions of transformers, differ in these.
-_CONTAINERS = re.compile(r"(?:(?:model|language_model|backbone|transformer)\.)*")
-_SINGLE_EXPERT = re.compile(r"(.*\bexperts)\.[0-9]+\.\w+")
-# In the order in which transformers declares them. Experts without a gate, as in Nemotron-H, have up_proj.
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
-
-
-def _short(name: str) -> str:
-    return _CONTAINERS.sub("", name, count=1)
 
 
 def _finite(tensor: Tensor, module: Module) -> Tensor:
@@ -37,67 +29,25 @@ def _finite(tensor: Tensor, module: Module) -> Tensor:
     return finite(tensor, f"Merging gives NaN or infinity in {module.name}. {cause}")
 
 
-class Merger:
-    """A base's modules while an adapter is applied to them."""
-
+class Merger(Modules):
     def __init__(self, base: Checkpoint, settings: AdapterSettings) -> None:
-        self.base, self.settings = base, settings
-        self.modules = dict(base.modules)
-        self._names: dict[str, set[str]] = {}
-        self._split_stacks: list[list[Module]] = []
-        for module in base.modules.values():
-            self.put(module)
-
-    def put(self, module: Module) -> None:
-        self.modules[module.name] = module
-        self._names.setdefault(_short(module.name), set()).add(module.name)
-
-    def find(self, name: str) -> Module | None:
-        if name in self.modules:
-            return self.modules[name]
-        candidates = self._names.get(_short(name), set()) & self.modules.keys()
-        return self.modules[candidates.pop()] if len(candidates) == 1 else None
-
-    def require(self, name: str) -> Module:
-        if not self.find(name) and (single := _SINGLE_EXPERT.fullmatch(name)):
-            self._split(single[1])
-        if not (module := self.find(name)):
-            raise SurgeonError(
-                f"The adapter's {name} has no place in {self.base.label}. Was it trained on another base?"
-            )
-        module.require_whole()
-        return module
-
-    def _split(self, parent: str) -> None:
-        """For an adapter on single experts. `restack` undoes it."""
-        found = [stack for leaf in _STACKS if (stack := self.find(f"{parent}.{leaf}"))]
-        experts = stacks.split(found, self.base.hidden_size)
-        for stack in found:
-            del self.modules[stack.name]
-        for expert in experts:
-            self.put(expert)
-        self._split_stacks.append(experts)
-
-    def restack(self) -> None:
-        for experts in filter(None, self._split_stacks):
-            for stack in stacks.stacked([self.modules.pop(expert.name) for expert in experts]):
-                self.put(stack)
+        super().__init__(base)
+        self.settings = settings
 
     # Tensors that were trained whole
 
     def replace(self, entry: Entry, tensor: Tensor) -> None:
-        if tensor.dtype not in FLOATS or entry.part not in ("weight", "bias", ""):
+        if tensor.dtype not in FLOATS or entry.part not in ("weight", "", *BIAS_PARTS):
             raise SurgeonError(f"The adapter's {entry.tensor_name} is quantized, so it cannot replace the base's.")
-        place = locate(entry.module)
-        if place.role == roles.EXPERTS and len(tensor.shape) == 3 and not self.find(entry.module):
-            stack = Module(entry.module, {"": tensor}, FLOAT, tensor.shape, place)
-            for expert in stacks.split([stack], self.base.hidden_size):
-                self.replace(entry._replace(module=expert.name, part="weight"), expert.weight)
+        stored = self.find(entry.module)
+        is_as_stored = stored and stored.shape == tensor.shape
+        if len(tensor.shape) == 3 and not is_as_stored and (found := self.as_experts(entry.module)):
+            self._replace_experts(entry, tensor, *found)
             return
         module = self.require(entry.module)
-        if entry.part == "bias" and "bias" not in module.parts:
+        if entry.part in BIAS_PARTS and entry.part not in module.parts:
             raise SurgeonError(f"The adapter's {entry.tensor_name} has no place: {module.name} has no bias.")
-        shape = module.parts["bias"].shape if entry.part == "bias" else module.shape
+        shape = module.parts[entry.part].shape if entry.part in BIAS_PARTS else module.shape
         is_table = module.role in (roles.EMBEDDING, roles.HEAD) or shape[:1] == (self.base.settings.get("vocab_size"),)
         is_resized_table = is_table and len(tensor.shape) == len(shape) and tensor.shape[1:] == shape[1:]
         if tensor.shape != shape and not is_resized_table:
@@ -105,10 +55,25 @@ class Merger:
                 f"The adapter's {entry.tensor_name} has shape {list(tensor.shape)}, and the base's {list(shape)}. "
                 "Was it trained on another base?"
             )
-        if entry.part == "bias":
-            self.put(module.with_parts(bias=_finite(casted(tensor, module.parts["bias"].dtype), module)))
+        if entry.part in BIAS_PARTS:
+            bias = casted(tensor, module.parts[entry.part].dtype)
+            self.put(module.with_parts(**{entry.part: _finite(bias, module)}))
         else:
             self._put_weight(module._replace(shape=tensor.shape), casted(tensor, self._dtype(module)))
+
+    def _replace_experts(self, entry: Entry, stack: Tensor, experts: list[str], leaf: str) -> None:
+        """With a stack of [outputs, inputs], which the base has transposed or in pieces."""
+        if stack.shape != (len(experts), *self._shape(f"{experts[0]}.{leaf}")):
+            raise SurgeonError(
+                f"The adapter's {entry.tensor_name} {list(stack.shape)} does not fit the base's experts."
+            )
+        row = 0
+        for module, outputs in (piece for expert in experts for piece in self.pieces(f"{expert}.{leaf}")):
+            if len(outputs) != sides(module)[0]:
+                raise self.no_place(entry.module)
+            matrix, row = stack.sliced(row, row + len(outputs)), row + len(outputs)
+            matrix = transposed_factor(matrix) if module.place.layout.is_transposed else matrix
+            self._put_weight(module, casted(matrix, self._dtype(module)))
 
     def replace_rows(self, name: str, rows: Tensor) -> None:
         module, indices = self.require(name), self.settings.token_indices(name)
@@ -132,90 +97,91 @@ class Merger:
             else:
                 by_module.setdefault(entry.module, {}).setdefault(entry.depth, {})[entry.kind, entry.part] = tensor
         for name, by_depth in by_module.items():
-            innermost_first = sorted(by_depth, reverse=True)
-            all_factors = [checked_factors(name, by_depth[depth], self.settings) for depth in innermost_first]
-            if name.rpartition(".")[2] == "experts":
-                self._add_to_experts(name, all_factors)
-            else:
-                for factors in all_factors:
-                    self._add_to_module(self.require(name), factors)
+            found = self.as_experts(name)
+            innermost_first = [by_depth[depth] for depth in sorted(by_depth, reverse=True)]
+            all_factors = [checked_factors(name, each, self.settings, bool(found)) for each in innermost_first]
+            if found:
+                self._add_to_experts(name, all_factors, *found)
+                continue
+            for factors in all_factors:
+                scaling = self.settings.scaling(self.settings.target_name(name), rank=factors.a.height)
+                self._add(name, factors, scaling)
 
-    def _add_to_module(self, module: Module, factors: Factors) -> None:
-        update = matrix_update(factors, module.name, module.shape, self.settings)
-        if factors.bias:
+    def _shape(self, name: str) -> Shape:
+        """The outputs and inputs of a module, or () if it has no place."""
+        pieces = self.pieces(name)
+        return (sum(len(piece.outputs) for piece in pieces), prod(sides(pieces[0].module)[1:])) if pieces else ()
+
+    def _add(self, name: str, factors: Factors, scaling: float) -> None:
+        if not (shape := self._shape(name)):
+            raise self.no_place(name)
+        pieces, wanted = self.pieces(name), (factors.b.height, factors.a.width)
+        is_whole = len(pieces) == 1 and len(pieces[0].outputs) == prod(sides(pieces[0].module)[:1])
+        # An embedding has a row for each input. So has a linear layer of GPT-2's kind, if its place does not show it.
+        by_input = factors.is_embedding or bool(self.settings.stored.fan_in_fan_out and shape != wanted)
+        if wanted != (shape[::-1] if by_input else shape):
+            raise factors.misfit(pieces[0].module.name, shape)
+        if not is_whole and (factors.magnitudes or factors.bias or by_input):
+            raise SurgeonError(
+                f"DoRA or a bias on {name} is unsupported, since the base divides that module otherwise."
+            )
+        row = 0
+        for module, outputs in pieces:
+            module.require_whole()
+            own = factors
+            if not is_whole:
+                own = factors._replace(b=spread(factors.b.sliced(row, row + len(outputs)), outputs, sides(module)[0]))
+                row += len(outputs)
+            self._apply(module, update_of(own, scaling, by_input != module.place.layout.is_transposed), own.bias)
+
+    def _apply(self, module: Module, update: Update, added_bias: Tensor | None) -> None:
+        if module.shape[:1] != (update.left.height,) or prod(module.shape[1:]) != update.right.width:
+            raise SurgeonError(f"{module.name} has another shape than its peers. See 'ckpt-surgeon check'.")
+        if added_bias:
             bias = module.parts.get("bias")
-            if not bias or bias.shape != factors.bias.shape or len(bias.shape) != 1:
-                raise SurgeonError(f"The adapter's bias for {factors.module} has no place in {module.name}.")
+            if not bias or bias.shape != added_bias.shape or len(bias.shape) != 1:
+                raise SurgeonError(f"The adapter's bias has no place in {module.name}.")
             # A vector is one column, so this adds the adapter's bias times the scaling.
-            as_product = Update(factors.bias, integers(1), update.scaling)
+            as_product = Update(added_bias, integers(1), update.scaling)
             module = module.with_parts(bias=_finite(updated(bias, as_product, bias.dtype), module))
-        self._apply(module, update)
-
-    def _apply(self, module: Module, update: Update) -> None:
         matrix = in_shape(weights.decode(module), (update.left.height, update.right.width))
         self._put_weight(module, in_shape(updated(matrix, update, self._dtype(module)), module.shape))
 
-    def _add_to_experts(self, parent: str, all_factors: list[Factors]) -> None:
+    def _add_to_experts(self, name: str, all_factors: list[Factors], experts: list[str], named_leaf: str) -> None:
         """PEFT's names do not say which of a layer's stacks a pair of factors is for, so config and shapes decide."""
-        shapes = {leaf: shape for leaf in _STACKS if (shape := self._stack_shape(parent, leaf))}
-        if "gate_up_proj" in shapes:
-            shapes.pop("up_proj", None)
-        if not shapes:
-            raise SurgeonError(f"The adapter's {parent} has no place in {self.base.label}, which has no such experts.")
+        # In the order in which transformers declares them. Experts without a gate, as in Nemotron-H, have up_proj.
+        shapes = {leaf: shape for leaf in (GATE_UP, GATE, UP, DOWN) if (shape := self._shape(f"{experts[0]}.{leaf}"))}
+        listed = [leaf for leaf in shapes if self.settings.lists_parameter(f"{name}.{leaf}")]
+        targets = [named_leaf] if named_leaf in shapes else listed or list(shapes)
+        if GATE_UP in targets:
+            targets = [leaf for leaf in targets if leaf not in (GATE, UP)]
+        if not shapes or named_leaf not in ("", *shapes):
+            raise self.no_place(name)
         chosen: dict[str, Factors] = {}
-        layouts = {False, True}
-        targets = [leaf for leaf in shapes if self.settings.lists_parameter(f"{parent}.{leaf}")] or list(shapes)
+        orders = {False, True}
         for factors in all_factors:
-            fitting = [leaf for leaf in targets if leaf not in chosen and fits_stack(factors, shapes[leaf]) & layouts]
+            fits = {leaf: fits_stack(factors, len(experts), shapes[leaf]) & orders for leaf in targets}
+            fitting = [leaf for leaf in targets if leaf not in chosen and fits[leaf]]
             # up_proj and down_proj each fit the other's transpose. If both are adapted, PEFT wraps the first one first.
             if not fitting or (len(fitting) > 1 and len(all_factors) < len(targets)):
-                raise factors.misfit("the base's experts", next(iter(shapes.values())))
-            chosen[fitting[0]] = factors
-            layouts &= fits_stack(factors, shapes[fitting[0]])
-        is_transposed = layouts.pop() if len(layouts) == 1 else self._are_square_factors_transposed(shapes)
+                raise factors.misfit("the base's experts", (len(experts), *shapes[targets[0]]))
+            chosen[fitting[0]], orders = factors, fits[fitting[0]]
+        is_swapped = orders.pop() if len(orders) == 1 else self._are_square_factors_swapped()
         for leaf, factors in chosen.items():
-            updates = expert_updates(factors, leaf, shapes[leaf][0], is_transposed, self.settings)
-            if stack := self.find(f"{parent}.{leaf}"):
-                self._add_to_stack(stack, updates)
-            else:
-                self._add_to_single_experts(parent, leaf, updates)
+            each = factors_of_experts(factors, leaf, len(experts), is_swapped, self.settings)
+            target = self.settings.target_name(name) if named_leaf else f"{name}.{leaf}"
+            scaling = self.settings.scaling(target, rank=each[0].a.height)
+            for expert, own in zip(experts, each, strict=True):
+                self._add(f"{expert}.{leaf}", own, scaling)
 
-    def _are_square_factors_transposed(self, shapes: dict[str, Shape]) -> bool:
-        """Models such as gpt-oss stack their experts with a row for each input, and earlier PEFT took all for such."""
-        gate_up, down = shapes.get("gate_up_proj"), shapes.get("down_proj")
-        is_stored_by_input = gate_up is not None and down is not None and gate_up[1] != 2 * down[2]
-        return is_stored_by_input or self.settings.predates_expert_layout
+    def _are_square_factors_swapped(self) -> bool:
+        """Whether PEFT took the experts' outputs for their inputs. Before 0.19, it took every stack for transposed.
 
-    def _stack_shape(self, parent: str, leaf: str) -> Shape | None:
-        """That of the stored stack, or of the one that transformers builds from single experts."""
-        if stack := self.find(f"{parent}.{leaf}"):
-            return stack.shape if len(stack.shape) == 3 and stack.weight.size else None
-        halves, experts = _STACKS[leaf], 0
-        while self.find(f"{parent}.{experts}.{halves[0]}"):
-            experts += 1
-        if not experts:
-            return None
-        first = self.require(f"{parent}.0.{halves[0]}")
-        return (experts, len(halves) * first.shape[0], first.shape[-1])
-
-    def _add_to_stack(self, stack: Module, updates: list[Update]) -> None:
-        values, height, dtype = weights.decode(stack), stack.shape[1], self._dtype(stack)
-        experts = [
-            updated(values.sliced(number * height, (number + 1) * height), update, dtype)
-            for number, update in enumerate(updates)
-        ]
-        self._put_weight(stack, concatenated(experts, stack.shape))
-
-    def _add_to_single_experts(self, parent: str, leaf: str, updates: list[Update]) -> None:
-        for number, update in enumerate(updates):
-            height = update.left.height // len(_STACKS[leaf])
-            for position, half in enumerate(_STACKS[leaf]):
-                module = self.require(f"{parent}.{number}.{half}")
-                if module.shape != (height, update.right.width):
-                    raise SurgeonError(f"{module.name} has another shape than its peers. See 'ckpt-surgeon check'.")
-                self._apply(
-                    module, update._replace(left=update.left.sliced(position * height, (position + 1) * height))
-                )
+        Later versions ask the model. Llama 4 does not say that its stacks are transposed.
+        """
+        if self.settings.predates_expert_layout:
+            return self.form.layout == Layout.USUAL
+        return self.base.settings.get("model_type") == "llama4_text"
 
     # Storing
 
@@ -223,5 +189,6 @@ class Merger:
         return self.base.dtype if module.scheme.quantized else module.weight.dtype
 
     def _put_weight(self, module: Module, weight: Tensor) -> None:
-        part = "weight" if module.scheme.quantized else module.weight_part
-        self.put(module.stored_as(FLOAT, {part: _finite(weight, module)}))
+        part = weights.as_floats(module, weight.dtype).weight_part if module.scheme.quantized else module.weight_part
+        # A matrix that was transposed for quantizing is turned back.
+        self.put(weights.as_floats(module.stored_as(FLOAT, {part: _finite(weight, module)}), weight.dtype))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ckpt_surgeon.adapters import hollow, names
+from ckpt_surgeon.adapters.locating import sides
 from ckpt_surgeon.adapters.named_base import remark_on_base
 from ckpt_surgeon.adapters.names import Entry, Tensors
 from ckpt_surgeon.adapters.placing import Merger
@@ -145,17 +146,18 @@ def _weights_and_factors(tensors: Mapping[str, Tensor]) -> tuple[Tensors, Tensor
 def _merged(
     base: Checkpoint, whole: Tensors, factors: Tensors, settings: AdapterSettings, parameters: dict[str, object]
 ) -> Checkpoint:
-    merger, tying = Merger(base, settings), Tying(base, whole, factors, settings)
-    tying.add_head(merger)
+    merger = Merger(base, settings)
+    tying = Tying(merger, whole, factors)
     for entry, tensor in whole.items():
         merger.replace(entry, tensor)
-    tying.after_replacing(merger)
+    merger.restack()
+    tying.after_replacing()
     merger.add_factors(factors | tying.shared_rows())
     merger.restack()
-    base = tying.settle(merger)
+    base = tying.settle()
     base = _with_vocabulary_size(base, merger)
 
-    touched = [module for name, module in merger.modules.items() if module is not base.modules.get(name)]
+    touched = [module for name, module in merger.by_name.items() if module is not base.modules.get(name)]
     if not touched:
         return base
     unpacked = [m.name for m in touched if m.name in base.modules and base.modules[m.name].scheme != m.scheme]
@@ -174,11 +176,12 @@ def _merged(
 
 def _with_vocabulary_size(base: Checkpoint, merger: Merger) -> Checkpoint:
     """The base with the vocabulary size of the tables that the adapter resized."""
-    resized = [m for name, m in merger.modules.items() if name in base.modules and m.shape != base.modules[name].shape]
+    changed = (m for name, m in merger.by_name.items() if name in base.modules and m is not base.modules[name])
+    resized = [module for module in changed if sides(module) != sides(base.modules[module.name])]
     if not resized:
         return base
     rows = resized[0].shape[0]
-    tables = [module for module in merger.modules.values() if module.role in (roles.EMBEDDING, roles.HEAD)]
+    tables = [module for module in merger.by_name.values() if module.role in (roles.EMBEDDING, roles.HEAD)]
     in_trunk = {module.role: module for module in tables if not module.place.mtp}
     for table in (*in_trunk.values(), *resized):
         if table.shape[0] != rows:
