@@ -30,13 +30,13 @@ _ROLE_WORDS = {
     roles.SINK: r"sink",
     roles.POSITIONS: r"position|wpe|rel_logits",
     roles.CONV1D: r"conv\w*$",
-    roles.RECURRENT_STATE: r"\.(A_log|dt_bias|D)$",
+    roles.RECURRENT_STATE: r"\.(A_log|dt_bias|D)$|decay|slope",
 }
 # What a word says of a block. It is looked for in the block's name, and then in the names of its matrices.
 _BLOCK_WORDS = {
     roles.SHARED: r"share\w*_(expert|mlp)",
     roles.MLP: r"mlp|ffn|feed_?forward|moe|^(fc|up_proj|down_proj)",
-    roles.LINEAR_ATTENTION: r"mamba|linear_att|conv|recurrent",
+    roles.LINEAR_ATTENTION: r"mamba|linear_att|conv|recurrent|temporal",
     roles.ATTENTION: r"att(n|ention)|^(q_proj|qkv|query)",
 }
 _OUTPUT_NAME = re.compile(
@@ -91,9 +91,10 @@ def _by_name(name: str, place: Place, trunk_prefix: str, has_towers: bool) -> Pl
     """What the name alone adds to the rules of the listed families."""
     if place.role == roles.VISION:
         return place
+    is_in_language_model = name.startswith(trunk_prefix) or place.mtp or re.search("language_model|lm_head", name)
     if name.startswith(trunk_prefix) and place.layer is None and not place.mtp and place.role == roles.UNKNOWN:
         place = locate(name.removeprefix(trunk_prefix))._replace(prefix=trunk_prefix)
-    elif has_towers and not (name.startswith(trunk_prefix) or place.mtp or re.search("language_model|lm_head", name)):
+    elif name.startswith("vision_") or (has_towers and not is_in_language_model):
         prefix = "model." if name.startswith("model.") else ""
         return Place(roles.VISION, False, None, name.removeprefix(prefix), None, None, prefix)
     if place.expert is not None and "share" not in place.path:

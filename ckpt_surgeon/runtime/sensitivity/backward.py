@@ -34,24 +34,24 @@ class _Watch(TorchFunctionMode):
     def __init__(self, weights: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
         self._names = {weight.data_ptr(): name for name, weight in weights.items()}
-        self._sizes = {name: weight.numel() for name, weight in weights.items()}
+        self._weights = weights
         self.seen: list[_Seen] = []
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_product = function in (torch.nn.functional.linear, torch.bmm) or "grouped_mm" in getattr(
-            function, "__name__", ""
-        )
+        kind = getattr(function, "__name__", "")
+        is_product = kind in ("linear", "matmul", "bmm") or "grouped_mm" in kind
         name = self._names.get(args[1].data_ptr()) if is_product and len(args) > 1 else None
-        if name is None or args[1].numel() != self._sizes[name]:
+        # A product with a part of the weight, or with a matrix that is viewed as several, is of another kind.
+        if name is None or sorted(args[1].shape) != sorted(self._weights[name].shape):
             return function(*args, **kwargs)
         # A view of its own, so that its gradient is that of this product alone.
         inputs = args[0].view_as(args[0]) if args[0].requires_grad else args[0].detach().requires_grad_()
         outputs = function(inputs, *args[1:], **kwargs)
         ends = kwargs.get("offs")
-        if function is torch.bmm:  # Each expert has the same number of rows.
+        if kind == "bmm":  # Each expert has the same number of rows.
             ends = torch.arange(1, len(inputs) + 1) * inputs.shape[1]
         self.seen.append(_Seen(name, inputs, outputs, ends))
         return outputs.clone()  # The model may change it in place.
