@@ -19,6 +19,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
 
@@ -37,7 +38,7 @@ def require_libraries() -> None:
 def evaluate(
     reference: "Model",
     *candidates: "Model",
-    text: str | os.PathLike[str] | None = None,
+    text: Texts | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
     device: str = "auto",
@@ -52,7 +53,7 @@ def evaluate(
     from ckpt_surgeon.runtime.evaluation import Evaluation, Settings
 
     settings = Settings(
-        text=None if text is None else user_path(text),
+        text=text,
         context=context,
         max_tokens=max_tokens,
         device=device,

@@ -8,7 +8,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 import torch
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from ckpt_surgeon.codecs.ngram_table import SCALE_NAMES
 from ckpt_surgeon.core.module import Module, tensor_name
@@ -62,6 +68,13 @@ class Conversion:
     rule: Any
     first_target: str
     values: list[tuple[str, Value]] = field(default_factory=list)  # each with the rule's pattern that it matched
+
+    @property
+    def joins_rows(self) -> bool:
+        """Whether it only puts matrices one below the other, as for gate and up."""
+        (first, *others), values = self.rule.operations, (value for _, value in self.values)
+        is_concatenation = type(first) is Concatenate and first.dim == 0 and not others
+        return is_concatenation and all(len(value.shape) == 2 for value in values)
 
     def apply(self, tensors: Sequence[torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
         rule = deepcopy(self.rule)
@@ -191,11 +204,21 @@ class Placement:
         for _, name, pattern, value in sorted(matched, key=lambda match: dot_natural_key(match[0])):
             conversions.setdefault(name, Conversion(rules[pattern], name)).values.append((pattern, value))
         for conversion in conversions.values():
+            if conversion.joins_rows:
+                self._add_in_rows(conversion)
+                continue
             empty = [torch.empty(value.shape, device="meta") for _, value in conversion.values]
             for name, result in conversion.apply(empty, model).items():
                 self.conversions[name] = conversion
                 if name not in self.parameters or self.parameters[name].shape != result.shape:
                     self.misshapen.add(name)
+
+    def _add_in_rows(self, conversion: Conversion) -> None:
+        """As pieces, calibration can see and replace each of the matrices."""
+        patterns, first_row = conversion.rule.source_patterns, 0
+        for _, value in sorted(conversion.values, key=lambda pair: patterns.index(pair[0])):
+            self._add(conversion.first_target, Piece(value, rows=slice(first_row, first_row + value.shape[0])))
+            first_row += value.shape[0]
 
 
 def _values(name: str, module: Module) -> Iterator[tuple[str, Value]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ckpt_surgeon.core.calibration import Calibration
+from ckpt_surgeon.core.text import Text
 from ckpt_surgeon.runtime.calibration.sample import sample_of
 from ckpt_surgeon.runtime.calibration.solver import METHOD
 from ckpt_surgeon.runtime.model_source import ModelSource
@@ -33,6 +34,7 @@ class Samples(NamedTuple):
     rounding: list[torch.Tensor]
     probes: list[torch.Tensor]
     held_out: list[torch.Tensor]  # empty if the text has no window to spare
+    text: Text
 
     @property
     def probes_are_rounded_on(self) -> bool:
@@ -68,7 +70,7 @@ def divide_text(source: ModelSource, calibration: Calibration, tokens: int) -> S
     spare = list(distinct.values())
     Random(0).shuffle(spare)
     probes = _first_windows(spare[1::2] or sample.windows, to_score)
-    return Samples(tokens, sample.windows, probes, _first_windows(spare[::2], to_score))
+    return Samples(tokens, sample.windows, probes, _first_windows(spare[::2], to_score), sample.text)
 
 
 def _first_windows(windows: list[torch.Tensor], tokens: int) -> list[torch.Tensor]:
