@@ -263,7 +263,7 @@ def test_a_hybrid_has_16_bit_routers(write, cli, out):
 )
 def test_the_scales_of_the_kv_cache(write, faults, size, strategy, is_fault):
     model = tiny.make("ct-fp8", "llama")
-    model.tensors["model.layers.1.self_attn.v_scale"] = torch.ones(size)
+    model.tensors |= {f"model.layers.{n}.self_attn.{part}_scale": torch.ones(size) for n in (0, 1) for part in "kv"}
     model.config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": strategy}
     assert [finding["code"] for finding in faults(write(model))] == (["kv-scale-shape"] if is_fault else [])
 

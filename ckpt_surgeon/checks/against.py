@@ -1,13 +1,21 @@
-"""What a fine-tune or a quantization lost or changed, judged by headers and small files."""
+"""What a fine-tune or a quantization lost or changed, judged by headers, small files and a few norms."""
 
 import json
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from ckpt_surgeon.checks.arrangement import expert_layers, rearranged_finding
+from ckpt_surgeon.checks.losses import TensorComparison
+from ckpt_surgeon.checks.norms import shift_from_original
 from ckpt_surgeon.checks.other_kinds import is_adapter
+from ckpt_surgeon.checks.twins import Twins, depth_of
 from ckpt_surgeon.checks.vision import vision_modules
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.catalogue import RESTORE
 from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.config import count, expert_count
 from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
@@ -33,13 +41,24 @@ _SUPERSEDES = {
     "lost-processor": "processor-absent",
     "lost-tokenizer": "tokenizer-absent",
 }
+_TOKEN_KEY = re.compile(r"token_(ids?|index)$|suppress_tokens$")
+# Code and settings, but not what describes the original's own weights.
+_OTHER_FILE = re.compile(r"(?!.*(index|quant|provenance|params)|config\.json)[^/]*\.(py|json|jinja)")
 
 
-def with_comparison(findings: list[Finding], checkpoint: Checkpoint, original: Checkpoint) -> list[Finding]:
-    """The findings of `check`, together with those of the comparison."""
+def with_comparison(
+    findings: list[Finding], checkpoint: Checkpoint, original: Checkpoint, values: bool = False
+) -> list[Finding]:
+    """The findings of `check`, together with those of the comparison. With `values`, it also samples the experts."""
     if is_adapter(checkpoint):
         return findings
-    compared = list(Comparison(checkpoint, original).findings())
+    comparison = Comparison(checkpoint, original)
+    compared = [*comparison.findings(), *comparison.expert_findings(values)]
+    # A module that has an error already needs no second finding.
+    named = {name for f in (*findings, *compared) if f.severity == "error" for name in f.subjects}
+    has_wrong_names = any(finding.code == "surplus-prefix" for finding in findings)
+    if not has_wrong_names:
+        compared += [f for f in comparison.tensor_findings() if not named.issuperset(f.subjects)]
     superseded = {_SUPERSEDES.get(finding.code) for finding in compared}
     lost_stops = {token for f in compared if f.code == "lost-stop-token" for token in f.subjects}
     kept = [
@@ -105,9 +124,60 @@ class Comparison:
         return [] if is_kept or self._was_dropped("drop_mtp", "mtp") else self.original.mtp_modules
 
     @property
+    def head_misfit(self) -> str | None:
+        """Why the original's MTP head no longer fits."""
+        checkpoint, original = self.checkpoint, self.original
+        has_tables = any(module.role in (roles.EMBEDDING, roles.HEAD) for module in original.mtp_modules)
+        changes = {
+            "number of layers": depth_of(checkpoint) != depth_of(original),
+            "number of experts": expert_count(checkpoint.settings) != expert_count(original.settings),
+            "vocabulary": has_tables and self.has_other_tokens,
+        }
+        return next((f"the {what} differs, as after pruning" for what, differs in changes.items() if differs), None)
+
+    @property
     def lost_tower(self) -> list[Module]:
         is_kept = vision_modules(self.checkpoint) or self._has_unreadable_shards
         return [] if is_kept or self._was_dropped("text_only", "vis") else vision_modules(self.original)
+
+    @cached_property
+    def tensors(self) -> TensorComparison:
+        dropped = {name for step in self._passes if step["name"] == "drop" for name in step.get("modules", ())}
+        return TensorComparison(self.checkpoint, self.original, dropped)
+
+    @property
+    def absent_files(self) -> list[str]:
+        """The original's small files of other kinds than those that have a finding of their own."""
+        absent = files.names(self.original) - files.names(self.checkpoint) - tokenizer_files(self.original)
+        absent -= {files.GENERATION, *files.PROCESSOR_FILES, *(t.file for t in templates.templates_of(self.original))}
+        return sorted(name for name in absent if _OTHER_FILE.fullmatch(name))
+
+    @property
+    def lost_code_files(self) -> list[str]:
+        """One file of code may import any other, so all are needed once a setting names one."""
+        named = (files.settings(self.checkpoint, name) for name in (SETTINGS, *files.PROCESSOR_FILES))
+        needs_code = any("auto_map" in settings for settings in (self.checkpoint.config, *named))
+        return [name for name in self.absent_files if needs_code and name.endswith(".py")]
+
+    @cached_property
+    def has_renumbered_tokens(self) -> bool:
+        own = self.own_tokenizer.ids
+        return any(own.get(token, number) != number for token, number in self.original_tokenizer.ids.items())
+
+    @property
+    def has_other_tokens(self) -> bool:
+        sizes = {count(model.settings, "vocab_size") for model in (self.checkpoint, self.original)}
+        return len(sizes) > 1 or self.has_renumbered_tokens
+
+    def in_own_ids(self, key: str, value: Any) -> Any:
+        """A setting of the original, with the checkpoint's numbers for its tokens. None if one of them is gone."""
+        if isinstance(value, dict):
+            return {name: self.in_own_ids(name, setting) for name, setting in value.items()}
+        if not _TOKEN_KEY.search(key) or not self.has_renumbered_tokens:
+            return value
+        if isinstance(value, list):
+            return [number for item in value if (number := self.in_own_ids(key, item)) is not None]
+        return self.own_tokenizer.ids.get(self.original_tokenizer.text_of(value) or "")
 
     @property
     def lost_processor_files(self) -> list[str]:
@@ -164,10 +234,12 @@ class Comparison:
     @property
     def lost_stop_ids(self) -> list[int]:
         own, theirs = self.own_tokenizer, self.original_tokenizer
-        lost = [number for number in theirs.engine_stops if number not in own.engine_stops]
-        lost += [number for number in theirs.generation_stops if number not in own.generation_stops]
-        # In another vocabulary, the number would stop at another token.
-        return [number for number in dict.fromkeys(lost) if own.text_of(number) in (None, theirs.text_of(number))]
+        lost = [n for n in self.in_own_ids("eos_token_id", theirs.engine_stops) if n not in own.engine_stops]
+        lost += [n for n in self.in_own_ids("eos_token_id", theirs.generation_stops) if n not in own.generation_stops]
+        # A token that was given another text no longer means the end.
+        return [
+            n for n in dict.fromkeys(lost) if self.has_renumbered_tokens or own.text_of(n) in (None, theirs.text_of(n))
+        ]
 
     @cached_property
     def _differences(self) -> list[Difference]:
@@ -175,7 +247,9 @@ class Comparison:
 
     @property
     def lost_settings(self) -> list[Difference]:
-        return [found for found in self._differences if found.is_lost and not self._was_removed(found)]
+        lost = (found for found in self._differences if found.is_lost and not self._was_removed(found))
+        own = (found._replace(original=self.in_own_ids(found.path[-1], found.original)) for found in lost)
+        return [found for found in own if found.original is not None]
 
     # Findings
 
@@ -186,17 +260,50 @@ class Comparison:
         ):
             if modules:
                 text = f"The original's {what} is lost: {counted(len(modules), 'module')}, such as {modules[0].name}"
+                if code == "lost-mtp" and (misfit := self.head_misfit):
+                    text += f". It would not fit: {misfit}"
+                    # Then all that can be mended is a config that still declares it.
+                    if self.checkpoint.with_true_mtp_key() is self.checkpoint:
+                        yield Finding("note", "changed", text)
+                        continue
                 yield Finding("warning", code, text)
         yield from self._file_findings()
         yield from self._token_findings()
         for lost in self.lost_settings:
             yield Finding("warning", "lost-setting", f"in the original's {lost.file}, and absent here", (lost.key,))
         for changed in self._differences:
-            if not changed.is_lost:
+            if changed.is_added:
+                yield Finding("note", "changed", f"in {changed.file}, and not in the original's", (changed.key[:200],))
+            elif not changed.is_lost:
                 values = f"{json.dumps(changed.own):.80}, and {json.dumps(changed.original):.80} in the original"
                 yield Finding("note", "changed", f"{changed.key:.200} is {values}", (changed.file,))
 
+    def tensor_findings(self) -> Iterator[Finding]:
+        yield from self.tensors.findings()
+        if shift := shift_from_original(self.tensors.pairs, self.original):
+            text = f"norms that are 1 too {'high' if shift.amount > 0 else 'low'}, next to the original's"
+            for norm in shift.norms:
+                yield Finding("error", "norms-shifted", text, (norm.name,), RESTORE)
+
+    def expert_findings(self, values: bool) -> Iterator[Finding]:
+        twins, family, fix = Twins(self.checkpoint, self.original), self.checkpoint.family, RESTORE
+        for experts, are_right in expert_layers(self.checkpoint, self.original):
+            if not are_right and not family:
+                # Loaders may take several layouts of an architecture, and only the original's is known to work.
+                yield rearranged_finding(experts)._replace(severity="warning", fix=fix)
+            elif (
+                are_right
+                and values
+                and (reading := experts.reading_by_original(twins)) not in (None, experts.usual_reading)
+            ):
+                yield rearranged_finding(experts, reading)._replace(fix=fix)
+
     def _file_findings(self) -> Iterator[Finding]:
+        for name in self.absent_files:
+            if name in self.lost_code_files:
+                yield Finding("warning", "lost-file", "the original's code, which auto_map needs, is lost", (name,))
+            else:
+                yield Finding("note", "changed", "a file of the original, and absent here", (name,))
         for name in self.lost_processor_files:
             yield Finding("warning", "lost-processor", "the original's processor settings are lost", (name,))
         for name in self.lost_tokenizer_files:
@@ -220,7 +327,12 @@ class Comparison:
                 text = "a stop token of the original (eos_token_id), and no longer one here"
                 if number in own.engine_stops:
                     text += " for transformers' generate, although vLLM still stops there"
-                yield Finding("warning", "lost-stop-token", text, (theirs.text_of(number) or f"id {number}",))
+                yield Finding(
+                    "warning",
+                    "lost-stop-token",
+                    text,
+                    (own.text_of(number) or theirs.text_of(number) or f"id {number}",),
+                )
         if not vocabulary_files(self.checkpoint) or not own.ids or not theirs.ids:
             return
         if added := [token[:100] for token in own.ids if token not in theirs.ids]:

@@ -1,4 +1,4 @@
-"""All checks that need only the headers and the small files."""
+"""All checks that need only the headers, the small files and a few norms."""
 
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Set
@@ -7,8 +7,12 @@ from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.architecture import architecture_findings
 from ckpt_surgeon.checks.copies import copy_findings
 from ckpt_surgeon.checks.draft_vocabulary import vocabulary_findings, with_true_head_rows
+from ckpt_surgeon.checks.input_scales import absent_cache_scale_findings
+from ckpt_surgeon.checks.norms import trunk_norm_findings
 from ckpt_surgeon.checks.prefixes import has_text_only_names, surplus_prefixes, wrapper_renames
+from ckpt_surgeon.checks.routing import routing_findings
 from ckpt_surgeon.checks.schemes import scheme_findings
+from ckpt_surgeon.checks.settings import misread_findings
 from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.checks.tokenizer import tokenizer_findings
 from ckpt_surgeon.codecs.table import split_name
@@ -88,7 +92,11 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
         findings += structure_findings(checkpoint, excused)
         findings += architecture_findings(checkpoint)
     findings += scheme_findings(checkpoint)
+    findings += absent_cache_scale_findings(checkpoint)
     findings += _setting_findings(checkpoint)
+    findings += misread_findings(checkpoint)
+    findings += routing_findings(checkpoint)
+    findings += trunk_norm_findings(checkpoint)
     return merged(findings)
 
 

@@ -1,6 +1,6 @@
 """Shapes, layers and experts against the config's dimensions, and which dimension is to blame."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -47,8 +47,9 @@ class _Outcome(NamedTuple):
 class ModuleCensus:
     """A checkpoint's modules with all experts of a layer counted together, which is small enough to search on."""
 
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        self.checkpoint, self.family = checkpoint, family
+    def __init__(self, checkpoint: Checkpoint, family: Family, rearranged: Set[Section] = frozenset()) -> None:
+        """The experts of `rearranged` sections are not judged."""
+        self.checkpoint, self.family, self.rearranged = checkpoint, family, rearranged
         self.depth = family.mtp_depth(checkpoint.mtp_modules)
         # By section, path and shape.
         self.modules: dict[Section, dict[str, dict[Shape, list[Module]]]] = {}
@@ -95,6 +96,8 @@ class ModuleCensus:
                 yield Discrepancy("missing", section)
                 continue
             for path, shape in parts.items():
+                if "*" in path and section in self.rearranged:
+                    continue
                 numbers = self.experts.get((section, path), set())
                 lacks_experts = bool(numbers) and sum(n < expected.experts for n in numbers) < expected.experts
                 if path not in stored or lacks_experts:
@@ -116,15 +119,16 @@ class ModuleCensus:
     def corrections(self) -> Config:
         """The settings that all tensors contradict in the same way, with the values that the tensors show.
 
-        A change must mend something and break nothing, and no other change may do just as well.
+        A change must mend something and break nothing, and no other change may do just as well. A head that was left
+        whole when the trunk was pruned has no say.
         """
         config, changes = self.checkpoint.config, Config()
-        faults = self.discrepancies(config)
+        faults = self._telling(config)
         while faults:
             outcomes = []
             for candidate in self._candidates(config, faults):
                 try:
-                    remaining = self.discrepancies(with_settings(config, candidate))
+                    remaining = self._telling(with_settings(config, candidate))
                 except MissingDimension:
                     continue
                 if remaining < faults:
@@ -136,6 +140,27 @@ class ModuleCensus:
                 break
             config, changes, faults = with_settings(config, best.changes), changes | best.changes, best.remaining
         return changes
+
+    def _telling(self, config: Config) -> set[Discrepancy]:
+        return {fault for fault in self.discrepancies(config) if not (fault.in_mtp and self.has_unpruned_head)}
+
+    def experts_in(self, section: Section) -> int:
+        """The number of experts that are stored, if they are numbered from 0 without a gap, and otherwise 0."""
+        return self._expert_counts.get(section, 0)
+
+    @cached_property
+    def _expert_counts(self) -> dict[Section, int]:
+        numbers: dict[Section, set[int]] = {}
+        for (section, _), stored in self.experts.items():
+            numbers.setdefault(section, set()).update(stored)
+        return {section: len(stored) for section, stored in numbers.items() if stored == set(range(len(stored)))}
+
+    @cached_property
+    def has_unpruned_head(self) -> bool:
+        """Whether the MTP head has more experts than each layer of the trunk."""
+        in_trunk = [max(stored, default=0) for ((mtp, _), _), stored in self.experts.items() if not mtp]
+        in_head = [max(stored, default=0) for ((mtp, _), _), stored in self.experts.items() if mtp]
+        return bool(in_trunk) and max(in_head, default=0) > max(in_trunk)
 
     def _candidates(self, config: Config, faults: set[Discrepancy]) -> Iterator[Config]:
         """Changes of one setting that might explain the faults."""
@@ -155,7 +180,7 @@ class ModuleCensus:
                 # Where a side is a sum of several sizes, its ratio does not show the one that is wrong.
                 values |= {now * 2, now // 2, now * 4, now // 4}
             if key in EXPERT_COUNT_KEYS:
-                values.add(1 + max((max(numbers, default=0) for numbers in self.experts.values()), default=0))
+                values |= {1 + max(numbers, default=0) for numbers in self.experts.values()}
             yield from ({key: value} for value in sorted(values - {0, now}))
         yield from self._layer_candidates(settings)
 

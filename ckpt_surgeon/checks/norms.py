@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.checks.other_kinds import is_mlx
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module
@@ -23,6 +25,8 @@ _LOWEST_INPUT_GAIN = 0.15
 # What one norm has to show, alone, to count as shifted.
 _CLEAR_SHIFT = 0.8
 
+_TRAINED_DRIFT = 0.1
+
 Means = list[tuple[Module, float]]
 
 
@@ -35,18 +39,42 @@ class Shift(NamedTuple):
         return "1 + w, as MLX stores them" if self.amount > 0 else "w - 1, as after a conversion that was done twice"
 
 
-def norm_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    if is_mlx(checkpoint):
-        return
+def trunk_norm_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Of a sound model, this reads only the first layers' norms."""
     if trunk := shifted_trunk_norms(checkpoint):
         yield _finding("error", "norms-shifted", Shift(trunk, 1))
-    if shift := head_shift(checkpoint, checkpoint.mtp_modules):
+
+
+def head_norm_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if not is_mlx(checkpoint) and (shift := head_shift(checkpoint, checkpoint.mtp_modules)):
         yield _finding("warning", "mtp-norms-shifted", shift)
 
 
 def _finding(severity: Severity, code: str, shift: Shift) -> Finding:
     text = f"norms that hold {shift.description}, while engines expect w and add 1 to it"
     return Finding(severity, code, text, tuple(module.name for module in shift.norms))
+
+
+def shift_from_original(pairs: list[tuple[Module, Module]], original: Checkpoint) -> Shift | None:
+    """In any family: the norms that stand 1 above or below the original's. `pairs` has each module with its twin."""
+    norms = [(own, twin) for own, twin in pairs if own.role == roles.NORM and own.shape == twin.shape]
+    kinds: dict[tuple[bool, str], list[tuple[Module, Module]]] = {}
+    for own, twin in norms:
+        if weights.decodable(own) and weights.decodable(twin) and own.parameters and own.weight_part != "bias":
+            kinds.setdefault((own.place.mtp, own.place.path), []).append((own, twin))
+    # A converter shifts norms by name, so one of each kind tells whether to read the others.
+    for amount in (1, -1):
+        suspects = (pair for kind in kinds.values() if _stands_apart(*kind[0], amount) for pair in kind)
+        if shifted := [own for own, twin in suspects if _stands_apart(own, twin, amount)]:
+            is_original_sound = not shifted_trunk_norms(original) and not head_shift(original, original.mtp_modules)
+            return Shift(shifted, amount) if is_original_sound and not is_mlx(original) else None
+    return None
+
+
+def _stands_apart(norm: Module, twin: Module, amount: int) -> bool:
+    """Training and smoothing move each element on its own, so they give no difference that is the same for most."""
+    with np.errstate(all="ignore"):
+        return bool(np.median(np.abs(weights.sample(norm) - weights.sample(twin) - amount)) < _TRAINED_DRIFT)
 
 
 def shifted_trunk_norms(checkpoint: Checkpoint) -> list[Module]:

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Set
 
-from ckpt_surgeon import limits
+from ckpt_surgeon.checks.arrangement import expert_layers, rearranged_finding
 from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
+from ckpt_surgeon.checks.peers import peer_findings
 from ckpt_surgeon.checks.vision import vision_findings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, expert_count, with_settings
 from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.expected import DimensionsTooLarge, Section, expect
 from ckpt_surgeon.families.family import Family
@@ -33,9 +35,13 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
     family = checkpoint.family
     if family is None:
         name = str(checkpoint.config.get("model_type", "none stated"))[:60]
-        yield Finding("note", "checks-skipped", f"Unknown architecture ({name}): {_SKIPPED}")
+        yield Finding(
+            "note",
+            "checks-skipped",
+            f"Unknown architecture ({name}): its layers were compared only with each other",
+        )
         if not excused:
-            yield from _gaps(checkpoint)
+            yield from peer_findings(checkpoint)
         return
     yield from _model_type(checkpoint, family)
     if unknown := tuple(name for name, module in checkpoint.modules.items() if module.role == roles.UNKNOWN):
@@ -49,7 +55,10 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
     for key in malformed_sizes(checkpoint.settings):
         text = f"{key} is {checkpoint.settings[key]!r:.30}, which is no valid size for this model"
         yield Finding("error", "config-dimension", text, (checkpoint.base.config_name,))
-    yield from _against_dimensions(ModuleCensus(checkpoint, family), excused)
+    rearranged = [experts for experts, are_right in expert_layers(checkpoint) if not are_right]
+    yield from map(rearranged_finding, rearranged)
+    faults = list(_against_dimensions(ModuleCensus(checkpoint, family, {e.section for e in rearranged}), excused))
+    yield from faults if faults or rearranged or excused else peer_findings(checkpoint)
 
 
 def _against_dimensions(census: ModuleCensus, excused: Set[object]) -> Iterator[Finding]:
@@ -75,8 +84,43 @@ def _against_dimensions(census: ModuleCensus, excused: Set[object]) -> Iterator[
     if changes:
         config = with_settings(checkpoint.config, changes)
         census.expected, faults = expect(census.family, config, census.depth), census.discrepancies(config)
+    if not excused:
+        pruned = {section: found for section in {f.section for f in faults} if (found := _pruned(census, section))}
+        yield from pruned.values()
+        faults = {fault for fault in faults if fault.section not in pruned or not _is_by_expert(fault, census)}
     for fault in sorted(faults, key=str):
         yield from _describe(fault, census, excused)
+
+
+def _pruned(census: ModuleCensus, section: Section) -> Finding | None:
+    """For a layer whose numbers of experts disagree as they do after pruning, and not as after a loss."""
+    stored, stated, name = census.experts_in(section), census.expected.experts, _stem(census, section).rstrip(".")
+    if section[0] and census.has_unpruned_head and stored > stated:
+        text = f"the MTP head has {stored} experts, and the trunk was pruned to {stated}"
+        return Finding("error", "mtp-unpruned", text, (name,))
+    rows = {m.name: m.shape[0] for m in _by_expert(census, section) if m.role == roles.ROUTER and m.shape}
+    if stored and stored != stated and set(rows.values()) == {stored}:
+        text = f"has {stored} experts and a router for them, as if pruned on its own, but the config gives all {stated}"
+        return Finding("error", "experts-pruned", text, (name,))
+    whole = tuple(router for router, number in rows.items() if number > stated)
+    if stored == stated and whole:
+        text = f"is for {rows[whole[0]]} experts, as if left whole when they were pruned to {stated}"
+        return Finding("error", "router-unpruned", text, whole)
+    return None
+
+
+def _by_expert(census: ModuleCensus, section: Section) -> Iterator[Module]:
+    """The modules of a layer, other than the experts, that should have a row for each expert."""
+    for path, shape in census.expected.sections.get(section, {}).items():
+        if shape and shape[0] == census.expected.experts > 1 and "*" not in path:
+            for modules in census.modules.get(section, {}).get(path, {}).values():
+                yield from modules
+
+
+def _is_by_expert(fault: Discrepancy, census: ModuleCensus) -> bool:
+    if fault.kind != "shape":
+        return "*" in fault.path and census.experts_in(fault.section) != census.expected.experts
+    return any(m.place.path == fault.path and m.role == roles.ROUTER for m in _by_expert(census, fault.section))
 
 
 def _example(faults: set[Discrepancy], census: ModuleCensus) -> str:
@@ -178,14 +222,3 @@ def _missing_biases(checkpoint: Checkpoint, family: Family) -> Iterator[Finding]
         path = module.place.path
         if not module.bias and (path in stated or biased[path, True] >= biased[path, False]):
             yield Finding("error", "tensor-missing", "lacks its bias", (module.name,))
-
-
-def _gaps(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Holes in the numbering of layers show in any family."""
-    layers: dict[str, set[int]] = {}
-    for module in checkpoint.modules.values():
-        if module.place.layer is not None and module.place.layer < limits.LAYERS:
-            layers.setdefault(module.place.prefix, set()).add(module.place.layer)
-    for prefix, numbers in layers.items():
-        if absent := tuple(f"{prefix}layers.{number}" for number in set(range(max(numbers))) - numbers):
-            yield Finding("warning", "module-missing", "in no file, although later layers are", absent)

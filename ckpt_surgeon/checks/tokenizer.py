@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ckpt_surgeon import limits
+from ckpt_surgeon.checks.settings import generation_findings
 from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
@@ -24,6 +25,7 @@ def tokenizer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     yield from _truncation(tokenizer)
     yield from _tokens_past_embedding(tokenizer)
     yield from _lost_stop_token(tokenizer)
+    yield from generation_findings(checkpoint)
 
 
 def _generates_text(checkpoint: Checkpoint) -> bool:

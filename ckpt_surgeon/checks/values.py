@@ -6,8 +6,10 @@ from math import inf
 
 import numpy as np
 
+from ckpt_surgeon.checks.input_scales import input_scale_findings, is_input_scale
 from ckpt_surgeon.checks.magnitudes import magnitude_findings
-from ckpt_surgeon.checks.norms import norm_findings
+from ckpt_surgeon.checks.norms import head_norm_findings
+from ckpt_surgeon.checks.routing import table_findings
 from ckpt_surgeon.checks.tied_head import tied_head_findings
 from ckpt_surgeon.checks.zeros import ZeroRuns
 from ckpt_surgeon.codecs.reading import WEIGHT_PARTS
@@ -20,6 +22,7 @@ from ckpt_surgeon.core.inventory import MANIFEST, Inventory
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import CHUNK_BYTES, File, Tensor
 from ckpt_surgeon.dialects.layout import dialect_of
+from ckpt_surgeon.dialects.modelopt import ModelOpt
 from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.write.shards import whole_file
@@ -55,9 +58,11 @@ def check_values(checkpoint: Checkpoint, jobs: int | None = None, progress: Adva
     if absent:
         findings.append(Finding("warning", "hash-mismatch", f"listed in {MANIFEST}, but absent", tuple(absent)))
     findings += magnitude_findings(checkpoint, examiner.peaks)
-    findings += norm_findings(checkpoint)
+    findings += head_norm_findings(checkpoint)
+    findings += table_findings(checkpoint)
     findings += tied_head_findings(checkpoint)
-    return merged(findings)
+    inverted = {name for finding in findings if finding.code == "global-scale-inverted" for name in finding.subjects}
+    return merged(f for f in findings if f.code != "scale-uncalibrated" or inverted.isdisjoint(f.subjects))
 
 
 class _HashingReader:
@@ -101,6 +106,7 @@ class _Examiner:
         self.checkpoint = checkpoint
         self.listed = manifest.subjects(checkpoint.base.manifest) if checkpoint.base.manifest else {}
         self.reordering_declared = dialect_of(checkpoint).reorders_groups
+        self.is_modelopt = isinstance(dialect_of(checkpoint), ModelOpt)
         self.norms_hold_gains = checkpoint.family is not None and not checkpoint.family.offset_norms
         self.peaks: dict[str, dict[str, float]] = {}  # by module and part: the largest magnitude
 
@@ -125,9 +131,13 @@ class _Examiner:
 
     def _examine_tensor(self, name: str, part: str, module: Module, chunks: Iterator[Array]) -> Iterator[Finding]:
         tensor, zero_runs = module.parts[part], ZeroRuns()
-        is_scale = (
-            part in SCALE_PARTS or name.endswith((".k_scale", ".v_scale"))
-        ) and tensor.dtype in _FIRST_NOT_FINITE
+        if is_input_scale(module, part) and tensor.size:
+            values = to_float(np.concatenate(list(chunks)).view(CARRIERS[tensor.dtype]), tensor.dtype)
+            yield from input_scale_findings(module, part, values, self.is_modelopt)
+            if part and np.isfinite(values).all() and values.max() > 0:
+                self.peaks.setdefault(module.name, {})[part] = float(values.max())
+            return
+        is_scale = part in SCALE_PARTS and tensor.dtype in _FIRST_NOT_FINITE
         is_matrix = part in WEIGHT_PARTS and len(tensor.shape) > 1
         peak, has_zero, dtype = 0.0, False, module.scheme.codec.meant_dtype(module, part)
         for chunk in chunks:

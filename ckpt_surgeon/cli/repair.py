@@ -6,7 +6,10 @@ from ckpt_surgeon.cli.console import note, progress, say, say_json
 from ckpt_surgeon.cli.options import SRC, Writing, writing_options
 
 # Sound releases have these warnings too, so they alone do not make the command fail.
-_BESIDE_THE_MODEL = ("tokenizer-absent", "processor-absent", "tokens-past-embedding", "template-broken")
+_BESIDE_THE_MODEL = (
+    *("tokenizer-absent", "processor-absent", "tokens-past-embedding", "template-broken"),
+    "generation-setting",
+)
 
 
 @click.command("repair", short_help="Mend what 'check' finds and bring back what a fine-tune lost.")

@@ -2,10 +2,11 @@
 
 REPAIR = "ckpt-surgeon repair {source} -o OUT"
 REPAIR_VALUES = "ckpt-surgeon repair {source} --values -o OUT"
-_RESTORE = "ckpt-surgeon repair {source} --from ORIGINAL -o OUT"
+RESTORE = "ckpt-surgeon repair {source} --from ORIGINAL -o OUT"
 _DOWNLOAD = "Download the file again: hf download ORG/MODEL FILE --force-download --local-dir {source}"
-_REPLACE = f"Download or export the checkpoint again, or take the original's modules: {_RESTORE}"
+_REPLACE = f"Download or export the checkpoint again, or take the original's modules: {RESTORE}"
 _GRAFT = "ckpt-surgeon add-mtp --target {source} --source ORIGINAL"
+DROP = "Remove it with a 'drop' pass, or if it belongs to the model, 'rename' it: ckpt-surgeon run RECIPE"
 _NOTHING = "Nothing to do."
 _ENGINE_CODES = (
     "tensor-parallel",
@@ -40,7 +41,7 @@ CATALOGUE = {
     "other-weights": ("None: loaders read one set.", _NOTHING),
     "duplicate-tensor": ("File order decides which copy is used; some loaders refuse.", REPAIR),
     "stale-tensor": ("Engines read whole files, and meet a tensor that they have no place for.", REPAIR),
-    "config-missing": ("No engine can tell what model this is.", f"Copy the original's config.json: {_RESTORE}"),
+    "config-missing": ("No engine can tell what model this is.", f"Copy the original's config.json: {RESTORE}"),
     "config-unreadable": ("Loading fails.", "Correct the file, or copy it from the original release."),
     "config-encoding": ("transformers says that the file is not valid JSON.", REPAIR),
     "config-copies-disagree": ("An edit has no effect, or tools disagree: engines read config.json first.", REPAIR),
@@ -50,6 +51,24 @@ CATALOGUE = {
     "config-status": ("transformers looks for unpacked weights, and runs on fresh ones.", REPAIR),
     "config-tied": ("The stored LM head is replaced by the embedding, or loading fails.", REPAIR),
     "config-dtype": ("transformers loads the model in FP32, and crashes on CUDA.", REPAIR),
+    "setting-misread": ("The model loads with other settings than you gave it and answers worse, or fails.", REPAIR),
+    "generation-setting": ("Answers are cut short or refused.", "Correct or remove the key, unless you meant it."),
+    "routing-invalid": (
+        "The first request fails, or tokens go to the wrong experts.",
+        "Correct the config. After pruning, n_group and topk_group of 1 choose among all experts.",
+    ),
+    "routing-table": (
+        "Requests fail on an index, or tokens go to the wrong experts.",
+        f"After pruning, renumber the table too. Otherwise take the original's: {RESTORE}",
+    ),
+    "scale-uncalibrated": (
+        "The engine fails an assertion, or answers worse or with NaN.",
+        "Quantize the 16-bit model again, with calibration data that reaches these layers.",
+    ),
+    "drafter-mask": (
+        "vLLM fails while it sets up the drafter, or on an index.",
+        "Set dflash_config.mask_token_id to the token that the drafter was trained with.",
+    ),
     "manifest-unreadable": ("None in an engine, but the folder cannot be verified.", "Build the checkpoint again."),
     "mtp-absent": ("Speculative decoding accepts nothing and slows generation.", _GRAFT),
     "mtp-undeclared": ("The engine cannot set up MTP although the head is there.", REPAIR),
@@ -64,6 +83,11 @@ CATALOGUE = {
     "text-only-names": ("transformers runs on freshly initialized weights.", REPAIR),
     "tensor-missing": ("vLLM starts without a word, and emits NaN or nonsense.", _REPLACE),
     "module-missing": ("The engine starts with weights left unset, or refuses to load.", _REPLACE),
+    "experts-rearranged": ("Loading fails, or the experts stay unset or compute nonsense.", REPAIR),
+    "experts-pruned": ("Loading fails on a size mismatch.", "Prune all layers to the same number of experts."),
+    "router-unpruned": ("Loading fails on a size mismatch.", f"Keep the rows of the remaining experts: {RESTORE}"),
+    "mtp-unpruned": ("Speculative decoding does not start.", f"Drop the head: {REPAIR}"),
+    "surplus-module": ("vLLM stops on an unknown name; transformers ignores it.", RESTORE),
     "vision-absent": ("Loading fails, or images give nonsense.", "vllm serve {source} --language-model-only"),
     "tensor-shape": ("Loading fails on an assertion, or scales apply to the wrong weights.", _REPLACE),
     "tensor-parallel": ("The engine refuses to start at this size, or falls back on a slow kernel.", REPAIR),
@@ -97,22 +121,25 @@ CATALOGUE = {
         "Quantize again with one KV scale for each layer, or remove these with a 'drop' pass: ckpt-surgeon run RECIPE",
     ),
     "kv-scale-unused": ("vLLM stops while loading.", REPAIR),
-    "tokenizer-absent": ("The engine does not start.", _RESTORE),
-    "processor-absent": ("The processor does not load, so the engine starts only for text.", _RESTORE),
-    "template-broken": ("The server starts, and chat requests fail.", f"Correct the template, or: {_RESTORE}"),
+    "tokenizer-absent": ("The engine does not start.", RESTORE),
+    "processor-absent": ("The processor does not load, so the engine starts only for text.", RESTORE),
+    "template-broken": ("The server starts, and chat requests fail.", f"Correct the template, or: {RESTORE}"),
     "stop-token-lost": ("Answers run on to the token limit.", REPAIR),
     "tokenizer-truncates": ("Prompts are cut short or padded, and large images fail.", REPAIR),
     "tokens-past-embedding": (
         "An index error or a CUDA assertion, on prompts with these tokens.",
         "Call resize_token_embeddings before training, and save again; or use the model's own tokenizer.",
     ),
-    "lost-mtp": ("No speculative decoding, or one that accepts nothing.", _RESTORE),
-    "lost-vision": ("The model takes no images, or fails to load.", _RESTORE),
-    "lost-processor": ("Images or videos fail, or the engine does not start.", _RESTORE),
-    "lost-tokenizer": ("The tokenizer does not load, or works otherwise than in training.", _RESTORE),
-    "lost-template": ("Chat requests fail, or get another format than in training.", _RESTORE),
-    "lost-stop-token": ("Answers run on past their end.", _RESTORE),
-    "lost-setting": ("A default takes the place of the original's value.", _RESTORE),
+    "lost-mtp": ("No speculative decoding, or one that accepts nothing.", RESTORE),
+    "lost-vision": ("The model takes no images, or fails to load.", RESTORE),
+    "lost-processor": ("Images or videos fail, or the engine does not start.", RESTORE),
+    "lost-tokenizer": ("The tokenizer does not load, or works otherwise than in training.", RESTORE),
+    "lost-template": ("Chat requests fail, or get another format than in training.", RESTORE),
+    "lost-stop-token": ("Answers run on past their end.", RESTORE),
+    "lost-setting": ("A default takes the place of the original's value.", RESTORE),
+    "lost-tensor": ("Loading fails, or the model computes without it and answers worse.", RESTORE),
+    "lost-precision": ("The model answers worse. A rounded router's bias chooses other experts.", RESTORE),
+    "lost-file": ("The model's own code does not load.", RESTORE),
     "lost-token": (
         "Text is split into other ids than the model was trained on.",
         "Unless the model was trained with this tokenizer, copy the original's and add your tokens to that.",
@@ -157,6 +184,8 @@ def beyond_repair(code: str) -> str:
         return (
             "No change to the checkpoint helps. Serve it as the finding says, if it names a way, or on another target."
         )
+    if code == "experts-rearranged":
+        return f"Export it again in the original's layout, or let the original show how to read them: {RESTORE}"
     if code == "lora-unmerged":
         return (
             "Put the adapter_config.json of this training into the folder, since it gives lora_alpha, then: " + REPAIR

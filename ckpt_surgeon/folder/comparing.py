@@ -1,10 +1,11 @@
 """The keys of two JSON files side by side, apart from those that transformers respells or drops when it saves."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, expert_count
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer
 
@@ -19,8 +20,11 @@ _NEVER_COMPARED = {
 }
 # Later versions of transformers state these under other names, so their absence means nothing.
 _RESPELT = {*EXPERT_COUNT_KEYS, "hybrid_override_pattern", "mtp_hybrid_override_pattern"}
+_BY_LAYER = re.compile(r"layers|first_k|interval|_step$|_freq$")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
-_ROPE = "rope_parameters"
+# vLLM applies these to each request.
+_SERVING_KEYS = (*_SAMPLING_KEYS, "repetition_penalty", "presence_penalty", "frequency_penalty", "skip_special_tokens")
+ROPE = "rope_parameters"
 
 
 class Difference(NamedTuple):
@@ -29,6 +33,7 @@ class Difference(NamedTuple):
     original: Any
     own: Any = None
     is_lost: bool = False
+    is_added: bool = False
 
     @property
     def key(self) -> str:
@@ -45,6 +50,9 @@ def differences(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Differ
             theirs = {key: value for key, value in theirs.items() if key not in _SAMPLING_KEYS}
         if name in files.names(checkpoint):
             yield from _compare(name, (), own, theirs)
+        if name == files.GENERATION:
+            added = (key for key in _SERVING_KEYS if own.get(key) is not None and key not in theirs)
+            yield from (Difference(name, (key,), None, own[key], is_added=True) for key in added)
     if SETTINGS in files.names(checkpoint):
         own, theirs = (tokenizer.settings | tokenizer.named for tokenizer in map(Tokenizer, (checkpoint, original)))
         if "vision_config" not in checkpoint.config:
@@ -59,7 +67,9 @@ def _of_config(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Differe
     if original.family:
         theirs.pop(original.family.mtp_key or "", None)
     if own.get("num_hidden_layers") != theirs.get("num_hidden_layers"):
-        theirs = {key: value for key, value in theirs.items() if not isinstance(value, list) or key in own}
+        theirs = {k: v for k, v in theirs.items() if k in own or not (isinstance(v, list) or _BY_LAYER.search(k))}
+    if expert_count(own) != expert_count(theirs):
+        theirs = {key: value for key, value in theirs.items() if key in own or key not in ("n_group", "topk_group")}
     theirs = _with_rope_spelt_as(own, theirs)
     found = list(_compare(name, ("text_config",) if is_nested else (), own, theirs))
     if is_nested and "text_config" in original.config:
@@ -76,17 +86,17 @@ def _of_config(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Differe
 
 def _with_rope_spelt_as(own: Config, theirs: Config) -> Config:
     """transformers 5 gathers rope_theta and rope_scaling in rope_parameters."""
-    own_rope, their_rope = _rope(own), _rope(theirs)
+    own_rope, their_rope = rope_of(own), rope_of(theirs)
     if "rope_type" in own_rope and own_rope["rope_type"] != their_rope.get("rope_type", "default"):
         # Another kind of RoPE has other keys, and lacks none.
         their_rope = {key: value for key, value in their_rope.items() if key in own_rope}
     if not own_rope:
         return theirs
-    rest = {key: value for key, value in theirs.items() if key not in (_ROPE, "rope_scaling", "rope_theta")}
-    if isinstance(own.get(_ROPE), dict):
-        if "partial_rotary_factor" in own[_ROPE] and "partial_rotary_factor" not in own:
+    rest = {key: value for key, value in theirs.items() if key not in (ROPE, "rope_scaling", "rope_theta")}
+    if isinstance(own.get(ROPE), dict):
+        if "partial_rotary_factor" in own[ROPE] and "partial_rotary_factor" not in own:
             rest.pop("partial_rotary_factor", None)
-        return rest | {_ROPE: their_rope}
+        return rest | {ROPE: their_rope}
     rest |= {key: their_rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in their_rope}
     own_scaling = own.get("rope_scaling")
     if isinstance(own_scaling, dict) and "type" in own_scaling and "rope_type" in their_rope:
@@ -94,8 +104,9 @@ def _with_rope_spelt_as(own: Config, theirs: Config) -> Config:
     return rest if their_rope in ({}, {"rope_type": "default"}) else rest | {"rope_scaling": their_rope}
 
 
-def _rope(settings: Config) -> Config:
-    stated = settings.get(_ROPE) or settings.get("rope_scaling")
+def rope_of(settings: Config) -> Config:
+    """The rope parameters in one spelling, whichever version of transformers wrote them."""
+    stated = settings.get(ROPE) or settings.get("rope_scaling")
     rope = dict(stated) if isinstance(stated, dict) else {}
     if "type" in rope:
         rope.setdefault("rope_type", rope.pop("type"))

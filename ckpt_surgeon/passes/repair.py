@@ -12,18 +12,22 @@ from ckpt_surgeon.checks.architecture import true_class
 from ckpt_surgeon.checks.check import check, check_model, check_small_files
 from ckpt_surgeon.checks.dimensions import ModuleCensus
 from ckpt_surgeon.checks.draft_vocabulary import true_head_rows
+from ckpt_surgeon.checks.norms import head_norm_findings
 from ckpt_surgeon.checks.prefixes import has_text_only_names, multimodal_names, surplus_prefixes, wrapper_renames
 from ckpt_surgeon.checks.schemes import misdeclared, mixed_groups, quantized_routers, scheme_findings, surplus_experts
+from ckpt_surgeon.checks.settings import misreadings
 from ckpt_surgeon.checks.structure import malformed_sizes
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
+from ckpt_surgeon.core.catalogue import REPAIR, REPAIR_VALUES, RESTORE, beyond_repair, usual_fix
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config, quantization_of, untied, with_dtype, with_quantization, with_settings
-from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.finding import Finding, Remark, merged
 from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
+from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.drafters import (
     VOCABULARY_KEY,
@@ -32,9 +36,12 @@ from ckpt_surgeon.families.drafters import (
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
+from ckpt_surgeon.passes.mend_adapter import mend_adapter
 from ckpt_surgeon.passes.mend_tokenizer import mend_tokenizer
 from ckpt_surgeon.passes.mend_values import mend_values
-from ckpt_surgeon.passes.merge_lora import merge_lora, merge_own_adapter
+from ckpt_surgeon.passes.merge_lora import merge_lora
+from ckpt_surgeon.passes.mtp import drop_mtp
+from ckpt_surgeon.passes.rearrange import rearrange_as_original, rearrange_experts
 from ckpt_surgeon.passes.rename import renamed
 from ckpt_surgeon.storage.read.opening import all_equal
 
@@ -56,8 +63,9 @@ _MENDED_BY_SAVING = {
     "config-copies-disagree",
 }
 # Only the original can stand in for modules with these errors.
-_VALUES_LOST = ("not-finite", "zero-scale", "zero-stretch", "weight-huge", "fp8-unscaled")
-_MODULES_LOST = ("module-missing", "mtp-incomplete", "tensor-missing", "tensor-shape")
+_VALUES_LOST = ("not-finite", "zero-scale", "zero-stretch", "weight-huge", "fp8-unscaled", "routing-table")
+_MODULES_LOST = ("module-missing", "mtp-incomplete", "tensor-missing", "tensor-shape", "routing-table")
+_NOT_FROM_ORIGINAL = "The original cannot mend this. Download or export the checkpoint again."
 _CONFIG_FAULTS = {"mtp-undeclared", "config-tied", "config-dtype", "config-status", "architecture-stale"}
 
 
@@ -70,7 +78,7 @@ class Repair(NamedTuple):
 def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoint | None = None) -> Repair:
     """`in_values` is from `check_values`. With `original`, what the checkpoint lost comes back from there."""
     in_headers = _faults(check(checkpoint))
-    found = _faults(with_comparison(in_headers, checkpoint, original)) if original else list(in_headers)
+    found = _faults(with_comparison(in_headers, checkpoint, original, values=True)) if original else list(in_headers)
     found += _faults(in_values)
     restorable = _restorable_files(in_headers, checkpoint, original)
     blocking = [f for f in _errors(found, *_FILE_LOST, *_SETTINGS_LOST) if f not in restorable]
@@ -85,7 +93,10 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoin
     checkpoint, in_files = _mend_files(
         checkpoint, [finding for finding in in_headers if finding not in repeatable], found
     )
-    checkpoint, in_values = mend_values(checkpoint, _faults(in_values))
+    shifted = _errors(in_headers, "norms-shifted")
+    if shifted and not in_values:
+        in_values = list(head_norm_findings(checkpoint))
+    checkpoint, in_values = mend_values(checkpoint, [*_faults(in_values), *shifted])
     if original:
         checkpoint = _with_restored_files(checkpoint, original, restorable)
         checkpoint, in_values = _with_restored_values(checkpoint, original, in_values)
@@ -93,7 +104,7 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoin
 
     remaining = [*check_model(checkpoint), *check_small_files(checkpoint)]
     if original:
-        remaining = with_comparison(remaining, checkpoint, original)
+        remaining = with_comparison(remaining, checkpoint, original, values=True)
     remaining = _faults([*remaining, *in_files, *in_values])
     if not any(finding.severity == "error" for finding in remaining):
         # What an engine makes of a checkpoint can be told only once it is sound in itself.
@@ -102,6 +113,50 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoin
         remaining += advice.fatal_findings(checkpoint, with_ways_round=True)
     lasting = {finding.code for finding in remaining}
     return Repair(checkpoint, [finding for finding in found if finding.code not in lasting], remaining)
+
+
+def diagnose(checkpoint: Checkpoint, in_values: list[Finding] | None, original: Checkpoint | None) -> list[Finding]:
+    """All findings of `check`. `in_values` is from `check_values`, or None if the values are not to be read."""
+    is_stored = checkpoint.opened_as is None
+    findings = [*(check(checkpoint) if is_stored else check_model(checkpoint)), *advice.findings(checkpoint)]
+    if original:
+        findings = with_comparison(findings, checkpoint, original, values=in_values is not None)
+    findings = merged([*findings, *(in_values or ())])
+    if not is_stored:
+        return findings
+    # A repair writes nothing before it is saved, so each one that would be advised can be tried.
+    if any(finding.severity == "error" for finding in findings):
+        findings = _with_tried_fix(findings, REPAIR, checkpoint, [], None)
+        findings = _with_tried_fix(findings, REPAIR_VALUES, checkpoint, in_values or [], None)
+    if original and (in_values is not None or all(side.base.source.path for side in (checkpoint, original))):
+        findings = _with_tried_fix(findings, RESTORE, checkpoint, in_values or [], original)
+    return findings
+
+
+def _with_tried_fix(
+    findings: list[Finding], command: str, checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoint | None
+) -> list[Finding]:
+    """The findings, with another fix for those that advise this command in vain."""
+    advising = [finding for finding in _faults(findings) if (finding.fix or usual_fix(finding.code)).endswith(command)]
+    if not advising:
+        return findings
+    try:
+        remaining = repair(checkpoint, in_values, original).remaining
+    except SurgeonError as error:
+        refusal = f"'repair' refuses it: {error}".replace("{", "{{").replace("}", "}}")
+        return [finding._replace(fix=refusal) if finding in advising else finding for finding in findings]
+    lasting, is_refused = {f.code for f in remaining}, any(f.severity == "error" for f in remaining)
+
+    def tried(finding: Finding) -> Finding:
+        if finding.code in lasting:
+            return finding._replace(fix=_NOT_FROM_ORIGINAL if original else beyond_repair(finding.code))
+        return (
+            finding._replace(fix="'repair' mends this once the errors that it cannot mend are gone.")
+            if is_refused
+            else finding
+        )
+
+    return [tried(finding) if finding in advising else finding for finding in findings]
 
 
 def _faults(findings: Iterable[Finding]) -> list[Finding]:
@@ -150,7 +205,8 @@ def _with_restored_values(
     checkpoint: Checkpoint, original: Checkpoint, in_values: list[Finding]
 ) -> tuple[Checkpoint, list[Finding]]:
     """Also returns the findings that remain."""
-    damage = _errors(in_values, *_VALUES_LOST)
+    # A bad scale for a module's inputs has a fix of its own, since the module's weights are sound.
+    damage = [finding for finding in _errors(in_values, *_VALUES_LOST) if not finding.fix]
     subjects = [subject for finding in damage for subject in finding.subjects]
     checkpoint, restored = restore.restore_modules(checkpoint, original, subjects)
     return checkpoint, [f for f in in_values if f not in damage or not restored >= set(f.subjects)]
@@ -161,20 +217,32 @@ def _mend_model(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoi
     if any(other_kinds.unmerged_findings(checkpoint)):
         if CONFIG_FILE not in files.names(checkpoint):
             return checkpoint
-        checkpoint = merge_own_adapter(checkpoint)
+        checkpoint = mend_adapter(checkpoint, original)
     if other_kinds.is_mlx(checkpoint):
         return checkpoint
-    for mend in (_mend_method, _mend_prefixes, _mend_stale_tensors):
+    for mend in (_mend_method, _mend_misread_settings, _mend_prefixes, _mend_stale_tensors):
         checkpoint = mend(checkpoint)
     if not is_unknown_drafter(checkpoint):
-        checkpoint = _mend_dimensions(_mend_text_only_names(checkpoint))
+        checkpoint = rearrange_experts(_mend_text_only_names(checkpoint), original)
+        checkpoint = _mend_unpruned_head(_mend_dimensions(checkpoint))
     if original:
-        checkpoint = restore.restore_lost(checkpoint, original)
-        lost = [subject for f in _errors(check_model(checkpoint), *_MODULES_LOST) for subject in f.subjects]
-        checkpoint, _ = restore.restore_modules(checkpoint, original, lost)
+        checkpoint = restore.restore_lost(rearrange_as_original(checkpoint, original), original)
+        checkpoint = restore.prune_routers(checkpoint, original, _subjects(checkpoint, "router-unpruned"))
+        checkpoint = restore.restore_tensors(checkpoint, original)
+        checkpoint, _ = restore.restore_modules(checkpoint, original, _subjects(checkpoint, *_MODULES_LOST))
     for mend in (_mend_settings, _mend_routers, _mend_fused_groups, _mend_schemes):
         checkpoint = mend(checkpoint)
     return checkpoint
+
+
+def _subjects(checkpoint: Checkpoint, *codes: str) -> list[str]:
+    return [subject for finding in _errors(check_model(checkpoint), *codes) for subject in finding.subjects]
+
+
+def _mend_unpruned_head(checkpoint: Checkpoint) -> Checkpoint:
+    if not checkpoint.mtp_modules or not _subjects(checkpoint, "mtp-unpruned"):
+        return checkpoint
+    return drop_mtp(checkpoint).with_remarks(Remark.warning("The MTP head is dropped, since it was not pruned."))
 
 
 def _read_again(checkpoint: Checkpoint) -> Checkpoint:
@@ -189,6 +257,13 @@ def _mend_method(checkpoint: Checkpoint) -> Checkpoint:
     method = dialect.intended_method
     config = with_quantization(checkpoint.config, dialect.config | {"quant_method": method} if method else None)
     return _read_again(checkpoint.edit("mend_method", config=config, parameters={"quant_method": method}))
+
+
+def _mend_misread_settings(checkpoint: Checkpoint) -> Checkpoint:
+    """One at a time, since each correction is a whole config."""
+    while config := next((found.corrected for found in misreadings(checkpoint) if found.corrected), None):
+        checkpoint = checkpoint.edit("mend_config", config=config, parameters={"findings": ["setting-misread"]})
+    return checkpoint
 
 
 def _mend_prefixes(checkpoint: Checkpoint) -> Checkpoint:
@@ -282,6 +357,6 @@ def _mend_schemes(checkpoint: Checkpoint) -> Checkpoint:
     to_split = []
     has_single_experts = any(m.place.expert is not None and not m.place.mtp for m in checkpoint.modules.values())
     if has_single_experts and dialect_of(checkpoint).needs_all_experts_unstacked:
-        to_split = [module for module in put if stacks.splittable(module, checkpoint.hidden_size)]
-    put = [module for module in put if module not in to_split] + stacks.split(to_split, checkpoint.hidden_size)
+        to_split = [module for module in put if stacks.splittable(module)]
+    put = [module for module in put if module not in to_split] + stacks.split(to_split)
     return declare(checkpoint.edit("mend_schemes", put=put, drop=to_split), put)

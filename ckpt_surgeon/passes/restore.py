@@ -1,26 +1,40 @@
 """Bringing back from the original what a checkpoint lost. Nothing that is there and works is replaced."""
 
 from collections.abc import Iterable, Iterator
+from math import prod
+
+import numpy as np
 
 from ckpt_surgeon.analysis import lineage
 from ckpt_surgeon.checks.against import Comparison
+from ckpt_surgeon.checks.arrangement import expert_layers
+from ckpt_surgeon.checks.check import check_model
+from ckpt_surgeon.checks.losses import is_extra_head
+from ckpt_surgeon.checks.norms import shift_from_original
 from ckpt_surgeon.checks.prefixes import multimodal_names
+from ckpt_surgeon.checks.twins import Twins, depth_of, with_experts_in_order
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.table import ENCODINGS, split_name
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import count, quantization_of, with_quantization
+from ckpt_surgeon.core.config import count, expert_count, quantization_of, untied, with_quantization
+from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Remark
-from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.operations import casted
+from ckpt_surgeon.dialects.assembly import locator
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.aliases import required_stack_form
+from ckpt_surgeon.families.expected import Section
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.comparing import with_key
-from ckpt_surgeon.folder.tokenizer import vocabulary_files, with_stop_ids
-from ckpt_surgeon.passes.mtp import graft_mtp
+from ckpt_surgeon.folder.tokenizer import Tokenizer, vocabulary_files, with_stop_ids
+from ckpt_surgeon.passes.mend_values import shifted_back
+from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
 from ckpt_surgeon.passes.rename import renamed
 from ckpt_surgeon.passes.text_only import SHARED_KEYS, with_renamed_targets
 
@@ -64,6 +78,9 @@ def _parameters(original: Checkpoint, **details: object) -> dict[str, object]:
 
 def _compare_with_origin(checkpoint: Checkpoint, original: Checkpoint) -> lineage.SampleComparison:
     """Refuses an original whose weights are another model's."""
+    if depth_of(checkpoint) != depth_of(original):
+        # Layers of the same number need not be the same layer.
+        checkpoint = checkpoint.changed(modules={n: m for n, m in checkpoint.modules.items() if m.place.layer is None})
     compared = lineage.compare(checkpoint, original)
     if compared.unrelated:
         raise SurgeonError(
@@ -112,12 +129,15 @@ def _as_multimodal(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
 def _restore_files(comparison: Comparison) -> Checkpoint:
     checkpoint, original = comparison.checkpoint, comparison.original
     own_templates, own_stops = templates.in_use(checkpoint), comparison.own_tokenizer.generation_stops
-    names = [*comparison.lost_tokenizer_files, *comparison.lost_processor_files]
+    names = [*comparison.lost_tokenizer_files, *comparison.lost_processor_files, *comparison.lost_code_files]
     if comparison.has_lost_generation_config:
         names.append(files.GENERATION)
     if names:
         checkpoint = with_files_of(checkpoint, original, names)
-    if files.GENERATION in names and not set(own_stops) <= set(comparison.original_tokenizer.generation_stops):
+    if files.GENERATION in names and comparison.has_renumbered_tokens:
+        generation = comparison.in_own_ids("", files.settings(original, files.GENERATION))
+        checkpoint = files.with_settings(checkpoint, files.GENERATION, generation)
+    if files.GENERATION in names and not set(own_stops) <= set(Tokenizer(checkpoint).generation_stops):
         checkpoint = with_stop_ids(checkpoint, own_stops)
     # A file that came back may hold the original's template, and must not hide the user's.
     for template in templates.templates_of(checkpoint):
@@ -156,12 +176,90 @@ def _restore_stop_tokens(comparison: Comparison) -> Checkpoint:
 
 
 def _restore_head(comparison: Comparison) -> Checkpoint:
-    checkpoint = comparison.checkpoint
+    checkpoint, original = comparison.checkpoint, comparison.original
     can_graft = checkpoint.family is not None and checkpoint.family.has_mtp
     if not comparison.lost_head or not can_graft:
         return checkpoint
-    _compare_with_origin(checkpoint, comparison.original)
-    return graft_mtp(checkpoint, comparison.original)
+    _compare_with_origin(checkpoint, original)
+    if not (misfit := comparison.head_misfit):
+        return graft_mtp(checkpoint, original)
+    return drop_mtp(checkpoint).with_remarks(Remark.warning(f"The original's MTP head is left out: {misfit}."))
+
+
+def restore_tensors(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
+    """What only the comparison shows: shifted norms, lost biases, bits and modules, and heads beside the model."""
+    for step in (_shift_norms_back, _restore_parts, _restore_lost_modules, _drop_extra_heads):
+        checkpoint = step(Comparison(checkpoint, original))
+    return checkpoint
+
+
+def _shift_norms_back(comparison: Comparison) -> Checkpoint:
+    shift = shift_from_original(comparison.tensors.pairs, comparison.original)
+    return comparison.checkpoint.edit("mend_norms", put=shifted_back(shift)) if shift else comparison.checkpoint
+
+
+def _restore_parts(comparison: Comparison) -> Checkpoint:
+    """Single tensors of modules whose other tensors stay."""
+    checkpoint, original, tensors = comparison.checkpoint, comparison.original, comparison.tensors
+    wanted = [(module, "bias") for module in tensors.lost_biases]
+    wanted += [(module, part) for module, part, _ in tensors.narrowed(only_chosen=True)]
+    if not wanted:
+        return checkpoint
+    twins = _under_own_names(checkpoint, original, [module.name for module, _ in wanted], damaged=[])
+    put: dict[str, Module] = {}
+    biases, trained = [], []
+    for module, part in wanted:
+        twin, own = twins.get(module.name), module.parts.get(part)
+        if not twin or twin.shape != module.shape or not (tensor := twin.parts.get(part)):
+            continue
+        if not own:
+            biases.append(module.name)
+        elif tensor.dtype not in FLOATS:
+            continue
+        elif not np.array_equal(casted(tensor, own.dtype).rows(), own.rows()):
+            trained.append(module.tensor_name(part))
+            tensor = casted(own, tensor.dtype)
+        put[module.name] = put.get(module.name, module).with_parts(**{part: tensor})
+    texts = {
+        "has the original's bias now. Whatever training changed in that is lost.": biases,
+        "trained in fewer bits, so it keeps your values, in the original's dtype.": trained,
+    }
+    remarks = [Remark.warning(f"{some(names)}: {text}") for text, names in texts.items() if names]
+    restored = checkpoint.with_source(original).edit(
+        "restore_tensors", put=put.values(), parameters=_parameters(original)
+    )
+    return restored.with_remarks(*remarks) if put else checkpoint
+
+
+def _restore_lost_modules(comparison: Comparison) -> Checkpoint:
+    checkpoint, lost = comparison.checkpoint, comparison.tensors.lost
+    # Of a layer's experts, the comparison names only one.
+    names = [m.name if m.role != roles.EXPERTS else m.name.partition("experts")[0] + "experts" for m in lost]
+    try:
+        restored, _ = restore_modules(checkpoint, comparison.original, names)
+    except SurgeonError as error:
+        if any(finding.severity == "error" for finding in check_model(checkpoint)):
+            raise
+        return checkpoint.with_remarks(Remark.warning(str(error)))
+    return restored.changed(config=untied(restored.config)) if restored.lm_head and not checkpoint.lm_head else restored
+
+
+def _drop_extra_heads(comparison: Comparison) -> Checkpoint:
+    checkpoint = comparison.checkpoint
+    heads = [module for module in comparison.tensors.surplus if is_extra_head(module)]
+    if not heads or comparison.tensors.lost:
+        return checkpoint
+    remark = Remark.warning(f"{some([module.name for module in heads])}: dropped, since no loader has a place for it.")
+    return checkpoint.edit("drop_surplus", drop=heads).with_remarks(remark)
+
+
+def prune_routers(checkpoint: Checkpoint, original: Checkpoint, names: list[str]) -> Checkpoint:
+    """Of parts of a router that pruning left whole, keep the rows of the experts that remain."""
+    twins, put = Twins(checkpoint, original, damaged=names), []
+    for module in (checkpoint.modules[name] for name in names):
+        if order := twins.expert_order((module.place.mtp, module.place.layer)):
+            put += with_experts_in_order([module], order, expert_count(original.settings))
+    return checkpoint.edit("prune_routers", put=put) if put else checkpoint
 
 
 def restore_modules(
@@ -171,25 +269,32 @@ def restore_modules(
 
     Also returns the subjects that the original had.
     """
-    subjects = list(subjects)
-    if not subjects:
+    modules = checkpoint.modules
+    damaged = {subject: modules.get(subject) or modules.get(split_name(subject)[0]) for subject in subjects}
+    if not damaged:
         return checkpoint, set()
-    available = _under_own_names(original, checkpoint)
+    names = [module.name if module else subject for subject, module in damaged.items()]
+    available = _under_own_names(checkpoint, original, names, damaged=names)
     taken: dict[str, Module] = {}
     found = set()
-    for subject in subjects:
-        damaged = checkpoint.modules.get(subject) or checkpoint.modules.get(split_name(subject)[0])
-        if damaged:
-            twin = available.get(damaged.name)
-            twins = [_in_scheme_of(damaged, twin, checkpoint)] if twin else []
+    for subject, module in damaged.items():
+        if module:
+            twin = available.get(module.name)
+            twins = [_in_scheme_of(module, twin, checkpoint)] if twin else []
         else:
-            twins = [module for name, module in available.items() if f"{name}.".startswith(f"{subject}.")]
-        taken |= {module.name: module for module in twins}
+            # Findings name single experts, also where the checkpoint stacks them.
+            stacks_of = subject.partition(".experts.")[0] + ".experts." if ".experts." in subject else f"{subject}."
+            below = (
+                m for m in available.values() if f"{m.name}.".startswith(stacks_of if m.is_stack else f"{subject}.")
+            )
+            twins = [twin for twin in below if twin.name not in modules]
+        taken |= {twin.name: twin for twin in twins}
         if twins:
             found.add(subject)
     if not taken:
         return checkpoint, found
-    sound = checkpoint.changed(modules={name: m for name, m in checkpoint.modules.items() if name not in taken})
+    _refuse_to_lose_training(Comparison(checkpoint, original), list(taken.values()))
+    sound = checkpoint.changed(modules={name: m for name, m in modules.items() if name not in taken})
     if smoothed := _compare_with_origin(sound, original).smoothed:
         raise SurgeonError(
             f"{checkpoint.label} scales its inputs otherwise than {original.label} ({smoothed[0].name}), "
@@ -202,29 +307,83 @@ def restore_modules(
     return edited.with_remarks(remark), found
 
 
-def _under_own_names(original: Checkpoint, checkpoint: Checkpoint) -> dict[str, Module]:
-    """The original's sound modules, with the checkpoint's prefix and its form of experts."""
-    modules = [module for module in original.modules.values() if not module.flaw]
+def _refuse_to_lose_training(comparison: Comparison, taken: list[Module]) -> None:
+    """Refuses to take what may be there under another name or shape, or what has a row for other tokens."""
+    checkpoint = comparison.checkpoint
+    added = [module for module in comparison.tensors.added if module.role != roles.VISION]
+    misnamed = [
+        m
+        for experts, are_right in expert_layers(checkpoint, comparison.original)
+        if not are_right
+        for m in experts.held
+    ]
+    for twin in taken:
+        if (twin.role in (roles.EMBEDDING, roles.HEAD) or twin.place.leaf == "tid2eid") and comparison.has_other_tokens:
+            raise SurgeonError(f"{twin.name} is lost or damaged, and the original's is for another vocabulary.")
+        own = checkpoint.modules.get(twin.name)
+        if own and own.shape != twin.shape and not own.scheme.quantized and own.weight.size == prod(twin.shape):
+            shapes = f"{list(own.shape)} for {list(twin.shape)}"
+            raise SurgeonError(
+                f"{own.name} has all its values, transposed or reshaped ({shapes}), so it is not replaced."
+            )
+        near = (m for m in (*added, *misnamed) if not own and m.place.layer in (None, twin.place.layer))
+        if stray := next((module for module in near if _may_hold(module, twin)), None):
+            raise SurgeonError(
+                f"{twin.name} is missing, but its trained values may be there under another name or in another layout, "
+                f"as {stray.name}. If not, remove that with a 'drop' pass, and repair again."
+            )
+
+
+def _may_hold(stray: Module, twin: Module) -> bool:
+    """Whether a module could be the twin, a piece of it, or the twin together with others."""
+    if len(twin.shape) < 2:
+        return stray.shape == twin.shape
+    return len(stray.shape) > 1 and min(stray.shape[-2:]) > 1 and not set(stray.shape).isdisjoint(twin.shape[-2:])
+
+
+def _under_own_names(
+    checkpoint: Checkpoint, original: Checkpoint, names: list[str], damaged: list[str]
+) -> dict[str, Module]:
+    """The original's modules for the layers of these names, under the checkpoint's prefix and numbers."""
+    twins = Twins(checkpoint, original, damaged)
+    place_of = locator(dict.fromkeys(checkpoint.modules), checkpoint.config, checkpoint.base.native)
+    list_name = next((m.place.list_name for m in checkpoint.modules.values() if m.place.layer is not None), "layers")
     stacked_in = {module.place.mtp for module in checkpoint.modules.values() if module.is_stack}
-    hidden_size = original.hidden_size
-    to_split = [m for m in modules if m.place.mtp not in stacked_in and stacks.splittable(m, hidden_size)]
-    to_stack = [m for m in modules if m.place.mtp in stacked_in and m.place.expert is not None and weights.decodable(m)]
-    converted = {module.name for module in (*to_split, *to_stack)}
-    modules = [module for module in modules if module.name not in converted] + stacks.split(to_split, hidden_size)
-    for experts in fused_groups(to_stack):
-        modules += stacks.stacked([weights.as_floats(expert, checkpoint.dtype) for expert in experts])
-    old, new = original.trunk_prefix, checkpoint.trunk_prefix
-    own_named = (
-        m.under(new) if m.place.prefix == old and m.role not in (roles.VISION, roles.HEAD) else m for m in modules
-    )
-    return {module.name: module for module in own_named}
+    by_section: dict[Section, set[str]] = {}
+    for name in names:
+        # The name may be a whole layer's, which has a place only with a module's after it.
+        usual = f".{name}.norm".replace(f".{list_name}.", ".layers.", 1)[1:]
+        place = checkpoint.modules[name].place if name in checkpoint.modules else place_of(usual)
+        by_section.setdefault((place.mtp, place.layer), set()).add(name)
+    result: list[Module] = []
+    for section, wanted in by_section.items():
+        modules = twins.modules(section)
+        routed = [module for module in modules if module.role in (roles.EXPERTS, roles.ROUTER)]
+        starts = tuple(f"{name}." for name in wanted)
+        is_by_expert = any("experts" in name and "shared" not in name for name in wanted)
+        if is_by_expert or any(f"{module.name}.".startswith(starts) for module in routed):
+            if order := twins.expert_order(section):
+                modules = with_experts_in_order(modules, order, expert_count(original.settings))
+            modules = _in_form(modules, section[0] in stacked_in, checkpoint)
+        result += modules
+    return {module.name: module for module in result}
+
+
+def _in_form(modules: list[Module], is_stacked: bool, checkpoint: Checkpoint) -> list[Module]:
+    """One layer's modules, with the experts stacked or one by one."""
+    if is_stacked:
+        form = required_stack_form(checkpoint.config) or stacks.USUAL_FORM
+        old = [module for module in modules if module.place.expert is not None and weights.decodable(module)]
+        new = stacks.stacked([weights.as_floats(expert, checkpoint.dtype) for expert in old], form) if old else []
+    else:
+        old = [module for module in modules if module.is_stack and stacks.splittable(module)]
+        new = stacks.split(old)
+    converted = {module.name for module in old}
+    return [module for module in modules if module.name not in converted] + new
 
 
 def _in_scheme_of(damaged: Module, twin: Module, checkpoint: Checkpoint) -> Module:
     """The twin in the damaged module's scheme if that can be written here, and otherwise in 16 bits."""
-    is_table = damaged.role in (roles.EMBEDDING, roles.HEAD)
-    if is_table and twin.shape[0] != count(checkpoint.settings, "vocab_size"):
-        raise SurgeonError(f"{damaged.name} is damaged, and the original's is for another vocabulary size.")
     scheme, dtype = damaged.scheme, checkpoint.dtype
     if twin.scheme == scheme:
         return twin
@@ -232,5 +391,5 @@ def _in_scheme_of(damaged: Module, twin: Module, checkpoint: Checkpoint) -> Modu
     encoding = Encoding(scheme.codec, scheme.bits, scheme.block)
     if encoding not in ENCODINGS.values() or scheme.codec.shared_scale_part(damaged) or len(plain.shape) != 2:
         return plain
-    encoded = dialect_of(checkpoint).adopt(weights.encode([plain], encoding, dtype)[0], dtype)
+    encoded = dialect_of(checkpoint).adopt(weights.encode(stacks.split([plain]), encoding, dtype)[0], dtype)
     return encoded if encoded.scheme == scheme else plain

@@ -1,0 +1,166 @@
+"""The tensors that a checkpoint lacks, has in addition or has in fewer bits, next to its original."""
+
+import re
+from collections.abc import Iterator, Set
+from functools import cached_property
+
+from ckpt_surgeon.checks import other_kinds
+from ckpt_surgeon.checks.twins import by_section, depth_of, in_layer, with_own_prefix
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.catalogue import DROP
+from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.dtypes import BITS, FLOATS
+from ckpt_surgeon.core.finding import Finding, Severity
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import starred
+from ckpt_surgeon.families.expected import Section
+
+# Loaders compute these, so only some versions of transformers save them.
+_COMPUTED = re.compile(r"\.(?:masked_bias|position_ids|causal_mask|att(?:n|ention)\.bias)$")
+# Versions of transformers differ in these pieces of a name.
+_CONTAINER = re.compile(r"(?<![^.])(?:transformer|vision_model)\.")
+_GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHeadModel")
+
+
+class TensorComparison:
+    """`dropped` has the names and globs of the modules that were removed on purpose."""
+
+    def __init__(self, checkpoint: Checkpoint, original: Checkpoint, dropped: Set[str] = frozenset()) -> None:
+        self.checkpoint, self.original, self.dropped = checkpoint, original, dropped
+
+    @cached_property
+    def _sections(self) -> list[tuple[dict[str, Module], dict[str, Module]]]:
+        """For each layer and for what lies outside the layers: the checkpoint's modules and the original's, by kind."""
+        checkpoint, original = self.checkpoint, self.original
+        has_other_names = other_kinds.is_mlx(checkpoint) or any(other_kinds.unmerged_findings(checkpoint))
+        has_lost_files = any(finding.code.startswith("file-") for finding in checkpoint.base.findings)
+        if has_other_names or has_lost_files or checkpoint.base.native != original.base.native:
+            return []
+        own, theirs = _by_kind(checkpoint), _by_kind(original)
+        is_as_deep, pairs = depth_of(checkpoint) == depth_of(original), []
+        for (mtp, layer), modules in own.items():
+            twins = theirs.get((mtp, layer), {})
+            if layer is not None and not is_as_deep:
+                # The numbers have changed, so the layer is held against one that is built most like it.
+                layers = (twins for key, twins in theirs.items() if key[0] == mtp and key[1] is not None)
+                twins = min(layers, key=lambda twins: len(twins.keys() ^ modules.keys()), default={})
+                twins = {kind: in_layer(twin, layer) for kind, twin in twins.items()}
+            pairs.append((modules, twins))
+        return pairs
+
+    @cached_property
+    def pairs(self) -> list[tuple[Module, Module]]:
+        """Each module with one of the original that is built like it. Routed experts are left out."""
+        pairs = ((own[kind], theirs[kind]) for own, theirs in self._sections for kind in own.keys() & theirs.keys())
+        return sorted((pair for pair in pairs if pair[0].role != roles.EXPERTS), key=lambda pair: pair[0].name)
+
+    @cached_property
+    def lost(self) -> list[Module]:
+        """Under the checkpoint's names. A whole tower or MTP head is left to the findings on those."""
+        has_tower = any(module.role == roles.VISION for module in self.checkpoint.modules.values())
+        # A classifier has no LM head, and a tied one is only a copy.
+        needs_head = self._generates and not self.original.is_tied
+        return [
+            with_own_prefix(twin, self.original, self.checkpoint)
+            for own, theirs in self._sections
+            for kind, twin in theirs.items()
+            if kind not in own and self.dropped.isdisjoint((twin.name, starred(twin.name)))
+            if (has_tower or twin.role != roles.VISION) and (needs_head or not twin.is_lm_head)
+        ]
+
+    @property
+    def lost_biases(self) -> list[Module]:
+        if self._differs_in("bias"):
+            return []
+        return [own for own, twin in self.pairs if twin.bias and not own.bias and not own.flaw]
+
+    @cached_property
+    def added(self) -> list[Module]:
+        """Of a layer's experts, one stands for all."""
+        return [module for own, theirs in self._sections for kind, module in own.items() if kind not in theirs]
+
+    @cached_property
+    def surplus(self) -> list[Module]:
+        """Those of the added modules for which the original's model has no place."""
+        config = self.checkpoint.config
+        if "auto_map" in config or not self._generates or self._differs_in("experts", only_presence=True):
+            return []
+        parts = {(module.place.mtp, module.role == roles.VISION) for module in self.original.modules.values()}
+        return [m for m in self.added if (m.place.mtp, m.role == roles.VISION) in parts and m.role != roles.HEAD]
+
+    def narrowed(self, only_chosen: bool) -> Iterator[tuple[Module, str, str]]:
+        """Modules and parts, with the original's wider dtype. `only_chosen`: where that is not its usual dtype."""
+        for own, twin in self.pairs:
+            if own.scheme.quantized or twin.scheme.quantized:
+                continue
+            for part in own.parts.keys() & twin.parts.keys():
+                now, before = own.parts[part].dtype, twin.parts[part].dtype
+                if now in FLOATS and BITS[now] < BITS[before]:
+                    # Routers' biases lie close together far from 0, so they need their bits in any model.
+                    is_chosen = before != self.original.dtype or own.name.endswith("correction_bias")
+                    if is_chosen == only_chosen:
+                        yield own, part, before
+
+    @property
+    def _generates(self) -> bool:
+        return bool(_GENERATING.search(str(self.checkpoint.config.get("architectures") or "CausalLM")))
+
+    def _differs_in(self, word: str, only_presence: bool = False) -> bool:
+        """Whether the configs differ in a switch with this word in its key, which would explain other tensors."""
+        own, theirs = self.checkpoint.settings, self.original.settings
+        if only_presence:
+            return any(v for k, v in own.items() if word in k) != any(v for k, v in theirs.items() if word in k)
+        return any(word in key and key in theirs and theirs[key] != value for key, value in own.items())
+
+    def findings(self) -> Iterator[Finding]:
+        for module in self.lost:
+            if module.is_lm_head and self.checkpoint.is_tied:
+                text = "the original's LM head is lost, and tie_word_embeddings puts the embedding in its place"
+                yield Finding("warning", "lost-tensor", text, (module.name,))
+            else:
+                yield Finding("warning", "lost-tensor", "in the original, and in no file here", (module.name,))
+        for module in self.lost_biases:
+            yield Finding("warning", "lost-tensor", "lacks the bias that it has in the original", (module.name,))
+        surplus = {module.name for module in self.surplus}
+        severity: Severity = "error" if self.checkpoint.family else "warning"
+        for module in self.added:
+            if module.name not in surplus:
+                yield Finding("note", "changed", "not in the original", (module.name,))
+            else:
+                text, fix = "not in the original, so its model has no place for it", DROP
+                yield Finding(severity, "surplus-module", text, (module.name,), "" if is_extra_head(module) else fix)
+        for own, twin in self.pairs:
+            if own.bias and not twin.bias:
+                # Older GPTQ tools give each layer a bias of zeros, which vLLM skips.
+                is_explained = own.scheme.quantized or self._differs_in("bias")
+                text = "has a bias, which the original's lacks"
+                code = "changed" if is_explained else "surplus-module"
+                yield Finding(
+                    "note" if is_explained else "warning", code, text, (own.name,), "" if is_explained else DROP
+                )
+        for module, part, dtype in self.narrowed(only_chosen=True):
+            text = f"rounded to {module.parts[part].dtype}, where the original keeps {dtype}"
+            yield Finding("warning", "lost-precision", text, (module.tensor_name(part),))
+        for module, part, dtype in self.narrowed(only_chosen=False):
+            text = f"{module.parts[part].dtype}, and {dtype} in the original"
+            yield Finding("note", "changed", text, (module.tensor_name(part),))
+
+
+def is_extra_head(module: Module) -> bool:
+    """Whether a surplus module lies beside the model, as a value head does, so that no logit depends on it."""
+    return module.place.layer is None and not module.place.prefix and module.role != roles.VISION
+
+
+def _by_kind(checkpoint: Checkpoint) -> dict[Section, dict[str, Module]]:
+    """A layer's experts are one kind, since they may be stored stacked or one by one."""
+
+    def is_compared(module: Module) -> bool:
+        return module.role != roles.BUFFER and not all(map(_COMPUTED.search, module.tensors))
+
+    def kind(module: Module) -> str:
+        return roles.EXPERTS if module.role == roles.EXPERTS else _CONTAINER.sub("", module.place.path)
+
+    return {
+        section: {kind(module): module for module in modules if module.role == roles.EXPERTS or is_compared(module)}
+        for section, modules in by_section(checkpoint).items()
+    }
