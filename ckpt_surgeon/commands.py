@@ -9,13 +9,11 @@ from typing import Any
 from ckpt_surgeon.analysis import diff as differences
 from ckpt_surgeon.analysis import summary
 from ckpt_surgeon.analysis.memory import serving_memory
-from ckpt_surgeon.checks import check as checks
 from ckpt_surgeon.checks.other_kinds import is_adapter
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.finding import Finding, merged
+from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.fixes import as_json
 from ckpt_surgeon.dialects.layout import declare, dialect_of
-from ckpt_surgeon.engines import advice
 from ckpt_surgeon.engines.serve import Load, requirements, serving
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
@@ -52,18 +50,11 @@ def check(
 def find_faults(
     checkpoint: Checkpoint, values: bool, original: Checkpoint | None, jobs: int | None, bar: ProgressBar = _no_bar
 ) -> list[Finding]:
-    is_stored = checkpoint.opened_as is None
-    if values and not is_stored:
-        raise SurgeonError("`values` reads a checkpoint's files, and this one has been changed. Save it first.")
-    findings = checks.check(checkpoint) if is_stored else checks.check_model(checkpoint)
-    findings += advice.findings(checkpoint)
-    if original:
-        from ckpt_surgeon.checks.against import with_comparison
+    from ckpt_surgeon.passes.repair import diagnose
 
-        findings = with_comparison(findings, checkpoint, original)
-    if values:
-        findings += _faults_in_values(checkpoint, jobs, bar)
-    return merged(findings)
+    if values and checkpoint.opened_as is not None:
+        raise SurgeonError("`values` reads a checkpoint's files, and this one has been changed. Save it first.")
+    return diagnose(checkpoint, _faults_in_values(checkpoint, jobs, bar) if values else None, original)
 
 
 def _faults_in_values(checkpoint: Checkpoint, jobs: int | None, bar: ProgressBar) -> list[Finding]:
