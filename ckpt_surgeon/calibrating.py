@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,10 +18,8 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.storage import jsonfile
-from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.storage.write import destination
 from ckpt_surgeon.storage.write.plan import Plan
 from ckpt_surgeon.storage.write.scratch import Measures, Scratch
@@ -76,14 +74,6 @@ def remarks_on_text(run: CalibrationRun, checkpoint: Checkpoint) -> Iterator[Rem
         yield Remark.note(f"{path} has {sample.tokens:,} tokens. Up to {run.wanted_tokens:,} would be used.")
 
 
-def protect_texts(locations: Iterable[Path | str], output: Path) -> None:
-    """Refuse an output that would replace a text, or become a part of it."""
-    for path in (each for each in locations if isinstance(each, Path)):
-        if destination.is_within(real_path(output), real_path(path)):
-            raise SurgeonError(f"The output {output} is or lies inside the input {path}. Choose a place apart from it.")
-        destination.protect_file(path, output)
-
-
 @dataclass
 class CalibratedPlan(Plan):
     """A plan whose shards hold tensors that `run` has yet to compute."""
@@ -103,7 +93,8 @@ class CalibratedPlan(Plan):
         scratch, stages = self._scratch(output), self.run.stages
         destination.protect_inputs(scratch.folder, self.sources)
         assert self.checkpoint.calibration
-        protect_texts(self.checkpoint.calibration.text, output)
+        for text in self.checkpoint.calibration.text:
+            destination.protect_file(Path(text), output)
         scratch.require_own()
         if done := sum(scratch.has_own_receipt(stage.name) for stage in stages):
             return [Remark.note(f"Resuming: an earlier run calibrated {done} of {len(stages)} layers.")]

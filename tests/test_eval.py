@@ -368,7 +368,7 @@ def test_pickled_weights_are_refused(run, pair):
 @pytest.mark.parametrize(
     ("content", "args", "cause"),
     [
-        (b"", [], "0 tokens"),
+        (b"", [], "holds no text"),
         (b"b", [], "1 token,"),
         ("b c".encode("utf-16"), [], "not UTF-8"),
         (b"b c", ["--context", 257], "256 tokens at most"),

@@ -141,7 +141,6 @@ def _require_places(
     fitting: Fitting, writing: Writing, texts: Sequence[Path | str], measurements: Path | None, plot: Path | None
 ) -> None:
     """Refuse, before the long run, a file that could not be written. Saving checks the output once more."""
-    from ckpt_surgeon.calibrating import protect_texts
     from ckpt_surgeon.storage.write import destination, replacing
 
     inputs = [inventory for each in (fitting.source, *fitting.donors) for inventory in each.sources]
@@ -150,7 +149,8 @@ def _require_places(
     if len(set(files)) < len(files) or any(real_path(text) in files for text in texts):
         raise SurgeonError("`calibration`, `measurements` and `plot` must be different files.")
     for path in filter(None, (output, measurements, plot)):
-        protect_texts(texts, path)
+        for text in texts:
+            destination.protect_file(Path(text), path)
     if plot:
         from ckpt_surgeon.cli.plots import check_place
 

@@ -76,7 +76,7 @@ class Fitting:
     def run(self, advance: AdvanceShare) -> Fitted:
         measuring = self._measuring
         remarks = [*self._whole_menu.remarks, *self._remarks, *measuring.run(advance)]
-        remarks += map(Remark.warning, measuring.text.warnings)
+        remarks += map(Remark.warning, measuring.samples.text.warnings)
         if measuring.samples.probes_are_rounded_on:
             text = (
                 "The `calibration` text is too short, or repeats itself, so the schemes were measured on the part that "
@@ -92,6 +92,7 @@ class Fitting:
 
         report = self._report(allocation, costs, used)
         result = result.edit("fit", parameters={key: report[key] for key in ("budget", "predicted", "choices")})
+        result = result.with_input_files(measuring.path, *map(Path, self._calibration.text))
         if passes and not self.source.steps:
             result = result.changed(recipe=lambda output: self._recipe(passes))
         return Fitted(result.with_remarks(*remarks), report, menu, costs)
@@ -99,7 +100,7 @@ class Fitting:
     def _recipe(self, passes: list[steps.PlannedPass]) -> str:
         measuring = self._measuring
         model, *releases = map(recipe_file.name_of_model, (self.source, *self.donors), measuring.fingerprints)
-        text = recipe_file.remembered("text", measuring.text.sha256, self._calibration.text)
+        text = recipe_file.remembered("text", measuring.samples.text.sha256, self._calibration.text)
         return recipe_file.recipe_text(passes, self.source.target.settings, model, releases, text)
 
     def _priced_menu(self, remarks: list[Remark]) -> tuple[Menu, Costs]:
@@ -176,7 +177,7 @@ class Fitting:
             "bytes_per_step": used.step,
             "memory": serving._replace(weights=used.stored).as_json() if serving else None,
             "choices": choices,
-            "text_read_as": self._measuring.text.read_as,
+            "text_read_as": self._measuring.samples.text.read_as,
         }
 
 

@@ -15,7 +15,7 @@ from ckpt_surgeon.fitting import measurements as files
 from ckpt_surgeon.fitting.choices import Choice, Menu, Unit, groups_by_key, unit_key
 from ckpt_surgeon.runtime import AdvanceShare
 from ckpt_surgeon.runtime.arithmetic import choose_device
-from ckpt_surgeon.runtime.calibration.sample import sample_of, wanted_tokens
+from ckpt_surgeon.runtime.calibration.sample import wanted_tokens
 from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.sensitivity.held_out import score_held_out
 from ckpt_surgeon.runtime.sensitivity.run import Sensitivity
@@ -36,7 +36,6 @@ class Measuring:
         modules = [module for group in self._modules.values() for module in group] or menu.units[0].modules
         tokens = calibration.tokens or wanted_tokens(modules, source.settings)
         self.samples = divide_text(self._model, calibration, tokens)
-        self.text = sample_of(self._model, calibration, tokens).text
         self.fingerprints = [fingerprint(each) for each in (source, *donors)]
         self._donor_keys = [f"release {each[:16]}" for each in self.fingerprints[1:]]
         self._remarks: list[Remark] = []

@@ -1,5 +1,7 @@
 """Trimming a drafter's LM head to the tokens that a text uses most."""
 
+from pathlib import Path
+
 import numpy as np
 
 from ckpt_surgeon import limits
@@ -24,6 +26,7 @@ from ckpt_surgeon.families.drafters import D2T, T2D, VOCABULARY_KEY, Drafter, is
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import tokenizer
 from ckpt_surgeon.passes.selection import with_tied_head
+from ckpt_surgeon.texts.files import locations_of
 from ckpt_surgeon.texts.reading import read_text
 from ckpt_surgeon.units import counted, size
 
@@ -93,6 +96,8 @@ def trim_drafter(
         "coverage": coverage,
         "coverage_before": before,
     }
+    given = [Path(each) for some in (text, held_out) if some is not None for each in locations_of(some)]
+    checkpoint = checkpoint.with_input_files(*given)
     edited = (checkpoint.with_source(model) if model else checkpoint).edit(
         "trim_drafter",
         put=[trimmed, *_tables(kept, vocabulary_size)],

@@ -14,7 +14,6 @@ import torch
 
 from ckpt_surgeon.analysis.fingerprint import fingerprint
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
-from ckpt_surgeon.calibrating import protect_texts
 from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
@@ -46,7 +45,7 @@ from ckpt_surgeon.runtime.same_input import calibrated_on, input_of, require_sav
 from ckpt_surgeon.runtime.scores import kl_against, perplexity, position_spans, scores
 from ckpt_surgeon.runtime.states import spilled
 from ckpt_surgeon.storage.paths import user_path
-from ckpt_surgeon.storage.write.destination import protect_inputs
+from ckpt_surgeon.storage.write.destination import protect_file, protect_inputs
 from ckpt_surgeon.texts.files import Location, locations_of
 from ckpt_surgeon.texts.reading import characters_for, read_text
 from ckpt_surgeon.version import VERSION as PROGRAM_VERSION
@@ -292,7 +291,8 @@ class Evaluation:
             protect_inputs(path, self.inputs)
             require_place(path, reference_head + sum(base.footprint.kept))
             require_replaceable(path, self._windows, self._settings.drafts, **self._identity)
-            protect_texts(self._locations, path)
+            for text in self._locations:
+                protect_file(Path(text), path)
 
 
 def _read(locations: Sequence[Location], max_tokens: int | None) -> Text | None:
