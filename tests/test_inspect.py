@@ -175,3 +175,7 @@ def test_a_token_reads_only_the_active_share_of_experts_with_unknown_names(cli, 
     folder = tiny.Model(experts | router, config).write(tmp_path / "in", shards=1)
     wanted = sum(t.nbytes for t in experts.values()) * 4 // 32 + sum(t.nbytes for t in router.values())
     assert cli("inspect", folder, "--json").json["bytes_per_token"] == wanted
+
+
+def test_the_serve_command_takes_a_context(made, cli):
+    assert "--max-model-len 100 " in cli("inspect", made(), "--serve", "--context", 100, status=0).out

@@ -1,4 +1,4 @@
-"""merge-lora where a base's files name, divide or turn weights otherwise than the adapter does."""
+"""Merging and mixing where two sources name, divide or turn their weights differently."""
 
 from pathlib import Path
 from runpy import run_path
@@ -84,6 +84,28 @@ def test_a_quantized_base_gives_what_its_decoded_twin_does(tmp_path, out, model_
     found = model_class(base).from_pretrained(merged(small, tmp_path / "adapter", out), dtype=torch.float32)
     # The twin's weights were rounded once more.
     torch.testing.assert_close(found.state_dict(), model.merge_and_unload().state_dict(), rtol=2**-7, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "select"),
+    [
+        *((name, "routed-experts") for name in ("mixtral", "granitemoe", "llama4_text", "gpt_oss")),
+        ("gpt2", "attention"),
+    ],
+)
+def test_take_and_combine_go_between_a_model_and_its_quantized_form(tmp_path, model_type, select):
+    base = surgeon.open(base_of(model_type, tmp_path / "base"))
+    surgeon.save(surgeon.quantize(base, select, "int4"), tmp_path / "small")
+    small = surgeon.open(tmp_path / "small")
+    decoded = surgeon.quantize(small, select, "bf16")
+    results = {
+        "taken": (surgeon.take(small, base, select), base),
+        "into 16 bits": (surgeon.combine_weights(base, small, select, lambda _, theirs: theirs, name="x"), decoded),
+        "into 4 bits": (surgeon.combine_weights(small, base, select, lambda _, theirs: theirs, name="x"), base),
+    }
+    for name, (result, wanted) in results.items():
+        surgeon.save(result, tmp_path / name)
+        torch.testing.assert_close(tiny.load(tmp_path / name), {key: t.torch() for key, t in wanted.tensors.items()})
 
 
 def test_factors_for_the_parts_of_a_fused_projection(made, tmp_path, out):

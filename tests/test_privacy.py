@@ -70,12 +70,14 @@ def test_private_values_in_carried_files_are_removed(source, out):
     private = {
         "_name_or_path": f"outputs/{MARK}/checkpoint-5",
         "text_config": {"_name_or_path": f"/data/{MARK}/base", "origin": f"C:\\{MARK}\\base"},
+        "run": {"output_dir": f"runs/{MARK}", "dataset": f"{MARK}.txt", "calibration_texts": [f"Dear {MARK},"]},
         "made_with": {"dataset": [f"Minutes of {MARK}."], "api_key": MARK, "command": f"q.py --model {home}"},
     }
     tokens = {"eos_token": "/a/b", "added_tokens_decoder": {"1": {"content": "/no/think"}}, "chat_template": "/x/y"}
     files = {
         "config.json": public | private,
         "tokenizer_config.json": tokens | {"token": MARK, "vocab_file": f"../{MARK}/vocab.json"},
+        "README_zh.md": f"path: /mnt/{MARK}/train.jsonl",
         "modeling_x.py": f"login('{TOKEN}')",
         "README.md": f"---\nbase_model: /mnt/{MARK}\nlicense: mit\n---\nFrom [/mnt/{MARK}](x) on {home}.csv. {TOKEN}",
     }
@@ -83,7 +85,7 @@ def test_private_values_in_carried_files_are_removed(source, out):
     shard = source / plain.SHARDS[0]
     save_file(load_file(shard), shard, {"format": "pt", "output_dir": home})
     notes = " ".join(surgeon.save(surgeon.open(source).edit("mine", parameters={"text": f"{home}/a.txt"}), out))
-    assert not leaks(out) and "token in tokenizer_config.json" in notes
+    assert not leaks(out) and "Not carried over (private): " in notes
     assert public.items() <= json.loads((out / "config.json").read_text()).items()
     assert tokens.items() <= json.loads((out / "tokenizer_config.json").read_text()).items()
     assert (out / "README.md").read_text().startswith("---\nlicense: mit\n---\n")

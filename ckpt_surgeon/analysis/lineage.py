@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.core import roles
+from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import natural
+from ckpt_surgeon.core.operations import casted
+from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.workers import in_parallel
 
 _LINEAR = (roles.ATTENTION, roles.LINEAR_ATTENTION, roles.SHARED, roles.MLP)
@@ -66,6 +69,14 @@ class SampleComparison(NamedTuple):
         return [sample for sample in self.samples if sample.rescaled and norms_differ]
 
 
+def oriented_like(twin: Module, module: Module) -> Module:
+    """The twin, transposed if need be. GPT-2's linear layers have one orientation in 16 bits, and another quantized."""
+    layouts = (twin.place.layout, module.place.layout)
+    if set(layouts) != {Layout.TRANSPOSED, Layout.TURNED} or not weights.decodable(twin):
+        return twin
+    return stacks.turned(twin.stored_as(FLOAT, {"weight": casted(weights.decode(twin), "F32")}), layouts[1])
+
+
 def shape_conflict(base: Checkpoint, other: Checkpoint, taken: Sequence[Module]) -> str | None:
     """The first difference in the trunk's shapes or depth. The base may lack the modules `taken` from the other."""
     taken_names = {module.name for module in taken}
@@ -73,7 +84,7 @@ def shape_conflict(base: Checkpoint, other: Checkpoint, taken: Sequence[Module])
         twin = other.counterpart(module, base)
         if not twin or twin.name in taken_names or module.place.mtp or module.role == roles.VISION:
             continue
-        if twin.shape != module.shape and module.has_known_shape and twin.has_known_shape:
+        if module.has_known_shape and twin.has_known_shape and oriented_like(twin, module).shape != module.shape:
             return f"{module.name} has shape {list(twin.shape)} in the one and {list(module.shape)} in the other"
     their_layers = _trunk_layers(list(other.modules.values()))
     our_layers = _trunk_layers([*base.modules.values(), *taken])
@@ -94,7 +105,7 @@ def compare(base: Checkpoint, other: Checkpoint) -> SampleComparison:
     for module in base.modules.values():
         if module.role in by_role and not module.place.mtp and (twin := other.counterpart(module, base)):
             usable = weights.decodable(module) and weights.decodable(twin)
-            if usable and twin.shape == module.shape and module.parameters:
+            if usable and (twin := oriented_like(twin, module)).shape == module.shape and module.parameters:
                 by_role[module.role].append((module, twin))
     chosen = [pair for kinds, limit in _SAMPLE_COUNTS.items() for pair in _spread(pairs[kinds], limit)]
     return SampleComparison(in_parallel(lambda pair, _: _compare(*pair), chosen, 8))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpt_surgeon.analysis import lineage
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.table import identify, split_name
@@ -15,9 +16,9 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.dtypes import FLOATS, UNDECODABLE, Array
 from ckpt_surgeon.core.finding import Remark
-from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.module import BIAS_PARTS, Module
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.operations import casted, concatenated
+from ckpt_surgeon.core.operations import casted
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.assembly import assemble, locator
 from ckpt_surgeon.errors import SurgeonError, suggestion
@@ -93,16 +94,15 @@ class _Partners:
 
     def __init__(self, checkpoint: Checkpoint, other: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        splittable = [module for module in other.modules.values() if stacks.splittable(module, other.hidden_size)]
-        experts = {expert.name: expert for expert in stacks.split(splittable, other.hidden_size)}
+        splittable = [module for module in other.modules.values() if module.is_stack and stacks.splittable(module)]
+        experts = {expert.name: expert for expert in stacks.split(splittable)}
         self.other = other.changed(modules={**experts, **other.modules})
 
     def find(self, module: Module) -> Module:
         partner = self.other.counterpart(module, self.checkpoint)
-        if partner is None and module.is_stack and stacks.splittable(module, self.checkpoint.hidden_size):
-            experts = [self.find(expert) for expert in stacks.split([module], self.checkpoint.hidden_size)]
-            stack = concatenated([casted(weights.decode(expert), "F32") for expert in experts], module.shape)
-            return module._replace(parts={module.weight_part: stack})
+        if partner is None and module.is_stack and stacks.splittable(module):
+            experts = [weights.as_floats(self.find(expert), "F32") for expert in stacks.split([module])]
+            return stacks.restacked(module, [each.with_parts(weight=casted(each.weight, "F32")) for each in experts])
         if partner is None and module.role == roles.HEAD and self.other.is_tied:
             partner = self.other.embedding
         if partner is None:
@@ -110,6 +110,7 @@ class _Partners:
             raise SurgeonError(f"{self.other.label} has no {module.name}. The selector '!{example}' leaves it out.")
         if partner.flaw:
             raise SurgeonError(f"{self.other.label}: {partner.name} {partner.flaw.text}.")
+        partner = lineage.oriented_like(partner, module)
         if partner.shape != module.shape:
             raise SurgeonError(
                 f"{module.name} has shape {list(module.shape)} in {self.checkpoint.label} "
@@ -121,12 +122,13 @@ class _Partners:
 def _combined(module: Module, partners: _Partners, function: Callable[[Array, Array], Array], dtype: str) -> Module:
     partner = partners.find(module)
     result = _mapped(module, function, dtype, partner)
-    if module.weight_part == "bias" or not ("bias" in module.parts or "bias" in partner.parts):
+    ours, theirs = module.bias, partner.bias
+    if module.weight_part in BIAS_PARTS or not (ours or theirs):
         return result
-    ours, theirs = module.parts.get("bias"), partner.parts.get("bias")
     if ours is None or theirs is None or ours.shape != theirs.shape:
         raise SurgeonError(f"{module.name} does not have a bias of the same shape in both checkpoints.")
-    return _with_finite(result, "bias", weights.mapped_tensor(function, (ours, theirs), ours.dtype))
+    part = next(part for part in BIAS_PARTS if part in module.parts)
+    return _with_finite(result, part, weights.mapped_tensor(function, (ours, theirs), ours.dtype))
 
 
 def put_tensors(

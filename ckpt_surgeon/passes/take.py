@@ -8,6 +8,7 @@ from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.dialects.layout import unify
+from ckpt_surgeon.families.aliases import required_stack_form
 from ckpt_surgeon.passes.selection import widened
 from ckpt_surgeon.passes.vetting import vetted
 
@@ -18,8 +19,8 @@ def take(
     """Take the selected modules, in whole fused groups, from another checkpoint of the same model."""
     chosen, remarks = widened(selectors.select(source.modules.values(), select), source.modules.values())
     checkpoint = vetted(checkpoint, source, allow_different_model, chosen)
-    if not any(module.is_stack for module in checkpoint.modules.values()):
-        chosen = stacks.split(chosen, checkpoint.hidden_size)
+    if not required_stack_form(checkpoint.config) and not any(m.is_stack for m in checkpoint.modules.values()):
+        chosen = [piece for module in chosen for piece in (stacks.split([module]) if module.is_stack else [module])]
     taken = []
     for module in chosen:
         module.require_whole()

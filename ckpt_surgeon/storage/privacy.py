@@ -9,12 +9,13 @@ _CREDENTIAL = re.compile(
     rb"|\bAKIA[A-Z0-9]{16}\b|(?<=://)[^\s/:@\"']{1,100}:[^\s/@\"']{1,200}(?=@)|(?<=-----BEGIN )[A-Z ]*PRIVATE KEY"
 )
 _HOME_PATH = re.compile(r"(?:(?<![\w.-])/(?:home|Users)/|\b[A-Za-z]:[\\/]+Users[\\/])[^\s\"'`()\[\]<>]+")
+_DATA_PATH = re.compile(r"(?<![\w:/.-])(?:~|\.\.?)?/[\w./-]{1,500}\.(?:jsonl|parquet|csv|arrow)\b")
 # Two separators, since a token can look like /think.
 _LOCAL_PATH = re.compile(r"(?:file:/*|~\w*|\.\.?)?/[^/\n]+/[^\n]*|(?:[A-Za-z]:[\\/]|\\\\\w|(?:s3|gs|hdfs)://)[^\n]*")
 _SECRET_KEY = re.compile(
     r"(?:.*_)?(?:(?:auth|hf|hub|access|api)_?token|(?:api|access|secret)_?key|password|secret)", re.IGNORECASE
 )
-_PLACE_KEY = re.compile(r"(?:.*_)?(?:path|file|dir|folder|dataset|data)s?", re.IGNORECASE)
+_PLACE_KEY = re.compile(r"(?:.*_)?(?:path|file|dir|folder|dataset|data|calib\w*)s?", re.IGNORECASE)
 _TEXT_KEY = re.compile(r".*(?:token|tokens|tokens_decoder|template|prompts?)")
 _PUBLIC_NAME = re.compile(r"(?:\w[\w.-]*/)?[\w.-]*|https://\S+")
 DATA_FILE = re.compile(r".*\.(?:jsonl|ndjson|csv|tsv|parquet|arrow|gz|zst|zip|log)", re.IGNORECASE | re.DOTALL)
@@ -35,12 +36,12 @@ def without_credentials(data: bytes) -> bytes:
 
 
 def without_paths(card: bytes) -> bytes:
-    """A model card without paths into a home folder, and without a local path as the model that it came from."""
+    """A model card without local paths into a home folder, to training data, or to the model that it came from."""
     text = card.decode(errors="surrogateescape")
     # A trainer names its base in the metadata, and again in the text.
     for entry in re.finditer(r"^base_model:\s*(?:- )?[\"']?((?:~|\.\.?)?/[^\"'\r\n]+).*\n", text, re.MULTILINE):
         text = text.replace(entry[0], "").replace(entry[1], _REMOVED)
-    return _HOME_PATH.sub(_REMOVED, text).encode(errors="surrogateescape")
+    return _DATA_PATH.sub(_REMOVED, _HOME_PATH.sub(_REMOVED, text)).encode(errors="surrogateescape")
 
 
 def public_name(file_name: str) -> str:
@@ -72,7 +73,11 @@ def public_settings(settings: dict[str, Any], wanted: Container[str] = ()) -> tu
 
 
 def _is_private(key: str, text: str) -> bool:
-    if _PLACE_KEY.fullmatch(key) and (not _PUBLIC_NAME.fullmatch(text) or DATA_FILE.fullmatch(text)):
-        return True
+    if _PLACE_KEY.fullmatch(key):
+        # Both look like a Hub id, and are none.
+        is_data = DATA_FILE.fullmatch(text) or (re.search("data|calib", key) and text.endswith((".txt", ".json")))
+        is_folder = "/" in text and key.endswith(("dir", "folder"))
+        if is_data or is_folder or not _PUBLIC_NAME.fullmatch(text):
+            return True
     is_path = _LOCAL_PATH.fullmatch(text) or _HOME_PATH.search(text)
     return bool(is_path) or holds_credential(text.encode(errors="replace"))
