@@ -28,7 +28,10 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")
-_TURNS_IN_A_CELL = re.compile(r"""\s*\[?\s*\{\s*(?=.*["'](role|from)["']\s*:)["'](role|from|content|value)["']""", re.S)
+_SPEAKERS = "|".join((*_ROLES, *_CALLING_ROLES, "system", "user", "assistant", "tool"))
+# By the speaker, since a reply such as {"from": "Paris", "value": 3} is no turn.
+_TURN = re.compile(rf"""["'](role|from)["']\s*:\s*["']({_SPEAKERS})["']""", re.I)
+_TURN_CONTENT = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
 _EXPECTED = (
     'must be an object with a "text", "messages", "conversations", "instruction" and "output", '
     '"prompt" and "completion", or "chosen" and "rejected"'
@@ -142,9 +145,12 @@ def _turns(role: str, value: Any) -> list[Message]:
 
 
 def _holds_turns(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(_TURNS_IN_A_CELL.match(value))
-    return bool(value) and all(is_turn(_decoded(each)) for each in _listed(value))
+    """Whether it is meant as one turn or a list of them, although a cell may hold it in a form that cannot be read."""
+    first = str(_listed(value)[0]).lstrip() if value else ""
+    if not (first.startswith(("[", "{")) and _TURN.search(first) and _TURN_CONTENT.search(first)):
+        return False
+    turn = _decoded(_listed(_decoded(value))[0])
+    return is_turn(turn) or isinstance(turn, str)
 
 
 def _messages(value: Any) -> list[Message]:
@@ -202,7 +208,7 @@ def _decoded(value: Any) -> Any:
 def _without_nulls(value: Any) -> Any:
     """Parquet gives each object the keys of all others in its column, with null."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {str(key): _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list | tuple) else value
 
 
