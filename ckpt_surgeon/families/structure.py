@@ -43,6 +43,7 @@ _OUTPUT_NAME = re.compile(
     r"(^|_)out(_|$)|^(output_linear|o_proj|wo|down|w2|c_proj$|dense$|dense_4h|fc_?2)", re.IGNORECASE
 )
 _SECOND_STAGE = re.compile(r"_b_proj$|^(x|dt)_proj$")  # these read another projection, and not the hidden states
+_LANGUAGE_MODEL = r"language_model|lm_head|word_embeddings|unembed"
 _HEAD_NAME = re.compile(r"head|out|unembed")
 _MOST_PADDING_ROWS = 1024
 
@@ -91,7 +92,7 @@ def _by_name(name: str, place: Place, trunk_prefix: str, has_towers: bool) -> Pl
     """What the name alone adds to the rules of the listed families."""
     if place.role == roles.VISION:
         return place
-    is_in_language_model = name.startswith(trunk_prefix) or place.mtp or re.search("language_model|lm_head", name)
+    is_in_language_model = name.startswith(trunk_prefix) or place.mtp or re.search(_LANGUAGE_MODEL, name)
     if name.startswith(trunk_prefix) and place.layer is None and not place.mtp and place.role == roles.UNKNOWN:
         place = locate(name.removeprefix(trunk_prefix))._replace(prefix=trunk_prefix)
     elif name.startswith("vision_") or (has_towers and not is_in_language_model):

@@ -50,6 +50,9 @@ class Network:
             "misshapen": placement.misshapen & needed,
         }
         refuse_faults(source.name, faults)
+        # A model takes its device from its first parameter, which may be one of a tower that is never filled.
+        for name in dict(self.model.named_parameters()).keys() - needed:
+            self.weights.put(name, torch.empty(0, dtype=arithmetic.dtype, device=arithmetic.device))
 
     def hold_embeddings(self, ids: torch.Tensor) -> None:
         """Read all rows at once, since each batch looks its rows up again for every layer."""

@@ -57,7 +57,7 @@ class Weights:
     def filled(self, prepared: Prepared) -> Iterator[None]:
         with ExitStack() as undo:
             for name in prepared.names:
-                undo.callback(self._set, name, self.placement.parameters[name])
+                undo.callback(self.put, name, self.placement.parameters[name])
                 if self._is_table(name):
                     self._open_table(name, undo)
             self._decode(prepared)
@@ -100,7 +100,7 @@ class Weights:
         for name in self._direct(prepared.names):
             parameter = torch.empty_like(parameters[name], device=device)
             destinations += [piece.region(parameter) for piece in self.placement.pieces[name]]
-            self._set(name, parameter)
+            self.put(name, parameter)
         inputs = {}
         for conversion in self._conversions(prepared.names):
             dtype = parameters[conversion.first_target].dtype
@@ -111,13 +111,13 @@ class Weights:
         prepared.fetched.decode_into(destinations)
         for conversion, tensors in inputs.items():
             for name, result in conversion.apply(tensors, self.model).items():
-                self._set(name, result.contiguous())
+                self.put(name, result.contiguous())
 
     def _owner(self, name: str) -> tuple[Any, str]:
         path, _, leaf = name.rpartition(".")
         return self.model.get_submodule(path), leaf
 
-    def _set(self, name: str, tensor: torch.Tensor) -> None:
+    def put(self, name: str, tensor: torch.Tensor) -> None:
         owner, leaf = self._owner(name)
         is_parameter = isinstance(getattr(owner, leaf), torch.nn.Parameter)
         setattr(owner, leaf, torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
