@@ -92,6 +92,13 @@ def test_hybrid_refuses_a_model_that_lacks_a_module(saved, cli, tmp_path, out, l
     assert "layers.1.self_attn.o_proj" in cli("hybrid", "--bf16", model.write(tmp_path / "model"), "-o", out).error
 
 
+def test_transposed_experts_are_turned_back(saved, cli, tmp_path, out):
+    model, wanted = saved("mixtral"), saved("mixtral").tensors
+    model.tensors = {name: tensor.T if ".experts." in name else tensor for name, tensor in wanted.items()}
+    cli("repair", model.write(tmp_path / "model"), "-o", out, status=0)
+    assert all(tiny.same(tensor, wanted[name]) for name, tensor in tiny.load(out).items())
+
+
 def test_experts_under_transformers_own_names_get_their_stored_ones_back(saved, cli, tmp_path, out):
     original = saved("mixtral").write(tmp_path / "original")
     model = transformers.AutoModelForCausalLM.from_pretrained(original)

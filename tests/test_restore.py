@@ -232,6 +232,14 @@ def test_a_router_that_was_left_whole_keeps_its_own_rows(restored, pruned_parts)
     assert all_same(restored(pruned(model, pruned_parts), original, "router-unpruned"), pruned(model).tensors)
 
 
+def test_experts_that_kept_their_old_numbers_are_renumbered(faults, cli, tmp_path, out):
+    whole = tiny.make(family="qwen3_moe")
+    folder = without(pruned(whole, r"\.gate\."), r"experts\.1\.").write(tmp_path / "model")
+    assert faults(folder).keys() == {"experts-rearranged"}
+    cli("repair", folder, "-o", out, status=0)
+    assert all_same(tiny.load(out), pruned(whole).tensors)
+
+
 def test_one_pruned_layer_is_not_filled_up(faults, cli, pair, out):
     original = tiny.make(family="qwen3_moe")
     folder, origin = pair(tiny.Model(pruned(original, r"layers\.1\.").tensors, original.config), original)

@@ -53,7 +53,9 @@ def with_comparison(
     if is_adapter(checkpoint):
         return findings
     comparison = Comparison(checkpoint, original)
-    compared = [*comparison.findings(), *comparison.expert_findings(values)]
+    compared = list(comparison.findings())
+    if all(finding.code != "experts-rearranged" for finding in findings):
+        compared += comparison.expert_findings(values)
     # A module that has an error already needs no second finding.
     named = {name for f in (*findings, *compared) if f.severity == "error" for name in f.subjects}
     has_wrong_names = any(finding.code == "surplus-prefix" for finding in findings)

@@ -15,11 +15,12 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import expert_count
+from ckpt_surgeon.core.config import count, expert_count
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module, is_joined
 from ckpt_surgeon.core.operations import gathered, integers, transposed
+from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.core.stacks import DOWN, GATE, GATE_UP, UP, USUAL_FORM, StackForm
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
@@ -34,6 +35,7 @@ _SPELLINGS = {
     UP: re.compile(r"(?<![a-z])up|w3"),
     DOWN: re.compile(r"down|w2|fc2|output_linear"),
 }
+_OWN_SPACE = re.compile(r"latent|(moe|expert)_hidden")
 _NUMBER = re.compile(r"(?<![^.])(?:weight)?([0-9]{1,9})(?![^.])")
 # Pruning keeps the order of experts, so the first one was among the original's first.
 _CANDIDATES = 16
@@ -67,6 +69,10 @@ class Experts(NamedTuple):
     @property
     def are_all_there(self) -> bool:
         return sum(prod(module.shape) for module in self.held) == self.number * sum(map(prod, self.shapes.values()))
+
+    @property
+    def has_gaps(self) -> bool:
+        return any((module.place.expert or 0) >= self.number for module in self.held)
 
     @property
     def are_transposed(self) -> bool:
@@ -104,6 +110,9 @@ class Experts(NamedTuple):
                     return {}
                 for name, part in _halves(matrix, reading) if leaf == GATE_UP else [(leaf, matrix)]:
                     found[number, name] = module._replace(parts={"weight": part}, scheme=FLOAT, shape=part.shape)
+        # Pruning may have left gaps in the numbers.
+        ranks = {number: rank for rank, number in enumerate(sorted({number for number, _ in found}))}
+        found = {(ranks[number], leaf): module for (number, leaf), module in found.items()}
         if reading.halves == "swapped":
             found = {(number, {GATE: UP, UP: GATE}.get(leaf, leaf)): m for (number, leaf), m in found.items()}
         return found if found.keys() == set(product(range(self.number), self.shapes)) else {}
@@ -138,7 +147,8 @@ class Experts(NamedTuple):
 
     def likely_reading(self) -> Reading | None:
         """Without the original. None for fused matrices under another name, whose halves may be in any order."""
-        if any(_leaf(module) == GATE_UP and GATE_UP not in module.name for module in self.held):
+        known = (GATE_UP, *(self.form.names.values() if self.form else ()))
+        if any(_leaf(module) == GATE_UP and not module.name.endswith(known) for module in self.held):
             return None
         usual, other = Reading(self.are_transposed), Reading(not self.are_transposed)
         if self._has_squares and self._coupling(other) > self._coupling(usual) + _CLEARLY_BETTER_COUPLING:
@@ -175,8 +185,10 @@ def _halves(matrix: Tensor, reading: Reading) -> Iterator[tuple[str, Tensor]]:
             yield leaf, matrix.sliced(position * rows, (position + 1) * rows)
 
 
-def _holds_experts(module: Module) -> bool:
-    if len(module.shape) < 2 or module.role in (roles.ROUTER, roles.SHARED) or not module.has_known_shape:
+def holds_experts(module: Module) -> bool:
+    # A transposed stack has a flaw if it no longer fits its bias.
+    has_shape = module.has_known_shape or (module.is_stack and not module.scheme.quantized)
+    if len(module.shape) < 2 or module.role in (roles.ROUTER, roles.SHARED) or not has_shape:
         return False
     is_named_so = "expert" in module.place.path or (len(module.shape) == 3 and bool(_leaf(module)))
     return module.role == roles.EXPERTS or (is_named_so and "shared" not in module.place.path)
@@ -185,10 +197,10 @@ def _holds_experts(module: Module) -> bool:
 def expert_layers(checkpoint: Checkpoint, original: Checkpoint | None = None) -> Iterator[tuple[Experts, bool]]:
     """Each layer that has all weights of its experts, and whether their names and shapes are right.
 
-    What is right follows from the family, or else from the original.
+    What is right follows from the family, or else from the original, or else from the checkpoint's own first layer.
     """
-    layers = _by_family(checkpoint) if checkpoint.family else _by_original(checkpoint, original) if original else ()
-    return ((experts, are_right) for experts, are_right in layers if experts.held and experts.are_all_there)
+    layers = _by_family(checkpoint) if checkpoint.family else _by_original(checkpoint, original or checkpoint)
+    return ((experts, are_right and not experts.has_gaps) for experts, are_right in layers if experts.are_all_there)
 
 
 def _by_family(checkpoint: Checkpoint) -> Iterator[tuple[Experts, bool]]:
@@ -198,7 +210,7 @@ def _by_family(checkpoint: Checkpoint) -> Iterator[tuple[Experts, bool]]:
         expected = expect(family, checkpoint.config, family.mtp_depth(checkpoint.mtp_modules))
         for section, modules in by_section(checkpoint).items() if expected.experts else ():
             parts = {path: shape for path, shape in expected.sections.get(section, {}).items() if "*" in path and shape}
-            if not parts or not (held := list(filter(_holds_experts, modules))):
+            if not parts or not (held := list(filter(holds_experts, modules))):
                 continue
             stem = f"{held[0].place.prefix}layers.{section[1]}."
             names = {path.rpartition(".")[2]: family.release_name(stem + path, settings) for path in parts}
@@ -221,23 +233,38 @@ def _has_other_name(module: Module, checkpoint: Checkpoint) -> bool:
 
 
 def _by_original(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[tuple[Experts, bool]]:
-    layers = (list(filter(_holds_experts, modules)) for modules in by_section(original).values())
+    layers = (list(filter(holds_experts, modules)) for modules in by_section(original).values())
     model = next(filter(None, layers), [])
-    first = [module for module in single_experts(model) if module.place.expert == 0]
-    number = expert_count(checkpoint.settings)
+    singles = single_experts(model)
+    first = [module for module in singles if module.place.expert == singles[0].place.expert]
+    is_turned = _shows_transposition(first, original)
+    number, required = expert_count(checkpoint.settings), required_stack_form(checkpoint.config)
     for section, modules in by_section(checkpoint).items() if first and number else ():
-        if held := list(filter(_holds_experts, modules)):
-            tails = {module.place.leaf: _tail(module).replace(".0.", ".*.") for module in first}
+        if held := list(filter(holds_experts, modules)):
+            tails = {module.place.leaf: _tail(module).replace(f".{module.place.expert}.", ".*.") for module in first}
             stem = held[0].name.removesuffix(_tail(held[0]))
             names = {leaf: stem + tail for leaf, tail in tails.items()}
-            shapes = {module.place.leaf: module.shape for module in first}
+            shapes = {module.place.leaf: module.shape[:: -1 if is_turned else 1] for module in first}
             # Experts may be stored stacked or one by one, so only those of the same form can be compared in full.
-            if held[0].is_stack == model[0].is_stack:
+            if required and held[0].is_stack and held[0].place.layout != Layout.UNCLEAR:
+                are_right = held[0].place.layout == required.layout
+            elif original is checkpoint:
+                are_right = not is_turned
+            elif held[0].is_stack == model[0].is_stack:
                 are_right = _headers(held) == _headers(model)
             else:
                 are_right = _tail(held[0]).partition(".")[0] == _tail(model[0]).partition(".")[0]
-            form = (required_stack_form(original.config) or USUAL_FORM)._replace(layout=model[0].place.layout)
+            form = required or USUAL_FORM._replace(layout=model[0].place.layout)
             yield Experts(section, held, number, shapes, names, form if model[0].is_stack else None), are_right
+
+
+def _shows_transposition(expert: list[Module], checkpoint: Checkpoint) -> bool:
+    """Whether each matrix of one expert has the hidden size on its wrong side only."""
+    hidden_size = checkpoint.hidden_size
+    sides = (module.shape if module.place.is_output else module.shape[::-1] for module in expert)
+    # Some experts work in a space of their own, and may well be as wide inside as the model.
+    has_own_space = any(count(checkpoint.settings, key) for key in checkpoint.settings if _OWN_SPACE.search(key))
+    return not has_own_space and all(len(shape) == 2 and shape[1] == hidden_size != shape[0] for shape in sides)
 
 
 def _tail(module: Module) -> str:
@@ -253,6 +280,8 @@ def rearranged_finding(experts: Experts, reading: Reading | None = None) -> Find
     is_transposed = reading.squares_transposed if reading else experts.are_transposed
     if is_transposed != experts.usual_reading.squares_transposed:
         how = "transposed"
+    elif experts.has_gaps:
+        how = "under numbers with gaps, as pruning leaves them"
     elif reading:
         how = f"with gate and up {reading.halves}"
     else:

@@ -173,7 +173,7 @@ class ModuleCensus:
             for pair in zip(fault.found, expected.sections[fault.section][fault.path] or (), strict=False)
             if pair[0] != pair[1]
         }
-        for key in sorted(expected.keys - {"num_hidden_layers"}):
+        for key in sorted(expected.keys - {"num_hidden_layers", *(EXPERT_COUNT_KEYS if self.rearranged else ())}):
             now = settings[key]
             values = {now * found // wanted for found, wanted in sorted(pairs)[:16] if wanted}
             if pairs:

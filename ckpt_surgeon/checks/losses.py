@@ -5,6 +5,7 @@ from collections.abc import Iterator, Set
 from functools import cached_property
 
 from ckpt_surgeon.checks import other_kinds
+from ckpt_surgeon.checks.arrangement import holds_experts
 from ckpt_surgeon.checks.twins import by_section, depth_of, in_layer, with_own_prefix
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import DROP
@@ -158,7 +159,11 @@ def _by_kind(checkpoint: Checkpoint) -> dict[Section, dict[str, Module]]:
         return module.role != roles.BUFFER and not all(map(_COMPUTED.search, module.tensors))
 
     def kind(module: Module) -> str:
-        return roles.EXPERTS if module.role == roles.EXPERTS else _CONTAINER.sub("", module.place.path)
+        return (
+            roles.EXPERTS
+            if module.role == roles.EXPERTS or holds_experts(module)
+            else _CONTAINER.sub("", module.place.path)
+        )
 
     return {
         section: {kind(module): module for module in modules if module.role == roles.EXPERTS or is_compared(module)}

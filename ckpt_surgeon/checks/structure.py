@@ -33,6 +33,11 @@ _ABSENT = "required by the config, but in no file"
 def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> Iterator[Finding]:
     """`excused` holds the `Place.key` of each module whose file is already reported."""
     family = checkpoint.family
+    rearranged = [experts for experts, are_right in expert_layers(checkpoint) if not are_right]
+    for experts in rearranged:
+        # Without a family, builds read stacks as their shapes show. Only engines are misled.
+        is_readable = family is None and experts.held[0].is_stack
+        yield rearranged_finding(experts)._replace(severity="warning" if is_readable else "error")
     if family is None:
         name = str(checkpoint.config.get("model_type", "none stated"))[:60]
         yield Finding(
@@ -40,7 +45,7 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
             "checks-skipped",
             f"Unknown architecture ({name}): its layers were compared only with each other",
         )
-        if not excused:
+        if not excused and not any(experts.has_gaps for experts in rearranged):
             yield from peer_findings(checkpoint)
         return
     yield from _model_type(checkpoint, family)
@@ -55,8 +60,6 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
     for key in malformed_sizes(checkpoint.settings):
         text = f"{key} is {checkpoint.settings[key]!r:.30}, which is no valid size for this model"
         yield Finding("error", "config-dimension", text, (checkpoint.base.config_name,))
-    rearranged = [experts for experts, are_right in expert_layers(checkpoint) if not are_right]
-    yield from map(rearranged_finding, rearranged)
     faults = list(_against_dimensions(ModuleCensus(checkpoint, family, {e.section for e in rearranged}), excused))
     yield from faults if faults or rearranged or excused else peer_findings(checkpoint)
 

@@ -84,7 +84,10 @@ CATALOGUE = {
     "tensor-missing": ("vLLM starts without a word, and emits NaN or nonsense.", _REPLACE),
     "module-missing": ("The engine starts with weights left unset, or refuses to load.", _REPLACE),
     "experts-rearranged": ("Loading fails, or the experts stay unset or compute nonsense.", REPAIR),
-    "experts-pruned": ("Loading fails on a size mismatch.", "Prune all layers to the same number of experts."),
+    "experts-pruned": (
+        "Loading fails on a size mismatch.",
+        "Prune all layers alike, and give the config their number of experts.",
+    ),
     "router-unpruned": ("Loading fails on a size mismatch.", f"Keep the rows of the remaining experts: {RESTORE}"),
     "mtp-unpruned": ("Speculative decoding does not start.", f"Drop the head: {REPAIR}"),
     "surplus-module": ("vLLM stops on an unknown name; transformers ignores it.", RESTORE),

@@ -96,6 +96,8 @@ def _with_rope_spelt_as(own: Config, theirs: Config) -> Config:
     if isinstance(own.get(ROPE), dict):
         if "partial_rotary_factor" in own[ROPE] and "partial_rotary_factor" not in own:
             rest.pop("partial_rotary_factor", None)
+        if "rope_theta" in own and "rope_theta" not in own[ROPE] and "rope_theta" in their_rope:
+            rest["rope_theta"] = their_rope.pop("rope_theta")
         return rest | {ROPE: their_rope}
     rest |= {key: their_rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in their_rope}
     own_scaling = own.get("rope_scaling")

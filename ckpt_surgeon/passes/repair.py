@@ -125,7 +125,7 @@ def diagnose(checkpoint: Checkpoint, in_values: list[Finding] | None, original: 
     if not is_stored:
         return findings
     # A repair writes nothing before it is saved, so each one that would be advised can be tried.
-    if any(finding.severity == "error" for finding in findings):
+    if any(finding.severity == "error" or finding.code == "experts-rearranged" for finding in findings):
         findings = _with_tried_fix(findings, REPAIR, checkpoint, [], None)
         findings = _with_tried_fix(findings, REPAIR_VALUES, checkpoint, in_values or [], None)
     if original and (in_values is not None or all(side.base.source.path for side in (checkpoint, original))):
