@@ -15,13 +15,13 @@ from ckpt_surgeon.dialects import patched
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.engines.serve import missing_files
-from ckpt_surgeon.engines.transformers_limits import transformers_obstacle
+from ckpt_surgeon.engines.transformers_limits import transformers_limits
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import files as small_files
 from ckpt_surgeon.passes.adapt import adapt, require_runnable
 from ckpt_surgeon.storage.paths import user_path
-from ckpt_surgeon.storage.write import extras, writer
+from ckpt_surgeon.storage.write import card, extras, writer
 from ckpt_surgeon.storage.write.plan import Plan, account
 from ckpt_surgeon.storage.write.shards import plan_shards
 from ckpt_surgeon.units import counted
@@ -82,10 +82,12 @@ def plan(checkpoint: Checkpoint, name_damage: bool = True) -> Plan:
         remarks += calibrating.remarks_on_text(run, checkpoint)
     shards = plan_shards(checkpoint)
     files, left_behind = extras.other_files(checkpoint, shards)
+    card_text = files[card.NAME]
+    assert isinstance(card_text, bytes)
+    files[card.NAME] = card.with_limits(card_text, [*advice.tp_limits(checkpoint), *transformers_limits(checkpoint)])
     for reason in dict.fromkeys(left_behind.values()):
-        remarks.append(
-            Remark.note(f"Not carried over ({reason}): {some([n for n, why in left_behind.items() if why == reason])}.")
-        )
+        names = [name for name, why in left_behind.items() if why == reason]
+        remarks.append(Remark.note(f"Not carried over ({reason}): {some(names, 20)}."))
     accounts = {"tensors": account(checkpoint), "files_left_behind": left_behind}
     if run:
         return CalibratedPlan(checkpoint, shards, files, accounts, remarks, run)
@@ -102,6 +104,7 @@ def checked(
     if not checkpoint.modules:
         raise SurgeonError("The checkpoint has no tensors left, so there is nothing to save.")
     result = declare(checkpoint)
+    _refuse_lost_rotations(result)
     if not in_place:
         result = adapt(result)
     require_runnable(result, in_place)
@@ -117,8 +120,7 @@ def checked(
     if result.config and not result.family:
         kind = str(result.config.get("model_type"))[:60]
         remarks.append(Remark.note(f"The architecture '{kind}' is not known, so roles go by name alone."))
-    if obstacle := transformers_obstacle(result):
-        remarks.append(Remark.note(f"This output is for serving engines. transformers cannot load {obstacle}."))
+    remarks += map(Remark.note, transformers_limits(result))
     remarks += result.remarks
     remarks += _target_warnings(result, in_place)
     return result, remarks
@@ -133,6 +135,14 @@ def _target_warnings(result: Checkpoint, in_place: bool) -> Iterator[Remark]:
             yield Remark.warning(finding.message + way_out)
     if result.config:
         yield from map(Remark.warning, missing_files(result))
+
+
+def _refuse_lost_rotations(result: Checkpoint) -> None:
+    if dialect_of(result.original).rotates_activations and not dialect_of(result).rotates_activations:
+        raise SurgeonError(
+            f"{result.label} rotates its activations while it runs, and its weights are right only with that. "
+            "The result would lose the quantization config that says so. Start from the model before its rotation."
+        )
 
 
 def _refuse_broken(result: Checkpoint, before: list[Finding], after: list[Finding]) -> None:

@@ -456,9 +456,68 @@ def test_only_the_cautions_that_apply(serve, made):
     assert "0% acceptance" in serve(made("auto-round", pattern=f"{tiny.EXPERTS}|mtp.fc"))["text"]
 
 
+def test_the_command_has_the_variable_that_its_caution_names(serve, made):
+    assert serve(made("fp8"), "--gpu", "hopper")["words"][:3] == ["VLLM_USE_DEEP_GEMM=0", "vllm", "serve"]
+    assert serve(made("fp8"), "--gpu", "ada")["words"][0] == serve(made(), "--gpu", "hopper")["words"][0] == "vllm"
+
+
+def test_integer_experts_need_groups_on_hopper_alone(cli, found, made, out):
+    by_rows = made("ct", group=-1)
+    assert not found(by_rows, "--gpu", "spark") and not found(by_rows, "--gpu", "hopper", "--engine", "vllm@0.31")
+    severity, message = found(by_rows, "--gpu", "hopper")["scheme-unsupported"]
+    assert severity == "error" and "--moe-backend marlin" in message
+    cli("repair", by_rows, "--gpu", "hopper", "-o", out, status=0)
+    assert not found(out, "--gpu", "hopper")
+    assert_same_values(by_rows, out, "routed-experts")
+
+
+@pytest.mark.parametrize(("pattern", "version"), [(r"self_attn\.._proj", "0.25"), (tiny.EXPERTS, "0.29")])
+def test_other_widths_need_a_later_release(serve, made, pattern, version):
+    assert serve(made("ct", bits=2, pattern=pattern))["min_version"] == version
+
+
+def rotated(folder, location):
+    with editing(folder / "config.json") as config:
+        applied = [{"targets": ["Linear"], "location": place} for place in (location, "weight_input")]
+        config["quantization_config"]["transform_config"] = {"config_groups": {"v": {"apply": applied}}}
+    return folder
+
+
+def test_decoding_is_refused_where_activations_are_rotated(cli, copy, out):
+    folder, decoding = copy("ct"), ("--select", "*", "--scheme", "bf16", "-o", out)
+    assert "rotates its activations" in cli("quantize", rotated(folder, "input"), *decoding).error
+    cli("quantize", rotated(folder, "weight_output"), *decoding, status=0)
+
+
+def test_the_card_says_what_transformers_gets_wrong(cli, made, out):
+    cli("quantize", made(), "--select", "routed-experts", "--scheme", "nvfp4", "-o", out, status=0)
+    assert "transformers cannot load NVFP4 experts" in (out / "README.md").read_text()
+
+
+def test_a_default_hybrid_is_right_at_each_size_at_which_it_starts(cli, found, made, tmp_path, out):
+    source, kept = made("ct", overrides={"moe_intermediate_size": 256}), ("--attention", "keep", "--shared-experts", "keep")
+    cli("quantize", source, "--select", "lm-head", "--scheme", "fp8-channel", "-o", tmp_path / "chosen", status=0)
+    card = (tmp_path / "chosen" / "README.md").read_text()
+    assert "(TP 2), vLLM starts, and answers wrongly without `--moe-backend triton`" in card
+    cli("hybrid", "--int4", source, *kept, "-o", out, status=0)
+    assert not found(out, "--tp", 2) and "TP 2" not in (out / "README.md").read_text()
+    assert_same_values(source, out, "routed-experts")
+    cli("hybrid", "--int4", source, *kept, "--tp", 1, "-o", tmp_path / "one", status=0)
+    assert (label(out, UP), label(tmp_path / "one", UP)) == ("INT4 g64", "INT4 g128")
+
+
 def test_the_plan_lists_what_changes_and_sums_up_the_rest(cli, made, out):
     arguments = ["quantize", made(), "--select", "attention", "--scheme", "fp8-channel", "-o", out, "--dry-run"]
     heading, changed, rest = cli(*arguments, status=0).out.partition("\n\n")[0].splitlines()
     roles = cli(*arguments, "--json").json["roles"]
     assert heading.startswith("Role") and changed.startswith("attention")
     assert rest.startswith(f"{len(roles) - 1} other roles")
+
+
+def test_the_ngram_table_takes_gpu_memory_only_on_a_spark(cli, released):
+    folder = released("plain", "flash_next")
+    table = sum(module.nbytes for module in surgeon.open(folder).modules.values() if module.holds_ngram_rows)
+    spark, hopper = (
+        cli("inspect", folder, "--context", 64, "--gpu", gpu, "--json").json["memory"] for gpu in ("spark", "hopper")
+    )
+    assert spark["total"] - hopper["total"] == spark["weights"] - hopper["weights"] == table > 0

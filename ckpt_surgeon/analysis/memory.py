@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
-from ckpt_surgeon.core.target import MOST_DRAFTS
+from ckpt_surgeon.core.target import MOST_DRAFTS, VLLM
 from ckpt_surgeon.engines.serve import MTP_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.caches import KeyCache, Paging, State
@@ -35,13 +35,16 @@ class Memory(NamedTuple):
     recurrent_state: int
     padding: int  # what vLLM's pages add to those two
     allowance: int
+    in_host_memory: int = 0  # the part of the weights that takes none of the GPUs' memory
 
     @property
     def beside_weights(self) -> int:
-        return self.kv_cache + self.recurrent_state + self.padding + self.allowance
+        """What the GPUs hold beyond the checkpoint's size."""
+        return self.kv_cache + self.recurrent_state + self.padding + self.allowance - self.in_host_memory
 
     def as_json(self) -> dict[str, int]:
-        return self._asdict() | {"total": self.weights + self.beside_weights}
+        on_gpus = {"weights": self.weights - self.in_host_memory, "total": self.weights + self.beside_weights}
+        return self._asdict() | on_gpus
 
 
 def draft_count(checkpoint: Checkpoint, drafts: int | None) -> int:
@@ -82,7 +85,16 @@ def serving_memory(
     paging = (checkpoint.family or Family()).paging(Dimensions(checkpoint.settings))
     padding = _in_pages(caches, paging, context, streams, drafts, ranks) - kv_cache - state
     allowance = ranks * (ALLOWANCE if allowance is None else allowance)
-    return Memory(context, streams, drafts, checkpoint.nbytes, kv_cache, state, padding, allowance)
+    on_host = _in_host_memory(checkpoint)
+    return Memory(context, streams, drafts, checkpoint.nbytes, kv_cache, state, padding, allowance, on_host)
+
+
+def _in_host_memory(checkpoint: Checkpoint) -> int:
+    """The bytes of Flash-Next's n-gram table, unless the GPU may be a Spark's, which has no memory of its own."""
+    target = checkpoint.target
+    if target.engine != VLLM or target.gpu in (None, "spark"):
+        return 0
+    return sum(module.nbytes for module in checkpoint.modules.values() if module.holds_ngram_rows)
 
 
 def _caches(checkpoint: Checkpoint, with_mtp: bool) -> Counter[KeyCache | State]:

@@ -1,6 +1,7 @@
 """compressed-tensors' config: the only dialect that can declare INT4 and FP8 side by side."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
@@ -130,6 +131,12 @@ class Compressed(Dialect):
         if group := unread_group(declared):
             return f"{declared.bits}-bit weights in the format {group['format']!r:.40}"
         return declared.label
+
+    @property
+    def rotates_activations(self) -> bool:
+        """A transform that is applied only to weights is part of them, and needs nothing of an engine."""
+        locations = re.findall(r'"location": "(\w+)"', json.dumps(self.config.get("transform_config")))
+        return super().rotates_activations and not (locations and set(locations) <= {"weight_input", "weight_output"})
 
     @property
     def library_rounds_activations(self) -> bool:

@@ -9,7 +9,7 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.checkpoint import Checkpoint
-from ckpt_surgeon.core.config import Config, quantization_of, with_dtype, with_quantization
+from ckpt_surgeon.core.config import Config, with_dtype, with_quantization
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
@@ -75,7 +75,7 @@ def to_compressed(checkpoint: Checkpoint) -> Checkpoint:
     dialect, config, dtype = dialect_of(checkpoint), checkpoint.config, checkpoint.dtype
     if not dialect.is_convertible:
         raise SurgeonError(f"{checkpoint.label}: {dialect.name} checkpoints cannot be converted to compressed-tensors.")
-    if any((quantization_of(config) or {}).get(key) for key in ("rotation_config", "hadamard_config")):
+    if dialect.rotates_activations and not isinstance(dialect, Compressed):
         raise SurgeonError(f"{checkpoint.label} rotates its activations, which a conversion would lose.")
     converted, confirmed = {}, set()
     for name, module in checkpoint.modules.items():

@@ -8,7 +8,7 @@ from ckpt_surgeon.core.catalogue import REPAIR
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, Severity, merged
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.target import SGLANG, Target, Version, version_text
+from ckpt_surgeon.core.target import GPUS, SGLANG, Target, Version, version_text
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
 from ckpt_surgeon.engines.remedies import sglang_config, sixteen_bits
 from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation, WayRound, hits, kinds_of
@@ -95,7 +95,9 @@ def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> Hit | No
     drafts = bool(checkpoint.mtp_modules)
     situation = Situation(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(group), drafts)
     on_default_engine = situation.on(Target(tp=situation.target.tp))
-    found = faults(situation) + hits([rule for rule in RULES if rule.remedy_for_all], on_default_engine)
+    found = hits([rule for rule in RULES if rule.remedy_for_all], on_default_engine)
+    for gpu in [situation.target.gpu] if situation.target.gpu else GPUS:
+        found = faults(situation.on(situation.target._replace(gpu=gpu))) + found
     # What a config lacks is added when it is written.
     found = [hit for hit in found if hit.modules and hit.rule.is_fatal and hit.rule.remedy is not sglang_config]
     return next(iter(found + hits(slow_kernels.RULES, situation)), None)
@@ -140,6 +142,32 @@ def buildable_tp_sizes(situation: Situation) -> list[int]:
     return [size for size in USUAL_TP_SIZES if not hits(rules, situation.on(situation.target._replace(tp=size)))]
 
 
+def tp_limits(checkpoint: Checkpoint) -> Iterator[str]:
+    """Sentences on the usual sizes that the model's dimensions allow, and at which this checkpoint is not right."""
+    situation, sizes = Situation.of(checkpoint), dict[str, list[str]]()
+    for size in buildable_tp_sizes(situation):
+        found = tp_faults(situation.on(situation.target._replace(tp=size)))
+        if found:
+            effect = "starts, and answers wrongly" if all(map(is_silent, found)) else "does not start"
+            ways = dict.fromkeys(hit.way_round for hit in found)
+            flags = " ".join(flag for way in ways if way for flag in way.flags)
+            sizes.setdefault(effect if None in ways else f"{effect} without `{flags}`", []).append(str(size))
+    for effect, numbers in sizes.items():
+        yield (
+            f"With tensor parallelism (TP {', '.join(numbers)}), {situation.engine_name} {effect}. "
+            "`ckpt-surgeon repair --tp N` rebuilds it for a size."
+        )
+
+
+def tp_faults(situation: Situation) -> list[Hit]:
+    return [hit for hit in faults(situation) if hit.rule.depends_on_tp]
+
+
+def is_silent(hit: Hit) -> bool:
+    """Whether the engine starts in spite of this fault of tensor parallelism."""
+    return hit.rule.code == "marlin-scales"
+
+
 def cautions(situation: Situation) -> list[Hit]:
     """Their texts are sentences. Where the target names no GPU, those for certain GPUs are included, and say so."""
     found = [hit._replace(text=f"{hit.text[0].upper()}{hit.text[1:]}.") for hit in hits(_CAUTION_RULES, situation)]
@@ -153,6 +181,8 @@ def _on_other_gpus(situation: Situation) -> Iterator[Hit]:
             on_gpu = situation.on(situation.target._replace(gpu=gpu))
             for hit in hits([rule], on_gpu):
                 advice = f"; build it with `gpu={gpu}`" if rule.remedy else ""
+                if hit.way_round and hit.way_round.environment:
+                    advice = ", and the command has it if `gpu` names such a GPU"
                 gpus.setdefault(hit.text + advice, {})[_GPU_NAMES.get(gpu, gpu.title())] = hit
     for text, by_gpu in gpus.items():
         yield next(iter(by_gpu.values()))._replace(text=f"On {' or '.join(by_gpu)}, {text}.", way_round=None)

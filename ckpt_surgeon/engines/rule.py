@@ -67,6 +67,7 @@ class WayRound(NamedTuple):
     """How to serve a checkpoint as it is, although a rule strikes it."""
 
     flags: tuple[str, ...] = ()
+    environment: tuple[str, ...] = ()  # settings of variables, which stand before the command
     without_drafts: bool = False
     since: Version = ()  # the first vLLM that has the flags
 
@@ -111,6 +112,7 @@ class Rule:
     remedy: Remedy | None = None
     remedy_for_all: bool = False  # The fault is silent and the remedy changes no value, so builds always apply it.
     way_round: Callable[[Module, Situation], WayRound | None] | None = None
+    environment: tuple[str, ...] = ()  # the way round its `model_test`
 
     def covers(self, situation: Situation) -> bool:
         """Whatever the GPU is."""
@@ -128,7 +130,7 @@ class Rule:
     def hits(self, situation: Situation) -> Iterator["Hit"]:
         """Whether or not it covers the situation."""
         if self.model_test and (text := self.model_test(situation)):
-            yield Hit(self, text, [], None)
+            yield Hit(self, text, [], WayRound(environment=self.environment) if self.environment else None)
         if self.module_test:
             struck: dict[str, list[Module]] = {}
             for kind in situation.kinds:

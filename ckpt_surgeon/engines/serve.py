@@ -156,7 +156,8 @@ def serving(
         cautions.append(f"The command leaves MTP off: {problem}. See 'ckpt-surgeon check'.")
     elif checkpoint.mtp_modules and drafts != 0 and not any(way_round.without_drafts for way_round in ways_round):
         words += _mtp_words(checkpoint, model, drafts or MTP_DRAFTS)
-    command = " ".join(map(shell_word, words))
+    environment = [setting for way_round in ways_round for setting in way_round.environment]
+    command = " ".join([*environment, *map(shell_word, words)])
     return Serving(**vars(requirements(checkpoint, drafter)), command=command, cautions=list(dict.fromkeys(cautions)))
 
 

@@ -6,6 +6,7 @@ from ckpt_surgeon.engines.rule import TRANSFORMERS, Situation, hits
 from ckpt_surgeon.engines.rules import RULES
 
 
-def transformers_obstacle(checkpoint: Checkpoint) -> str | None:
+def transformers_limits(checkpoint: Checkpoint) -> list[str]:
+    """A sentence for the plan and the card, unless transformers is known to read the checkpoint rightly."""
     found = hits(RULES, Situation.of(checkpoint).on(Target(TRANSFORMERS)))
-    return found[0].text if found else None
+    return [f"This output is for serving engines. transformers cannot load {hit.text}." for hit in found[:1]]

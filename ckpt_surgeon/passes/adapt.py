@@ -19,6 +19,21 @@ def adapt(checkpoint: Checkpoint) -> Checkpoint:
         assert hit.rule.remedy
         if mended := hit.rule.remedy(hit.modules, hit.text, situation):
             situation = Situation.of(mended.checkpoint.with_remarks(*mended.remarks))
+    is_hybrid = any(step.name == "fp8_dense" for step in checkpoint.steps)
+    # In other builds the user has chosen the groups, or a budget that smaller ones would break.
+    return _for_every_tp(situation) if is_hybrid and not checkpoint.target.tp else situation.checkpoint
+
+
+def _for_every_tp(situation: Situation) -> Checkpoint:
+    """Mend the silent faults at each size at which vLLM would start. Whoever downloads the result may use any."""
+    for size in advice.buildable_tp_sizes(situation):
+        at_size = situation.on(Target(tp=size))
+        found = advice.tp_faults(at_size)
+        for hit in found if all(map(advice.is_silent, found)) else ():
+            assert hit.rule.remedy
+            if mended := hit.rule.remedy(hit.modules, f"{hit.text} (a build with `tp` suits that size alone)", at_size):
+                situation = Situation.of(mended.checkpoint.with_remarks(*mended.remarks))
+                at_size = situation.on(at_size.target)
     return situation.checkpoint
 
 

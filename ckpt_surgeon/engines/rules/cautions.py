@@ -15,6 +15,8 @@ from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
 from ckpt_surgeon.families.qwen3_5 import Qwen35
 
+_WITHOUT_DEEP_GEMM = "VLLM_USE_DEEP_GEMM=0"
+
 
 def _has_negative_scales(situation: Situation) -> str:
     """About half of AutoRound's scales are negative, so the first rows of one module are enough to look at."""
@@ -36,7 +38,7 @@ def _has_blocks_to_round_again(situation: Situation) -> str:
         return ""
     return (
         "DeepGEMM rounds FP8 blocks a second time, which raises their error from 2.6% to 3.7%; "
-        "VLLM_USE_DEEP_GEMM=0 avoids that"
+        f"{_WITHOUT_DEEP_GEMM} avoids that"
     )
 
 
@@ -64,6 +66,7 @@ RULES = (
         gpus=("hopper",),
         except_families=(DeepSeekV4,),
         model_test=_has_blocks_to_round_again,
+        environment=(_WITHOUT_DEEP_GEMM,),
         evidence="Read 0.35, deepgemm_post_process_fp8_weight_block. The errors are those of normal weights.",
     ),
     Rule(
@@ -71,6 +74,7 @@ RULES = (
         gpus=("blackwell", "spark"),
         except_families=(Qwen35, DeepSeekV4),
         model_test=_has_blocks_to_round_again,
+        environment=(_WITHOUT_DEEP_GEMM,),
         evidence="Read 0.35, should_auto_disable_deep_gemm: on these GPUs it is off for Qwen3.5 alone.",
     ),
     Rule(
@@ -80,6 +84,7 @@ RULES = (
         gpus=("spark",),
         families=(Qwen35,),
         model_test=_has_blocks_to_round_again,
+        environment=(_WITHOUT_DEEP_GEMM,),
         evidence="Read 0.23 to 0.31: DeepGEMM came to this GPU in 0.25, and by 0.31 was off again for Qwen3.5.",
     ),
     Rule(

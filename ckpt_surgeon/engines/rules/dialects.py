@@ -22,6 +22,11 @@ def _has_no_modelopt_method(module: Module, situation: Situation) -> str:
     return "" if is_loaded else f"under ModelOpt's config, vLLM cannot load {module.role} stored as this {module.label}"
 
 
+def _is_odd_embedding(module: Module) -> bool:
+    is_loaded = module.scheme.codec.is_integer and module.scheme.bits in (2, 4, 8) and module.scheme.symmetric
+    return module.role == roles.EMBEDDING and module.needs_declaring and not is_loaded
+
+
 def _is_cache_scale(module: Module) -> bool:
     return module.role == roles.BUFFER and module.name.endswith((".k_scale", ".v_scale"))
 
@@ -37,12 +42,9 @@ RULES = (
     Rule(
         code="scheme-unsupported",
         dialects=(COMPRESSED,),
-        module_test=saying(
-            "under compressed-tensors, vLLM cannot load an embedding in {label}",
-            lambda m: m.role == roles.EMBEDDING and m.needs_declaring and not m.scheme.codec.is_integer,
-        ),
+        module_test=saying("under compressed-tensors, vLLM cannot load an embedding in {label}", _is_odd_embedding),
         remedy=remedies.sixteen_bits,
-        evidence="Read 0.35, CompressedTensorsConfig.get_quant_method: an embedding must have integer weights.",
+        evidence="Read 0.35, CompressedTensorsEmbeddingWNA16Int: whole codes in each word, and no zero points.",
     ),
     Rule(
         code="kv-scale-unused",

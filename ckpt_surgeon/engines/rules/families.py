@@ -1,5 +1,6 @@
 """Layers that vLLM builds in a way of their own in one family."""
 
+import json
 import re
 
 import numpy as np
@@ -12,8 +13,8 @@ from ckpt_surgeon.core.config import with_quantization, with_setting
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import BLOCK, COMPRESSED, MODELOPT
+from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.fp8 import Fp8Dialect
-from ckpt_surgeon.dialects.settings import strings, tables
 from ckpt_surgeon.engines import ngram_table
 from ckpt_surgeon.engines.remedies import sixteen_bits
 from ckpt_surgeon.engines.rule import Mended, Rule, Situation
@@ -93,14 +94,13 @@ def _is_plain_under_fp8(module: Module, situation: Situation) -> str:
 
 
 def _is_no_target_as_attn(module: Module, situation: Situation) -> str:
-    """vLLM renames a config's exact names with gpt-oss's layers, but not its patterns."""
+    """vLLM renames `.self_attn.` in a config's names and patterns too, where it stands between two dots."""
     if module.role != roles.ATTENTION or not module.needs_declaring:
         return ""
-    dialect, renamed = situation.dialect, module.name.replace(".self_attn.", ".attn.")
-    is_named = any(
-        module.name in strings(group, "targets") for group in tables(dialect.config, "config_groups").values()
-    )
-    if is_named or dialect.lookup(renamed, module.place).quantized:
+    dialect = Compressed(json.loads(re.sub(r"(?<=\.)self_attn(?=\\*\.)", "attn", json.dumps(situation.dialect.config))))
+    name = module.name.replace(".self_attn.", ".attn.")
+    names = name, re.sub(r"[qkv]_proj$", "qkv_proj", name)
+    if any(dialect.lookup(each, module.place).quantized for each in names):
         return ""
     return "vLLM calls gpt-oss's attention attn, which the config's patterns do not match"
 

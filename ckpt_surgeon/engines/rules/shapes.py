@@ -116,6 +116,11 @@ def _has_no_kernel(module: Module, situation: Situation) -> str:
     return f"{situation.engine_name} has {kernel} for groups of {size}; the usual ones take 32, 64, 128 or whole rows"
 
 
+def _has_rows_for_humming(module: Module, situation: Situation) -> str:
+    is_by_rows = module.role == roles.EXPERTS and module.scheme.codec.is_integer and module.scheme.block == CHANNEL
+    return "vLLM runs integer experts on Humming, which needs groups and not one scale a row" if is_by_rows else ""
+
+
 def _whole_experts(module: Module, situation: Situation) -> WayRound | None:
     """Expert parallelism gives each rank whole experts, in place of a slice of each."""
     ranks, experts = situation.target.ranks, expert_count(situation.checkpoint.settings)
@@ -212,6 +217,16 @@ RULES = (
         remedy=remedies.smaller_groups,
         way_round=_whole_experts,
         evidence="Read 1.0.1, gptq_kernels.py and awq_kernels.py: as in vLLM. Its compressed-tensors code is right.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        since=(0, 32),
+        gpus=("hopper",),
+        dialects=(COMPRESSED,),
+        module_test=_has_rows_for_humming,
+        remedy=remedies.smaller_groups,
+        way_round=lambda *_: WayRound(("--moe-backend", "marlin")),
+        evidence="Read 0.31 to 0.35: prioritize_humming, and the assertion in CompressedTensorsWNA16MoEMethod.",
     ),
     Rule(
         code="group-size",

@@ -5,7 +5,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import expert_count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import CHANNEL
-from ckpt_surgeon.engines.rule import SERVING_ENGINES, Rule, Situation, saying
+from ckpt_surgeon.engines.rule import Rule, Situation, saying
 
 
 def _is_integer_attention_of_moe(module: Module, situation: Situation) -> str:
@@ -16,15 +16,6 @@ def _is_integer_attention_of_moe(module: Module, situation: Situation) -> str:
 
 
 RULES = (
-    Rule(
-        code="",
-        engines=SERVING_ENGINES,
-        module_test=saying(
-            "integer experts with one scale a row fall off the Marlin kernel",
-            lambda m: m.role == roles.EXPERTS and m.scheme.codec.is_integer and m.scheme.block == CHANNEL,
-        ),
-        evidence="Read vLLM 0.35, CompressedTensorsWNA16MoEMethod.",
-    ),
     Rule(
         code="",
         gpus=("hopper",),

@@ -12,6 +12,10 @@ def _is_trunk_expert(module: Module) -> bool:
     return module.place.expert is not None and not module.place.mtp
 
 
+def _has_rotations(situation: Situation) -> str:
+    return "rotations of activations (it leaves them out)" if situation.dialect.rotates_activations else ""
+
+
 def _has_mixed_experts(situation: Situation) -> str:
     schemes = {module.scheme for module in situation.examples(roles.EXPERTS) if _is_trunk_expert(module)}
     return "routed experts whose scheme differs between layers" if len(schemes) > 1 else ""
@@ -31,6 +35,12 @@ def _has_unloadable_experts(module: Module, situation: Situation) -> str:
 
 # These texts complete the sentence "transformers cannot load ...".
 RULES = (
+    Rule(
+        code="",
+        engines=(TRANSFORMERS,),
+        model_test=_has_rotations,
+        evidence="Read 5.27, CompressedTensorsHfQuantizer: it never applies a transform_config.",
+    ),
     Rule(
         code="",
         engines=(TRANSFORMERS,),

@@ -33,15 +33,22 @@ def updated(checkpoint: Checkpoint) -> bytes:
     return card.encode(errors="surrogateescape")
 
 
+def with_limits(card: bytes, limits: list[str]) -> bytes:
+    """The card, with sentences at the end of our section on where the output does not run rightly."""
+    lines = "".join(f"- {limit}\n" for limit in limits)
+    text = f"\n### Limits\n\n{lines}" if limits else ""
+    before, begin, rest = card.partition(_BEGIN.encode())
+    return before + begin + rest.replace(_END.encode(), (text + _END).encode(), 1)
+
+
 def _original_text(checkpoint: Checkpoint) -> str:
     """UTF-16, UTF-32 and line ends of only CR are converted. Bytes in any other encoding pass through unchanged."""
-    source = checkpoint.base.source
-    if NAME not in source.files:
+    if NAME not in checkpoint.files:
         return ""
     try:
-        data = jsonfile.content(source.files[NAME])
+        data = jsonfile.content(checkpoint.files[NAME])
     except jsonfile.TooLarge as error:
-        raise SurgeonError(f"{source.label}: {NAME} {error}.") from None
+        raise SurgeonError(f"{checkpoint.label}: {NAME} {error}.") from None
     text = jsonfile.as_plain_utf8(data).decode(errors="surrogateescape")
     return text if "\n" in text else text.replace("\r", "\n")
 
@@ -52,7 +59,7 @@ def _with_base_model(metadata: str, checkpoint: Checkpoint) -> str:
     A local base has no Hub id, and naming only a donor would mislead, so its metadata stays. So does an entry of a
     model that is not quantized before or after, since surgery leaves a fine-tune a fine-tune of the same model.
     """
-    if not checkpoint.base.source.hub_id:
+    if not checkpoint.base.source.hub_id or NAME in checkpoint.file_changes:  # A pass's own card names its base.
         return metadata
     if metadata.lstrip().startswith("{"):
         if metadata.strip() != "{}":
