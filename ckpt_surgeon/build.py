@@ -27,7 +27,16 @@ from ckpt_surgeon.storage.write.shards import plan_shards
 from ckpt_surgeon.units import counted
 from ckpt_surgeon.workers import thread_count
 
-_NOT_WHOLE = ("tensor-missing", "module-missing", "mtp-incomplete", "fused-mixed", "stale-tensor", "surplus-prefix")
+_NOT_WHOLE: tuple[str, ...] = (
+    "tensor-missing",
+    "module-missing",
+    "mtp-incomplete",
+    "fused-mixed",
+    "stale-tensor",
+    "surplus-prefix",
+)
+_NOT_WHOLE += ("tensor-shape", "experts-pruned", "router-unpruned", "routing-invalid", "routing-table")
+_ALWAYS_REFUSED = ("norms-shifted", "experts-rearranged")  # Any output would give nonsense.
 
 
 def save(
@@ -84,7 +93,8 @@ def plan(checkpoint: Checkpoint, name_damage: bool = True) -> Plan:
     files, left_behind = extras.other_files(checkpoint, shards)
     card_text = files[card.NAME]
     assert isinstance(card_text, bytes)
-    files[card.NAME] = card.with_limits(card_text, [*advice.tp_limits(checkpoint), *transformers_limits(checkpoint)])
+    limits = [*advice.tp_limits(checkpoint), *advice.unverified_layers(checkpoint), *transformers_limits(checkpoint)]
+    files[card.NAME] = card.with_limits(card_text, limits)
     for reason in dict.fromkeys(left_behind.values()):
         names = [name for name, why in left_behind.items() if why == reason]
         remarks.append(Remark.note(f"Not carried over ({reason}): {some(names, 20)}."))
@@ -113,13 +123,12 @@ def checked(
     before, after = check_model(checkpoint.original), check_model(result)
     _refuse_broken(result, before, after)
     remarks = list(_damage(result, before, after)) if name_damage else []
-    if unknown := [name for name, module in result.modules.items() if module.role == roles.UNKNOWN]:
-        remarks.append(
-            Remark.note(f"{counted(len(unknown), 'module')} of unknown role, kept as they are: {some(unknown)}.")
-        )
-    if result.config and not result.family:
-        kind = str(result.config.get("model_type"))[:60]
-        remarks.append(Remark.note(f"The architecture '{kind}' is not known, so roles go by name alone."))
+    unknown = [name for name, module in result.modules.items() if module.role == roles.UNKNOWN]
+    if kept := [name for name in unknown if result.modules[name] is result.original.modules.get(name)]:
+        amount = f"{counted(len(kept), 'module')} of unknown role"
+        share = sum(result.modules[name].nbytes for name in kept) / max(1, result.nbytes)
+        remarks.append(Remark.note(f"{amount}, kept as they are ({share:.1%} of the bytes): {some(kept)}."))
+    remarks += map(Remark.warning, advice.unverified_layers(result))
     remarks += map(Remark.note, transformers_limits(result))
     remarks += result.remarks
     remarks += _target_warnings(result, in_place)
@@ -159,7 +168,7 @@ def _refuse_broken(result: Checkpoint, before: list[Finding], after: list[Findin
         if not faults(result, finding) <= inherited:
             raise SurgeonError(f"The result would be broken. {finding.message}")
         flawed = any(name in result.modules and result.modules[name].flaw for name in finding.subjects)
-        if result.must_be_whole and (finding.code in _NOT_WHOLE or flawed):
+        if finding.code in _ALWAYS_REFUSED or (result.must_be_whole and (finding.code in _NOT_WHOLE or flawed)):
             raise SurgeonError(f"{result.label} is damaged. {finding.message} 'ckpt-surgeon check' shows the way out.")
 
 

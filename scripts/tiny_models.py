@@ -1,6 +1,8 @@
-"""Tiny random models of transformers' architectures, for the tests and for `derive_vllm_layers.py`.
+"""Tiny random models of transformers' architectures, for the tests and for `derive_allow_list.py`.
 
-    python scripts/tiny_models.py FOLDER MODEL_TYPE...
+    python scripts/tiny_models.py FOLDER [MODEL_TYPE...]
+
+Without a type, it writes those of `ARCHITECTURES`.
 
 Widths are multiples of 128, so that every scheme fits, and no MLP or expert is square, so that a transposition shows.
 """
@@ -14,12 +16,29 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 HIDDEN, MLP, EXPERT, EXPERTS, VOCABULARY, LAYERS = 128, 384, 256, 4, 1024, 3
 MOST_WEIGHTS = 5_000_000  # in one tensor
 Settings = dict[str, Any]
+
+# The model types that vLLM 0.35 knows too, under the names and settings that transformers saves.
+ARCHITECTURES = """
+afmoe apertus arcee aria audioflamingo3 axk1 beam bloom cohere cohere2 cohere2_moe cohere2_vision cwm deepseek_v2
+deepseek_v3 deepseek_v32 deepseek_v4 diffusion_gemma ernie4_5 ernie4_5_moe exaone4 exaone4_5 exaone_moe falcon falcon_h1
+flex_olmo gemma gemma2 gemma3 gemma3_text gemma3n_text gemma4 gemma4_text glm glm4 glm4_moe glm4_moe_lite glm4v
+glm4v_moe glm5_next glm_moe_dsa glm_ocr glmasr gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granite_docling
+granite_swa granitemoe granitemoe_swa granitemoehybrid granitemoeshared hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3
+hy_v4 hy_v4_vl hyperclovax idefics3 internvl jais2 kimi_linear kolibri1 laguna lfm2 lfm2_moe lfm2_vl lfm3 lfm3_vl llama
+llama4 llama4_text llava llava_next llava_next_video llava_onevision longcat_flash mamba2 mellum mimo_v2_flash minicpm3
+minicpm_ocr minicpmv4_6 minicpmv4_7 minimax_m2 minimax_m3_vl ministral3 mistral mistral3 mixtral modernbert-decoder
+muse_glimmer nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe omniasr opt paddleocr_vl paligemma phi phi3 phimoe
+qwen2 qwen2_5_vl qwen2_audio qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe
+qwen3_next qwen3_vl qwen3_vl_moe qwen4_exp qwen4_exp_text seed_oss smollm3 smolvlm stablelm starcoder2 vaultgemma youtu
+zamba2 zaya
+""".split()  # noqa: SIM905
 
 # By pattern of a setting's name. The first match wins.
 _TEXT_SIZES: Settings = {
@@ -72,16 +91,24 @@ _QWEN3_5 = _sections(11, 11, 10, mrope_interleaved=True, partial_rotary_factor=0
 _GEMMA4 = {"hidden_size_per_layer_input": 32, "global_head_dim": 256}
 # What the patterns cannot give, by pattern of a model's or a tower's type. All that match apply.
 _OWN_SETTINGS: dict[str, Settings] = {
-    r"deepseek_v32?": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},  # which only vLLM reads
     r"deepseek_v4": {"head_dim": 128, "num_key_value_heads": 1, "o_groups": 2, "partial_rotary_factor": 0.5}
     | _layers("sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"),
     r"dory": _layers(*["sliding_attention", "mlp"] * 3)
     | dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2),
     r"dots3_note_text": {"per_layer_config": {}},
     r"ernie4_5_vl_moe_text": {"moe_intermediate_size": [EXPERT, EXPERT], "head_dim": 128},
-    r"falcon": {"new_decoder_architecture": True},
+    r"clip_vision_model": {"image_size": 64, "patch_size": 16},
+    r"falcon": {"new_decoder_architecture": True, "ffn_hidden_size": 4 * HIDDEN},
     r"falcon_h1": {"mamba_d_ssm": 256},
     r"gemma3n_text": {"hidden_size_per_layer_input": 32, "laurel_rank": 16},
+    r"gemma4": {
+        "vision_config": {
+            "hidden_size": 64,
+            "intermediate_size": 64,
+            "num_hidden_layers": 1,
+            "position_embedding_size": 64,
+        }
+    },
     r"gemma4_text": _GEMMA4 | {"enable_moe_block": True},
     r"glm4v?_moe(_text)?": {"head_dim": 128},
     r"granitemoehybrid": _RECURRENT,
@@ -99,11 +126,34 @@ _OWN_SETTINGS: dict[str, Settings] = {
     r"nemotron_h": _layers("linear_attention", "moe", "full_attention", "mlp", key="layers_block_type"),
     r"qwen2(_5)?_(vl|omni)_text": _sections(8, 12, 12),
     r"qwen3_(vl|vl_moe)_text": _sections(24, 20, 20, mrope_interleaved=True),
+    r"qwen3_(vl|omni)_moe_text": {"head_dim": 128},
     r"qwen3_5(_moe)?_text|qwen4_exp_text": _QWEN3_5,
     r"qwen4_exp_text": {"hc_lowrank": 16, "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 128}
-    | {"indexer_budget": 512, "indexer_compress_ratio": 4},
+    | {"output_gate_type": "sigmoid", "indexer_budget": 512, "indexer_compress_ratio": 4},
     r"step3p\w+": {"sliding_window": 512},
     r"zaya": {"num_experts_per_tok": 1},
+}
+# Settings of the releases that vLLM reads, and that transformers' configs lack.
+_NO_AUX = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_FOR_VLLM: dict[str, Settings] = {
+    r"afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    r"deepseek_v32?|glm_moe_dsa": _NO_AUX,
+    r"glm4_moe_lite": _NO_AUX | {"first_k_dense_replace": 1},
+    r"glm4v_moe_text": {"use_qk_norm": False},
+    r"glm5_next_text": _NO_AUX | {"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True},
+    r"hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": EXPERT, "route_norm": True, "qk_norm": True},
+    r"lfm2": {"conv_dim": HIDDEN, "block_dim": HIDDEN},
+    r"longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"},
+    r"mimo_v2_flash": {"hybrid_layer_pattern": [0, 1, 1], "moe_layer_freq": [0, 1, 1], "layernorm_epsilon": 1e-5}
+    | {
+        "swa_num_attention_heads": 4,
+        "swa_num_key_value_heads": 4,
+        "swa_head_dim": 192,
+        "swa_v_head_dim": 128,
+        "sliding_window_size": 128,
+    },
+    r"minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True},
+    r"qwen3_vl_moe_text": {"norm_topk_prob": True},
 }
 
 
@@ -118,7 +168,7 @@ def tiny_config(model_type: str, **settings: Any) -> PreTrainedConfig:
 
 
 def _shrunk(default: PreTrainedConfig, sizes: Settings, own: Settings) -> PreTrainedConfig:
-    for pattern, more in _OWN_SETTINGS.items():
+    for pattern, more in (*_OWN_SETTINGS.items(), *_FOR_VLLM.items()):
         own = more | own if re.fullmatch(pattern, default.model_type) else own
     old, new = default.to_dict(), {}
     old_depth = old.get("num_hidden_layers") or old.get("depth")
@@ -171,11 +221,15 @@ def tiny_model(model_type: str, **settings: Any) -> PreTrainedModel:
 def save_tiny_model(model_type: str, folder: Path, **settings: Any) -> Path:
     """Write the weights and the config, but no tokenizer."""
     tiny_model(model_type, **settings).save_pretrained(folder)
+    if model_type == "qwen3_vl_moe":  # Its releases hold [experts, inputs, outputs], and vLLM reads only that.
+        stored = load_file(folder / "model.safetensors")
+        stacks = {name: value.mT.contiguous() for name, value in stored.items() if ".experts." in name}
+        save_file(stored | stacks, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
-    for wanted in sys.argv[2:]:
+    for wanted in sys.argv[2:] or ARCHITECTURES:
         save_tiny_model(wanted, Path(sys.argv[1]) / wanted)

@@ -495,7 +495,10 @@ def test_the_card_says_what_transformers_gets_wrong(cli, made, out):
 
 
 def test_a_default_hybrid_is_right_at_each_size_at_which_it_starts(cli, found, made, tmp_path, out):
-    source, kept = made("ct", overrides={"moe_intermediate_size": 256}), ("--attention", "keep", "--shared-experts", "keep")
+    source, kept = (
+        made("ct", pattern=tiny.EXPERTS, overrides={"moe_intermediate_size": 256}),
+        ("--attention", "keep", "--shared-experts", "keep"),
+    )
     cli("quantize", source, "--select", "lm-head", "--scheme", "fp8-channel", "-o", tmp_path / "chosen", status=0)
     card = (tmp_path / "chosen" / "README.md").read_text()
     assert "(TP 2), vLLM starts, and answers wrongly without `--moe-backend triton`" in card

@@ -21,6 +21,7 @@ from ckpt_surgeon.dialects.choice import effective_quantization, read_dialect
 from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.dialect import Dialect, agrees, is_safer_listed
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families import allow_list
 
 
 def dialect_of(checkpoint: Checkpoint) -> Dialect:
@@ -59,10 +60,10 @@ def _first_config(checkpoint: Checkpoint, quantized: list[Module]) -> Config | N
     copy = best_dialect({}, checkpoint.quantization_copies)
     if copy.default.packing and all(module.scheme.packing == copy.default.packing for module in quantized):
         return copy.config
-    # transformers decodes block-FP8 experts only under Qwen's config.
+    # transformers decodes block-FP8 experts only under Qwen's config, which the allow list does not cover.
     all_in_blocks = all(module.scheme._replace(packing=COMPRESSED) == BLOCK_SCHEME for module in quantized)
     has_experts = any(module.role == roles.EXPERTS and not module.place.mtp for module in quantized)
-    if all_in_blocks and has_experts and not checkpoint.base.native:
+    if all_in_blocks and has_experts and checkpoint.family and not checkpoint.base.native:
         return fp8_dialect.NEW_CONFIG
     return None
 
@@ -127,6 +128,8 @@ def declare(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> 
         return declare(to_compressed(checkpoint))
     if not dialect.is_understood:
         raise SurgeonError(f"{checkpoint.label}: a {dialect.name} config cannot be amended for {wrong[0].name}.")
+    if isinstance(dialect, Compressed):
+        modules += allow_list.under_vllm_names(list(modules), checkpoint.config)
     config = with_quantization(checkpoint.config, dialect.declaring(wrong, modules))
     return checkpoint.changed(
         config=with_dtype(config, checkpoint.dtype) if isinstance(dialect, Compressed) else config

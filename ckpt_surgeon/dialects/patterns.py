@@ -104,7 +104,8 @@ def covering(chosen: Iterable[Module], modules: Iterable[Module], parents: bool 
     With `parents` they also match the one module that holds a layer's experts.
     """
     layers, chosen = _layers_by_path(modules), list(chosen)
-    list_name = next((re.escape(m.place.list_name) for m in chosen if m.place.layer is not None), "layers")
+    lists = sorted({re.escape(module.place.list_name) for module in chosen if module.place.layer is not None})
+    list_name = lists[0] if len(lists) == 1 else f"({'|'.join(lists)})"
     is_only_layer = any(module.name.startswith(ONLY_LAYER) for module in chosen)
     # Engines rename the experts' parent and projections, and never give these different schemes.
     experts = r"(\w+\.)?experts" + (r"(\..*)?" if parents else r"\.\d+\.\w*")

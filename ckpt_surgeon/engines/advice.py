@@ -1,18 +1,20 @@
 """What the rules say of a checkpoint on its target. `check`, the plan, the serve command and the passes ask here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.codec import Encoding
+from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.catalogue import REPAIR
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, Severity, merged
-from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.scheme import CHANNEL, has_whole_blocks
 from ckpt_surgeon.core.target import GPUS, SGLANG, Target, Version, version_text
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
 from ckpt_surgeon.engines.remedies import sglang_config, sixteen_bits
 from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation, WayRound, hits, kinds_of
-from ckpt_surgeon.engines.rules import RULES, slow_kernels
+from ckpt_surgeon.engines.rules import RULES, layers, slow_kernels
 from ckpt_surgeon.errors import SurgeonError
 
 USUAL_TP_SIZES = (1, 2, 4, 8)
@@ -79,15 +81,47 @@ def in_words(way_round: WayRound) -> str:
     return "serve it without MTP" if way_round.without_drafts else f"serve it with {' '.join(way_round.flags)}"
 
 
-def objection_to(group: Sequence[Module], encoding: Encoding, checkpoint: Checkpoint, drafts: bool) -> str | None:
-    """Why the target would need this fused group in 16 bits, and not in that encoding. Passes ask before they round."""
+def objection_to(
+    group: Sequence[Module], encoding: Encoding, checkpoint: Checkpoint, drafts: bool, unless_verified: bool = False
+) -> str | None:
+    """Why the target would need this fused group in 16 bits, and not in that encoding. Passes ask before they round.
+
+    A pass that chooses layers by itself also objects `unless_verified`: where nothing is known of the group.
+    """
     try:
-        encoded = weights.encode(group, encoding, checkpoint.dtype)
+        examples = [module for module in stacks.split(group) if not module.place.expert]
+        is_ragged = encoding.block[0] > 1 and not all(has_whole_blocks(m.shape, encoding.block) for m in examples)
+        encoded = weights.encode(
+            examples, encoding._replace(block=CHANNEL) if is_ragged else encoding, checkpoint.dtype
+        )
     except SurgeonError:
         return None  # The pass reports that itself, if it does encode the group.
     # A pass brings what it quantizes into compressed-tensors, whatever the config is now.
     situation = Situation(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(encoded), drafts)
-    return next((hit.text for hit in faults(situation) if hit.rule.remedy is sixteen_bits), None)
+    found = [hit for hit in faults(situation) if hit.rule.remedy is sixteen_bits]
+    return next((hit.text for hit in found + hits([layers.UNVERIFIED] * unless_verified, situation)), None)
+
+
+def objections_to(
+    modules: Iterable[Module], encoding: Encoding, checkpoint: Checkpoint, unless_verified: bool = False
+) -> dict[object, str]:
+    """`objection_to`, by `Module.group`. Groups that differ only in their layer are asked about once."""
+    by_kind: dict[object, str | None] = {}
+    objections: dict[object, str] = {}
+    for group in fused_groups(modules):
+        kind = frozenset((module.place.mtp, module.place.path, module.shape) for module in group)
+        if kind not in by_kind:
+            by_kind[kind] = objection_to(group, encoding, checkpoint, bool(checkpoint.mtp_modules), unless_verified)
+        if objection := by_kind[kind]:
+            objections[group[0].group] = objection
+    return objections
+
+
+def unverified_layers(checkpoint: Checkpoint) -> Iterator[str]:
+    """A sentence on the quantized layers of which it is not known whether vLLM loads them."""
+    examples = [kind[0] for kind in Situation.of(checkpoint).kinds] if checkpoint.config else []
+    if titles := dict.fromkeys(m.place.title for m in examples if layers.is_unverified(m, checkpoint)):
+        yield f"It is unverified that vLLM loads these quantized layers of this architecture: {', '.join(titles)}."
 
 
 def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> Hit | None:
@@ -100,7 +134,7 @@ def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> Hit | No
         found = faults(situation.on(situation.target._replace(gpu=gpu))) + found
     # What a config lacks is added when it is written.
     found = [hit for hit in found if hit.modules and hit.rule.is_fatal and hit.rule.remedy is not sglang_config]
-    return next(iter(found + hits(slow_kernels.RULES, situation)), None)
+    return next(iter(found + hits((layers.UNVERIFIED, *slow_kernels.RULES), situation)), None)
 
 
 def is_only_slow_on_gpu(reason: Hit) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ckpt_surgeon.checks.check import check
+from ckpt_surgeon.checks.settings import drafter_misfits
 from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core import roles
@@ -246,6 +247,7 @@ def _drafter_cautions(drafter: Checkpoint, model: Checkpoint) -> list[str]:
     faults = [f.message for f in merged([*check(drafter), *advice.findings(drafter)]) if f.severity == "error"]
     sentences = [f"The drafter has a fault. {message} See 'ckpt-surgeon check'." for message in faults[:1]]
     sentences += [hit.text for hit in advice.cautions(Situation.of(drafter)) if hit.rule in drafter_rules.RULES]
+    sentences += drafter_misfits(drafter, model)
     return [*sentences, *filter(None, [drafting(drafter).caution])]
 
 

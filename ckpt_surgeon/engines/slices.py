@@ -43,12 +43,11 @@ def cut_of(module: Module, situation: Situation) -> Cut | None:
     """None for a module that every rank holds whole, or whose shape is unknown."""
     leaf, settings = module.place.leaf, situation.checkpoint.settings
     is_known = module.role in roles.PROJECTIONS and len(module.shape) >= 2 and module.scheme.codec.understood
-    family = situation.checkpoint.family
     # vLLM pads the slices of gpt-oss's experts.
-    is_padded = module.is_stack and family is not None and family.transposed_stacks
+    is_padded = module.is_stack and module.place.layout == roles.Layout.INTERLEAVED
     if not is_known or is_padded or leaf in _REPLICATED:
         return None
-    by_inputs, ranks = module.place.is_output_projection, situation.target.ranks
+    by_inputs, ranks = module.place.is_output, situation.target.ranks
     length = module.shape[-1] if by_inputs else module.shape[-2]
     if leaf in ("k_proj", "v_proj"):
         # With fewer key and value heads than ranks, each is held by several.

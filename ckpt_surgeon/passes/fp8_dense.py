@@ -1,13 +1,16 @@
 """FP8 for the layers that every token passes through."""
 
+from collections.abc import Iterator
+
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.codecs.fp8 import FP8_BLOCK
+from ckpt_surgeon.codecs.fp8 import FP8_BLOCK, FP8_CHANNEL
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects.layout import unify
+from ckpt_surgeon.engines.advice import objections_to
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.passes.encoding import Encoded
 from ckpt_surgeon.passes.vetting import counterpart, vetted
@@ -33,6 +36,13 @@ def fp8_dense(
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
     dense = [module for module in trunk if wanted.get(module.role) and (module.is_matrix or module.flaw)]
     gates = [module for module in trunk if module.role == roles.RECURRENT_GATE]
+    # A few of vLLM's loaders reorder a layer's rows, and can do that only to one scale a row.
+    without_blocks = objections_to(_in_16_bits(dense), FP8_BLOCK, checkpoint, unless_verified=True)
+    doubted = [module for module in dense if module.group in without_blocks]
+    objections = objections_to(doubted, FP8_CHANNEL, checkpoint, unless_verified=True)
+    checkpoint = checkpoint.with_remarks(*_left_alone(doubted, objections))
+    dense = [module for module in dense if module.group not in without_blocks]
+    by_rows = Encoded(stacks.split(m for m in doubted if m.group not in objections), FP8_CHANNEL, checkpoint.dtype)
     taken: list[Module] = []
     if donor:
         checkpoint = vetted(checkpoint, donor, allow_different_model)
@@ -52,8 +62,15 @@ def fp8_dense(
             Remark.warning(f"{some(ragged, 2)}: the donor's blocks are ragged, which engines may refuse.")
         )
     parameters = {"donor": donor and donor.base.source.name, "attention": attention, "shared_experts": shared_experts}
-    edited = checkpoint.edit("fp8_dense", put=taken + encoded.modules, parameters=parameters | encoded.parameters)
-    return unify(edited.with_remarks(*encoded.remarks))
+    put = taken + encoded.modules + by_rows.modules
+    edited = checkpoint.edit("fp8_dense", put=put, parameters=parameters | by_rows.parameters | encoded.parameters)
+    return unify(edited.with_remarks(*encoded.remarks, *by_rows.remarks))
+
+
+def _left_alone(modules: list[Module], objections: dict[object, str]) -> Iterator[Remark]:
+    if paths := list(dict.fromkeys(module.place.path for module in modules if module.group in objections)):
+        reasons = "; ".join(dict.fromkeys(objections.values()))
+        yield Remark.note(f"Left in 16 bits: {some(paths, 4)}, since {reasons}.")
 
 
 def _from_donor(dense: list[Module], donor: Checkpoint) -> tuple[list[Module], list[Module], list[Remark]]:

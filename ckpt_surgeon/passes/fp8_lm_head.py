@@ -41,7 +41,7 @@ def quantized_head(
         why = "is tied to the embedding" if checkpoint.is_tied else "was not found"
         return checkpoint.with_remarks(Remark.note(f"The LM head {why}, and is left alone."))
     encoding = FP8_CHANNEL if kind == "fp8" else _int4_for(head)
-    if objection := objection_to([head], encoding, checkpoint, drafts):
+    if objection := objection_to([head], encoding, checkpoint, drafts, unless_verified=not head.scheme.quantized):
         return checkpoint.with_remarks(Remark.note(f"The LM head stays {head.label}: {objection}."))
 
     parameters: dict[str, object] = {"donor": None}

@@ -1,5 +1,6 @@
 """Quantizing or decoding the modules that the user selects."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -11,10 +12,10 @@ from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
-from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects.layout import unify
-from ckpt_surgeon.engines.advice import objection_to
+from ckpt_surgeon.engines.advice import objections_to
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.passes.encoding import Encoded, calibration_of, per_channel
 from ckpt_surgeon.passes.quantize_ngram_table import with_selected_table
@@ -114,22 +115,16 @@ def _would_change(module: Module, wanted: Encoding | None) -> bool:
     return module.role in (*roles.PROJECTIONS, roles.HEAD) and module.scheme.label != wanted.label
 
 
-def _objections(chosen: list[Module], checkpoint: Checkpoint, wanted: Encoding) -> dict[object, str]:
-    """By fused group: why the engine would need it in 16 bits. Only the head and attention are asked about."""
-    objections: dict[object, str] = {}
-    for group in fused_groups(module for module in chosen if module.role in (roles.HEAD, roles.ATTENTION)):
-        encoding = per_channel(wanted) if group[0].role == roles.HEAD else wanted
-        drafts = bool(checkpoint.mtp_modules)
-        if objection := objection_to(group, encoding, checkpoint, drafts):
-            objections[group[0].group] = objection
-    return objections
-
-
 def _named_modules(chosen: list[Module], select: str | Sequence[str]) -> set[str]:
-    """The modules of unknown role that a selector asks for. A bare `*`, or an exclusion alone, asks for none."""
+    """The modules of unknown role that a selector asks for. `*` or a range of layers asks for none."""
     unknown = [module for module in chosen if module.role == roles.UNKNOWN]
-    naming = [selector for selector in selectors.listed(select) if selector.strip("*.") and selector[0] != "!"]
-    return {module.name for selector in naming for module in selectors.matching(unknown, selector)}
+    return {
+        module.name
+        for selector in selectors.listed(select)
+        if not selector.startswith("!")
+        for module in selectors.matching(unknown, selector)
+        if any(word == roles.UNKNOWN or word in module.place.path for word in re.findall("[A-Za-z]+", selector))
+    }
 
 
 def _eligible(
@@ -137,7 +132,10 @@ def _eligible(
 ) -> tuple[list[Module], list[Remark]]:
     """The modules that may be quantized, and a note on the kinds that may not."""
     eligible, left_alone = [], []
-    objections = _objections(chosen, checkpoint, wanted)
+    objections = objections_to(
+        (m for m in chosen if m.role in roles.PROJECTIONS or m.name in named), wanted, checkpoint
+    )
+    objections |= objections_to((m for m in chosen if m.role == roles.HEAD), per_channel(wanted), checkpoint)
     for module in chosen:
         if module.is_lm_head and checkpoint.is_tied and not untie:
             left_alone.append("the LM head, which is tied to the embedding (`untie` stores a quantized copy)")

@@ -13,7 +13,7 @@ from ckpt_surgeon.core.config import with_quantization, with_setting
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import BLOCK, COMPRESSED, MODELOPT
-from ckpt_surgeon.dialects.compressed import Compressed
+from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
 from ckpt_surgeon.dialects.fp8 import Fp8Dialect
 from ckpt_surgeon.engines import ngram_table
 from ckpt_surgeon.engines.remedies import sixteen_bits
@@ -95,8 +95,8 @@ def _is_plain_under_fp8(module: Module, situation: Situation) -> str:
 
 def _is_no_target_as_attn(module: Module, situation: Situation) -> str:
     """vLLM renames `.self_attn.` in a config's names and patterns too, where it stands between two dots."""
-    if module.role != roles.ATTENTION or not module.needs_declaring:
-        return ""
+    if module.role != roles.ATTENTION or not module.needs_declaring or situation.dialect.config == NEW_CONFIG:
+        return ""  # A config that is written here gets vLLM's names.
     dialect = Compressed(json.loads(re.sub(r"(?<=\.)self_attn(?=\\*\.)", "attn", json.dumps(situation.dialect.config))))
     name = module.name.replace(".self_attn.", ".attn.")
     names = name, re.sub(r"[qkv]_proj$", "qkv_proj", name)

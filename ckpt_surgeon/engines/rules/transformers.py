@@ -5,6 +5,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.engines import ngram_table
 from ckpt_surgeon.engines.rule import TRANSFORMERS, Rule, Situation, saying
+from ckpt_surgeon.families.allow_list import layers_of
 from ckpt_surgeon.families.gemma4 import Gemma4
 
 
@@ -14,6 +15,12 @@ def _is_trunk_expert(module: Module) -> bool:
 
 def _has_rotations(situation: Situation) -> str:
     return "rotations of activations (it leaves them out)" if situation.dialect.rotates_activations else ""
+
+
+def _has_failed_layers(situation: Situation) -> str:
+    layers = layers_of(situation.checkpoint.config, TRANSFORMERS)
+    failed = dict.fromkeys(kind[0].role for kind in situation.kinds if layers.fail_on(kind[0]))
+    return f"this architecture's quantized {' and '.join(failed)} (it fails, or computes wrongly)" if failed else ""
 
 
 def _has_mixed_experts(situation: Situation) -> str:
@@ -68,5 +75,12 @@ RULES = (
         model_test=_has_mixed_experts,
         module_test=_has_unloadable_experts,
         evidence="Ran 5.27. get_experts_scheme takes one scheme for all layers.",
+    ),
+    Rule(
+        code="",
+        engines=(TRANSFORMERS,),
+        dialects=(COMPRESSED,),
+        model_test=_has_failed_layers,
+        evidence="Ran 5.27, by scripts/derive_allow_list.py.",
     ),
 )
