@@ -3,8 +3,8 @@
 python scripts/rounding_against_peers.py WORK [--model MODEL --experts] [--peers-python PYTHON]
 
 All get the same tokens, and round attention and MLP, or only the experts, to symmetric INT4. PYTHON has llmcompressor
-and auto-round. The texts come from Python's library, and stay in WORK with each finished result. Each method runs on the
-CPU in a process of its own, and OMP_NUM_THREADS sets the threads of all.
+and auto-round. The texts come from Python's library, and stay in WORK with each finished result. Each method runs on
+the CPU in a process of its own, and OMP_NUM_THREADS sets the threads of all.
 """
 
 import argparse
