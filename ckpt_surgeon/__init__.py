@@ -8,8 +8,8 @@ from ckpt_surgeon.version import VERSION
 
 if TYPE_CHECKING:
     from ckpt_surgeon.build import save
+    from ckpt_surgeon.checkpoint import Checkpoint
     from ckpt_surgeon.commands import check, diff, inspect, repair, verify
-    from ckpt_surgeon.core.checkpoint import Checkpoint
     from ckpt_surgeon.core.module import Module
     from ckpt_surgeon.passes.custom import combine_weights, map_weights, put_tensors
     from ckpt_surgeon.passes.drop import drop

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ckpt_surgeon import calibrating
 from ckpt_surgeon.calibrating import CalibratedPlan
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.check import check_model
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, Remark, merged
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects import patched

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpt_surgeon import runtime
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import pending, weights
-from ckpt_surgeon.codecs.codec import Encoding
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some

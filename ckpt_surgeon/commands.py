@@ -9,8 +9,8 @@ from typing import Any
 from ckpt_surgeon.analysis import diff as differences
 from ckpt_surgeon.analysis import summary
 from ckpt_surgeon.analysis.memory import serving_memory
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.other_kinds import is_adapter
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.fixes import as_json
 from ckpt_surgeon.dialects.layout import declare, dialect_of

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage.system import usable_cores
+from ckpt_surgeon.system import usable_cores
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -25,9 +25,9 @@ from safetensors.torch import save_file
 from vllm_loader import Weights, decoded_weights, differences
 
 import ckpt_surgeon as surgeon
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config, untied, with_quantization
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG

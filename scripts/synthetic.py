@@ -18,8 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt_surgeon.codecs.bits import pack
-from ckpt_surgeon.core.dtypes import Array, from_float, to_float
+from ckpt_surgeon.core.dtypes import Array, from_float, pack, to_float
 
 TRUNK = "model.language_model"
 Shape = tuple[int, ...]

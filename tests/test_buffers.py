@@ -13,10 +13,10 @@ import pytest
 from safetensors.numpy import save_file
 
 import ckpt_surgeon as surgeon
+from ckpt_surgeon import system
 from ckpt_surgeon.analysis import same_codes
 from ckpt_surgeon.core.operations import transposed
 from ckpt_surgeon.core.tensor import Stored, Tensor
-from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.buffers import BUFFER_BYTES
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.write import stream

@@ -19,7 +19,7 @@ from plain import SHARDS, contents
 from safetensors.numpy import save_file
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.storage import system
+from ckpt_surgeon import system
 from ckpt_surgeon.storage.write import replacing, stream
 from ckpt_surgeon.storage.write.staging import Staging
 

@@ -25,8 +25,8 @@ from scoring import (
 )
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.codecs.coded import InputRounding
 from ckpt_surgeon.codecs.fp8 import MAGNITUDES
+from ckpt_surgeon.core.coded import InputRounding
 from ckpt_surgeon.runtime import decoding, forward
 from ckpt_surgeon.runtime.activations import rounded
 from ckpt_surgeon.runtime.arithmetic import Arithmetic

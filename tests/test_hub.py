@@ -21,10 +21,9 @@ from mock_hub import COMMIT, SIGNATURE, MockHub
 from safetensors.numpy import save_file
 
 import ckpt_surgeon
-from ckpt_surgeon import build
+from ckpt_surgeon import build, system
 from ckpt_surgeon.core.tensor import Stored, Tensor
 from ckpt_surgeon.errors import SurgeonError, TransientError
-from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.hub import http as hub_http
 from ckpt_surgeon.storage.hub import listing as hub_listing
 from ckpt_surgeon.storage.hub import spool as hub_spool

@@ -11,7 +11,7 @@ import plain
 import pytest
 from plain import contents
 
-from ckpt_surgeon.storage import system
+from ckpt_surgeon import system
 
 # As in macOS's <fcntl.h>.
 NO_CACHE, FULL_SYNC = 48, 51

@@ -11,7 +11,7 @@ import tiny
 from oracles import contents, editing
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.storage import system
+from ckpt_surgeon import system
 from ckpt_surgeon.storage.write import destination, stream
 from ckpt_surgeon.storage.write.staging import Staging
 

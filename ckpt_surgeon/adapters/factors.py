@@ -3,12 +3,12 @@
 from math import prod
 from typing import NamedTuple
 
-from ckpt_surgeon.adapters import names
 from ckpt_surgeon.adapters.merging import Update, expert_columns, in_shape, transposed_factor
-from ckpt_surgeon.adapters.settings import AdapterSettings
-from ckpt_surgeon.codecs.reading import Shape
+from ckpt_surgeon.core.codec import Shape
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.folder import adapter
+from ckpt_surgeon.folder.adapter import AdapterSettings
 
 
 class Factors(NamedTuple):
@@ -33,16 +33,16 @@ def checked_factors(
 ) -> Factors:
     """`tensors` is by kind and part, as `names.Entry` has them. Factors of experts may have an axis for those."""
     remaining = dict(tensors)
-    is_embedding = any(kind in (names.EMBEDDING_A, names.EMBEDDING_B) for kind, _ in tensors)
-    required = [names.EMBEDDING_A, names.EMBEDDING_B] if is_embedding else [names.A, names.B]
+    is_embedding = any(kind in (adapter.EMBEDDING_A, adapter.EMBEDDING_B) for kind, _ in tensors)
+    required = [adapter.EMBEDDING_A, adapter.EMBEDDING_B] if is_embedding else [adapter.A, adapter.B]
     if settings.stored.use_dora:
-        required.append(names.MAGNITUDE)
+        required.append(adapter.MAGNITUDE)
     for kind in required:
         if (kind, "weight") not in tensors:
             raise SurgeonError(f"The adapter lacks the {kind} of {module}.")
     a, b = (remaining.pop((kind, "weight")) for kind in required[:2])
-    magnitudes = remaining.pop((names.MAGNITUDE, "weight")) if settings.stored.use_dora else None
-    bias = remaining.pop((names.B, "bias"), None)
+    magnitudes = remaining.pop((adapter.MAGNITUDE, "weight")) if settings.stored.use_dora else None
+    bias = remaining.pop((adapter.B, "bias"), None)
     if settings.stored.lora_bias and not bias:
         raise SurgeonError(f"The adapter's config has lora_bias, but the bias of {module} is missing.")
     for kind, part in remaining:

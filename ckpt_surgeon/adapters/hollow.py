@@ -2,27 +2,26 @@
 
 from collections.abc import Iterable, Iterator
 
-from ckpt_surgeon.adapters import names
-from ckpt_surgeon.adapters.names import Entry, Tensors
-from ckpt_surgeon.adapters.settings import AdapterSettings
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some, starred
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.folder import adapter
+from ckpt_surgeon.folder.adapter import AdapterSettings, Entry, Tensors
 
 NOT_GATHERED = "That happens when DeepSpeed ZeRO-3 or FSDP saves without gathering the weights. Save the adapter again."
-_PAIRED = (names.A, names.B, names.EMBEDDING_A, names.EMBEDDING_B)
+_PAIRED = (adapter.A, adapter.B, adapter.EMBEDDING_A, adapter.EMBEDDING_B)
 
 
 def require_values(base: Checkpoint, whole: Tensors, factors: Tensors, settings: AdapterSettings) -> None:
     """Refuse an adapter that has lost a trained tensor."""
     if empty := [entry.module for entry, tensor in (whole | factors).items() if not tensor.size]:
         raise SurgeonError(f"The adapter's tensors for {some(sorted(set(empty)))} are empty. {NOT_GATHERED}")
-    rows = {entry: tensor for entry, tensor in factors.items() if entry.kind == names.TOKEN_ROWS}
+    rows = {entry: tensor for entry, tensor in factors.items() if entry.kind == adapter.TOKEN_ROWS}
     matrices = {entry: tensor for entry, tensor in (whole | rows).items() if len(tensor.shape) == 2}
     if zero := [entry.module for entry, tensor in matrices.items() if _is_zero(tensor)]:
         raise SurgeonError(f"The adapter's trained {some(zero)} holds only zeros. {NOT_GATHERED}")

@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import casted, concatenated

@@ -5,11 +5,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ckpt_surgeon.adapters.settings import AdapterSettings
 from ckpt_surgeon.analysis import lineage
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.folder.adapter import AdapterSettings
 from ckpt_surgeon.storage.read.opening import HUB_ID, open_checkpoint
 
 # What a name says about the format, and not about the model.

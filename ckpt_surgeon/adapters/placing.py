@@ -3,18 +3,15 @@
 from collections.abc import Mapping
 from math import prod
 
-from ckpt_surgeon.adapters import names
 from ckpt_surgeon.adapters.factors import Factors, checked_factors, factors_of_experts, fits_stack, update_of
 from ckpt_surgeon.adapters.locating import Modules, sides
 from ckpt_surgeon.adapters.merging import Update, in_shape, spread, transposed_factor, updated, with_rows
-from ckpt_surgeon.adapters.names import Entry
-from ckpt_surgeon.adapters.settings import AdapterSettings
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
-from ckpt_surgeon.codecs.reading import Shape
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.arrays import finite
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import Shape
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.module import BIAS_PARTS, Module
 from ckpt_surgeon.core.operations import casted, integers
@@ -22,6 +19,8 @@ from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.core.stacks import DOWN, GATE, GATE_UP, UP
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.folder import adapter
+from ckpt_surgeon.folder.adapter import AdapterSettings, Entry
 
 
 def _finite(tensor: Tensor, module: Module) -> Tensor:
@@ -92,7 +91,7 @@ class Merger(Modules):
         for entry, tensor in tensors.items():
             if tensor.dtype not in FLOATS:
                 raise SurgeonError(f"The adapter's {entry.module}.{entry.kind} is {tensor.dtype}, which is no float.")
-            if entry.kind == names.TOKEN_ROWS:
+            if entry.kind == adapter.TOKEN_ROWS:
                 self.replace_rows(entry.module, tensor)
             else:
                 by_module.setdefault(entry.module, {}).setdefault(entry.depth, {})[entry.kind, entry.part] = tensor

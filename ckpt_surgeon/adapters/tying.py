@@ -1,15 +1,15 @@
 """A tied LM head and its embedding, while an adapter is merged."""
 
-from ckpt_surgeon.adapters import names
-from ckpt_surgeon.adapters.names import Entry, Tensors
 from ckpt_surgeon.adapters.placing import Merger
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.tied_head import have_same_values
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.folder import adapter
+from ckpt_surgeon.folder.adapter import Entry, Tensors
 
 
 class Tying:
@@ -23,9 +23,9 @@ class Tying:
         if self.embedding and not self.base.lm_head:
             merger.put(self._as_head(self.embedding))
         self.has_saved_head = any(self._role(entry) == roles.HEAD for entry in whole)
-        adapted_roles = {self._role(entry) for entry in factors if entry.kind != names.TOKEN_ROWS}
+        adapted_roles = {self._role(entry) for entry in factors if entry.kind != adapter.TOKEN_ROWS}
         self.stays_tied = adapted_roles.isdisjoint((roles.EMBEDDING, roles.HEAD))
-        self._rows = {self._role(e): (e, rows) for e, rows in factors.items() if e.kind == names.TOKEN_ROWS}
+        self._rows = {self._role(e): (e, rows) for e, rows in factors.items() if e.kind == adapter.TOKEN_ROWS}
         self.stays_tied = self.stays_tied and not self._has_own_rows()
         # PEFT can tie the two modules' factors, but each keeps DoRA magnitudes of its own.
         has_own_magnitudes = self.settings.stored.use_dora and not self.stays_tied
@@ -49,7 +49,7 @@ class Tying:
         """The embedding's trained rows, for a tied head that has none. PEFT saves them only once."""
         if not self.embedding or roles.HEAD in self._rows or roles.EMBEDDING not in self._rows:
             return {}
-        return {Entry(names.TOKEN_ROWS, self.head_name, "weight"): self._rows[roles.EMBEDDING][1]}
+        return {Entry(adapter.TOKEN_ROWS, self.head_name, "weight"): self._rows[roles.EMBEDDING][1]}
 
     def _as_head(self, embedding: Module) -> Module:
         return embedding._replace(name=self.head_name, place=locate(self.head_name))

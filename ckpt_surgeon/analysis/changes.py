@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from ckpt_surgeon.analysis.kinds import counted_kinds, table_order
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import pending
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import Stored
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from math import inf, isnan
 from typing import Any, Literal, NamedTuple
 
-from ckpt_surgeon.analysis.error import relative_error
+from ckpt_surgeon import system
 from ckpt_surgeon.analysis.same_codes import error_from_scales, have_same_rows
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.codecs.weights import relative_error
 from ckpt_surgeon.core import stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.processes import in_processes
-from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.read.opening import all_equal
 from ckpt_surgeon.workers import Advance, in_parallel, thread_count
 

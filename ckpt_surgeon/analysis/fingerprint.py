@@ -3,7 +3,7 @@
 import json
 from hashlib import sha256
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.tensor import Stored, Tensor
 from ckpt_surgeon.workers import Advance, in_parallel
 

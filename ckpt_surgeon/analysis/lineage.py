@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import natural

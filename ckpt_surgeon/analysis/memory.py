@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpt_surgeon import limits
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.target import MOST_DRAFTS, VLLM
 from ckpt_surgeon.engines.serve import MTP_DRAFTS

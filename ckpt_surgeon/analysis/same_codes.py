@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ckpt_surgeon.analysis.error import error_from_squares
-from ckpt_surgeon.codecs.coded import CodedWeight
 from ckpt_surgeon.codecs.integer import middle_code
+from ckpt_surgeon.codecs.weights import error_from_squares
+from ckpt_surgeon.core.coded import CodedWeight
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.operations import transposed
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans

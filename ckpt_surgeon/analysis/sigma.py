@@ -7,9 +7,9 @@ from statistics import median_low
 
 import numpy as np
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, selectors
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import natural, starred

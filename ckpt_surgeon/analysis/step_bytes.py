@@ -1,12 +1,11 @@
 """The bytes of weights that one decoding step reads."""
 
 from ckpt_surgeon.analysis.kinds import counted_kinds
+from ckpt_surgeon.checkpoint import Checkpoint, is_known_drafter
 from ckpt_surgeon.codecs.ngram_table import table_name
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, count, expert_count
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.families.drafters import is_known_drafter
 
 
 def bytes_per_token(checkpoint: Checkpoint, drafts: int = 0) -> int:

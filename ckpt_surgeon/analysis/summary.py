@@ -3,13 +3,11 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ckpt_surgeon.adapters.names import parse
-from ckpt_surgeon.adapters.settings import CONFIG_FILE
 from ckpt_surgeon.analysis.kinds import counted_kinds
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
+from ckpt_surgeon.checkpoint import Checkpoint, is_known_drafter
 from ckpt_surgeon.checks.other_kinds import is_adapter, is_mlx
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count, expert_count
 from ckpt_surgeon.core.names import glob_matcher, natural, starred
 from ckpt_surgeon.core.tensor import Stored
@@ -17,13 +15,9 @@ from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines.drafting import drafting
 from ckpt_surgeon.engines.serve import mtp_problem
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.families.drafters import (
-    draft_settings,
-    head_rows,
-    is_known_drafter,
-    states_read,
-)
+from ckpt_surgeon.families.drafters import draft_settings, head_rows, states_read
 from ckpt_surgeon.folder import files
+from ckpt_surgeon.folder.adapter import CONFIG_FILE, parse
 from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.write.shards import plan_shards
 

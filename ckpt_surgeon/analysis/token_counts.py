@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.text import Chat, Text
 from ckpt_surgeon.errors import SurgeonError

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.arrangement import expert_layers, rearranged_finding
 from ckpt_surgeon.checks.losses import TensorComparison
 from ckpt_surgeon.checks.norms import shift_from_original
@@ -14,7 +15,6 @@ from ckpt_surgeon.checks.twins import Twins, depth_of
 from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import RESTORE
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count, expert_count
 from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.module import Module

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.vision import vision_modules
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.families.table import FAMILIES
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.twins import RELATED_COSINE, Twins, by_section, cosine, single_experts
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count, expert_count
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Finding

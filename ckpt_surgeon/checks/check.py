@@ -3,6 +3,7 @@
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Set
 
+from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter, is_known_drafter, is_unknown_drafter
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.architecture import architecture_findings
 from ckpt_surgeon.checks.copies import copy_findings
@@ -16,16 +17,10 @@ from ckpt_surgeon.checks.settings import misread_findings
 from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.checks.tokenizer import tokenizer_findings
 from ckpt_surgeon.codecs.table import split_name
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.dialects.assembly import locator
-from ckpt_surgeon.families.drafters import (
-    is_any_drafter,
-    is_known_drafter,
-    is_unknown_drafter,
-)
 from ckpt_surgeon.folder import files, templates, tokenizer
 from ckpt_surgeon.storage import jsonfile
 

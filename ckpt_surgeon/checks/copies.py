@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import quantization_of
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.dialects import modelopt

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Set
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from ckpt_surgeon.codecs.reading import Shape
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import Shape
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, text_settings, with_settings
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.families.dimensions import MissingDimension

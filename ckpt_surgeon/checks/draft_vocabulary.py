@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ckpt_surgeon import limits
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Finding

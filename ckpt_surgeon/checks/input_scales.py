@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.catalogue import usual_fix
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import FLOATS, FP8_MAX, Array
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module

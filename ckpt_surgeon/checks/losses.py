@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Set
 from functools import cached_property
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.arrangement import holds_experts
 from ckpt_surgeon.checks.twins import by_section, depth_of, in_layer, with_own_prefix
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import DROP
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import BITS, FLOATS
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module

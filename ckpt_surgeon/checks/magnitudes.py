@@ -5,10 +5,10 @@ from statistics import median
 
 import numpy as np
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.codecs.codec import LARGEST_WEIGHT, Peaks
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import LARGEST_WEIGHT, Peaks
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module, fused_groups, fused_matrices
 from ckpt_surgeon.core.tensor import band_rows, spans

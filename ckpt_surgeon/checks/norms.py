@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.other_kinds import is_mlx
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module
 

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from ckpt_surgeon.adapters import names as peft_names
-from ckpt_surgeon.adapters.settings import CONFIG_FILE
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.recognised import mlx_settings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import usual_fix
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.folder import adapter as peft_names
 from ckpt_surgeon.folder import files
+from ckpt_surgeon.folder.adapter import CONFIG_FILE
 
 
 def is_mlx(checkpoint: Checkpoint) -> bool:

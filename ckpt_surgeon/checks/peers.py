@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
 from ckpt_surgeon import limits
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import DROP
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config, count, expert_count
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import BIAS_PARTS, Module

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
 from ckpt_surgeon.families.naming import locate, without_wrappers

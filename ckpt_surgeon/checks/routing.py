@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, count, expert_count
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module

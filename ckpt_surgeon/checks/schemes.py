@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module, fused_groups

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config, count, is_native, text_settings, with_dtype, with_setting, with_settings
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.families.drafters import DFlash, draft_settings

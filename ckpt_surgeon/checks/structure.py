@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Set
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.arrangement import expert_layers, rearranged_finding
 from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
 from ckpt_surgeon.checks.peers import peer_findings
 from ckpt_surgeon.checks.vision import vision_findings
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, expert_count, with_settings
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module

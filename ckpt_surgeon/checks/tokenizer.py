@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from ckpt_surgeon import limits
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.settings import generation_findings
 from ckpt_surgeon.checks.vision import vision_modules
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.folder import files, templates

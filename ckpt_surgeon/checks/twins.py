@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count, expert_count
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module

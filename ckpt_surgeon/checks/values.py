@@ -6,16 +6,16 @@ from math import inf
 
 import numpy as np
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.input_scales import input_scale_findings, is_input_scale
 from ckpt_surgeon.checks.magnitudes import magnitude_findings
 from ckpt_surgeon.checks.norms import head_norm_findings
 from ckpt_surgeon.checks.routing import table_findings
 from ckpt_surgeon.checks.tied_head import tied_head_findings
 from ckpt_surgeon.checks.zeros import ZeroRuns
-from ckpt_surgeon.codecs.reading import WEIGHT_PARTS
 from ckpt_surgeon.codecs.table import SCALE_PARTS, split_name
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import WEIGHT_PARTS
 from ckpt_surgeon.core.dtypes import BITS, CARRIERS, Array, to_float
 from ckpt_surgeon.core.finding import Finding, Severity, merged
 from ckpt_surgeon.core.inventory import MANIFEST, Inventory

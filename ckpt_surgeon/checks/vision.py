@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.families.dimensions import Dimensions, MissingDimension

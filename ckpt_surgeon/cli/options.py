@@ -16,7 +16,7 @@ from ckpt_surgeon.core.target import GPUS, MOST_RANKS, Target
 from ckpt_surgeon.storage.paths import expand_home
 
 if TYPE_CHECKING:
-    from ckpt_surgeon.core.checkpoint import Checkpoint
+    from ckpt_surgeon.checkpoint import Checkpoint
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -13,12 +13,12 @@ from ckpt_surgeon import build, calibrating
 from ckpt_surgeon.analysis.changes import Change, changes_by_role
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
 from ckpt_surgeon.calibrating import CalibratedPlan
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.cli.console import libraries_hushed, note, progress, say, say_json, share_done, table
 from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.cli.options import FILE, PATH, SRC, Writing
 from ckpt_surgeon.cli.serving import as_json, show_serving, tp_sizes_in_words
 from ckpt_surgeon.cli.signals import ignore_signals
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.engines import serve
 from ckpt_surgeon.storage import manifest

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt_surgeon.codecs.bits import pack, unpack
 from ckpt_surgeon.codecs.gptq import GptqCodec, stored_bits
-from ckpt_surgeon.codecs.reading import Headers, Shape
-from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.codec import Headers, Shape
+from ckpt_surgeon.core.dtypes import Array, pack, unpack
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import rewritten
 from ckpt_surgeon.core.scheme import Scheme

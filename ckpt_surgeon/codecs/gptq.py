@@ -7,8 +7,6 @@ from typing import ClassVar
 import numpy as np
 
 from ckpt_surgeon.codecs import zero_points
-from ckpt_surgeon.codecs.bits import pack, unpack
-from ckpt_surgeon.codecs.coded import CodedWeight
 from ckpt_surgeon.codecs.integer import (
     IntegerCodec,
     in_order,
@@ -18,9 +16,10 @@ from ckpt_surgeon.codecs.integer import (
     unpacked_zeros,
 )
 from ckpt_surgeon.codecs.packed_int import PACKED_INT, USUAL_GROUP
-from ckpt_surgeon.codecs.reading import Headers, Reading, Shape, group_size, lacking, misshapen, weight_header
 from ckpt_surgeon.codecs.zero_points import ZeroPointFault
-from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.codec import Headers, Reading, Shape, group_size, lacking, misshapen, weight_header
+from ckpt_surgeon.core.coded import CodedWeight
+from ckpt_surgeon.core.dtypes import Array, pack, unpack
 from ckpt_surgeon.core.module import Flaw, Module
 from ckpt_surgeon.core.operations import Transpose, integers, repeated, rewritten, transposed, transposition
 from ckpt_surgeon.core.scheme import COMPRESSED, Scheme

@@ -7,11 +7,10 @@ from typing import ClassVar
 import numpy as np
 
 from ckpt_surgeon.codecs import zero_points
-from ckpt_surgeon.codecs.bits import unpack
-from ckpt_surgeon.codecs.codec import Codec
-from ckpt_surgeon.codecs.coded import CodedWeight
 from ckpt_surgeon.codecs.zero_points import ZeroPointFault
-from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.codec import Codec
+from ckpt_surgeon.core.coded import CodedWeight
+from ckpt_surgeon.core.dtypes import Array, unpack
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import Block, Scheme, block_label

@@ -4,12 +4,11 @@ gpt-oss stores a layer's experts as `X_blocks` [experts, outputs, groups, 16] be
 expert's matrix as an I8 `weight` beside `scale`.
 """
 
-from ckpt_surgeon.codecs.codec import Codec, Peaks
-from ckpt_surgeon.codecs.coded import CodedWeight
 from ckpt_surgeon.codecs.fp8 import QWEN_PACKING
 from ckpt_surgeon.codecs.nvfp4 import LEVELS, MAGNITUDES
-from ckpt_surgeon.codecs.reading import Headers, Reading, lacking, misshapen
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.codec import Codec, Headers, Peaks, Reading, lacking, misshapen
+from ckpt_surgeon.core.coded import CodedWeight
 from ckpt_surgeon.core.module import Flaw, Module
 from ckpt_surgeon.core.operations import casted, concatenated, transposed
 from ckpt_surgeon.core.scheme import Block, Scheme

@@ -1,10 +1,9 @@
 """MXFP8: FP8 weights with a power of two for every 32 of them. It is read and repacked, and never written anew."""
 
 from ckpt_surgeon.codecs import fp8
-from ckpt_surgeon.codecs.codec import Codec
-from ckpt_surgeon.codecs.coded import CodedWeight
 from ckpt_surgeon.codecs.declaration import GroupSettings, number_settings
-from ckpt_surgeon.codecs.reading import Headers, Reading, lacking, misshapen
+from ckpt_surgeon.core.codec import Codec, Headers, Reading, lacking, misshapen
+from ckpt_surgeon.core.coded import CodedWeight
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import casted

@@ -9,17 +9,26 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.codecs import fp8
-from ckpt_surgeon.codecs.bits import pack_bytes
-from ckpt_surgeon.codecs.codec import LARGEST_WEIGHT, Codec, Encoding, Peaks
-from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
 from ckpt_surgeon.codecs.declaration import GroupSettings, number_settings
 from ckpt_surgeon.codecs.opaque import OPAQUE
 from ckpt_surgeon.codecs.pending import Grid
-from ckpt_surgeon.codecs.reading import Headers, Reading, Shape, lacking, misshapen, weight_header
 from ckpt_surgeon.codecs.rounding import Rounder, require_finite
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.codec import (
+    LARGEST_WEIGHT,
+    Codec,
+    Encoding,
+    Headers,
+    Peaks,
+    Reading,
+    Shape,
+    lacking,
+    misshapen,
+    weight_header,
+)
+from ckpt_surgeon.core.coded import CodedWeight, InputRounding
 from ckpt_surgeon.core.config import Config
-from ckpt_surgeon.core.dtypes import FP8_MAX, Array, from_float, to_float
+from ckpt_surgeon.core.dtypes import FP8_MAX, Array, from_float, pack_bytes, to_float
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module, fused_matrices
 from ckpt_surgeon.core.operations import Reciprocal, Scale, casted, reshaped, rewritten

@@ -1,7 +1,6 @@
 """Tensors in no format that is known here: integer buffers, tables, and other tools' quantizations. They are copied."""
 
-from ckpt_surgeon.codecs.codec import Codec
-from ckpt_surgeon.codecs.reading import WEIGHT_PARTS
+from ckpt_surgeon.core.codec import WEIGHT_PARTS, Codec
 from ckpt_surgeon.core.dtypes import UNDECODABLE
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import Block, Scheme

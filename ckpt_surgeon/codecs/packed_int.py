@@ -7,18 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckpt_surgeon.codecs import fp8, zero_points
-from ckpt_surgeon.codecs.bits import pack, unpack
-from ckpt_surgeon.codecs.codec import Encoding
-from ckpt_surgeon.codecs.coded import CodedWeight, InputRounding
 from ckpt_surgeon.codecs.declaration import GroupSettings, block_settings, number_settings
 from ckpt_surgeon.codecs.integer import IntegerCodec, middle_code, split_groups, unpacked_zeros
 from ckpt_surgeon.codecs.opaque import OPAQUE
 from ckpt_surgeon.codecs.pending import Grid
-from ckpt_surgeon.codecs.reading import Headers, Reading, group_size, lacking, misshapen, weight_header
 from ckpt_surgeon.codecs.rounding import Rounder
 from ckpt_surgeon.codecs.zero_points import ZeroPointFault
+from ckpt_surgeon.core.codec import Encoding, Headers, Reading, group_size, lacking, misshapen, weight_header
+from ckpt_surgeon.core.coded import CodedWeight, InputRounding
 from ckpt_surgeon.core.config import Config
-from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.dtypes import Array, pack, unpack
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Flaw, Module
 from ckpt_surgeon.core.operations import casted, integers, repeated

@@ -1,8 +1,7 @@
 """Weights that are stored as their values, in 16 bits or more."""
 
-from ckpt_surgeon.codecs.codec import Codec
-from ckpt_surgeon.codecs.reading import Headers, Reading
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.codec import Codec, Headers, Reading
 from ckpt_surgeon.core.module import Flaw, Module
 from ckpt_surgeon.core.operations import Scale, rewritten
 from ckpt_surgeon.core.scheme import Block, Scheme

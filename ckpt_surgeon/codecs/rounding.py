@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ckpt_surgeon.codecs.coded import by_group
+from ckpt_surgeon.core.coded import by_group
 from ckpt_surgeon.core.dtypes import Array, from_float, to_float
 from ckpt_surgeon.core.scheme import Block, grid
 from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans

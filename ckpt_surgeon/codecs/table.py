@@ -6,7 +6,6 @@ from functools import lru_cache
 from sys import intern
 
 from ckpt_surgeon.codecs.awq import AWQ
-from ckpt_surgeon.codecs.codec import Codec
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME, FP8
 from ckpt_surgeon.codecs.gptq import GPTQ
 from ckpt_surgeon.codecs.mxfp4 import MXFP4
@@ -15,8 +14,8 @@ from ckpt_surgeon.codecs.nvfp4 import NVFP4
 from ckpt_surgeon.codecs.opaque import OPAQUE, OTHER
 from ckpt_surgeon.codecs.packed_int import PACKED_INT
 from ckpt_surgeon.codecs.plain import FLOAT, PLAIN
-from ckpt_surgeon.codecs.reading import WEIGHT_PARTS, Header, Headers, Reading, Shape, misshapen, weight_header
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.codec import WEIGHT_PARTS, Codec, Header, Headers, Reading, Shape, misshapen, weight_header
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.module import BIAS_PARTS, JOINED_PARTS, Flaw, Module, is_joined
 from ckpt_surgeon.core.roles import Place

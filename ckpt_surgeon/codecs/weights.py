@@ -1,24 +1,27 @@
-"""Decoding, sampling and encoding a module's weight, whatever its format."""
+"""Decoding, sampling, encoding and comparing a module's weight, whatever its format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from math import inf, sqrt
 from secrets import token_hex
 
 import numpy as np
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.codecs import pending
-from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import stacks
+from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.dtypes import Array, from_float
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import casted
 from ckpt_surgeon.core.roles import Layout
-from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows
+from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.units import ceil_div
 
 SAMPLE_ROWS, SAMPLE_COLUMNS = 64, 256
+_SAMPLED_MODULES, _SAMPLED_ELEMENTS = 32, 16 << 20
 
 
 def decodable(module: Module) -> bool:
@@ -138,3 +141,45 @@ class MapRows(Op):
     def __hash__(self) -> int:
         # A callable object need not be hashable.
         return hash(self.dtype)
+
+
+def _sums_of_squares(
+    reference: Module, other: Module, bands: Iterable[tuple[int, int]], tick: Callable[[], object]
+) -> tuple[float, float]:
+    """That of the difference, and that of the reference. `tick` is called after each band."""
+    ours, theirs = decode(reference), decode(other)
+    distance = size = 0.0
+    with np.errstate(all="ignore"):
+        for start, stop in bands:
+            wanted, got = ours.floats(start, stop).ravel(), theirs.floats(start, stop).ravel()
+            got -= wanted
+            distance += float(np.einsum("i,i", got, got))
+            size += float(np.einsum("i,i", wanted, wanted))
+            tick()
+    return distance, size
+
+
+def error_from_squares(distance: float, size: float) -> float:
+    if size:
+        return sqrt(distance / size)
+    return inf if distance else 0.0
+
+
+def relative_error(reference: Module, other: Module, tick: Callable[[], object] = lambda: None) -> float:
+    """The norm of the difference over the norm of the reference, on every value."""
+    values = decode(reference)
+    return error_from_squares(*_sums_of_squares(reference, other, spans(values.height, band_rows(values.width)), tick))
+
+
+def sampled_error(pairs: Sequence[tuple[Module, Module]]) -> float:
+    """The relative error over several modules. Of a large selection, only evenly spread bands are read."""
+    chosen = pairs[:: ceil_div(len(pairs), _SAMPLED_MODULES)]
+    distance = size = 0.0
+    for reference, other in chosen:
+        rows, columns = reference.shape
+        step = band_rows(columns, max(1, other.scheme.block[0]))
+        bands = list(spans(rows, step))
+        stride = ceil_div(len(bands), max(1, _SAMPLED_ELEMENTS // len(chosen) // (step * columns)))
+        squares = _sums_of_squares(reference, other, bands[::stride], lambda: None)
+        distance, size = distance + squares[0], size + squares[1]
+    return float(f"{error_from_squares(distance, size):.3g}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckpt_surgeon.units import ceil_div
 
 if TYPE_CHECKING:
-    from ckpt_surgeon.codecs.codec import Codec
+    from ckpt_surgeon.core.codec import Codec
 
 COMPRESSED = "compressed-tensors"
 MODELOPT = "modelopt"

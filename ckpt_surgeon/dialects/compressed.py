@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.codecs.codec import Codec
 from ckpt_surgeon.codecs.declaration import GroupSettings
 from ckpt_surgeon.codecs.opaque import OPAQUE
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.table import CODECS
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import Codec
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Finding
@@ -25,9 +25,7 @@ from ckpt_surgeon.dialects.dialect import Dialect, is_quantizable
 from ckpt_surgeon.dialects.patterns import BadConfig, Patterns, covering, spellings
 from ckpt_surgeon.dialects.settings import block_of, strings, tables, value
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.drafters import (
-    has_draft_projection,
-)
+from ckpt_surgeon.families.drafters import has_draft_projection
 
 NEW_CONFIG = {"quant_method": COMPRESSED, "format": "pack-quantized", "quantization_status": "compressed"}
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}

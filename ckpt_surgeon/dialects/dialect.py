@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import ClassVar
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module, Recognised

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.gptq import GPTQ, V1, V2
 from ckpt_surgeon.codecs.plain import FLOAT
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module

@@ -5,10 +5,10 @@ Passes call `unify` at once, so that saving between passes changes no tensor. `d
 
 from collections.abc import Iterator, Sequence
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config, with_dtype, with_quantization
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module

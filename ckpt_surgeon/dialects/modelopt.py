@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from fnmatch import translate
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import mxfp8, nvfp4
 from ckpt_surgeon.codecs.fp8 import FP8, QWEN_PACKING
 from ckpt_surgeon.codecs.mxfp8 import MXFP8
 from ckpt_surgeon.codecs.nvfp4 import NVFP4
 from ckpt_surgeon.codecs.opaque import OTHER
 from ckpt_surgeon.codecs.plain import FLOAT
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module, Recognised
 from ckpt_surgeon.core.roles import EXPERTS, MTP_PROJECTION, Place

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.fp8 import FP8, QWEN_PACKING
 from ckpt_surgeon.codecs.gptq import GptqCodec
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import BLOCK, has_whole_blocks
 from ckpt_surgeon.dialects.auto_round import AutoRound

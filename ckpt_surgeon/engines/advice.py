@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.catalogue import REPAIR
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.finding import Finding, Severity, merged
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.scheme import CHANNEL, has_whole_blocks

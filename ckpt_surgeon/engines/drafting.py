@@ -2,17 +2,10 @@
 
 from typing import NamedTuple
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint, is_known_drafter
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.drafters import (
-    EAGLE3,
-    draft_settings,
-    is_known_drafter,
-    method_of,
-    proposed_tokens,
-    states_read,
-)
+from ckpt_surgeon.families.drafters import EAGLE3, draft_settings, method_of, proposed_tokens, states_read
 
 _USUAL_BLOCK = 16
 _USUAL_EAGLE3_DRAFTS = 3

@@ -6,7 +6,7 @@ The chat template shows which forms a model writes, and a fine-tune may write ot
 import json
 from typing import NamedTuple
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.target import SGLANG
 from ckpt_surgeon.families.deepseek import DeepSeek
 from ckpt_surgeon.families.family import Family

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ckpt_surgeon.analysis.error import sampled_error
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import pending, weights
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME, FP8_CHANNEL
 from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.codecs.weights import sampled_error
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import with_quantization
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups

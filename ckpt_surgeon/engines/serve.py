@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter, is_known_drafter
 from ckpt_surgeon.checks.check import check
 from ckpt_surgeon.checks.settings import drafter_misfits
 from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import usual_fix
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import merged
 from ckpt_surgeon.core.target import SGLANG, VLLM, Target, Version, version_text
@@ -23,11 +23,7 @@ from ckpt_surgeon.engines.drafting import drafting, require_matching_drafter
 from ckpt_surgeon.engines.parsers import parser_flags
 from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation
 from ckpt_surgeon.engines.rules import drafters as drafter_rules
-from ckpt_surgeon.families.drafters import (
-    DFLASH,
-    is_any_drafter,
-    is_known_drafter,
-)
+from ckpt_surgeon.families.drafters import DFLASH
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.units import shell_word
 

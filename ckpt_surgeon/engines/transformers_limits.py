@@ -1,6 +1,6 @@
 """Sound checkpoints that transformers cannot load, whoever wrote them. Serving engines are not affected."""
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.core.target import Target
 from ckpt_surgeon.engines.rule import TRANSFORMERS, Situation, hits

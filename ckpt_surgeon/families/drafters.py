@@ -7,7 +7,6 @@ A drafter is "known" if one of the families here describes its layers. Other kin
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -19,15 +18,14 @@ from ckpt_surgeon.families.family import Family, NameRule
 from ckpt_surgeon.families.layers import attention, mlp, norms
 
 if TYPE_CHECKING:
-    from ckpt_surgeon.core.checkpoint import Checkpoint
+    pass
+
 
 # Row i of a reduced head is the token i + d2t[i]. t2d has a flag for each token, and engines skip it.
 D2T, T2D = "d2t", "t2d"
 VOCABULARY_KEY = "draft_vocab_size"
 # The linear layer through which a drafter reads its target's states.
 PROJECTION_NAMES = ("fc", "model.fc")
-_ANY_DRAFTER_CLASS = re.compile(r"Eagle|DFlash|DSpark|Draft|Medusa|Speculator|Assistant|MTP", re.IGNORECASE)
-_ANY_DRAFTER_KEYS = (VOCABULARY_KEY, "dflash_config", "eagle_config", "speculators_model_type", "speculators_config")
 _EAGLE3_CLASSES = (
     *("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM", "Eagle3MiniMaxM2ForCausalLM"),
     *("Eagle3Qwen2_5vlForCausalLM", "Eagle3Qwen3vlForCausalLM"),
@@ -155,27 +153,6 @@ def drafter_of(config: Config) -> Drafter | None:
     if "dflash_config" in config or "block_size" in config:
         return {"DFlashDraftModel": DFLASH, "DFlash2DraftModel": DFLASH2}.get(stated)
     return None
-
-
-def is_known_drafter(checkpoint: Checkpoint) -> bool:
-    return isinstance(checkpoint.family, Drafter)
-
-
-def is_unknown_drafter(checkpoint: Checkpoint) -> bool:
-    return is_any_drafter(checkpoint) and not is_known_drafter(checkpoint)
-
-
-def is_any_drafter(checkpoint: Checkpoint) -> bool:
-    """A model for speculative decoding, which borrows the embedding or other parts from its target."""
-    config = checkpoint.config
-    if is_known_drafter(checkpoint) or any(key in config for key in _ANY_DRAFTER_KEYS):
-        return True
-    classes = str(config.get("architectures"))
-    # NVIDIA's Eagle vision models share the name.
-    if _ANY_DRAFTER_CLASS.search(classes) and "ConditionalGeneration" not in classes:
-        return True
-    # The first EAGLE drafters carry their target's config, so only the projection shows what they are.
-    return checkpoint.family is not None and not checkpoint.modules.keys().isdisjoint(PROJECTION_NAMES)
 
 
 def has_draft_projection(modules: Iterable[Module]) -> bool:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ckpt_surgeon.analysis.memory import Memory, draft_count, serving_memory
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.choices import WITHOUT_GPU, Bytes, Menu, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, cheapest

@@ -6,11 +6,11 @@ from math import ceil
 from typing import NamedTuple
 
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token, reads_in_step
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.roles import Place

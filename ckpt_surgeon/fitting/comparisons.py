@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.fitting.choices import Allocation, Choice, Menu, Unit, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, Costs, allocate, cost_of
 

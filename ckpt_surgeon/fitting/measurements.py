@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_surgeon.analysis.fingerprint import fingerprint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.calibration import Calibration
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.measurements import cache_folder
 from ckpt_surgeon.fitting.steps import PlannedPass

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.calibration import Calibration
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import LAYER
 from ckpt_surgeon.fitting.choices import Allocation, Choice, Unit, groups_by_key, unit_key

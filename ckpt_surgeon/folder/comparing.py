@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, expert_count
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer

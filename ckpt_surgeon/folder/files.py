@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.memory_file import MemoryFile
 from ckpt_surgeon.storage import jsonfile

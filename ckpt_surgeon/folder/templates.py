@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckpt_surgeon import limits
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.folder import files

@@ -1,6 +1,6 @@
 """The last step of every build: changing what the target's engine would refuse or get wrong."""
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import merged
 from ckpt_surgeon.core.target import Target
 from ckpt_surgeon.engines import advice

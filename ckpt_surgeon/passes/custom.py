@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ckpt_surgeon.analysis import lineage
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.table import identify, split_name
 from ckpt_surgeon.core import roles, selectors, stacks
 from ckpt_surgeon.core.arrays import converted, finite, from_array
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.dtypes import FLOATS, UNDECODABLE, Array
 from ckpt_surgeon.core.finding import Remark

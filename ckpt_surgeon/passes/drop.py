@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import selectors
-from ckpt_surgeon.core.checkpoint import Checkpoint
 
 
 def drop(checkpoint: Checkpoint, select: str | Sequence[str]) -> Checkpoint:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from ckpt_surgeon.analysis.error import sampled_error
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.codecs.codec import Encoding
+from ckpt_surgeon.codecs.weights import sampled_error
 from ckpt_surgeon.core.calibration import Calibration, Texts
+from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import selectors
 from ckpt_surgeon.core.calibration import Texts
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.budget import budget_of

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.fp8 import FP8_BLOCK, FP8_CHANNEL
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some

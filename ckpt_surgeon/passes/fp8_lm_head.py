@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from ckpt_surgeon.codecs.codec import Encoding
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.fp8 import FP8_CHANNEL
 from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core.calibration import Calibration
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module

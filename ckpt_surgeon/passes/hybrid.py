@@ -2,9 +2,9 @@
 
 from typing import Literal, get_args
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.calibration import Calibration, Texts
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.dialects.patched import require_auto_round

@@ -1,7 +1,7 @@
 """The base's INT4 or NVFP4 experts, in the format that can stand beside FP8."""
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.dialects.layout import to_compressed
 from ckpt_surgeon.errors import SurgeonError

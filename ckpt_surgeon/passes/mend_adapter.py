@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ckpt_surgeon.adapters import names as peft
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.folder import adapter as peft
 from ckpt_surgeon.passes.merge_lora import merge_own_adapter
 
 _SAMPLED_MODULES = 64

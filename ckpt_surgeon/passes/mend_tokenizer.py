@@ -1,8 +1,8 @@
 """The mends for the tokenizer, the chat templates and the stop tokens."""
 
 from ckpt_surgeon import limits
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.check import check_small_files
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.tokenizer import MAIN, Tokenizer, with_stop_ids

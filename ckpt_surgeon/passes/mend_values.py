@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.magnitudes import fused_scale_sharers
 from ckpt_surgeon.checks.norms import Shift, head_shift
 from ckpt_surgeon.codecs.table import split_name
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.dtypes import Array, from_float
 from ckpt_surgeon.core.finding import Finding, Remark

@@ -3,17 +3,15 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from ckpt_surgeon.adapters import hollow, names
+from ckpt_surgeon.adapters import hollow
 from ckpt_surgeon.adapters.locating import sides
 from ckpt_surgeon.adapters.named_base import remark_on_base
-from ckpt_surgeon.adapters.names import Entry, Tensors
 from ckpt_surgeon.adapters.placing import Merger
-from ckpt_surgeon.adapters.settings import AdapterSettings
 from ckpt_surgeon.adapters.tying import Tying
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.check import check_small_files
 from ckpt_surgeon.checks.other_kinds import is_adapter, is_mlx
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count, with_setting
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
@@ -23,6 +21,17 @@ from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.folder import files, templates
+from ckpt_surgeon.folder.adapter import (
+    BASE,
+    FACTORS,
+    ORDINARY,
+    SAVED,
+    UNTRAINED,
+    AdapterSettings,
+    Entry,
+    Tensors,
+    parse,
+)
 from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer, tokenizer_files, vocabulary_files
 from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
 from ckpt_surgeon.storage import jsonfile, manifest
@@ -120,22 +129,20 @@ def _only_the_adapter(adapter: Checkpoint) -> Checkpoint:
 
 def _weights_and_factors(tensors: Mapping[str, Tensor]) -> tuple[Tensors, Tensors, list[Remark]]:
     """The tensors that are weights by themselves, the factors, and a remark on those that are neither."""
-    entries = {name: names.parse(name) for name in tensors}
+    entries = {name: parse(name) for name in tensors}
     if len(adapters := sorted({entry.adapter for entry in entries.values()} - {""})) > 1:
         raise SurgeonError(f"There are several adapters ({some(adapters)}). Save the one that you want with PEFT.")
-    trained = {entry.tensor_name for entry in entries.values() if entry.kind == names.SAVED}
+    trained = {entry.tensor_name for entry in entries.values() if entry.kind == SAVED}
     whole: Tensors = {}
     factors: Tensors = {}
     superseded = []
     for name, entry in entries.items():
-        if entry.kind == names.UNTRAINED or (
-            entry.kind in (names.BASE, names.ORDINARY) and entry.tensor_name in trained
-        ):
+        if entry.kind == UNTRAINED or (entry.kind in (BASE, ORDINARY) and entry.tensor_name in trained):
             superseded.append(name)
             continue
         held, key = factors, entry._replace(adapter="")
-        if entry.kind not in names.FACTORS:
-            held, key = whole, Entry(names.ORDINARY, entry.module, entry.part)
+        if entry.kind not in FACTORS:
+            held, key = whole, Entry(ORDINARY, entry.module, entry.part)
         if key in held:
             raise SurgeonError(f"{name} is stored a second time, under another name.")
         held[key] = tensors[name]

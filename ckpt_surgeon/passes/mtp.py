@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from functools import cache
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
 from ckpt_surgeon.checks.norms import Shift, head_shift, shifted_trunk_norms
 from ckpt_surgeon.checks.other_kinds import is_mlx
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Literal, get_args
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core import roles, selectors, stacks
 from ckpt_surgeon.core.calibration import Texts
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module

@@ -5,12 +5,12 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from ckpt_surgeon.analysis.error import sampled_error
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.ngram_table import FP8_TABLE, NVFP4_TABLE, encode_table, largest_possible, table_name
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.rounding import require_finite
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.codecs.weights import sampled_error
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import natural

@@ -1,11 +1,11 @@
 """Putting trained values that are there back under the names and axes that loaders read."""
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.arrangement import Experts, Reading, expert_layers
 from ckpt_surgeon.checks.losses import TensorComparison
 from ckpt_surgeon.checks.twins import RELATED_COSINE, Twins, cosine
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import concatenated, transposed
 from ckpt_surgeon.core.roles import Layout

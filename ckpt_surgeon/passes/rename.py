@@ -1,6 +1,6 @@
 """Renaming modules."""
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.dialects.assembly import locator
 from ckpt_surgeon.errors import SurgeonError, suggestion
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ckpt_surgeon.adapters.settings import CONFIG_FILE
+from ckpt_surgeon.checkpoint import Checkpoint, is_unknown_drafter
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.against import with_comparison
 from ckpt_surgeon.checks.architecture import true_class
@@ -21,7 +21,6 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.catalogue import REPAIR, REPAIR_VALUES, RESTORE, beyond_repair, usual_fix
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config, quantization_of, untied, with_dtype, with_quantization, with_settings
 from ckpt_surgeon.core.finding import Finding, Remark, merged
 from ckpt_surgeon.dialects.assembly import assemble
@@ -29,11 +28,9 @@ from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.dimensions import MissingDimension
-from ckpt_surgeon.families.drafters import (
-    VOCABULARY_KEY,
-    is_unknown_drafter,
-)
+from ckpt_surgeon.families.drafters import VOCABULARY_KEY
 from ckpt_surgeon.folder import files
+from ckpt_surgeon.folder.adapter import CONFIG_FILE
 from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
 from ckpt_surgeon.passes.mend_adapter import mend_adapter

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from math import isfinite
 
 from ckpt_surgeon.analysis import sigma
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import selectors
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError

@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from ckpt_surgeon.analysis import lineage
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.against import Comparison
 from ckpt_surgeon.checks.arrangement import expert_layers
 from ckpt_surgeon.checks.check import check_model
@@ -14,10 +15,9 @@ from ckpt_surgeon.checks.norms import shift_from_original
 from ckpt_surgeon.checks.prefixes import multimodal_names
 from ckpt_surgeon.checks.twins import Twins, depth_of, with_experts_in_order
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.codecs.codec import Encoding
 from ckpt_surgeon.codecs.table import ENCODINGS, split_name
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.config import count, expert_count, quantization_of, untied, with_quantization
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Remark

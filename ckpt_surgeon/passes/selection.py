@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some

@@ -6,7 +6,7 @@ from copy import deepcopy
 from difflib import get_close_matches
 from typing import Any
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import SPECULATORS_KEY, Config
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError, suggestion

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, selectors, stacks
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.dialects.layout import unify

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config, quantization_of, with_quantization
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError

@@ -6,6 +6,7 @@ import numpy as np
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.analysis.token_counts import HELD_OUT_EVERY, drafted_tokens, split_off_held_out
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.check import check_model
 from ckpt_surgeon.checks.draft_vocabulary import token_ids
 from ckpt_surgeon.codecs import weights
@@ -13,7 +14,6 @@ from ckpt_surgeon.codecs.opaque import OTHER
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.arrays import from_array
 from ckpt_surgeon.core.calibration import Texts
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import count, untied
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Remark

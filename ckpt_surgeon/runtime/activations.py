@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ckpt_surgeon.codecs.coded import InputRounding
+from ckpt_surgeon.core.coded import InputRounding
 
 _EXPONENT_BITS = 0x7F800000
 _TINY = torch.finfo(torch.float32).tiny

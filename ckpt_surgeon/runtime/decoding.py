@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ckpt_surgeon.codecs.coded import CodedWeight
+from ckpt_surgeon.core.coded import CodedWeight
 from ckpt_surgeon.core.tensor import Tensor, spans
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.reading import Reader

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.schemes import scheme_findings
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.runtime.model_source import ModelSource
 
 _USELESS_ACCEPTANCE = 0.1

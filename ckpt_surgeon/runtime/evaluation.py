@@ -14,8 +14,8 @@ import torch
 
 from ckpt_surgeon.analysis.fingerprint import fingerprint
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.calibration import Texts
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.target import MOST_DRAFTS

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ckpt_surgeon.codecs.coded import InputRounding
+from ckpt_surgeon.core.coded import InputRounding
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.activations import rounded
 

@@ -10,13 +10,10 @@ from typing import Any
 import torch
 import transformers
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint, is_known_drafter
 from ckpt_surgeon.core.config import with_quantization
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.drafters import (
-    is_known_drafter,
-)
 from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES
 from ckpt_surgeon.runtime.failures import explained
 from ckpt_surgeon.storage.paths import user_path

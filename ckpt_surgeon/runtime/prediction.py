@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ckpt_surgeon.checks.norms import head_shift
-from ckpt_surgeon.codecs.coded import InputRounding
+from ckpt_surgeon.core.coded import InputRounding
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects.layout import dialect_of

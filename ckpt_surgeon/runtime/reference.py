@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ckpt_surgeon.codecs.coded import InputRounding
+from ckpt_surgeon.core.coded import InputRounding
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.arithmetic import TORCH_DTYPES

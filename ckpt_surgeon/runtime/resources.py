@@ -8,7 +8,7 @@ import torch
 
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.arithmetic import Arithmetic
-from ckpt_surgeon.storage.system import free_main_memory
+from ckpt_surgeon.system import free_main_memory
 from ckpt_surgeon.units import size
 
 

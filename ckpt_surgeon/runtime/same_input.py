@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.text import Text
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.model_source import ModelSource

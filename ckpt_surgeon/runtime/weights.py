@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckpt_surgeon.codecs.coded import InputRounding
 from ckpt_surgeon.codecs.weights import decode
+from ckpt_surgeon.core.coded import InputRounding
 from ckpt_surgeon.core.inventory import Source
 from ckpt_surgeon.core.stacks import DOWN
 from ckpt_surgeon.runtime import experts

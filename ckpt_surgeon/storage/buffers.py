@@ -6,8 +6,8 @@ from collections import deque
 
 import numpy as np
 
+from ckpt_surgeon import system
 from ckpt_surgeon.core.dtypes import Array
-from ckpt_surgeon.storage import system
 
 # One huge page. The kernel pins it for a transfer in one step, instead of in 512.
 BUFFER_BYTES = 2 << 20

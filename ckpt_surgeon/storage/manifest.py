@@ -3,7 +3,7 @@
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from ckpt_surgeon.core.checkpoint import Checkpoint, DonorSteps
+from ckpt_surgeon.checkpoint import Checkpoint, DonorSteps
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.names import patterns
 from ckpt_surgeon.core.tensor import File

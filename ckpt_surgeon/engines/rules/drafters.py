@@ -13,14 +13,7 @@ from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.engines import remedies
 from ckpt_surgeon.engines.rule import Mended, Rule, Situation
 from ckpt_surgeon.engines.rules.lm_head import is_quantized_head
-from ckpt_surgeon.families.drafters import (
-    D2T,
-    DFlash,
-    DFlash2,
-    Eagle3,
-    has_draft_projection,
-    is_reduced,
-)
+from ckpt_surgeon.families.drafters import D2T, DFlash, DFlash2, Eagle3, has_draft_projection, is_reduced
 
 _OWN_HEAD = "has_own_lm_head"
 

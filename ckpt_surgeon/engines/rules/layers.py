@@ -1,7 +1,7 @@
 """What the allow list says of a layer: that vLLM loads it quantized, that it does not, or nothing."""
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module, is_joined
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.engines.remedies import sixteen_bits

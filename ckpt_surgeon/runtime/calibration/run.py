@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import pending, weights
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
+from ckpt_surgeon import system
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.tensor import spans
-from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.buffers import aligned
 from ckpt_surgeon.storage.hub.http import wait_until
 from ckpt_surgeon.storage.hub.windows import RemoteFile, joined

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ckpt_surgeon import system
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.tensor import File, Tensor
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.buffers import BUFFER_BYTES, aligned
 from ckpt_surgeon.storage.file_kinds import belongs_to_model, is_carried_folder
 from ckpt_surgeon.storage.paths import real_path

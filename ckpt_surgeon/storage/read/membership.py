@@ -3,9 +3,9 @@
 import re
 from functools import cached_property
 
-from ckpt_surgeon.codecs.reading import WEIGHT_PARTS
 from ckpt_surgeon.codecs.table import belongs, split_name
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.codec import WEIGHT_PARTS
 from ckpt_surgeon.core.config import count, text_settings
 from ckpt_surgeon.core.inventory import Inventory, Shard
 from ckpt_surgeon.core.roles import Place

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import with_quantization
 from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.core.inventory import Inventory, Source

@@ -2,7 +2,7 @@
 
 import re
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import jsonfile, manifest
 from ckpt_surgeon.version import VERSION

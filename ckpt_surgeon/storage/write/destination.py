@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from ckpt_surgeon import system
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.units import size

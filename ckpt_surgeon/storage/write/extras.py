@@ -6,7 +6,7 @@ from io import BytesIO
 from posixpath import dirname, join
 
 from ckpt_surgeon import limits
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import quantization_of
 from ckpt_surgeon.core.inventory import MANIFEST
 from ckpt_surgeon.core.memory_file import MemoryFile

@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
 
-from ckpt_surgeon.core.checkpoint import Checkpoint
+from ckpt_surgeon import system
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import with_setting
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import MANIFEST, Inventory
@@ -20,7 +21,7 @@ from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.dialects.choice import COPIES
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import jsonfile, manifest, system
+from ckpt_surgeon.storage import jsonfile, manifest
 from ckpt_surgeon.storage.file_kinds import belongs_to_model, is_log, is_system_clutter
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.paths import all_entries

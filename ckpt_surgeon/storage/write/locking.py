@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ckpt_surgeon import system
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import system
 
 
 @contextmanager

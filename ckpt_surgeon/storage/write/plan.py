@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.table import split_name
 from ckpt_surgeon.codecs.weights import MapRows
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.names import patterns

@@ -5,11 +5,12 @@ import shutil
 from itertools import count
 from pathlib import Path
 
+from ckpt_surgeon import system
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import MANIFEST
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import manifest, system
+from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.file_kinds import is_system_clutter
 from ckpt_surgeon.storage.jsonfile import Unreadable
 from ckpt_surgeon.storage.paths import all_entries

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import msgspec
 
+from ckpt_surgeon import system
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.tensor import Stored, Tensor, as_bytes
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.file_kinds import is_system_clutter
 from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.storage.read.local import LocalFile

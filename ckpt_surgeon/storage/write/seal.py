@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from ckpt_surgeon import limits
+from ckpt_surgeon import limits, system
 from ckpt_surgeon.core.inventory import MANIFEST
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import jsonfile, manifest, privacy, system
+from ckpt_surgeon.storage import jsonfile, manifest, privacy
 from ckpt_surgeon.storage.file_kinds import DOCUMENT, belongs_to_model
 from ckpt_surgeon.storage.read.local import LocalFile, LocalSource
 from ckpt_surgeon.storage.read.verify import Verification, listed_files, verify

@@ -8,8 +8,8 @@ from functools import cached_property
 from hashlib import sha256
 from operator import itemgetter
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.table import split_name
-from ckpt_surgeon.core.checkpoint import Checkpoint
 from ckpt_surgeon.core.dtypes import BITS
 from ckpt_surgeon.core.inventory import Shard
 from ckpt_surgeon.core.tensor import Computed, File, Op, Stored, Tensor

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckpt_surgeon.storage import system
+from ckpt_surgeon import system
 from ckpt_surgeon.storage.write.stream import created
 
 

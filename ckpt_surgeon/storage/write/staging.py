@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckpt_surgeon import system
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.file_kinds import is_system_clutter
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.paths import real_path

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ckpt_surgeon import system
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.tensor import File, Tensor, as_bytes
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage import system
 from ckpt_surgeon.storage.buffers import BUFFER_BYTES, aligned
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.write.shards import whole_file

@@ -7,13 +7,14 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
+from ckpt_surgeon import system
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import MANIFEST, Inventory
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import File
 from ckpt_surgeon.errors import SurgeonError, TransientError
 from ckpt_surgeon.processes import in_processes
-from ckpt_surgeon.storage import manifest, system
+from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.storage.read.local import LocalFile

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt_surgeon.codecs.bits import unpack
-from ckpt_surgeon.core.dtypes import Array, from_float
+from ckpt_surgeon.core.dtypes import Array, from_float, unpack
 from ckpt_surgeon.core.operations import rewritten, transposed
 from ckpt_surgeon.core.scheme import Block
 from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpt_surgeon.core import selectors as selecting
 from ckpt_surgeon.core.calibration import Calibration, combined
@@ -21,10 +22,16 @@ from ckpt_surgeon.core.roles import EMBEDDING, HEAD, UNKNOWN
 from ckpt_surgeon.core.target import ANY_TARGET, Target
 from ckpt_surgeon.core.tensor import File, Tensor
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.drafters import PROJECTION_NAMES, VOCABULARY_KEY, Drafter
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.families.table import family_of
 
+if TYPE_CHECKING:
+    pass
+
 _NOTABLE_SHARE = 0.05
+_ANY_DRAFTER_CLASS = re.compile(r"Eagle|DFlash|DSpark|Draft|Medusa|Speculator|Assistant|MTP", re.IGNORECASE)
+_ANY_DRAFTER_KEYS = (VOCABULARY_KEY, "dflash_config", "eagle_config", "speculators_model_type", "speculators_config")
 
 
 class Step(NamedTuple):
@@ -284,3 +291,24 @@ def _json_copy(value: dict[str, Any], what: str) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         raise SurgeonError(f"{what} cannot be written as JSON: {error}.") from None
     return copy
+
+
+def is_known_drafter(checkpoint: Checkpoint) -> bool:
+    return isinstance(checkpoint.family, Drafter)
+
+
+def is_unknown_drafter(checkpoint: Checkpoint) -> bool:
+    return is_any_drafter(checkpoint) and not is_known_drafter(checkpoint)
+
+
+def is_any_drafter(checkpoint: Checkpoint) -> bool:
+    """A model for speculative decoding, which borrows the embedding or other parts from its target."""
+    config = checkpoint.config
+    if is_known_drafter(checkpoint) or any(key in config for key in _ANY_DRAFTER_KEYS):
+        return True
+    classes = str(config.get("architectures"))
+    # NVIDIA's Eagle vision models share the name.
+    if _ANY_DRAFTER_CLASS.search(classes) and "ConditionalGeneration" not in classes:
+        return True
+    # The first EAGLE drafters carry their target's config, so only the projection shows what they are.
+    return checkpoint.family is not None and not checkpoint.modules.keys().isdisjoint(PROJECTION_NAMES)
