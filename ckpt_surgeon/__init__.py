@@ -11,22 +11,16 @@ if TYPE_CHECKING:
     from ckpt_surgeon.checkpoint import Checkpoint
     from ckpt_surgeon.commands import check, diff, inspect, repair, verify
     from ckpt_surgeon.core.module import Module
+    from ckpt_surgeon.passes.config import set_config, text_only
     from ckpt_surgeon.passes.custom import combine_weights, map_weights, put_tensors
-    from ckpt_surgeon.passes.drop import drop
     from ckpt_surgeon.passes.fit import fit
-    from ckpt_surgeon.passes.fp8_dense import fp8_dense
-    from ckpt_surgeon.passes.fp8_lm_head import fp8_lm_head
-    from ckpt_surgeon.passes.hybrid import hybrid
-    from ckpt_surgeon.passes.int4_experts import int4_experts
+    from ckpt_surgeon.passes.hybrid import fp8_dense, fp8_lm_head, hybrid, int4_experts
     from ckpt_surgeon.passes.merge_lora import merge_lora
+    from ckpt_surgeon.passes.modules import drop, rename, take
     from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
     from ckpt_surgeon.passes.quantize import quantize
     from ckpt_surgeon.passes.quantize_ngram_table import quantize_ngram_table
-    from ckpt_surgeon.passes.rename import rename
     from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
-    from ckpt_surgeon.passes.set_config import set_config
-    from ckpt_surgeon.passes.take import take
-    from ckpt_surgeon.passes.text_only import text_only
     from ckpt_surgeon.passes.trim_drafter import trim_drafter
     from ckpt_surgeon.runtime import evaluate
     from ckpt_surgeon.storage.read.opening import open_checkpoint as open
@@ -69,14 +63,17 @@ __all__ = [
 # Imported on first use, since the command line imports this package too, and --help must not wait for numpy.
 # Any other name is a pass, in the file of that name in `passes/`.
 _HOMES = {
-    "Checkpoint": "core.checkpoint",
+    "Checkpoint": "checkpoint",
     "Module": "core.module",
     "evaluate": "runtime",
     "open": "storage.read.opening",
     "save": "build",
     **dict.fromkeys(("check", "diff", "inspect", "repair", "verify"), "commands"),
     **dict.fromkeys(("combine_weights", "map_weights", "put_tensors"), "passes.custom"),
+    **dict.fromkeys(("drop", "rename", "take"), "passes.modules"),
     **dict.fromkeys(("drop_mtp", "graft_mtp"), "passes.mtp"),
+    **dict.fromkeys(("fp8_dense", "fp8_lm_head", "int4_experts"), "passes.hybrid"),
+    **dict.fromkeys(("set_config", "text_only"), "passes.config"),
 }
 
 if not TYPE_CHECKING:

@@ -11,19 +11,18 @@ from ckpt_surgeon.checks.check import check_model
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.finding import Finding, Remark, merged
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.dialects import patched
+from ckpt_surgeon.dialects import integer
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
+from ckpt_surgeon.engines.advice import transformers_limits
 from ckpt_surgeon.engines.serve import missing_files
-from ckpt_surgeon.engines.transformers_limits import transformers_limits
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import files as small_files
 from ckpt_surgeon.passes.adapt import adapt, require_runnable
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.write import card, extras, writer
-from ckpt_surgeon.storage.write.plan import Plan, account
-from ckpt_surgeon.storage.write.shards import plan_shards
+from ckpt_surgeon.storage.write.plan import Plan, account, plan_shards
 from ckpt_surgeon.units import counted
 from ckpt_surgeon.workers import thread_count
 
@@ -174,7 +173,7 @@ def _refuse_broken(result: Checkpoint, before: list[Finding], after: list[Findin
 
 def _is_patch(finding: Finding, result: Checkpoint) -> bool:
     return finding.code == "scheme-mismatch" and all(
-        patched.is_found_by_patch(result.modules[n]) for n in finding.subjects
+        integer.is_found_by_patch(result.modules[n]) for n in finding.subjects
     )
 
 

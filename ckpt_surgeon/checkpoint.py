@@ -8,19 +8,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from ckpt_surgeon.core import selectors as selecting
-from ckpt_surgeon.core.calibration import Calibration, combined
 from ckpt_surgeon.core.config import Config, count, is_tied, text_settings, with_quantization, with_setting
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.module import Module, tensor_name
-from ckpt_surgeon.core.readonly import ReadOnlyDict
 from ckpt_surgeon.core.roles import EMBEDDING, HEAD, UNKNOWN
 from ckpt_surgeon.core.target import ANY_TARGET, Target
 from ckpt_surgeon.core.tensor import File, Tensor
+from ckpt_surgeon.core.text import Calibration, combined
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import PROJECTION_NAMES, VOCABULARY_KEY, Drafter
 from ckpt_surgeon.families.family import Family
@@ -29,9 +28,26 @@ from ckpt_surgeon.families.table import family_of
 if TYPE_CHECKING:
     pass
 
+
+Value = TypeVar("Value")
 _NOTABLE_SHARE = 0.05
 _ANY_DRAFTER_CLASS = re.compile(r"Eagle|DFlash|DSpark|Draft|Medusa|Speculator|Assistant|MTP", re.IGNORECASE)
 _ANY_DRAFTER_KEYS = (VOCABULARY_KEY, "dflash_config", "eagle_config", "speculators_model_type", "speculators_config")
+
+
+class ReadOnlyDict(dict[str, Value]):
+    """Unlike a MappingProxyType, it can be pickled, and its error says what to do."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise SurgeonError(
+            "A checkpoint's modules and tensors cannot be changed in place. "
+            "put_tensors(), drop() and Checkpoint.edit() return a changed copy."
+        )
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
 
 
 class Step(NamedTuple):

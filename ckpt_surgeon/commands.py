@@ -11,8 +11,8 @@ from ckpt_surgeon.analysis import summary
 from ckpt_surgeon.analysis.memory import serving_memory
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.other_kinds import is_adapter
+from ckpt_surgeon.core.catalogue import as_json
 from ckpt_surgeon.core.finding import Finding
-from ckpt_surgeon.core.fixes import as_json
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines.serve import Load, requirements, serving
 from ckpt_surgeon.errors import SurgeonError

@@ -14,8 +14,8 @@ import msgspec
 import ckpt_surgeon as api
 from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.target import Target
+from ckpt_surgeon.core.text import Texts
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.fitting.recipe_file import recalled, texts_of
 from ckpt_surgeon.storage.paths import user_path

@@ -35,8 +35,8 @@ from ckpt_surgeon.dialects.layout import declare, to_compressed
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families import allow_list
 from ckpt_surgeon.families.allow_list import BLOCKS, FORMS, PACKED, ROWS, path_of
-from ckpt_surgeon.passes.encoding import Encoded
-from ckpt_surgeon.passes.selection import with_tied_head
+from ckpt_surgeon.passes.modules import with_tied_head
+from ckpt_surgeon.passes.quantize import Encoded
 
 Kind = list[Module]  # a fused group, in all layers that have it
 Entry = dict[str, Any]

@@ -10,8 +10,7 @@ from flags import with_defaults
 from mock_server import MockServer
 
 from ckpt_surgeon.analysis.intervals import relative_change, student_t
-from ckpt_surgeon.bench.prompts import TASKS
-from ckpt_surgeon.bench.runs import METRICS, Case, Result, Run, save_run
+from ckpt_surgeon.bench.runs import METRICS, TASKS, Case, Result, Run, save_run
 from ckpt_surgeon.bench.server import read_reply
 from ckpt_surgeon.bench.speed import speeds
 from ckpt_surgeon.cli.bench import PROMPTS

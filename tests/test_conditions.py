@@ -20,7 +20,7 @@ from safetensors.numpy import save_file
 
 import ckpt_surgeon as surgeon
 from ckpt_surgeon import system
-from ckpt_surgeon.storage.write import replacing, stream
+from ckpt_surgeon.storage.write import destination, stream
 from ckpt_surgeon.storage.write.staging import Staging
 
 SURGEON = [sys.executable, "-m", "ckpt_surgeon"]
@@ -325,7 +325,7 @@ def test_a_shard_that_ran_a_users_function_is_not_resumed(source, tmp_path, out,
 
 
 def test_force_names_edited_files_and_keeps_the_small_ones(cli, command, tmp_path, out, monkeypatch):
-    monkeypatch.setattr(replacing, "SMALL_FILE_BYTES", 10_000)
+    monkeypatch.setattr(destination, "SMALL_FILE_BYTES", 10_000)
     cli(*command, status=0)
     wanted = contents(out)
     assert "changed after" not in cli(*command, "--force", status=0).err and not list(tmp_path.glob("out.*"))
@@ -343,7 +343,7 @@ def test_force_names_edited_files_and_keeps_the_small_ones(cli, command, tmp_pat
 
 
 def test_force_keeps_a_sealed_file_of_any_size(cli, command, tmp_path, out, monkeypatch):
-    monkeypatch.setattr(replacing, "SMALL_FILE_BYTES", 10_000)
+    monkeypatch.setattr(destination, "SMALL_FILE_BYTES", 10_000)
     cli(*command, status=0)
     (out / "samples.txt").write_text("mine" * 10_000)
     cli("seal", out, status=0)

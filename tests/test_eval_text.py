@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from ckpt_surgeon.core.text import Chat
 from ckpt_surgeon.runtime import windows
-from ckpt_surgeon.runtime.default_text import default_text
+from ckpt_surgeon.texts.default import default_text
 
 RELEASED = Path(__file__).parent / "released/reference-v1"
 TEMPLATE = "{{ bos_token }}{% for m in messages %} {{ 'a' if m.role == 'user' else 'b' }} {{ m.content }}{% endfor %}"

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from ckpt_surgeon.families.expected import expect
+from ckpt_surgeon.families.layers import expect
 from ckpt_surgeon.families.table import family_of
 
 CASES = [

@@ -17,9 +17,9 @@ from flags import with_defaults
 from oracles import contents, decompressed
 
 import ckpt_surgeon as cs
-from ckpt_surgeon.analysis.fingerprint import fingerprint
+from ckpt_surgeon.analysis.lineage import fingerprint
 from ckpt_surgeon.analysis.summary import bytes_per_token
-from ckpt_surgeon.core.calibration import Calibration
+from ckpt_surgeon.core.text import Calibration
 from ckpt_surgeon.fitting import comparisons, measurements
 from ckpt_surgeon.fitting.choices import read_menu
 from ckpt_surgeon.runtime.calibration.sample import sample_of

@@ -8,8 +8,7 @@ import ckpt_surgeon as cs
 from ckpt_surgeon.analysis import memory
 from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.caches import Paging
-from ckpt_surgeon.families.family import Draft, Family
+from ckpt_surgeon.families.family import Draft, Family, Paging
 from ckpt_surgeon.units import parse_size, size_at_least
 
 

@@ -6,10 +6,10 @@ import random
 import pytest
 
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import ranges
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.fitting.choices import Bytes, Choice, Menu, Unit, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, allocate, cost_of
-from ckpt_surgeon.fitting.steps import ranges
 
 
 def unit_of(name, sizes):

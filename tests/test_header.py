@@ -10,7 +10,7 @@ from ckpt_surgeon.core.dtypes import BITS
 from ckpt_surgeon.storage.jsonfile import Unreadable
 from ckpt_surgeon.storage.read.header import read_shard
 from ckpt_surgeon.storage.read.local import LocalFile
-from ckpt_surgeon.storage.write import shards
+from ckpt_surgeon.storage.write import plan
 
 ODD = [
     None,
@@ -120,7 +120,7 @@ def test_says_what_a_bad_file_is(tmp_path, data, words):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_tensors_survive_the_writer_aligned(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 3000)
+    monkeypatch.setattr(plan, "SHARD_BYTES", 3000)
     rng, header, body, wanted = random.Random(seed), {}, b"", {}
     item_bytes = {"U8": 1, "BOOL": 1, "BF16": 2, "F32": 4, "I64": 8, "F8_E4M3": 1}
     for number in range(40):

@@ -24,10 +24,10 @@ import ckpt_surgeon
 from ckpt_surgeon import build, system
 from ckpt_surgeon.core.tensor import Stored, Tensor
 from ckpt_surgeon.errors import SurgeonError, TransientError
+from ckpt_surgeon.storage.hub import fetching as hub_spool
+from ckpt_surgeon.storage.hub import fetching as hub_windows
 from ckpt_surgeon.storage.hub import http as hub_http
-from ckpt_surgeon.storage.hub import listing as hub_listing
-from ckpt_surgeon.storage.hub import spool as hub_spool
-from ckpt_surgeon.storage.hub import windows as hub_windows
+from ckpt_surgeon.storage.hub import source as hub_listing
 from ckpt_surgeon.storage.hub.source import HubFile, HubSource
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.read.opening import open_checkpoint

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ckpt_surgeon.analysis import same_codes
-from ckpt_surgeon.core.arrays import from_array
 from ckpt_surgeon.core.coded import CodedWeight
+from ckpt_surgeon.core.operations import from_array
 
 ROWS, COLUMNS = 7, 768
 

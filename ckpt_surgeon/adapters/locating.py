@@ -12,7 +12,7 @@ from ckpt_surgeon.core.operations import casted, concatenated
 from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.core.stacks import GATE, GATE_UP, UP
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.aliases import EXPERT_PROJECTIONS, required_stack_form
+from ckpt_surgeon.families.naming import EXPERT_PROJECTIONS, required_stack_form
 
 # The classes for a text-only and a multimodal model, and different versions of transformers, differ in these.
 _CONTAINERS = re.compile(r"(?:(?:model|language_model|backbone|transformer)\.)*")

@@ -1,6 +1,8 @@
-"""Whether two checkpoints hold the same model, judged by shapes and sampled values."""
+"""Whether two checkpoints hold the same model: by shapes and sampled values, or by a digest."""
 
+import json
 from collections.abc import Sequence
+from hashlib import sha256
 from math import hypot, sqrt
 from statistics import median
 from typing import NamedTuple
@@ -16,7 +18,8 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import natural
 from ckpt_surgeon.core.operations import casted
 from ckpt_surgeon.core.roles import Layout
-from ckpt_surgeon.workers import in_parallel
+from ckpt_surgeon.core.tensor import Stored, Tensor
+from ckpt_surgeon.workers import Advance, in_parallel
 
 _LINEAR = (roles.ATTENTION, roles.LINEAR_ATTENTION, roles.SHARED, roles.MLP)
 # How many modules of which roles are sampled. conv1d is left out because people rescale it, and routed experts
@@ -142,3 +145,27 @@ def _compare(module: Module, twin: Module) -> SampledModule:
     explained = sqrt(((difference * theirs).sum(axis=0) ** 2 / column_squares).sum())
     rescaled = len(ours) >= 32 and cosine > _RELATED_COSINE and explained > max(0.05 * their_norm, 0.35 * distance)
     return SampledModule(module.name, module.role, cosine, distance > tolerance * max(our_norm, their_norm), rescaled)
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """Hash the settings and every byte of every tensor, so that a copy on another machine gives the same.
+
+    A tensor on the Hub is not downloaded for this: its commit and its place stand for its bytes.
+    """
+    remote = {file for each in checkpoint.sources if each.source.path is None for file in each.source.files.values()}
+
+    def digest_of(tensor: Tensor, advance: Advance) -> str:
+        digest, origin = sha256(ascii([tensor.dtype, tensor.shape]).encode()), tensor.origin
+        if not any(leaf.origin[0] in remote for leaf in tensor.leaves()):
+            for chunk in tensor.chunks():
+                digest.update(chunk.data)
+                advance(len(chunk))
+        elif isinstance(origin, Stored):
+            digest.update(ascii([origin.file.stamp, origin.offset]).encode())
+        else:
+            digest.update(ascii([origin.op.fingerprint(), [digest_of(t, advance) for t in origin.inputs]]).encode())
+        return digest.hexdigest()
+
+    tensors = checkpoint.tensors
+    digests = dict(zip(tensors, in_parallel(digest_of, list(tensors.values())), strict=True))
+    return sha256(json.dumps([checkpoint.settings, digests], sort_keys=True).encode()).hexdigest()

@@ -10,9 +10,7 @@ from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.target import MOST_DRAFTS, VLLM
 from ckpt_surgeon.engines.serve import MTP_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.caches import KeyCache, Paging, State
-from ckpt_surgeon.families.dimensions import Dimensions, MissingDimension
-from ckpt_surgeon.families.family import Family
+from ckpt_surgeon.families.family import Dimensions, Family, KeyCache, MissingDimension, Paging, State
 from ckpt_surgeon.units import ceil_div, round_up
 
 # For each GPU: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.

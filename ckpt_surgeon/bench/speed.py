@@ -9,8 +9,7 @@ from statistics import fmean
 from threading import Thread
 from typing import Any
 
-from ckpt_surgeon.bench.prompts import background, prompt
-from ckpt_surgeon.bench.runs import METRICS, Acceptance, Case, Result, Run
+from ckpt_surgeon.bench.runs import METRICS, Acceptance, Case, Result, Run, background, prompt
 from ckpt_surgeon.bench.server import Rejected, Reply, Server
 from ckpt_surgeon.errors import SurgeonError, suggestion
 

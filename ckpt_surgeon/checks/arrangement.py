@@ -24,9 +24,9 @@ from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.core.stacks import DOWN, GATE, GATE_UP, UP, USUAL_FORM, StackForm
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.aliases import required_stack_form
-from ckpt_surgeon.families.dimensions import MissingDimension, Shapes
-from ckpt_surgeon.families.expected import Section, expect
+from ckpt_surgeon.families.family import MissingDimension, Shapes
+from ckpt_surgeon.families.layers import Section, expect
+from ckpt_surgeon.families.naming import required_stack_form
 
 # What trainers and engines call an expert's matrices. The first match wins.
 _SPELLINGS = {

@@ -1,26 +1,29 @@
 """All checks that need only the headers, the small files and a few norms."""
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Set
 
 from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter, is_known_drafter, is_unknown_drafter
 from ckpt_surgeon.checks import other_kinds
-from ckpt_surgeon.checks.architecture import architecture_findings
-from ckpt_surgeon.checks.copies import copy_findings
-from ckpt_surgeon.checks.draft_vocabulary import vocabulary_findings, with_true_head_rows
-from ckpt_surgeon.checks.input_scales import absent_cache_scale_findings
+from ckpt_surgeon.checks.dimensions import routing_findings
 from ckpt_surgeon.checks.norms import trunk_norm_findings
-from ckpt_surgeon.checks.prefixes import has_text_only_names, surplus_prefixes, wrapper_renames
-from ckpt_surgeon.checks.routing import routing_findings
-from ckpt_surgeon.checks.schemes import scheme_findings
+from ckpt_surgeon.checks.other_kinds import vocabulary_findings, with_true_head_rows
+from ckpt_surgeon.checks.schemes import absent_cache_scale_findings, scheme_findings
 from ckpt_surgeon.checks.settings import misread_findings
-from ckpt_surgeon.checks.structure import structure_findings
+from ckpt_surgeon.checks.structure import has_text_only_names, structure_findings, surplus_prefixes, wrapper_renames
 from ckpt_surgeon.checks.tokenizer import tokenizer_findings
+from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.codecs.table import split_name
-from ckpt_surgeon.core.finding import Finding, merged
+from ckpt_surgeon.core.config import quantization_of
+from ckpt_surgeon.core.finding import Finding, Severity, merged
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.tensor import File
-from ckpt_surgeon.dialects.assembly import locator
+from ckpt_surgeon.dialects import modelopt
+from ckpt_surgeon.dialects.assembly import from_copy, locator, read_dialect
+from ckpt_surgeon.dialects.layout import dialect_of
+from ckpt_surgeon.dialects.patterns import BadConfig
+from ckpt_surgeon.families.table import FAMILIES
 from ckpt_surgeon.folder import files, templates, tokenizer
 from ckpt_surgeon.storage import jsonfile
 
@@ -36,6 +39,12 @@ _LOADER_FILES = (
     tokenizer.VOCABULARY,
 )
 _LARGE_JSON_BYTES = 2_000_000
+_MULTIMODAL, _TEXT_ONLY = "ForConditionalGeneration", "ForCausalLM"
+# Trainers sometimes save the name of the class in which they wrapped the model.
+_WRAPPER_CLASS = re.compile(r"FSDP\w*|PeftModel\w*|OptimizedModule|DistributedDataParallel|FullyShardedDataParallel")
+# Any other class may be a user's own, which an engine's plug-in provides.
+_STOCK_CLASS = re.compile(rf"(Qwen|Llama|Llava|Mi[sx]tral|Gemma|Phi|Deepseek|Glm|Gpt)\w*({_TEXT_ONLY}|{_MULTIMODAL})")
+_KNOWN_CLASSES = {name for family in FAMILIES for name in family.classes.values()}
 
 
 def check(checkpoint: Checkpoint) -> list[Finding]:
@@ -166,3 +175,72 @@ def _json_problem(file: File) -> str | None:
     except jsonfile.Unreadable as error:
         return str(error)
     return None
+
+
+def copy_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """A second quantization config matters only where it differs in bits, group size or symmetry."""
+    main = quantization_of(checkpoint.config)
+    copies = dict(checkpoint.base.quantization_copies)
+    if nested := checkpoint.settings.get("quantization_config"):
+        copies["text_config.quantization_config"] = nested
+    dialect = dialect_of(checkpoint)
+    ours = dialect.default
+    for name, copy in copies.items():
+        is_the_one_in_use = copy == main or (not main and dialect.has_own_file)
+        if is_the_one_in_use:
+            continue
+        try:
+            theirs = read_dialect(_with_method(name, copy, main)).default
+        except BadConfig as error:
+            yield Finding("warning", "config-copies-disagree", f"cannot be used: {error}", (name,))
+            continue
+        if (ours.bits, ours.block, ours.symmetric) != (theirs.bits, theirs.block, theirs.symmetric):
+            text = f"says {theirs.label}, while {checkpoint.base.config_name} says {ours.label}"
+            yield Finding("warning", "config-copies-disagree", text, (name,))
+        elif not dialect.has_own_file:
+            yield Finding("note", "config-copy-stale", "differs from the main config in details", (name,))
+
+
+def _with_method(name: str, copy: object, main: object) -> object:
+    """A copy that names no method is read as being in the main config's. ModelOpt's file has a form of its own."""
+    if not isinstance(copy, dict):
+        return copy
+    if isinstance(main, dict) and "quant_method" in main and name != modelopt.FILE:
+        copy = {"quant_method": main["quant_method"]} | copy
+    return from_copy(name, copy)
+
+
+def architecture_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if right := true_class(checkpoint):
+        stated, model_type = checkpoint.config["architectures"][0], checkpoint.config.get("model_type")
+        # transformers does load the text model of a multimodal checkpoint, and a class not known here may fit.
+        is_text_class = stated.replace(_TEXT_ONLY, _MULTIMODAL) == right
+        is_unknown = stated not in _KNOWN_CLASSES and stated.endswith(_TEXT_ONLY) and _STOCK_CLASS.fullmatch(stated)
+        severity: Severity = "warning" if is_text_class or is_unknown else "error"
+        text = f"architectures names {stated:.80}, but model_type ({model_type!s:.60}) and the tensors need {right:.80}"
+        yield Finding(severity, "architecture-stale", text, (checkpoint.base.config_name,))
+
+
+def true_class(checkpoint: Checkpoint) -> str | None:
+    """The class that the config should name, if it plainly names a wrong one."""
+    config, family = checkpoint.config, checkpoint.family
+    classes, model_type = config.get("architectures"), str(config.get("model_type"))
+    if not isinstance(classes, list) or not classes or not isinstance(classes[0], str):
+        return None
+    stated, right = classes[0], family.classes.get(model_type) if family else None
+    if _WRAPPER_CLASS.fullmatch(stated):
+        return (stated.startswith("FSDP") and stated.removeprefix("FSDP")) or right
+    if "auto_map" in config or stated == right or (family and family.true_model_type(config, checkpoint.modules)):
+        return None
+    has_tower = bool(vision_modules(checkpoint))
+    is_text_model = not has_tower and "text_config" not in config and "vision_config" not in config
+    if not family or not right:
+        is_stale = is_text_model and model_type.endswith("_text") and stated.endswith(_MULTIMODAL)
+        return stated.replace(_MULTIMODAL, _TEXT_ONLY) if is_stale else None
+    if stated.replace(_TEXT_ONLY, _MULTIMODAL) == right:
+        return right if has_tower else None
+    if stated.endswith(_MULTIMODAL) and is_text_model:
+        return right if right.endswith(_TEXT_ONLY) else None
+    are_interchangeable = stated in family.interchangeable_classes and right in family.interchangeable_classes
+    is_stock_class = stated in _KNOWN_CLASSES or _STOCK_CLASS.fullmatch(stated)
+    return right if is_stock_class and not are_interchangeable else None

@@ -14,7 +14,7 @@ from ckpt_surgeon.core.dtypes import BITS, FLOATS
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import starred
-from ckpt_surgeon.families.expected import Section
+from ckpt_surgeon.families.layers import Section
 
 # Loaders compute these, so only some versions of transformers save them.
 _COMPUTED = re.compile(r"\.(?:masked_bias|position_ids|causal_mask|att(?:n|ention)\.bias)$")

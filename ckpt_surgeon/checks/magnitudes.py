@@ -1,4 +1,4 @@
-"""Findings from the largest magnitude in each tensor: absurd weights, and scales that do not fit their codes."""
+"""Findings on the values of single tensors: absurd weights and scales, stretches of zeros, and a head lost to tying."""
 
 from collections.abc import Iterator, Mapping
 from statistics import median
@@ -9,15 +9,19 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.codec import LARGEST_WEIGHT, Peaks
-from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.dtypes import BITS, Array
+from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module, fused_groups, fused_matrices
-from ckpt_surgeon.core.tensor import band_rows, spans
+from ckpt_surgeon.core.tensor import Stored, Tensor, band_rows, spans
 
 _MATRICES = roles.PROJECTIONS | {roles.EMBEDDING, roles.HEAD, roles.ROUTER, roles.RECURRENT_GATE, roles.MTP_PROJECTION}
 # Norms, biases and the weights of unknown architectures reach the thousands in sound releases.
 _LARGEST_OTHER = 1e6
 _LARGEST_BY_ROLE = dict.fromkeys((*_MATRICES, roles.CONV1D), LARGEST_WEIGHT) | {roles.NORM: 5 * LARGEST_WEIGHT}
 _LARGEST_INPUT = 2e4
+_PAGE = 4096
+_WORD = 8
+_TRAINED = roles.PROJECTIONS | {roles.EMBEDDING, roles.HEAD, roles.ROUTER, roles.CONV1D, roles.MTP_PROJECTION}
 
 
 def magnitude_findings(checkpoint: Checkpoint, peaks: Mapping[str, Peaks]) -> Iterator[Finding]:
@@ -81,3 +85,72 @@ def _inverted_input_scales(modules: list[Module], peaks: Mapping[str, Peaks]) ->
     if ranges and median(ranges.values()) > _LARGEST_INPUT:
         text = "inverted: this global scale of the inputs is the reciprocal of what its format defines"
         yield Finding("error", "global-scale-inverted", text, tuple(ranges))
+
+
+class ZeroRuns:
+    """Collects the runs of zeros in one tensor, whose chunks are added front to back."""
+
+    def __init__(self) -> None:
+        self._runs: list[tuple[int, int]] = []  # start and stop, in bytes
+        self._position = 0
+
+    def add(self, chunk: Array) -> None:
+        position = self._position
+        self._position += len(chunk)
+        words = chunk[: len(chunk) - len(chunk) % _WORD].view("<u8")
+        # Any page of zeros covers one of these probes, so sound data costs next to nothing.
+        if words[:: _PAGE // _WORD // 2].all() and words[-1:].all():
+            return
+        edges = np.flatnonzero(np.diff(words == 0, prepend=False, append=False)).reshape(-1, 2) * _WORD
+        starts, stops = edges.T
+        # A short run at either end may go on in the neighbouring chunk.
+        kept = (stops - starts >= _PAGE) | (starts == 0) | (stops == words.nbytes)
+        for start, stop in (edges[kept] + position).tolist():
+            if self._runs and self._runs[-1][1] == start:
+                start = self._runs.pop()[0]
+            self._runs.append((start, stop))
+
+    def findings(self, name: str, tensor: Tensor, module: Module) -> Iterator[Finding]:
+        """Padding and dead neurons are whole rows. A stretch that was never written starts and ends anywhere."""
+        runs = [(start, stop) for start, stop in self._runs if stop - start >= _PAGE]
+        if not runs:
+            return
+        row_bytes = max(1, tensor.width * BITS[tensor.dtype] // 8)
+        lengths = [stop - start for start, stop in runs]
+        share = sum(lengths) / tensor.nbytes
+        are_whole_rows = all(start % row_bytes == 0 and stop % row_bytes == 0 for start, stop in runs)
+        are_few = max(lengths) <= 2 * row_bytes and share < 1 / 10
+        is_table = module.role in (roles.EMBEDDING, roles.HEAD, roles.PLE) or "embed" in name
+        is_padding = is_table and runs[-1][1] == tensor.nbytes and share < 1 / 40
+        if are_whole_rows and (are_few or is_padding):
+            yield Finding("note", "zero-rows", "has rows of zeros", (name,))
+            return
+        is_certain = (module.role in _TRAINED and share >= 1 / 4) or (
+            not are_whole_rows and module.role != roles.UNKNOWN
+        )
+        severity: Severity = "error" if is_certain else "warning"
+        where = f" in {tensor.origin.file.name}" if isinstance(tensor.origin, Stored) else ""
+        yield Finding(severity, "zero-stretch", f"has a long stretch of zero bytes{where}", (name,))
+
+
+def tied_head_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    head, embedding = checkpoint.lm_head, checkpoint.embedding
+    is_declared_tied = checkpoint.is_tied or checkpoint.settings.get("tie_word_embeddings")
+    if not is_declared_tied or not head or not embedding or head.scheme.quantized or embedding.scheme.quantized:
+        return
+    if not have_same_values(head.weight, embedding.weight):
+        # Loaders that go by the top level of the config are not misled by text_config alone.
+        severity: Severity = "error" if checkpoint.family and checkpoint.is_tied else "warning"
+        text = f"differs from {embedding.name}, although tie_word_embeddings is true"
+        yield Finding(severity, "tied-head-differs", text, (head.name,))
+
+
+def have_same_values(first: Tensor, second: Tensor) -> bool:
+    """Exactly, or as nearly as a cast allows where the dtypes differ. It stops reading at the first difference."""
+    if first.shape != second.shape:
+        return False
+    relative, absolute = (0.0, 0.0) if first.dtype == second.dtype else (2.0**-7, 2.0**-23)
+    return all(
+        np.allclose(first.floats(start, stop), second.floats(start, stop), relative, absolute, equal_nan=True)
+        for start, stop in spans(first.height, band_rows(first.width))
+    )

@@ -15,7 +15,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import concatenated
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.expected import Section
+from ckpt_surgeon.families.layers import Section
 
 RELATED_COSINE = 0.5
 # An expert is recognised if the nearest of the original's is this much nearer than the next.

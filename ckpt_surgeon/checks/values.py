@@ -7,12 +7,10 @@ from math import inf
 import numpy as np
 
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.checks.input_scales import input_scale_findings, is_input_scale
-from ckpt_surgeon.checks.magnitudes import magnitude_findings
+from ckpt_surgeon.checks.dimensions import table_findings
+from ckpt_surgeon.checks.magnitudes import ZeroRuns, magnitude_findings, tied_head_findings
 from ckpt_surgeon.checks.norms import head_norm_findings
-from ckpt_surgeon.checks.routing import table_findings
-from ckpt_surgeon.checks.tied_head import tied_head_findings
-from ckpt_surgeon.checks.zeros import ZeroRuns
+from ckpt_surgeon.checks.schemes import input_scale_findings, is_input_scale
 from ckpt_surgeon.codecs.table import SCALE_PARTS, split_name
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.codec import WEIGHT_PARTS
@@ -25,7 +23,7 @@ from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.dialects.modelopt import ModelOpt
 from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.read.local import LocalFile
-from ckpt_surgeon.storage.write.shards import whole_file
+from ckpt_surgeon.storage.write.plan import whole_file
 from ckpt_surgeon.workers import Advance, in_parallel
 
 # The smallest bit pattern, sign aside, that is infinity or NaN.

@@ -6,7 +6,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.families.dimensions import Dimensions, MissingDimension
+from ckpt_surgeon.families.family import Dimensions, MissingDimension
 
 
 def vision_modules(checkpoint: Checkpoint) -> list[Module]:

@@ -1,3 +1,5 @@
+"""`audit-sigma`, and its report as text."""
+
 from __future__ import annotations
 
 import re
@@ -12,6 +14,7 @@ from ckpt_surgeon.units import counted
 
 if TYPE_CHECKING:
     from ckpt_surgeon.analysis.sigma import Audit, Measurement
+
 
 _BAR_WIDTH = 30
 
@@ -38,7 +41,7 @@ def _layer_list(ctx: click.Context, param: click.Parameter, text: str | None) ->
 @click.option("--layers", callback=_layer_list, metavar="LIST", help="Rescale these layers instead, such as 36,37.")
 @click.option("--target-sigma", type=float, help="Rescale to this. [default: the median, or the reference's]")
 @writing_options("The folder that --fix writes.")
-def command(
+def audit_sigma_command(
     source: str,
     threshold: float,
     match: str | None,
@@ -64,7 +67,7 @@ def command(
     if not fix and (writing.output or layers is not None or target_sigma is not None):
         raise click.UsageError("-o, --layers and --target-sigma go with --fix.")
     from ckpt_surgeon.analysis import sigma
-    from ckpt_surgeon.cli import plots, report, sigma_plot
+    from ckpt_surgeon.cli import plots, report
     from ckpt_surgeon.passes.rescale_conv1d import rescale
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
@@ -85,11 +88,11 @@ def command(
     if flagged and not fix:
         note(f"note: {sigma.DISPUTED}")
     if plot:
-        sigma_plot.check_panels(audit)
+        plots.check_panels(audit)
     if plot and writing.dry_run:
         note(f"note: A dry run does not write {plot}.")
     elif plot:
-        sigma_plot.draw(audit, after, checkpoint.base.source.name, plot)
+        plots.draw_sigma(audit, after, checkpoint.base.source.name, plot)
     notes = [remark.text for remark in audit.remarks]
     facts = {"threshold": threshold, "tensors": _as_json(audit, after), "audit_notes": notes}
     if after:

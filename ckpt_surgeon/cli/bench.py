@@ -9,8 +9,7 @@ from typing import Any
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table
-from ckpt_surgeon.cli.flags import with_flags
+from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table, with_flags
 from ckpt_surgeon.cli.options import FILE
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
@@ -90,7 +89,7 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
 @click.option("--force", is_flag=True, help="Replace an existing saved run.")
 @click.option("--dry-run", is_flag=True, help="List the cases; send and write nothing.")
 @json_option
-def command(
+def bench_command(
     url: str,
     model: str | None,
     prompts: list[str],

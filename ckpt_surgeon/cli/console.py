@@ -1,10 +1,15 @@
-"""Everything that reaches the terminal passes through here, so that text from a checkpoint stays text."""
+"""The terminal: results, notes, progress and signals. Text from a checkpoint stays text here.
+
+The library names parameters in backticks, as Python and recipes spell them. A command shows its flags instead.
+"""
 
 import io
 import json
 import logging
 import math
 import os
+import re
+import signal
 import sys
 import time
 import warnings
@@ -14,12 +19,14 @@ from typing import Any, TextIO
 
 import click
 
-from ckpt_surgeon.cli.flags import with_flags
 from ckpt_surgeon.errors import SurgeonError
 
 _SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 5, 30
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
+_PARAMETER = re.compile(r"`(\w+)(?:=([\w.@-]+))?`")
+_flags: dict[str, str] = {}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def prepare_streams() -> None:
@@ -157,3 +164,48 @@ def libraries_hushed() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+def use_flags_of(command: click.Command) -> None:
+    """Kept outside click's context, since an error is printed after that has closed."""
+    _flags.clear()
+    for option in command.params:
+        if isinstance(option, click.Option) and option.name:
+            _flags[option.name] = option.opts[0]
+
+
+def with_flags(text: str) -> str:
+    """Turns `mtp=none` into --mtp none. A parameter that the running command has no flag for stays as it is."""
+
+    def as_flag(match: re.Match[str]) -> str:
+        name, value = match.groups()
+        if name not in _flags:
+            return match[0]
+        return f"{_flags[name]} {value}" if value else _flags[name]
+
+    return _PARAMETER.sub(as_flag, text)
+
+
+def stop_on_sigterm() -> None:
+    """Treat SIGTERM like Ctrl-C, so that a build cleans up and says how to resume."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def ignore_signals() -> None:
+    """Call this once the outcome is decided. A later signal would report failure for an output that is complete."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def handlers_restored() -> Iterator[None]:
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def release_title(point: dict[str, Any]) -> str:
+    return f"release {point['name']}" + (" (usable part)" if point["partial"] else "")

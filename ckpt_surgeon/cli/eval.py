@@ -1,18 +1,42 @@
-"""`eval`: quality of candidates against a reference."""
+"""`eval`, and its report as text within 80 columns."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, libraries_hushed, note, say_json, share_done
-from ckpt_surgeon.cli.eval_tables import show_layers, show_positions, show_summary
-from ckpt_surgeon.cli.flags import with_flags
+from ckpt_surgeon.cli.console import (
+    json_option,
+    libraries_hushed,
+    note,
+    printable,
+    say,
+    say_json,
+    share_done,
+    table,
+    with_flags,
+)
 from ckpt_surgeon.cli.options import FILE, SRC, text_option
 from ckpt_surgeon.core.target import MOST_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import require_libraries
 from ckpt_surgeon.storage.paths import real_path
+from ckpt_surgeon.units import counted, size
+
+WIDTH = 80
+_BAR_WIDTH = 40
+# Each score's heading and number format.
+_SCORES = {
+    "perplexity": ("perplexity", ",.2f"),
+    "perplexity_change": ("change", "+.2%"),
+    "kl": ("KL", "#.3g"),
+    "top1": ("top-1", ".1%"),
+}
+_HEADINGS = [heading for heading, _ in _SCORES.values()]
+_COMPARING = ("perplexity_change", "kl", "top1")
+_LONGEST_NUMBER = 10
+Report = dict[str, Any]
 
 
 @click.command("eval", short_help="Measure the quality of checkpoints against a reference.")
@@ -45,7 +69,7 @@ from ckpt_surgeon.storage.paths import real_path
 @click.option("--plot", type=FILE, help="Draw that, and KL against size, in a .png or .svg file.")
 @click.option("--save-reference", type=FILE, help="Keep the reference's results in a file, to use as REFERENCE later.")
 @json_option
-def command(
+def eval_command(
     reference: str,
     candidates: tuple[str, ...],
     drafts: int | None,
@@ -101,8 +125,141 @@ def command(
     if save_reference:
         note(f"Saved the reference in {save_reference}.")
     if plot:
-        from ckpt_surgeon.cli.eval_plot import draw
+        from ckpt_surgeon.cli.plots import draw_eval
 
         with libraries_hushed():
-            draw(report, plot)
+            draw_eval(report, plot)
         note(f"Saved the plot in {plot}.")
+
+
+def show_summary(report: Report) -> None:
+    reference, candidates = report["reference"], report["candidates"]
+    rows = [["checkpoint", "size", "per token", *_HEADINGS]]
+    for result in (reference, *candidates):
+        sizes = [size(result["bytes"]), size(result["bytes_per_token"])]
+        scores = [_score(result, key) for key in _SCORES] if "kl" in result else _reference_scores(result)
+        rows.append([result["source"], *sizes, *scores])
+    _table(rows)
+    if candidates and report["windows"] > 1:
+        rows = [["95% intervals", *(_SCORES[key][0] for key in _COMPARING)]]
+        rows += [[result["source"], *(_interval(result, key) for key in _COMPARING)] for result in candidates]
+        say()
+        _table(rows)
+        for result in candidates[1:]:
+            _show_against_first(result, candidates[0])
+    say()
+    _show_method(report)
+    if report["drafts"]:
+        _show_drafts(report)
+
+
+def _reference_scores(result: Report) -> list[str]:
+    return [_score(result, "perplexity"), "reference", "", ""]
+
+
+def _show_against_first(result: Report, first: Report) -> None:
+    difference, (low, high) = result["kl_against_first"].values()
+    if low <= 0 <= high:
+        verdict = "within noise of"
+    elif high < 0:
+        verdict = f"{-difference / first['kl']:.0%} lower than"
+    else:
+        verdict = "higher than"
+    _paragraph(f"{result['source']}: KL {verdict} {first['source']}, {difference:+.3g} ({low:+.3g} to {high:+.3g})")
+
+
+def _show_method(report: Report) -> None:
+    reference = report["reference"]
+    sentences = [
+        f"The text is {report['text']}, read as {report['text_read_as']}.",
+        f"{report['tokens']:,} of its {counted(report['text_tokens'], 'token')} were predicted,",
+        f"in {counted(report['windows'], 'window')} of up to {report['context']:,}, in {report['dtype']}.",
+        "'per token' is the weights read for one token, 'change' is that of the perplexity, and KL is in nats.",
+    ]
+    if reference["saved_from"]:
+        sentences.insert(0, f"{reference['source']} was saved from {reference['saved_from']}.")
+    _paragraph(" ".join(sentences))
+
+
+def _show_drafts(report: Report) -> None:
+    rows = [["checkpoint", "accepted", "95% interval", "tokens a step"]]
+    for result in (report["reference"], *report["candidates"]):
+        if result["mtp_acceptance"] is None:
+            rows.append([result["source"], "-", "", ""])
+            continue
+        interval = " to ".join(f"{bound:.1%}" for bound in result["mtp_acceptance_interval"] or ())
+        rate, tokens = result["mtp_acceptance"], result["mtp_tokens_per_step"]
+        rows.append([result["source"], f"{rate:.1%}", interval, f"{tokens:.2f}"])
+        if report["drafts"] > 1:
+            by_position = enumerate(result["mtp_acceptance_by_position"], 1)
+            rows += [[f"  draft {position}", f"{share:.1%}", "", ""] for position, share in by_position]
+    say()
+    say(f"MTP, with {counted(report['drafts'], 'draft')} a step")
+    _table(rows)
+
+
+def show_positions(report: Report) -> None:
+    for result in report["candidates"]:
+        rows = [["position", "tokens", *(_SCORES[key][0] for key in _COMPARING), "KL, 95% interval"]]
+        for span in result["by_position"]:
+            labels = [f"{span['first']:,}-{span['last']:,}", f"{span['tokens']:,}"]
+            rows.append([*labels, *(_score(span, key) for key in _COMPARING), _interval(span, "kl")])
+        say()
+        _paragraph(f"{result['source']}, by position in the window")
+        _table(rows)
+
+
+def show_layers(report: Report) -> None:
+    """The bars of all candidates have one scale."""
+    worst = max((row["error"] for result in report["candidates"] for row in result["by_layer"] or ()), default=0)
+    for result in report["candidates"]:
+        if not result["by_layer"]:
+            continue
+        say()
+        if result["first_difference"] is None:
+            _paragraph(f"{result['source']} has the reference's hidden states after every layer.")
+            continue
+        first, largest = _stage_name(result["first_difference"]), _stage_name(result["largest_increase"])
+        _paragraph(f"{result['source']} first parts from the reference in {first}. Its error grows most in {largest}.")
+        rows = [["after layer", "increase", "error", ""]]
+        for row in result["by_layer"]:
+            bar = "#" * round(_BAR_WIDTH * row["error"] / worst)
+            rows.append([str(row["layer"]), _number(row["increase"], "+.2%"), _number(row["error"], ".2%"), bar])
+        table(rows, "<>><")
+
+
+def _stage_name(layer: int | str) -> str:
+    return f"layer {layer}" if isinstance(layer, int) else f"the {layer}"
+
+
+def _score(result: Report, key: str) -> str:
+    return _number(result[key], _SCORES[key][1])
+
+
+def _interval(result: Report, key: str) -> str:
+    return " to ".join(_number(bound, _SCORES[key][1]) for bound in result[f"{key}_interval"] or ())
+
+
+def _number(value: float, style: str) -> str:
+    text = format(value, style)
+    if len(text) <= _LONGEST_NUMBER:
+        return text
+    return f"{100 * value:+.1e}%" if style.endswith("%") else f"{value:.2e}"
+
+
+def _table(rows: list[list[str]]) -> None:
+    """A name that is too long for the first column stands above its row."""
+    number_widths = [max(map(len, column)) + 2 for column in zip(*(row[1:] for row in rows), strict=True)]
+    room = WIDTH - sum(number_widths)
+    fitted = [[name if len(printable(name)) <= room else "", *numbers] for name, *numbers in rows]
+    lines: list[str] = []
+    table(fitted, "<" + ">" * len(number_widths), lines.append)
+    for (name, *_), (shown, *_), line in zip(rows, fitted, lines, strict=True):
+        if name != shown:
+            _paragraph(name)
+        say(line)
+
+
+def _paragraph(text: str) -> None:
+    for line in textwrap.wrap(printable(text), WIDTH, break_on_hyphens=False):
+        say(line)

@@ -1,4 +1,4 @@
-"""`fit`: the best checkpoint within a budget."""
+"""`fit`, and its report as text."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ckpt_surgeon.cli.console import libraries_hushed, note, say, say_json, share_done
-from ckpt_surgeon.cli.flags import with_flags
+from ckpt_surgeon.cli.console import libraries_hushed, note, release_title, say, say_json, share_done, table, with_flags
+from ckpt_surgeon.cli.inspect import memory_lines
 from ckpt_surgeon.cli.options import (
     PATH,
     SRC,
@@ -20,15 +20,20 @@ from ckpt_surgeon.cli.options import (
     text_option,
     writing_options,
 )
+from ckpt_surgeon.core.names import ranges
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import real_path
+from ckpt_surgeon.units import counted, size
 
 if TYPE_CHECKING:
     from ckpt_surgeon.fitting.fitting import Fitting
     from ckpt_surgeon.fitting.measuring import Measuring
     from ckpt_surgeon.storage.write.plan import Plan
 
+
 _WINDOWS_FOR_A_SCORE = 10
+_BUDGETS = {"size": "of tensors", "memory": "of memory", "per_token": "read in a step"}
+_SMALL_KL = 1e-3
 
 
 @click.command("fit", short_help="Choose each layer's scheme by measurement, to fit a size or a machine's memory.")
@@ -63,7 +68,7 @@ _WINDOWS_FOR_A_SCORE = 10
 @click.option("--plot", type=PATH, metavar="FILE", help="Draw KL against size in a .png or .svg file.")
 @different_model_option
 @writing_options("The folder to write. A dry run needs none.")
-def command(
+def fit_command(
     source: str,
     releases: tuple[str, ...],
     keep: tuple[str, ...],
@@ -88,11 +93,10 @@ def command(
       ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 110GB --context 131072 \\
           --gpu spark --calibration chats.jsonl -o ./fitted
     """
-    from ckpt_surgeon.cli.fit_tables import show_choice
     from ckpt_surgeon.cli.report import deliver
-    from ckpt_surgeon.core.calibration import Calibration
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
+    from ckpt_surgeon.core.text import Calibration
     from ckpt_surgeon.engines.serve import Load, context_cautions
     from ckpt_surgeon.fitting.budget import budget_of
     from ckpt_surgeon.fitting.fitting import Fitting
@@ -121,10 +125,10 @@ def command(
         show_choice(report)
         say()
     if plot:
-        from ckpt_surgeon.cli.fit_plot import draw
+        from ckpt_surgeon.cli.plots import draw_fit
 
         with libraries_hushed():
-            draw(report, plot)
+            draw_fit(report, plot)
         note(f"Saved the plot in {plot}.")
     if writing.output:
         score, load = partial(_score, measuring, report, writing), Load(options["context"], budget.drafts)
@@ -141,7 +145,7 @@ def _require_places(
     fitting: Fitting, writing: Writing, texts: Sequence[Path | str], measurements: Path | None, plot: Path | None
 ) -> None:
     """Refuse, before the long run, a file that could not be written. Saving checks the output once more."""
-    from ckpt_surgeon.storage.write import destination, replacing
+    from ckpt_surgeon.storage.write import destination
 
     inputs = [inventory for each in (fitting.source, *fitting.donors) for inventory in each.sources]
     output = writing.output
@@ -161,12 +165,11 @@ def _require_places(
         if measurements and real_path(measurements).is_relative_to(real_path(output)):
             raise SurgeonError(f"{measurements} would lie inside the output, which holds only what its manifest lists.")
         destination.require_creatable(output, extra_name_bytes=0)
-        replacing.require_replaceable(real_path(output), output, writing.force)
+        destination.require_replaceable(real_path(output), output, writing.force)
 
 
 def _score(measuring: Measuring, report: dict[str, Any], writing: Writing, plan: Plan) -> dict[str, Any]:
     """The output is complete by now, so a failure here is only a warning."""
-    from ckpt_surgeon.cli.fit_tables import show_score
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
@@ -186,3 +189,57 @@ def _score(measuring: Measuring, report: dict[str, Any], writing: Writing, plan:
         say()
         show_score(report)
     return {"fit": report}
+
+
+def show_choice(report: dict[str, Any]) -> None:
+    _show_units(report["choices"])
+    say()
+    rows = [["", "Size", "Read in a step", "Predicted KL"]]
+    own: dict[str, Any] = report | {"name": "this choice", "kl": report["predicted"]["kl"]}
+    releases = [point | {"name": release_title(point)} for point in report["releases"]]
+    for point in (own, *report["fixed_recipes"], *releases):
+        rows.append([point["name"], size(point["bytes"]), size(point["bytes_per_step"]), f"{point['kl']:#.3g}"])
+    table(rows, "<>>>")
+    say()
+    budget = report["budget"]
+    limits = [f"{size(budget[key])} {name}" for key, name in _BUDGETS.items() if budget[key] is not None]
+    drafts = f"; the bytes of a step include {counted(budget['drafts'], 'draft')}" if budget["drafts"] else ""
+    lines = [["Budget", ", ".join(limits) + drafts], *(memory_lines(report["memory"]) if report["memory"] else [])]
+    lines.append(["Text", report["text_read_as"]])
+    lines.append(
+        ["Measurements", f"{'the new ones are kept in' if report['measured_now'] else 'from'} {report['measurements']}"]
+    )
+    used = {choice["from"] for choice in report["choices"]}
+    if unused := [point["name"] for point in report["releases"] if point["name"] not in used]:
+        lines.append(["Releases", f"nothing is taken from {', '.join(unused)}"])
+    if 0 < own["kl"] < _SMALL_KL:
+        lines.append(["Prediction", "leaves out the noise of 16-bit arithmetic, which can be most of a KL this small"])
+    table(lines, "<<")
+
+
+def _show_units(choices: list[dict[str, Any]]) -> None:
+    """A line for each part of a layer and each scheme that it has somewhere."""
+    groups: dict[tuple[str, str], dict[str, list[dict[str, Any]]]] = {}
+    for choice in choices:
+        scheme = f"{choice['scheme']} from {choice['from']}" if choice["from"] else choice["scheme"]
+        groups.setdefault((choice["role"], choice["part"]), {}).setdefault(scheme, []).append(choice)
+    rows = [["Role", "Part", "Scheme", "Size", "KL", "Layers"]]
+    for (role, part), by_scheme in sorted(groups.items(), key=lambda item: (item[0][0].startswith("mtp"), item[0])):
+        for scheme, units in sorted(by_scheme.items()):
+            layers = ",".join(ranges(unit["layer"] for unit in units if unit["layer"] is not None))
+            kl = f"{sum(unit['kl'] for unit in units):.2g}" if "kl" in units[0] else ""
+            rows.append([role, part.rpartition(".")[2], scheme, size(sum(unit["bytes"] for unit in units)), kl, layers])
+    table(rows, "<<<>><")
+
+
+def show_score(report: dict[str, Any]) -> None:
+    predicted, scored = report["predicted"], report["held_out"]
+    interval = " ({:#.3g} to {:#.3g})".format(*scored["kl_interval"]) if scored["kl_interval"] else ""
+    rows = [["", "Predicted", f"On {counted(scored['tokens'], 'held-out token')}"]]
+    rows.append(["KL", f"{predicted['kl']:#.3g}", f"{scored['kl']:#.3g}{interval}"])
+    rows.append(["Top-1 agreement", "", f"{scored['top1']:.1%}"])
+    lost, before, after = predicted["mtp_acceptance_lost"], scored["mtp_acceptance_of_source"], scored["mtp_acceptance"]
+    if None not in (lost, before, after):
+        measured = f"{100 * (after - before):+.1f} points (from {before:.1%} to {after:.1%})"
+        rows.append(["Change in MTP acceptance", f"{0 - 100 * lost:+.1f} points", measured])
+    table(rows, "<<<")

@@ -1,15 +1,20 @@
+"""`inspect` and `diff`, which show what checkpoints hold."""
+
+import json
 import shlex
 from itertools import zip_longest
+from math import isnan
 from typing import Any
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, note, say, say_json, table
-from ckpt_surgeon.cli.options import SRC, memory_options, target_options
+from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table
+from ckpt_surgeon.cli.options import SRC, jobs_option, memory_options, target_options
 from ckpt_surgeon.units import counted, quantity, size
 
 _LAST_BUILDS = 5
-_MODULES_SHOWN = 40
+_MODULES_SHOWN = 40  # of an adapter
+_DIFFERENCES_SHOWN, _CONFIG_KEYS_SHOWN = 10, 20
 
 
 @click.command("inspect", short_help="Show what a checkpoint holds, by role and scheme.")
@@ -20,7 +25,9 @@ _MODULES_SHOWN = 40
 @memory_options
 @target_options
 @json_option
-def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_json: bool, **options: Any) -> None:
+def inspect_command(
+    source: str, glob: str | None, serve: bool, drafter: str | None, as_json: bool, **options: Any
+) -> None:
     """Show architecture, schemes, sizes, the MTP head and the history, from the headers alone.
 
     \b
@@ -32,7 +39,7 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
     """
     from ckpt_surgeon import commands
     from ckpt_surgeon.checks.other_kinds import is_adapter
-    from ckpt_surgeon.cli import serving as rendering
+    from ckpt_surgeon.cli import report as rendering
     from ckpt_surgeon.core.finding import merged
     from ckpt_surgeon.engines.advice import findings as target_findings
     from ckpt_surgeon.engines.serve import Requirements, Serving
@@ -47,7 +54,7 @@ def command(source: str, glob: str | None, serve: bool, drafter: str | None, as_
             note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
     advice = Serving(**facts["serve"]) if "serve" in facts else None
     if as_json:
-        say_json({"serve": rendering.as_json(advice)} if advice else facts)
+        say_json({"serve": rendering.serving_as_json(advice)} if advice else facts)
     elif advice:
         rendering.show_serving(advice, advice.cautions)
         say(f"Tensor parallel: {rendering.tp_sizes_in_words(advice)}.")
@@ -138,3 +145,71 @@ def _show(facts: dict[str, Any], tp_sizes: str) -> None:
         for number, build in history[-_LAST_BUILDS:]:
             passes, sources = (", ".join(item["name"] for item in build[key]) for key in ("passes", "sources"))
             say(f"  {number}. {passes or 'copy'} (from {sources})")
+
+
+@click.command("diff", short_help="Compare two checkpoints module by module, across formats.")
+@click.argument("a", type=SRC, metavar="A")
+@click.argument("b", type=SRC, metavar="B")
+@jobs_option
+@json_option
+def diff_command(a: str, b: str, jobs: int | None, as_json: bool) -> int:
+    """Show what was added, removed or changed from A to B, with the relative error of the decoded values.
+
+    The error is the distance from A, so it does not say which side is more exact. 'repacked' means the same codes in
+    another format. Exits 1 if anything differs.
+
+    \b
+    Example:
+      ckpt-surgeon diff ./model-int4 ./model-int4fp8
+    """
+    from ckpt_surgeon.analysis import diff
+    from ckpt_surgeon.storage.read.opening import open_checkpoint
+
+    first, second = open_checkpoint(a), open_checkpoint(b)
+    matched = diff.pairs(first, second)
+    with progress("Comparing", diff.bytes_to_compare(matched)) as advance:
+        report = diff.report(first, second, matched, jobs, advance)
+    if as_json:
+        say_json(report)
+    else:
+        _show_differences(report)
+    return 0 if report["identical"] else 1
+
+
+def _percent(error: float | None) -> str:
+    if error is None:
+        return ""
+    return "NaN" if isnan(error) else f"{100 * error:.3g}%"
+
+
+def _show_differences(report: dict[str, Any]) -> None:
+    rows = [
+        [
+            row["role"],
+            row["status"],
+            row["a"] or "-",
+            row["b"] or "-",
+            f"{row['modules']:,}",
+            _percent(row["worst_error"]),
+        ]
+        for row in report["roles"]
+    ]
+    table([["Role", "Status", "A", "B", "Modules", "Worst error"], *rows], "<<<<>>")
+    modules, config = report["modules"], report["config"]
+    measured = [[module["name"], _percent(module["error"])] for module in modules if module["error"]]
+    unmatched = [[module["name"], module["status"]] for module in modules if module["error"] is None]
+    for title, lines in (("Worst modules", measured), ("Not comparable", unmatched)):
+        if shown := lines[:_DIFFERENCES_SHOWN]:
+            say()
+            table([[f"{title} ({len(shown)} of {len(lines):,})", ""], *shown], "<>")
+    if config:
+        say()
+        rows = [[entry["key"], _short(entry["a"]), _short(entry["b"])] for entry in config[:_CONFIG_KEYS_SHOWN]]
+        table([[f"Config ({len(rows)} of {len(config):,})", "A", "B"], *rows], "<<<")
+    if report["identical"]:
+        say("The checkpoints are identical.")
+
+
+def _short(value: object) -> str:
+    text = "-" if value is None else json.dumps(value)
+    return text if len(text) <= 30 else f"{text[:27]}..."

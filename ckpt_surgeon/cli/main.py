@@ -11,16 +11,19 @@ import click
 
 from ckpt_surgeon.cli.console import (
     flush_streams,
+    handlers_restored,
     ignore_bar_settings,
+    ignore_signals,
     note,
     prepare_streams,
     print_to_stderr,
     say_json,
+    stop_on_sigterm,
+    use_flags_of,
+    with_flags,
 )
-from ckpt_surgeon.cli.flags import use_flags_of, with_flags
-from ckpt_surgeon.cli.signals import handlers_restored, ignore_signals, stop_on_sigterm
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.storage.hub.settings import invalid_setting
+from ckpt_surgeon.storage.hub import invalid_setting
 from ckpt_surgeon.version import VERSION
 
 JOBS = {
@@ -30,10 +33,18 @@ JOBS = {
     "Publish": ("seal", "verify"),
 }
 COMMANDS = tuple(name for names in JOBS.values() for name in names)
+# The file of each command that has none of its own name.
+_FILES = {
+    **dict.fromkeys(("hybrid", "quantize", "add_mtp", "merge_lora", "trim_drafter", "run"), "building"),
+    **dict.fromkeys(("check", "repair"), "diagnosis"),
+    **dict.fromkeys(("seal", "verify"), "publishing"),
+    "diff": "inspect",
+}
 
 
 def _command(name: str) -> click.Command:
-    command: click.Command = import_module(f"ckpt_surgeon.cli.{name.replace('-', '_')}").command
+    name = name.replace("-", "_")
+    command: click.Command = getattr(import_module(f"ckpt_surgeon.cli.{_FILES.get(name, name)}"), f"{name}_command")
     return command
 
 

@@ -10,17 +10,25 @@ from typing import Any
 import click
 
 from ckpt_surgeon import build, calibrating
-from ckpt_surgeon.analysis.changes import Change, changes_by_role
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
+from ckpt_surgeon.analysis.summary import Change, changes_by_role
 from ckpt_surgeon.calibrating import CalibratedPlan
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.cli.console import libraries_hushed, note, progress, say, say_json, share_done, table
-from ckpt_surgeon.cli.flags import with_flags
+from ckpt_surgeon.cli.console import (
+    ignore_signals,
+    libraries_hushed,
+    note,
+    progress,
+    say,
+    say_json,
+    share_done,
+    table,
+    with_flags,
+)
 from ckpt_surgeon.cli.options import FILE, PATH, SRC, Writing
-from ckpt_surgeon.cli.serving import as_json, show_serving, tp_sizes_in_words
-from ckpt_surgeon.cli.signals import ignore_signals
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.engines import serve
+from ckpt_surgeon.engines.serve import Requirements, Serving
 from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.write import destination, writer
 from ckpt_surgeon.storage.write.plan import Plan
@@ -145,7 +153,7 @@ def conclude(
     if writing.as_json:
         status = {"written": not writing.dry_run, "dry_run": writing.dry_run}
         notes = [with_flags(str(remark)) for remark in plan.remarks + remarks]
-        say_json(status | facts | {"notes": notes, "serve": as_json(serving)})
+        say_json(status | facts | {"notes": notes, "serve": serving_as_json(serving)})
     elif writing.dry_run:
         note("Dry run: nothing was written.")
     else:
@@ -164,3 +172,20 @@ def nothing_to_do(reason: str, writing: Writing, extra: dict[str, Any] | None = 
         say_json({"written": False, "dry_run": writing.dry_run, "notes": [text]} | (extra or {}))
     else:
         say(text)
+
+
+def show_serving(serving: Serving, cautions: list[str]) -> None:
+    say(f"  {serving.command}")
+    say(f"Needs {serving.engine} {serving.min_version} or later, {serving.reason}.")
+    for caution in cautions:
+        say(f"- {with_flags(caution)}")
+
+
+def serving_as_json(serving: Serving) -> dict[str, Any]:
+    return asdict(serving) | {"cautions": [with_flags(caution) for caution in serving.cautions]}
+
+
+def tp_sizes_in_words(needs: Requirements) -> str:
+    sizes, further = (", ".join(map(str, sizes)) for sizes in (needs.tp_sizes, needs.tp_sizes_after_rebuild))
+    text = f"right at TP {sizes}" if sizes else "right at no size without further flags"
+    return f"{text}; for {further}, build or repair with --tp" if further else text

@@ -6,10 +6,21 @@ from math import prod
 
 import numpy as np
 
-from ckpt_surgeon.codecs.declaration import GroupSettings, block_settings, number_settings
 from ckpt_surgeon.codecs.rounding import Rounder
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.codec import Codec, Encoding, Headers, Peaks, Reading, Shape, lacking, weight_header
+from ckpt_surgeon.core.codec import (
+    Codec,
+    Encoding,
+    GroupSettings,
+    Headers,
+    Peaks,
+    Reading,
+    Shape,
+    block_settings,
+    lacking,
+    number_settings,
+    weight_header,
+)
 from ckpt_surgeon.core.coded import CodedWeight, InputRounding
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS, FP8_MAX, Array, from_float, to_float

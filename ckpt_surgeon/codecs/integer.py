@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from ckpt_surgeon.codecs import zero_points
-from ckpt_surgeon.codecs.zero_points import ZeroPointFault
 from ckpt_surgeon.core.codec import Codec
 from ckpt_surgeon.core.coded import CodedWeight
 from ckpt_surgeon.core.dtypes import Array, unpack
@@ -18,7 +16,47 @@ from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import ceil_div
 
+_TEXTS = {
+    "convention": "its qzeros follow the other GPTQ version than the declared one (v1 stores 7, v2 stores 8)",
+    "damaged": "declared symmetric, but its qzeros are not the symmetric constant",
+    "asymmetric": "declared symmetric, but its codes and qzeros are asymmetric",
+    "shifted": "its qzeros are off by one, as if written for the other GPTQ version",
+    "unclear": "its zero points (qzeros) do not fit its codes",
+}
 _JUDGED_ROWS = 512
+
+
+class ZeroPointFault(NamedTuple):
+    cause: Literal["convention", "damaged", "asymmetric", "shifted", "unclear"]
+    step: int = 0  # to add to the stored zero points
+
+    def finding(self, name: str) -> Finding:
+        return Finding("warning" if self.cause == "convention" else "error", "zero-point", _TEXTS[self.cause], (name,))
+
+
+def look_sound(zeros: Array, bits: int) -> bool:
+    """True asymmetric zero points vary around the middle of the codes' range."""
+    return bool(abs(zeros.mean() - ((1 << bits) - 1) / 2) < 0.6 and zeros.min() < zeros.max())
+
+
+def judge(codes: Array, zeros: Array, scheme: Scheme) -> ZeroPointFault | None:
+    """`codes` has one group in each row, and `zeros` the stored zero point of each.
+
+    A misfit is the mean squared distance between the groups' mean codes and a candidate for their zero points.
+    """
+    means, spread = codes.mean(axis=1), codes.var(axis=1).mean()
+    misfit = {step: np.mean((means - zeros - step) ** 2) for step in (0, 1, -1)}
+    step = min(misfit, key=misfit.__getitem__)
+    if not scheme.symmetric:
+        if misfit[step] < misfit[0] / 4 and misfit[0] > 0.5:
+            return ZeroPointFault("shifted", step)
+        # Chance gives a group's mean a variance of the spread over the group's size.
+        limit = spread * (2 if zeros.min() < zeros.max() else 0.05 + 3 / codes.shape[1])
+        return ZeroPointFault("unclear") if misfit[0] > limit > 0 else None
+    misfit_of_middle = np.mean((means - (1 << (scheme.bits - 1))) ** 2)
+    if misfit[step] < misfit_of_middle / 2:
+        return ZeroPointFault("asymmetric", step if misfit[step] < misfit[0] / 4 else 0)
+    return ZeroPointFault("damaged" if misfit_of_middle < 1.2 * misfit[step] else "unclear")
 
 
 class IntegerCodec(Codec):
@@ -66,7 +104,7 @@ class IntegerCodec(Codec):
         coded = self.coded(self.first_columns(module._replace(scheme=module.scheme._replace(symmetric=False)), size))
         assert isinstance(coded.zeros, Tensor)
         codes = unpack(coded.codes_by_row.rows(0, rows), coded.bits)[:, :size]
-        return zero_points.judge(codes, coded.zeros.rows(0, rows)[:, 0].astype(float), module.scheme)
+        return judge(codes, coded.zeros.rows(0, rows)[:, 0].astype(float), module.scheme)
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,11 @@ from ckpt_surgeon.codecs.nvfp4 import GROUP, NVFP4, Nvfp4Rounder
 from ckpt_surgeon.codecs.nvfp4 import MAGNITUDES as FP4_MAGNITUDES
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.rounding import require_finite
-from ckpt_surgeon.core.arrays import from_array
 from ckpt_surgeon.core.codec import Codec, Header, Peaks, lacking, misshapen
 from ckpt_surgeon.core.coded import CodedWeight
 from ckpt_surgeon.core.dtypes import FLOATS, FP8_MAX, Array, from_float
 from ckpt_surgeon.core.module import Flaw, Module
+from ckpt_surgeon.core.operations import from_array
 from ckpt_surgeon.core.roles import NGRAM_TABLE
 from ckpt_surgeon.core.scheme import WHOLE, Block, Scheme
 from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows

@@ -9,21 +9,22 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.codecs import fp8
-from ckpt_surgeon.codecs.declaration import GroupSettings, number_settings
-from ckpt_surgeon.codecs.opaque import OPAQUE
-from ckpt_surgeon.codecs.pending import Grid
+from ckpt_surgeon.codecs.plain import OPAQUE
 from ckpt_surgeon.codecs.rounding import Rounder, require_finite
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.codec import (
     LARGEST_WEIGHT,
     Codec,
     Encoding,
+    Grid,
+    GroupSettings,
     Headers,
     Peaks,
     Reading,
     Shape,
     lacking,
     misshapen,
+    number_settings,
     weight_header,
 )
 from ckpt_surgeon.core.coded import CodedWeight, InputRounding

@@ -6,14 +6,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt_surgeon.codecs import fp8, zero_points
-from ckpt_surgeon.codecs.declaration import GroupSettings, block_settings, number_settings
-from ckpt_surgeon.codecs.integer import IntegerCodec, middle_code, split_groups, unpacked_zeros
-from ckpt_surgeon.codecs.opaque import OPAQUE
-from ckpt_surgeon.codecs.pending import Grid
+from ckpt_surgeon.codecs import fp8, integer
+from ckpt_surgeon.codecs.integer import IntegerCodec, ZeroPointFault, middle_code, split_groups, unpacked_zeros
+from ckpt_surgeon.codecs.plain import OPAQUE
 from ckpt_surgeon.codecs.rounding import Rounder
-from ckpt_surgeon.codecs.zero_points import ZeroPointFault
-from ckpt_surgeon.core.codec import Encoding, Headers, Reading, group_size, lacking, misshapen, weight_header
+from ckpt_surgeon.core.codec import (
+    Encoding,
+    Grid,
+    GroupSettings,
+    Headers,
+    Reading,
+    block_settings,
+    group_size,
+    lacking,
+    misshapen,
+    number_settings,
+    weight_header,
+)
 from ckpt_surgeon.core.coded import CodedWeight, InputRounding
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import Array, pack, unpack
@@ -159,7 +168,7 @@ class PackedIntCodec(IntegerCodec):
         scheme = module.scheme
         if scheme.symmetric or not self.can_decode(module):
             return None
-        if zero_points.look_sound(unpack(module.parts[self.zero_part].rows(), scheme.bits), scheme.bits):
+        if integer.look_sound(unpack(module.parts[self.zero_part].rows(), scheme.bits), scheme.bits):
             return None
         # Unlike GPTQ, this format has only one convention, so wrong zero points cannot be corrected by a shift.
         return ZeroPointFault("unclear") if self.judge_first_group(module) else None

@@ -1,28 +1,13 @@
 """Modules that wait for calibrated rounding. They have their final headers, and no values until they are saved."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
+from ckpt_surgeon.core.codec import Grid
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import Computed, Op, Tensor
 from ckpt_surgeon.errors import SurgeonError
-
-
-class Grid(NamedTuple):
-    """What calibrated rounding needs to know of a format. A value is level * scale / global scale."""
-
-    levels: tuple[float, ...]  # by code
-    peak_levels: tuple[float, ...]  # to try for each group's largest weight; if negative, its scale may be too
-    codes_part: str
-    scale_part: str
-    # These two bring the largest weight of a fused matrix, and its largest input, to the end of the format's range.
-    global_scale_part: str = ""
-    input_scale_part: str = ""
-
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return self.codes_part, self.scale_part, self.global_scale_part, self.input_scale_part
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from sys import intern
 
-from ckpt_surgeon.codecs.awq import AWQ
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME, FP8
-from ckpt_surgeon.codecs.gptq import GPTQ
-from ckpt_surgeon.codecs.mxfp4 import MXFP4
-from ckpt_surgeon.codecs.mxfp8 import MXFP8
+from ckpt_surgeon.codecs.gptq import AWQ, GPTQ
+from ckpt_surgeon.codecs.microscaling import MXFP4, MXFP8
 from ckpt_surgeon.codecs.nvfp4 import NVFP4
-from ckpt_surgeon.codecs.opaque import OPAQUE, OTHER
 from ckpt_surgeon.codecs.packed_int import PACKED_INT
-from ckpt_surgeon.codecs.plain import FLOAT, PLAIN
+from ckpt_surgeon.codecs.plain import FLOAT, OPAQUE, OTHER, PLAIN
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.codec import WEIGHT_PARTS, Codec, Header, Headers, Reading, Shape, misshapen, weight_header
 from ckpt_surgeon.core.dtypes import FLOATS

@@ -1,5 +1,10 @@
 """The stable codes of findings, each with its symptom and its fix. docs/diagnose.md lists them too."""
 
+from typing import Any
+
+from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.units import shell_word
+
 REPAIR = "ckpt-surgeon repair {source} -o OUT"
 REPAIR_VALUES = "ckpt-surgeon repair {source} --values -o OUT"
 RESTORE = "ckpt-surgeon repair {source} --from ORIGINAL -o OUT"
@@ -168,6 +173,7 @@ CATALOGUE = {
     "hash-mismatch": ("Anything: the file is not what was written.", _DOWNLOAD),
     "checks-skipped": ("None.", _NOTHING),
 }
+_MOST_SUBJECTS = 20
 
 
 def symptom_of(code: str) -> str:
@@ -196,3 +202,33 @@ def beyond_repair(code: str) -> str:
     if code in ("stray-weights", "duplicate-tensor"):
         return "Move the files that are no part of the model out of the folder, then: " + REPAIR
     return usual_fix("config-unreadable") if code.startswith("config-") else _REPLACE
+
+
+def fix_for(finding: Finding, source: str, after_repair: bool = False, original: str | None = None) -> str:
+    """The way out, with the user's own paths in its command."""
+    fix = finding.fix or usual_fix(finding.code)
+    if after_repair and (not finding.fix or finding.is_for_repair):
+        fix = beyond_repair(finding.code)
+    words = {"ORIGINAL": _as_argument(original)} if original else {}
+    return " ".join(words.get(word) or word.format(source=_as_argument(source)) for word in fix.split(" "))
+
+
+def _as_argument(path: str) -> str:
+    return shell_word(f"./{path}" if path.startswith("-") else path)
+
+
+def as_json(
+    findings: list[Finding], source: str, after_repair: bool = False, original: str | None = None
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "severity": finding.severity,
+            "code": finding.code,
+            "message": finding.message,
+            "symptom": symptom_of(finding.code),
+            "fix": fix_for(finding, source, after_repair, original),
+            "count": len(finding.subjects),
+            "subjects": finding.subjects[:_MOST_SUBJECTS],
+        }
+        for finding in findings
+    ]

@@ -8,8 +8,6 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from ckpt_surgeon.codecs.declaration import GroupSettings
-from ckpt_surgeon.codecs.pending import Grid
 from ckpt_surgeon.core.coded import CodedWeight, InputRounding
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS
@@ -28,6 +26,57 @@ WEIGHT_PARTS = ("qweight", "weight_packed", "weight", "_blocks", "")
 LARGEST_WEIGHT = 1e4
 # The largest magnitude in each of a module's float tensors, by part.
 Peaks = Mapping[str, float]
+
+
+class Grid(NamedTuple):
+    """What calibrated rounding needs to know of a format. A value is level * scale / global scale."""
+
+    levels: tuple[float, ...]  # by code
+    peak_levels: tuple[float, ...]  # to try for each group's largest weight; if negative, its scale may be too
+    codes_part: str
+    scale_part: str
+    # These two bring the largest weight of a fused matrix, and its largest input, to the end of the format's range.
+    global_scale_part: str = ""
+    input_scale_part: str = ""
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.codes_part, self.scale_part, self.global_scale_part, self.input_scale_part
+
+
+class GroupSettings(NamedTuple):
+    """One entry of `config_groups`, with its types checked."""
+
+    format: object
+    bits: int
+    is_float: bool
+    group_size: int
+    block: Block
+    symmetric: bool
+    inputs: Config
+
+    @property
+    def float_activations(self) -> str | None:
+        """As `Scheme.activations` says it. None if the inputs are rounded to integers."""
+        if self.inputs.get("type", "float") != "float":
+            return None
+        if not self.inputs:
+            return ""
+        return "dynamic" if self.inputs.get("dynamic") is True else "static"
+
+
+def number_settings(scheme: Scheme) -> Config:
+    kind = "int" if scheme.codec.is_integer else "float"
+    return {"num_bits": scheme.bits, "type": kind, "symmetric": scheme.symmetric}
+
+
+def block_settings(block: Block) -> Config:
+    rows, columns = block
+    if rows > 1:
+        return {"strategy": "block", "block_structure": [rows, columns]}
+    if columns:
+        return {"strategy": "group", "group_size": columns}
+    return {"strategy": "channel" if rows else "tensor"}
 
 
 class Header(NamedTuple):

@@ -40,3 +40,11 @@ def some(names: Sequence[str], shown: int = 3) -> str:
 def glob_matcher(glob: str) -> re.Pattern[str]:
     """Matches a whole name, or the end of a name after any dot."""
     return re.compile(rf"(?:.*\.)?{translate(glob)}")
+
+
+def ranges(numbers: Iterable[int]) -> list[str]:
+    """0, 1, 2 and 5 become "0-2" and "5"."""
+    numbers = set(numbers)
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    return [str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)]

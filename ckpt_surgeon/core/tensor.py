@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from hashlib import sha256
 from importlib import import_module
 from math import prod
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -180,3 +181,13 @@ class SkipRows(Op):
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
         return inputs[0].rows(self.count + start, self.count + stop)
+
+
+class MemoryFile:
+    def __init__(self, name: str, content: bytes) -> None:
+        self.name, self.content, self.size = name, content, len(content)
+        self.stamp = sha256(content).hexdigest()
+        self.sha256: str | None = None
+
+    def read(self, offset: int, count: int) -> Array:
+        return np.frombuffer(self.content, np.uint8, count, offset)

@@ -1,7 +1,14 @@
-"""A text to calibrate or score on: plain documents and chats."""
+"""A text to calibrate or score on, and the request to round with one."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from ckpt_surgeon.errors import SurgeonError
+
+# One or several files, folders or Hub dataset ids.
+Texts = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 class Chat(NamedTuple):
@@ -32,3 +39,18 @@ class Text(NamedTuple):
     def facts(self) -> dict[str, Any]:
         """What a manifest may record of it."""
         return {"text_read_as": self.read_as, "text_sha256": self.sha256, "text_starts": list(self.starts)}
+
+
+class Calibration(NamedTuple):
+    text: tuple[Path | str, ...]  # a string is a Hub dataset id
+    tokens: int | None = None  # None leaves the number to the model's shapes
+    device: str = "auto"
+
+
+def combined(one: Calibration | None, other: Calibration | None) -> Calibration | None:
+    """All calibrated modules of a checkpoint are rounded in one run, so they need the same settings."""
+    if one and other and one != other:
+        raise SurgeonError(
+            "Calibrated passes that are saved together need the same `calibration`, `calibration_tokens` and `device`."
+        )
+    return one or other

@@ -1,26 +1,68 @@
-"""From a flat dictionary of tensors to modules with roles and schemes."""
+"""From a quantization config and a flat dictionary of tensors to a dialect, and modules with roles and schemes."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from ckpt_surgeon.codecs.ngram_table import with_table_formats
-from ckpt_surgeon.codecs.plain import FLOAT
-from ckpt_surgeon.codecs.recognised import with_recognised_formats
+from ckpt_surgeon.codecs.plain import FLOAT, with_recognised_formats
 from ckpt_surgeon.codecs.table import identify, split_name
-from ckpt_surgeon.core.config import Config, count, is_native, text_settings
+from ckpt_surgeon.core.config import Config, count, is_native, quantization_of, text_settings
 from ckpt_surgeon.core.module import BIAS_PARTS, Module
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
 from ckpt_surgeon.core.tensor import Tensor
-from ckpt_surgeon.dialects.choice import effective_quantization, from_copy, read_dialect
+from ckpt_surgeon.dialects import floats, integer, modelopt
 from ckpt_surgeon.dialects.compressed import Compressed
-from ckpt_surgeon.dialects.dialect import Dialect
+from ckpt_surgeon.dialects.dialect import UNNAMED, Dialect, UnknownDialect
+from ckpt_surgeon.dialects.floats import Fp8Dialect, Mxfp4Dialect
+from ckpt_surgeon.dialects.integer import AwqDialect, GptqDialect
 from ckpt_surgeon.dialects.patterns import BadConfig
 from ckpt_surgeon.families import structure
-from ckpt_surgeon.families.dimensions import MissingDimension
-from ckpt_surgeon.families.expected import expect
+from ckpt_surgeon.families.family import MissingDimension
+from ckpt_surgeon.families.layers import expect
 from ckpt_surgeon.families.naming import locate_in
 from ckpt_surgeon.families.table import family_of
+
+COPIES = ("quantization_config.json", "quantize_config.json", "quant_config.json", modelopt.FILE)
+
+
+def effective_quantization(config: Config, copies: dict[str, Config]) -> object:
+    """What engines go by: the embedded config, or else ModelOpt's file."""
+    embedded, file = quantization_of(config), copies.get(modelopt.FILE)
+    return file if file and (not embedded or modelopt.lacks_its_layers(embedded)) else embedded or None
+
+
+def from_copy(name: str, copy: Config) -> Config:
+    """Older tools left the method out of their stand-alone file, since its name says it."""
+    method = {"quantize_config.json": "gptq", "quant_config.json": "awq"}.get(name)
+    return copy if "quant_method" in copy or not method else {"quant_method": method} | copy
+
+
+def read_dialect(quantization: object) -> Dialect:
+    if not quantization:
+        return Dialect({})
+    if not isinstance(quantization, dict):
+        raise BadConfig("it is no JSON object")
+    method = str(quantization.get("quant_method", ""))
+    if method == "mxfp4":
+        return Mxfp4Dialect(quantization)
+    if method == "fp8" and "moe_quant_algo" in quantization:
+        # NVIDIA's DeepSeek-V4 has ModelOpt's keys too, but vLLM reads it as FP8 with other experts.
+        return Fp8Dialect(quantization)
+    has_modelopt_keys = "quant_algo" in quantization or "quantization" in quantization
+    if method.lower().startswith("modelopt") or has_modelopt_keys:
+        return modelopt.ModelOpt(quantization)
+    if method in ("auto-round", "intel/auto-round") and integer.is_integer(quantization):
+        return integer.AutoRound(quantization)
+    if method == "awq" and str(quantization.get("version", "gemm")).lower() == "gemm":
+        return AwqDialect(quantization)
+    if method == "gptq" and quantization.get("checkpoint_format", "gptq") in ("gptq", "gptq_v2"):
+        return GptqDialect(quantization)
+    if floats.is_per_tensor(quantization):
+        return floats.MistralFp8(quantization)
+    if method in ("fp8", COMPRESSED):
+        return Fp8Dialect(quantization) if method == "fp8" else Compressed(quantization)
+    return UnknownDialect(quantization, method or UNNAMED)
 
 
 def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Config]) -> dict[str, Module]:

@@ -7,12 +7,10 @@ from functools import lru_cache
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
-from ckpt_surgeon.codecs.declaration import GroupSettings
-from ckpt_surgeon.codecs.opaque import OPAQUE
-from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.codecs.plain import FLOAT, OPAQUE
 from ckpt_surgeon.codecs.table import CODECS
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.codec import Codec
+from ckpt_surgeon.core.codec import Codec, GroupSettings
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Finding
@@ -20,10 +18,9 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import casted, reshaped
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, WHOLE, Scheme
-from ckpt_surgeon.dialects import drafter_names, sglang
-from ckpt_surgeon.dialects.dialect import Dialect, is_quantizable
+from ckpt_surgeon.dialects import engine_names
+from ckpt_surgeon.dialects.dialect import Dialect, block_of, is_quantizable, strings, tables, value
 from ckpt_surgeon.dialects.patterns import BadConfig, Patterns, covering, spellings
-from ckpt_surgeon.dialects.settings import block_of, strings, tables, value
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import has_draft_projection
 
@@ -77,16 +74,16 @@ class Compressed(Dialect):
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
         """Targets and exclusions are derived afresh; groups that still apply keep their other keys."""
-        return self._derived(modules, for_sglang=sglang.DRAFTER_HEAD in strings(self.config, "ignore"))
+        return self._derived(modules, for_sglang=engine_names.DRAFTER_HEAD in strings(self.config, "ignore"))
 
     def for_sglang(self, modules: Sequence[Module]) -> Config:
         return self._derived(modules, for_sglang=True)
 
     def _derived(self, modules: Sequence[Module], for_sglang: bool) -> Config:
         if has_draft_projection(modules):
-            modules = [*modules, *(alias for module in modules for alias in drafter_names.fused_aliases(module))]
+            modules = [*modules, *(alias for module in modules for alias in engine_names.fused_aliases(module))]
         elif for_sglang:
-            modules = [*modules, *filter(None, map(sglang.as_fused, modules))]
+            modules = [*modules, *filter(None, map(engine_names.as_fused, modules))]
         by_scheme: dict[Scheme, list[Module]] = {}
         # transformers takes the experts' scheme from the first pattern that mentions them.
         for module in sorted(modules, key=lambda m: (m.role != roles.EXPERTS, m.place.mtp, m.role == roles.HEAD)):
@@ -101,7 +98,7 @@ class Compressed(Dialect):
             groups[f"group_{number}"] = {"targets": targets} | group | {"targets": targets, "format": stored}
         ignore = _ignore(modules)
         if for_sglang:
-            sglang.add_names(dict(zip(by_scheme, groups.values(), strict=True)), ignore, modules)
+            engine_names.add_names(dict(zip(by_scheme, groups.values(), strict=True)), ignore, modules)
         formats = [group["format"] for group in groups.values()]
         # SGLang's INT4 MoE rejects "mixed-precision", and every group names its own format anyway.
         top = "pack-quantized" if "pack-quantized" in formats else next(iter(formats), self.config.get("format"))

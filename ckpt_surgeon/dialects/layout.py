@@ -14,10 +14,9 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.scheme import COMPRESSED
-from ckpt_surgeon.dialects import compressed, patched
-from ckpt_surgeon.dialects import fp8 as fp8_dialect
-from ckpt_surgeon.dialects.assembly import best_dialect
-from ckpt_surgeon.dialects.choice import effective_quantization, read_dialect
+from ckpt_surgeon.dialects import compressed, integer
+from ckpt_surgeon.dialects import floats as fp8_dialect
+from ckpt_surgeon.dialects.assembly import best_dialect, effective_quantization, read_dialect
 from ckpt_surgeon.dialects.compressed import Compressed
 from ckpt_surgeon.dialects.dialect import Dialect, agrees, is_safer_listed
 from ckpt_surgeon.errors import SurgeonError
@@ -40,7 +39,7 @@ def unify(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> Ch
     if not quantized:
         return checkpoint
     if checkpoint.patched_layout:
-        return checkpoint.changed(modules={**checkpoint.modules, **patched.adopt(quantized, checkpoint.dtype)})
+        return checkpoint.changed(modules={**checkpoint.modules, **integer.adopt(quantized, checkpoint.dtype)})
     modules, dialect = list(checkpoint.modules.values()), dialect_of(checkpoint)
     if not dialect.is_present and (config := _first_config(checkpoint, quantized)):
         checkpoint = checkpoint.changed(config=with_quantization(checkpoint.config, config))

@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from fnmatch import translate
 
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.codecs import mxfp8, nvfp4
+from ckpt_surgeon.codecs import microscaling, nvfp4
 from ckpt_surgeon.codecs.fp8 import FP8, QWEN_PACKING
-from ckpt_surgeon.codecs.mxfp8 import MXFP8
+from ckpt_surgeon.codecs.microscaling import MXFP8
 from ckpt_surgeon.codecs.nvfp4 import NVFP4
-from ckpt_surgeon.codecs.opaque import OTHER
-from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.codecs.plain import FLOAT, OTHER
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module, Recognised
 from ckpt_surgeon.core.roles import EXPERTS, MTP_PROJECTION, Place
 from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, MODELOPT, WHOLE, Scheme
-from ckpt_surgeon.dialects.dialect import Dialect
+from ckpt_surgeon.dialects.dialect import Dialect, listed_names, strings, tables, value
 from ckpt_surgeon.dialects.patterns import Patterns, experts_parent, spellings
-from ckpt_surgeon.dialects.settings import listed_names, strings, tables, value
 from ckpt_surgeon.errors import SurgeonError
 
 FILE = "hf_quant_config.json"
@@ -27,7 +25,7 @@ _ALGORITHMS = {
     # The name says "weights only", but vLLM rounds the inputs as for any FP8 in blocks.
     "FP8_PB_WO": Scheme(FP8, 8, MODELOPT, BLOCK, activations="dynamic"),
     "FP8_BLOCK_SCALES": Scheme(FP8, 8, QWEN_PACKING, BLOCK, activations="dynamic"),
-    "MXFP8": Scheme(MXFP8, 8, MODELOPT, (1, mxfp8.GROUP), activations="dynamic"),
+    "MXFP8": Scheme(MXFP8, 8, MODELOPT, (1, microscaling.GROUP), activations="dynamic"),
     "NVFP4": Scheme(NVFP4, 4, MODELOPT, (1, nvfp4.GROUP), activations="static"),
     "W4A16_NVFP4": Scheme(NVFP4, 4, MODELOPT, (1, nvfp4.GROUP)),
 }

@@ -9,13 +9,14 @@ from ckpt_surgeon.core.catalogue import REPAIR
 from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.finding import Finding, Severity, merged
 from ckpt_surgeon.core.module import Module, fused_groups
-from ckpt_surgeon.core.scheme import CHANNEL, has_whole_blocks
+from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, has_whole_blocks
 from ckpt_surgeon.core.target import GPUS, SGLANG, Target, Version, version_text
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
 from ckpt_surgeon.engines.remedies import sglang_config, sixteen_bits
-from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation, WayRound, hits, kinds_of
+from ckpt_surgeon.engines.rule import OLDEST, TRANSFORMERS, Hit, Situation, WayRound, hits, kinds_of
 from ckpt_surgeon.engines.rules import RULES, layers, slow_kernels
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.families.allow_list import layers_of, path_of
 
 USUAL_TP_SIZES = (1, 2, 4, 8)
 _FAULT_RULES = [rule for rule in RULES if rule.code]
@@ -231,3 +232,17 @@ def later_versions_by_gpu(situation: Situation) -> Iterator[str]:
         version, reason = minimum_version(situation.on(situation.target._replace(gpu=gpu)))
         if version > usual:
             yield f"It needs {situation.engine_name} {version_text(version)} or later {reason}."
+
+
+def transformers_limits(checkpoint: Checkpoint) -> list[str]:
+    """A sentence for the plan and the card, unless transformers is known to read the checkpoint rightly."""
+    situation = Situation.of(checkpoint)
+    if found := hits(RULES, situation.on(Target(TRANSFORMERS))):
+        return [f"This output is for serving engines. transformers cannot load {found[0].text}."]
+    seen = layers_of(checkpoint.config, TRANSFORMERS).seen
+    # The families that the list lacks, such as drafters, are not meant for transformers.
+    if situation.dialect.name != COMPRESSED or (checkpoint.family and not seen):
+        return []
+    examples = [kind[0] for kind in situation.kinds if kind[0].needs_declaring and not kind[0].place.mtp]
+    roles = ", ".join(dict.fromkeys(module.role for module in examples if path_of(module) not in seen))
+    return [f"transformers is not known to load these quantized layers rightly: {roles}."] if roles else []

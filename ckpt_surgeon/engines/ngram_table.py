@@ -7,7 +7,7 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import NGRAM_TABLE
 from ckpt_surgeon.core.scheme import Scheme
-from ckpt_surgeon.dialects.fp8 import Fp8Dialect
+from ckpt_surgeon.dialects.floats import Fp8Dialect
 from ckpt_surgeon.engines.rule import Mended, Situation
 from ckpt_surgeon.families.flash_next import shard_count, shard_number
 from ckpt_surgeon.units import size

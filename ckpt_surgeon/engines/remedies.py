@@ -14,8 +14,7 @@ from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import Computed, Stored
 from ckpt_surgeon.dialects.layout import declare, to_compressed
-from ckpt_surgeon.engines.rule import Mended, Situation
-from ckpt_surgeon.engines.slices import fitting_group_size
+from ckpt_surgeon.engines.rule import Mended, Situation, fitting_group_size
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import size
 

@@ -1,4 +1,7 @@
-"""The command that serves a checkpoint on its target, with the version and the cautions that apply to it."""
+"""The command that serves a checkpoint on its target, with the version and the cautions that go with it.
+
+The parsers for thinking and tool calls go by the chat template, since a fine-tune may write other forms than its base.
+"""
 
 import json
 from collections.abc import Iterator
@@ -15,22 +18,28 @@ from ckpt_surgeon.core.catalogue import usual_fix
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import merged
 from ckpt_surgeon.core.target import SGLANG, VLLM, Target, Version, version_text
-from ckpt_surgeon.dialects import patched
+from ckpt_surgeon.dialects import integer
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.engines.drafting import drafting, require_matching_drafter
-from ckpt_surgeon.engines.parsers import parser_flags
 from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation
 from ckpt_surgeon.engines.rules import drafters as drafter_rules
+from ckpt_surgeon.families.deepseek import DeepSeek, Glm
 from ckpt_surgeon.families.drafters import DFLASH
-from ckpt_surgeon.folder import files
+from ckpt_surgeon.families.family import Family
+from ckpt_surgeon.families.flash_next import FlashNext
+from ckpt_surgeon.families.others import NemotronH
+from ckpt_surgeon.families.qwen import Qwen35
+from ckpt_surgeon.folder import files, templates
+from ckpt_surgeon.storage.jsonfile import Unreadable
 from ckpt_surgeon.units import shell_word
 
 MTP_DRAFTS = 2
 _MTP_FAULTS = ("mtp-incomplete", "mtp-undeclared")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")
 _PROCESSOR_FILES = (files.IMAGE_PROCESSOR, files.PROCESSOR)
+_LENIENT_SINCE = (0, 31)
 
 
 @dataclass
@@ -68,7 +77,7 @@ def requirements(checkpoint: Checkpoint, drafter: Checkpoint | None = None) -> R
     vllm_version = version
     if checkpoint.target.engine != VLLM:
         vllm_version, _ = _minimum_version(served, checkpoint.target._replace(engine=VLLM, version=None))
-    if patched.needs_patch(checkpoint, situation.dialect):
+    if integer.needs_patch(checkpoint, situation.dialect):
         version = vllm_version = OLDEST[VLLM]
         reason = "in the community's patched image only"
     sizes = advice.right_tp_sizes(situation)
@@ -264,3 +273,83 @@ def mtp_problem(checkpoint: Checkpoint) -> str | None:
     ):
         return "the head is incomplete, or the config does not declare it"
     return None
+
+
+class Parser(NamedTuple):
+    vllm: str
+    sglang: str
+    markers: tuple[str, ...]  # A template that writes this form holds all of them.
+    families: tuple[type[Family], ...] = ()  # empty for any
+
+
+_QWEN = (Qwen35, FlashNext)
+_QWEN_THINKING = Parser("qwen3", "qwen3", ("<think>", "enable_thinking"))
+_QWEN_TOOLS = Parser("qwen3_coder", "qwen3_coder", ("<function=", "<parameter="))
+# The first that fits is taken. Templates of models that never think may mention <think>, to strip it from a history.
+_REASONING = (
+    Parser("glm45", "glm45", ("<think>",), (Glm,)),
+    Parser("deepseek_v3", "deepseek-v3", ("<think>", "thinking"), (DeepSeek,)),
+    Parser("nemotron_v3", "nemotron_3", ("<think>",), (NemotronH,)),
+    Parser("gemma4", "gemma4", ("<|channel>",)),
+    Parser("mistral", "mistral", ("[THINK]",)),
+    Parser("qwen3", "qwen3", ("<think>",), _QWEN),
+    _QWEN_THINKING,
+    Parser("deepseek_r1", "deepseek-r1", ("assistant\\n<think>\\n'",)),
+    Parser("deepseek_r1", "deepseek-r1", ("<\uff5cAssistant\uff5c><think>",)),
+)
+_TOOL_CALLS = (
+    _QWEN_TOOLS,
+    Parser("glm47", "glm47", ("<arg_key>", "<tool_call>{function-name}<arg_key>")),
+    Parser("glm45", "glm", ("<arg_key>",)),
+    Parser("deepseek_v32", "deepseekv32", ("<\uff5cDSML\uff5cfunction_calls>",)),
+    Parser("deepseek_v3", "deepseekv3", ("<\uff5ctool\u2581calls\u2581begin\uff5c>", "```json")),
+    Parser("deepseek_v31", "deepseekv31", ("<\uff5ctool\u2581calls\u2581begin\uff5c>",)),
+    Parser("gemma4", "gemma4", ("<|tool_call>",)),
+    Parser("mistral", "mistral", ("[TOOL_CALLS]",)),
+    Parser("hermes", "qwen", ("<tool_call>",)),
+)
+
+
+def parser_flags(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
+    """The flags for the target's engine, and cautions about them."""
+    family = type(checkpoint.family)
+    is_sglang = checkpoint.target.engine == SGLANG
+    # Mistral's own tokenizer library has the template built in.
+    template = "[TOOL_CALLS]" if checkpoint.base.native else _chat_templates(checkpoint)
+    if not template:
+        return [], []
+    reasoning, tools = _first_fitting(_REASONING, template, family), _first_fitting(_TOOL_CALLS, template, family)
+    flags, cautions = [], []
+    # Earlier releases refuse a parser whose tokens the tokenizer lacks.
+    is_lenient = not is_sglang and (checkpoint.target.version or _LENIENT_SINCE) >= _LENIENT_SINCE
+    if family in _QWEN and is_lenient and not (reasoning and tools):
+        cautions.append(
+            "The chat template lacks this family's thinking or tool calls. "
+            "If the tokenizer lacks their tokens too, vLLM before 0.31 refuses the parsers: leave them out."
+        )
+        if not reasoning:
+            # Or the parser would take every reply for thinking.
+            flags += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": False})]
+        reasoning, tools = reasoning or _QWEN_THINKING, tools or _QWEN_TOOLS
+    if reasoning:
+        flags += ["--reasoning-parser", reasoning.sglang if is_sglang else reasoning.vllm]
+    if tools and is_sglang:
+        flags += ["--tool-call-parser", tools.sglang]
+    elif tools:
+        flags += ["--enable-auto-tool-choice", "--tool-call-parser", tools.vllm]
+    return flags, cautions
+
+
+def _first_fitting(parsers: tuple[Parser, ...], template: str, family: type) -> Parser | None:
+    for parser in parsers:
+        if (not parser.families or family in parser.families) and all(marker in template for marker in parser.markers):
+            return parser
+    return None
+
+
+def _chat_templates(checkpoint: Checkpoint) -> str:
+    """All in one text, since tool calls may have a template of their own."""
+    try:
+        return " ".join(template.text for template in templates.in_use(checkpoint).values())
+    except Unreadable:
+        return ""

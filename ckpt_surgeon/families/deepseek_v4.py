@@ -11,9 +11,19 @@ from typing import ClassVar
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, count
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.families.caches import VALUE_BYTES, Cache, KeyCache
-from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, MissingDimension, Parts, Shapes
-from ckpt_surgeon.families.family import Draft, Family, NameRule
+from ckpt_surgeon.families.family import (
+    VALUE_BYTES,
+    Cache,
+    Dimensions,
+    Draft,
+    Family,
+    HeadParts,
+    KeyCache,
+    MissingDimension,
+    NameRule,
+    Parts,
+    Shapes,
+)
 from ckpt_surgeon.families.layers import mlp, norms, stream_mixers
 from ckpt_surgeon.units import ceil_div
 

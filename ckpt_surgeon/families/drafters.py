@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, count, text_settings
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.families.dimensions import Dimensions, Parts
-from ckpt_surgeon.families.family import Family, NameRule
+from ckpt_surgeon.families.family import Dimensions, Family, NameRule, Parts
 from ckpt_surgeon.families.layers import attention, mlp, norms
 
 if TYPE_CHECKING:

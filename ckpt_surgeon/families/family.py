@@ -1,18 +1,115 @@
-"""What every model family says about itself. A family is one subclass in one file, listed in `table.FAMILIES`."""
+"""What a model family says about itself: its names, its shapes, and what its layers cache while an engine runs them.
+
+A family is one subclass, listed in `table.py`.
+"""
 
 from collections.abc import Iterable, Mapping
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.config import Config, text_settings
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, text_settings
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import Place
-from ckpt_surgeon.families.caches import Cache, Paging, key_cache
-from ckpt_surgeon.families.dimensions import Dimensions, HeadParts, Parts, Shapes
 
+# A path as in roles.Place, and the weight's shape; None where only its presence is known.
+Parts = dict[str, tuple[int, ...] | None]
+Shapes = dict[str, tuple[int, ...]]
+
+# An MTP head is its parts by layer number; those outside any layer stand under None.
+HeadParts = dict[int | None, Parts]
+VALUE_BYTES = 2  # Caches have the model's dtype.
 # The trunk's prefix in a multimodal model: transformers' name for it, then vLLM's.
 MULTIMODAL_PREFIXES = ("model.language_model.", "language_model.model.")
 QKV_PATHS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+
+
+class MissingDimension(Exception):
+    """The config lacks a dimension."""
+
+
+class Dimensions:
+    """A config's text settings, remembering which sizes were asked for."""
+
+    def __init__(self, settings: Config) -> None:
+        self.settings = settings
+        self.used: set[str] = set()
+
+    def __getitem__(self, key: str) -> int:
+        """A size that the config must state."""
+        if not (value := self.get(key)):
+            raise MissingDimension(key)
+        return value
+
+    def get(self, *keys: str) -> int:
+        """The first of these sizes that the config states, or 0."""
+        self.used.update(key for key in keys if count(self.settings, key))
+        return count(self.settings, *keys)
+
+    def of_layer(self, key: str, index: int) -> Any:
+        """One layer's entry in a list such as `layer_types`, or None."""
+        kinds = self.settings.get(key)
+        return kinds[index] if isinstance(kinds, list) and index < len(kinds) else None
+
+    @property
+    def experts(self) -> int:
+        return self.get(*EXPERT_COUNT_KEYS)
+
+    @property
+    def head_dim(self) -> int:
+        return self.get("head_dim") or self["hidden_size"] // self["num_attention_heads"]
+
+    @property
+    def layers(self) -> int:
+        listed = self.settings.get("layers_block_type")
+        return self.get("num_hidden_layers") or (len(listed) if isinstance(listed, list) else self["num_hidden_layers"])
+
+
+class KeyCache(NamedTuple):
+    """The cache of attention, which grows with the context."""
+
+    heads: int  # Tensor parallelism divides the heads, and copies them where it has more ranks.
+    head_bytes: int  # for one token
+    window: int = 0  # the most tokens that it keeps; 0 is all
+    index_bytes: int = 0  # for one token: the keys of a sparse attention's indexer, which every rank holds
+
+
+class State(NamedTuple):
+    """The state of a recurrent layer, whose size is fixed."""
+
+    matrix_bytes: int
+    channels: int  # of the convolution
+    kernel: int
+
+    def nbytes(self, drafts: int) -> int:
+        return self.matrix_bytes + self.channels * (self.kernel - 1 + drafts) * VALUE_BYTES
+
+
+class Paging(NamedTuple):
+    """How vLLM lays out a model that has recurrent layers, beyond what the caches of its layers say."""
+
+    block_multiple: int = 64  # of the tokens in a block. Some kernels take less, which saves a little.
+    # Small caches of other kinds. Each kind takes the pages of a whole group of layers.
+    further_states: int = 0
+    single_pages: int = 0
+
+
+Cache = KeyCache | State | None
+
+
+def key_cache(sizes: Dimensions, index: int | None) -> KeyCache:
+    heads = sizes["num_attention_heads"]
+    return KeyCache(sizes.get("num_key_value_heads") or heads, 2 * sizes.head_dim * VALUE_BYTES, window(sizes, index))
+
+
+def window(sizes: Dimensions, index: int | None) -> int:
+    if index is None or sizes.settings.get("use_sliding_window") is False:
+        return 0
+    kind = sizes.of_layer("layer_types", index)
+    return sizes.get("sliding_window") if kind in (None, "sliding_attention") else 0
+
+
+def state_bytes(dtype: object) -> int:
+    return 4 if dtype == "float32" else VALUE_BYTES
 
 
 class NameRule(NamedTuple):

@@ -12,11 +12,19 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import NGRAM_TABLE
-from ckpt_surgeon.families.caches import VALUE_BYTES, Cache, KeyCache, Paging
-from ckpt_surgeon.families.dimensions import Dimensions, MissingDimension, Parts, Shapes
-from ckpt_surgeon.families.family import NameRule
+from ckpt_surgeon.families.family import (
+    VALUE_BYTES,
+    Cache,
+    Dimensions,
+    KeyCache,
+    MissingDimension,
+    NameRule,
+    Paging,
+    Parts,
+    Shapes,
+)
 from ckpt_surgeon.families.layers import qwen_feed_forward
-from ckpt_surgeon.families.qwen3_5 import Qwen35
+from ckpt_surgeon.families.qwen import Qwen35
 from ckpt_surgeon.units import ceil_div
 
 _USUAL_SHARDS = 512

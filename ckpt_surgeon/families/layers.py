@@ -1,6 +1,13 @@
-"""The shapes of the blocks that several families share."""
+"""The shapes of the blocks that families share, and the modules that a family and a config lead one to expect."""
 
-from ckpt_surgeon.families.dimensions import Dimensions, Parts
+from typing import NamedTuple
+
+from ckpt_surgeon import limits
+from ckpt_surgeon.core.config import Config, text_settings
+from ckpt_surgeon.core.roles import Place
+from ckpt_surgeon.families.family import Dimensions, Family, MissingDimension, Parts
+
+Section = tuple[bool, int | None]  # in the MTP head or not, and the layer
 
 
 def norms(sizes: Dimensions, *paths: str) -> Parts:
@@ -58,3 +65,32 @@ def stream_mixers(sizes: Dimensions) -> Parts:
 def joining_layers(sizes: Dimensions) -> Parts:
     """The layers with which an MTP head joins the next token's embedding to the trunk's hidden state."""
     return norms(sizes, "enorm", "hnorm") | {"eh_proj": (sizes["hidden_size"], 2 * sizes["hidden_size"])}
+
+
+class DimensionsTooLarge(MissingDimension):
+    """The config's dimensions are past the limits."""
+
+
+class Expected(NamedTuple):
+    sections: dict[Section, Parts]
+    experts: int
+    keys: frozenset[str]  # the config's keys from which these shapes were worked out
+
+    def shape(self, place: Place) -> tuple[int, ...] | None:
+        return self.sections.get((place.mtp, place.layer), {}).get(place.path)
+
+
+def expect(family: Family, config: Config, mtp_depth: int) -> Expected:
+    """Raises MissingDimension where the config lacks a dimension."""
+    sizes = Dimensions(text_settings(config))
+    if max(sizes.layers, mtp_depth) > limits.LAYERS or sizes.layers * sizes.experts > limits.TENSORS // 3:
+        raise DimensionsTooLarge(f"{max(sizes.layers, mtp_depth):,} layers of {sizes.experts:,} experts")
+    table = (sizes["vocab_size"], sizes["hidden_size"])
+    top: Parts = {family.embedding: table, "lm_head": table, **family.outside_layers(sizes)}
+    if family.final_norm:
+        top[family.final_norm] = table[1:]
+    sections: dict[Section, Parts] = {(False, None): top}
+    sections |= {(False, index): family.layer(sizes, index) for index in range(sizes.layers)}
+    if family.has_mtp and mtp_depth:
+        sections |= {(True, index): parts for index, parts in family.mtp_head(sizes, mtp_depth).items()}
+    return Expected(sections, sizes.experts, frozenset(sizes.used))

@@ -16,7 +16,7 @@ from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.config import Config, count, expert_count, text_settings
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import Layout, Place
-from ckpt_surgeon.families import aliases
+from ckpt_surgeon.families import naming
 from ckpt_surgeon.families.naming import locate
 
 _NUMBERED_LIST = re.compile(r"((?:[^.]*\.)*?)([A-Za-z_]\w*)\.[0-9]{1,9}\.")
@@ -63,7 +63,7 @@ def with_inferred_places(modules: Mapping[str, Module], config: Config, first_mt
     result = _with_embedding_and_head(outside, count(settings, "vocab_size"))
     widths = (module.shape[-1] for module in result if module.role == roles.EMBEDDING and module.shape)
     hidden_size = count(settings, "hidden_size") or next(widths, 0)
-    is_transposed = settings.get("model_type") in aliases.TRANSPOSED_LINEAR_TYPES
+    is_transposed = settings.get("model_type") in naming.TRANSPOSED_LINEAR_TYPES
     is_transposed = is_transposed or any(_shows_conv1d(module, hidden_size) for module in modules.values())
     for layer in layers.values():
         layer = _with_experts(layer, expert_count(settings), hidden_size)
@@ -99,7 +99,7 @@ def _by_name(name: str, place: Place, trunk_prefix: str, has_towers: bool) -> Pl
         prefix = "model." if name.startswith("model.") else ""
         return Place(roles.VISION, False, None, name.removeprefix(prefix), None, None, prefix)
     if place.expert is not None and "share" not in place.path:
-        leaf = aliases.EXPERT_PROJECTIONS.get(place.leaf, place.leaf)
+        leaf = naming.EXPERT_PROJECTIONS.get(place.leaf, place.leaf)
         path = f"{place.path.rpartition('.')[0]}.{leaf}"
         return place._replace(role=roles.EXPERTS, path=path, fused="experts", is_output=bool(_OUTPUT_NAME.search(leaf)))
     if place.role == roles.UNKNOWN:
@@ -138,7 +138,7 @@ def _with_experts(layer: list[Module], experts: int, hidden_size: int) -> list[M
         is_in_mlp = "expert" in block or _first_match(_BLOCK_WORDS, [block]) == roles.MLP
         if may_be_routed and is_in_mlp and "share" not in block:
             if len(module.shape) == 3 and min(module.shape) > 1:
-                leaf = aliases.EXPERT_PROJECTIONS.get(leaf, leaf)
+                leaf = naming.EXPERT_PROJECTIONS.get(leaf, leaf)
                 parent = block if block.endswith("experts") else f"{block}.experts"
                 changes = {"path": f"{parent}.{leaf}", "is_output": bool(_OUTPUT_NAME.search(leaf))}
                 module = _placed(module, role=roles.EXPERTS, fused="experts", **changes)
@@ -152,7 +152,7 @@ def _with_experts(layer: list[Module], experts: int, hidden_size: int) -> list[M
 def _stack_layout(shapes: Mapping[str, tuple[int, ...]], hidden_size: int) -> Layout:
     """What the shapes of a layer's stacks show. They are given by the projections that each holds."""
     down, first = shapes.get(stacks.DOWN, ()), shapes.get(stacks.GATE_UP) or shapes.get(stacks.UP, ())
-    if len(down) != 3 or len(first) != 3 or not shapes.keys() <= aliases.EXPERT_PROJECTIONS.keys():
+    if len(down) != 3 or len(first) != 3 or not shapes.keys() <= naming.EXPERT_PROJECTIONS.keys():
         return Layout.UNCLEAR
     _, rows, columns = down
     if stacks.GATE_UP in shapes:
@@ -165,7 +165,7 @@ def _stack_layout(shapes: Mapping[str, tuple[int, ...]], hidden_size: int) -> La
 
 def with_family_layout(stack: Module, config: Config) -> Module:
     """A stack of a listed family, with that family's layout. It is unclear if the shape contradicts that."""
-    layout = (aliases.required_stack_form(config) or stacks.USUAL_FORM).layout
+    layout = (naming.required_stack_form(config) or stacks.USUAL_FORM).layout
     hidden_size = count(text_settings(config), "hidden_size")
     hidden_axis = 1 if stack.place.is_output != layout.is_transposed else 2
     contradicts = len(stack.shape) == 3 and hidden_size and stack.shape[hidden_axis] != hidden_size

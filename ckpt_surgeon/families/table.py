@@ -1,21 +1,13 @@
 """The model families whose layers and MTP heads are known."""
 
 from ckpt_surgeon.core.config import Config, is_native, text_settings
-from ckpt_surgeon.families.deepseek import DeepSeek
+from ckpt_surgeon.families.deepseek import DeepSeek, Glm, Glm5Flash, MistralNative
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.drafters import EAGLE3, drafter_of
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.families.flash_next import FlashNext
-from ckpt_surgeon.families.gemma4 import Gemma4
-from ckpt_surgeon.families.glm import Glm
-from ckpt_surgeon.families.glm5_flash import Glm5Flash
-from ckpt_surgeon.families.gpt_oss import GptOss
-from ckpt_surgeon.families.llama import Llama
-from ckpt_surgeon.families.mistral_native import MistralNative
-from ckpt_surgeon.families.nemotron_h import NemotronH
-from ckpt_surgeon.families.qwen3_5 import Qwen35
-from ckpt_surgeon.families.qwen3_moe import Qwen3Moe
-from ckpt_surgeon.families.qwen3_next import Qwen3Next
+from ckpt_surgeon.families.others import Gemma4, GptOss, Llama, NemotronH
+from ckpt_surgeon.families.qwen import Qwen3Moe, Qwen3Next, Qwen35
 
 FAMILIES: tuple[Family, ...] = (
     Qwen35(),

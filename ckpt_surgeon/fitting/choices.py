@@ -17,11 +17,10 @@ from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import Block, has_whole_blocks
 from ckpt_surgeon.dialects.layout import declare, to_compressed
 from ckpt_surgeon.engines.advice import is_only_slow_on_gpu, reason_to_avoid
-from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES
+from ckpt_surgeon.engines.rule import KERNEL_GROUP_SIZES
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.passes.adapt import adapt
-from ckpt_surgeon.passes.selection import selected_groups, with_tied_head
-from ckpt_surgeon.passes.take import take
+from ckpt_surgeon.passes.modules import selected_groups, take, with_tied_head
 
 WITHOUT_GPU = "Without `gpu`, the schemes that are slow there are offered too, for a smaller size or a lower KL."
 

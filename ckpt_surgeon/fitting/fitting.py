@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckpt_surgeon import runtime
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.text import Calibration
 from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting import comparisons, recipe_file, steps

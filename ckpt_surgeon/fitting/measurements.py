@@ -12,7 +12,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
-from ckpt_surgeon.storage.write.single_file import write_whole
+from ckpt_surgeon.storage.write.stream import write_whole
 from ckpt_surgeon.workers import in_parallel
 
 FORMAT = "ckpt-surgeon measurements"

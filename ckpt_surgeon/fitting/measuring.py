@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from ckpt_surgeon.analysis.fingerprint import fingerprint
+from ckpt_surgeon.analysis.lineage import fingerprint
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import stacks
-from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.text import Calibration
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting import measurements as files
 from ckpt_surgeon.fitting.choices import Choice, Menu, Unit, groups_by_key, unit_key

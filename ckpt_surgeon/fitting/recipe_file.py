@@ -16,7 +16,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.measurements import cache_folder
 from ckpt_surgeon.fitting.steps import PlannedPass
-from ckpt_surgeon.storage.write.single_file import write_whole
+from ckpt_surgeon.storage.write.stream import write_whole
 from ckpt_surgeon.texts.files import Location, locations_of
 
 _NAME = re.compile(r"@(model|text)-[0-9a-f]{16}")

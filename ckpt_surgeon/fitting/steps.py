@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import ranges
 from ckpt_surgeon.core.roles import LAYER
+from ckpt_surgeon.core.text import Calibration
 from ckpt_surgeon.fitting.choices import Allocation, Choice, Unit, groups_by_key, unit_key
+from ckpt_surgeon.passes.modules import take
 from ckpt_surgeon.passes.quantize import quantize
-from ckpt_surgeon.passes.take import take
 
 
 class PlannedPass(NamedTuple):
@@ -77,14 +78,6 @@ def _selectors(groups: Iterable[list[Module]]) -> list[str]:
         f"{prefix}layers.{span}.{path}" for (prefix, path), numbers in layers.items() for span in ranges(numbers)
     ]
     return in_layers + selectors
-
-
-def ranges(numbers: Iterable[int]) -> list[str]:
-    """0, 1, 2 and 5 become "0-2" and "5"."""
-    numbers = set(numbers)
-    firsts = sorted(number for number in numbers if number - 1 not in numbers)
-    lasts = sorted(number for number in numbers if number + 1 not in numbers)
-    return [str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)]
 
 
 def applied(steps: Sequence[PlannedPass], source: Checkpoint, donors: Sequence[Checkpoint]) -> Checkpoint:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
-from ckpt_surgeon.core.memory_file import MemoryFile
+from ckpt_surgeon.core.tensor import MemoryFile
 from ckpt_surgeon.storage import jsonfile
 from ckpt_surgeon.storage.jsonfile import Unreadable
 

@@ -12,18 +12,17 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.table import identify, split_name
 from ckpt_surgeon.core import roles, selectors, stacks
-from ckpt_surgeon.core.arrays import converted, finite, from_array
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.dtypes import FLOATS, UNDECODABLE, Array
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import BIAS_PARTS, Module
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.operations import casted
+from ckpt_surgeon.core.operations import casted, converted, finite, from_array
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.assembly import assemble, locator
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.families.naming import locate
-from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
+from ckpt_surgeon.passes.modules import with_decoded_groups, with_stacked_experts
 from ckpt_surgeon.passes.vetting import vetted_for_combining
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import selectors
-from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.text import Texts
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.budget import budget_of
 from ckpt_surgeon.fitting.fitting import Fitting
-from ckpt_surgeon.passes.encoding import calibration_of
+from ckpt_surgeon.passes.quantize import calibration_of
 from ckpt_surgeon.storage.paths import user_path
 
 

@@ -1,23 +1,28 @@
-"""INT4 experts, FP8 dense layers, an FP8 LM head and the MTP head, in one chain."""
+"""The hybrid and its steps: INT4 experts, FP8 dense layers and a quantized LM head. `mtp.py` has the MTP head."""
 
+from collections.abc import Iterator
 from typing import Literal, get_args
 
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.fp8 import FP8_BLOCK, FP8_CHANNEL
+from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.calibration import Calibration, Texts
+from ckpt_surgeon.core.codec import Encoding
+from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
-from ckpt_surgeon.dialects.layout import dialect_of
-from ckpt_surgeon.dialects.patched import require_auto_round
-from ckpt_surgeon.engines.slices import largest_group_size
+from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.text import Calibration, Texts
+from ckpt_surgeon.dialects.integer import require_auto_round
+from ckpt_surgeon.dialects.layout import dialect_of, to_compressed, unify
+from ckpt_surgeon.engines.advice import objection_to, objections_to
+from ckpt_surgeon.engines.rule import largest_group_size
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.passes.encoding import calibration_of
-from ckpt_surgeon.passes.fp8_dense import fp8_dense
-from ckpt_surgeon.passes.fp8_lm_head import quantized_head
-from ckpt_surgeon.passes.int4_experts import experts_or_mlp, int4_experts, quantized_experts
 from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, why_head_is_unusable
-from ckpt_surgeon.passes.quantize import quantize
+from ckpt_surgeon.passes.quantize import Encoded, calibration_of, quantize
 from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
-from ckpt_surgeon.passes.vetting import vetted
+from ckpt_surgeon.passes.vetting import counterpart, vetted
 
 DenseChoice = Literal["fp8", "keep"]
 HeadChoice = Literal["fp8", "int4", "keep"]
@@ -159,3 +164,185 @@ def _in_patched_layout(checkpoint: Checkpoint) -> Checkpoint:
             Remark.note("The LM head stays as it is, since the patched image quantizes it at run time."),
         )
     )
+
+
+def experts_or_mlp(checkpoint: Checkpoint) -> list[Module]:
+    """The trunk's routed experts, or the MLP of a dense model. A model like Mamba has only its recurrent blocks."""
+    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    for role in (roles.EXPERTS, roles.MLP, roles.LINEAR_ATTENTION):
+        modules = [module for module in trunk if module.role == role]
+        if sum(module.nbytes for module in modules) > checkpoint.unplaced_share * checkpoint.nbytes:
+            return modules
+    kind = checkpoint.config.get("model_type", "unknown")
+    raise SurgeonError(
+        checkpoint.unplaced_cause() or f"{checkpoint.label} ({kind!s:.60}) has no experts and no MLP to make INT4."
+    )
+
+
+def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
+    """Refuses a checkpoint in which they are not packed."""
+    experts = experts_or_mlp(checkpoint)
+    if not any(module.scheme.codec.is_packed for module in experts):
+        raise SurgeonError(
+            f"{checkpoint.label} has no INT4 experts, and no NVFP4 ones: {experts[0].name} is {experts[0].label}. "
+            "If the sources are not swapped, 'ckpt-surgeon hybrid --bf16' can make them INT4."
+        )
+    return [module for module in experts if module.scheme.quantized]
+
+
+def int4_experts(checkpoint: Checkpoint) -> Checkpoint:
+    """Repack the routed experts (in a dense model, the MLP) for compressed-tensors, with no code changed.
+
+    A config has one dialect, so other quantized modules are repacked too, and recurrent gates and `mtp.fc` are decoded.
+    """
+    experts, converted = quantized_experts(checkpoint), to_compressed(checkpoint)
+    touched = {name for name, module in converted.modules.items() if module is not checkpoint.modules.get(name)}
+    touched.update(module.name for module in experts)
+    return converted.edit("int4_experts", put=[module for name, module in converted.modules.items() if name in touched])
+
+
+def fp8_dense(
+    checkpoint: Checkpoint,
+    donor: Checkpoint | None = None,
+    *,
+    attention: bool = True,
+    shared_experts: bool = True,
+    allow_different_model: bool = False,
+) -> Checkpoint:
+    """Make attention, linear attention and shared experts FP8, and the recurrent gates 16-bit.
+
+    An FP8 donor's modules are taken bit for bit. Those of a 16-bit donor, or without a donor those that the
+    checkpoint holds in 16 bits, are quantized here.
+    """
+    if not (isinstance(attention, bool) and isinstance(shared_experts, bool)):
+        # `hybrid` takes "keep" for these, which would count as true here.
+        raise SurgeonError("fp8_dense takes True or False for attention and shared_experts.")
+    wanted = {roles.ATTENTION: attention, roles.LINEAR_ATTENTION: attention, roles.SHARED: shared_experts}
+    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    dense = [module for module in trunk if wanted.get(module.role) and (module.is_matrix or module.flaw)]
+    gates = [module for module in trunk if module.role == roles.RECURRENT_GATE]
+    # A few of vLLM's loaders reorder a layer's rows, and can do that only to one scale a row.
+    without_blocks = objections_to(_in_16_bits(dense), FP8_BLOCK, checkpoint, unless_verified=True)
+    doubted = [module for module in dense if module.group in without_blocks]
+    objections = objections_to(doubted, FP8_CHANNEL, checkpoint, unless_verified=True)
+    checkpoint = checkpoint.with_remarks(*_left_alone(doubted, objections))
+    dense = [module for module in dense if module.group not in without_blocks]
+    by_rows = Encoded(stacks.split(m for m in doubted if m.group not in objections), FP8_CHANNEL, checkpoint.dtype)
+    taken: list[Module] = []
+    if donor:
+        checkpoint = vetted(checkpoint, donor, allow_different_model)
+        taken, plain, remarks = _from_donor(dense, donor)
+        checkpoint = checkpoint.with_remarks(*remarks)
+    else:
+        plain = _in_16_bits(dense)
+        for text in sorted({f"{m.role} stays {m.label}" for m in dense if m.scheme.codec.is_packed}):
+            checkpoint = checkpoint.with_remarks(Remark.note(f"{text}, since there is no `donor` to take FP8 from."))
+    for gate in gates:
+        twin = counterpart(gate, donor) if donor and attention else gate
+        if twin is not gate or gate.scheme.quantized:
+            taken.append(weights.as_floats(twin, checkpoint.dtype))
+    encoded = Encoded(stacks.split(plain), FP8_BLOCK, checkpoint.dtype)
+    if ragged := [m.name for m in taken if m.scheme.in_blocks and m.shape[1] % m.scheme.block[1]]:
+        checkpoint = checkpoint.with_remarks(
+            Remark.warning(f"{some(ragged, 2)}: the donor's blocks are ragged, which engines may refuse.")
+        )
+    parameters = {"donor": donor and donor.base.source.name, "attention": attention, "shared_experts": shared_experts}
+    put = taken + encoded.modules + by_rows.modules
+    edited = checkpoint.edit("fp8_dense", put=put, parameters=parameters | by_rows.parameters | encoded.parameters)
+    return unify(edited.with_remarks(*encoded.remarks, *by_rows.remarks))
+
+
+def _left_alone(modules: list[Module], objections: dict[object, str]) -> Iterator[Remark]:
+    if paths := list(dict.fromkeys(module.place.path for module in modules if module.group in objections)):
+        reasons = "; ".join(dict.fromkeys(objections.values()))
+        yield Remark.note(f"Left in 16 bits: {some(paths, 4)}, since {reasons}.")
+
+
+def _from_donor(dense: list[Module], donor: Checkpoint) -> tuple[list[Module], list[Module], list[Remark]]:
+    """What is taken as it is, what is yet to be quantized, and a note on what a mixed donor has in neither form."""
+    twins = [counterpart(module, donor) for module in dense]
+    others = {twin.name: twin for twin in twins if twin.scheme.quantized and twin.scheme.codec != FP8_BLOCK.codec}
+    if not any(twin.scheme.codec == FP8_BLOCK.codec for twin in twins):
+        if wrong := next(iter(others.values()), None):
+            raise SurgeonError(f"{donor.label} is no FP8 or 16-bit donor: {wrong.name} is {wrong.label}.")
+        return [], twins, []
+    # An FP8 release that leaves some of these layers in 16 bits does so on purpose.
+    taken = [twin for twin in twins if twin.name not in others]
+    own = [module for module in dense if module.name in others]
+    kinds = dict.fromkeys(f"{twin.role} in {twin.label}" for twin in others.values())
+    return taken, _in_16_bits(own), [Remark.note(f"The donor has {kind}, so the base's is used.") for kind in kinds]
+
+
+def _in_16_bits(modules: list[Module]) -> list[Module]:
+    return [m for group in fused_groups(modules) if not any(m.scheme.quantized for m in group) for m in group]
+
+
+def fp8_lm_head(
+    checkpoint: Checkpoint, donor: Checkpoint | None = None, *, allow_different_model: bool = False
+) -> Checkpoint:
+    """Take the donor's FP8 head where it has one, or else quantize the checkpoint's.
+
+    A tied head is left alone, and so is one that the target's engine would not load.
+    """
+    return quantized_head(checkpoint, donor, "fp8", bool(checkpoint.mtp_modules), allow_different_model)
+
+
+def quantized_head(
+    checkpoint: Checkpoint,
+    donor: Checkpoint | None,
+    kind: Literal["fp8", "int4"],
+    drafts: bool,
+    allow_different_model: bool = False,
+    calibration: Calibration | None = None,
+) -> Checkpoint:
+    """`drafts` says whether the result will have an MTP head, since some drafters need the LM head in 16 bits."""
+    head = checkpoint.lm_head
+    if checkpoint.is_tied or head is None:
+        why = "is tied to the embedding" if checkpoint.is_tied else "was not found"
+        return checkpoint.with_remarks(Remark.note(f"The LM head {why}, and is left alone."))
+    encoding = FP8_CHANNEL if kind == "fp8" else _int4_for(head)
+    if objection := objection_to([head], encoding, checkpoint, drafts, unless_verified=not head.scheme.quantized):
+        return checkpoint.with_remarks(Remark.note(f"The LM head stays {head.label}: {objection}."))
+
+    parameters: dict[str, object] = {"donor": None}
+    if donor and _has_better_head(donor, head, encoding):
+        checkpoint, head = vetted(checkpoint, donor, allow_different_model), counterpart(head, donor)
+        parameters = {"donor": donor.base.source.name}
+    elif head.scheme.label == encoding.label:
+        return checkpoint
+    elif _is_no_larger(head, encoding):
+        text = f"The LM head stays {head.label}: {encoding.label} would save no bytes and add no precision."
+        return checkpoint.with_remarks(Remark.note(text))
+    if head.scheme.label != encoding.label:
+        calibration = calibration if kind == "int4" else None
+        encoded = Encoded([head], encoding, checkpoint.dtype, calibrated=bool(calibration))
+        checkpoint = checkpoint.with_calibration(calibration)
+        checkpoint, head = checkpoint.with_remarks(*encoded.remarks), encoded.modules[0]
+        parameters |= encoded.parameters
+    return unify(
+        checkpoint.edit(f"{kind}_lm_head", put=[head], config=untied(checkpoint.config), parameters=parameters)
+    )
+
+
+def _int4_for(head: Module) -> Encoding:
+    """In the largest groups that divide its rows."""
+    columns = head.shape[-1] if head.shape else 0
+    return ENCODINGS["int4"]._replace(block=(1, largest_group_size([columns])))
+
+
+def _has_better_head(donor: Checkpoint, head: Module, encoding: Encoding) -> bool:
+    """One that is encoded already, or one in 16 bits where ours is not."""
+    offered = None if donor.is_tied else donor.lm_head
+    if offered is None:
+        return False
+    if offered.scheme.label == encoding.label:
+        return True
+    # A tuned INT4 head is better than one that is rounded here.
+    is_as_small = head.scheme.codec.is_packed and head.scheme.bits == encoding.bits == 4
+    return head.scheme.quantized and not offered.scheme.quantized and not is_as_small
+
+
+def _is_no_larger(head: Module, encoding: Encoding) -> bool:
+    """FP8 in blocks or per tensor does not count, since it is rounded again to the form that engines run."""
+    scheme = head.scheme
+    return scheme.quantized and scheme.codec != FP8_CHANNEL.codec and scheme.bits <= encoding.bits

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from ckpt_surgeon.adapters import hollow
+from ckpt_surgeon.adapters import vetting
 from ckpt_surgeon.adapters.locating import sides
-from ckpt_surgeon.adapters.named_base import remark_on_base
-from ckpt_surgeon.adapters.placing import Merger
-from ckpt_surgeon.adapters.tying import Tying
+from ckpt_surgeon.adapters.placing import Merger, Tying
+from ckpt_surgeon.adapters.vetting import remark_on_base
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.check import check_small_files
 from ckpt_surgeon.checks.other_kinds import is_adapter, is_mlx
@@ -33,7 +32,7 @@ from ckpt_surgeon.folder.adapter import (
     parse,
 )
 from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer, tokenizer_files, vocabulary_files
-from ckpt_surgeon.passes.selection import with_decoded_groups, with_stacked_experts
+from ckpt_surgeon.passes.modules import with_decoded_groups, with_stacked_experts
 from ckpt_surgeon.storage import jsonfile, manifest
 from ckpt_surgeon.storage.read.opening import refuse_fatal
 from ckpt_surgeon.storage.read.scan import scan
@@ -64,14 +63,14 @@ def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint, *, allow_different_m
         )
     whole, factors, remarks = _weights_and_factors(adapter.tensors)
     if not factors:
-        cause = "" if whole else f" {hollow.NOT_GATHERED}"
+        cause = "" if whole else f" {vetting.NOT_GATHERED}"
         raise SurgeonError(
             f"{adapter.label} holds no LoRA factors, so it is {'no' if whole else 'an empty'} adapter.{cause}"
         )
-    hollow.require_values(checkpoint, whole, factors, settings)
+    vetting.require_values(checkpoint, whole, factors, settings)
     remarks.append(remark_on_base(checkpoint, settings, allow_different_model))
     merged = _merged(checkpoint.with_source(adapter), whole, factors, settings, {"adapter": adapter.base.source.name})
-    remarks += hollow.untrained_parts(checkpoint, whole, factors, settings)
+    remarks += vetting.untrained_parts(checkpoint, whole, factors, settings)
     merged = _with_new_card(_with_files_of(adapter, merged)).with_remarks(
         *remarks, *_cautions(checkpoint, adapter, merged)
     )

@@ -17,9 +17,8 @@ from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.dimensions import MissingDimension
-from ckpt_surgeon.families.family import Family
-from ckpt_surgeon.passes.mend_values import shifted_back
+from ckpt_surgeon.families.family import Family, MissingDimension
+from ckpt_surgeon.passes.mends import shifted_back
 from ckpt_surgeon.passes.vetting import vetted_for_mtp
 
 

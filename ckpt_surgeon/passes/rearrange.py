@@ -10,7 +10,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import concatenated, transposed
 from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.dialects.assembly import assemble
-from ckpt_surgeon.passes.rename import renamed
+from ckpt_surgeon.passes.modules import renamed
 
 
 def rearrange_experts(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:

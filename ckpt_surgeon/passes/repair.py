@@ -8,15 +8,19 @@ from typing import NamedTuple
 from ckpt_surgeon.checkpoint import Checkpoint, is_unknown_drafter
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.against import with_comparison
-from ckpt_surgeon.checks.architecture import true_class
-from ckpt_surgeon.checks.check import check, check_model, check_small_files
+from ckpt_surgeon.checks.check import check, check_model, check_small_files, true_class
 from ckpt_surgeon.checks.dimensions import ModuleCensus
-from ckpt_surgeon.checks.draft_vocabulary import true_head_rows
 from ckpt_surgeon.checks.norms import head_norm_findings
-from ckpt_surgeon.checks.prefixes import has_text_only_names, multimodal_names, surplus_prefixes, wrapper_renames
+from ckpt_surgeon.checks.other_kinds import true_head_rows
 from ckpt_surgeon.checks.schemes import misdeclared, mixed_groups, quantized_routers, scheme_findings, surplus_experts
 from ckpt_surgeon.checks.settings import misreadings
-from ckpt_surgeon.checks.structure import malformed_sizes
+from ckpt_surgeon.checks.structure import (
+    has_text_only_names,
+    malformed_sizes,
+    multimodal_names,
+    surplus_prefixes,
+    wrapper_renames,
+)
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
@@ -27,19 +31,17 @@ from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.dimensions import MissingDimension
 from ckpt_surgeon.families.drafters import VOCABULARY_KEY
+from ckpt_surgeon.families.family import MissingDimension
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.adapter import CONFIG_FILE
 from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
-from ckpt_surgeon.passes.mend_adapter import mend_adapter
-from ckpt_surgeon.passes.mend_tokenizer import mend_tokenizer
-from ckpt_surgeon.passes.mend_values import mend_values
+from ckpt_surgeon.passes.mends import mend_adapter, mend_tokenizer, mend_values
 from ckpt_surgeon.passes.merge_lora import merge_lora
+from ckpt_surgeon.passes.modules import renamed
 from ckpt_surgeon.passes.mtp import drop_mtp
 from ckpt_surgeon.passes.rearrange import rearrange_as_original, rearrange_experts
-from ckpt_surgeon.passes.rename import renamed
 from ckpt_surgeon.storage.read.opening import all_equal
 
 _FILE_LOST = ("file-missing", "file-unreadable", "index-outside")

@@ -12,7 +12,7 @@ from ckpt_surgeon.checks.arrangement import expert_layers
 from ckpt_surgeon.checks.check import check_model
 from ckpt_surgeon.checks.losses import is_extra_head
 from ckpt_surgeon.checks.norms import shift_from_original
-from ckpt_surgeon.checks.prefixes import multimodal_names
+from ckpt_surgeon.checks.structure import multimodal_names
 from ckpt_surgeon.checks.twins import Twins, depth_of, with_experts_in_order
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import ENCODINGS, split_name
@@ -27,16 +27,16 @@ from ckpt_surgeon.core.operations import casted
 from ckpt_surgeon.dialects.assembly import locator
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.aliases import required_stack_form
-from ckpt_surgeon.families.expected import Section
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
+from ckpt_surgeon.families.layers import Section
+from ckpt_surgeon.families.naming import required_stack_form
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.comparing import with_key
 from ckpt_surgeon.folder.tokenizer import Tokenizer, vocabulary_files, with_stop_ids
-from ckpt_surgeon.passes.mend_values import shifted_back
+from ckpt_surgeon.passes.config import SHARED_KEYS, with_renamed_targets
+from ckpt_surgeon.passes.mends import shifted_back
+from ckpt_surgeon.passes.modules import renamed
 from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
-from ckpt_surgeon.passes.rename import renamed
-from ckpt_surgeon.passes.text_only import SHARED_KEYS, with_renamed_targets
 
 
 def restore_lost(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:

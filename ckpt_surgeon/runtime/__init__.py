@@ -19,7 +19,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from ckpt_surgeon.core.calibration import Texts
+from ckpt_surgeon.core.text import Texts
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
 

@@ -12,21 +12,19 @@ from typing import Any
 
 import torch
 
-from ckpt_surgeon.analysis.fingerprint import fingerprint
+from ckpt_surgeon.analysis.lineage import fingerprint
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.target import MOST_DRAFTS
-from ckpt_surgeon.core.text import Text
+from ckpt_surgeon.core.text import Text, Texts
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import AdvanceShare, doubts
 from ckpt_surgeon.runtime.acceptance import NO_ACCEPTANCE, acceptance
 from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device, dtype_name
 from ckpt_surgeon.runtime.comparison import TokenScores, score_tokens
 from ckpt_surgeon.runtime.cpu_products import fast_products
-from ckpt_surgeon.runtime.default_text import default_text
 from ckpt_surgeon.runtime.failures import explained
 from ckpt_surgeon.runtime.layer_samples import layer_errors
 from ckpt_surgeon.runtime.model_source import ModelSource
@@ -46,6 +44,7 @@ from ckpt_surgeon.runtime.scores import kl_against, perplexity, position_spans, 
 from ckpt_surgeon.runtime.states import spilled
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.write.destination import protect_file, protect_inputs
+from ckpt_surgeon.texts.default import default_text
 from ckpt_surgeon.texts.files import Location, locations_of
 from ckpt_surgeon.texts.reading import characters_for, read_text
 from ckpt_surgeon.version import VERSION as PROGRAM_VERSION

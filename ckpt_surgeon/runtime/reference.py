@@ -31,7 +31,7 @@ from ckpt_surgeon.runtime.resources import require_space
 from ckpt_surgeon.runtime.scores import PerToken
 from ckpt_surgeon.runtime.states import States, bytes_of
 from ckpt_surgeon.runtime.windows import Windows
-from ckpt_surgeon.storage.write.single_file import write_whole
+from ckpt_surgeon.storage.write.stream import write_whole
 
 VERSION = 1
 _KEY = "ckpt_surgeon_reference"

@@ -16,8 +16,8 @@ from pathlib import Path, PurePath
 from typing import IO, Any
 
 from ckpt_surgeon import limits
-from ckpt_surgeon.core.calibration import Texts
 from ckpt_surgeon.core.names import natural, some
+from ckpt_surgeon.core.text import Texts
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import all_entries, user_path
 from ckpt_surgeon.texts.records import is_field, is_turn, quoted

@@ -10,8 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from ckpt_surgeon import limits
-from ckpt_surgeon.core.calibration import Texts
-from ckpt_surgeon.core.text import Chat, Document, Text
+from ckpt_surgeon.core.text import Chat, Document, Text, Texts
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.texts.files import PIECE_CHARACTERS, Location, Piece, contents_of, files_of, locations_of
 from ckpt_surgeon.texts.records import documents_of, quoted

@@ -13,7 +13,7 @@ from ckpt_surgeon.engines import ngram_table
 from ckpt_surgeon.engines.rule import SERVING_ENGINES, Rule, Situation, saying
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
-from ckpt_surgeon.families.qwen3_5 import Qwen35
+from ckpt_surgeon.families.qwen import Qwen35
 
 _WITHOUT_DEEP_GEMM = "VLLM_USE_DEEP_GEMM=0"
 

@@ -7,8 +7,8 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.core.target import SGLANG
 from ckpt_surgeon.dialects.dialect import agrees
-from ckpt_surgeon.dialects.drafter_names import as_running, fused_aliases
-from ckpt_surgeon.dialects.fp8 import Fp8Dialect
+from ckpt_surgeon.dialects.engine_names import as_running, fused_aliases
+from ckpt_surgeon.dialects.floats import Fp8Dialect
 from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.engines import remedies
 from ckpt_surgeon.engines.rule import Mended, Rule, Situation

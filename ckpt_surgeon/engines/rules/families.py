@@ -7,21 +7,21 @@ import numpy as np
 
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.fp8 import FP8
-from ckpt_surgeon.codecs.mxfp4 import MATRIX as MXFP4_EXPERT
+from ckpt_surgeon.codecs.microscaling import MATRIX as MXFP4_EXPERT
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import with_quantization, with_setting
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import BLOCK, COMPRESSED, MODELOPT
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
-from ckpt_surgeon.dialects.fp8 import Fp8Dialect
+from ckpt_surgeon.dialects.floats import Fp8Dialect
 from ckpt_surgeon.engines import ngram_table
 from ckpt_surgeon.engines.remedies import sixteen_bits
 from ckpt_surgeon.engines.rule import Mended, Rule, Situation
+from ckpt_surgeon.families.deepseek import Glm5Flash
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
-from ckpt_surgeon.families.glm5_flash import Glm5Flash
-from ckpt_surgeon.families.gpt_oss import GptOss
+from ckpt_surgeon.families.others import GptOss
 
 _FLASH_NEXT_INDEXER = "self_attn.indexer.index_qk_proj"
 # `save_pretrained` leaves the last two even where it restores the other names of the release.

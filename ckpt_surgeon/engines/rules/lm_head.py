@@ -6,14 +6,11 @@ from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.core.target import SGLANG
 from ckpt_surgeon.engines import remedies
 from ckpt_surgeon.engines.rule import SERVING_ENGINES, Rule, Situation, no_drafts, saying
-from ckpt_surgeon.families.deepseek import DeepSeek
+from ckpt_surgeon.families.deepseek import DeepSeek, Glm, MistralNative
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
-from ckpt_surgeon.families.glm import Glm
-from ckpt_surgeon.families.gpt_oss import GptOss
-from ckpt_surgeon.families.mistral_native import MistralNative
-from ckpt_surgeon.families.nemotron_h import NemotronH
-from ckpt_surgeon.families.qwen3_next import Qwen3Next
+from ckpt_surgeon.families.others import GptOss, NemotronH
+from ckpt_surgeon.families.qwen import Qwen3Next
 
 
 def is_quantized_head(module: Module) -> bool:

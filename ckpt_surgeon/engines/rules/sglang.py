@@ -5,13 +5,12 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.core.target import SGLANG
 from ckpt_surgeon.dialects.dialect import agrees
-from ckpt_surgeon.dialects.sglang import CLASS_TARGET, as_fused, in_drafter
+from ckpt_surgeon.dialects.engine_names import CLASS_TARGET, as_fused, in_drafter
 from ckpt_surgeon.engines import remedies
 from ckpt_surgeon.engines.rule import Rule, Situation, WayRound, no_drafts, saying
-from ckpt_surgeon.families.deepseek import DeepSeek
-from ckpt_surgeon.families.glm import Glm
-from ckpt_surgeon.families.llama import Llama
-from ckpt_surgeon.families.qwen3_next import Qwen3Next
+from ckpt_surgeon.families.deepseek import DeepSeek, Glm
+from ckpt_surgeon.families.others import Llama
+from ckpt_surgeon.families.qwen import Qwen3Next
 
 
 def _lacks_sglang_names(module: Module, situation: Situation) -> str:

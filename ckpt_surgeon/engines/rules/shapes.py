@@ -7,13 +7,18 @@ from ckpt_surgeon.core.config import count, expert_count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, WHOLE
 from ckpt_surgeon.core.target import SGLANG, VLLM
-from ckpt_surgeon.dialects.auto_round import AutoRound
-from ckpt_surgeon.dialects.awq import AwqDialect
-from ckpt_surgeon.dialects.gptq import GptqDialect
+from ckpt_surgeon.dialects.integer import AutoRound, AwqDialect, GptqDialect
 from ckpt_surgeon.engines import remedies
-from ckpt_surgeon.engines.rule import SERVING_ENGINES, Rule, Situation, WayRound
-from ckpt_surgeon.engines.slices import KERNEL_GROUP_SIZES, cut_of, cut_of_inputs
-from ckpt_surgeon.families.mistral_native import MistralNative
+from ckpt_surgeon.engines.rule import (
+    KERNEL_GROUP_SIZES,
+    SERVING_ENGINES,
+    Rule,
+    Situation,
+    WayRound,
+    cut_of,
+    cut_of_inputs,
+)
+from ckpt_surgeon.families.deepseek import MistralNative
 
 _GPTQ_LIKE = (AutoRound.name, GptqDialect.name, AwqDialect.name)
 _FOLLOWED_WHEN_FUSED = ("q_proj", "k_proj", "gate_proj", "in_proj_qkv")

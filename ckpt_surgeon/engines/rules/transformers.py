@@ -6,7 +6,7 @@ from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.engines import ngram_table
 from ckpt_surgeon.engines.rule import TRANSFORMERS, Rule, Situation, saying
 from ckpt_surgeon.families.allow_list import layers_of
-from ckpt_surgeon.families.gemma4 import Gemma4
+from ckpt_surgeon.families.others import Gemma4
 
 
 def _is_trunk_expert(module: Module) -> bool:

@@ -7,10 +7,10 @@ from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.core.target import version_text
 from ckpt_surgeon.engines import ngram_table
 from ckpt_surgeon.engines.rule import OLDEST, SERVING_ENGINES, Rule, Situation, saying
+from ckpt_surgeon.families.deepseek import Glm5Flash
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
-from ckpt_surgeon.families.glm5_flash import Glm5Flash
-from ckpt_surgeon.families.qwen3_5 import Qwen35
+from ckpt_surgeon.families.qwen import Qwen35
 
 
 def _is_older_than_the_rules(situation: Situation) -> str:

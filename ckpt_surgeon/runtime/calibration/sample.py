@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ckpt_surgeon.core.calibration import Calibration
 from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, Config, count
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.text import Text
+from ckpt_surgeon.core.text import Calibration, Text
 from ckpt_surgeon.runtime.model_source import ModelSource
 from ckpt_surgeon.runtime.same_input import input_of
 from ckpt_surgeon.texts.reading import characters_for, read_spread, spread

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from ckpt_surgeon.codecs.pending import Grid, grid_of
+from ckpt_surgeon.codecs.pending import grid_of
+from ckpt_surgeon.core.codec import Grid
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.runtime.activations import nearest

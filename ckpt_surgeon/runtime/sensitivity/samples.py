@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ckpt_surgeon.core.calibration import Calibration
-from ckpt_surgeon.core.text import Text
+from ckpt_surgeon.core.text import Calibration, Text
 from ckpt_surgeon.runtime.calibration.sample import sample_of
 from ckpt_surgeon.runtime.calibration.solver import METHOD
 from ckpt_surgeon.runtime.model_source import ModelSource

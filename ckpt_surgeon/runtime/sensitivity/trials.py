@@ -8,9 +8,9 @@ import torch
 
 from ckpt_surgeon.codecs import weights as codecs
 from ckpt_surgeon.codecs.plain import FLOAT
-from ckpt_surgeon.core.arrays import from_array
 from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.operations import from_array
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.runtime.calibration.inputs import Inputs, LinearInputs, RoutedInputs, Sums, moments_of
 from ckpt_surgeon.runtime.calibration.matrices import Experts, Matrix, Member, find_matrices

@@ -18,7 +18,7 @@ from huggingface_hub.utils import build_hf_headers, httpx, parse_ratelimit_heade
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.errors import SurgeonError, TransientError
-from ckpt_surgeon.storage.hub.settings import INVALID_ENDPOINT
+from ckpt_surgeon.storage.hub import INVALID_ENDPOINT
 from ckpt_surgeon.version import VERSION
 from ckpt_surgeon.workers import Cancelled, stop_if_cancelled
 

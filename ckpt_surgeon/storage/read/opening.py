@@ -16,7 +16,7 @@ from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.patterns import BadConfig
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.storage.hub.settings import invalid_setting
+from ckpt_surgeon.storage.hub import invalid_setting
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.read.local import LocalSource
 from ckpt_surgeon.storage.read.scan import scan

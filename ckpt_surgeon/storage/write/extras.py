@@ -9,15 +9,14 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import quantization_of
 from ckpt_surgeon.core.inventory import MANIFEST
-from ckpt_surgeon.core.memory_file import MemoryFile
-from ckpt_surgeon.core.tensor import File
+from ckpt_surgeon.core.tensor import File, MemoryFile
 from ckpt_surgeon.dialects import modelopt
-from ckpt_surgeon.dialects.choice import COPIES, effective_quantization, read_dialect
+from ckpt_surgeon.dialects.assembly import COPIES, effective_quantization, read_dialect
 from ckpt_surgeon.storage import jsonfile, privacy
 from ckpt_surgeon.storage.file_kinds import DOCUMENT, belongs_to_model, is_system_clutter, is_tool_state
 from ckpt_surgeon.storage.read.local import LocalSource
 from ckpt_surgeon.storage.write import card
-from ckpt_surgeon.storage.write.shards import PlannedShard
+from ckpt_surgeon.storage.write.plan import PlannedShard
 
 RECIPE = "fit-recipe.toml"
 _NO_PART = "no part of the model"

@@ -19,7 +19,7 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import MANIFEST, Inventory
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import File
-from ckpt_surgeon.dialects.choice import COPIES
+from ckpt_surgeon.dialects.assembly import COPIES
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import jsonfile, manifest
 from ckpt_surgeon.storage.file_kinds import belongs_to_model, is_log, is_system_clutter
@@ -28,9 +28,17 @@ from ckpt_surgeon.storage.paths import all_entries
 from ckpt_surgeon.storage.read.local import InputChanged, LocalFile, LocalSource, is_own_log
 from ckpt_surgeon.storage.read.verify import changed_files
 from ckpt_surgeon.storage.write import destination, extras, stream
-from ckpt_surgeon.storage.write.locking import locked
-from ckpt_surgeon.storage.write.plan import Plan, account, require_readable
-from ckpt_surgeon.storage.write.shards import PlannedShard, aligned_order, free_name, in_source_order, survives
+from ckpt_surgeon.storage.write.plan import (
+    Plan,
+    PlannedShard,
+    account,
+    aligned_order,
+    free_name,
+    in_source_order,
+    require_readable,
+    survives,
+)
+from ckpt_surgeon.storage.write.staging import locked
 from ckpt_surgeon.workers import Advance, in_parallel
 
 STAGE = ".ckpt-surgeon-graft"

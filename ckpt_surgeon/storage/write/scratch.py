@@ -23,7 +23,7 @@ from ckpt_surgeon.storage.file_kinds import is_system_clutter
 from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.write import destination, stream
-from ckpt_surgeon.storage.write.locking import locked
+from ckpt_surgeon.storage.write.staging import locked
 
 _OWN_NAME = re.compile(r"(layer-[0-9]+|lm-head|mtp)\.(bin|json)")
 

@@ -13,7 +13,7 @@ from ckpt_surgeon.storage.file_kinds import DOCUMENT, belongs_to_model
 from ckpt_surgeon.storage.read.local import LocalFile, LocalSource
 from ckpt_surgeon.storage.read.verify import Verification, listed_files, verify
 from ckpt_surgeon.storage.write import destination, extras, stream
-from ckpt_surgeon.storage.write.locking import locked
+from ckpt_surgeon.storage.write.staging import locked
 from ckpt_surgeon.workers import Advance
 
 _STAGED = f".{MANIFEST}.part"

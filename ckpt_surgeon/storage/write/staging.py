@@ -20,7 +20,6 @@ from ckpt_surgeon.storage.file_kinds import is_system_clutter
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.storage.write import destination
-from ckpt_surgeon.storage.write.locking import locked
 from ckpt_surgeon.storage.write.stream import write_small
 
 EXTRA_NAME_BYTES = len("..partial")
@@ -148,3 +147,24 @@ def _delete(path: Path) -> None:
         shutil.rmtree(path)
     elif os.path.lexists(path):
         path.unlink()
+
+
+@contextmanager
+def locked(folder: Path, label: Path) -> Iterator[list[Remark]]:
+    """The lock is on the folder itself, so it leaves no file behind. Yields a note if the file system has no locks."""
+    busy = SurgeonError(f"Another run is writing {label}. Wait for it to end.")
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except FileNotFoundError:
+        raise busy from None
+    try:
+        outcome = system.try_lock(descriptor)
+        # The other run may have finished, and removed this folder, since it was opened.
+        if outcome == "busy" or not folder.exists() or not os.path.samestat(os.fstat(descriptor), folder.stat()):
+            raise busy
+        if outcome == "unsupported":
+            yield [Remark.note(f"The file system of {label} has no locks. Do not run two commands on it at once.")]
+        else:
+            yield []
+    finally:
+        os.close(descriptor)

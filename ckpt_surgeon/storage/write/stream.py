@@ -19,7 +19,7 @@ from ckpt_surgeon.core.tensor import File, Tensor, as_bytes
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.buffers import BUFFER_BYTES, aligned
 from ckpt_surgeon.storage.manifest import Digest
-from ckpt_surgeon.storage.write.shards import whole_file
+from ckpt_surgeon.storage.write.plan import whole_file
 from ckpt_surgeon.workers import Advance, has_idle_threads
 
 _SMALL_BYTES = 64 << 10
@@ -152,3 +152,16 @@ def confirm_readable(path: Path) -> None:
             pass
     except SafetensorError as error:
         raise SurgeonError(f"The safetensors library rejects {path.name} as written: {error}.") from None
+
+
+def write_whole(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    """The file gets its name by a rename, once it is whole. So an earlier file that is a link is never written into."""
+    temporary = path.with_name(f".ckpt-surgeon-file-{os.getpid()}")
+    try:
+        with created(temporary) as descriptor, os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.writelines(pieces)
+        if path.exists():
+            system.copy_permissions(path, temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -19,9 +19,8 @@ from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.read.verify import changed_files
-from ckpt_surgeon.storage.write import destination, replacing, stream
-from ckpt_surgeon.storage.write.plan import Plan, require_readable
-from ckpt_surgeon.storage.write.shards import PlannedShard, whole_file
+from ckpt_surgeon.storage.write import destination, stream
+from ckpt_surgeon.storage.write.plan import Plan, PlannedShard, require_readable, whole_file
 from ckpt_surgeon.storage.write.staging import EXTRA_NAME_BYTES, Staging
 from ckpt_surgeon.version import VERSION
 from ckpt_surgeon.workers import Advance, in_parallel, thread_count
@@ -48,7 +47,7 @@ def preflight(plan: Plan, output: Path, force: bool, link: bool, dry_run: bool) 
                 staging.remove()
             staging.recover()
         build.require_possible()
-        return replacing.warn_of_edits(staging.earlier_output, output)
+        return destination.warn_of_edits(staging.earlier_output, output)
 
 
 def write(
@@ -71,8 +70,8 @@ def write(
             build.require_possible()
             build.write_files(jobs, progress)
             # Once more, since the user may have changed the earlier output during the build.
-            replacing.require_replaceable(staging.output, output, force)
-            build.remarks += replacing.keep_edits(staging.output)
+            destination.require_replaceable(staging.output, output, force)
+            build.remarks += destination.keep_edits(staging.output)
             fingerprint = build.fingerprint()
             if before_commit:
                 before_commit()
@@ -128,11 +127,11 @@ class _Build:
         if not committed or committed != self.fingerprint():
             return False
         is_whole = all((output / name).is_file() for name in (MANIFEST, *(shard.name for shard in self.plan.shards)))
-        return is_whole and not replacing.edited_files(output)
+        return is_whole and not destination.edited_files(output)
 
     def require_possible(self) -> None:
         plan, staging = self.plan, self.staging
-        replacing.require_replaceable(staging.earlier_output, staging.label, self.force)
+        destination.require_replaceable(staging.earlier_output, staging.label, self.force)
         require_readable(content for content in plan.files.values() if not isinstance(content, bytes))
         folder, finished = destination.existing_parent(staging.new), staging.finished_names()
         written = [shard for shard in plan.shards if not (self.link and _can_link(shard.reused, folder))]

@@ -1,0 +1,200 @@
+"""The mends for the tokenizer, for faults that show only in values, and for a model saved with PEFT's wrappers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckpt_surgeon import limits
+from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.checks.check import check_small_files
+from ckpt_surgeon.checks.magnitudes import fused_scale_sharers
+from ckpt_surgeon.checks.norms import Shift, head_shift
+from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.codecs.table import split_name
+from ckpt_surgeon.core.config import untied
+from ckpt_surgeon.core.dtypes import Array, from_float
+from ckpt_surgeon.core.finding import Finding, Remark
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.operations import Reciprocal, rewritten
+from ckpt_surgeon.core.tensor import Op, Tensor
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.folder import adapter as peft
+from ckpt_surgeon.folder import files, templates
+from ckpt_surgeon.folder.tokenizer import MAIN, Tokenizer, with_stop_ids
+from ckpt_surgeon.passes.merge_lora import merge_own_adapter
+
+_SAMPLED_MODULES = 64
+
+
+def mend_tokenizer(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
+    if "template-broken" in _fault_codes(checkpoint):
+        checkpoint = _mend_templates(checkpoint, original)
+    # Only a working template shows its stop token.
+    faults = _fault_codes(checkpoint)
+    if "stop-token-lost" in faults:
+        checkpoint = _mend_stop_token(checkpoint)
+    return _mend_truncation(checkpoint) if "tokenizer-truncates" in faults else checkpoint
+
+
+def _fault_codes(checkpoint: Checkpoint) -> set[str]:
+    return {finding.code for finding in check_small_files(checkpoint) if finding.severity != "note"}
+
+
+def _mend_templates(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
+    """A broken template gives way to a working one of its name: first the folder's own, then the original's."""
+    tokenizer = Tokenizer(checkpoint)
+    own = templates.templates_of(checkpoint)[: limits.TEMPLATES]
+    candidates = [(checkpoint, template) for template in own]
+    if original:
+        candidates += [(original, template) for template in templates.templates_of(original)[: limits.TEMPLATES]]
+    working = [pair for pair in candidates if not templates.trial(pair[1], tokenizer).syntax_error]
+    result = checkpoint
+    for broken in own:
+        if not templates.trial(broken, tokenizer).syntax_error:
+            continue
+        for owner, replacement in working:
+            if replacement.name == broken.name:
+                result = templates.with_template(result, broken._replace(text=replacement.text)).with_source(owner)
+                parameters = {"file": broken.file, "source": owner.base.source.name, "from_file": replacement.file}
+                text = f"{broken.file}: {broken.title} is replaced with the one in {replacement.file} of {owner.label}."
+                advice = "If the model was trained on yours, correct that by hand instead."
+                remark = Remark.warning(f"{text} {advice}")
+                result = result.edit("mend_template", parameters=parameters).with_remarks(remark)
+                break
+    return result
+
+
+def _mend_stop_token(checkpoint: Checkpoint) -> Checkpoint:
+    tokenizer = Tokenizer(checkpoint)
+    token = templates.turn_end(tokenizer)
+    assert token
+    mended = with_stop_ids(checkpoint, [tokenizer.ids[token]])
+    return mended.edit("mend_stop_token", parameters={"token": token, "id": tokenizer.ids[token]})
+
+
+def _mend_truncation(checkpoint: Checkpoint) -> Checkpoint:
+    content = files.settings(checkpoint, MAIN)
+    if not content:
+        return checkpoint
+    mended = files.with_settings(checkpoint, MAIN, content | {"truncation": None, "padding": None})
+    return mended.edit("mend_truncation")
+
+
+def mend_values(checkpoint: Checkpoint, findings: list[Finding]) -> tuple[Checkpoint, list[Finding]]:
+    """The mended checkpoint, and the findings that remain."""
+    remaining = list(findings)
+    for code, mend in _MENDS.items():
+        subjects = [subject for finding in findings if finding.code == code for subject in finding.subjects]
+        if subjects and (mended := mend(checkpoint, subjects)):
+            checkpoint, remaining = mended, [finding for finding in remaining if finding.code != code]
+    return checkpoint, remaining
+
+
+def shifted_back(shift: Shift) -> list[Module]:
+    op = Subtract(shift.amount)
+    return [norm.with_parts(**{norm.weight_part: rewritten(norm.weight, op)}) for norm in shift.norms]
+
+
+@dataclass(frozen=True)
+class Subtract(Op):
+    amount: int
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        return from_float(inputs[0].floats(start, stop) - np.float32(self.amount), inputs[0].dtype)
+
+
+def _mend_trunk_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
+    return checkpoint.edit("mend_norms", put=shifted_back(Shift([checkpoint.modules[name] for name in names], 1)))
+
+
+def _mend_head_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
+    shift = head_shift(checkpoint, checkpoint.mtp_modules)
+    return checkpoint.edit("mend_norms", put=shifted_back(shift)) if shift else None
+
+
+def _mend_tied_head(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
+    return checkpoint.edit(
+        "mend_config", config=untied(checkpoint.config), parameters={"findings": ["tied-head-differs"]}
+    )
+
+
+def _mend_inverted_scales(checkpoint: Checkpoint, tensor_names: list[str]) -> Checkpoint:
+    mended: dict[str, Module] = {}
+    for name, part in map(split_name, tensor_names):
+        module = mended.get(name, checkpoint.modules[name])
+        mended[name] = module.with_parts(**{part: rewritten(module.parts[part], Reciprocal())})
+    # Whether fused modules share their scale could not be judged while it was inverted.
+    return _mend_unshared_scales(checkpoint.edit("mend_inverted_scales", put=mended.values()), list(mended))
+
+
+def _mend_unshared_scales(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
+    chosen = [module for name in names if not (module := checkpoint.modules[name]).flaw]
+    shared = [
+        module for matrix in fused_scale_sharers(chosen) for module in matrix[0].scheme.codec.with_shared_scale(matrix)
+    ]
+    changed = [module for module in shared if module is not checkpoint.modules[module.name]]
+    if not changed:
+        return checkpoint
+    remark = Remark.note(
+        "To share a global scale, FP8 scales are rounded again, which moves those weights by about 3%."
+    )
+    return checkpoint.edit("mend_unshared_scales", put=changed).with_remarks(remark)
+
+
+def _mend_zero_points(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
+    """None if the true zero points of some module cannot be told."""
+    mended = []
+    for module in checkpoint.modules.values():
+        result = module if module.flaw else module.scheme.codec.with_true_zero_points(module)
+        if result is None:
+            return None
+        if result is not module:
+            mended.append(result)
+    return checkpoint.edit("mend_zero_points", put=mended) if mended else checkpoint
+
+
+_MENDS: dict[str, Callable[[Checkpoint, list[str]], Checkpoint | None]] = {
+    # The head comes first, since it is judged beside the trunk as that was found.
+    "mtp-norms-shifted": _mend_head_norms,
+    "norms-shifted": _mend_trunk_norms,
+    "tied-head-differs": _mend_tied_head,
+    "global-scale-inverted": _mend_inverted_scales,
+    "global-scales-unshared": _mend_unshared_scales,
+    "zero-point": _mend_zero_points,
+}
+
+
+def mend_adapter(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
+    """Merges the factors, unless merge_adapter() has added their product to the base layers already."""
+    factors = [module for name, module in checkpoint.modules.items() if peft.parse(name).kind in peft.FACTORS]
+    merged = merge_own_adapter(checkpoint)
+    if not factors:
+        return merged
+    bare = merge_own_adapter(checkpoint.edit("drop_factors", drop=factors))
+    if not _holds_product(bare, merged, original):
+        return merged
+    if not original:
+        raise SurgeonError(
+            f"The base layers of {checkpoint.label} seem to hold the adapter already, as after merge_adapter(). "
+            "Its base shows whether they do: name that with --from."
+        )
+    return bare.with_remarks(Remark.note("The base layers hold the adapter already, so its factors are dropped."))
+
+
+def _holds_product(bare: Checkpoint, merged: Checkpoint, original: Checkpoint | None) -> bool:
+    """Projects the base layers, less the original's, onto what merging adds. Without an original, noise may hide it."""
+    pairs = ((module, merged.modules.get(name, module)) for name, module in bare.modules.items())
+    adapted = [(old, new) for old, new in pairs if new.weight.operations() and weights.decodable(old)]
+    overlap = squares = variance = 0.0
+    for old, new in adapted[:_SAMPLED_MODULES]:
+        base = weights.sample(old).astype(np.float64)
+        product = weights.sample(new) - base
+        twin = original.counterpart(old, bare) if original else None
+        if twin and twin.shape == old.shape and weights.decodable(twin):
+            base -= weights.sample(twin)
+        overlap += (base * product).sum()
+        squares += np.square(product).sum()
+        variance += np.square(base * product).sum()
+    is_once = squares / 2 < overlap and (original is not None or overlap < 1.5 * squares)
+    return bool(is_once and overlap > 5 * variance**0.5)
