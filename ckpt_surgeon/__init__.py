@@ -9,11 +9,11 @@ from ckpt_surgeon.version import VERSION
 if TYPE_CHECKING:
     from ckpt_surgeon.build import save
     from ckpt_surgeon.checkpoint import Checkpoint
-    from ckpt_surgeon.commands import check, diff, inspect, repair, verify
+    from ckpt_surgeon.commands import check, diff, evaluate, inspect, repair, verify
     from ckpt_surgeon.core.module import Module
+    from ckpt_surgeon.fitting.fit import fit
     from ckpt_surgeon.passes.config import set_config, text_only
     from ckpt_surgeon.passes.custom import combine_weights, map_weights, put_tensors
-    from ckpt_surgeon.passes.fit import fit
     from ckpt_surgeon.passes.hybrid import fp8_dense, fp8_lm_head, hybrid, int4_experts
     from ckpt_surgeon.passes.merge_lora import merge_lora
     from ckpt_surgeon.passes.modules import drop, rename, take
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from ckpt_surgeon.passes.quantize_ngram_table import quantize_ngram_table
     from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
     from ckpt_surgeon.passes.trim_drafter import trim_drafter
-    from ckpt_surgeon.runtime import evaluate
     from ckpt_surgeon.storage.read.opening import open_checkpoint as open
 
 __version__ = VERSION
@@ -65,10 +64,10 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "checkpoint",
     "Module": "core.module",
-    "evaluate": "runtime",
+    "fit": "fitting.fit",
     "open": "storage.read.opening",
     "save": "build",
-    **dict.fromkeys(("check", "diff", "inspect", "repair", "verify"), "commands"),
+    **dict.fromkeys(("check", "diff", "evaluate", "inspect", "repair", "verify"), "commands"),
     **dict.fromkeys(("combine_weights", "map_weights", "put_tensors"), "passes.custom"),
     **dict.fromkeys(("drop", "rename", "take"), "passes.modules"),
     **dict.fromkeys(("drop_mtp", "graft_mtp"), "passes.mtp"),

@@ -1,40 +1,45 @@
-"""From a checkpoint to a folder: settle the config, adapt to the target, check the result, and write."""
+"""From a checkpoint to a folder: declare, adapt to the target, check, plan, refuse or show, calibrate, write."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ckpt_surgeon import calibrating
-from ckpt_surgeon.calibrating import CalibratedPlan
+from ckpt_surgeon.calibration.scratch import Scratch
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.check import check_model
+from ckpt_surgeon.codecs import pending, weights
 from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.finding import Finding, Remark, merged
+from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects import integer
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
-from ckpt_surgeon.engines.advice import transformers_limits
 from ckpt_surgeon.engines.serve import missing_files
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import files as small_files
 from ckpt_surgeon.passes.adapt import adapt, require_runnable
+from ckpt_surgeon.runtime import require_libraries
 from ckpt_surgeon.storage.paths import user_path
-from ckpt_surgeon.storage.write import card, extras, writer
+from ckpt_surgeon.storage.write import card, destination, extras, writer
 from ckpt_surgeon.storage.write.plan import Plan, account, plan_shards
 from ckpt_surgeon.units import counted
-from ckpt_surgeon.workers import thread_count
+from ckpt_surgeon.workers import ByteBar, ShareBar, no_bar, thread_count
 
-_NOT_WHOLE: tuple[str, ...] = (
-    "tensor-missing",
-    "module-missing",
-    "mtp-incomplete",
-    "fused-mixed",
-    "stale-tensor",
-    "surplus-prefix",
+if TYPE_CHECKING:
+    from ckpt_surgeon.calibration.run import Job
+
+# The codes of findings with which a result is refused, although its input had them too.
+_NOT_WHOLE = (
+    *("tensor-missing", "tensor-shape", "module-missing", "mtp-incomplete", "fused-mixed", "stale-tensor"),
+    *("surplus-prefix", "experts-pruned", "router-unpruned", "routing-invalid", "routing-table"),
 )
-_NOT_WHOLE += ("tensor-shape", "experts-pruned", "router-unpruned", "routing-invalid", "routing-table")
 _ALWAYS_REFUSED = ("norms-shifted", "experts-rearranged")  # Any output would give nonsense.
 
 
@@ -60,47 +65,113 @@ def save(
     aimed = checkpoint.for_target(tp, gpu, engine)
     if aimed.target != checkpoint.target and any(step.name == "fit" for step in checkpoint.steps):
         raise SurgeonError("Another target could break the budget. Give `tp`, `gpu` and `engine` to fit itself.")
-    planned = plan(with_recipe(aimed, output))
-    remarks = planned.remarks + preflight(planned, output, force, link, dry_run=False)
-    with calibrating.completed(planned, output) as outcome:
-        remarks += outcome.remarks + writer.write(outcome.plan, output, force, link, jobs, progress)
-    return [str(remark) for remark in remarks]
+    plan, remarks = build(aimed, output, force, link, jobs, byte_bar=lambda label, total: nullcontext(progress))
+    return [str(remark) for remark in plan.remarks + remarks]
 
 
-def with_recipe(checkpoint: Checkpoint, output: Path) -> Checkpoint:
-    """Its paths are relative to the output, so the file can be made only now."""
-    if not checkpoint.recipe:
-        return checkpoint
-    return small_files.changed(checkpoint, {extras.RECIPE: checkpoint.recipe(output).encode(errors="backslashreplace")})
+def build(
+    checkpoint: Checkpoint,
+    output: Path,
+    force: bool = False,
+    link: bool = False,
+    jobs: int | None = None,
+    *,
+    dry_run: bool = False,
+    name_damage: bool = True,
+    show_plan: Callable[[Plan], object] = lambda plan: None,
+    share_bar: ShareBar = no_bar,
+    byte_bar: ByteBar = no_bar,
+    before_commit: Callable[[], None] | None = None,
+) -> tuple[Plan, list[Remark]]:
+    """Every step of a build, for `save` and for the commands. Returns the plan, and the remarks that came after it.
+
+    Every refusal that can comes before `show_plan`, and all long work after it.
+    """
+    result, remarks = checked(checkpoint, name_damage)
+    job = _plan_calibration(result)
+    if job and job.unreachable:
+        result, remarks = checked(_rounded_without_data(result, job.unreachable), name_damage)
+        job = _plan_calibration(result)
+    if checkpoint.recipe:
+        result = small_files.changed(result, {extras.RECIPE: checkpoint.recipe().encode(errors="backslashreplace")})
+    plan = _plan_files(result, remarks, job)
+    scratch = _plan_scratch(plan, job, output) if job else None
+    plan.remarks += writer.preflight(plan, output, force, link, dry_run)
+    show_plan(plan)
+    if dry_run:
+        return plan, []
+
+    remarks = []
+    with ExitStack() as stack:
+        if job and scratch:
+            from ckpt_surgeon.calibration.run import calibrate
+
+            stack.enter_context(scratch.held())
+            with share_bar("Calibrating") as advance:
+                calibrate(job, scratch, advance)
+            plan, remarks = scratch.completed_plan()
+        with byte_bar("Writing", plan.shard_bytes) as advance_bytes:
+            remarks += writer.write(plan, output, force, link, jobs, advance_bytes, before_commit)
+    return plan, remarks
 
 
-def preflight(planned: Plan, output: Path, force: bool, link: bool, dry_run: bool) -> list[Remark]:
-    """Make every refusal that depends on the output's place, before any long work."""
-    remarks = planned.inspect_scratch(output) if isinstance(planned, CalibratedPlan) else []
-    return remarks + writer.preflight(planned, output, force, link, dry_run)
+def _plan_calibration(checkpoint: Checkpoint) -> Job | None:
+    """The run that rounds the modules which wait for calibration, if there are any."""
+    if not checkpoint.calibration:
+        return None
+    for module in checkpoint.modules.values():
+        pending.require_untouched(module)
+    if not (waiting := [module for module in checkpoint.modules.values() if pending.source_of(module)]):
+        return None
+    require_libraries()
+    from ckpt_surgeon.calibration.run import plan_job
+
+    return plan_job(checkpoint, checkpoint.calibration, waiting)
 
 
-def plan(checkpoint: Checkpoint, name_damage: bool = True) -> Plan:
-    checkpoint, remarks = checked(checkpoint, name_damage)
-    run = calibrating.plan_run(checkpoint)
-    if run and run.unreachable:
-        return plan(calibrating.rounded_without_data(checkpoint, run.unreachable), name_damage)
-    if run:
-        checkpoint = checkpoint.edit("calibrate", parameters=run.settings)
-        remarks += calibrating.remarks_on_text(run, checkpoint)
+def _rounded_without_data(checkpoint: Checkpoint, modules: list[Module]) -> Checkpoint:
+    """Round modules that wait for calibration, but whose inputs no run can see."""
+    encoded = []
+    for group in fused_groups(modules):
+        scheme, sources = group[0].scheme, [weights.unrounded(module, checkpoint.dtype) for module in group]
+        encoded += weights.encode(sources, Encoding(scheme.codec, scheme.bits, scheme.block), checkpoint.dtype)
+    names = some([module.name for module in modules], 2)
+    warning = Remark.warning(f"Rounded without data, since transformers' code does not show their inputs: {names}.")
+    return checkpoint.edit("round_without_data", put=encoded).with_remarks(warning)
+
+
+def _plan_files(checkpoint: Checkpoint, remarks: list[Remark], job: Job | None) -> Plan:
+    settings = job.settings if job else None
+    if job:
+        checkpoint, remarks = checkpoint.edit("calibrate", parameters=settings), remarks + job.remarks
     shards = plan_shards(checkpoint)
     files, left_behind = extras.other_files(checkpoint, shards)
     card_text = files[card.NAME]
     assert isinstance(card_text, bytes)
-    limits = [*advice.tp_limits(checkpoint), *advice.unverified_layers(checkpoint), *transformers_limits(checkpoint)]
+    limits = [
+        *advice.tp_limits(checkpoint),
+        *advice.unverified_layers(checkpoint),
+        *advice.transformers_limits(checkpoint),
+    ]
     files[card.NAME] = card.with_limits(card_text, limits)
     for reason in dict.fromkeys(left_behind.values()):
         names = [name for name, why in left_behind.items() if why == reason]
         remarks.append(Remark.note(f"Not carried over ({reason}): {some(names, 20)}."))
     accounts = {"tensors": account(checkpoint), "files_left_behind": left_behind}
-    if run:
-        return CalibratedPlan(checkpoint, shards, files, accounts, remarks, run)
-    return Plan(checkpoint, shards, files, accounts, remarks)
+    return Plan(checkpoint, shards, files, accounts, remarks, settings)
+
+
+def _plan_scratch(plan: Plan, job: Job, output: Path) -> Scratch:
+    """The folder for the calibrated layers. Adds to the plan what that needs, and what an earlier run left there."""
+    assert plan.checkpoint.calibration
+    for text in plan.checkpoint.calibration.text:
+        destination.protect_file(Path(text), output)
+    headers = {stage.name: stage.headers for stage in job.stages if stage.layers}
+    scratch = Scratch(output, plan, headers)
+    plan.remarks += scratch.preflight()
+    plan.scratch_bytes = job.spilled_bytes + sum(tensor.nbytes for each in headers.values() for tensor in each.values())
+    plan.missing_scratch_bytes = max(0, plan.scratch_bytes - destination.bytes_held(scratch.root))
+    return scratch
 
 
 def checked(
@@ -128,7 +199,7 @@ def checked(
         share = sum(result.modules[name].nbytes for name in kept) / max(1, result.nbytes)
         remarks.append(Remark.note(f"{amount}, kept as they are ({share:.1%} of the bytes): {some(kept)}."))
     remarks += map(Remark.warning, advice.unverified_layers(result))
-    remarks += map(Remark.note, transformers_limits(result))
+    remarks += map(Remark.note, advice.transformers_limits(result))
     remarks += result.remarks
     remarks += _target_warnings(result, in_place)
     return result, remarks

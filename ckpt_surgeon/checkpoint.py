@@ -87,7 +87,7 @@ class Checkpoint:
     open_parent_folder: Callable[[], Checkpoint] | None = None  # for a single file: the checkpoint that it lies in
     same_model_sources: tuple[Inventory, ...] = ()  # sources known to hold the same model
     target: Target = ANY_TARGET
-    recipe: Callable[[Path], str] | None = None  # that rebuilds it, for a file in the given folder; any pass drops it
+    recipe: Callable[[], str] | None = None  # gives the text of a recipe that rebuilds it; any pass drops it
     calibration: Calibration | None = None  # set while some modules wait to be rounded with it
     input_files: tuple[Path, ...] = ()  # other inputs, such as a recipe or a text, which no output may replace
 

@@ -1,8 +1,6 @@
-"""The commands `check`, `inspect`, `diff`, `verify` and `repair` as functions. They print nothing."""
+"""The commands `check`, `inspect`, `diff`, `verify`, `repair` and `eval` as functions. They print nothing."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -13,21 +11,17 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.other_kinds import is_adapter
 from ckpt_surgeon.core.catalogue import as_json
 from ckpt_surgeon.core.finding import Finding
+from ckpt_surgeon.core.text import Texts
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines.serve import Load, requirements, serving
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime import require_libraries
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.read.opening import open_checkpoint, refuse_fatal, take_inventory, tolerant_checkpoint
 from ckpt_surgeon.units import parse_size
-from ckpt_surgeon.workers import Advance
+from ckpt_surgeon.workers import ByteBar, no_bar
 
 Location = str | os.PathLike[str]
-# Given a label and a total, it yields the function that each amount of finished work is reported to.
-ProgressBar = Callable[[str, int], AbstractContextManager[Advance | None]]
-
-
-def _no_bar(label: str, total: int) -> AbstractContextManager[None]:
-    return nullcontext()
 
 
 def check(
@@ -48,7 +42,7 @@ def check(
 
 
 def find_faults(
-    checkpoint: Checkpoint, values: bool, original: Checkpoint | None, jobs: int | None, bar: ProgressBar = _no_bar
+    checkpoint: Checkpoint, values: bool, original: Checkpoint | None, jobs: int | None, bar: ByteBar = no_bar
 ) -> list[Finding]:
     from ckpt_surgeon.passes.repair import diagnose
 
@@ -57,7 +51,7 @@ def find_faults(
     return diagnose(checkpoint, _faults_in_values(checkpoint, jobs, bar) if values else None, original)
 
 
-def _faults_in_values(checkpoint: Checkpoint, jobs: int | None, bar: ProgressBar) -> list[Finding]:
+def _faults_in_values(checkpoint: Checkpoint, jobs: int | None, bar: ByteBar) -> list[Finding]:
     from ckpt_surgeon.checks.values import check_values, files_to_read
 
     with bar("Reading", sum(file.size for file in files_to_read(checkpoint.base))) as advance:
@@ -142,13 +136,35 @@ def repair(
     return result
 
 
+def evaluate(
+    reference: Location | Checkpoint,
+    *candidates: Location | Checkpoint,
+    text: Texts | None = None,
+    context: int | None = None,
+    max_tokens: int | None = None,
+    device: str = "auto",
+    dtype: str | None = None,
+    weights_only: bool = False,
+    drafts: int = 0,
+    by_layer: bool = False,
+    save_reference: Location | None = None,
+) -> dict[str, Any]:
+    """What `ckpt-surgeon eval --json` prints. A Checkpoint need not be saved."""
+    require_libraries()
+    from ckpt_surgeon.evaluation.compare import Settings, compare, open_models
+
+    saved = None if save_reference is None else user_path(save_reference)
+    settings = Settings(text, context, max_tokens, device, dtype, weights_only, drafts, by_layer, saved)
+    return compare(*open_models(reference, candidates), settings)
+
+
 def repair_reads_values(checkpoint: Checkpoint, values: bool, original: Checkpoint | None) -> bool:
     """An original implies `values`, except on the Hub, where that would download everything a second time."""
     return values or (original is not None and checkpoint.base.source.path is not None)
 
 
 def mend_faults(
-    checkpoint: Checkpoint, values: bool, original: Checkpoint | None, jobs: int | None, bar: ProgressBar = _no_bar
+    checkpoint: Checkpoint, values: bool, original: Checkpoint | None, jobs: int | None, bar: ByteBar = no_bar
 ) -> tuple[Checkpoint, list[Finding], list[Finding]]:
     """The mended checkpoint, the faults that are mended, and those that remain."""
     from ckpt_surgeon.passes import repair as repairing

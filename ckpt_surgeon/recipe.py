@@ -17,7 +17,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.target import Target
 from ckpt_surgeon.core.text import Texts
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.fitting.recipe_file import recalled, texts_of
+from ckpt_surgeon.fitting.recipe import recalled, texts_of
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.read.opening import open_checkpoint
 from ckpt_surgeon.units import size

@@ -3,18 +3,27 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.system import usable_cores
 
+if TYPE_CHECKING:
+    pass
+
+
 T = TypeVar("T")
 R = TypeVar("R")
 Advance = Callable[[int], object]  # is told each amount of work that is done, usually in bytes
 _worker = threading.local()
+AdvanceShare = Callable[[float], object]  # is told each share of a run that is done; the shares add up to 1
+# A progress bar. Given a label, and for bytes their total, it yields the function that finished work is reported to.
+ByteBar = Callable[[str, int], AbstractContextManager[Advance | None]]
+ShareBar = Callable[[str], AbstractContextManager[AdvanceShare]]
 
 
 class Cancelled(Exception):
@@ -83,3 +92,12 @@ def in_parallel(
     finally:
         team.stopped.set()
         pool.shutdown(cancel_futures=True)
+
+
+def no_bar(label: str, total: int = 0) -> AbstractContextManager[AdvanceShare]:
+    return nullcontext(lambda amount: None)
+
+
+def scaled(advance: AdvanceShare, factor: float) -> AdvanceShare:
+    """For a step that is this share of a run."""
+    return lambda share: advance(share * factor)

@@ -48,17 +48,15 @@ def generate(checkpoint: str, drafts: int) -> dict[str, object]:
 def score(checkpoint: str, run: dict) -> None:
     import torch
 
-    from ckpt_surgeon.runtime.acceptance import acceptance
-    from ckpt_surgeon.runtime.arithmetic import Arithmetic, choose_device
-    from ckpt_surgeon.runtime.comparison import score_tokens
-    from ckpt_surgeon.runtime.model_source import ModelSource
-    from ckpt_surgeon.runtime.prediction import Predictor
+    from ckpt_surgeon.evaluation.prediction import model_for, predict_and_score
+    from ckpt_surgeon.evaluation.scores import acceptance
+    from ckpt_surgeon.runtime.device import Arithmetic, choose_device
+    from ckpt_surgeon.runtime.source import dtype_of, open_runnable
 
-    source = ModelSource.open(checkpoint)
+    source, count = open_runnable(checkpoint), len(run["by_position"])
     windows = [torch.tensor(prompt + answer) for prompt, answer in run["sequences"]]
-    arithmetic = Arithmetic(choose_device("auto"), source.dtype)
-    prediction = Predictor(source, windows, arithmetic, len(run["by_position"]), False).run(lambda share: None)
-    choices = score_tokens(checkpoint, prediction, None, windows, arithmetic, lambda share: None).choices
+    model = model_for(source, Arithmetic(choose_device("auto"), dtype_of(source)), count)
+    prediction, (_, choices, _, _) = predict_and_score(model, windows, None, count)
     # An engine makes its first draft at the end of the prompt.
     starts = [len(prompt) - 1 for prompt, _ in run["sequences"]]
     ours = acceptance(

@@ -29,11 +29,11 @@ def write_texts(work: Path) -> None:
 
 def write_windows(model: str, work: Path, tokens: int) -> None:
     """The windows that ckpt-surgeon takes from the text, for the peers."""
+    from ckpt_surgeon.calibration.run import sample_of
     from ckpt_surgeon.core.text import Calibration
-    from ckpt_surgeon.runtime.calibration.sample import sample_of
-    from ckpt_surgeon.runtime.model_source import ModelSource
+    from ckpt_surgeon.runtime.source import open_runnable
 
-    sample = sample_of(ModelSource.open(model), Calibration((work / "calibration.txt",)), tokens)
+    sample = sample_of(open_runnable(model), Calibration((work / "calibration.txt",)), tokens)
     (work / "windows.json").write_text(json.dumps([window.tolist() for window in sample.windows]))
 
 

@@ -74,7 +74,7 @@ def test_the_list_names_layers_as_a_checkpoint_does(model, name):
     [
         ("falcon_h1", "lm-head", "BF16"),
         ("minicpm3", "self_attn.q_a_proj", "BF16"),
-        ("minicpm3", "self_attn.q_b_proj", "FP8 block"),
+        ("minicpm3", "self_attn.q_b_proj", "FP8 channel"),
         ("gpt2", "attn.c_proj", "BF16"),
         ("falcon", "self_attention.query_key_value", "FP8 channel"),
         ("gpt_oss", "self_attn.q_proj", "FP8 block"),

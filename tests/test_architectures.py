@@ -30,7 +30,7 @@ NOT_SERVED = re.compile(
     r"|blt|cpmant|ctrl|data2vec-text|electra|ernie|git|marian|moshi|mvp|reformer|roformer|rwkv|trocr|whisper|xlstm|xmod"
 )
 # These have stacks that are not cut, or blocks of a kind of their own, of which some is left in 16 bits.
-NOT_PLACED = re.compile("dbrx|doge|ergo|inkling2|jetmoe|zamba")
+NOT_PLACED = re.compile("dbrx|doge|ergo|inkling2|jetmoe|recurrent_gemma|zamba")
 SIDES = {"colwise": False, "rowwise": True}
 
 

@@ -19,10 +19,10 @@ from oracles import config_of, contents
 from tiny import LAYERS
 
 import ckpt_surgeon as cs
-from ckpt_surgeon.runtime import resources, states
-from ckpt_surgeon.runtime.calibration import run
+from ckpt_surgeon.calibration import run
+from ckpt_surgeon.calibration.scratch import Scratch
+from ckpt_surgeon.runtime import memory
 from ckpt_surgeon.storage.write import destination
-from ckpt_surgeon.storage.write.scratch import Scratch
 from ckpt_surgeon.storage.write.staging import Staging
 
 # Few distinct words, so that the inputs have directions that matter and others that do not.
@@ -281,7 +281,7 @@ def test_a_run_that_is_stopped_after_each_layer_gives_the_same_bytes(
     for done in range(stages - 1):
         written = stop_after(monkeypatch, 1)
         assert calibrate(family=family, select="*", status=None).status != 0
-        assert written and not out.exists() and len(list(tmp_path.glob(".out.layers/*.json"))) == done + 1
+        assert written and not out.exists() and len(list(tmp_path.glob(".out.layers/done/*"))) == done + 1
     written = stop_after(monkeypatch, 1)
     assert f"calibrated {stages - 1} of {stages}" in calibrate(family=family, select="*").err
     assert contents(out) == contents(tmp_path / "unbroken")
@@ -299,7 +299,7 @@ def test_layers_that_no_longer_hold_are_not_reused(calibrate, model, text, out, 
         shutil.rmtree(source)
         scoring.write_tiny(source, tiny.make("bf16", "llama", seed=1))
     else:
-        layer = tmp_path / ".out.layers/layer-0.bin"
+        layer = tmp_path / ".out.layers/new/layer-0"
         layer.write_bytes(layer.read_bytes()[::-1])
     written = stop_after(monkeypatch, 99)
     assert ("replaces them" in calibrate(source=source).err) == (change != "damaged layer")
@@ -310,7 +310,7 @@ def test_states_on_disk_give_the_same_bytes(calibrate, out, tmp_path, monkeypatc
     calibrate()
     monkeypatch.setattr(run, "_STATES_IN_MEMORY", 0)
     folders = []
-    monkeypatch.setattr(states, "TemporaryFile", lambda dir: folders.append(dir) or tempfile.TemporaryFile(dir=dir))  # noqa: SIM115
+    monkeypatch.setattr(memory, "TemporaryFile", lambda dir: folders.append(dir) or tempfile.TemporaryFile(dir=dir))  # noqa: SIM115
     calibrate(output=tmp_path / "spilled")
     assert folders == [tmp_path / ".spilled.layers"] * 2
     assert contents(out) == contents(tmp_path / "spilled")
@@ -392,7 +392,7 @@ def test_refusals_leave_nothing_behind(calibrate, cli, model, text, out, tmp_pat
         patch.setattr(destination.shutil, "disk_usage", lambda path: SimpleNamespace(free=output_bytes + 99))
         assert "free" in calibrate(status=2).json["error"]
     with monkeypatch.context() as patch:
-        patch.setattr(resources, "free_main_memory", lambda: 100_000)
+        patch.setattr(memory, "free_main_memory", lambda: 100_000)
         assert "of main memory" in calibrate("--dry-run", status=2).json["error"]
     text.write_text("")
     assert text.name in calibrate(status=2).json["error"]

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
+from ckpt_surgeon.calibration import solver
+from ckpt_surgeon.calibration.solver import Format, Hessians, HessianSum, Solver
 from ckpt_surgeon.codecs.table import ENCODINGS
-from ckpt_surgeon.runtime.calibration import solver
-from ckpt_surgeon.runtime.calibration.inputs import Sums, moments_of
-from ckpt_surgeon.runtime.calibration.solver import Format, Solver
-from ckpt_surgeon.runtime.replay import replaying
+from ckpt_surgeon.runtime.device import cuda_graphs
 from ckpt_surgeon.texts.reading import spread
 
 ROWS, COLUMNS = 24, 160
@@ -29,12 +28,12 @@ def problem(seed, tokens=2000):
 
 def solve(scheme, weights, inputs, originals=None):
     """Each argument is a list, with one entry for each matrix."""
-    sums = [Sums(COLUMNS, torch.device("cpu")) for _ in weights]
+    sums = [HessianSum(COLUMNS, torch.device("cpu")) for _ in weights]
     for each, rounded, original in zip(sums, inputs, originals or inputs, strict=True):
         for part, original_part in zip(rounded.split(700), original.split(700), strict=True):
             each.add(part, original_part)
     format, stack = format_of(scheme), torch.stack(weights)
-    return Solver(moments_of(sums)).solve(stack, format, format.global_scales(stack.abs().amax((1, 2))))
+    return Solver(Hessians.stacked(sums)).solve(stack, format, format.global_scales(stack.abs().amax((1, 2))))
 
 
 def steps_of(solution):
@@ -126,14 +125,18 @@ def test_windows_come_from_all_over_the_text(seed):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_gpu_replays_what_it_would_launch_one_by_one(scheme):
     weights, inputs = (torch.stack(arrays).cuda() for arrays in zip(problem(0), problem(1), strict=True))
-    sums, format = [Sums(COLUMNS, weights.device) for _ in inputs], format_of(scheme)
+    sums, format = [HessianSum(COLUMNS, weights.device) for _ in inputs], format_of(scheme)
     for each, rows in zip(sums, inputs, strict=True):
         each.add(rows, rows)
 
     def levels():
-        return Solver(moments_of(sums)).solve(weights, format, format.global_scales(weights.abs().amax((1, 2)))).levels
+        return (
+            Solver(Hessians.stacked(sums))
+            .solve(weights, format, format.global_scales(weights.abs().amax((1, 2))))
+            .levels
+        )
 
-    with replaying(weights.device):
+    with cuda_graphs(weights.device):
         replayed = levels()
     # The graph's arrays have other strides, for which cuBLAS may add in another order.
     assert (replayed == levels()).all(2).sum() >= 2 * ROWS - 2

@@ -140,7 +140,7 @@ def test_quantize_declares_the_names_that_vllm_asks_about(cli, drafter, tmp_path
 
 def test_the_engine_version_is_enough_for_the_drafter_too(cli, model, drafter, out):
     def version(folder):
-        return cli("inspect", model, "--drafter", folder, "--json").json["serve"]["min_vllm"]
+        return cli("inspect", model, "--drafter", folder, "--json").json["serve"]["min_version"]
 
     cli("quantize", folder := drafter("dflash"), "--select", "mlp", "--scheme", "int8", "-o", out, status=0)
     assert (version(folder), version(out)) == ("0.20", "0.32")

@@ -118,7 +118,7 @@ def test_a_graft_in_place_is_not_adapted_and_says_so(cli, copy, made, out):
 def test_where_no_smaller_group_exists_the_command_has_the_way_round(cli, made, out):
     base = made("ct", group=32, overrides={"moe_intermediate_size": 32})
     report = cli("hybrid", "--int4", base, "-o", out, "--json", status=0).json
-    assert "--moe-backend triton" in report["serve"]["command"] and report["min_vllm"] == "0.27"
+    assert "--moe-backend triton" in report["serve"]["command"] and report["min_version"] == "0.27"
     assert any(note.startswith("warning") and "Marlin" in note for note in report["notes"])
 
 
@@ -205,7 +205,7 @@ def test_a_fine_tuned_donor_is_not_replaced_by_the_base(cli, made, tmp_path, out
 def test_qwens_fp8_keeps_its_experts(cli, found, serve, made, out):
     cli("repair", made("fp8"), "--tp", 2, "-o", out, status=0)
     assert (label(out, UP), label(out, SHARED_UP)) == ("FP8 block", "BF16") and not found(out, "--tp", 2)
-    assert serve(out, "--tp", 2)["min_vllm"] == "0.29"
+    assert serve(out, "--tp", 2)["min_version"] == "0.29"
     assert "tensor-parallel" in found(out, "--tp", 2, "--engine", "vllm@0.28")
 
 
@@ -254,7 +254,7 @@ def test_flash_nexts_drafter_needs_one_too(found, serve, copy):
     with editing(folder / "config.json") as config:
         config["model_type"] = "qwen4_exp"
     assert "without MTP" in found(folder)["lm-head-unsupported"][1]
-    assert "--speculative-config" not in serve(folder)["words"] and serve(folder)["min_vllm"] == "0.35"
+    assert "--speculative-config" not in serve(folder)["words"] and serve(folder)["min_version"] == "0.35"
 
 
 def test_a_head_in_blocks_becomes_rows(cli, found, made, out):
@@ -282,7 +282,7 @@ def test_a_head_in_blocks_becomes_rows(cli, found, made, out):
 )
 def test_the_head_and_the_version_follow_the_target(cli, made, out, flags, family, head, version):
     report = cli("hybrid", "--int4", made("gptq", family), *flags, "-o", out, "--json", status=0).json
-    assert (label(out, "lm_head"), report["min_vllm"]) == (head, version)
+    assert (label(out, "lm_head"), report["min_version"]) == (head, version)
     assert any("0.31" in caution for caution in report["serve"]["cautions"]) == (not flags)
 
 

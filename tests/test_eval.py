@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from mock_hub import MockHub
 from safetensors.torch import load_file, save_file
 from scoring import (
@@ -30,7 +31,8 @@ from scoring import (
 
 import ckpt_surgeon as surgeon
 from ckpt_surgeon.analysis.intervals import clustered_mean
-from ckpt_surgeon.runtime import prediction, resources, states, weights
+from ckpt_surgeon.evaluation import prediction
+from ckpt_surgeon.runtime import memory, weights
 
 NORM = "model.norm.weight"
 _SMALL_MAMBA = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 16}
@@ -64,7 +66,7 @@ def run(cli, tmp_path, text):
 @pytest.fixture
 def no_weights(monkeypatch):
     """Fails the test if a run begins."""
-    monkeypatch.delattr(prediction.Predictor, "run")
+    monkeypatch.delattr(prediction, "_predict")
 
 
 @pytest.mark.slow
@@ -187,21 +189,21 @@ def test_no_tensor_of_a_layer_waits_for_the_garbage_collector(tmp_path, text, mo
 def test_states_on_disk_give_the_same_report(run, pair, monkeypatch, tmp_path):
     in_memory = run(*pair, "--context", 16, "--by-layer")
     names = (tmp_path / f"store{number}" for number in range(9))
-    monkeypatch.setattr(states, "MEMORY_BYTES", 2000)
-    monkeypatch.setattr(states, "TemporaryFile", lambda dir: next(names).open("w+b"))
+    monkeypatch.setattr(memory, "MEMORY_BYTES", 2000)
+    monkeypatch.setattr(memory, "TemporaryFile", lambda dir: next(names).open("w+b"))
     assert run(*pair, "--context", 16, "--by-layer") == in_memory
     # One layer's states take the place of those before.
     assert 0 < (tmp_path / "store0").stat().st_size <= 10 * 16 * 16 * 4
 
 
 def test_too_little_memory_is_refused_before_the_run(run, pair, monkeypatch, no_weights):
-    monkeypatch.setattr(resources, "free_main_memory", lambda: 1000)
+    monkeypatch.setattr(memory, "free_main_memory", lambda: 1000)
     error = run(*pair, status=2)
     assert "needs about" in error and "of main memory, and 1.00 kB is free" in error
 
 
 def test_too_little_scratch_space_is_refused_before_the_run(run, pair, monkeypatch, no_weights):
-    monkeypatch.setattr(states, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(memory, "MEMORY_BYTES", 0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 100))
     assert "Hidden states need about 28.80 kB" in run(*pair, status=2)  # three times 150 states of 64 bytes
 
@@ -308,8 +310,14 @@ def test_a_candidate_is_needed(run, pair):
     assert "CANDIDATE" in run(pair[0], status=2)
 
 
-def test_logits_that_the_head_does_not_explain_are_refused(run, pair):
-    edit(pair[1], logit_scale=3.0)  # Llama ignores it.
+def test_logits_that_the_head_does_not_explain_are_refused(run, pair, monkeypatch):
+    def with_shifted_logits(self, **inputs):
+        output = forward(self, **inputs)
+        output.logits[..., 0] -= 1
+        return output
+
+    forward = transformers.LlamaForCausalLM.forward
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", with_shifted_logits)
     assert "into logits" in run(*pair, status=2)
 
 

@@ -12,11 +12,12 @@ import transformers
 from safetensors.torch import load_file
 from scoring import FLASH_NEXT, SPARSE_GLM, TOKENS, evaluate, load, write_model, write_tiny
 
-from ckpt_surgeon.runtime import draft_attention
-from ckpt_surgeon.runtime.acceptance import acceptance
-from ckpt_surgeon.runtime.arithmetic import Arithmetic
-from ckpt_surgeon.runtime.model_source import ModelSource
-from ckpt_surgeon.runtime.prediction import Predictor
+from ckpt_surgeon.evaluation.prediction import predict_and_score
+from ckpt_surgeon.evaluation.scores import acceptance
+from ckpt_surgeon.runtime import mtp_head
+from ckpt_surgeon.runtime.device import Arithmetic
+from ckpt_surgeon.runtime.model import Model
+from ckpt_surgeon.runtime.source import open_runnable
 
 WINDOW = torch.tensor(TOKENS[:14])
 DRAFTS = 3
@@ -29,7 +30,8 @@ def run(cli, tmp_path):
 
 def our_drafts(folder):
     arithmetic = Arithmetic(torch.device("cpu"), torch.float32)
-    return Predictor(ModelSource.open(folder), [WINDOW], arithmetic, DRAFTS, False).run(lambda share: None).drafts[0]
+    model = Model(open_runnable(folder), arithmetic, with_mtp_head=True)
+    return predict_and_score(model, [WINDOW], None, DRAFTS)[0].drafts[0]
 
 
 def norm(values, weight, offset, eps):
@@ -79,7 +81,7 @@ def sharpened(tensors):
 
 @pytest.mark.parametrize("family", ["moe", "dense", "qwen3_next"])
 def test_qwen(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(draft_attention, "_QUERIES_AT_A_TIME", 5)
+    monkeypatch.setattr(mtp_head, "_QUERIES_AT_A_TIME", 5)
     tensors, config = tiny.model(family)
     tensors = sharpened(tensors)
     stored = tiny.stack_experts(tensors, "model.") if family == "moe" else tensors

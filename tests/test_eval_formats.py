@@ -27,11 +27,10 @@ from scoring import (
 import ckpt_surgeon as surgeon
 from ckpt_surgeon.codecs.fp8 import MAGNITUDES
 from ckpt_surgeon.core.coded import InputRounding
-from ckpt_surgeon.runtime import decoding, forward
+from ckpt_surgeon.runtime import decoding, stream
 from ckpt_surgeon.runtime.activations import rounded
-from ckpt_surgeon.runtime.arithmetic import Arithmetic
-from ckpt_surgeon.runtime.cpu_products import fast_products
-from ckpt_surgeon.runtime.reading import Reader
+from ckpt_surgeon.runtime.decoding import Reader
+from ckpt_surgeon.runtime.device import Arithmetic, fast_products
 
 WINDOWS = split(TOKENS, 80)
 FORMATS = [
@@ -130,9 +129,9 @@ _SHARED_KEYS |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input":
     ids=lambda options: options["kind"],
 )
 def test_other_architectures(run, tmp_path, monkeypatch, options):
-    monkeypatch.delattr("ckpt_surgeon.runtime.prediction.Predictor._run_whole")
+    monkeypatch.delattr("ckpt_surgeon.evaluation.prediction._run_whole")
     pair = write_model(tmp_path / "a", **options), write_model(tmp_path / "b", 0.02, **options)
-    assert_scores(run(*pair, "--context", 75)["candidates"][0], exact(*pair, split(TOKENS, 75)))
+    assert_scores(run(*pair)["candidates"][0], exact(*pair, split(TOKENS, 80)))
 
 
 def test_an_n_gram_table_in_fp8(run, tmp_path):
@@ -165,7 +164,7 @@ def test_a_model_that_reuses_earlier_layers_outputs_runs_whole(run, tmp_path, mo
     (result,) = run(*pair, "--by-layer")["candidates"]
     assert_scores(result, exact(*pair, WINDOWS))
     assert len(result["by_layer"]) == 3
-    monkeypatch.setattr(forward.Forward, "_require_separable", lambda *_: None)
+    monkeypatch.setattr(stream.Stream, "_require_separable", lambda *_: None)
     assert run(*pair)["candidates"][0]["kl"] != pytest.approx(result["kl"], rel=1e-2)
 
 

@@ -138,8 +138,7 @@ def without_names(report):
     return report | {"text": None, "reference": report["reference"] | {"source": None, "saved_from": None}}
 
 
-def test_a_saved_reference_gives_the_same_report(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("ckpt_surgeon.runtime.reference._MAPPED_BYTES", 15_000)
+def test_a_saved_reference_gives_the_same_report(run, tmp_path):
     reference, saved = write_tiny(tmp_path / "fp8", tiny.make("ct-fp8", "dense", pattern="lm_head")), tmp_path / "saved"
     candidate = write_tiny(tmp_path / "int4", tiny.make("auto-round", "dense"))
     options = "--drafts", 2, "--by-layer"

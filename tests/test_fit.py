@@ -19,13 +19,11 @@ from oracles import contents, decompressed
 import ckpt_surgeon as cs
 from ckpt_surgeon.analysis.lineage import fingerprint
 from ckpt_surgeon.analysis.summary import bytes_per_token
+from ckpt_surgeon.calibration.run import sample_of
 from ckpt_surgeon.core.text import Calibration
-from ckpt_surgeon.fitting import comparisons, measurements
-from ckpt_surgeon.fitting.choices import read_menu
-from ckpt_surgeon.runtime.calibration.sample import sample_of
-from ckpt_surgeon.runtime.model_source import ModelSource
-from ckpt_surgeon.runtime.sensitivity.run import Measured, Sensitivity
-from ckpt_surgeon.runtime.sensitivity.samples import divide_text
+from ckpt_surgeon.fitting import measurements, sensitivity, solver
+from ckpt_surgeon.fitting.choices import list_units
+from ckpt_surgeon.fitting.samples import divide_text
 
 RELEASED = Path(__file__).parent / "released"
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "max_position_embeddings": 64}
@@ -60,7 +58,7 @@ def home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_cache_and_short_curve(home, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
-    monkeypatch.setattr(comparisons, "_CURVE_POINTS", 4)
+    monkeypatch.setattr(solver, "_CURVE_POINTS", 4)
 
 
 @pytest.fixture
@@ -82,7 +80,7 @@ def stored_bytes(folder):
 
 
 def samples_of(folder, text, tokens=TOKENS):
-    return divide_text(ModelSource.open(folder), Calibration((text,)), tokens)
+    return divide_text(cs.open(folder), [], Calibration((text,), tokens))
 
 
 def test_a_dry_run_names_a_release_that_nothing_is_taken_from(fit, cli, home):
@@ -130,7 +128,7 @@ def test_a_build_is_scored_beats_the_fixed_recipe_and_is_rebuilt_by_its_recipe(f
     assert report["predicted"]["kl"] == pytest.approx(report["held_out"]["kl"], rel=0.35)
     assert report["held_out"]["kl"] < kl(tmp_path / "fixed")
 
-    monkeypatch.setattr(Sensitivity, "run", None)
+    monkeypatch.setattr(sensitivity, "measure", None)
     recipe = tmp_path / "out/fit-recipe.toml"
     for path in (tmp_path / "out").iterdir():
         assert home.name.encode() not in path.read_bytes() and b"text.txt" not in path.read_bytes(), path
@@ -150,7 +148,7 @@ def test_other_budgets_need_no_run_and_more_bytes_are_never_worse(fit, monkeypat
     least = smallest(fit("--size", 1, "--dry-run", status=2))
     assert smallest(fit("--size", least - 1, "--dry-run", status=2)) == least
     assert fit("--size", least, "--dry-run")["bytes"] == least
-    monkeypatch.setattr(Sensitivity, "run", None)
+    monkeypatch.setattr(sensitivity, "measure", None)
     report = fit("--size", least + 9000, "--dry-run")
     assert not report["measured_now"] and least < report["bytes"] <= least + 9000
     curve = [point["kl"] for point in report["curve"]]
@@ -214,9 +212,9 @@ def test_a_source_within_the_budget_is_copied(cli, home, out):
 def test_no_held_out_window_is_rounded_or_measured_on(home, tmp_path, words):
     text = write_text(tmp_path / "text.txt", words)
     samples = samples_of(home / "model", text)
-    of_build = sample_of(ModelSource.open(home / "model"), Calibration((text,)), samples.tokens).windows
+    of_build = sample_of(cs.open(home / "model"), Calibration((text,)), samples.tokens).windows
     assert list(map(torch.Tensor.tolist, of_build)) == list(map(torch.Tensor.tolist, samples.rounding))
-    assert samples.probes_are_rounded_on == any(samples.probes[0].equal(window) for window in of_build)
+    assert bool(samples.warnings) == any(samples.probes[0].equal(window) for window in of_build)
     seen = " ".join(str(window.tolist())[1:-1] for window in (*of_build, *samples.probes))
     assert samples.held_out and not any(str(window.tolist()[:8])[1:-1] in seen for window in samples.held_out)
 
@@ -231,7 +229,7 @@ def test_a_text_that_repeats_itself_gives_no_score(cli, home, tmp_path, out):
 
 
 def test_refusals_come_before_the_model_runs(fit, home, tmp_path, monkeypatch):
-    monkeypatch.setattr(Sensitivity, "run", None)
+    monkeypatch.setattr(sensitivity, "measure", None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     before, size = contents(home / "model"), ["--size", "110kB"]
     (tmp_path / "notes.json").write_text('{"format": "mine", "version": 1}')
@@ -306,7 +304,7 @@ def test_a_change_to_the_last_byte_of_an_expert_or_a_norm_is_another_model(tmp_p
     ],
 )
 def test_the_serve_command_keeps_to_the_load_that_was_counted(cli, tmp_path, out, monkeypatch, engine, drafts, wanted):
-    monkeypatch.setattr(Sensitivity, "run", lambda self, _: Measured({}, None))
+    monkeypatch.setattr(sensitivity, "measure", lambda *_: ({}, None))
     source = scoring.write_tiny(tmp_path / "source", tiny.make("bf16", "moe"))
     text = ["--calibration", write_text(tmp_path / "text.txt", 1200), "--measurements", tmp_path / "m.json"]
     load = ["--memory", "10GB", "--context", 48, "--drafts", drafts, "--engine", engine]
@@ -317,7 +315,7 @@ def test_the_serve_command_keeps_to_the_load_that_was_counted(cli, tmp_path, out
 
 @pytest.mark.parametrize(("context", "is_too_long"), [(64, False), (65, True)])
 def test_a_context_beyond_the_models_is_warned_of(cli, tmp_path, out, monkeypatch, context, is_too_long):
-    monkeypatch.setattr(Sensitivity, "run", lambda self, _: Measured({}, None))
+    monkeypatch.setattr(sensitivity, "measure", lambda *_: ({}, None))
     source = scoring.write_tiny(tmp_path / "source", tiny.make("bf16", "llama"))
     config = json.loads((source / "config.json").read_text()) | {"max_position_embeddings": 64}
     (source / "config.json").write_text(json.dumps(config))
@@ -394,7 +392,7 @@ def test_a_release_that_spoils_the_mtp_head_loses_acceptance_and_is_not_taken(cl
 
 def test_schemes_that_are_slow_on_hopper_are_left_out_only_there(made):
     def offered(gpu):
-        menu = read_menu(cs.open(made()).for_target(None, gpu, None), [], drafts=0, allow_different_model=False)
+        menu = list_units(cs.open(made()).for_target(None, gpu, None), [], drafts=0, allow_different_model=False)
         return {(unit.place.role, choice.label) for unit in menu.units for choice in unit.choices}
 
     left_out = offered("spark") - offered("hopper")
@@ -408,7 +406,7 @@ def test_schemes_that_are_slow_on_hopper_are_left_out_only_there(made):
 def test_what_the_gpu_rules_out_is_said_with_the_way_round(cli, made, home):
     source, release = cs.open(made()), cs.open(made("auto-round"))
     for gpu, is_limited in (("hopper", True), (None, False)):
-        menu = read_menu(source.for_target(None, gpu, None), [release], drafts=0, allow_different_model=False)
+        menu = list_units(source.for_target(None, gpu, None), [release], drafts=0, allow_different_model=False)
         notes = " ".join(remark.text for remark in menu.remarks)
         assert ("Without `gpu`" in notes) == ("Only part of" in notes) == (0 in menu.partial_donors) == is_limited
     options = [made(), "--size", 1000, "--calibration", home / "text.txt", "--dry-run"]

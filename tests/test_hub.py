@@ -686,9 +686,9 @@ def test_a_build_equals_a_local_one_and_records_the_commit_only(hub, folder, tmp
     assert {path.name for path in tmp_path.iterdir()} == {"local", "remote"}
 
 
-def test_the_plan_counts_the_bytes_that_are_not_cached(hub):
+def test_the_plan_counts_the_bytes_that_are_not_cached(hub, out):
     put_in_cache(hub, [FIRST])
-    plan = build.plan(without_a_layer(ID))
+    plan, _ = build.build(without_a_layer(ID), out, dry_run=True)
     assert sum(plan.remote_bytes.values()) == 256 * KB
 
 

@@ -50,11 +50,11 @@ def test_the_command_is_ascii_and_survives_a_shell(cli, copy, tmp_path, name):
 
 def test_engine_versions(cli, made, out):
     assert (
-        cli("hybrid", "--int4", made("gptq"), "--lm-head", "keep", "-o", out, "--dry-run", "--json").json["min_vllm"]
+        cli("hybrid", "--int4", made("gptq"), "--lm-head", "keep", "-o", out, "--dry-run", "--json").json["min_version"]
         == "0.19"
     )
     assert (
-        cli("hybrid", "--int4", made("awq", symmetric=False), "-o", out, "--dry-run", "--json").json["min_vllm"]
+        cli("hybrid", "--int4", made("awq", symmetric=False), "-o", out, "--dry-run", "--json").json["min_version"]
         == "0.24"
     )
 

@@ -15,9 +15,10 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.runtime.arithmetic import Arithmetic
-from ckpt_surgeon.runtime.model_source import ModelSource
-from ckpt_surgeon.runtime.prediction import Predictor
+from ckpt_surgeon.evaluation.prediction import predict_and_score
+from ckpt_surgeon.runtime.device import Arithmetic
+from ckpt_surgeon.runtime.memory import state_bytes
+from ckpt_surgeon.runtime.model import Model
 
 WITH_HEAD = ["flash_next", "glm5", "v4"]
 FAMILIES = [*WITH_HEAD, "gpt_oss"]
@@ -267,8 +268,6 @@ def test_a_nan_among_mxfp8_exponents_is_found(cli, tmp_path):
 
 
 def test_gpt_oss_is_not_quantized_to_what_vllm_cannot_load(cli, released, out):
-    plain = released("plain", "gpt_oss")
-    assert "attn" in cli("quantize", plain, "--select", "attention", "--scheme", "int4", "-o", out).error
     assert "cannot be converted" in cli("hybrid", "--int4", released("release", "gpt_oss"), "-o", out).error
 
 
@@ -298,11 +297,11 @@ def test_eval_scores_a_release_as_transformers_scores_its_values(cli, tmp_path, 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_estimate_of_memory_has_the_width_of_the_states_between_layers(tmp_path, family):
-    source = ModelSource.open(scoring.write_tiny(tmp_path / "in", releases.plain(family)))
     arithmetic = Arithmetic(torch.device("cpu"), torch.float32)
-    predictor = Predictor(source, [torch.tensor(scoring.TOKENS[:8])], arithmetic, drafts=0, by_layer=True)
-    with closing(predictor.run(lambda share: None)) as prediction:
-        assert prediction.samples.states[1].shape == (8, source.state_width)
+    model = Model(surgeon.open(scoring.write_tiny(tmp_path / "in", releases.plain(family))), arithmetic)
+    prediction, _ = predict_and_score(model, [torch.tensor(scoring.TOKENS[:8])], None, by_layer=True)
+    with closing(prediction):
+        assert prediction.samples[1].nbytes == 8 * state_bytes(model.config, arithmetic)
 
 
 @pytest.mark.slow

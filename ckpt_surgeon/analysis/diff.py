@@ -53,8 +53,8 @@ def _with_experts_like(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
     """The checkpoint with those stacks split into experts that the other does not have as stacks."""
     modules = []
     for module in checkpoint.modules.values():
-        if stacks.splittable(module, checkpoint.hidden_size) and not other.counterpart(module, checkpoint):
-            modules += stacks.split([module], checkpoint.hidden_size)
+        if stacks.splittable(module) and not other.counterpart(module, checkpoint):
+            modules += stacks.split([module])
         else:
             modules.append(module)
     return checkpoint.changed(modules={module.name: module for module in modules})

@@ -1,36 +1,16 @@
 """The bytes of weights that one decoding step reads."""
 
-from collections import Counter
-
 from ckpt_surgeon.checkpoint import Checkpoint, is_known_drafter
 from ckpt_surgeon.codecs.ngram_table import table_name
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, count, expert_count
-from ckpt_surgeon.core.module import Module
-
-
-def table_order(module: Module) -> tuple[bool, int]:
-    return module.place.mtp, roles.ROLES.index(module.role)
-
-
-def counted_kinds(checkpoint: Checkpoint) -> list[tuple[Module, int]]:
-    """One module of each kind, with the number of its kind. The experts of a layer are alike, and are counted once."""
-    examples: dict[object, Module] = {}
-    counts: Counter[object] = Counter()
-    for name, module in checkpoint.modules.items():
-        place = module.place
-        key: object = name
-        if place.expert is not None and not module.flaw:
-            key = (place.mtp, place.layer, place.path, module.scheme, module.shape, len(module.parts))
-        examples.setdefault(key, module)
-        counts[key] += 1
-    return sorted(((module, counts[key]) for key, module in examples.items()), key=lambda pair: table_order(pair[0]))
+from ckpt_surgeon.core.module import Module, kinds_of
 
 
 def bytes_per_token(checkpoint: Checkpoint, drafts: int = 0) -> int:
     """The weight bytes that one decoding step of one stream reads."""
-    modules = counted_kinds(checkpoint)
-    return round(sum(number * module.nbytes * reads_in_step(module, checkpoint, drafts) for module, number in modules))
+    kinds = kinds_of(checkpoint.modules.values(), by_layer=True)
+    return round(sum(len(kind) * kind[0].nbytes * reads_in_step(kind[0], checkpoint, drafts) for kind in kinds))
 
 
 def reads_in_step(module: Module, checkpoint: Checkpoint, drafts: int) -> float:

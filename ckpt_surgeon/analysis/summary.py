@@ -3,13 +3,13 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ckpt_surgeon.analysis.step_bytes import bytes_per_token, counted_kinds, table_order
+from ckpt_surgeon.analysis.step_bytes import bytes_per_token
 from ckpt_surgeon.checkpoint import Checkpoint, is_known_drafter
 from ckpt_surgeon.checks.other_kinds import is_adapter, is_mlx
 from ckpt_surgeon.codecs import pending
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count, expert_count
-from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.module import Module, kinds_of
 from ckpt_surgeon.core.names import glob_matcher, natural, starred
 from ckpt_surgeon.core.tensor import Stored
 from ckpt_surgeon.dialects.layout import dialect_of
@@ -32,9 +32,19 @@ class RoleTotals:
     bytes: int = 0
 
 
+def _table_order(module: Module) -> tuple[bool, int]:
+    return module.place.mtp, roles.ROLES.index(module.role)
+
+
+def _counted_kinds(checkpoint: Checkpoint) -> list[tuple[Module, int]]:
+    """One module of each kind in each layer, with the number of its kind, in the order of the tables."""
+    kinds = kinds_of(checkpoint.modules.values(), by_layer=True)
+    return sorted(((kind[0], len(kind)) for kind in kinds), key=lambda pair: _table_order(pair[0]))
+
+
 def role_table(checkpoint: Checkpoint) -> list[RoleTotals]:
     rows: dict[tuple[str, str], RoleTotals] = {}
-    for module, number in counted_kinds(checkpoint):
+    for module, number in _counted_kinds(checkpoint):
         key = (module.place.title, module.label)
         row = rows.setdefault(key, RoleTotals(*key))
         row.modules += number
@@ -135,8 +145,8 @@ def changes_by_role(result: Checkpoint) -> list[Change]:
     """Per role: the schemes before and after, and where the result's weights come from."""
     owners = {shard.file: inventory.source.name for inventory in result.sources for shard in inventory.shards.values()}
     old, new = result.original.modules, result.modules
-    before, after = counted_kinds(result.original), counted_kinds(result)
-    titles = [module.place.title for module, _ in sorted(before + after, key=lambda pair: table_order(pair[0]))]
+    before, after = _counted_kinds(result.original), _counted_kinds(result)
+    titles = [module.place.title for module, _ in sorted(before + after, key=lambda pair: _table_order(pair[0]))]
     rows = {title: Change(title) for title in titles}
     for module, _ in before:
         _append_once(rows[module.place.title].before, module.label)

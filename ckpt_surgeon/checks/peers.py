@@ -102,6 +102,8 @@ def _absent_layers(stem: str, layers: list[_Layer], depth: int, settings: Config
     stored = 1 + max(numbers, default=-1)
     # Some configs count each block of a layer, or each pass through it.
     is_counted_otherwise = stored > 1 and depth % stored == 0
+    if not depth:  # Without a config, it may be any part of a model.
+        return
     for number in set(range(stored if is_counted_otherwise else max(depth, stored))) - numbers:
         # A pruned model may keep the number of a layer that does nothing.
         if "'no_op': True" not in _kind(number, settings):

@@ -150,10 +150,10 @@ def _mask_token(drafter: Checkpoint) -> int | None:
 def drafter_misfits(drafter: Checkpoint, model: Checkpoint) -> Iterator[str]:
     """Sentences on the settings of a drafter that differ from its target's, although its shapes fit."""
     own, theirs = rope_of(drafter.settings), rope_of(model.settings)
-    for key, default in (("rope_theta", None), ("factor", 1)):
+    for key, default in (("rope_theta", 10_000), ("factor", 1)):  # transformers' defaults
         if (wanted := theirs.get(key, default)) and (found := own.get(key, default)) != wanted:
             yield (
-                f"The drafter's rope parameters have {key} {found or 'unstated'!s:.30}, and the model's "
+                f"The drafter's rope parameters have {key} {found!s:.30}, and the model's "
                 f"{wanted!s:.30}. Unless it was trained so, few of its drafts are accepted, above all on long prompts."
             )
     reach, context = (count(side.settings, "max_position_embeddings") for side in (drafter, model))

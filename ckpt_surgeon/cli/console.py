@@ -22,6 +22,7 @@ import click
 from ckpt_surgeon.errors import SurgeonError
 
 _SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 5, 30
+_own_streams: dict[str, TextIO] = {}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 _PARAMETER = re.compile(r"`(\w+)(?:=([\w.@-]+))?`")
@@ -60,21 +61,27 @@ def _discard_from_now_on(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
+def _stream(name: str) -> TextIO:
+    """Our own standard output or error, also while that of the libraries goes nowhere."""
+    stream: TextIO = _own_streams.get(name) or getattr(sys, name)
+    return stream
+
+
 def _print_result(text: str) -> None:
     """If the reader has gone, as `head` does, the command goes on and its exit status stays true."""
     try:
-        click.echo(text)
+        click.echo(text, _stream("stdout"))
     except OSError as error:
-        _discard_from_now_on(sys.stdout)
+        _discard_from_now_on(_stream("stdout"))
         if not isinstance(error, ConnectionError):
             raise SurgeonError(f"Standard output cannot be written to: {error.strerror}.") from None
 
 
 def print_to_stderr(text: str) -> None:
     try:
-        click.echo(text, err=True)
+        click.echo(text, _stream("stderr"))
     except OSError:
-        _discard_from_now_on(sys.stderr)
+        _discard_from_now_on(_stream("stderr"))
 
 
 def printable(text: str) -> str:
@@ -123,7 +130,10 @@ def progress(label: str, total: int, unit: str = "B") -> Iterator[Callable[[int]
 
     # Without tqdm's own thread, since work is given to processes only while there is no other thread.
     tqdm.monitor_interval = 0
-    with tqdm(desc=label, total=total, unit=unit, unit_scale=unit == "B", disable=None, leave=False) as bar:
+    stream = _stream("stderr")
+    with tqdm(
+        desc=label, total=total, leave=False, file=stream, disable=None, unit=unit, unit_scale=unit == "B"
+    ) as bar:
         yield bar.update
 
 
@@ -132,31 +142,32 @@ def share_done(label: str) -> Iterator[Callable[[float], object]]:
     """One bar for a whole run. A log or a pipe gets a line now and then instead."""
     from tqdm import tqdm
 
-    if not sys.stderr.isatty():
+    stream = _stream("stderr")
+    if not stream.isatty():
         yield _progress_lines(label)
         return
     layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(desc=label, total=1.0, bar_format=layout, disable=None, leave=False, smoothing=0) as bar:
+    with tqdm(desc=label, total=1.0, file=stream, bar_format=layout, disable=None, leave=False, smoothing=0) as bar:
         yield lambda share: bar.update(min(share, 1 - bar.n))
 
 
 def _progress_lines(label: str) -> Callable[[float], None]:
-    stream, done, due = sys.stderr, 0.0, time.monotonic() + _SECONDS_TO_FIRST_LINE
+    done, due = 0.0, time.monotonic() + _SECONDS_TO_FIRST_LINE
 
     def advance(share: float) -> None:
         nonlocal done, due
         done += share
         if time.monotonic() >= due:
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            with redirect_stderr(stream):  # The run hushes its libraries.
-                note(f"{label}: {min(done, 1):.0%} done.")
+            note(f"{label}: {min(done, 1):.0%} done.")
 
     return advance
 
 
 @contextmanager
 def libraries_hushed() -> Iterator[None]:
-    """Their logs, warnings and progress bars go nowhere."""
+    """Send the logs, warnings and progress bars of libraries nowhere. The functions of this file still print."""
+    _own_streams.update(stdout=sys.stdout, stderr=sys.stderr)
     logging.disable()
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
@@ -164,6 +175,7 @@ def libraries_hushed() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
+        _own_streams.clear()
 
 
 def use_flags_of(command: click.Command) -> None:

@@ -101,15 +101,16 @@ def eval_command(
         raise SurgeonError(f"{plot} is given for two purposes. Choose another name for `plot`.")
     require_libraries()
     with libraries_hushed():
-        from ckpt_surgeon.cli.plots import check_place
-        from ckpt_surgeon.runtime.evaluation import Evaluation, Settings
+        from ckpt_surgeon.checkpoint import Checkpoint
+        from ckpt_surgeon.cli import plots
+        from ckpt_surgeon.evaluation.compare import Settings, compare, open_models
 
         settings = Settings(drafts=drafts or 0, by_layer=by_layer or bool(plot), **options)
-        evaluation = Evaluation(reference, candidates, settings)
-    if plot:
-        check_place(plot, evaluation.inputs, None)
-    with share_done("eval") as advance, libraries_hushed():
-        report = evaluation.run(advance)
+        base, others = open_models(reference, candidates)
+        if plot:
+            checkpoints = [each for each in (base, *others) if isinstance(each, Checkpoint)]
+            plots.check_place(plot, [inventory for each in checkpoints for inventory in each.sources], None)
+        report = compare(base, others, settings, share_done)
     report["warnings"] = [with_flags(warning) for warning in report["warnings"]]
 
     if as_json:
@@ -125,10 +126,8 @@ def eval_command(
     if save_reference:
         note(f"Saved the reference in {save_reference}.")
     if plot:
-        from ckpt_surgeon.cli.plots import draw_eval
-
         with libraries_hushed():
-            draw_eval(report, plot)
+            plots.draw_eval(report, plot)
         note(f"Saved the plot in {plot}.")
 
 

@@ -26,10 +26,9 @@ from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.units import counted, size
 
 if TYPE_CHECKING:
-    from ckpt_surgeon.fitting.fitting import Fitting
-    from ckpt_surgeon.fitting.measuring import Measuring
+    from ckpt_surgeon.checkpoint import Checkpoint
+    from ckpt_surgeon.fitting.fit import Fitted
     from ckpt_surgeon.storage.write.plan import Plan
-
 
 _WINDOWS_FOR_A_SCORE = 10
 _BUDGETS = {"size": "of tensors", "memory": "of memory", "per_token": "read in a step"}
@@ -99,7 +98,8 @@ def fit_command(
     from ckpt_surgeon.core.text import Calibration
     from ckpt_surgeon.engines.serve import Load, context_cautions
     from ckpt_surgeon.fitting.budget import budget_of
-    from ckpt_surgeon.fitting.fitting import Fitting
+    from ckpt_surgeon.fitting.fit import choose
+    from ckpt_surgeon.fitting.solver import comparisons
     from ckpt_surgeon.storage.read.opening import open_checkpoint
     from ckpt_surgeon.texts.files import locations_of
 
@@ -108,18 +108,14 @@ def fit_command(
         raise click.UsageError("Missing option '-o' / '--output'.", click.get_current_context())
     checkpoint = writing.with_target(open_checkpoint(source))
     budget = budget_of(checkpoint, **options)
-    fitting = Fitting(checkpoint, list(map(open_checkpoint, releases)), listed(keep), budget, allow_different_model)
-    texts = locations_of(calibration)
-    _require_places(fitting, writing, texts, measurements, plot)
+    donors, texts = [open_checkpoint(release) for release in releases], locations_of(calibration)
+    _require_places([checkpoint, *donors], writing, texts, measurements, plot)
     for caution in context_cautions(checkpoint, options["context"]):
         note(Remark.warning(caution))
+    data = Calibration(texts, calibration_tokens, device)
     with libraries_hushed():
-        measuring = fitting.prepare(Calibration(texts, calibration_tokens, device), measurements)
-    was_measured = measuring.is_needed
-    with share_done("Measuring") as advance, libraries_hushed():
-        fitted = fitting.run(advance)
-    report = fitted.report | fitting.comparisons(fitted)
-    report |= {"measurements": str(measuring.path), "measured_now": was_measured, "held_out": None}
+        fitted = choose(checkpoint, donors, listed(keep), budget, data, measurements, allow_different_model, share_done)
+    report = fitted.report | comparisons(fitted.menu, budget.limits.step, checkpoint, donors) | {"held_out": None}
 
     if not writing.as_json:
         show_choice(report)
@@ -131,8 +127,10 @@ def fit_command(
             draw_fit(report, plot)
         note(f"Saved the plot in {plot}.")
     if writing.output:
-        score, load = partial(_score, measuring, report, writing), Load(options["context"], budget.drafts)
-        deliver(fitted.checkpoint, writing, {"fit": report}, examine=score, load=load)
+        score = partial(_score, checkpoint, fitted, device, report, writing)
+        deliver(
+            fitted.checkpoint, writing, {"fit": report}, examine=score, load=Load(options["context"], budget.drafts)
+        )
         return
     for remark in fitted.checkpoint.remarks:
         note(remark)
@@ -142,12 +140,16 @@ def fit_command(
 
 
 def _require_places(
-    fitting: Fitting, writing: Writing, texts: Sequence[Path | str], measurements: Path | None, plot: Path | None
+    checkpoints: Sequence[Checkpoint],
+    writing: Writing,
+    texts: Sequence[Path | str],
+    measurements: Path | None,
+    plot: Path | None,
 ) -> None:
     """Refuse, before the long run, a file that could not be written. Saving checks the output once more."""
     from ckpt_surgeon.storage.write import destination
 
-    inputs = [inventory for each in (fitting.source, *fitting.donors) for inventory in each.sources]
+    inputs = [inventory for each in checkpoints for inventory in each.sources]
     output = writing.output
     files = [real_path(path) for path in (measurements, plot) if path]
     if len(set(files)) < len(files) or any(real_path(text) in files for text in texts):
@@ -168,20 +170,22 @@ def _require_places(
         destination.require_replaceable(real_path(output), output, writing.force)
 
 
-def _score(measuring: Measuring, report: dict[str, Any], writing: Writing, plan: Plan) -> dict[str, Any]:
-    """The output is complete by now, so a failure here is only a warning."""
+def _score(
+    source: Checkpoint, fitted: Fitted, device: str, report: dict[str, Any], writing: Writing, plan: Plan
+) -> dict[str, Any]:
+    """Score the output on the held-out text. It is complete by now, so a failure here is only a warning."""
     from ckpt_surgeon.core.finding import Remark
-    from ckpt_surgeon.storage.read.opening import open_checkpoint
+    from ckpt_surgeon.fitting.fit import score_held_out
 
     assert writing.output
     try:
         with share_done("Scoring") as advance, libraries_hushed():
-            report = report | {"held_out": measuring.score(open_checkpoint(writing.output), advance)}
+            report = report | {"held_out": score_held_out(source, writing.output, fitted.held_out, device, advance)}
     except SurgeonError as error:
         plan.remarks.append(Remark.warning(f"The output was not scored. {error}"))
         note(plan.remarks[-1])
         return {}
-    if len(measuring.samples.held_out) < _WINDOWS_FOR_A_SCORE:
+    if len(fitted.held_out) < _WINDOWS_FOR_A_SCORE:
         text = "The held-out score is rough, since it is from few tokens. 'eval' on a longer text gives a closer one."
         plan.remarks.append(Remark.note(text))
         note(plan.remarks[-1])

@@ -2,17 +2,16 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ckpt_surgeon import build, calibrating
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
 from ckpt_surgeon.analysis.summary import Change, changes_by_role
-from ckpt_surgeon.calibrating import CalibratedPlan
+from ckpt_surgeon.build import build
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.cli.console import (
     ignore_signals,
@@ -30,7 +29,7 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.engines import serve
 from ckpt_surgeon.engines.serve import Requirements, Serving
 from ckpt_surgeon.storage import manifest
-from ckpt_surgeon.storage.write import destination, writer
+from ckpt_surgeon.storage.write import destination
 from ckpt_surgeon.storage.write.plan import Plan
 from ckpt_surgeon.units import counted, size
 
@@ -43,25 +42,34 @@ def deliver(
     examine: Callable[[Plan], dict[str, Any]] | None = None,
     load: serve.Load | None = None,
 ) -> None:
-    """Plan, show, check and write. `examine` is called once the output exists, and gives more facts."""
-    output = writing.output
+    """Build, and show the plan, the progress and the result. `examine` gives more facts once the output exists."""
+    output, facts, started = writing.output, dict[str, Any](), time.monotonic()
     assert output
     _protect_arguments(output)
+
+    def show(plan: Plan) -> None:
+        nonlocal started
+        facts.update(show_plan(plan, output, writing) | (extra or {}))
+        started = time.monotonic()
+
     with libraries_hushed() if checkpoint.calibration else nullcontext():
-        plan = build.plan(build.with_recipe(writing.with_target(checkpoint), output), name_damage)
-    plan.remarks += build.preflight(plan, output, writing.force, writing.link, writing.dry_run)
-    facts = show_plan(plan, output, writing) | (extra or {})
-    started, remarks = time.monotonic(), []
-    if not writing.dry_run:
-        with ExitStack() as scratch:
-            outcome = _completed(plan, output, scratch)
-            with progress("Writing", plan.shard_bytes) as advance:
-                options = writing.force, writing.link, writing.jobs
-                remarks = outcome.remarks + writer.write(outcome.plan, output, *options, advance, ignore_signals)
-        if outcome.report:
-            facts["calibration"] |= outcome.report
-        if examine:
-            facts |= examine(plan)
+        plan, remarks = build(
+            writing.with_target(checkpoint),
+            output,
+            writing.force,
+            writing.link,
+            writing.jobs,
+            dry_run=writing.dry_run,
+            name_damage=name_damage,
+            show_plan=show,
+            share_bar=share_done,
+            byte_bar=progress,
+            before_commit=ignore_signals,
+        )
+    if report := plan.accounts.get("calibration"):
+        facts["calibration"] = facts["calibration"] | report
+    if examine and not writing.dry_run:
+        facts |= examine(plan)
     conclude(plan, output, writing, facts, remarks, started, load)
 
 
@@ -73,13 +81,6 @@ def _protect_arguments(output: Path) -> None:
             value = context.params[parameter.name]
             for path in filter(None, value if isinstance(value, tuple) else [value]):
                 destination.protect_file(Path(path), output)
-
-
-def _completed(plan: Plan, output: Path, scratch: ExitStack) -> calibrating.Outcome:
-    if not isinstance(plan, CalibratedPlan):
-        return calibrating.Outcome(plan, {}, [])
-    with share_done("Calibrating") as advance, libraries_hushed():
-        return scratch.enter_context(plan.carried_out(output, advance))
 
 
 def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False) -> dict[str, Any]:
@@ -98,10 +99,9 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         lines.append(["Read per token", f"{size(per_token['before'])} -> {size(per_token['after'])} of weights"])
         lines.append(["Engine", f"{needs.engine} {needs.min_version} or later, {needs.reason}"])
         lines.append(["Tensor parallel", tp_sizes_in_words(needs)])
-        if isinstance(plan, CalibratedPlan):
-            run = "{tokens:,} tokens on {device}".format(**plan.run.settings)
-            text, scratch = plan.run.sample.text.read_as, size(plan.scratch_bytes)
-            lines.append(["Calibration", f"{text}; {run}, with {scratch} of scratch space"])
+        if plan.calibration:
+            run = "{text_read_as}; {tokens:,} tokens on {device}".format(**plan.calibration)
+            lines.append(["Calibration", f"{run}, with {size(plan.scratch_bytes)} of scratch space"])
         for account in plan.accounts["tensors"]:
             fates = ", ".join(f"{number:,} {fate}" for fate, number in account.items() if isinstance(number, int))
             lines.append(["Tensors", f"{account['source']}: {fates}"])
@@ -116,12 +116,12 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         "shards_reused": reused,
         "bytes_to_fetch": fetched,
         "bytes_per_token": per_token,
-        "min_vllm": needs.min_vllm,
+        "min_version": needs.min_version,
         "target": result.target.settings,
         "tp_sizes": needs.tp_sizes,
         "passes": manifest.passes(result),
         "inputs": plan.accounts["tensors"],
-        "calibration": plan.run.settings if isinstance(plan, CalibratedPlan) else None,
+        "calibration": plan.calibration,
     }
 
 

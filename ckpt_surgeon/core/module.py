@@ -1,6 +1,6 @@
 """The unit that passes work on: `x.qweight`, `x.qzeros` and `x.scales` are one INT4 module `x`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -140,6 +140,12 @@ class Module(NamedTuple):
         place = self.place
         return (place.prefix, place.mtp, place.layer, place.fused) if place.fused else self.name
 
+    @property
+    def kind(self) -> Hashable:
+        """Equal for modules that differ only in their layer and their expert, so that one can stand for all."""
+        place = self.place
+        return place.mtp, place.role, place.path, self.scheme, self.shape, len(self.parts), self.flaw and self.name
+
     def values(self) -> Array:
         """The decoded weight, as a new float32 array."""
         self.require_whole()
@@ -175,6 +181,15 @@ def fused_groups(modules: Iterable[Module]) -> list[list[Module]]:
     for module in modules:
         groups.setdefault(module.group, []).append(module)
     return list(groups.values())
+
+
+def kinds_of(modules: Iterable[Module], by_layer: bool = False) -> list[list[Module]]:
+    """The modules, grouped by `Module.kind`. A model can have 100,000 experts, and few kinds."""
+    kinds: dict[Hashable, list[Module]] = {}
+    for module in modules:
+        layer = (module.place.prefix, module.place.layer) if by_layer else None
+        kinds.setdefault((module.kind, layer), []).append(module)
+    return list(kinds.values())
 
 
 def fused_matrices(group: Iterable[Module]) -> list[list[Module]]:

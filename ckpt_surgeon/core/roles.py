@@ -105,10 +105,6 @@ class Place(NamedTuple):
         return self.path.startswith("ple.ple_embedding.")
 
     @property
-    def is_output_projection(self) -> bool:
-        return self.is_output
-
-    @property
     def is_fusion_guessed(self) -> bool:
         return self.fused is not None and self.fused.endswith(GUESSED_GROUP)
 

@@ -40,7 +40,7 @@ def members(stack: Module) -> dict[str, tuple[int, int]]:
     return {f"{parent}.*.{each}": (rows // len(leaves), columns) for each in leaves}
 
 
-def splittable(module: Module, hidden_size: int = 0) -> bool:
+def splittable(module: Module) -> bool:
     """Whether `split` changes this module: a 16-bit stack of a known layout, or a transposed matrix."""
     if not module.is_stack:
         return module.place.layout.is_transposed
@@ -48,7 +48,7 @@ def splittable(module: Module, hidden_size: int = 0) -> bool:
     return is_plain and len(module.shape) == 3 and module.place.layout != Layout.UNCLEAR
 
 
-def split(modules: Iterable[Module], hidden_size: int = 0) -> list[Module]:
+def split(modules: Iterable[Module]) -> list[Module]:
     """The same weights as matrices of [outputs, inputs], with every stack cut into its experts."""
     result = []
     for module in modules:

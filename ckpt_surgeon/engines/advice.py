@@ -8,12 +8,12 @@ from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.catalogue import REPAIR
 from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.finding import Finding, Severity, merged
-from ckpt_surgeon.core.module import Module, fused_groups
+from ckpt_surgeon.core.module import Module, fused_groups, kinds_of
 from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, has_whole_blocks
 from ckpt_surgeon.core.target import GPUS, SGLANG, Target, Version, version_text
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
 from ckpt_surgeon.engines.remedies import sglang_config, sixteen_bits
-from ckpt_surgeon.engines.rule import OLDEST, TRANSFORMERS, Hit, Situation, WayRound, hits, kinds_of
+from ckpt_surgeon.engines.rule import OLDEST, TRANSFORMERS, Hit, Situation, WayRound, hits
 from ckpt_surgeon.engines.rules import RULES, layers, slow_kernels
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.allow_list import layers_of, path_of

@@ -1,6 +1,6 @@
 """What a rule about an engine consists of, and finding the rules that strike a checkpoint."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -9,7 +9,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import Remark
-from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.module import Module, kinds_of
 from ckpt_surgeon.core.target import SGLANG, VLLM, Target, Version
 from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.dialects.layout import dialect_of
@@ -30,14 +30,6 @@ KERNEL_GROUP_SIZES = (128, 64, 32)
 _REPLICATED = {leaf for family in FAMILIES for leaf in family.replicated_leaves}
 
 
-def kinds_of(modules: Iterable[Module]) -> list[list[Module]]:
-    kinds: dict[object, list[Module]] = {}
-    for module in modules:
-        if not module.flaw:
-            kinds.setdefault((module.place.mtp, module.place.path, module.scheme, module.shape), []).append(module)
-    return list(kinds.values())
-
-
 class Situation(NamedTuple):
     """A checkpoint on a target: all that a rule may ask about."""
 
@@ -50,7 +42,7 @@ class Situation(NamedTuple):
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Situation":
         if checkpoint not in _known:
-            _known[checkpoint] = dialect_of(checkpoint), kinds_of(checkpoint.modules.values())
+            _known[checkpoint] = dialect_of(checkpoint), kinds_of(m for m in checkpoint.modules.values() if not m.flaw)
         return cls(checkpoint, checkpoint.target, *_known[checkpoint], drafts=bool(checkpoint.mtp_modules))
 
     def on(self, target: Target) -> "Situation":

@@ -47,7 +47,6 @@ class Requirements:
     engine: str
     min_version: str  # of that engine
     reason: str
-    min_vllm: str
     tp_sizes: list[int]  # the usual sizes of tensor parallelism at which the checkpoint is right
     tp_sizes_after_rebuild: list[int]  # further ones that a build for that size reaches
 
@@ -74,17 +73,12 @@ def requirements(checkpoint: Checkpoint, drafter: Checkpoint | None = None) -> R
     situation = Situation.of(checkpoint)
     served = [situation, Situation.of(drafter)] if drafter else [situation]
     version, reason = _minimum_version(served, checkpoint.target)
-    vllm_version = version
-    if checkpoint.target.engine != VLLM:
-        vllm_version, _ = _minimum_version(served, checkpoint.target._replace(engine=VLLM, version=None))
     if integer.needs_patch(checkpoint, situation.dialect):
-        version = vllm_version = OLDEST[VLLM]
+        version = OLDEST[VLLM]
         reason = "in the community's patched image only"
     sizes = advice.right_tp_sizes(situation)
     further = [size for size in advice.buildable_tp_sizes(situation) if size not in sizes]
-    return Requirements(
-        situation.engine_name, version_text(version), reason, version_text(vllm_version), sizes, further
-    )
+    return Requirements(situation.engine_name, version_text(version), reason, sizes, further)
 
 
 def _minimum_version(served: list[Situation], target: Target) -> tuple[Version, str]:

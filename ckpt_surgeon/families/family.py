@@ -142,7 +142,6 @@ class Family:
     ties_by_default: ClassVar[bool] = False
     never_ties: ClassVar[bool] = False  # engines ignore its `tie_word_embeddings`
     stacks: ClassVar[bool] = False  # its 16-bit releases store a layer's experts as 3-D tensors
-    transposed_stacks: ClassVar[bool] = False
     offset_norms: ClassVar[bool] = False  # norm weights are stored minus 1, so zeros are no fault
     takes_quantized_router: ClassVar[bool] = False  # in vLLM
     reads_attention_bias: ClassVar[tuple[str, ...]] = ()  # the model types whose code reads `attention_bias`

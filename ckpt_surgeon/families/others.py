@@ -138,7 +138,6 @@ class GptOss(Family):
     model_types = ("gpt_oss",)
     classes: ClassVar[Mapping[str, str]] = {"gpt_oss": "GptOssForCausalLM"}
     names = (NameRule(r"self_attn\.sinks", roles.SINK), NameRule(r"mlp\.router", roles.ROUTER))
-    transposed_stacks = True
 
     def usual_name(self, name: str, settings: Config) -> str:
         name = _INNER_EXPERTS.sub(".experts.", _LISTED_EXPERT.sub(r".experts.\2.\1", name))

@@ -1,11 +1,13 @@
 """`fit`: choosing a scheme for each part of a model, so that it loses least within a budget.
 
-choices       what each unit may become, and its bytes there, from the headers
-budget        the limits on those bytes
-measuring     what each choice costs, as `runtime.sensitivity` estimates it
-measurements  the file that keeps those costs
-solver        the cheapest choices within the limits
-steps         the passes that build them, and their recipe
-comparisons   the curve of cost against size, and the fixed recipes
-fitting       all of these in order
+The folder is not called `fit`, because that is the name of the public function.
+
+    fit            all the steps below, in order
+    choices        what each unit may become, and its bytes there, from the headers
+    budget         the limits on those bytes
+    samples        which windows of the text serve for rounding, for measuring, and for the final score
+    measurements   the file that keeps what each choice costs
+    sensitivity    the run that measures that, with `gradients` for the trunk and `drafts` for the MTP head
+    solver         the cheapest choices within the limits
+    recipe         the passes that build them
 """

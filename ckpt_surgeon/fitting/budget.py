@@ -47,10 +47,9 @@ class Budget(NamedTuple):
             raise _unreachable("memory", self.memory, smallest.stored + serving.beside_weights, parts + advice)
         if self.per_token is not None and self.per_token < smallest.step:
             # The two limits pull apart only where a tied LM head can be stored a second time, in fewer bits.
-            steps = {unit: [choice.nbytes.step for choice in unit.choices] for unit in menu.units}
             fastest = {unit: min(unit.choices, key=lambda c: c.nbytes.step) for unit in menu.units}
             if total(menu, fastest).stored > self.limits.stored:
-                fastest = cheapest(menu, steps, self.limits._replace(step=UNLIMITED)) or fastest
+                fastest = cheapest(menu, self.limits._replace(step=UNLIMITED), lambda c: c.nbytes.step) or fastest
             if self.per_token < (least := total(menu, fastest).step):
                 drafts = f" That counts {counted(self.drafts, 'draft')}; see `drafts`." if self.drafts else ""
                 raise _unreachable("per_token", self.per_token, least, drafts + advice)
@@ -58,7 +57,6 @@ class Budget(NamedTuple):
 
 def budget_of(
     source: Checkpoint,
-    *,
     size: Size | None,
     memory: Size | None,
     per_token: Size | None,

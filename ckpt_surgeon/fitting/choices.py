@@ -11,6 +11,7 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.codec import Encoding
+from ckpt_surgeon.core.coded import InputRounding
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.roles import Place
@@ -31,17 +32,23 @@ class Bytes(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """With neither a `scheme` nor a `donor`, the unit stays as it is."""
+    """One way to store a unit. With neither a `scheme` nor a `donor`, it stays as it is."""
 
     label: str
     nbytes: Bytes
     scheme: str | None = None  # as `quantize` names it
     encoding: Encoding | None = None
     donor: int | None = None
+    example: Module | None = None  # one of the unit's modules, as it is stored then
+    cost: float = 0.0  # once it is measured: KL, or for a unit of the MTP head the acceptance that is lost
 
     @property
     def changes(self) -> bool:
         return self.scheme is not None or self.donor is not None
+
+    @property
+    def input_rounding(self) -> InputRounding | None:
+        return self.example.scheme.codec.input_rounding(self.example) if self.example else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +71,24 @@ class Unit:
     def smallest(self) -> Choice:
         return min(self.choices, key=lambda choice: choice.nbytes)
 
-    def pinned(self) -> "Unit":
-        return Unit(self.name, self.modules, self.choices[:1])
+    @property
+    def encodings(self) -> list[Encoding]:
+        return [choice.encoding for choice in self.choices if choice.encoding]
+
+    @property
+    def donors(self) -> list[int]:
+        return [choice.donor for choice in self.choices if choice.donor is not None]
+
+    def with_choices(self, choices: list[Choice]) -> "Unit":
+        return Unit(self.name, self.modules, choices)
+
+    def with_costs(self, costs: Sequence[float]) -> "Unit":
+        return self.with_choices([choice._replace(cost=cost) for choice, cost in zip(self.choices, costs, strict=True)])
 
 
 class Menu(NamedTuple):
+    """All that `fit` can choose from."""
+
     units: list[Unit]
     fixed: Bytes  # of all other modules
     variants: list[Checkpoint]  # for each donor: the source with the donor's modules, as a build would store them
@@ -77,8 +97,10 @@ class Menu(NamedTuple):
     partial_donors: Collection[int] = ()  # those with modules that the target rules out
     large_for_another_cause: str = ""  # says why much of the model has no smaller choice, if that is so
 
-    def pinning(self, units: Collection[Unit]) -> "Menu":
-        return self._replace(units=[unit.pinned() if unit in units else unit for unit in self.units])
+    def pinning(self, names: Collection[str]) -> "Menu":
+        """The menu in which the units of these names can only stay as they are."""
+        units = [unit.with_choices(unit.choices[:1]) if unit.name in names else unit for unit in self.units]
+        return self._replace(units=units)
 
 
 Allocation = dict[Unit, Choice]
@@ -101,7 +123,7 @@ def groups_by_key(checkpoint: Checkpoint) -> dict[object, list[Module]]:
     return {unit_key(group[0]): group for group in fused_groups(modules)}
 
 
-def read_menu(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, allow_different_model: bool) -> Menu:
+def list_units(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, allow_different_model: bool) -> Menu:
     built = _as_built(source)
     variants = [_as_built(_with_modules_of(source, donor, allow_different_model)) for donor in donors]
     offers = [_offers(donor, variant) for donor, variant in zip(donors, variants, strict=True)]
@@ -175,12 +197,13 @@ def _offers(donor: Checkpoint, variant: Checkpoint) -> dict[object, list[Module]
     }
 
 
-def selected_units(menu: Menu, source: Checkpoint, select: Sequence[str]) -> tuple[set[Unit], list[Remark]]:
+def selected_units(menu: Menu, source: Checkpoint, select: Sequence[str]) -> tuple[set[str], list[Remark]]:
+    """The names of the units that these selectors touch."""
     if not select:
         return set(), []
     modules, remarks = selected_groups(source, select)
     keys = {unit_key(module) for module in modules}
-    return {unit for unit in menu.units if unit_key(unit.modules[0]) in keys}, remarks
+    return {unit.name for unit in menu.units if unit_key(unit.modules[0]) in keys}, remarks
 
 
 class _Pricing:
@@ -211,10 +234,11 @@ class _Pricing:
         if not self._is_allowed(group):
             self.partial_donors.add(donor)
             return None
-        return Choice(group[0].label, self._bytes(group[0], sum(module.nbytes for module in group)), donor=donor)
+        sizes = self._bytes(group[0], sum(module.nbytes for module in group))
+        return Choice(group[0].label, sizes, donor=donor, example=group[0])
 
     def rounded(self, group: list[Module]) -> list[Choice]:
-        kind = tuple((m.place.mtp, m.place.path, m.shape, m.scheme, m.flaw, len(m.parts)) for m in group)
+        kind = tuple(module.kind for module in group)
         if kind not in self._known:
             self._known[kind] = list(self._rounded(group))
         return self._known[kind]
@@ -232,7 +256,7 @@ class _Pricing:
                     continue  # The format cannot hold these shapes.
                 if encoding.label != group[0].scheme.label and self._is_allowed(encoded):
                     stored = sum(module.nbytes for module in encoded) * (len(modules) // len(examples))
-                    yield Choice(encoding.label, self._bytes(group[0], stored), scheme, encoding)
+                    yield Choice(encoding.label, self._bytes(group[0], stored), scheme, encoding, example=encoded[0])
                     # At 8 bits the error is too small for smaller groups to be worth their scales.
                     if encoding.bits == 8 and encoding.block[1]:
                         break

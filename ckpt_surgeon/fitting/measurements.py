@@ -3,14 +3,17 @@
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.fitting.choices import Choice, Unit
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.write.stream import write_whole
 from ckpt_surgeon.workers import in_parallel
@@ -39,8 +42,57 @@ class Measurements(msgspec.Struct):
     # Of the first draft, with the source's MTP head.
     acceptance: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
 
-    def of(self, mtp: bool) -> _Costs:
-        return self.acceptance_lost if mtp else self.kl
+    def costs(self, unit: Unit, releases: Sequence[str]) -> list[float] | None:
+        """The cost of each choice, or None if the unit cannot be measured. `releases` are the donors' fingerprints."""
+        if unit.is_open and unit.name in self.unmeasurable:
+            return None
+        known = self._of(unit).get(unit.name, {})
+        return [known[_key(choice, releases)] if choice.changes else 0.0 for choice in unit.choices]
+
+    def missing(self, units: Sequence[Unit], releases: Sequence[str]) -> list[Unit]:
+        """The units that need a run of the model, each with only the choices whose costs are not known."""
+        found = []
+        for unit in units:
+            known = self._of(unit).get(unit.name, {})
+            choices = [choice for choice in unit.choices if choice.changes and _key(choice, releases) not in known]
+            if choices and unit.name not in self.unmeasurable:
+                found.append(unit.with_choices(choices))
+        return found
+
+    def add(
+        self, units: Sequence[Unit], releases: Sequence[str], costs: dict[str, list[float]], acceptance: float | None
+    ) -> None:
+        """Add what a run found for the units from `missing`."""
+        for unit in units:
+            if unit.name in costs:
+                keys = [_key(choice, releases) for choice in unit.choices]
+                self._of(unit).setdefault(unit.name, {}).update(zip(keys, costs[unit.name], strict=True))
+            else:
+                self.unmeasurable.append(unit.name)
+        if acceptance is not None:
+            self.acceptance = acceptance
+
+    def _of(self, unit: Unit) -> _Costs:
+        return self.acceptance_lost if unit.place.mtp else self.kl
+
+
+def _key(choice: Choice, releases: Sequence[str]) -> str:
+    return choice.label if choice.donor is None else f"release {releases[choice.donor][:16]}"
+
+
+def open_measurements(path: Path, source: Checkpoint, model: str, text: str) -> tuple[Measurements, list[Remark]]:
+    """What the file holds, or nothing if there is none. Refuses a file for another model or text."""
+    if not path.exists():
+        return Measurements(FORMAT, VERSION, model, text), []
+    known, remarks = read_measurements(path), []
+    if known.model != model and known.model == sampled_fingerprint(source):
+        model = known.model
+        doubt = "knows its model only by the first values of each tensor. If it is for another fine-tune"
+        remarks.append(Remark.warning(f"{path} {doubt}, give another name as `measurements`."))
+    if (known.model, known.text) != (model, text):
+        other = "model" if known.model != model else "text, `calibration_tokens` or way of rounding"
+        raise SurgeonError(f"{path} was measured for another {other}. Give another name as `measurements`.")
+    return known, remarks
 
 
 def sampled_fingerprint(checkpoint: Checkpoint) -> str:
@@ -93,6 +145,11 @@ def read_measurements(path: Path) -> Measurements:
         raise SurgeonError(f"{refusal}: {error}. Delete it, or give another name as `measurements`.") from None
 
 
-def write_measurements(path: Path, measurements: Measurements) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, [msgspec.json.format(msgspec.json.encode(measurements), indent=1), b"\n"])
+def write_measurements(path: Path, measurements: Measurements) -> list[Remark]:
+    """Write the file. A failure is only a warning, since the run can go on without it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, [msgspec.json.format(msgspec.json.encode(measurements), indent=1), b"\n"])
+    except OSError as error:
+        return [Remark.warning(f"The measurements could not be kept in {path}: {error.strerror}. See `measurements`.")]
+    return []

@@ -9,7 +9,6 @@ from ckpt_surgeon.checks.norms import Shift, head_shift, shifted_trunk_norms
 from ckpt_surgeon.checks.other_kinds import is_mlx
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
@@ -182,7 +181,7 @@ def _fitted(head: list[Module], checkpoint: Checkpoint, is_own: bool) -> list[Mo
     dialect, dtype = dialect_of(checkpoint), checkpoint.dtype
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
     if not is_own and not any(module.is_stack for module in trunk):
-        head = stacks.split(head, count(checkpoint.settings, "hidden_size"))
+        head = stacks.split(head)
 
     @cache
     def can_declare(scheme: Scheme) -> bool:

@@ -1,13 +1,16 @@
 """Rounding the inputs of quantized layers, as an engine does before it multiplies."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
 from ckpt_surgeon.core.coded import InputRounding
+from ckpt_surgeon.core.stacks import DOWN
+from ckpt_surgeon.runtime.internals import change_down_inputs
 
 _EXPONENT_BITS = 0x7F800000
 _TINY = torch.finfo(torch.float32).tiny
@@ -49,19 +52,13 @@ def shared_rounding(roundings: Iterable[InputRounding | None]) -> InputRounding 
     return max(present, key=lambda rounding: rounding.static_scale or 0)
 
 
-def round_input_of(module: torch.nn.Module, rounding: InputRounding, undo: ExitStack) -> None:
+def round_inputs_of(owner: torch.nn.Module, parameter: str, rounding: InputRounding, undo: ExitStack) -> None:
+    """Round what this parameter of a module is multiplied with, until `undo` is closed."""
+
     def hook(_: torch.nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return rounded(arguments[0], rounding), *arguments[1:]
 
-    undo.enter_context(module.register_forward_pre_hook(hook))
-
-
-def round_inside_experts(experts: Any, rounding: InputRounding, undo: ExitStack) -> None:
-    """The input of the down projections exists only inside transformers' code for a layer's experts."""
-    if not experts.has_gate:
-        hook = experts.act_fn.register_forward_hook(lambda _, inputs, output: rounded(output, rounding))
-        undo.enter_context(hook)
-        return
-    gate: Callable[[torch.Tensor], torch.Tensor] = experts._apply_gate
-    experts._apply_gate = lambda projected: rounded(gate(projected), rounding)
-    undo.callback(delattr, experts, "_apply_gate")
+    if parameter == DOWN:
+        change_down_inputs(owner, partial(rounded, rounding=rounding), undo)
+    else:
+        undo.enter_context(owner.register_forward_pre_hook(hook))

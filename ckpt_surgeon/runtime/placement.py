@@ -1,25 +1,21 @@
 """Which parameter of transformers' model each stored tensor fills. Only names and shapes are looked at."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
-from transformers.core_model_loading import (
-    Concatenate,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
 from ckpt_surgeon.codecs.ngram_table import SCALE_NAMES
 from ckpt_surgeon.core.module import Module, tensor_name
 from ckpt_surgeon.core.stacks import DOWN, GATE, GATE_UP, UP
-from ckpt_surgeon.runtime import experts
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime import internals
+from ckpt_surgeon.runtime.internals import loading
+from ckpt_surgeon.units import counted
 
 # What a quantized module can hold beside its weight. No model has a place for the last, so it is refused.
 _OUTSIDE_CODECS = ("bias", "_bias", "pre_quant_scale")
@@ -73,7 +69,7 @@ class Conversion:
     def joins_rows(self) -> bool:
         """Whether it only puts matrices one below the other, as for gate and up."""
         (first, *others), values = self.rule.operations, (value for _, value in self.values)
-        is_concatenation = type(first) is Concatenate and first.dim == 0 and not others
+        is_concatenation = type(first) is loading.Concatenate and first.dim == 0 and not others
         return is_concatenation and all(len(value.shape) == 2 for value in values)
 
     def apply(self, tensors: Sequence[torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
@@ -93,8 +89,8 @@ class Placement:
         self.conversions: dict[str, Conversion] = {}
         self.unexpected: list[str] = []
         self.misshapen: set[str] = set()
-        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         self._prefix = getattr(model, "base_model_prefix", None)
         self._model = model
         self._experts_paths: dict[str, str | None] = {}
@@ -127,7 +123,7 @@ class Placement:
 
     def _renamed(self, key: str, converters: Sequence[Any] = ()) -> tuple[str, str | None]:
         """The parameter's name, and the pattern of the converter that it needs, if any."""
-        name, pattern = rename_source_key(key, self._renamings, list(converters), self._prefix, self.parameters)
+        name, pattern = loading.rename_source_key(key, self._renamings, list(converters), self._prefix, self.parameters)
         if name not in self.parameters and key in self.parameters:
             return key, None
         return name, pattern
@@ -165,8 +161,10 @@ class Placement:
         rows = slice(None)
         if is_half:
             half, height = int(place.leaf == UP), value.shape[0]
-            rows = slice(half, None, 2) if experts.is_interleaved(owner) else slice(half * height, (half + 1) * height)
-        self._add(name, Piece(value, place.expert, rows, experts.is_transposed(owner) and not value.part))
+            rows = (
+                slice(half, None, 2) if internals.is_interleaved(owner) else slice(half * height, (half + 1) * height)
+            )
+        self._add(name, Piece(value, place.expert, rows, internals.is_transposed(owner) and not value.part))
         return True
 
     def _experts_path(self, stored_parent: str) -> str | None:
@@ -193,7 +191,7 @@ class Placement:
     def _join_shards(self) -> None:
         for name, shards in self._shards.items():
             first_row = 0
-            for _, value in sorted(shards, key=lambda shard: dot_natural_key(shard[0].replace("shard_", ""))):
+            for _, value in sorted(shards, key=lambda shard: loading.dot_natural_key(shard[0].replace("shard_", ""))):
                 self.pieces.setdefault(name, []).append(Piece(value, rows=slice(first_row, first_row + value.shape[0])))
                 first_row += value.shape[0]
 
@@ -201,7 +199,7 @@ class Placement:
         """Each conversion is tried on tensors without data, to learn the names and shapes of its results."""
         rules = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
         conversions: dict[str, Conversion] = {}
-        for _, name, pattern, value in sorted(matched, key=lambda match: dot_natural_key(match[0])):
+        for _, name, pattern, value in sorted(matched, key=lambda match: loading.dot_natural_key(match[0])):
             conversions.setdefault(name, Conversion(rules[pattern], name)).values.append((pattern, value))
         for conversion in conversions.values():
             if conversion.joins_rows:
@@ -228,3 +226,15 @@ def _values(name: str, module: Module) -> Iterator[tuple[str, Value]]:
     parts = [weight, *(part for part in _OUTSIDE_CODECS if part in module.parts)] if is_coded else module.parts
     for part in parts:
         yield tensor_name(name, part), Value(module, None if part in ("weight", "") else part)
+
+
+def describe_faults(faults: Mapping[str, Collection[str]]) -> str:
+    """`faults` has the names of tensors by their fault, such as "missing"."""
+    return " and ".join(
+        f"{counted(len(names), f'{kind} tensor')} ({min(names)})" for kind, names in faults.items() if names
+    )
+
+
+def refuse_faults(name: str, faults: Mapping[str, Collection[str]]) -> None:
+    if found := describe_faults(faults):
+        raise SurgeonError(f"{name} has {found}, so running it would mean nothing. Run 'ckpt-surgeon check' on it.")

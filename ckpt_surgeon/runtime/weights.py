@@ -1,23 +1,27 @@
 """Filling the parameters of a model that was built without them, and emptying them again."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.weights import decode
 from ckpt_surgeon.core.coded import InputRounding
-from ckpt_surgeon.core.inventory import Source
-from ckpt_surgeon.core.stacks import DOWN
-from ckpt_surgeon.runtime import experts
-from ckpt_surgeon.runtime.activations import round_input_of, round_inside_experts, shared_rounding
-from ckpt_surgeon.runtime.arithmetic import Arithmetic
-from ckpt_surgeon.runtime.decoding import Fetched, StoredWeight
+from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.tensor import Tensor
+from ckpt_surgeon.runtime import internals
+from ckpt_surgeon.runtime.activations import round_inputs_of, shared_rounding
+from ckpt_surgeon.runtime.decoding import Fetched, Reader, StoredWeight
+from ckpt_surgeon.runtime.device import Arithmetic
 from ckpt_surgeon.runtime.placement import Conversion, Placement, Value
-from ckpt_surgeon.runtime.reading import Reader
-from ckpt_surgeon.runtime.tables import Table
+
+# Rows that lie this close are read together, with those between them.
+_GAP_BYTES = 64 << 10
+_BYTES_AT_A_TIME = 64 << 20
 
 
 class Prepared(NamedTuple):
@@ -26,6 +30,10 @@ class Prepared(NamedTuple):
     names: Sequence[str]
     fetched: Fetched
     roundings: dict[str, InputRounding]  # by parameter
+
+    @property
+    def first_rounding(self) -> InputRounding | None:
+        return next(iter(self.roundings.values()), None)
 
 
 class Sizes(NamedTuple):
@@ -38,15 +46,15 @@ class Sizes(NamedTuple):
 class Weights:
     """The link between a checkpoint's modules and a model's parameters, which are named as in `state_dict`."""
 
-    def __init__(self, model: Any, placement: Placement, sources: Sequence[Source], arithmetic: Arithmetic) -> None:
-        self.model, self.placement, self.arithmetic = model, placement, arithmetic
-        self.tables: dict[str, Table] = {}
+    def __init__(self, network: Any, placement: Placement, checkpoint: Checkpoint, arithmetic: Arithmetic) -> None:
+        self.network, self.placement, self.arithmetic = network, placement, arithmetic
+        self._tables: dict[str, Table] = {}
         self.rounded: set[str] = set()  # modules whose inputs have been rounded
         self.unrounded: set[str] = set()  # modules that declare a rounding that could not be applied
-        self._sources = sources
+        self._sources = [inventory.source for inventory in checkpoint.sources]
 
     def read(self, names: Sequence[str]) -> Prepared:
-        """This leaves the model alone, so it may run in another thread."""
+        """Read the stored bytes of these parameters. This leaves the model alone, so another thread may do it."""
         direct, conversions = self._direct(names), self._conversions(names)
         values = [value for name in direct for value in self.placement.values_of(name)]
         values += [value for conversion in conversions for _, value in conversion.values]
@@ -62,11 +70,7 @@ class Weights:
                     self._open_table(name, undo)
             self._decode(prepared)
             for name, rounding in prepared.roundings.items():
-                owner, leaf = self._owner(name)
-                if leaf == DOWN:
-                    round_inside_experts(owner, rounding, undo)
-                else:
-                    round_input_of(owner, rounding, undo)
+                round_inputs_of(*self.owner(name), rounding, undo)
             yield
 
     def loaded(self, names: Sequence[str]) -> AbstractContextManager[None]:
@@ -74,8 +78,16 @@ class Weights:
         return self.filled(self.read(names))
 
     def stack(self, name: str) -> torch.Tensor:
-        """A view of a filled weight as [matrix, outputs, inputs]."""
-        return experts.as_stack(*self._owner(name))
+        """A view of a filled weight as [matrix, outputs, inputs]. A linear layer is a stack of one."""
+        owner, leaf = self.owner(name)
+        weight: torch.Tensor = getattr(owner, leaf).data
+        return weight.mT if internals.is_transposed(owner) else weight.view(-1, *weight.shape[-2:])
+
+    def hold_embeddings(self, ids: torch.Tensor) -> None:
+        """Read the rows for these ids at once, since each batch looks its rows up again for every layer."""
+        for name, table in self._tables.items():
+            if self.placement.parameters[name].shape[0] > ids.max():
+                table.hold(ids)
 
     def memory(self, names: Sequence[str]) -> Sizes:
         names = [name for name in names if not self._is_table(name)]
@@ -110,30 +122,31 @@ class Weights:
             destinations += inputs[conversion]
         prepared.fetched.decode_into(destinations)
         for conversion, tensors in inputs.items():
-            for name, result in conversion.apply(tensors, self.model).items():
+            for name, result in conversion.apply(tensors, self.network).items():
                 self.put(name, result.contiguous())
 
-    def _owner(self, name: str) -> tuple[Any, str]:
+    def owner(self, name: str) -> tuple[Any, str]:
+        """The module that holds a parameter, and the attribute under which it does."""
         path, _, leaf = name.rpartition(".")
-        return self.model.get_submodule(path), leaf
+        return self.network.get_submodule(path), leaf
 
     def put(self, name: str, tensor: torch.Tensor) -> None:
-        owner, leaf = self._owner(name)
+        owner, leaf = self.owner(name)
         is_parameter = isinstance(getattr(owner, leaf), torch.nn.Parameter)
         setattr(owner, leaf, torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
     def _is_table(self, name: str) -> bool:
         """Other subclasses of Embedding, such as learned positions, may take something else than ids."""
-        owner, leaf = self._owner(name)
+        owner, leaf = self.owner(name)
         if leaf != "weight" or not isinstance(owner, torch.nn.Embedding) or name in self.placement.conversions:
             return False
-        return type(owner) in (torch.nn.Embedding, type(self.model.get_input_embeddings()))
+        return type(owner) in (torch.nn.Embedding, type(self.network.get_input_embeddings()))
 
     def _open_table(self, name: str, undo: ExitStack) -> None:
-        embedding, _ = self._owner(name)
+        embedding, _ = self.owner(name)
         shards = [decode(value.module) for value in self.placement.values_of(name)]
-        table = self.tables[name] = Table(embedding, shards, lambda: Reader(self._sources), self.arithmetic)
-        undo.callback(self.tables.pop, name)
+        table = self._tables[name] = Table(embedding, shards, lambda: Reader(self._sources), self.arithmetic)
+        undo.callback(self._tables.pop, name)
         undo.enter_context(embedding.register_forward_pre_hook(table.before_lookup))
 
     def _roundings(self, names: Sequence[str]) -> dict[str, InputRounding]:
@@ -154,11 +167,8 @@ class Weights:
         return roundings
 
     def _can_round(self, name: str) -> bool:
-        owner, _ = self._owner(name)
-        if isinstance(owner, torch.nn.Linear):
-            return True
-        # Only transformers' shared code for experts has a place for rounding between the two products.
-        return experts.has_shared_code(owner) and owner.config._experts_implementation != "eager"
+        owner, _ = self.owner(name)
+        return isinstance(owner, torch.nn.Linear) or internals.can_change_down_inputs(owner)
 
 
 def _stored(value: Value) -> StoredWeight:
@@ -166,3 +176,73 @@ def _stored(value: Value) -> StoredWeight:
     if value.part is not None:
         return module.parts[value.part]
     return module.scheme.codec.coded(module) or decode(module)
+
+
+class Table:
+    """Stands in for the weight of an embedding, and reads only the rows that a text uses. The largest have 100 GB.
+
+    `shards` are the lazy values of its rows, in order.
+    """
+
+    def __init__(
+        self,
+        embedding: Any,
+        shards: Sequence[Tensor],
+        new_reader: Callable[[], Reader],
+        arithmetic: Arithmetic,
+    ) -> None:
+        self._embedding, self._shards, self._new_reader = embedding, shards, new_reader
+        self._ids = torch.empty(0, dtype=torch.long, device=arithmetic.device)
+        self._set_rows(torch.empty(0, shards[0].width, dtype=arithmetic.dtype, device=arithmetic.device))
+        embedding.padding_idx = None  # It matters only for gradients, and would lie outside the rows.
+
+    def hold(self, ids: torch.Tensor) -> None:
+        """Keep these rows in memory, in place of those that were held."""
+        self._ids = torch.unique(ids.to(self._ids.device))
+        wanted = self._ids.cpu().numpy()
+        rows = self._embedding.weight.new_empty(len(wanted), self._shards[0].width)
+        filled = 0
+        for runs in self._runs_by_read(wanted):
+            reader = self._new_reader()
+            arrays = [reader.stack([tensor])[0] for tensor, _ in runs]
+            reader.read()
+            picked = torch.cat([array[used].float() for array, (_, used) in zip(arrays, runs, strict=True)])
+            rows[filled : filled + len(picked)] = picked
+            filled += len(picked)
+        if filled != len(wanted):
+            raise IndexError(f"row {wanted[-1]:,} lies outside the embedding")
+        self._set_rows(rows)
+
+    def before_lookup(self, _: torch.nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A hook that turns ids into positions among the rows that are held."""
+        ids = arguments[0].contiguous()
+        if not torch.isin(ids, self._ids).all():
+            self.hold(ids)
+        return torch.searchsorted(self._ids, ids), *arguments[1:]
+
+    def _set_rows(self, rows: torch.Tensor) -> None:
+        self._embedding.weight = torch.nn.Parameter(rows, requires_grad=False)
+
+    def _runs_by_read(self, ids: Array) -> Iterator[list[tuple[Tensor, Array]]]:
+        runs: list[tuple[Tensor, Array]] = []
+        nbytes = 0
+        for run, used in self._runs(ids):
+            runs.append((run, used))
+            nbytes += run.nbytes
+            if nbytes >= _BYTES_AT_A_TIME:
+                yield runs
+                runs, nbytes = [], 0
+        if runs:
+            yield runs
+
+    def _runs(self, ids: Array) -> Iterator[tuple[Tensor, Array]]:
+        """Ranges of rows that cover the sorted ids, each with the rows in it that are wanted."""
+        first_row = 0
+        for shard in self._shards:
+            inside = ids[(ids >= first_row) & (ids < first_row + shard.height)] - first_row
+            offsets = inside * (shard.nbytes // shard.height)
+            breaks = (np.diff(offsets) > _GAP_BYTES) | (np.diff(offsets // _BYTES_AT_A_TIME) > 0)
+            for run in np.split(inside, np.flatnonzero(breaks) + 1):
+                if len(run):
+                    yield shard.sliced(int(run[0]), int(run[-1]) + 1), run - run[0]
+            first_row += shard.height

@@ -1,4 +1,4 @@
-"""A text as windows of tokens, and windows as batches."""
+"""A text as windows of tokens that all models of a run read alike, and windows as batches."""
 
 import hashlib
 import json
@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.core.text import Chat, Text
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.runtime.failures import first_words
+from ckpt_surgeon.runtime.source import first_words, read_tokenizer, text_config
 from ckpt_surgeon.units import ceil_div, counted
 
 # Windows that differ in length by less than this may share a batch.
@@ -25,11 +26,15 @@ _TEMPLATE_DATE = datetime(2025, 1, 1)
 _DATE_CALL = re.compile(r"""strftime_now\((["'][^"'\n]{1,40}["'])\)""")
 _PIECE_CHARACTERS, _OVERLAP, _BOUNDARIES_TRIED = 1 << 16, 256, 256
 _WORD_END = re.compile(r"(?<=\w)\W")
+DEFAULT_CONTEXT = 512
 
 
 class Windows(NamedTuple):
     tokens: list[torch.Tensor]
     text_tokens: int  # in all that was read of the text, used or not
+    context: int
+    vocabulary_sha256: str
+    warnings: Sequence[str] = ()
 
 
 class Batch(NamedTuple):
@@ -37,11 +42,12 @@ class Batch(NamedTuple):
 
     windows: list[int]
     ids: torch.Tensor
+    used: torch.Tensor  # for each position, whether it holds a token and not padding
 
-    def used(self, all_windows: Sequence[torch.Tensor]) -> torch.Tensor:
-        """For each position, whether it holds a token and not padding."""
-        lengths = torch.tensor([len(all_windows[index]) for index in self.windows])
-        return torch.arange(self.ids.shape[1]) < lengths[:, None]
+    @property
+    def scored(self) -> torch.Tensor:
+        """For each position, whether it has a next token."""
+        return torch.nn.functional.pad(self.used[:, 1:], (0, 1))
 
 
 def rendered(text: Text, tokenizer: Any) -> list[str]:
@@ -147,8 +153,8 @@ def start_tokens(tokenizer: Any) -> list[int]:
 
 def cut(
     documents: Sequence[Sequence[int]], start: list[int], context: int, max_tokens: int | None, name: str
-) -> Windows:
-    """Windows do not overlap, and each document begins a new one."""
+) -> list[torch.Tensor]:
+    """Cut documents into windows, which do not overlap. Each document begins a new one."""
     text_tokens = sum(map(len, documents))
     left = text_tokens if max_tokens is None else max_tokens
     windows = []
@@ -159,7 +165,7 @@ def cut(
     tokens = [torch.tensor(window) for window in windows if len(window) > 1]
     if not tokens:
         raise SurgeonError(f"{name} has {counted(text_tokens, 'token')}, too few to predict one from another.")
-    return Windows(tokens, text_tokens)
+    return tokens
 
 
 def batched(windows: Sequence[torch.Tensor], tokens_in_batch: int) -> list[Batch]:
@@ -170,9 +176,59 @@ def batched(windows: Sequence[torch.Tensor], tokens_in_batch: int) -> list[Batch
         alike = list(group)
         for first, last in spans(len(alike), max(1, tokens_in_batch // len(windows[alike[0]]))):
             ids = torch.nn.utils.rnn.pad_sequence([windows[index] for index in alike[first:last]], batch_first=True)
-            batches.append(Batch(alike[first:last], ids))
+            lengths = torch.tensor([len(windows[index]) for index in alike[first:last]])
+            batches.append(Batch(alike[first:last], ids, torch.arange(ids.shape[1]) < lengths[:, None]))
     return batches
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def windows_of(
+    base: Checkpoint, others: Sequence[Checkpoint], text: Text, context: int | None, max_tokens: int | None
+) -> Windows:
+    """The windows as `base` reads the text. Refuses any of the `others` that would read it differently."""
+    tokenizer, vocabulary_size = read_tokenizer(base), text_config(base).vocab_size
+    vocabulary, documents = tokenizer.get_vocab(), rendered(text, tokenizer)
+    tokens = encoded(documents, tokenizer)
+    warnings = [*text.warnings, *left_out_by_template(text, tokenizer)]
+    for other in others:
+        theirs = read_tokenizer(other)
+        if theirs.chat_template != tokenizer.chat_template and text.has_chats:
+            warnings.append(f"{other.label} lacks the reference's chat template, with which it is scored here.")
+        if differing := {token for token, _ in vocabulary.items() ^ theirs.get_vocab().items()}:
+            difference = f"its tokenizer differs in {counted(len(differing), 'token')}, such as {min(differing)!r}"
+            raise incomparable(other, base.label, difference)
+        if encoded(documents, theirs) != tokens:
+            raise incomparable(other, base.label, "its tokenizer splits the text differently")
+        require_vocabulary_size(other, base.label, vocabulary_size)
+    context = context or min([DEFAULT_CONTEXT, *filter(None, map(_longest_window, [base, *others]))])
+    require_context([base, *others], context)
+    windows = cut(tokens, start_tokens(tokenizer), context, max_tokens, text.name)
+    if (largest := max(int(window.max()) for window in windows)) >= vocabulary_size:
+        raise SurgeonError(f"{base.label}: its tokenizer gives token {largest:,}, which its embedding does not have.")
+    return Windows(windows, sum(map(len, tokens)), context, digest(vocabulary), warnings)
+
+
+def _longest_window(checkpoint: Checkpoint) -> int | None:
+    limit = getattr(text_config(checkpoint), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def require_context(checkpoints: Sequence[Checkpoint], context: int) -> None:
+    for checkpoint in checkpoints:
+        if (limit := _longest_window(checkpoint)) and context > limit:
+            raise SurgeonError(f"{checkpoint.label} takes {limit:,} tokens at most. Lower `context`.")
+
+
+def require_vocabulary_size(checkpoint: Checkpoint, reference: str, wanted: int) -> None:
+    if (size := text_config(checkpoint).vocab_size) != wanted:
+        raise incomparable(checkpoint, reference, f"its vocabulary size is {size:,}, not {wanted:,}")
+
+
+def incomparable(checkpoint: Checkpoint, reference: str, difference: str) -> SurgeonError:
+    return SurgeonError(
+        f"{checkpoint.label} cannot be compared with {reference}: {difference}. "
+        "Scored alone, each model still gets its perplexity and its MTP acceptance."
+    )

@@ -257,3 +257,17 @@ def history(manifest: Manifest) -> list[dict[str, Any]]:
         "passes": definition["externalParameters"]["passes"],
     }
     return [*earlier, last | {key: value for key, value in internal.items() if key not in last}]
+
+
+def calibrations(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """The recorded settings of every calibration that led to the checkpoint, its donors' included."""
+    builds = [build for each in checkpoint.sources if each.manifest for build in history(each.manifest)]
+    builds += donor_history(checkpoint)
+    builds += [donor for build in builds for donor in _objects(build.get("donor_history"))]
+    steps = [step for build in builds for step in _objects(build.get("passes")) if step.get("name") == "calibrate"]
+    return _objects([step.get("parameters") for step in steps])
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    """The dictionaries in what should be a list of them. A manifest's history is not validated."""
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

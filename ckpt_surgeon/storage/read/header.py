@@ -1,6 +1,7 @@
 """The safetensors header. The library offers neither offsets nor streaming, so this reads and writes it."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable
 from hashlib import sha256
 from json.encoder import encode_basestring_ascii
 from math import prod
@@ -97,15 +98,15 @@ def _validated(name: str, dtype: str, shape: tuple[int, ...]) -> tuple[str, tupl
     return dtype, shape, bits // 8
 
 
-def build_header(tensors: Sequence[tuple[str, Tensor]]) -> bytes:
-    """The start of a file that holds these tensors in this order: the length of the header, then the header."""
-    entries, position = ['"__metadata__":{"format":"pt"}'], 0
+def build_header(tensors: Iterable[tuple[str, str, tuple[int, ...]]], metadata: dict[str, str]) -> bytes:
+    """The start of a file with tensors of these names, dtypes and shapes: the length of the header, then the header."""
+    entries, position = ['"__metadata__":' + json.dumps(metadata, separators=(",", ":"))], 0
     kinds: dict[tuple[str, tuple[int, ...]], tuple[str, int]] = {}
-    for name, tensor in tensors:
-        key = (tensor.dtype, tensor.shape)
-        if key not in kinds:
-            kinds[key] = f'"dtype":"{tensor.dtype}","shape":[{",".join(map(str, tensor.shape))}]', tensor.nbytes
-        text, nbytes = kinds[key]
+    for name, dtype, shape in tensors:
+        if (dtype, shape) not in kinds:
+            text = f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]'
+            kinds[dtype, shape] = text, prod(shape) * BITS[dtype] // 8
+        text, nbytes = kinds[dtype, shape]
         entries.append(f'{encode_basestring_ascii(name)}:{{{text},"data_offsets":[{position},{position + nbytes}]}}')
         position += nbytes
     header = ("{" + ",".join(entries) + "}").encode()

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
 from ckpt_surgeon.checkpoint import Checkpoint
@@ -45,7 +44,8 @@ class PlannedShard:
 
     @cached_property
     def header(self) -> bytes:
-        return b"" if self.reused else build_header(self.tensors)
+        entries = ((name, tensor.dtype, tensor.shape) for name, tensor in self.tensors)
+        return b"" if self.reused else build_header(entries, {"format": "pt"})
 
     @cached_property
     def data_bytes(self) -> int:
@@ -220,6 +220,9 @@ class Plan:
     files: dict[str, bytes | File]
     accounts: dict[str, Any]  # for the manifest: what became of each input tensor and file
     remarks: list[Remark]
+    calibration: dict[str, Any] | None = None  # the settings of the run that computes some of the tensors
+    scratch_bytes: int = 0  # that this run needs beside the output
+    missing_scratch_bytes: int = 0  # the part of them that no earlier run has written
 
     @property
     def sources(self) -> tuple[Inventory, ...]:
@@ -232,10 +235,6 @@ class Plan:
     @property
     def shard_bytes(self) -> int:
         return sum(shard.size for shard in self.shards)
-
-    def missing_scratch_bytes(self, output: Path) -> int:
-        """The space that is still needed beside the output while it is written."""
-        return 0
 
     @cached_property
     def remote_bytes(self) -> dict[PlannedShard, int]:

@@ -1,4 +1,4 @@
-"""The hidden folder beside an output in which it is built, resumed and committed.
+"""The hidden folders beside an output, in which work is done and from which an interrupted run resumes.
 
 .OUT.partial/new/        the output so far
 .OUT.partial/done/NAME   a receipt for each finished shard: the fingerprint of its plan, its hash and its size
@@ -23,16 +23,17 @@ from ckpt_surgeon.storage.write import destination
 from ckpt_surgeon.storage.write.stream import write_small
 
 EXTRA_NAME_BYTES = len("..partial")
-_OWN_ENTRIES = ("new", "done", "old", "commit")
 
 
-class Staging:
-    def __init__(self, output: Path) -> None:
-        self.label = output
-        self.output = real_path(output)
-        self.root = self.output.with_name(f".{self.output.name}.partial")
-        self.new, self.done, self.old, self.marker = (self.root / name for name in _OWN_ENTRIES)
-        self.has_committed = False  # whether this run has put its output in place
+class WorkFolder:
+    """A hidden folder beside an output, which one run at a time holds. Each finished file in `new` has a receipt."""
+
+    own_entries: tuple[str, ...] = ("new", "done")
+
+    def __init__(self, output: Path, suffix: str) -> None:
+        self.label, self.output = output, real_path(output)
+        self.root = self.output.with_name(f".{self.output.name}.{suffix}")
+        self.new, self.done = self.root / "new", self.root / "done"
 
     @contextmanager
     def locked_if_present(self) -> Iterator[list[Remark]]:
@@ -45,16 +46,15 @@ class Staging:
         destination.require_writable(self.root)
         with locked(self.root, self.label) as remarks:
             for entry in self.root.iterdir():
-                if entry.is_symlink() or not (entry.name in _OWN_ENTRIES or is_system_clutter(entry.name)):
+                if entry.is_symlink() or not (entry.name in self.own_entries or is_system_clutter(entry.name)):
                     raise SurgeonError(f"{self.root} holds files that no build left there. Move it away.")
             yield remarks
 
     @contextmanager
     def held(self) -> Iterator[list[Remark]]:
-        """Make and lock the folder. It is removed at the end, unless a failure leaves finished shards in it."""
+        """Make and lock the folder. It is removed at the end, unless a failure leaves finished files in it."""
         self.root.mkdir(parents=True, exist_ok=True)
         with self.locked_if_present() as remarks:
-            self._undo_interrupted_replacement()
             try:
                 yield remarks
             except BaseException:
@@ -64,11 +64,51 @@ class Staging:
             self.remove()
 
     def recover(self) -> None:
-        """Put a half-replaced output back, and delete whatever a later run cannot use."""
-        self._undo_interrupted_replacement()
+        """Delete whatever a later run cannot use."""
         self._keep_only({name for name in self.finished_names() if (self.new / name).exists()})
-        if not self.finished_names() and not self.committed_fingerprint():
+        if not self.finished_names():
             self.remove()
+
+    def remove(self) -> None:
+        _delete(self.root)
+
+    def finished_names(self) -> set[str]:
+        return {path.name for path in self.done.iterdir()} if self.done.exists() else set()
+
+    def receipt(self, name: str, fingerprint: str) -> Digest | None:
+        """The digest that a file had when it was finished, if it was made from the same plan and inputs."""
+        path = self.new / name
+        with suppress(OSError, ValueError, TypeError):
+            recorded_fingerprint, sha256, size = json.loads((self.done / name).read_bytes())
+            if recorded_fingerprint == fingerprint and path.is_file() and not path.is_symlink():
+                return Digest(sha256, size)
+        return None
+
+    def write_receipt(self, name: str, fingerprint: str, digest: Digest) -> None:
+        write_small(self.done / name, json.dumps([fingerprint, *digest]).encode())
+
+    def _keep_only(self, names: set[str]) -> None:
+        for folder in (self.done, self.new):
+            for path in list(folder.iterdir()) if folder.exists() else ():
+                if path.name not in names:
+                    _delete(path)
+
+
+class Staging(WorkFolder):
+    """The folder in which the output itself is built, and from which it is put in place."""
+
+    own_entries = ("new", "done", "old", "commit")
+
+    def __init__(self, output: Path) -> None:
+        super().__init__(output, "partial")
+        self.old, self.marker = self.root / "old", self.root / "commit"
+        self.has_committed = False  # whether this run has put its output in place
+
+    def recover(self) -> None:
+        """Put a half-replaced output back, and delete whatever a later run cannot use."""
+        self.undo_interrupted_replacement()
+        if not self.committed_fingerprint():
+            super().recover()
 
     @property
     def earlier_output(self) -> Path:
@@ -76,7 +116,7 @@ class Staging:
         was_moved = self.old.exists() and self.new.exists() and not self.output.exists()
         return self.old if was_moved else self.output
 
-    def _undo_interrupted_replacement(self) -> None:
+    def undo_interrupted_replacement(self) -> None:
         if self.earlier_output == self.old:
             self.old.rename(self.output)
 
@@ -91,21 +131,6 @@ class Staging:
         freed = 0 if self.earlier_output == self.old else destination.bytes_held(self.old)
         return freed + destination.bytes_held(self.new)
 
-    def finished_names(self) -> set[str]:
-        return {path.name for path in self.done.iterdir()} if self.done.exists() else set()
-
-    def receipt(self, name: str, fingerprint: str) -> Digest | None:
-        """The digest that a shard had when it was finished, if it was made from the same plan and inputs."""
-        path = self.new / name
-        with suppress(OSError, ValueError, TypeError):
-            recorded_fingerprint, sha256, size = json.loads((self.done / name).read_bytes())
-            if recorded_fingerprint == fingerprint and path.is_file() and not path.is_symlink():
-                return Digest(sha256, size)
-        return None
-
-    def write_receipt(self, name: str, fingerprint: str, digest: Digest) -> None:
-        write_small(self.done / name, json.dumps([fingerprint, *digest]).encode())
-
     def start(self, kept_shards: set[str]) -> None:
         """Clear away all that an earlier run left, except for these shards."""
         self.marker.unlink(missing_ok=True)
@@ -113,12 +138,6 @@ class Staging:
         self._keep_only(kept_shards)
         self.new.mkdir(exist_ok=True)
         self.done.mkdir(exist_ok=True)
-
-    def _keep_only(self, names: set[str]) -> None:
-        for folder in (self.done, self.new):
-            for path in list(folder.iterdir()) if folder.exists() else ():
-                if path.name not in names:
-                    _delete(path)
 
     def discard_shards(self) -> None:
         self._keep_only(set())

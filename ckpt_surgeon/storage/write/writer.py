@@ -64,6 +64,7 @@ def write(
     staging = build.staging
     try:
         with staging.held() as lock_remarks:
+            staging.undo_interrupted_replacement()
             build.remarks += lock_remarks
             if build.was_committed_earlier():
                 return [Remark.note("An earlier run had finished this output. Its temporary files are now removed.")]
@@ -137,7 +138,7 @@ class _Build:
         written = [shard for shard in plan.shards if not (self.link and _can_link(shard.reused, folder))]
         fetched = sorted(plan.remote_bytes[shard] for shard in written if shard.name not in finished)
         needed = sum(shard.size for shard in written) + plan.other_bytes + sum(fetched[-_SHARDS_FETCHED_AT_ONCE:])
-        needed += plan.missing_scratch_bytes(staging.output)
+        needed += plan.missing_scratch_bytes
         destination.require_space(folder, needed - staging.reusable_bytes())
 
     def write_files(self, jobs: int | None, progress: Advance | None) -> None:

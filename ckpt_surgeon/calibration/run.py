@@ -1,0 +1,286 @@
+"""One run over a text that rounds all modules that wait for calibration: the layers, the LM head, the MTP head.
+
+Two streams of hidden states go through the layers: the original model's, and that of the model rounded so far.
+Modules that are quantized without data are quantized in both.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from math import ceil
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from ckpt_surgeon.calibration.matrices import Layer, find_layers, solving_bytes, watch
+from ckpt_surgeon.calibration.rounding import Results, find_last_matrix, round_layer
+from ckpt_surgeon.calibration.scratch import Scratch
+from ckpt_surgeon.calibration.solver import METHOD
+from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.codecs import pending, weights
+from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, Config, count
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.tensor import Tensor
+from ckpt_surgeon.core.text import Calibration, Text
+from ckpt_surgeon.runtime.decoding import Fetched, Reader
+from ckpt_surgeon.runtime.device import Arithmetic, choose_device, dtype_name, fastest_dtype
+from ckpt_surgeon.runtime.memory import Needs, require_memory, state_bytes, store_needs, total, working_bytes
+from ckpt_surgeon.runtime.model import Model
+from ckpt_surgeon.runtime.source import dtype_of, open_runnable
+from ckpt_surgeon.runtime.stream import Stream
+from ckpt_surgeon.runtime.windows import Batch, batched, digest, windows_of
+from ckpt_surgeon.texts.reading import characters_for, read_spread, spread
+from ckpt_surgeon.units import counted
+from ckpt_surgeon.workers import AdvanceShare, scaled
+
+_FEWEST_TOKENS, _MOST_TOKENS = 4_096, 262_144  # by default
+_TOKEN_STEP = 2_048
+_WANTED_TOKENS_PER_COLUMN = 4
+# The MTP head sees the trunk's states at its first draft, and its own at later ones.
+_DRAFTS = 2
+# For each stream. More goes to the scratch folder.
+_STATES_IN_MEMORY = 1 << 30
+
+
+class Sample(NamedTuple):
+    """The windows of a text that are rounded on."""
+
+    windows: list[torch.Tensor]
+    context: int
+    text: Text  # without its documents
+    unused: list[torch.Tensor]  # other windows of the text
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.windows))
+
+
+class Stage(NamedTuple):
+    """What is rounded and saved at once: the part of a decoder layer, of the LM head or of the MTP head that waits."""
+
+    name: str
+    layers: list[Layer]
+
+    @property
+    def modules(self) -> list[Module]:
+        return [member.module for layer in self.layers for member in layer.members]
+
+    @property
+    def headers(self) -> dict[str, Tensor]:
+        """The tensors that it is to compute, by name."""
+        parts = ((module, pending.awaited_parts(module)) for module in self.modules)
+        return {module.tensor_name(part): tensor for module, awaited in parts for part, tensor in awaited.items()}
+
+
+class Job(NamedTuple):
+    """A calibration that has been planned from the headers."""
+
+    model: Model
+    sample: Sample
+    batches: list[Batch]
+    stages: list[Stage]  # one for each decoder layer, then the LM head's and the MTP head's. Some may be empty.
+    unreachable: list[Module]  # waiting modules whose inputs no run can see
+    spilled_bytes: int  # of hidden states, in the scratch folder
+    remarks: list[Remark]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that decides the result, beside the checkpoint."""
+        device, dtype, _ = self.model.arithmetic
+        is_gpu = self.model.arithmetic.on_gpu
+        return {
+            **METHOD,
+            **({"gpu": torch.cuda.get_device_name(device)} if is_gpu else {"threads": torch.get_num_threads()}),
+            **self.sample.text.facts,
+            "tokens_sha256": digest([window.tolist() for window in self.sample.windows]),
+            "tokens": self.sample.tokens,
+            "windows": len(self.sample.windows),
+            "context": self.sample.context,
+            "dtype": dtype_name(dtype),
+            "device": device.type,
+            "torch": str(torch.__version__),
+            "transformers": transformers.__version__,
+        }
+
+
+def wanted_tokens(modules: Iterable[Module], settings: Config) -> int:
+    """The default number of tokens: enough to give each matrix several for each of its columns, within limits."""
+    modules = list(modules)
+    experts = 1 + max(module.place.expert or 0 for module in modules)
+    share = experts / max(1, min(experts, count(settings, *ACTIVE_EXPERT_KEYS)))
+    widest = max(module.shape[1] * (1 if module.place.expert is None else share) for module in modules)
+    tokens = ceil(_WANTED_TOKENS_PER_COLUMN * widest / _TOKEN_STEP) * _TOKEN_STEP
+    return min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)
+
+
+def sample_of(source: Checkpoint, calibration: Calibration, tokens: int) -> Sample:
+    """Windows as `eval` cuts them. Files are often sorted by topic, so they are taken from all over the text."""
+    text = read_spread(calibration.text, characters_for(tokens))
+    cut = windows_of(source, [], text, None, None)
+    windows, left = [], tokens
+    chosen = spread([len(window) for window in cut.tokens], tokens)
+    for index in chosen:
+        windows.append(cut.tokens[index][:left])
+        left -= len(windows[-1])
+    unused = [cut.tokens[index] for index in sorted(set(range(len(cut.tokens))) - set(chosen))]
+    return Sample(windows, cut.context, text._replace(documents=[], warnings=cut.warnings), unused)
+
+
+def plan_job(checkpoint: Checkpoint, calibration: Calibration, waiting: Sequence[Module]) -> Job:
+    """Read the text and the headers, and refuse whatever they show to be wrong or too large."""
+    unrounded = {module.name: weights.unrounded(module, checkpoint.dtype) for module in waiting}
+    source = open_runnable(checkpoint.changed(modules={**checkpoint.modules, **unrounded}))
+    device, own_dtype = choose_device(calibration.device), dtype_of(source)
+    arithmetic = Arithmetic(device, fastest_dtype(device, own_dtype), rounds_activations=False)
+    wanted = calibration.tokens or wanted_tokens(waiting, checkpoint.settings)
+    sample = sample_of(source, calibration, wanted)
+    model = Model(source, arithmetic, with_mtp_head=any(module.place.mtp for module in waiting))
+    # A batch keeps its size in bytes, since a larger one no longer fits a CPU's cache.
+    elements = arithmetic.batch_elements * own_dtype.itemsize // arithmetic.dtype.itemsize
+    batches = batched(sample.windows, elements // model.config.hidden_size)
+
+    by_name, mtp_head = {module.name: module for module in waiting}, model.mtp_head
+    stages = [
+        Stage(f"layer-{n}", find_layers(model.weights, names, by_name)) for n, names in enumerate(model.layer_names)
+    ]
+    stages.append(Stage("lm-head", find_layers(model.weights, model.lm_head_names, by_name)))
+    stages.append(Stage("mtp", find_layers(mtp_head.weights, mtp_head.names, by_name) if mtp_head else []))
+    reached = {module.name for stage in stages for module in stage.modules}
+    needs = _needs(model, batches, stages, sample.tokens)
+    if reached:
+        require_memory(f"Calibrating {model.name}", needs, arithmetic)
+    unreachable = [module for module in waiting if module.name not in reached]
+    return Job(model, sample, batches, stages, unreachable, needs.scratch, list(_remarks_on(sample, waiting, wanted)))
+
+
+def _needs(model: Model, batches: list[Batch], stages: list[Stage], tokens: int) -> Needs:
+    arithmetic, freed = model.arithmetic, working_bytes(model.config, batches)
+    solving = max(
+        solving_bytes(stage.layers, tokens * (_DRAFTS if stage is stages[-1] else 1), arithmetic, freed)
+        for stage in stages
+    )
+    results = max(sum(module.nbytes for module in stage.modules) for stage in stages)
+    positions = sum(batch.ids.numel() for batch in batches)
+    stream = store_needs(positions * state_bytes(model.config, arithmetic), _STATES_IN_MEMORY)
+    return total(model.needs(batches), stream, stream, Needs(solving, 2 * results, 0))
+
+
+def _remarks_on(sample: Sample, waiting: Sequence[Module], wanted: int) -> Iterator[Remark]:
+    yield from map(Remark.warning, sample.text.warnings)
+    widest = max(module.shape[1] for module in waiting)
+    if sample.tokens < min(widest, wanted):
+        yield Remark.warning(
+            f"{sample.text.name} has {counted(sample.tokens, 'token')}, fewer than the widest layer has inputs "
+            f"({widest:,}). The result will be little better than without data. Give about {wanted:,}."
+        )
+    elif sample.tokens < wanted:
+        yield Remark.note(f"{sample.text.name} has {sample.tokens:,} tokens. Up to {wanted:,} would be used.")
+
+
+def calibrate(job: Job, scratch: Scratch, advance: AdvanceShare) -> None:
+    """Round and save the stages that the scratch folder lacks. The streams must pass through the others too."""
+    model, batches, (*_, lm_head, mtp) = job.model, job.batches, job.stages
+    left = [stage.name for stage in job.stages if stage.layers and not scratch.has_finished(stage.name)]
+    if not left:
+        advance(1)
+        return
+    advance = scaled(advance, 1 / ([stage.name for stage in job.stages].index(left[-1]) + 1))
+
+    def save(stage: Stage, results: Results) -> None:
+        scratch.write(stage.name, results.pieces, results.tally)
+
+    with model.running(batches, smaller="`calibration_tokens`") as run:
+        original, rounded = (run.stream(scratch.root, _STATES_IN_MEMORY) for _ in range(2))
+        for number in run.layers():
+            stage = job.stages[number]
+            if stage.name in left:
+                save(
+                    stage, _round_decoder_layer(model.layers[number], stage.layers, batches, original, rounded, advance)
+                )
+            else:
+                for batch in range(len(batches)):
+                    original.step(batch)
+                advance(1)
+            if stage.name == left[-1]:
+                return
+            _put_rounded(stage, model, scratch)
+            for batch in range(len(batches)):
+                rounded.step(batch)
+
+        original.require_separable_end()
+        if lm_head.name in left:
+            with model.weights.loaded(model.lm_head_names):
+                save(lm_head, _round_lm_head(lm_head.layers[0], batches, original, rounded))
+        advance(1)
+        if model.mtp_head and mtp.name in left:
+            with model.mtp_head.weights.loaded(model.mtp_head.names):
+                draft, draft_original = (partial(_draft, job, stream) for stream in (rounded, original))
+                save(mtp, _watch_and_round(mtp.layers, batches, draft, draft_original, advance))
+
+
+def _round_decoder_layer(
+    decoder_layer: torch.nn.Module,
+    layers: list[Layer],
+    batches: list[Batch],
+    original: Stream,
+    rounded: Stream,
+    advance: AdvanceShare,
+) -> Results:
+    """Round its waiting layers. The original stream moves on, and the rounded one stays before the decoder layer."""
+    last = find_last_matrix(decoder_layer, layers, partial(rounded.try_step, len(batches) - 1))
+    if not last:
+        return _watch_and_round(layers, batches, rounded.try_step, original.step, advance, stop_early=True)
+    # Beside a last matrix, the others gain nothing by correcting the drift, so the original's inputs serve.
+    results = _watch_and_round([layer for layer in layers if layer is not last], batches, original.step, None, advance)
+    for number, batch in enumerate(batches):
+        last.add_as_last(partial(rounded.try_step, number), original.last_output(number), batch.used)
+    round_layer(last, results)
+    return results
+
+
+def _round_lm_head(layer: Layer, batches: list[Batch], original: Stream, rounded: Stream) -> Results:
+    """Round the LM head on its inputs. It is not run itself."""
+    for number, batch in enumerate(batches):
+        layer.add([rounded.lm_head_input(number)], original.lm_head_input(number), batch.used)
+    results = Results()
+    round_layer(layer, results)
+    return results
+
+
+def _draft(job: Job, stream: Stream, batch: int) -> None:
+    assert job.model.mtp_head
+    for _ in job.model.mtp_head.states(stream, batch, job.batches[batch].ids, stream.lm_head_input(batch), _DRAFTS):
+        pass
+
+
+def _watch_and_round(
+    layers: list[Layer],
+    batches: list[Batch],
+    run: Callable[[int], object],
+    run_original: Callable[[int], object] | None,
+    advance: AdvanceShare,
+    stop_early: bool = False,
+) -> Results:
+    """`run` gives the layers their inputs for a batch. With `run_original`, the drift of those is corrected."""
+    for number, batch in enumerate(batches):
+        watch(layers, batch.used, partial(run, number), run_original and partial(run_original, number), stop_early)
+        advance(0.5 / len(batches))
+    results = Results()
+    for layer in layers:
+        round_layer(layer, results, scaled(advance, 0.5 / len(layers)))
+    advance(0 if layers else 0.5)
+    return results
+
+
+def _put_rounded(stage: Stage, model: Model, scratch: Scratch) -> None:
+    """Give the model a stage's weights from their saved bytes, so that a resumed run computes what any other does."""
+    if not stage.layers:
+        return
+    tensors, coded = scratch.read(stage.name), []
+    for module in stage.modules:
+        parts = {part: tensors[module.tensor_name(part)] for part in pending.awaited_parts(module)}
+        complete = module.with_parts(**parts)
+        coded.append(complete.scheme.codec.coded(complete) or complete.weight)
+    views = [member.weight(model.weights) for layer in stage.layers for member in layer.members]
+    Fetched(coded, Reader((), pinned=model.arithmetic.on_gpu)).decode_into(views)

@@ -1,0 +1,257 @@
+"""From a source and its budgets to the checkpoint that fits them, and the score of what was built."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ckpt_surgeon.analysis.lineage import fingerprint
+from ckpt_surgeon.analysis.step_bytes import bytes_per_token
+from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.core import selectors
+from ckpt_surgeon.core.finding import Remark
+from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.text import Calibration, Texts
+from ckpt_surgeon.dialects.layout import declare
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.fitting import recipe
+from ckpt_surgeon.fitting.budget import Budget, budget_of
+from ckpt_surgeon.fitting.choices import (
+    Allocation,
+    Bytes,
+    Menu,
+    groups_by_key,
+    list_units,
+    selected_units,
+    total,
+    unit_key,
+)
+from ckpt_surgeon.fitting.measurements import Measurements, open_measurements, usual_path, write_measurements
+from ckpt_surgeon.fitting.solver import allocate, assumed_losses, cost_of, require_scipy
+from ckpt_surgeon.passes.adapt import adapt, require_runnable
+from ckpt_surgeon.passes.quantize import calibration_of
+from ckpt_surgeon.runtime import require_libraries
+from ckpt_surgeon.storage.paths import user_path
+from ckpt_surgeon.storage.write import destination
+from ckpt_surgeon.workers import AdvanceShare, ShareBar, no_bar, scaled
+
+if TYPE_CHECKING:
+    import torch
+
+_ATTEMPTS = 4
+
+
+class Fitted(NamedTuple):
+    checkpoint: Checkpoint  # ready to be saved
+    report: dict[str, Any]
+    menu: Menu  # with the cost of each choice
+    held_out: list[torch.Tensor]  # windows that were neither rounded nor measured on
+
+
+def fit(
+    checkpoint: Checkpoint,
+    *,
+    calibration: Texts,
+    size: int | str | None = None,
+    memory: int | str | None = None,
+    per_token: int | str | None = None,
+    releases: Sequence[Checkpoint] = (),
+    keep: str | Sequence[str] = (),
+    context: int | None = None,
+    streams: int | None = None,
+    drafts: int | None = None,
+    allowance: int | str | None = None,
+    calibration_tokens: int | None = None,
+    device: str = "auto",
+    measurements: str | os.PathLike[str] | None = None,
+    allow_different_model: bool = False,
+    tp: int | None = None,
+    gpu: str | None = None,
+    engine: str | None = None,
+) -> Checkpoint:
+    """The checkpoint that is predicted to be closest to this one within the budgets, ready to save.
+
+    Each part is rounded here, or taken from one of the `releases`. The model is run on the `calibration` text, unless
+    the file of `measurements` has the costs already. Name the target here, since the choices depend on it.
+    """
+    data = calibration_of(calibration, calibration_tokens, device)
+    if data is None:
+        raise SurgeonError("fit needs a `calibration` text.")
+    if isinstance(releases, Checkpoint | str) or not all(isinstance(each, Checkpoint) for each in releases):
+        raise SurgeonError("`releases` takes a list of opened checkpoints.")
+    source = checkpoint.for_target(tp, gpu, engine)
+    budget = budget_of(source, size, memory, per_token, context, streams, drafts, allowance)
+    path = None if measurements is None else user_path(measurements)
+    fitted = choose(source, releases, selectors.listed(keep), budget, data, path, allow_different_model)
+    prediction = Remark.note(f"fit predicts a KL of {fitted.report['predicted']['kl']:.3g}. 'eval' measures it.")
+    return fitted.checkpoint.with_remarks(prediction)
+
+
+def choose(
+    source: Checkpoint,
+    donors: Sequence[Checkpoint],
+    keep: Sequence[str],
+    budget: Budget,
+    calibration: Calibration,
+    measurements: Path | None,
+    allow_different_model: bool,
+    bar: ShareBar = no_bar,
+) -> Fitted:
+    """All of `fit` up to the build, for Python and the command line. Every refusal that can comes before the run."""
+    # What each unit may become.
+    menu = list_units(source, donors, budget.drafts, allow_different_model)
+    kept, on_selection = selected_units(menu, source, keep)
+    budget.require_reachable(menu.pinning(kept))
+    require_runnable(adapt(declare(source)), in_place=False)
+    require_libraries()
+    require_scipy()
+    from ckpt_surgeon.fitting.samples import divide_text
+    from ckpt_surgeon.fitting.sensitivity import measure
+
+    # What each choice costs. Kept units are measured too, so that another `keep` needs no new run.
+    samples = divide_text(source, menu.units, calibration)
+    model, *releases = (fingerprint(each) for each in (source, *donors))
+    path = measurements or usual_path(model, samples.digest)
+    destination.protect_inputs(path, [inventory for each in (source, *donors) for inventory in each.sources])
+    known, on_file = open_measurements(path, source, model, samples.digest)
+    if missing := known.missing(menu.units, releases):
+        if measurements:
+            destination.require_creatable(path, extra_name_bytes=0)
+        known.add(missing, releases, *measure(source, menu.variants, missing, samples, calibration.device, bar))
+        on_file += write_measurements(path, known)
+    menu, on_gaps = _priced(menu, kept, known, releases, budget)
+
+    # The cheapest choices, and the passes that build them.
+    calibration = calibration._replace(tokens=samples.tokens)
+    allocation, passes, result, used = _solve(menu, budget, source, donors, calibration, allow_different_model)
+    report = {
+        "budget": budget.as_json(),
+        "predicted": {
+            "kl": cost_of(allocation),
+            "mtp_acceptance_lost": None if known.acceptance is None else cost_of(allocation, mtp=True),
+        },
+        "bytes": used.stored,
+        "bytes_per_step": used.step,
+        "memory": budget.serving._replace(weights=used.stored).as_json() if budget.serving else None,
+        "choices": list(_choices_as_json(allocation, donors, known)),
+        "text_read_as": samples.text.read_as,
+        "measurements": str(path),
+        "measured_now": bool(missing),
+    }
+    result = result.edit("fit", parameters={key: report[key] for key in ("budget", "predicted", "choices")})
+    result = result.with_input_files(path, *map(Path, calibration.text))
+    result = result.with_remarks(*menu.remarks, *on_selection, *on_file, *samples.warnings, *on_gaps)
+    if not passes:
+        result = result.with_remarks(
+            Remark.note(f"{source.label} is within the budget as it is, so nothing is quantized.")
+        )
+    elif source.steps:
+        result = result.with_remarks(Remark.note("The output has no recipe, since other passes came before fit."))
+    else:
+        inputs = list(zip((source, *donors), (model, *releases), strict=True))
+        result = result.changed(recipe=lambda: recipe.recipe_text(passes, inputs, samples.text.sha256, calibration))
+    return Fitted(result, report, menu, samples.held_out)
+
+
+def _priced(
+    menu: Menu, kept: Collection[str], known: Measurements, releases: Sequence[str], budget: Budget
+) -> tuple[Menu, list[Remark]]:
+    """The menu with the cost of each choice, and warnings on the units that could not be measured."""
+    unmeasured = [unit for unit in menu.units if unit.name not in kept and known.costs(unit, releases) is None]
+    in_trunk = [unit.name for unit in unmeasured if not unit.place.mtp]
+    menu, warnings = menu.pinning({*kept, *in_trunk}), []
+    if len(in_trunk) < len(unmeasured):
+        warnings.append(
+            "The MTP head cannot be run here, so it is not measured. It gets 8 bits where the budget allows."
+        )
+    if in_trunk:
+        warnings.append(f"Kept as they are, since they cannot be measured: {some(in_trunk, 2)}.")
+        try:
+            budget.require_reachable(menu)
+        except SurgeonError as error:
+            raise SurgeonError(f"{error} {warnings[-1]}") from None
+    units = [unit.with_costs(known.costs(unit, releases) or assumed_losses(unit)) for unit in menu.units]
+    return menu._replace(units=units), list(map(Remark.warning, warnings))
+
+
+def _solve(
+    menu: Menu,
+    budget: Budget,
+    source: Checkpoint,
+    donors: Sequence[Checkpoint],
+    calibration: Calibration,
+    allow_different_model: bool,
+) -> tuple[Allocation, list[recipe.PlannedPass], Checkpoint, Bytes]:
+    """Allocate, and try again with lower limits if the result is too large.
+
+    The menu has the sizes under compressed-tensors, and a result in another layout may be a little larger.
+    """
+    limits = wanted = budget.limits
+    for _ in range(_ATTEMPTS):
+        allocation = allocate(menu, limits)
+        if allocation is None:
+            break
+        passes = recipe.passes_for(allocation, source, donors, calibration, allow_different_model)
+        result = recipe.applied(passes, source, donors)
+        _require_as_chosen(result, allocation)
+        built = adapt(declare(result))
+        used = Bytes(built.nbytes, bytes_per_token(built, budget.drafts))
+        if used.stored <= wanted.stored and used.step <= wanted.step:
+            return allocation, passes, result, used
+        priced = total(menu, allocation)
+        limits = Bytes(*(limit - max(0, real - own) for limit, real, own in zip(wanted, used, priced, strict=True)))
+    raise SurgeonError("No choice of schemes was found that is within all budgets. Raise one of them a little.")
+
+
+def _require_as_chosen(result: Checkpoint, allocation: Allocation) -> None:
+    """Refuse a result that differs from the choice. A module's name may hold characters that a selector misreads."""
+    groups = groups_by_key(result)
+    for unit, choice in allocation.items():
+        found = groups[unit_key(unit.modules[0])][0]
+        wanted = choice.label if choice.changes else unit.modules[0].label
+        if choice.donor is None and found.label != wanted:
+            raise SurgeonError(f"{unit.name} would be {found.label} and not {wanted}. Pin it with `keep`.")
+
+
+def _choices_as_json(allocation: Allocation, donors: Sequence[Checkpoint], known: Measurements) -> Iterator[object]:
+    for unit, choice in allocation.items():
+        is_assumed = unit.is_open and unit.name in known.unmeasurable
+        yield {
+            "unit": unit.name,
+            "layer": unit.place.layer,
+            "role": unit.place.title,
+            "part": unit.place.fused or unit.place.path,
+            "scheme": choice.label,
+            "from": None if choice.donor is None else donors[choice.donor].base.source.name,
+            "bytes": choice.nbytes.stored,
+            "acceptance_lost" if unit.place.mtp else "kl": None if is_assumed else choice.cost,
+        }
+
+
+def score_held_out(
+    source: Checkpoint, output: Path, windows: list[torch.Tensor], device: str, advance: AdvanceShare
+) -> dict[str, Any]:
+    """The scores of a candidate in `eval`. Acceptance is that of the first draft, as it is in the measurements."""
+    from ckpt_surgeon.evaluation.prediction import model_for, predict_and_score
+    from ckpt_surgeon.evaluation.scores import acceptance, scores
+    from ckpt_surgeon.runtime.device import Arithmetic, choose_device
+    from ckpt_surgeon.runtime.source import dtype_of, open_runnable
+
+    if not windows:
+        raise SurgeonError("The `calibration` text is too short, or repeats itself, so none of it was held out.")
+    arithmetic, advance = Arithmetic(choose_device(device), dtype_of(source)), scaled(advance, 1 / 2)
+    models = [model_for(each, arithmetic, drafts=1) for each in (source, open_runnable(output))]
+    with ExitStack() as stack:
+        reference, before = predict_and_score(models[0], windows, None, drafts=1, advance=advance)
+        stack.enter_context(closing(reference))
+        prediction, after = predict_and_score(models[1], windows, reference, drafts=1, advance=advance)
+        stack.enter_context(closing(prediction))
+    return {
+        "tokens": sum(map(len, after.loss)),
+        **scores(after.loss, before.loss, after.kl, after.agreement),
+        "mtp_acceptance": acceptance(prediction.drafts, after.choices)["mtp_acceptance"],
+        "mtp_acceptance_of_source": acceptance(reference.drafts, before.choices)["mtp_acceptance"],
+    }

@@ -1,0 +1,170 @@
+"""The passes that build an allocation, and their recipe in fit's output.
+
+Outputs are published, so the recipe holds a name such as "@text-1f3a..." in place of a path. The paths behind these
+names stay in the user's cache. A name ends in a digest of the content, so it has one meaning.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import ranges
+from ckpt_surgeon.core.roles import LAYER
+from ckpt_surgeon.core.text import Calibration
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.fitting.choices import Allocation, Choice, Unit, groups_by_key, unit_key
+from ckpt_surgeon.fitting.measurements import cache_folder
+from ckpt_surgeon.passes.modules import take
+from ckpt_surgeon.passes.quantize import quantize
+from ckpt_surgeon.storage.write.stream import write_whole
+from ckpt_surgeon.texts.files import Location, locations_of
+
+_NAME = re.compile(r"@(model|text)-[0-9a-f]{16}")
+_HEADING = """\
+# What 'ckpt-surgeon fit' chose. To build it again: ckpt-surgeon run THIS_FILE -o OUT
+# A name with @ stands for a path, which only the machine that ran fit knows. Elsewhere, replace it with the path."""
+
+
+class PlannedPass(NamedTuple):
+    """`take` from the donor with this number, or else `quantize`."""
+
+    donor: int | None
+    settings: dict[str, Any]
+
+
+def passes_for(
+    allocation: Allocation,
+    source: Checkpoint,
+    donors: Sequence[Checkpoint],
+    calibration: Calibration,
+    allow_different_model: bool,
+) -> list[PlannedPass]:
+    steps = []
+    for number, donor in enumerate(donors):
+        if units := [unit for unit, choice in allocation.items() if choice.donor == number]:
+            groups = groups_by_key(donor)
+            settings: dict[str, Any] = {"select": _selectors(groups[unit_key(unit.modules[0])] for unit in units)}
+            steps.append(
+                PlannedPass(number, settings | ({"allow_different_model": True} if allow_different_model else {}))
+            )
+    by_label: dict[str, list[Unit]] = {}
+    for unit, choice in allocation.items():
+        if choice.encoding:
+            by_label.setdefault(choice.label, []).append(unit)
+    for _, units in sorted(by_label.items()):
+        settings = {
+            "select": _selectors(unit.modules for unit in units),
+            **_rounding(allocation[units[0]], calibration),
+        }
+        if source.is_tied and any(unit.modules[0].is_lm_head for unit in units):
+            settings["untie"] = True
+        steps.append(PlannedPass(None, settings))
+    return steps
+
+
+def _rounding(choice: Choice, calibration: Calibration) -> dict[str, Any]:
+    assert choice.encoding
+    codec, bits, block = choice.encoding
+    settings: dict[str, Any] = {"scheme": choice.scheme}
+    if codec.is_integer:
+        settings["group_size"] = block[1] or -1
+    if grid := codec.grid(bits):
+        settings |= {"calibration": calibration.text, "calibration_tokens": calibration.tokens}
+        if calibration.device != "auto":
+            settings["device"] = calibration.device
+        if grid.input_scale_part:
+            settings["weights_only"] = True  # Rounded activations would add error and save no bytes.
+    return settings
+
+
+def _selectors(groups: Iterable[list[Module]]) -> list[str]:
+    """For exactly these modules, with neighbouring layers as a range."""
+    selectors, layers = [], dict[tuple[str, str], set[int]]()
+    for module in (module for group in groups for module in group if not module.place.expert):
+        name = module.name if module.place.expert is None else ".*.".join(module.name.rsplit(".0.", 1))
+        if (match := LAYER.fullmatch(name)) and not module.place.mtp:
+            layers.setdefault((match[1], match[3]), set()).add(int(match[2]))
+        else:
+            selectors.append(name)
+    in_layers = [
+        f"{prefix}layers.{span}.{path}" for (prefix, path), numbers in layers.items() for span in ranges(numbers)
+    ]
+    return in_layers + selectors
+
+
+def applied(steps: Sequence[PlannedPass], source: Checkpoint, donors: Sequence[Checkpoint]) -> Checkpoint:
+    result = source
+    for donor, settings in steps:
+        result = quantize(result, **settings) if donor is None else take(result, donors[donor], **settings)
+    # A donor that gave nothing is still an input, and is protected as one.
+    for unused in donors:
+        result = result.with_source(unused)
+    return result
+
+
+def recipe_text(
+    steps: Sequence[PlannedPass], inputs: Sequence[tuple[Checkpoint, str]], text_sha256: str, calibration: Calibration
+) -> str:
+    """The recipe file for these passes. `inputs` are the source and then the donors, each with its fingerprint."""
+    model, *releases = (_name_of_model(checkpoint, fingerprint) for checkpoint, fingerprint in inputs)
+    text, target = _remembered("text", text_sha256, calibration.text), inputs[0][0].target.settings
+    keys = {step.donor: f"release{step.donor + 1}" for step in steps if step.donor is not None}
+    sources = {"model": model} | {key: releases[number] for number, key in keys.items()}
+    lines = [_HEADING, *_assignments({"version": 1, **target}), "", "[sources]", *_assignments(sources)]
+    for donor, settings in steps:
+        first = {"name": "quantize"} if donor is None else {"name": "take", "source": keys[donor]}
+        private = {"calibration": text} if "calibration" in settings else {}
+        lines += ["", "[[pass]]", *_assignments(first | settings | private)]
+    return "\n".join(lines) + "\n"
+
+
+def _assignments(table: Mapping[str, Any]) -> list[str]:
+    """JSON's strings, numbers and lists are valid TOML."""
+    return [f"{key} = {json.dumps(value, indent=2, ensure_ascii=False)}" for key, value in table.items()]
+
+
+def _name_of_model(checkpoint: Checkpoint, fingerprint: str) -> str:
+    source = checkpoint.base.source
+    if source.path is None:
+        return f"{source.hub_id}@{source.commit}"
+    return _remembered("model", fingerprint, [Path(source.label) if Path(source.label).is_file() else source.path])
+
+
+def _remembered(kind: str, digest: str, locations: Sequence[Path | str]) -> str:
+    """Keep the locations in the cache, and return their name."""
+    name = f"@{kind}-{digest[:16]}"
+    with suppress(OSError):  # `recalled` then asks for the path.
+        _file(name).parent.mkdir(parents=True, exist_ok=True)
+        paths = [str(each.absolute()) if isinstance(each, Path) else each for each in locations]
+        write_whole(_file(name), [json.dumps(paths).encode()])
+    return name
+
+
+def recalled(location: str) -> list[str]:
+    """The locations behind a name from `_remembered`. Any other location stands for itself."""
+    if not (match := _NAME.fullmatch(location)):
+        return [location]
+    try:
+        return msgspec.convert(json.loads(_file(location).read_bytes()), list[str])
+    except (OSError, ValueError, msgspec.ValidationError):
+        raise SurgeonError(
+            f'"{location}" stands for a {match[1]} that fit was given, whose path is not known on this machine. '
+            "Replace it with the path, in a copy of the recipe."
+        ) from None
+
+
+def texts_of(value: str | Sequence[str], folder: Path) -> tuple[Location, ...]:
+    """The locations that a key of a recipe in this folder names."""
+    names = [value] if isinstance(value, str) else value
+    return locations_of([location for name in names for location in recalled(name)], folder)
+
+
+def _file(name: str) -> Path:
+    return cache_folder() / "inputs-v1" / f"{name[1:]}.json"
