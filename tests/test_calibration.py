@@ -308,7 +308,7 @@ def test_layers_that_no_longer_hold_are_not_reused(calibrate, model, text, out, 
 
 def test_states_on_disk_give_the_same_bytes(calibrate, out, tmp_path, monkeypatch):
     calibrate()
-    monkeypatch.setattr(run, "_STATES_IN_MEMORY", 0)
+    monkeypatch.setattr(run, "STREAM_BYTES", 0)
     folders = []
     monkeypatch.setattr(memory, "TemporaryFile", lambda dir: folders.append(dir) or tempfile.TemporaryFile(dir=dir))  # noqa: SIM115
     calibrate(output=tmp_path / "spilled")

@@ -33,7 +33,7 @@ def solve(scheme, weights, inputs, originals=None):
         for part, original_part in zip(rounded.split(700), original.split(700), strict=True):
             each.add(part, original_part)
     format, stack = format_of(scheme), torch.stack(weights)
-    return Solver(Hessians.stacked(sums)).solve(stack, format, format.global_scales(stack.abs().amax((1, 2))))
+    return Solver(Hessians.stacked(sums)).solve(stack, [format], stack.abs().amax((1, 2)))[0]
 
 
 def steps_of(solution):
@@ -130,11 +130,7 @@ def test_a_gpu_replays_what_it_would_launch_one_by_one(scheme):
         each.add(rows, rows)
 
     def levels():
-        return (
-            Solver(Hessians.stacked(sums))
-            .solve(weights, format, format.global_scales(weights.abs().amax((1, 2))))
-            .levels
-        )
+        return Solver(Hessians.stacked(sums)).solve(weights, [format], weights.abs().amax((1, 2)))[0].levels
 
     with cuda_graphs(weights.device):
         replayed = levels()

@@ -56,7 +56,7 @@ class Matrix:
     sum_inputs: Callable[[], list[HessianSum]]
     tokens: Sequence[int]  # that reached each weight
     shortfall: torch.Tensor | None = None  # see `LinearLayer.add_as_last`
-    rounded: torch.Tensor | None = None  # If the caller sets this, later matrices get their inputs from it.
+    rounded: torch.Tensor | None = None  # If the caller sets this, the model gets it, and later matrices see that.
 
     @property
     def module(self) -> Module:
@@ -111,7 +111,7 @@ class LinearLayer:
             self._shortfall.addmm_(lacking.float().T, inputs.float())
 
     def matrices(self) -> Iterator[Matrix]:
-        """Its one matrix. If that is rounded, the model is left with the rounded weights."""
+        """Its one matrix."""
         views, hessian = [member.weight(self._weights) for member in self.members], self._hessian()
 
         def read_weights() -> torch.Tensor:
@@ -182,9 +182,11 @@ class ExpertLayer:
             tokens = routing.counts[part]
             matrix = Matrix(self._first[part], part, stack[part].clone, partial(first_sums, numbers), tokens)
             yield matrix
-            sums = partial(down_sums, numbers, matrix.rounded)
-            matrix = Matrix(self._down[part], part, down_stack[part].clone, sums, tokens)
+            first = matrix.rounded
+            matrix = Matrix(self._down[part], part, down_stack[part].clone, partial(down_sums, numbers, first), tokens)
             yield matrix
+            if first is not None and matrix.rounded is not None:
+                stack[part], down_stack[part] = first, matrix.rounded
 
     def memory(self, tokens: int, arithmetic: Arithmetic) -> tuple[int, int]:
         """The bytes of what it keeps of the inputs, and those that the solver takes."""

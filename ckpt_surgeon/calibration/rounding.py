@@ -3,36 +3,40 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ckpt_surgeon.calibration.matrices import TOKENS_PER_COLUMN, WEIGHTS_AT_A_TIME, Joined, Layer, LinearLayer, Matrix
-from ckpt_surgeon.calibration.scratch import Tally
+from ckpt_surgeon.calibration.scratch import Pieces, Tally
 from ckpt_surgeon.calibration.solver import Format, Solution
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.weights import encode
 from ckpt_surgeon.core.codec import Encoding
-from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import from_array
 from ckpt_surgeon.core.tensor import spans
+from ckpt_surgeon.runtime.device import in_main_memory
 from ckpt_surgeon.runtime.source import require_finite
-from ckpt_surgeon.workers import AdvanceShare
+from ckpt_surgeon.workers import AdvanceShare, in_parallel
 
 _MEASURED_ROWS = 64
+_ROWS_FOR_A_THREAD = 1024  # a multiple of the height of any block
 
 
-class Results:
+class Results(NamedTuple):
     """What the matrices of one stage are rounded to."""
 
-    def __init__(self) -> None:
-        self.pieces: dict[str, list[Array]] = defaultdict(list)  # bytes, by tensor name
-        self.tally = Tally()
+    pieces: Pieces
+    tally: Tally
+
+    @classmethod
+    def empty(cls) -> "Results":
+        return cls(defaultdict(list), Tally())
 
     def add(self, members: Sequence[Joined], solution: Solution, format: Format, first_row: int) -> None:
         """Add the codes and scales of a band of rows. Bands must come in order."""
-        codes = format.packed(solution.levels).cpu().numpy()
+        codes = in_main_memory(format.packed(solution.levels)).numpy()
         scale_bytes = solution.scales.to(format.scale_dtype).flatten().view(torch.uint8)
         scales = scale_bytes.view(*codes.shape[:2], -1).cpu().numpy()
         for index, joined in enumerate(members):
@@ -73,12 +77,11 @@ def _round(matrix: Matrix, results: Results) -> None:
     format, weights = Format.of(matrix.module), matrix.read_weights()
     peaks = torch.maximum(weights.amax((1, 2)), -weights.amin((1, 2))).float()
     _require_solvable(matrix, weights, peaks)
-    global_scales = format.global_scales(peaks)
-    results.add_scalars(matrix.members, format.grid.global_scale_part, global_scales)
+    results.add_scalars(matrix.members, format.grid.global_scale_part, format.global_scales(peaks))
     rows = max(1, WEIGHTS_AT_A_TIME[weights.device.type] // weights[:, 0].numel())
     for start, stop in spans(weights.shape[1], rows):
         shortfall = None if matrix.shortfall is None else matrix.shortfall[None, start:stop]
-        solution = matrix.solver.solve(weights[:, start:stop], format, global_scales, shortfall)
+        (solution,) = matrix.solver.solve(weights[:, start:stop], [format], peaks, shortfall)
         results.add(matrix.members, solution, format, start)
         if start == 0:
             _measure_error(matrix, weights[:, :stop], solution, results.tally)
@@ -145,15 +148,33 @@ def find_last_matrix(
     return None
 
 
-def trial_values(matrix: Matrix, rows: torch.Tensor, encoding: Encoding, dtype: str) -> torch.Tensor:
-    """Any rows of a matrix as a build would round them, for `fit`. Each row is rounded on its own."""
-    module = matrix.module
-    require_finite(rows, module.name)
-    if not encoding.codec.grid(encoding.bits):  # It is rounded without data.
-        flat = from_array(rows.flatten(0, 1), module.name)
-        plain = Module(module.name, {"weight": flat}, FLOAT, flat.shape, module.place)
-        return torch.from_numpy(encode([plain], encoding, dtype)[0].values()).to(rows.device).view(rows.shape)
-    format = Format.of(encode([module], encoding, dtype)[0])
-    global_scales = format.global_scales(rows.abs().amax((1, 2)).float())
-    bands = torch.split(rows, max(1, WEIGHTS_AT_A_TIME[rows.device.type] // rows[:, 0].numel()), dim=1)
-    return torch.cat([matrix.solver.solve(band, format, global_scales).values() for band in bands], dim=1)
+def trial_values(matrix: Matrix, rows: torch.Tensor, encodings: Sequence[Encoding], dtype: str) -> list[torch.Tensor]:
+    """Any rows of a matrix as a build would round them to each encoding, for `fit`. Rows do not affect each other."""
+    require_finite(rows, matrix.module.name)
+    solved = [encoding for encoding in encodings if encoding.codec.grid(encoding.bits)]
+    formats = [Format.of(encode([matrix.module], encoding, dtype)[0]) for encoding in solved]
+    peaks, values = rows.abs().amax((1, 2)).float(), dict[Encoding, list[torch.Tensor]]()
+    at_a_time = WEIGHTS_AT_A_TIME[rows.device.type] // rows[:, 0].numel() // len(encodings)
+    for band in torch.split(rows, max(1, at_a_time), dim=1) if solved else ():
+        for encoding, solution in zip(solved, matrix.solver.solve(band, formats, peaks), strict=True):
+            values.setdefault(encoding, []).append(solution.values())
+    return [
+        torch.cat(values.pop(encoding), dim=1)
+        if encoding in solved
+        else _without_data(matrix.module, rows, encoding, dtype)
+        for encoding in encodings
+    ]
+
+
+def _without_data(module: Module, rows: torch.Tensor, encoding: Encoding, dtype: str) -> torch.Tensor:
+    """Rows as the codec itself rounds them. It computes with numpy, so several threads share the work."""
+    flat = in_main_memory(rows.flatten(0, 1))
+    result = torch.empty(flat.shape)
+
+    def round_band(band: tuple[int, int], _: object) -> None:
+        weight = from_array(flat[slice(*band)], module.name)
+        plain = Module(module.name, {"weight": weight}, FLOAT, weight.shape, module.place)
+        result[slice(*band)] = torch.from_numpy(encode([plain], encoding, dtype)[0].values())
+
+    in_parallel(round_band, list(spans(len(flat), _ROWS_FOR_A_THREAD)))
+    return result.to(rows.device).view(rows.shape)

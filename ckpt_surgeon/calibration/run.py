@@ -25,7 +25,15 @@ from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.core.text import Calibration, Text
 from ckpt_surgeon.runtime.decoding import Fetched, Reader
 from ckpt_surgeon.runtime.device import Arithmetic, choose_device, dtype_name, fastest_dtype
-from ckpt_surgeon.runtime.memory import Needs, require_memory, state_bytes, store_needs, total, working_bytes
+from ckpt_surgeon.runtime.memory import (
+    STREAM_BYTES,
+    Needs,
+    require_memory,
+    state_bytes,
+    store_needs,
+    total,
+    working_bytes,
+)
 from ckpt_surgeon.runtime.model import Model
 from ckpt_surgeon.runtime.source import dtype_of, open_runnable
 from ckpt_surgeon.runtime.stream import Stream
@@ -39,8 +47,6 @@ _TOKEN_STEP = 2_048
 _WANTED_TOKENS_PER_COLUMN = 4
 # The MTP head sees the trunk's states at its first draft, and its own at later ones.
 _DRAFTS = 2
-# For each stream. More goes to the scratch folder.
-_STATES_IN_MEMORY = 1 << 30
 
 
 class Sample(NamedTuple):
@@ -162,7 +168,7 @@ def _needs(model: Model, batches: list[Batch], stages: list[Stage], tokens: int)
     )
     results = max(sum(module.nbytes for module in stage.modules) for stage in stages)
     positions = sum(batch.ids.numel() for batch in batches)
-    stream = store_needs(positions * state_bytes(model.config, arithmetic), _STATES_IN_MEMORY)
+    stream = store_needs(positions * state_bytes(model.config, arithmetic), STREAM_BYTES)
     return total(model.needs(batches), stream, stream, Needs(solving, 2 * results, 0))
 
 
@@ -187,36 +193,31 @@ def calibrate(job: Job, scratch: Scratch, advance: AdvanceShare) -> None:
         return
     advance = scaled(advance, 1 / ([stage.name for stage in job.stages].index(left[-1]) + 1))
 
-    def save(stage: Stage, results: Results) -> None:
-        scratch.write(stage.name, results.pieces, results.tally)
-
-    with model.running(batches, smaller="`calibration_tokens`") as run:
-        original, rounded = (run.stream(scratch.root, _STATES_IN_MEMORY) for _ in range(2))
+    with model.running(batches, smaller="`calibration_tokens`") as run, scratch.writing() as write:
+        original, rounded = (run.stream(STREAM_BYTES, scratch.root) for _ in range(2))
         for number in run.layers():
-            stage = job.stages[number]
-            if stage.name in left:
-                save(
-                    stage, _round_decoder_layer(model.layers[number], stage.layers, batches, original, rounded, advance)
-                )
+            name, layers = stage = job.stages[number]
+            if name in left:
+                write(name, *_round_decoder_layer(model.layers[number], layers, batches, original, rounded, advance))
             else:
                 for batch in range(len(batches)):
                     original.step(batch)
+                _put_saved(stage, model, scratch)
                 advance(1)
-            if stage.name == left[-1]:
+            if name == left[-1]:
                 return
-            _put_rounded(stage, model, scratch)
             for batch in range(len(batches)):
                 rounded.step(batch)
 
         original.require_separable_end()
         if lm_head.name in left:
             with model.weights.loaded(model.lm_head_names):
-                save(lm_head, _round_lm_head(lm_head.layers[0], batches, original, rounded))
+                write(lm_head.name, *_round_lm_head(lm_head.layers[0], batches, original, rounded))
         advance(1)
         if model.mtp_head and mtp.name in left:
             with model.mtp_head.weights.loaded(model.mtp_head.names):
                 draft, draft_original = (partial(_draft, job, stream) for stream in (rounded, original))
-                save(mtp, _watch_and_round(mtp.layers, batches, draft, draft_original, advance))
+                write(mtp.name, *_watch_and_round(mtp.layers, batches, draft, draft_original, advance))
 
 
 def _round_decoder_layer(
@@ -243,7 +244,7 @@ def _round_lm_head(layer: Layer, batches: list[Batch], original: Stream, rounded
     """Round the LM head on its inputs. It is not run itself."""
     for number, batch in enumerate(batches):
         layer.add([rounded.lm_head_input(number)], original.lm_head_input(number), batch.used)
-    results = Results()
+    results = Results.empty()
     round_layer(layer, results)
     return results
 
@@ -266,15 +267,15 @@ def _watch_and_round(
     for number, batch in enumerate(batches):
         watch(layers, batch.used, partial(run, number), run_original and partial(run_original, number), stop_early)
         advance(0.5 / len(batches))
-    results = Results()
+    results = Results.empty()
     for layer in layers:
         round_layer(layer, results, scaled(advance, 0.5 / len(layers)))
     advance(0 if layers else 0.5)
     return results
 
 
-def _put_rounded(stage: Stage, model: Model, scratch: Scratch) -> None:
-    """Give the model a stage's weights from their saved bytes, so that a resumed run computes what any other does."""
+def _put_saved(stage: Stage, model: Model, scratch: Scratch) -> None:
+    """Give the model the weights that an earlier run rounded a stage to. They decode to exactly what it had then."""
     if not stage.layers:
         return
     tensors, coded = scratch.read(stage.name), []

@@ -4,7 +4,9 @@ A stage's file holds its tensors one after the other, and then its `Tally` as JS
 program's version, so no other version ever reads it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from hashlib import sha256
 from math import sqrt
@@ -27,6 +29,8 @@ from ckpt_surgeon.storage.write.plan import Plan
 from ckpt_surgeon.storage.write.staging import WorkFolder
 from ckpt_surgeon.units import counted
 from ckpt_surgeon.version import VERSION
+
+Pieces = dict[str, list[Array]]  # the bytes of each tensor of a stage
 
 
 class Tally(msgspec.Struct):
@@ -74,8 +78,22 @@ class Scratch(WorkFolder):
         receipt = self.receipt(stage, self._key)
         return receipt is not None and stream.hash_file(self._file(stage), lambda count: None) == receipt
 
-    def write(self, stage: str, pieces: Mapping[str, Sequence[Array]], tally: Tally) -> None:
-        """`pieces` has the bytes of each tensor."""
+    @contextmanager
+    def writing(self) -> Iterator[Callable[[str, Pieces, Tally], None]]:
+        """Yields `write` for another thread, so that the next stage is computed meanwhile."""
+        last: list[Future[None]] = []
+
+        def write_later(stage: str, pieces: Pieces, tally: Tally) -> None:
+            if last:
+                last.pop().result()
+            last.append(writer.submit(self.write, stage, pieces, tally))
+
+        with ThreadPoolExecutor(1) as writer:
+            yield write_later
+        if last:
+            last.pop().result()
+
+    def write(self, stage: str, pieces: Pieces, tally: Tally) -> None:
         for folder in (self.done, self.new):
             folder.mkdir(exist_ok=True)
             (folder / stage).unlink(missing_ok=True)

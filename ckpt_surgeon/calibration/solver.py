@@ -12,6 +12,7 @@ is a rounded Q that makes Q x close to W r. That takes three steps:
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -173,9 +174,16 @@ class Solver:
         self._drift, self._trust = hessians.drift, 1 / (1 + columns_per_token)
 
     def solve(
-        self, weights: torch.Tensor, format: Format, global_scales: torch.Tensor, shortfall: torch.Tensor | None = None
-    ) -> Solution:
-        """`weights` is [matrix, row, column]. A last matrix has a `shortfall` of that shape, in place of the drift."""
+        self,
+        weights: torch.Tensor,
+        formats: Sequence[Format],
+        peaks: torch.Tensor,
+        shortfall: torch.Tensor | None = None,
+    ) -> list[Solution]:
+        """Round `weights`, as [matrix, row, column], to each format. `peaks` has each matrix's largest magnitude.
+
+        A last matrix has a `shortfall` of the weights' shape, in place of the drift.
+        """
         weights = weights.float()
         if shortfall is not None:
             targets = self._corrected(weights, _LAST_CORRECTION * shortfall)
@@ -183,9 +191,19 @@ class Solver:
             targets = self._corrected(weights, _DRIFT_CORRECTION * weights @ self._drift)
         else:
             targets = _rows(weights.mT, self._order)
-        scales = _searched_scales(_rows(targets, self._places), self._costs, format, global_scales)
-        levels = self._round_columns(targets, scales / global_scales[:, None, None], format)
-        return Solution(_rows(levels, self._places).mT.contiguous(), scales.mT.contiguous(), global_scales)
+        solutions = {}
+        # Formats that differ only in their groups go through the columns side by side, which saves launches.
+        for grid in dict.fromkeys(format.grid for format in formats):
+            alike = [format for format in formats if format.grid == grid]
+            global_scales, group = alike[0].global_scales(peaks), gcd(*(format.group for format in alike))
+            scales = [_searched_scales(_rows(targets, self._places), self._costs, f, global_scales) for f in alike]
+            steps = [each.repeat_interleave(f.group // group, 1) for each, f in zip(scales, alike, strict=True)]
+            all_steps = torch.cat(steps, 2) / global_scales[:, None, None]
+            levels = self._round_columns(torch.cat([targets] * len(alike), 2), all_steps, grid, group)
+            for format, own, own_scales in zip(alike, levels.chunk(len(alike), 2), scales, strict=True):
+                in_order = _rows(own, self._places).mT.contiguous()
+                solutions[format] = Solution(in_order, own_scales.mT.contiguous(), global_scales)
+        return [solutions[format] for format in formats]
 
     def _corrected(self, weights: torch.Tensor, shortfall: torch.Tensor) -> torch.Tensor:
         """The weights with the shortfall made up for, as [matrix, column in rounding order, row]."""
@@ -194,7 +212,7 @@ class Solver:
         shift = torch.linalg.solve_triangular(self._factor.mT, halfway, upper=True)
         return _rows(weights.mT, self._order).addcmul_(shift, self._trust[:, None, None])
 
-    def _round_columns(self, targets: torch.Tensor, steps: torch.Tensor, format: Format) -> torch.Tensor:
+    def _round_columns(self, targets: torch.Tensor, steps: torch.Tensor, grid: Grid, group: int) -> torch.Tensor:
         """The levels, in the layout of `targets`. `steps` is [matrix, group, row]."""
         pivots = self._factor.diagonal(dim1=1, dim2=2)
         # Each column of `targets` becomes its error, and each of `levels` is its adjusted target until it is rounded.
@@ -204,9 +222,9 @@ class Solver:
             width = stop - start
             levels[:, start:stop].baddbmm_(feedback[:, :, width:], errors[:, stop:])
             shares = feedback[:, :, :width].contiguous()
-            block_steps = _rows(steps, self._order[:, start:stop] // format.group)
+            block_steps = _rows(steps, self._order[:, start:stop] // group)
             changed = levels[:, start:stop], errors[:, start:stop]
-            run_in_place(_round_block, format.grid, (shares, block_steps), changed)
+            run_in_place(_round_block, grid, (shares, block_steps), changed)
         return levels
 
 

@@ -88,7 +88,7 @@ def _applied(
         for matrix in (matrix for layer in layers for matrix in layer.matrices()):
             for name in dict.fromkeys(member.parameter for member in matrix.members[0]):
                 exact = weights.stack(name)[matrix.experts]
-                stacks[name][matrix.experts] = trial_values(matrix, exact, choice.encoding, dtype)
+                stacks[name][matrix.experts] = trial_values(matrix, exact, [choice.encoding], dtype)[0]
     else:
         assert choice.donor is not None
         stacks = {name: donor_weight(donors[choice.donor], name) for name in names}

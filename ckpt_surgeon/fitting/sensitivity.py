@@ -29,6 +29,7 @@ from ckpt_surgeon.runtime.activations import rounded
 from ckpt_surgeon.runtime.device import Arithmetic, choose_device, fastest_dtype
 from ckpt_surgeon.runtime.lm_head import intercepted
 from ckpt_surgeon.runtime.memory import (
+    STREAM_BYTES,
     Needs,
     States,
     require_memory,
@@ -89,7 +90,7 @@ def measure(
     acceptance = None
     with bar("Measuring") as advance, model.running(batches, smaller="`calibration_tokens`") as run:
         # What the backward pass needs of every layer goes to disk, so that memory does not grow with depth.
-        stream, kept = run.stream(), run.states(memory_bytes=0)
+        stream, kept = run.stream(STREAM_BYTES), run.states(memory_bytes=0)
         backward, costs = Backward(model, stream, kept), _Costs(model, donors, units, probes, kept)
         for number in run.layers():
             for batch in range(len(probes)):
@@ -144,7 +145,7 @@ def _require_room(
     solving = max(solving_bytes(each, sum(positions[probes:]), arithmetic, freed) for each in layers)
     kept = len(model.layers) * sum(positions[:probes]) * state + sum(map(_error_bytes, units))
     own = Needs(max(1, donors) * largest + solving, 0, kept)
-    needs = total(model.needs(batches), store_needs(sum(positions) * state), own)
+    needs = total(model.needs(batches), store_needs(sum(positions) * state, STREAM_BYTES), own)
     require_memory(f"Measuring {model.name}", needs, arithmetic)
     require_space(Path(gettempdir()), needs.scratch, "Measuring needs", "Set TMPDIR.")
 
@@ -200,7 +201,7 @@ def _sample_errors(model: Model, layer: Layer, encodings: Sequence[Encoding]) ->
         whole = {member.parameter: model.weights.stack(member.parameter) for member in matrix.members[0]}
         samples = {name: _sample(stack[matrix.experts], len(stack)) for name, stack in whole.items()}
         exact = torch.cat(list(samples.values()), dim=1)
-        values = [trial_values(matrix, exact, encoding, model.checkpoint.dtype) for encoding in encodings]
+        values = trial_values(matrix, exact, encodings, model.checkpoint.dtype)
         errors = torch.stack([each.float() - exact for each in values], dim=1)
         for name, own in zip(whole, torch.split(errors, [s.shape[1] for s in samples.values()], dim=2), strict=True):
             squares = _squared_scales(samples[name])

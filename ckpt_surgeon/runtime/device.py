@@ -60,6 +60,11 @@ def choose_device(name: str) -> torch.device:
     return torch.device(device)
 
 
+def in_main_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Like `tensor.cpu()`, but into pinned memory, which a GPU fills several times faster."""
+    return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor) if tensor.is_cuda else tensor
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

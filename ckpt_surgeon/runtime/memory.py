@@ -16,6 +16,7 @@ from ckpt_surgeon.system import free_main_memory
 from ckpt_surgeon.units import size
 
 MEMORY_BYTES = 256 << 20  # for each store of hidden states
+STREAM_BYTES = 1 << 30  # for the states between two layers, which are read and written again for each layer
 # A layer's temporary arrays take up to 48 float32 copies of its input. Linear attention and experts need the most.
 _WORKING_BYTES_PER_ELEMENT = 48 * 4
 # Scoring holds up to four float64 copies of a band of logits.

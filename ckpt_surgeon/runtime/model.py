@@ -117,14 +117,14 @@ class Run:
     def __init__(self, model: Model, batches: Sequence[Batch], stack: ExitStack) -> None:
         self.model, self.batches, self._stack = model, batches, stack
 
-    def states(self, folder: Path | None = None, memory_bytes: int | None = None) -> States:
+    def states(self, memory_bytes: int | None, folder: Path | None = None) -> States:
         return self._stack.enter_context(closing(States(folder, memory_bytes)))
 
-    def stream(self, folder: Path | None = None, memory_bytes: int | None = None) -> Stream:
+    def stream(self, memory_bytes: int | None = None, folder: Path | None = None) -> Stream:
         """All batches, before the first layer. The arguments are those of `States`."""
         model = self.model
         ids = [batch.ids.to(model.arithmetic.device) for batch in self.batches]
-        return Stream(model.name, model.network, model.layers, ids, self.states(folder, memory_bytes))
+        return Stream(model.name, model.network, model.layers, ids, self.states(memory_bytes, folder))
 
     def layers(self, backwards: bool = False) -> Iterator[int]:
         """Fill each layer in turn, while the next ones are read."""
