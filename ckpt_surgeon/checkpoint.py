@@ -16,7 +16,7 @@ from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.module import Module, tensor_name
-from ckpt_surgeon.core.roles import EMBEDDING, HEAD, UNKNOWN
+from ckpt_surgeon.core.roles import EMBEDDING, LM_HEAD, UNKNOWN
 from ckpt_surgeon.core.target import ANY_TARGET, Target
 from ckpt_surgeon.core.tensor import File, Tensor
 from ckpt_surgeon.core.text import Calibration, combined
@@ -157,7 +157,10 @@ class Checkpoint:
         return replace(self, opened_as=self.original, **changes)
 
     def for_target(self, tp: int | None = None, gpu: str | None = None, engine: str | None = None) -> Checkpoint:
-        """With those settings of its target that are given. This is no pass, and leaves no entry in the history."""
+        """The checkpoint with those settings of its target that are given.
+
+        This is no pass, and leaves no entry in the history.
+        """
         target = self.target.updated(tp, gpu, engine)
         return self if target == self.target else replace(self, target=target)
 
@@ -205,7 +208,7 @@ class Checkpoint:
 
     @property
     def hidden_size(self) -> int:
-        """0 if the config does not state it."""
+        """The width of the hidden states, or 0 if the config does not state it."""
         return count(self.settings, "hidden_size")
 
     @property
@@ -264,7 +267,7 @@ class Checkpoint:
 
     @property
     def lm_head(self) -> Module | None:
-        return self._outside_layers.get(HEAD)
+        return self._outside_layers.get(LM_HEAD)
 
     @property
     def is_tied(self) -> bool:

@@ -87,7 +87,10 @@ def in_processes(
 
 @contextmanager
 def _stop_signals_delayed() -> Iterator[None]:
-    """So the parent stops only when it knows of the new worker. The worker keeps these handlers, and so goes on."""
+    """Hold signals back, so that the parent stops only when it knows of the new worker.
+
+    The worker keeps these handlers, and so goes on.
+    """
     arrived: list[int] = []
     handlers = {number: signal.signal(number, lambda got, _: arrived.append(got)) for number in _STOP_SIGNALS}
     try:

@@ -86,7 +86,10 @@ def set_direct(descriptor: int, wanted: bool) -> None:
 
 
 def _transfer(call: Callable[[], int], descriptor: int) -> int:
-    """Some file systems accept the flag for direct I/O and then refuse the call, which is repeated without it."""
+    """Make one read or write.
+
+    Some file systems accept the flag for direct I/O and then refuse the call, which is repeated without it.
+    """
     try:
         return call()
     except OSError as error:

@@ -99,5 +99,5 @@ def no_bar(label: str, total: int = 0) -> AbstractContextManager[AdvanceShare]:
 
 
 def scaled(advance: AdvanceShare, factor: float) -> AdvanceShare:
-    """For a step that is this share of a run."""
+    """The `advance` for a step that is this share of a run."""
     return lambda share: advance(share * factor)

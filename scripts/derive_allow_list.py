@@ -35,7 +35,7 @@ from ckpt_surgeon.dialects.layout import declare, to_compressed
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families import allow_list
 from ckpt_surgeon.families.allow_list import BLOCKS, FORMS, PACKED, ROWS, path_of
-from ckpt_surgeon.passes.modules import with_tied_head
+from ckpt_surgeon.passes.modules import with_tied_lm_head
 from ckpt_surgeon.passes.quantize import Encoded
 
 Kind = list[Module]  # a fused group, in all layers that have it
@@ -59,7 +59,7 @@ def tensors_of(checkpoint: Checkpoint) -> Weights:
 def uneven(checkpoint: Checkpoint, folder: Path, untie: bool) -> Checkpoint:
     """A copy whose rows and blocks differ in size, so that a misplaced scale shows."""
     if untie:
-        checkpoint = checkpoint.edit("untie", put=with_tied_head(checkpoint), config=untied(checkpoint.config))
+        checkpoint = checkpoint.edit("untie", put=with_tied_lm_head(checkpoint), config=untied(checkpoint.config))
     tensors = tensors_of(checkpoint)
     for module in checkpoint.modules.values():
         if len(module.shape) > 1 and (module.role in roles.PROJECTIONS or module.is_lm_head):
@@ -239,7 +239,7 @@ def in_vllm(checkpoint: Checkpoint, scratch: Path) -> Entry:
         for module, layer in found:
             if layer.prefix is None:
                 continue
-            if module.role != roles.HEAD and layer.is_read_directly:
+            if module.role != roles.LM_HEAD and layer.is_read_directly:
                 entry["read_directly"] |= paths_in([[module]])
             has_number = module.is_lm_head or re.match(rf"\D+\.{module.place.layer}\.", layer.prefix)
             if not layer.prefix or not has_number:

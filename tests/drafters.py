@@ -7,7 +7,7 @@ import torch
 
 H, VOCABULARY = tiny.H, 256
 _SIZES = {"hidden_size": H, "intermediate_size": 256, "vocab_size": VOCABULARY, "head_dim": 64, "dtype": "bfloat16"}
-_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512, "rms_norm_eps": 1e-6}
+_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
 _SIZES["hidden_act"] = "silu"
 FORMS = ("eagle3", "eagle3-speculators", "eagle3-qwen3", "dflash", "dflash-speculators")
 

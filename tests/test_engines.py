@@ -115,7 +115,7 @@ def test_a_graft_in_place_is_not_adapted_and_says_so(cli, copy, made, out):
     assert (label(target, UP), label(out, UP)) == ("INT4 g64", "INT4 g32")
 
 
-def test_where_no_smaller_group_exists_the_command_has_the_way_round(cli, made, out):
+def test_where_no_smaller_group_exists_the_command_has_the_workaround(cli, made, out):
     base = made("ct", group=32, overrides={"moe_intermediate_size": 32})
     report = cli("hybrid", "--int4", base, "-o", out, "--json", status=0).json
     assert "--moe-backend triton" in report["serve"]["command"] and report["min_version"] == "0.27"
@@ -496,7 +496,7 @@ def test_the_card_says_what_transformers_gets_wrong(cli, made, out):
 
 def test_a_default_hybrid_is_right_at_each_size_at_which_it_starts(cli, found, made, tmp_path, out):
     source, kept = (
-        made("ct", pattern=tiny.EXPERTS, overrides={"moe_intermediate_size": 256}),
+        made("ct", pattern=tiny.EXPERTS, group=64),
         ("--attention", "keep", "--shared-experts", "keep"),
     )
     cli("quantize", source, "--select", "lm-head", "--scheme", "fp8-channel", "-o", tmp_path / "chosen", status=0)
@@ -506,7 +506,7 @@ def test_a_default_hybrid_is_right_at_each_size_at_which_it_starts(cli, found, m
     assert not found(out, "--tp", 2) and "TP 2" not in (out / "README.md").read_text()
     assert_same_values(source, out, "routed-experts")
     cli("hybrid", "--int4", source, *kept, "--tp", 1, "-o", tmp_path / "one", status=0)
-    assert (label(out, UP), label(tmp_path / "one", UP)) == ("INT4 g64", "INT4 g128")
+    assert (label(out, UP), label(tmp_path / "one", UP)) == ("INT4 g32", "INT4 g64")
 
 
 def test_the_plan_lists_what_changes_and_sums_up_the_rest(cli, made, out):

@@ -403,7 +403,7 @@ def test_schemes_that_are_slow_on_hopper_are_left_out_only_there(made):
     )
 
 
-def test_what_the_gpu_rules_out_is_said_with_the_way_round(cli, made, home):
+def test_what_the_gpu_rules_out_is_said_with_the_workaround(cli, made, home):
     source, release = cs.open(made()), cs.open(made("auto-round"))
     for gpu, is_limited in (("hopper", True), (None, False)):
         menu = list_units(source.for_target(None, gpu, None), [release], drafts=0, allow_different_model=False)

@@ -123,7 +123,7 @@ class Modules:
         return []
 
     def as_experts(self, name: str) -> tuple[list[str], str] | None:
-        """If the name stands for all experts of a layer: a name for each, and the projection, if it names one."""
+        """The name of each expert and the projection, if the name stands for all experts of a layer."""
         match = _EXPERTS.fullmatch(self._usual(name))
         if not match or match[2]:
             return None

@@ -252,7 +252,7 @@ def checked_factors(
 
 
 def update_of(factors: Factors, scaling: float, by_input: bool) -> Update:
-    """For a weight that is stored with a row for each output, or else `by_input`."""
+    """The update of a weight that is stored with a row for each output, or else `by_input`."""
     a, b, magnitudes = factors.a, factors.b, factors.magnitudes
     if magnitudes and magnitudes.size != b.height:
         raise SurgeonError(f"The adapter has {magnitudes.size} magnitudes for {b.height} outputs of {factors.module}.")

@@ -61,7 +61,9 @@ class Merger(Modules):
         if entry.part in BIAS_PARTS and entry.part not in module.parts:
             raise SurgeonError(f"The adapter's {entry.tensor_name} has no place: {module.name} has no bias.")
         shape = module.parts[entry.part].shape if entry.part in BIAS_PARTS else module.shape
-        is_table = module.role in (roles.EMBEDDING, roles.HEAD) or shape[:1] == (self.base.settings.get("vocab_size"),)
+        is_table = module.role in (roles.EMBEDDING, roles.LM_HEAD) or shape[:1] == (
+            self.base.settings.get("vocab_size"),
+        )
         is_resized_table = is_table and len(tensor.shape) == len(shape) and tensor.shape[1:] == shape[1:]
         if tensor.shape != shape and not is_resized_table:
             raise SurgeonError(
@@ -75,7 +77,7 @@ class Merger(Modules):
             self._put_weight(module._replace(shape=tensor.shape), casted(tensor, self._dtype(module)))
 
     def _replace_experts(self, entry: Entry, stack: Tensor, experts: list[str], leaf: str) -> None:
-        """With a stack of [outputs, inputs], which the base has transposed or in pieces."""
+        """Replace a layer's experts with a stack of [outputs, inputs], which the base has transposed or in pieces."""
         if stack.shape != (len(experts), *self._shape(f"{experts[0]}.{leaf}")):
             raise SurgeonError(
                 f"The adapter's {entry.tensor_name} {list(stack.shape)} does not fit the base's experts."
@@ -216,10 +218,10 @@ class Tying:
         self.embedding = self.base.embedding if self.base.is_tied else None
         self.head_name = self.base.lm_head.name if self.base.lm_head else "lm_head"
         if self.embedding and not self.base.lm_head:
-            merger.put(self._as_head(self.embedding))
-        self.has_saved_head = any(self._role(entry) == roles.HEAD for entry in whole)
+            merger.put(self._as_lm_head(self.embedding))
+        self.has_saved_head = any(self._role(entry) == roles.LM_HEAD for entry in whole)
         adapted_roles = {self._role(entry) for entry in factors if entry.kind != adapter.TOKEN_ROWS}
-        self.stays_tied = adapted_roles.isdisjoint((roles.EMBEDDING, roles.HEAD))
+        self.stays_tied = adapted_roles.isdisjoint((roles.EMBEDDING, roles.LM_HEAD))
         self._rows = {self._role(e): (e, rows) for e, rows in factors.items() if e.kind == adapter.TOKEN_ROWS}
         self.stays_tied = self.stays_tied and not self._has_own_rows()
         # PEFT can tie the two modules' factors, but each keeps DoRA magnitudes of its own.
@@ -234,19 +236,19 @@ class Tying:
 
     def _has_own_rows(self) -> bool:
         """Whether rows of the head were trained that are not the embedding's."""
-        if roles.HEAD not in self._rows or roles.EMBEDDING not in self._rows:
-            return roles.HEAD in self._rows
-        (head, head_rows), (embedding, rows) = self._rows[roles.HEAD], self._rows[roles.EMBEDDING]
+        if roles.LM_HEAD not in self._rows or roles.EMBEDDING not in self._rows:
+            return roles.LM_HEAD in self._rows
+        (head, head_rows), (embedding, rows) = self._rows[roles.LM_HEAD], self._rows[roles.EMBEDDING]
         indices = self.settings.token_indices
         return indices(head.module) != indices(embedding.module) or not have_same_values(head_rows, rows)
 
     def shared_rows(self) -> Tensors:
         """The embedding's trained rows, for a tied head that has none. PEFT saves them only once."""
-        if not self.embedding or roles.HEAD in self._rows or roles.EMBEDDING not in self._rows:
+        if not self.embedding or roles.LM_HEAD in self._rows or roles.EMBEDDING not in self._rows:
             return {}
         return {Entry(adapter.TOKEN_ROWS, self.head_name, "weight"): self._rows[roles.EMBEDDING][1]}
 
-    def _as_head(self, embedding: Module) -> Module:
+    def _as_lm_head(self, embedding: Module) -> Module:
         return embedding._replace(name=self.head_name, place=locate(self.head_name))
 
     def after_replacing(self) -> None:
@@ -259,7 +261,7 @@ class Tying:
         # modules_to_save trains a copy, and leaves the head with the old weights. Resizing changes both.
         is_copy = any(embedding.name.endswith(name) for name in self.settings.stored.modules_to_save or ())
         if not self.has_saved_head and (not is_copy or embedding.shape != head.shape):
-            merger.put(self._as_head(embedding))
+            merger.put(self._as_lm_head(embedding))
         elif self.stays_tied:
             self.stays_tied = have_same_values(embedding.weight, head.weight)
 
@@ -275,5 +277,5 @@ class Tying:
         if not self.base.lm_head:
             del merger.by_name[self.head_name]
         elif embedding is not self.embedding:
-            merger.put(self._as_head(embedding))
+            merger.put(self._as_lm_head(embedding))
         return self.base

@@ -26,7 +26,7 @@ _LINEAR = (roles.ATTENTION, roles.LINEAR_ATTENTION, roles.SHARED, roles.MLP)
 # because a donor need not have them.
 _SAMPLE_COUNTS = {
     _LINEAR: 64,
-    (roles.EMBEDDING, roles.HEAD): 2,
+    (roles.EMBEDDING, roles.LM_HEAD): 2,
     (roles.ROUTER, roles.RECURRENT_STATE): 12,
     (roles.NORM,): 16,
 }

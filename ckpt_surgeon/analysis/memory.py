@@ -46,7 +46,7 @@ class Memory(NamedTuple):
 
 
 def draft_count(checkpoint: Checkpoint, drafts: int | None) -> int:
-    """By default, as many as in the serve command."""
+    """The drafts of a step. The default is that of the serve command."""
     if drafts is None:
         only = checkpoint.family.draft(checkpoint.settings).tokens if checkpoint.family else 0
         return (only or MTP_DRAFTS) if checkpoint.mtp_modules else 0
@@ -64,7 +64,7 @@ def serving_memory(
     drafts: int | None = None,
     allowance: int | None = None,
 ) -> Memory:
-    """For `streams` requests of `context` tokens each, by default one of the model's full length."""
+    """The memory for serving `streams` requests of `context` tokens, by default one of the model's full length."""
     for name, value in (("context", context), ("streams", streams)):
         if value is not None and (type(value) is not int or not 1 <= value <= 1 << 32):
             raise SurgeonError(f"`{name}` must be a whole number from 1 to {1 << 32:,}, not {value!r:.40}.")
@@ -115,7 +115,10 @@ def _token_bytes(cache: KeyCache, ranks: int) -> int:
 def _in_pages(
     caches: Counter[KeyCache | State], paging: Paging, context: int, streams: int, drafts: int, ranks: int
 ) -> int:
-    """vLLM gives all layers pages of one size, and pads each kind of layer to whole groups of one size."""
+    """The bytes of the caches in vLLM's pages.
+
+    All layers get pages of one size, and each kind of layer is padded to whole groups of one size.
+    """
     widest = max((_token_bytes(cache, ranks) for cache in caches if isinstance(cache, KeyCache)), default=1) or 1
     largest_state = max((cache.nbytes(drafts) for cache in caches if isinstance(cache, State)), default=0)
     page = widest * (round_up(ceil_div(largest_state, widest), paging.block_multiple) or _BLOCK_TOKENS)

@@ -17,7 +17,7 @@ def reads_in_step(module: Module, checkpoint: Checkpoint, drafts: int) -> float:
     """How often a step reads this module, on average. Each draft runs the MTP head and the LM head once more."""
     if module.holds_ngram_rows:
         return (1 + drafts) * _share_of_ngram_rows(module, checkpoint)
-    is_table = module.role in (roles.EMBEDDING, roles.HEAD)
+    is_table = module.role in (roles.EMBEDDING, roles.LM_HEAD)
     if module.role == roles.VISION or _is_looked_up(module, checkpoint) or (is_table and module.place.mtp):
         return 0
     if is_table:

@@ -16,7 +16,7 @@ from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines.drafting import drafting
 from ckpt_surgeon.engines.serve import mtp_problem
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.families.drafters import draft_settings, head_rows, states_read
+from ckpt_surgeon.families.drafters import draft_settings, lm_head_rows, states_read
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.adapter import CONFIG_FILE, parse
 from ckpt_surgeon.storage import manifest
@@ -100,13 +100,13 @@ def _adapter_facts(checkpoint: Checkpoint) -> dict[str, Any]:
 def _drafter_facts(checkpoint: Checkpoint) -> dict[str, Any]:
     settings, states = draft_settings(checkpoint.config), states_read(checkpoint.config)
     method, tokens, _ = drafting(checkpoint)
-    own = {roles.EMBEDDING: checkpoint.embedding, roles.HEAD: checkpoint.lm_head}
+    own = {roles.EMBEDDING: checkpoint.embedding, roles.LM_HEAD: checkpoint.lm_head}
     return {
         "method": method,
         "block_size": count(settings, "block_size") or None,
         "drafts": tokens,
         "vocabulary": count(settings, "vocab_size"),
-        "draft_vocabulary": head_rows(settings),
+        "draft_vocabulary": lm_head_rows(settings),
         "target_states": [state for state in states if type(state) is int] if isinstance(states, list) else [],
         "borrows": [role for role, module in own.items() if module is None],
     }

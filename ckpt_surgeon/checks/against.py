@@ -121,15 +121,15 @@ class Comparison:
         return any(finding.code.startswith("file-") for finding in self.checkpoint.base.findings)
 
     @property
-    def lost_head(self) -> list[Module]:
+    def lost_mtp_head(self) -> list[Module]:
         is_kept = self.checkpoint.mtp_modules or self._has_unreadable_shards
         return [] if is_kept or self._was_dropped("drop_mtp", "mtp") else self.original.mtp_modules
 
     @property
-    def head_misfit(self) -> str | None:
+    def mtp_misfit(self) -> str | None:
         """Why the original's MTP head no longer fits."""
         checkpoint, original = self.checkpoint, self.original
-        has_tables = any(module.role in (roles.EMBEDDING, roles.HEAD) for module in original.mtp_modules)
+        has_tables = any(module.role in (roles.EMBEDDING, roles.LM_HEAD) for module in original.mtp_modules)
         changes = {
             "number of layers": depth_of(checkpoint) != depth_of(original),
             "number of experts": expert_count(checkpoint.settings) != expert_count(original.settings),
@@ -257,12 +257,12 @@ class Comparison:
 
     def findings(self) -> Iterator[Finding]:
         for code, what, modules in (
-            ("lost-mtp", "MTP head", self.lost_head),
+            ("lost-mtp", "MTP head", self.lost_mtp_head),
             ("lost-vision", "vision tower", self.lost_tower),
         ):
             if modules:
                 text = f"The original's {what} is lost: {counted(len(modules), 'module')}, such as {modules[0].name}"
-                if code == "lost-mtp" and (misfit := self.head_misfit):
+                if code == "lost-mtp" and (misfit := self.mtp_misfit):
                     text += f". It would not fit: {misfit}"
                     # Then all that can be mended is a config that still declares it.
                     if self.checkpoint.with_true_mtp_key() is self.checkpoint:

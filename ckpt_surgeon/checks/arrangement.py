@@ -146,7 +146,10 @@ class Experts(NamedTuple):
             yield from (Reading(is_transposed, halves) for halves in ("in order", "swapped", "interleaved"))
 
     def likely_reading(self) -> Reading | None:
-        """Without the original. None for fused matrices under another name, whose halves may be in any order."""
+        """The reading that is likely without the original.
+
+        None for fused matrices under another name, whose halves may be in any order.
+        """
         known = (GATE_UP, *(self.form.names.values() if self.form else ()))
         if any(_leaf(module) == GATE_UP and not module.name.endswith(known) for module in self.held):
             return None

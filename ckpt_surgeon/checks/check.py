@@ -8,7 +8,7 @@ from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter, is_known_drafter
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.dimensions import routing_findings
 from ckpt_surgeon.checks.norms import trunk_norm_findings
-from ckpt_surgeon.checks.other_kinds import vocabulary_findings, with_true_head_rows
+from ckpt_surgeon.checks.other_kinds import vocabulary_findings, with_true_lm_head_rows
 from ckpt_surgeon.checks.schemes import absent_cache_scale_findings, scheme_findings
 from ckpt_surgeon.checks.settings import misread_findings
 from ckpt_surgeon.checks.structure import has_text_only_names, structure_findings, surplus_prefixes, wrapper_renames
@@ -48,7 +48,7 @@ _KNOWN_CLASSES = {name for family in FAMILIES for name in family.classes.values(
 
 
 def check(checkpoint: Checkpoint) -> list[Finding]:
-    """For a checkpoint as it was opened: its files, its model and its tokenizer."""
+    """The findings on a checkpoint as it was opened: on its files, its model and its tokenizer."""
     inventory = checkpoint.base
     findings = [*inventory.findings, *_total_size_findings(inventory), *_loader_file_findings(inventory)]
     weight_files = [name for name in inventory.source.files if name.endswith(".safetensors")]
@@ -92,7 +92,7 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
         checkpoint = _without_wrappers(checkpoint)
         if is_known_drafter(checkpoint):
             findings += vocabulary_findings(checkpoint)
-            checkpoint = with_true_head_rows(checkpoint)
+            checkpoint = with_true_lm_head_rows(checkpoint)
         findings += structure_findings(checkpoint, excused)
         findings += architecture_findings(checkpoint)
     findings += scheme_findings(checkpoint)
@@ -110,7 +110,7 @@ def check_small_files(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def _without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
-    """So that a module with a wrapper in its name is not reported as missing too."""
+    """The checkpoint without the wrappers in its names, so that such a module is not reported as missing too."""
     renames = wrapper_renames(checkpoint)
     if not renames:
         return checkpoint

@@ -111,7 +111,7 @@ class ModuleCensus:
                 numbers = self.experts.get((section, path), set())
                 lacks_experts = bool(numbers) and sum(n < expected.experts for n in numbers) < expected.experts
                 if path not in stored or lacks_experts:
-                    if path not in optional and (path != "lm_head" or self._needs_head):
+                    if path not in optional and (path != "lm_head" or self._needs_lm_head):
                         yield Discrepancy("missing", section, path)
                 elif numbers and max(numbers) >= expected.experts:
                     yield Discrepancy("surplus", section, path)
@@ -120,7 +120,7 @@ class ModuleCensus:
                         yield Discrepancy("shape", section, path, found)
 
     @cached_property
-    def _needs_head(self) -> bool:
+    def _needs_lm_head(self) -> bool:
         if self.family.never_ties:
             return True
         architecture = str(self.checkpoint.config.get("architectures") or "CausalLM")
@@ -152,7 +152,7 @@ class ModuleCensus:
         return changes
 
     def _telling(self, config: Config) -> set[Discrepancy]:
-        return {fault for fault in self.discrepancies(config) if not (fault.in_mtp and self.has_unpruned_head)}
+        return {fault for fault in self.discrepancies(config) if not (fault.in_mtp and self.has_unpruned_mtp_head)}
 
     def experts_in(self, section: Section) -> int:
         """The number of experts that are stored, if they are numbered from 0 without a gap, and otherwise 0."""
@@ -166,7 +166,7 @@ class ModuleCensus:
         return {section: len(stored) for section, stored in numbers.items() if stored == set(range(len(stored)))}
 
     @cached_property
-    def has_unpruned_head(self) -> bool:
+    def has_unpruned_mtp_head(self) -> bool:
         """Whether the MTP head has more experts than each layer of the trunk."""
         in_trunk = [max(stored, default=0) for ((mtp, _), _), stored in self.experts.items() if not mtp]
         in_head = [max(stored, default=0) for ((mtp, _), _), stored in self.experts.items() if mtp]
@@ -206,7 +206,7 @@ class ModuleCensus:
         yield candidate
 
     def _is_layer_count_confirmed(self, settings: Config) -> bool:
-        """By a per-layer setting of that length, or by an MTP head that is stored as the next layer."""
+        """Whether a per-layer setting has that length, or an MTP head is stored as the next layer."""
         per_layer = (settings.get(key) for key in _PER_LAYER_KEYS)
         if any(isinstance(listed, list | str) and len(listed) == self.layers for listed in per_layer):
             return True

@@ -77,7 +77,7 @@ class TensorComparison:
 
     @cached_property
     def added(self) -> list[Module]:
-        """Of a layer's experts, one stands for all."""
+        """The modules that the original lacks. Of a layer's experts, one stands for all."""
         return [module for own, theirs in self._sections for kind, module in own.items() if kind not in theirs]
 
     @cached_property
@@ -87,7 +87,7 @@ class TensorComparison:
         if "auto_map" in config or not self._generates or self._differs_in("experts", only_presence=True):
             return []
         parts = {(module.place.mtp, module.role == roles.VISION) for module in self.original.modules.values()}
-        return [m for m in self.added if (m.place.mtp, m.role == roles.VISION) in parts and m.role != roles.HEAD]
+        return [m for m in self.added if (m.place.mtp, m.role == roles.VISION) in parts and m.role != roles.LM_HEAD]
 
     def narrowed(self, only_chosen: bool) -> Iterator[tuple[Module, str, str]]:
         """Modules and parts, with the original's wider dtype. `only_chosen`: where that is not its usual dtype."""

@@ -14,14 +14,20 @@ from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module, fused_groups, fused_matrices
 from ckpt_surgeon.core.tensor import Stored, Tensor, band_rows, spans
 
-_MATRICES = roles.PROJECTIONS | {roles.EMBEDDING, roles.HEAD, roles.ROUTER, roles.RECURRENT_GATE, roles.MTP_PROJECTION}
+_MATRICES = roles.PROJECTIONS | {
+    roles.EMBEDDING,
+    roles.LM_HEAD,
+    roles.ROUTER,
+    roles.RECURRENT_GATE,
+    roles.MTP_PROJECTION,
+}
 # Norms, biases and the weights of unknown architectures reach the thousands in sound releases.
 _LARGEST_OTHER = 1e6
 _LARGEST_BY_ROLE = dict.fromkeys((*_MATRICES, roles.CONV1D), LARGEST_WEIGHT) | {roles.NORM: 5 * LARGEST_WEIGHT}
 _LARGEST_INPUT = 2e4
 _PAGE = 4096
 _WORD = 8
-_TRAINED = roles.PROJECTIONS | {roles.EMBEDDING, roles.HEAD, roles.ROUTER, roles.CONV1D, roles.MTP_PROJECTION}
+_TRAINED = roles.PROJECTIONS | {roles.EMBEDDING, roles.LM_HEAD, roles.ROUTER, roles.CONV1D, roles.MTP_PROJECTION}
 
 
 def magnitude_findings(checkpoint: Checkpoint, peaks: Mapping[str, Peaks]) -> Iterator[Finding]:
@@ -120,7 +126,7 @@ class ZeroRuns:
         share = sum(lengths) / tensor.nbytes
         are_whole_rows = all(start % row_bytes == 0 and stop % row_bytes == 0 for start, stop in runs)
         are_few = max(lengths) <= 2 * row_bytes and share < 1 / 10
-        is_table = module.role in (roles.EMBEDDING, roles.HEAD, roles.PLE) or "embed" in name
+        is_table = module.role in (roles.EMBEDDING, roles.LM_HEAD, roles.PLE) or "embed" in name
         is_padding = is_table and runs[-1][1] == tensor.nbytes and share < 1 / 40
         if are_whole_rows and (are_few or is_padding):
             yield Finding("note", "zero-rows", "has rows of zeros", (name,))
@@ -133,7 +139,7 @@ class ZeroRuns:
         yield Finding(severity, "zero-stretch", f"has a long stretch of zero bytes{where}", (name,))
 
 
-def tied_head_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+def tied_lm_head_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     head, embedding = checkpoint.lm_head, checkpoint.embedding
     is_declared_tied = checkpoint.is_tied or checkpoint.settings.get("tie_word_embeddings")
     if not is_declared_tied or not head or not embedding or head.scheme.quantized or embedding.scheme.quantized:

@@ -40,13 +40,13 @@ class Shift(NamedTuple):
 
 
 def trunk_norm_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Of a sound model, this reads only the first layers' norms."""
+    """Findings on shifted norms in the trunk. Of a sound model, this reads only the first layers' norms."""
     if trunk := shifted_trunk_norms(checkpoint):
         yield _finding("error", "norms-shifted", Shift(trunk, 1))
 
 
-def head_norm_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    if not is_mlx(checkpoint) and (shift := head_shift(checkpoint, checkpoint.mtp_modules)):
+def mtp_norm_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if not is_mlx(checkpoint) and (shift := mtp_shift(checkpoint, checkpoint.mtp_modules)):
         yield _finding("warning", "mtp-norms-shifted", shift)
 
 
@@ -56,7 +56,7 @@ def _finding(severity: Severity, code: str, shift: Shift) -> Finding:
 
 
 def shift_from_original(pairs: list[tuple[Module, Module]], original: Checkpoint) -> Shift | None:
-    """In any family: the norms that stand 1 above or below the original's. `pairs` has each module with its twin."""
+    """The norms that stand 1 above or below the original's, in any family. `pairs` has each module with its twin."""
     norms = [(own, twin) for own, twin in pairs if own.role == roles.NORM and own.shape == twin.shape]
     kinds: dict[tuple[bool, str], list[tuple[Module, Module]]] = {}
     for own, twin in norms:
@@ -66,7 +66,7 @@ def shift_from_original(pairs: list[tuple[Module, Module]], original: Checkpoint
     for amount in (1, -1):
         suspects = (pair for kind in kinds.values() if _stands_apart(*kind[0], amount) for pair in kind)
         if shifted := [own for own, twin in suspects if _stands_apart(own, twin, amount)]:
-            is_original_sound = not shifted_trunk_norms(original) and not head_shift(original, original.mtp_modules)
+            is_original_sound = not shifted_trunk_norms(original) and not mtp_shift(original, original.mtp_modules)
             return Shift(shifted, amount) if is_original_sound and not is_mlx(original) else None
     return None
 
@@ -94,8 +94,8 @@ def shifted_trunk_norms(checkpoint: Checkpoint) -> list[Module]:
     return [module for kind in shifted_kinds for module, _ in kind]
 
 
-def head_shift(checkpoint: Checkpoint, head: Iterable[Module]) -> Shift | None:
-    """Of an MTP head for this checkpoint."""
+def mtp_shift(checkpoint: Checkpoint, head: Iterable[Module]) -> Shift | None:
+    """The norms of an MTP head that are shifted by 1, if it is to serve this checkpoint."""
     means = _means(checkpoint, head)
     inputs = [(module, mean) for module, mean in means if module.place.path.startswith("pre_fc_norm")]
     others = [(module, mean) for module, mean in means if not module.place.path.startswith("pre_fc_norm")]
@@ -103,11 +103,11 @@ def head_shift(checkpoint: Checkpoint, head: Iterable[Module]) -> Shift | None:
         return None
     if max(mean for _, mean in inputs) <= -_CLEAR_SHIFT and min(mean for _, mean in others) <= -_LOWEST_GAIN:
         return Shift([module for module, _ in means], -1)
-    raised = _raised_in_head(checkpoint, inputs, others)
+    raised = _raised_in_mtp_head(checkpoint, inputs, others)
     return Shift(raised, 1) if raised else None
 
 
-def _raised_in_head(checkpoint: Checkpoint, inputs: Means, others: Means) -> list[Module]:
+def _raised_in_mtp_head(checkpoint: Checkpoint, inputs: Means, others: Means) -> list[Module]:
     """Converters have added 1 to all of a head's norms, and also to only some."""
     lowest_input, lowest_other = min(mean for _, mean in inputs), min(mean for _, mean in others)
     if lowest_input >= _LOWEST_INPUT_GAIN and lowest_other >= _LOWEST_GAIN:
@@ -127,7 +127,7 @@ def _highest_in_trunk(checkpoint: Checkpoint, norm: Module) -> float:
 
 
 def _means(checkpoint: Checkpoint, modules: Iterable[Module]) -> Means:
-    """Of the modules that this family stores as offsets from 1. Damaged ones are left to other checks."""
+    """The mean of each norm that this family stores as offsets from 1. Damaged ones are left to other checks."""
     family = checkpoint.family
     if not family:
         return []

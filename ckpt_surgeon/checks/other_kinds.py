@@ -14,7 +14,7 @@ from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.families.drafters import D2T, T2D, VOCABULARY_KEY, head_rows
+from ckpt_surgeon.families.drafters import D2T, T2D, VOCABULARY_KEY, lm_head_rows
 from ckpt_surgeon.folder import adapter as peft_names
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.adapter import CONFIG_FILE
@@ -73,16 +73,16 @@ def unknown_drafter_finding() -> Finding:
     return Finding("note", "other-format", text)
 
 
-def true_head_rows(checkpoint: Checkpoint) -> int | None:
+def true_lm_head_rows(checkpoint: Checkpoint) -> int | None:
     """The number of rows on which the head and d2t agree, if the config states another."""
     head, offsets = checkpoint.lm_head, checkpoint.modules.get(D2T)
-    if head and offsets and head.shape[:1] == offsets.shape != (head_rows(checkpoint.settings),):
+    if head and offsets and head.shape[:1] == offsets.shape != (lm_head_rows(checkpoint.settings),):
         return offsets.weight.size
     return None
 
 
-def with_true_head_rows(checkpoint: Checkpoint) -> Checkpoint:
-    rows = true_head_rows(checkpoint)
+def with_true_lm_head_rows(checkpoint: Checkpoint) -> Checkpoint:
+    rows = true_lm_head_rows(checkpoint)
     return checkpoint.changed(config=checkpoint.config | {VOCABULARY_KEY: rows}) if rows else checkpoint
 
 
@@ -92,7 +92,7 @@ def token_ids(offsets: Module) -> Array:
 
 
 def vocabulary_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    if rows := true_head_rows(checkpoint):
+    if rows := true_lm_head_rows(checkpoint):
         stated = f"{checkpoint.settings.get(VOCABULARY_KEY, 'absent')!s:.30}"
         text = f"{VOCABULARY_KEY} is {stated}, but the head and d2t have {rows} rows"
         yield Finding("error", "config-dimension", text, (checkpoint.base.config_name,))
@@ -100,7 +100,7 @@ def vocabulary_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     size = count(checkpoint.settings, "vocab_size")
     if not offsets or not 0 < size <= limits.VOCABULARY:
         return
-    rows = rows or head_rows(checkpoint.settings)
+    rows = rows or lm_head_rows(checkpoint.settings)
     if offsets.shape != (rows,):
         text = f"has the shape {list(offsets.shape)}, but needs one entry for each of the head's {rows:,} rows"
         yield Finding("error", "draft-vocabulary", text, (D2T,))

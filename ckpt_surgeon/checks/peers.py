@@ -46,7 +46,10 @@ class _Layer(NamedTuple):
 
 
 def peer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Of a known family, only the layers' modules are judged, since it may not describe all of them."""
+    """Findings from comparing each layer with its peers.
+
+    Of a known family, only the layers' modules are judged, since it may not describe all of them.
+    """
     settings = checkpoint.settings
     stacks: dict[str, dict[int, list[Module]]] = {}
     for module in checkpoint.modules.values():
@@ -184,7 +187,7 @@ def _is_accident(alike: list[_Layer], peers: list[_Layer], shares_keys: bool) ->
 
 
 def _lacking_by_name(layer: _Layer, block: str) -> Set[str]:
-    """Without the help of peers: the one matrix that is absent from a usual set."""
+    """The one matrix that is absent from a usual set, found without the help of peers."""
     matrices = (path for path, module in layer.items.items() if len(module.shape) > 1 or module.flaw)
     leaves = {path.removeprefix(block).removesuffix(_BIAS) for path in matrices}
     for usual in _USUAL_BLOCKS:
@@ -265,7 +268,7 @@ def _outside_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     tables = [module for module in checkpoint.modules.values() if _may_be_table(module, vocabulary)]
     is_untied = (checkpoint.settings | checkpoint.config).get("tie_word_embeddings") is False
     is_untied = is_untied and checkpoint.settings.get("tie_word_embeddings") is not True
-    if vocabulary and all(module.role == roles.HEAD for module in tables):
+    if vocabulary and all(module.role == roles.LM_HEAD for module in tables):
         yield Finding("error", "module-missing", "the embedding is in no file", (f"{prefix}embed_tokens",))
     elif vocabulary and is_untied and not checkpoint.lm_head and len(tables) == 1:
         yield Finding("error", "module-missing", "the LM head is in no file, and is not declared tied", ("lm_head",))
@@ -286,4 +289,4 @@ def _may_be_table(module: Module, vocabulary: int) -> bool:
     if module.place.layer is not None or module.place.mtp or len(module.shape) < 2:
         return False
     is_named_so = module.role == roles.UNKNOWN and ("embed" in module.name or not module.has_known_shape)
-    return module.role in (roles.EMBEDDING, roles.HEAD) or vocabulary in module.shape or is_named_so
+    return module.role in (roles.EMBEDDING, roles.LM_HEAD) or vocabulary in module.shape or is_named_so

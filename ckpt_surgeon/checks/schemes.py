@@ -110,7 +110,10 @@ def _router_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _cache_scale_findings(checkpoint: Checkpoint, dialect: Dialect) -> Iterator[Finding]:
-    """vLLM reads one scale for each layer's cache, or one for each head if `kv_cache_scheme` says so."""
+    """Findings on the scales of the KV cache.
+
+    vLLM reads one for each layer, or one for each head if `kv_cache_scheme` says so.
+    """
     if not dialect.is_understood or not (checkpoint.family or dialect.is_present):
         return
     cache_scheme = dialect.config.get("kv_cache_scheme")
@@ -149,7 +152,10 @@ def _in_full(scheme: Scheme) -> str:
 
 
 def _vllm_infers(dialect: Dialect, module: Module) -> bool:
-    """For some dialects vLLM reads from the headers which linear layers are 16-bit, so their tools do not say."""
+    """Whether vLLM reads from the headers that a linear layer is 16-bit.
+
+    It does for some dialects, so their tools do not say.
+    """
     if module.scheme.quantized or (module.role == roles.EXPERTS and not module.is_stack):
         return False
     return dialect.is_inferred_plain(module)
@@ -187,7 +193,7 @@ def _range(module: Module, part: str, scale: float) -> float:
 
 
 def absent_cache_scale_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """vLLM takes 1 for a scale that compressed-tensors declares and does not store."""
+    """Findings on scales of the KV cache that compressed-tensors declares and does not store. vLLM takes 1 for them."""
     declared = dialect_of(checkpoint).config
     scheme = declared.get("kv_cache_scheme")
     if declared.get("quant_method") != COMPRESSED or not isinstance(scheme, dict) or scheme.get("dynamic"):

@@ -97,9 +97,9 @@ def _against_dimensions(census: ModuleCensus, excused: Set[object]) -> Iterator[
 
 
 def _pruned(census: ModuleCensus, section: Section) -> Finding | None:
-    """For a layer whose numbers of experts disagree as they do after pruning, and not as after a loss."""
+    """The finding for a layer whose numbers of experts disagree as they do after pruning, and not as after a loss."""
     stored, stated, name = census.experts_in(section), census.expected.experts, _stem(census, section).rstrip(".")
-    if section[0] and census.has_unpruned_head and stored > stated:
+    if section[0] and census.has_unpruned_mtp_head and stored > stated:
         text = f"the MTP head has {stored} experts, and the trunk was pruned to {stated}"
         return Finding("error", "mtp-unpruned", text, (name,))
     rows = {m.name: m.shape[0] for m in _by_expert(census, section) if m.role == roles.ROUTER and m.shape}
@@ -257,7 +257,7 @@ def surplus_prefixes(checkpoint: Checkpoint) -> dict[str, str]:
 def _right_prefix(place: Place, trunk: str) -> str:
     if ".mtp." in f".{place.prefix}":
         return "mtp."
-    if place.role == roles.HEAD and place.layer is None:
+    if place.role == roles.LM_HEAD and place.layer is None:
         has_vllm_names = place.prefix == "language_model." and trunk == MULTIMODAL_PREFIXES[1]
         return place.prefix if has_vllm_names else ""
     if place.role == roles.VISION:

@@ -44,12 +44,12 @@ def in_layer(module: Module, layer: int) -> Module:
 
 def with_own_prefix(module: Module, original: Checkpoint, checkpoint: Checkpoint) -> Module:
     """A module of the original, with the prefix that the checkpoint's trunk has."""
-    is_in_trunk = module.place.prefix == original.trunk_prefix and module.role not in (roles.VISION, roles.HEAD)
+    is_in_trunk = module.place.prefix == original.trunk_prefix and module.role not in (roles.VISION, roles.LM_HEAD)
     return module.under(checkpoint.trunk_prefix) if is_in_trunk else module
 
 
 def cosine(first: Array, second: Array) -> float:
-    """0 if the shapes differ. NaN and infinity count as 0."""
+    """The cosine of the angle between two arrays, or 0 if their shapes differ. NaN and infinity count as 0."""
     if first.shape != second.shape:
         return 0
     first, second = _finite(first), _finite(second)

@@ -8,8 +8,8 @@ import numpy as np
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.dimensions import table_findings
-from ckpt_surgeon.checks.magnitudes import ZeroRuns, magnitude_findings, tied_head_findings
-from ckpt_surgeon.checks.norms import head_norm_findings
+from ckpt_surgeon.checks.magnitudes import ZeroRuns, magnitude_findings, tied_lm_head_findings
+from ckpt_surgeon.checks.norms import mtp_norm_findings
 from ckpt_surgeon.checks.schemes import input_scale_findings, is_input_scale
 from ckpt_surgeon.codecs.table import SCALE_PARTS, split_name
 from ckpt_surgeon.core import roles
@@ -56,9 +56,9 @@ def check_values(checkpoint: Checkpoint, jobs: int | None = None, progress: Adva
     if absent:
         findings.append(Finding("warning", "hash-mismatch", f"listed in {MANIFEST}, but absent", tuple(absent)))
     findings += magnitude_findings(checkpoint, examiner.peaks)
-    findings += head_norm_findings(checkpoint)
+    findings += mtp_norm_findings(checkpoint)
     findings += table_findings(checkpoint)
-    findings += tied_head_findings(checkpoint)
+    findings += tied_lm_head_findings(checkpoint)
     inverted = {name for finding in findings if finding.code == "global-scale-inverted" for name in finding.subjects}
     return merged(f for f in findings if f.code != "scale-uncalibrated" or inverted.isdisjoint(f.subjects))
 

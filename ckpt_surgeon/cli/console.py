@@ -68,7 +68,10 @@ def _stream(name: str) -> TextIO:
 
 
 def _print_result(text: str) -> None:
-    """If the reader has gone, as `head` does, the command goes on and its exit status stays true."""
+    """Print to standard output.
+
+    If the reader has gone, as `head` does, the command goes on and its exit status stays true.
+    """
     try:
         click.echo(text, _stream("stdout"))
     except OSError as error:

@@ -145,7 +145,7 @@ def _run(args: list[str]) -> int:
 
 
 def _message_for(error: BaseException, args: list[str]) -> str | None:
-    """None for an error that is a bug, and so deserves its traceback."""
+    """The one line for an error. None for an error that is a bug, and so deserves its traceback."""
     if isinstance(error, click.UsageError):
         hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
         return error.format_message() + hint

@@ -197,7 +197,10 @@ def _as_packed_int(scheme: Scheme) -> Scheme:
 
 @dataclass(frozen=True)
 class TransposeAndConfirm(Op):
-    """Also checks the further inputs, which the result drops: zero points must be symmetric, and groups in order."""
+    """Transposes the codes, and checks the further inputs that the result drops.
+
+    Zero points must be symmetric, and groups in order.
+    """
 
     transpose: Transpose
     scheme: Scheme

@@ -35,7 +35,7 @@ class ZeroPointFault(NamedTuple):
 
 
 def look_sound(zeros: Array, bits: int) -> bool:
-    """True asymmetric zero points vary around the middle of the codes' range."""
+    """Whether the zero points vary around the middle of the codes' range, as true asymmetric ones do."""
     return bool(abs(zeros.mean() - ((1 << bits) - 1) / 2) < 0.6 and zeros.min() < zeros.max())
 
 

@@ -39,7 +39,7 @@ class NgramTableCodec(Codec):
         return _LINEAR[bits].label
 
     def agrees(self, stored: Scheme, declared: Scheme) -> bool:
-        """vLLM has rules of its own for the table, and an engine rule follows them."""
+        """Whether the config fits the table. vLLM has rules of its own for that, which an engine rule follows."""
         return True
 
     def coded(self, module: Module) -> CodedWeight | None:

@@ -12,7 +12,7 @@ from ckpt_surgeon.errors import SurgeonError
 
 @dataclass(frozen=True)
 class AwaitCalibration(Op):
-    """Its input is the weight that is to be rounded."""
+    """Stands for values that calibration has yet to compute. Its input is the weight that is to be rounded."""
 
     rounds: ClassVar[bool] = True
 

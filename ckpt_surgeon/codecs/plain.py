@@ -93,7 +93,7 @@ def _mlx(module: Module, settings: Config) -> Recognised | None:
 
 
 def _mxfp4(module: Module, modules: Mapping[str, Module]) -> Recognised | None:
-    """As `X_blocks` beside `X_scales` outside gpt-oss's experts, or as Quark and compressed-tensors store it."""
+    """Recognise MXFP4 that is only copied: `X_blocks` outside gpt-oss's experts, Quark's and compressed-tensors'."""
     for suffix in ("blocks", "scales"):
         if module.name.endswith((f"_{suffix}", f".{suffix}")):
             stem = module.name.removesuffix(suffix)

@@ -129,7 +129,10 @@ class RoundedScales(Op):
 
 
 def _recent_scales(inputs: tuple[Tensor, ...]) -> dict[tuple[int, int], Array]:
-    """By range of blocks. The codes and the scales of one weight share their tuple of inputs."""
+    """The scales that were last computed, by range of blocks.
+
+    The codes and the scales of one weight share their tuple of inputs.
+    """
     if getattr(_recent, "inputs", None) is not inputs:
         _recent.inputs, _recent.scales = inputs, {}
     scales: dict[tuple[int, int], Array] = _recent.scales

@@ -65,7 +65,7 @@ def belongs(part: str, main: str, dtype: str) -> bool:
 
 
 def without_stale_parts(module: Module) -> Module:
-    """For a module whose flaw is that it also holds tensors of another format."""
+    """The module without the tensors of another format, where holding those is its flaw."""
     main = module.weight_part
     parts = {part: tensor for part, tensor in module.parts.items() if belongs(part, main, module.weight.dtype)}
     return module._replace(parts=parts, flaw=None)

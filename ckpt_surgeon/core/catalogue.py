@@ -181,7 +181,7 @@ def symptom_of(code: str) -> str:
 
 
 def usual_fix(code: str) -> str:
-    """With {source} in place of the checkpoint's path."""
+    """The fix for a code, with {source} in place of the checkpoint's path."""
     return CATALOGUE[code][1]
 
 

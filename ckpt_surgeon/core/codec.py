@@ -57,7 +57,7 @@ class GroupSettings(NamedTuple):
 
     @property
     def float_activations(self) -> str | None:
-        """As `Scheme.activations` says it. None if the inputs are rounded to integers."""
+        """How the inputs are rounded, as `Scheme.activations` says it. None if they are rounded to integers."""
         if self.inputs.get("type", "float") != "float":
             return None
         if not self.inputs:
@@ -212,11 +212,14 @@ class Codec:
         raise NotImplementedError
 
     def grid(self, bits: int) -> Grid | None:
-        """None if this format is only rounded without data."""
+        """The levels that calibration rounds to. None if this format is only rounded without data."""
         return None
 
     def with_input_scale(self, encoded: Module) -> Module:
-        """With the header of a scale for the inputs, if the format has one. Calibration gives it its value."""
+        """The module with the header of a scale for its inputs, if the format has one.
+
+        Calibration gives it its value.
+        """
         return encoded
 
     # Repacking. None of these changes a code.
@@ -240,7 +243,7 @@ class Codec:
         return module.with_parts(**{part: rewritten(module.parts[part], Scale(factor))})
 
     def with_loadable_scales(self, module: Module, dtype: str) -> Module:
-        """With the scales in the dtype that loaders need in a model of `dtype`."""
+        """The module with its scales in the dtype that loaders need in a model of `dtype`."""
         return module
 
     # Declaring in compressed-tensors' config
@@ -264,7 +267,7 @@ class Codec:
         yield from ()
 
     def weight_bound(self, module: Module, peaks: Peaks) -> float:
-        """No decoded value is larger than this. 0 if that cannot be told."""
+        """A magnitude that no decoded value exceeds, or 0 if that cannot be told."""
         if not self.quantized:
             return peaks.get(module.weight_part, 0)
         largest_code = 2.0**module.scheme.bits if self.is_integer else peaks.get(module.weight_part, 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.core.dtypes import Array
-from ckpt_surgeon.core.roles import EXPERTS, HEAD, NGRAM_TABLE, PROJECTIONS, Place
+from ckpt_surgeon.core.roles import EXPERTS, LM_HEAD, NGRAM_TABLE, PROJECTIONS, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
 from ckpt_surgeon.errors import SurgeonError
@@ -122,7 +122,7 @@ class Module(NamedTuple):
     @property
     def is_lm_head(self) -> bool:
         """The trunk's, and not a copy in an MTP head."""
-        return self.role == HEAD and not self.place.mtp
+        return self.role == LM_HEAD and not self.place.mtp
 
     @property
     def is_stack(self) -> bool:
@@ -136,13 +136,13 @@ class Module(NamedTuple):
 
     @property
     def group(self) -> tuple[str, bool, int | None, str] | str:
-        """Equal for the modules of one checkpoint that engines fuse."""
+        """A key that is equal for the modules of one checkpoint that engines fuse."""
         place = self.place
         return (place.prefix, place.mtp, place.layer, place.fused) if place.fused else self.name
 
     @property
     def kind(self) -> Hashable:
-        """Equal for modules that differ only in their layer and their expert, so that one can stand for all."""
+        """A key that is equal for modules that differ only in their layer and expert, so that one can stand for all."""
         place = self.place
         return place.mtp, place.role, place.path, self.scheme, self.shape, len(self.parts), self.flaw and self.name
 

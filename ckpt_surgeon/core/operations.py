@@ -58,7 +58,7 @@ class Scale(Op):
 
 @dataclass(frozen=True)
 class Reciprocal(Op):
-    """0 becomes infinity, which a reader that inverts it again turns back into 0."""
+    """The inverse of each value. 0 becomes infinity, which a reader that inverts it again turns back into 0."""
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
         (tensor,) = inputs
@@ -126,7 +126,7 @@ def repeated(matrix: Tensor, times: tuple[int, int], shape: tuple[int, int]) -> 
 
 
 def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Only for shapes that have the same rows: (), (1,) and (1, 1), or (n,) and (n, 1)."""
+    """The tensor in another shape that has the same rows: (), (1,) and (1, 1), or (n,) and (n, 1)."""
     return tensor._replace(shape=shape)
 
 

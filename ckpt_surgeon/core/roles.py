@@ -20,7 +20,7 @@ SINK = "attention-sink"
 NORM = "norm"
 EMBEDDING = "embedding"
 POSITIONS = "position-embedding"
-HEAD = "lm-head"
+LM_HEAD = "lm-head"
 MTP_PROJECTION = "mtp-projection"
 DRAFT_PROJECTION = "draft-projection"  # `fc`, through which a separate drafter reads its target
 PLE = "ple"
@@ -31,7 +31,7 @@ UNKNOWN = "unknown"
 
 ROLES = (
     *(EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION, RECURRENT_GATE, RECURRENT_STATE, CONV1D, ROUTER, INDEXER),
-    *(COMPRESSOR, SINK, NORM, EMBEDDING, POSITIONS, HEAD, MTP_PROJECTION, DRAFT_PROJECTION, PLE, MIXING, BUFFER),
+    *(COMPRESSOR, SINK, NORM, EMBEDDING, POSITIONS, LM_HEAD, MTP_PROJECTION, DRAFT_PROJECTION, PLE, MIXING, BUFFER),
     *(VISION, UNKNOWN),
 )
 PROJECTIONS = frozenset({EXPERTS, SHARED, MLP, ATTENTION, LINEAR_ATTENTION})
@@ -82,7 +82,7 @@ class Place(NamedTuple):
 
     @property
     def key(self) -> tuple[bool, int | None, str, int | None]:
-        """Equal for the same module in two checkpoints of one model, but also in two submodels of one checkpoint."""
+        """A key that is equal for the same module in two checkpoints of one model, and in two submodels of one."""
         return self.mtp, self.layer, self.path, self.expert
 
     @property
@@ -97,7 +97,7 @@ class Place(NamedTuple):
 
     @property
     def in_trailing_mtp(self) -> bool:
-        """In an MTP head whose layers are numbered on from the trunk's, and not from 0 under `mtp.`."""
+        """Whether it is in an MTP head whose layers are numbered on from the trunk's, and not from 0 under `mtp.`."""
         return self.mtp and "mtp." not in self.prefix
 
     @property

@@ -17,7 +17,7 @@ Selectors = str | Sequence[str]
 _ROLE_SPELLINGS = {
     **{spelling: role for role in roles.ROLES for spelling in (role, role.removesuffix("s"), f"{role}s")},
     "experts": roles.EXPERTS,
-    "head": roles.HEAD,
+    "head": roles.LM_HEAD,
 }
 _LAYER_RANGE = re.compile(
     r"(?P<before>(?:.*\.)?layers\.)(?P<first>[0-9]{1,9})(?P<dash>-(?P<last>[0-9]{1,9})?)?"
@@ -56,7 +56,7 @@ def select(modules: Iterable[Module], selectors: Selectors) -> Selection:
         raise SurgeonError(f"'{','.join(selectors)}' excludes every module that it selects.")
     remarks = []
     for selector, matches in included.items():
-        if in_head := [module.name for module in _in_head_by_number(selector, matches) if module.name in names]:
+        if in_head := [module.name for module in _in_mtp_head_by_number(selector, matches) if module.name in names]:
             remarks.append(
                 Remark.warning(
                     f"'{selector}' also selects the MTP head ({some(in_head, 1)}), whose layers have numbers too. "
@@ -119,7 +119,7 @@ def _is_match(pattern: re.Pattern[str], module: Module) -> bool:
 
 
 def _matching_range(modules: list[Module], selector: str) -> list[Module]:
-    """For `layers.4-7`, `layers.4-`, `layers.4-7.GLOB` and `layers.4-7:ROLE`."""
+    """The modules that `layers.4-7`, `layers.4-`, `layers.4-7.GLOB` or `layers.4-7:ROLE` matches."""
     parsed = _LAYER_RANGE.fullmatch(selector)
     if not parsed:
         return []
@@ -149,7 +149,7 @@ def _matching_range(modules: list[Module], selector: str) -> list[Module]:
     return matches
 
 
-def _in_head_by_number(selector: str, matches: list[Module]) -> list[Module]:
+def _in_mtp_head_by_number(selector: str, matches: list[Module]) -> list[Module]:
     """The modules of the MTP head that a glob matches only because of the number of their layer."""
     if "mtp" in selector:
         return []

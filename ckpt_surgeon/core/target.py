@@ -24,7 +24,7 @@ class Target(NamedTuple):
         return self.tp or 1
 
     def updated(self, tp: int | None = None, gpu: str | None = None, engine: str | None = None) -> "Target":
-        """With the settings that are given, as users spell them."""
+        """The target with the settings that are given, as users spell them."""
         target = self
         if tp is not None:
             if type(tp) is not int or not 1 <= tp <= MOST_RANKS:

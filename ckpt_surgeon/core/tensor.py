@@ -47,7 +47,7 @@ class Op:
         raise NotImplementedError
 
     def fingerprint(self) -> str:
-        """Equal in two runs only if the operation gives the same rows from the same inputs."""
+        """A text that is equal in two runs only if the operation gives the same rows from the same inputs."""
         return ascii([type(self).__name__, *(getattr(self, field.name) for field in fields(self))])
 
 

@@ -118,7 +118,7 @@ def _with_true_groups(modules: dict[str, Module], dialect: Dialect) -> dict[str,
 
 
 def best_dialect(config: Config, copies: dict[str, Config]) -> Dialect:
-    """Where the config says nothing, a stand-alone copy still tells how to read the tensors."""
+    """The dialect of the config. Where that says nothing, a stand-alone copy still tells how to read the tensors."""
     if quantization := effective_quantization(config, copies):
         return read_dialect(quantization)
     for name, copy in copies.items():

@@ -86,7 +86,7 @@ class Compressed(Dialect):
             modules = [*modules, *filter(None, map(engine_names.as_fused, modules))]
         by_scheme: dict[Scheme, list[Module]] = {}
         # transformers takes the experts' scheme from the first pattern that mentions them.
-        for module in sorted(modules, key=lambda m: (m.role != roles.EXPERTS, m.place.mtp, m.role == roles.HEAD)):
+        for module in sorted(modules, key=lambda m: (m.role != roles.EXPERTS, m.place.mtp, m.role == roles.LM_HEAD)):
             if module.scheme.packing == COMPRESSED:
                 by_scheme.setdefault(self._scheme_to_declare(module), []).append(module)
         groups = {}
@@ -139,7 +139,7 @@ class Compressed(Dialect):
 
     def findings(self, checkpoint: Checkpoint) -> Iterator[Finding]:
         config, head, subject = checkpoint.config, checkpoint.lm_head, (checkpoint.base.config_name,)
-        if head and head.scheme.quantized and not self._vllm_targets_head(config):
+        if head and head.scheme.quantized and not self._vllm_targets_lm_head(config):
             text = "quantized, but no target matches it under vLLM's name"
             yield Finding("warning", "head-target", text, (head.name,))
         dtype = checkpoint.dtype
@@ -156,13 +156,13 @@ class Compressed(Dialect):
         if not (config.get("dtype") or config.get("torch_dtype") or checkpoint.base.native):
             yield Finding("warning", "config-dtype", "has no top-level dtype", subject)
 
-    def _vllm_targets_head(self, config: Config) -> bool:
+    def _vllm_targets_lm_head(self, config: Config) -> bool:
         """vLLM's head is no `Linear`, and a multimodal model puts it under another name."""
         name = "language_model.lm_head" if "text_config" in config else "lm_head"
         return any(targets.match((name,)) for targets, _ in self._targets)
 
     def _is_unmentioned(self, module: Module) -> bool:
-        if module.scheme.quantized or not is_quantizable(module) or module.role == roles.HEAD or module.is_stack:
+        if module.scheme.quantized or not is_quantizable(module) or module.role == roles.LM_HEAD or module.is_stack:
             return False
         is_ignored = self._ignore.match(spellings(module.name, module.place))
         return not is_ignored and not self.declared(module.name, module.place).quantized

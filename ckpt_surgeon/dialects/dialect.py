@@ -80,9 +80,10 @@ def listed_names(modules: Sequence[Module]) -> list[str]:
 
 
 def _names(module: Module) -> tuple[str, ...]:
-    """vLLM's drafter calls a trailing MTP layer `model.layers.N`, whatever name it is stored under.
+    """The names that a config may use for a module.
 
-    For GLM-5.3-Flash it renames some entries of that form, so they are also given without `model.`.
+    vLLM's drafter calls a trailing MTP layer `model.layers.N`, whatever name it is stored under. For GLM-5.3-Flash it
+    renames some entries of that form, so they are also given without `model.`.
     """
     place = module.place
     if not place.in_trailing_mtp or place.layer is None or place.prefix == "model.":
@@ -103,7 +104,10 @@ def block_of(config: Config, key: str) -> Block:
 
 
 class Dialect:
-    """This one stands for a config without quantization. A real dialect overrides at least the first three methods."""
+    """A kind of quantization config.
+
+    This base class stands for none; a real dialect overrides at least the first three methods.
+    """
 
     name = "none"
     default = FLOAT  # of a quantized module that the config says nothing about
@@ -252,7 +256,7 @@ def is_quantizable(module: Module) -> bool:
         return len(module.shape) == 2 and "weight" in module.parts and not is_table
     if role == roles.MTP_PROJECTION:
         return module.place.prefix == "mtp."
-    if role == roles.HEAD:
+    if role == roles.LM_HEAD:
         return not module.place.mtp
     is_linear = role in roles.PROJECTIONS or role in (roles.RECURRENT_GATE, roles.DRAFT_PROJECTION)
     return is_linear or module.place.path in _QUANTIZABLE_PATHS

@@ -54,7 +54,7 @@ def add_names(groups: dict[Scheme, Config], ignore: list[str], modules: Sequence
 
 
 def fused_aliases(module: Module) -> list[Module]:
-    """For a drafter, vLLM asks only about the fused layer, and for some EAGLE3 classes also without `self_attn`."""
+    """The fused layer's names, which vLLM asks about for a drafter. Some EAGLE3 classes leave out `self_attn`."""
     fused = as_fused(module)
     if not fused or fused.place.path != "self_attn.qkv_proj":
         return [fused] if fused else []

@@ -9,7 +9,7 @@ from ckpt_surgeon.codecs.nvfp4 import GROUP, NVFP4
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.config import Config, with_dtype
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.roles import EXPERTS, HEAD, PROJECTIONS, Place
+from ckpt_surgeon.core.roles import EXPERTS, LM_HEAD, PROJECTIONS, Place
 from ckpt_surgeon.core.scheme import MODELOPT, WHOLE, Scheme
 from ckpt_surgeon.dialects.dialect import Dialect, block_of, listed_names, strings, value
 from ckpt_surgeon.dialects.patterns import Patterns, spellings
@@ -39,12 +39,15 @@ class Fp8Dialect(Dialect):
         self._parents: dict[str, frozenset[str]] = {}
 
     def lookup(self, name: str, place: Place) -> Scheme:
-        if place.role == HEAD or self._excluding(name, place):
+        if place.role == LM_HEAD or self._excluding(name, place):
             return FLOAT
         return self._trunk_experts if place.role == EXPERTS and not place.mtp else self.default
 
     def _excluding(self, name: str, place: Place) -> set[str]:
-        """Engines differ: an entry may be a name, a prefix, a suffix or any run of whole segments."""
+        """The entries that exclude a module.
+
+        Engines differ: an entry may be a name, a prefix, a suffix or any run of whole segments.
+        """
         names = spellings(name, place)
         found = {entry for spelling in names for entry in self._fragments_in(spelling)}
         position = self._rules.first(names)
@@ -75,7 +78,10 @@ class Fp8Dialect(Dialect):
         return module if module.flaw else module.scheme.codec.repacked(module, QWEN_PACKING, dtype)
 
     def completed(self, config: Config, dtype: str) -> Config:
-        """transformers would take the first stored tensor's dtype for the model's, and fail if that is FP8."""
+        """The config with a dtype.
+
+        transformers would take the first stored tensor's for the model's, and fail if that is FP8.
+        """
         return config if "dtype" in config else with_dtype(config, dtype)
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
@@ -119,7 +125,10 @@ class MistralFp8(Dialect):
 
 
 class Mxfp4Dialect(Dialect):
-    """vLLM does not read this config's `modules_to_not_convert`, so there is nothing to amend."""
+    """gpt-oss's config, in which all routed experts are MXFP4.
+
+    vLLM does not read its `modules_to_not_convert`, so there is nothing to amend.
+    """
 
     name = "mxfp4"
     is_present = True

@@ -9,7 +9,7 @@ from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.roles import EXPERTS, HEAD, MTP_PROJECTION, VISION, Place
+from ckpt_surgeon.core.roles import EXPERTS, LM_HEAD, MTP_PROJECTION, VISION, Place
 from ckpt_surgeon.core.scheme import BLOCK, Scheme, has_whole_blocks
 from ckpt_surgeon.dialects.dialect import (
     Dialect,
@@ -51,12 +51,12 @@ class GptqDialect(Dialect):
         self._only = set(self.only)
 
     def lookup(self, name: str, place: Place) -> Scheme:
-        if place.role == VISION or (place.role == HEAD and not self.config.get("lm_head")):
+        if place.role == VISION or (place.role == LM_HEAD and not self.config.get("lm_head")):
             return FLOAT
         names = spellings(name, place)
         if place.role == EXPERTS:
             names += tuple(map(experts_parent, names))
-        elif self.only and place.role != HEAD and name not in self._only and not any(p in name for p in self.only):
+        elif self.only and place.role != LM_HEAD and name not in self._only and not any(p in name for p in self.only):
             return FLOAT
         position = self._rules.first(names)
         scheme = self.default if position is None else self._schemes[position]
@@ -68,7 +68,7 @@ class GptqDialect(Dialect):
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
         config = self.config | integer_settings(self.usual_scheme(modules))
         if any(module.is_lm_head for module in wrong):
-            config["lm_head"] = any(module.role == HEAD and module.scheme.codec.is_integer for module in modules)
+            config["lm_head"] = any(module.role == LM_HEAD and module.scheme.codec.is_integer for module in modules)
         if self.only:
             added = [module.name for module in wrong if module.scheme.codec.is_integer and module.role != EXPERTS]
             if added:
@@ -108,7 +108,7 @@ class AwqDialect(Dialect):
         self.excluded = strings(config, "modules_to_not_convert")
 
     def lookup(self, name: str, place: Place) -> Scheme:
-        if place.role == HEAD and not self.config.get("lm_head"):
+        if place.role == LM_HEAD and not self.config.get("lm_head"):
             return FLOAT
         return (
             FLOAT
@@ -124,7 +124,7 @@ class AwqDialect(Dialect):
         group = scheme.block[1] or -1
         config = self.config | {"bits": scheme.bits, "group_size": group, "zero_point": not scheme.symmetric}
         config |= {key: size for key, size in (("w_bit", scheme.bits), ("q_group_size", group)) if key in config}
-        if any(module.role == HEAD and module.scheme.quantized for module in wrong):
+        if any(module.role == LM_HEAD and module.scheme.quantized for module in wrong):
             config["lm_head"] = True
         quantized = {name for m in wrong if m.scheme.quantized for name in _names_in_engines(m.name, m.place)}
         kept = [entry for entry in self.excluded if not any(entry in name for name in quantized)]
@@ -174,7 +174,7 @@ class AutoRound(Dialect):
     def lookup(self, name: str, place: Place) -> Scheme:
         names = spellings(name, place)
         key = self._entry(names, place)
-        inside = any(n.startswith(self.blocks) for n in names) if self.blocks else place.role not in (HEAD, VISION)
+        inside = any(n.startswith(self.blocks) for n in names) if self.blocks else place.role not in (LM_HEAD, VISION)
         if key is None:
             return self.default if inside else FLOAT
         scheme = self._schemes[key]

@@ -44,7 +44,7 @@ def unify(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> Ch
     if not dialect.is_present and (config := _first_config(checkpoint, quantized)):
         checkpoint = checkpoint.changed(config=with_quantization(checkpoint.config, config))
         dialect = dialect_of(checkpoint)
-    head_is_allowed = dialect.takes_quantized_head or all(module.role != roles.HEAD for module in quantized)
+    head_is_allowed = dialect.takes_quantized_head or all(module.role != roles.LM_HEAD for module in quantized)
     if not head_is_allowed or not all(dialect.can_declare(s, modules) for s in {module.scheme for module in quantized}):
         return to_compressed(checkpoint)
     foreign = [module for module in quantized if module.scheme.packing != dialect.default.packing]

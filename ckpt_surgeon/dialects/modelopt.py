@@ -113,7 +113,10 @@ class ModelOpt(Dialect):
 
     @property
     def hint_for_unlisted(self) -> Scheme:
-        """For a mixed config, any FP8 of ModelOpt's serves: the tensors show their blocks, but not their packing."""
+        """How to read a module that the config does not list.
+
+        For a mixed config, any FP8 of ModelOpt's serves: the tensors show their blocks, but not their packing.
+        """
         return _ALGORITHMS["FP8_PB_WO"] if self.mixed else self.default
 
     @property
@@ -131,7 +134,10 @@ class ModelOpt(Dialect):
         return Recognised(label, module.weight.size * (2 if module.weight.dtype == "U8" else 1))
 
     def has_fp8_cache(self, checkpoint: Checkpoint) -> bool:
-        """Some releases name the cache's format only in the stand-alone file. That counts if its scales are stored."""
+        """Whether the KV cache is FP8.
+
+        Some releases say so only in the stand-alone file, which counts if the scales are stored.
+        """
         stated = _cache_format(self.config)
         if not stated and any(name.endswith(".k_scale") for name in checkpoint.modules):
             stated = _cache_format(checkpoint.quantization_copies.get(FILE, {}))

@@ -10,7 +10,7 @@ import regex
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.roles import EXPERTS, HEAD, LAYER, ONLY_LAYER, VISION, Place
+from ckpt_surgeon.core.roles import EXPERTS, LAYER, LM_HEAD, ONLY_LAYER, VISION, Place
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
 
@@ -30,7 +30,7 @@ def spellings(name: str, place: Place) -> tuple[str, ...]:
     if place.mtp and not place.in_trailing_mtp:
         return (name,)
     if place.layer is None:
-        return (name, "lm_head") if place.role == HEAD else (name,)
+        return (name, "lm_head") if place.role == LM_HEAD else (name,)
     if not prefix:
         path = place.path.replace("*", str(place.expert))
         return name, f"model.layers.{place.layer}.{path}"
@@ -43,7 +43,7 @@ def _other_prefixes(prefix: str) -> tuple[str, ...]:
 
 
 def experts_parent(name: str) -> str:
-    """Engines hold all experts of a layer in one module, under this name."""
+    """The name of the one module in which engines hold all experts of a layer."""
     return name[: name.rfind("experts.") + len("experts")]
 
 

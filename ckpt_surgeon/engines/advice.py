@@ -13,7 +13,7 @@ from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, has_whole_blocks
 from ckpt_surgeon.core.target import GPUS, SGLANG, Target, Version, version_text
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
 from ckpt_surgeon.engines.remedies import sglang_config, sixteen_bits
-from ckpt_surgeon.engines.rule import OLDEST, TRANSFORMERS, Hit, Situation, WayRound, hits
+from ckpt_surgeon.engines.rule import OLDEST, TRANSFORMERS, Deployment, Violation, Workaround, violations
 from ckpt_surgeon.engines.rules import RULES, layers, slow_kernels
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.allow_list import layers_of, path_of
@@ -24,62 +24,66 @@ _CAUTION_RULES = [rule for rule in RULES if not rule.code]
 _GPU_NAMES = {"spark": "a DGX Spark"}
 
 
-def faults(situation: Situation) -> list[Hit]:
-    """The hits of the rules that have a code.
+def faults(deployment: Deployment) -> list[Violation]:
+    """The violations of the rules that have a code.
 
     A checkpoint without a config has none, since an engine stops before it meets them. If the number of heads does not
     suit the TP size, that is the only fault of tensor parallelism that is reported.
     """
-    if not situation.checkpoint.config:
+    if not deployment.checkpoint.config:
         return []
-    found = hits(_FAULT_RULES, situation)
-    if any(hit.rule.depends_on_tp and not hit.modules for hit in found):
-        return [hit for hit in found if not (hit.rule.depends_on_tp and hit.modules)]
+    found = violations(_FAULT_RULES, deployment)
+    if any(violation.rule.depends_on_tp and not violation.modules for violation in found):
+        return [violation for violation in found if not (violation.rule.depends_on_tp and violation.modules)]
     return found
 
 
 def findings(checkpoint: Checkpoint) -> list[Finding]:
-    situation = Situation.of(checkpoint)
-    found = [as_finding(hit, situation) for hit in faults(situation)]
+    deployment = Deployment.of(checkpoint)
+    found = [as_finding(violation, deployment) for violation in faults(deployment)]
     if checkpoint.target.tp and not checkpoint.family:
         text = "Unknown architecture: only standard names were checked for tensor parallelism"
         found.append(Finding("note", "checks-skipped", text))
     return found
 
 
-def as_finding(hit: Hit, situation: Situation) -> Finding:
-    rule, text = hit.rule, hit.text
-    is_error = rule.is_fatal and (situation.target.tp is not None or not rule.depends_on_tp)
+def as_finding(violation: Violation, deployment: Deployment) -> Finding:
+    rule, text = violation.rule, violation.text
+    is_error = rule.is_fatal and (deployment.target.tp is not None or not rule.depends_on_tp)
     severity: Severity = "error" if is_error else "warning"
     if rule.code == "engine-version" and rule.fixed_in:
-        text += f"; it needs {situation.engine_name} {version_text(rule.fixed_in)} or later"
-    if hit.way_round:
-        text += f". Without a rebuild, {in_words(hit.way_round)}"
-    subjects = tuple(module.name for module in hit.modules) or (situation.checkpoint.base.config_name,)
-    return Finding(severity, rule.code, text, subjects, _fix(hit, situation))
+        text += f"; it needs {deployment.engine_name} {version_text(rule.fixed_in)} or later"
+    if violation.workaround:
+        text += f". Without a rebuild, {in_words(violation.workaround)}"
+    subjects = tuple(module.name for module in violation.modules) or (deployment.checkpoint.base.config_name,)
+    return Finding(severity, rule.code, text, subjects, _fix(violation, deployment))
 
 
-def _fix(hit: Hit, situation: Situation) -> str:
-    """Empty where the catalogue's fix holds."""
-    if hit.rule.remedy:
-        options = "".join(f" --{key} {value}" for key, value in situation.target.settings.items())
+def _fix(violation: Violation, deployment: Deployment) -> str:
+    """The fix for a violation, or nothing where the catalogue's holds."""
+    if violation.rule.remedy:
+        options = "".join(f" --{key} {value}" for key, value in deployment.target.settings.items())
         return REPAIR.replace(" -o ", f"{options} -o ")
-    if hit.way_round:
-        return f"Nothing in the checkpoint needs to change: {in_words(hit.way_round)}."
-    if hit.rule.depends_on_tp:
-        return f"This model's dimensions allow TP {', '.join(map(str, buildable_tp_sizes(situation)))}."
+    if violation.workaround:
+        return f"Nothing in the checkpoint needs to change: {in_words(violation.workaround)}."
+    if violation.rule.depends_on_tp:
+        return f"This model's dimensions allow TP {', '.join(map(str, buildable_tp_sizes(deployment)))}."
     return ""
 
 
-def fatal_findings(checkpoint: Checkpoint, with_ways_round: bool) -> list[Finding]:
+def fatal_findings(checkpoint: Checkpoint, with_workarounds: bool) -> list[Finding]:
     """What `repair` deals with. The other rules only warn, and have no remedy."""
-    situation = Situation.of(checkpoint)
-    fatal = [hit if with_ways_round else hit._replace(way_round=None) for hit in faults(situation) if hit.rule.is_fatal]
-    return merged(as_finding(hit, situation) for hit in fatal)
+    deployment = Deployment.of(checkpoint)
+    fatal = [
+        violation if with_workarounds else violation._replace(workaround=None)
+        for violation in faults(deployment)
+        if violation.rule.is_fatal
+    ]
+    return merged(as_finding(violation, deployment) for violation in fatal)
 
 
-def in_words(way_round: WayRound) -> str:
-    return "serve it without MTP" if way_round.without_drafts else f"serve it with {' '.join(way_round.flags)}"
+def in_words(workaround: Workaround) -> str:
+    return "serve it without MTP" if workaround.without_drafts else f"serve it with {' '.join(workaround.flags)}"
 
 
 def objection_to(
@@ -98,9 +102,11 @@ def objection_to(
     except SurgeonError:
         return None  # The pass reports that itself, if it does encode the group.
     # A pass brings what it quantizes into compressed-tensors, whatever the config is now.
-    situation = Situation(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(encoded), drafts)
-    found = [hit for hit in faults(situation) if hit.rule.remedy is sixteen_bits]
-    return next((hit.text for hit in found + hits([layers.UNVERIFIED] * unless_verified, situation)), None)
+    deployment = Deployment(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(encoded), drafts)
+    found = [violation for violation in faults(deployment) if violation.rule.remedy is sixteen_bits]
+    return next(
+        (violation.text for violation in found + violations([layers.UNVERIFIED] * unless_verified, deployment)), None
+    )
 
 
 def objections_to(
@@ -120,129 +126,140 @@ def objections_to(
 
 def unverified_layers(checkpoint: Checkpoint) -> Iterator[str]:
     """A sentence on the quantized layers of which it is not known whether vLLM loads them."""
-    examples = [kind[0] for kind in Situation.of(checkpoint).kinds] if checkpoint.config else []
+    examples = [kind[0] for kind in Deployment.of(checkpoint).kinds] if checkpoint.config else []
     if titles := dict.fromkeys(m.place.title for m in examples if layers.is_unverified(m, checkpoint)):
         yield f"It is unverified that vLLM loads these quantized layers of this architecture: {', '.join(titles)}."
 
 
-def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> Hit | None:
+def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> Violation | None:
     """Why the target would refuse these modules under compressed-tensors, get them wrong, or run them slowly."""
     drafts = bool(checkpoint.mtp_modules)
-    situation = Situation(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(group), drafts)
-    on_default_engine = situation.on(Target(tp=situation.target.tp))
-    found = hits([rule for rule in RULES if rule.remedy_for_all], on_default_engine)
-    for gpu in [situation.target.gpu] if situation.target.gpu else GPUS:
-        found = faults(situation.on(situation.target._replace(gpu=gpu))) + found
+    deployment = Deployment(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(group), drafts)
+    on_default_engine = deployment.on(Target(tp=deployment.target.tp))
+    found = violations([rule for rule in RULES if rule.remedy_for_all], on_default_engine)
+    for gpu in [deployment.target.gpu] if deployment.target.gpu else GPUS:
+        found = faults(deployment.on(deployment.target._replace(gpu=gpu))) + found
     # What a config lacks is added when it is written.
-    found = [hit for hit in found if hit.modules and hit.rule.is_fatal and hit.rule.remedy is not sglang_config]
-    return next(iter(found + hits((layers.UNVERIFIED, *slow_kernels.RULES), situation)), None)
+    found = [
+        violation
+        for violation in found
+        if violation.modules and violation.rule.is_fatal and violation.rule.remedy is not sglang_config
+    ]
+    return next(iter(found + violations((layers.UNVERIFIED, *slow_kernels.RULES), deployment)), None)
 
 
-def is_only_slow_on_gpu(reason: Hit) -> bool:
+def is_only_slow_on_gpu(reason: Violation) -> bool:
     """Whether the modules would be offered if the target named no GPU."""
     return reason.rule in slow_kernels.RULES and bool(reason.rule.gpus)
 
 
-def minimum_version(situation: Situation) -> tuple[Version, str]:
+def minimum_version(deployment: Deployment) -> tuple[Version, str]:
     """The oldest release from which on every one runs the checkpoint, and the reason."""
-    target = situation.target
-    needs = [(OLDEST[target.engine], _reason_for_oldest(situation))]
+    target = deployment.target
+    needs = [(OLDEST[target.engine], _reason_for_oldest(deployment))]
     for rule in _FAULT_RULES:
         if rule.fixed_in:
-            earlier = situation.on(target._replace(version=rule.since or OLDEST[target.engine]))
-            if hits([rule], earlier):
+            earlier = deployment.on(target._replace(version=rule.since or OLDEST[target.engine]))
+            if violations([rule], earlier):
                 needs.append((rule.fixed_in, rule.needs))
-    for hit in faults(situation):
-        if hit.way_round and hit.way_round.since:
-            needs.append((hit.way_round.since, f"for {' '.join(hit.way_round.flags)}"))
+    for violation in faults(deployment):
+        if violation.workaround and violation.workaround.since:
+            needs.append((violation.workaround.since, f"for {' '.join(violation.workaround.flags)}"))
     return max(needs, key=lambda need: need[0])
 
 
-def _reason_for_oldest(situation: Situation) -> str:
-    if situation.target.engine == SGLANG:
+def _reason_for_oldest(deployment: Deployment) -> str:
+    if deployment.target.engine == SGLANG:
         return "the only release that the rules were read from"
-    return "the oldest release that the rules cover" if situation.checkpoint.family else "if it knows the architecture"
+    return "the oldest release that the rules cover" if deployment.checkpoint.family else "if it knows the architecture"
 
 
-def right_tp_sizes(situation: Situation) -> list[int]:
+def right_tp_sizes(deployment: Deployment) -> list[int]:
     """Those of the usual sizes at which the checkpoint runs rightly with no further flag."""
-    sizes = sorted({*USUAL_TP_SIZES, situation.target.ranks})
+    sizes = sorted({*USUAL_TP_SIZES, deployment.target.ranks})
     rules = [rule for rule in _FAULT_RULES if rule.depends_on_tp]
-    return [size for size in sizes if not hits(rules, situation.on(situation.target._replace(tp=size)))]
+    return [size for size in sizes if not violations(rules, deployment.on(deployment.target._replace(tp=size)))]
 
 
-def buildable_tp_sizes(situation: Situation) -> list[int]:
+def buildable_tp_sizes(deployment: Deployment) -> list[int]:
     """The usual sizes that the model's dimensions allow."""
     rules = [rule for rule in _FAULT_RULES if rule.depends_on_tp and not rule.remedy]
-    return [size for size in USUAL_TP_SIZES if not hits(rules, situation.on(situation.target._replace(tp=size)))]
+    return [
+        size for size in USUAL_TP_SIZES if not violations(rules, deployment.on(deployment.target._replace(tp=size)))
+    ]
 
 
 def tp_limits(checkpoint: Checkpoint) -> Iterator[str]:
     """Sentences on the usual sizes that the model's dimensions allow, and at which this checkpoint is not right."""
-    situation, sizes = Situation.of(checkpoint), dict[str, list[str]]()
-    for size in buildable_tp_sizes(situation):
-        found = tp_faults(situation.on(situation.target._replace(tp=size)))
+    deployment, sizes = Deployment.of(checkpoint), dict[str, list[str]]()
+    for size in buildable_tp_sizes(deployment):
+        found = tp_faults(deployment.on(deployment.target._replace(tp=size)))
         if found:
-            effect = "starts, and answers wrongly" if all(map(is_silent, found)) else "does not start"
-            ways = dict.fromkeys(hit.way_round for hit in found)
+            effects = {is_silent(violation) for violation in found}
+            effect = "starts, and answers wrongly" if effects == {True} else "does not start"
+            effect += ", or answers wrongly" if len(effects) > 1 else ""
+            ways = dict.fromkeys(violation.workaround for violation in found)
             flags = " ".join(flag for way in ways if way for flag in way.flags)
             sizes.setdefault(effect if None in ways else f"{effect} without `{flags}`", []).append(str(size))
     for effect, numbers in sizes.items():
         yield (
-            f"With tensor parallelism (TP {', '.join(numbers)}), {situation.engine_name} {effect}. "
+            f"With tensor parallelism (TP {', '.join(numbers)}), {deployment.engine_name} {effect}. "
             "`ckpt-surgeon repair --tp N` rebuilds it for a size."
         )
 
 
-def tp_faults(situation: Situation) -> list[Hit]:
-    return [hit for hit in faults(situation) if hit.rule.depends_on_tp]
+def tp_faults(deployment: Deployment) -> list[Violation]:
+    return [violation for violation in faults(deployment) if violation.rule.depends_on_tp]
 
 
-def is_silent(hit: Hit) -> bool:
+def is_silent(violation: Violation) -> bool:
     """Whether the engine starts in spite of this fault of tensor parallelism."""
-    return hit.rule.code == "marlin-scales"
+    return violation.rule.code == "marlin-scales"
 
 
-def cautions(situation: Situation) -> list[Hit]:
+def cautions(deployment: Deployment) -> list[Violation]:
     """Their texts are sentences. Where the target names no GPU, those for certain GPUs are included, and say so."""
-    found = [hit._replace(text=f"{hit.text[0].upper()}{hit.text[1:]}.") for hit in hits(_CAUTION_RULES, situation)]
-    return found if situation.target.gpu else [*found, *_on_other_gpus(situation)]
+    found = [
+        violation._replace(text=f"{violation.text[0].upper()}{violation.text[1:]}.")
+        for violation in violations(_CAUTION_RULES, deployment)
+    ]
+    return found if deployment.target.gpu else [*found, *_on_other_gpus(deployment)]
 
 
-def _on_other_gpus(situation: Situation) -> Iterator[Hit]:
-    gpus: dict[str, dict[str, Hit]] = {}
+def _on_other_gpus(deployment: Deployment) -> Iterator[Violation]:
+    gpus: dict[str, dict[str, Violation]] = {}
     for rule in RULES:
         for gpu in rule.gpus:
-            on_gpu = situation.on(situation.target._replace(gpu=gpu))
-            for hit in hits([rule], on_gpu):
+            on_gpu = deployment.on(deployment.target._replace(gpu=gpu))
+            for violation in violations([rule], on_gpu):
                 advice = f"; build it with `gpu={gpu}`" if rule.remedy else ""
-                if hit.way_round and hit.way_round.environment:
+                if violation.workaround and violation.workaround.environment:
                     advice = ", and the command has it if `gpu` names such a GPU"
-                gpus.setdefault(hit.text + advice, {})[_GPU_NAMES.get(gpu, gpu.title())] = hit
+                gpus.setdefault(violation.text + advice, {})[_GPU_NAMES.get(gpu, gpu.title())] = violation
     for text, by_gpu in gpus.items():
-        yield next(iter(by_gpu.values()))._replace(text=f"On {' or '.join(by_gpu)}, {text}.", way_round=None)
+        yield next(iter(by_gpu.values()))._replace(text=f"On {' or '.join(by_gpu)}, {text}.", workaround=None)
 
 
-def later_versions_by_gpu(situation: Situation) -> Iterator[str]:
+def later_versions_by_gpu(deployment: Deployment) -> Iterator[str]:
     """Where the target names no GPU: sentences on those that need a later release than the others."""
-    if situation.target.gpu:
+    if deployment.target.gpu:
         return
-    usual, _ = minimum_version(situation)
+    usual, _ = minimum_version(deployment)
     for gpu in dict.fromkeys(gpu for rule in _FAULT_RULES for gpu in rule.gpus):
-        version, reason = minimum_version(situation.on(situation.target._replace(gpu=gpu)))
+        version, reason = minimum_version(deployment.on(deployment.target._replace(gpu=gpu)))
         if version > usual:
-            yield f"It needs {situation.engine_name} {version_text(version)} or later {reason}."
+            yield f"It needs {deployment.engine_name} {version_text(version)} or later {reason}."
 
 
 def transformers_limits(checkpoint: Checkpoint) -> list[str]:
     """A sentence for the plan and the card, unless transformers is known to read the checkpoint rightly."""
-    situation = Situation.of(checkpoint)
-    if found := hits(RULES, situation.on(Target(TRANSFORMERS))):
+    deployment = Deployment.of(checkpoint)
+    if found := violations(RULES, deployment.on(Target(TRANSFORMERS))):
         return [f"This output is for serving engines. transformers cannot load {found[0].text}."]
     seen = layers_of(checkpoint.config, TRANSFORMERS).seen
     # The families that the list lacks, such as drafters, are not meant for transformers.
-    if situation.dialect.name != COMPRESSED or (checkpoint.family and not seen):
+    if deployment.dialect.name != COMPRESSED or (checkpoint.family and not seen):
         return []
-    examples = [kind[0] for kind in situation.kinds if kind[0].needs_declaring and not kind[0].place.mtp]
+    examples = [kind[0] for kind in deployment.kinds if kind[0].needs_declaring and not kind[0].place.mtp]
     roles = ", ".join(dict.fromkeys(module.role for module in examples if path_of(module) not in seen))
     return [f"transformers is not known to load these quantized layers rightly: {roles}."] if roles else []

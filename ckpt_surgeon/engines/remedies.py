@@ -1,4 +1,4 @@
-"""What a build does about a rule that strikes its result. Each remedy says what it did and what that cost."""
+"""What a build does about a rule that its result violates. Each remedy says what it did and what that cost."""
 
 from typing import Any
 
@@ -14,21 +14,21 @@ from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import Computed, Stored
 from ckpt_surgeon.dialects.layout import declare, to_compressed
-from ckpt_surgeon.engines.rule import Mended, Situation, fitting_group_size
+from ckpt_surgeon.engines.rule import Deployment, Mended, fitting_group_size
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import size
 
 
-def smaller_groups(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+def smaller_groups(affected: list[Module], reason: str, deployment: Deployment) -> Mended | None:
     """Write each scale several times, which changes no value."""
-    example, checkpoint = struck[0], situation.checkpoint
-    old = _whole_groups(struck, checkpoint)
+    example, checkpoint = affected[0], deployment.checkpoint
+    old = _whole_groups(affected, checkpoint)
     if not example.scheme.codec.is_integer or any(module.scheme != example.scheme for module in old):
         return None
-    group_size = fitting_group_size({(m.place.path, m.shape): m for m in old}.values(), situation)
-    if not situation.dialect.mixes_group_sizes:
+    group_size = fitting_group_size({(m.place.path, m.shape): m for m in old}.values(), deployment)
+    if not deployment.dialect.mixes_group_sizes:
         old = [module for module in checkpoint.modules.values() if module.scheme == example.scheme]
-    if not group_size or not _can_change(old, situation):
+    if not group_size or not _can_change(old, deployment):
         return None
     try:
         example.scheme.codec.confirm(example)
@@ -37,18 +37,18 @@ def smaller_groups(struck: list[Module], reason: str, situation: Situation) -> M
         return None  # The groups are not in order (act-order), so they cannot be divided.
     how = "before it is calibrated" if pending.source_of(example) else "with the same values"
     done = f"{example.label} becomes {new[0].label} {how}"
-    return _replaced("regroup", old, new, done, reason, situation, {"group_size": group_size})
+    return _replaced("regroup", old, new, done, reason, deployment, {"group_size": group_size})
 
 
-def fp8_per_channel(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+def fp8_per_channel(affected: list[Module], reason: str, deployment: Deployment) -> Mended | None:
     """A row is never cut, so a scale for each row suits any slice."""
-    checkpoint = situation.checkpoint
+    checkpoint = deployment.checkpoint
     scheme = BLOCK_SCHEME._replace(block=FP8_CHANNEL.block)
-    if not situation.dialect.can_declare(scheme, []) and struck[0].role != roles.EXPERTS:
+    if not deployment.dialect.can_declare(scheme, []) and affected[0].role != roles.EXPERTS:
         # Another dialect would cost the experts the engine's own, exact way of refining their blocks.
-        return sixteen_bits(struck, reason, situation)
-    old = _whole_groups(struck, checkpoint)
-    if not _can_change(old, situation) or not situation.dialect.is_convertible or checkpoint.patched_layout:
+        return sixteen_bits(affected, reason, deployment)
+    old = _whole_groups(affected, checkpoint)
+    if not _can_change(old, deployment) or not deployment.dialect.is_convertible or checkpoint.patched_layout:
         return None
     sources = _most_exact(old, checkpoint)
     new = [module for group in fused_groups(sources) for module in weights.encode(group, FP8_CHANNEL, checkpoint.dtype)]
@@ -59,26 +59,26 @@ def fp8_per_channel(struck: list[Module], reason: str, situation: Situation) -> 
     else:
         how = f"rounded from the 16-bit weights, relative error {100 * error:#.3g}%"
     done = f"{old[0].label} becomes {new[0].label}, {how}"
-    return _replaced("fp8_per_channel", old, new, done, reason, situation, {"relative_error": error})
+    return _replaced("fp8_per_channel", old, new, done, reason, deployment, {"relative_error": error})
 
 
-def sixteen_bits(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
-    checkpoint = situation.checkpoint
-    old = [module for module in _whole_groups(struck, checkpoint) if module.scheme.quantized]
-    if not _can_change(old, situation):
+def sixteen_bits(affected: list[Module], reason: str, deployment: Deployment) -> Mended | None:
+    checkpoint = deployment.checkpoint
+    old = [module for module in _whole_groups(affected, checkpoint) if module.scheme.quantized]
+    if not _can_change(old, deployment):
         return None
     sources = _most_exact(old, checkpoint)
     new = [weights.as_floats(module, checkpoint.dtype) for module in sources]
     how = "is decoded to" if sources[0].scheme.quantized else "gives way to the original weights in"
-    return _replaced("keep_16_bits", old, new, f"{old[0].label} {how} {new[0].label}", reason, situation, {})
+    return _replaced("keep_16_bits", old, new, f"{old[0].label} {how} {new[0].label}", reason, deployment, {})
 
 
-def compressed_tensors(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+def compressed_tensors(affected: list[Module], reason: str, deployment: Deployment) -> Mended | None:
     """Move the whole checkpoint to that dialect, which changes no code."""
-    checkpoint = situation.checkpoint
-    if not _can_change([module for module in checkpoint.modules.values() if module.needs_declaring], situation):
+    checkpoint = deployment.checkpoint
+    if not _can_change([module for module in checkpoint.modules.values() if module.needs_declaring], deployment):
         return None
-    edited = repacked_in_step("to_compressed_tensors", checkpoint, situation.target.settings)
+    edited = repacked_in_step("to_compressed_tensors", checkpoint, deployment.target.settings)
     text = f"The checkpoint is repacked for compressed-tensors, with the same codes. Reason: {reason}."
     return Mended(declare(edited), [Remark.note(text)])
 
@@ -90,26 +90,26 @@ def repacked_in_step(step: str, checkpoint: Checkpoint, parameters: dict[str, An
     return converted.edit(step, put=changed, parameters=parameters)
 
 
-def dropped(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
-    edited = situation.checkpoint.edit("drop_unloadable", drop=struck, parameters=situation.target.settings)
-    return Mended(edited, [Remark.note(f"Dropped {some([module.name for module in struck], 2)}. Reason: {reason}.")])
+def dropped(affected: list[Module], reason: str, deployment: Deployment) -> Mended | None:
+    edited = deployment.checkpoint.edit("drop_unloadable", drop=affected, parameters=deployment.target.settings)
+    return Mended(edited, [Remark.note(f"Dropped {some([module.name for module in affected], 2)}. Reason: {reason}.")])
 
 
-def sglang_config(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
-    checkpoint, dialect = situation.checkpoint, situation.dialect
+def sglang_config(affected: list[Module], reason: str, deployment: Deployment) -> Mended | None:
+    checkpoint, dialect = deployment.checkpoint, deployment.dialect
     config = with_quantization(checkpoint.config, dialect.for_sglang(list(checkpoint.modules.values())))
-    edited = checkpoint.edit("sglang_config", config=config, parameters=situation.target.settings)
+    edited = checkpoint.edit("sglang_config", config=config, parameters=deployment.target.settings)
     return Mended(edited, [Remark.note("The config also names layers as SGLang does. vLLM reads it as before.")])
 
 
-def _whole_groups(struck: list[Module], checkpoint: Checkpoint) -> list[Module]:
-    groups = {module.group for module in struck}
+def _whole_groups(affected: list[Module], checkpoint: Checkpoint) -> list[Module]:
+    groups = {module.group for module in affected}
     return [module for module in checkpoint.modules.values() if module.group in groups]
 
 
-def _can_change(modules: list[Module], situation: Situation) -> bool:
+def _can_change(modules: list[Module], deployment: Deployment) -> bool:
     is_readable = all(module.scheme.codec.understood and weights.decodable(module) for module in modules)
-    return is_readable and situation.dialect.is_present and situation.dialect.is_understood
+    return is_readable and deployment.dialect.is_present and deployment.dialect.is_understood
 
 
 def _most_exact(modules: list[Module], checkpoint: Checkpoint) -> list[Module]:
@@ -142,10 +142,10 @@ def _replaced(
     new: list[Module],
     done: str,
     reason: str,
-    situation: Situation,
+    deployment: Deployment,
     parameters: dict[str, object],
 ) -> Mended:
-    edited = situation.checkpoint.edit(step, put=new, parameters={**situation.target.settings, **parameters})
+    edited = deployment.checkpoint.edit(step, put=new, parameters={**deployment.target.settings, **parameters})
     titles = ", ".join(dict.fromkeys(module.place.title for module in old))
     added = sum(module.nbytes for module in new) - sum(module.nbytes for module in old)
     cost = f"{size(abs(added))} {'more' if added >= 0 else 'less'}"

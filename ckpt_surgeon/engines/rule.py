@@ -1,4 +1,4 @@
-"""What a rule about an engine consists of, and finding the rules that strike a checkpoint."""
+"""Rules on what an engine refuses or gets wrong, their violations, and how tensor parallelism cuts a layer."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ KERNEL_GROUP_SIZES = (128, 64, 32)
 _REPLICATED = {leaf for family in FAMILIES for leaf in family.replicated_leaves}
 
 
-class Situation(NamedTuple):
+class Deployment(NamedTuple):
     """A checkpoint on a target: all that a rule may ask about."""
 
     checkpoint: Checkpoint
@@ -40,12 +40,12 @@ class Situation(NamedTuple):
     drafts: bool  # whether the MTP head runs
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Situation":
+    def of(cls, checkpoint: Checkpoint) -> "Deployment":
         if checkpoint not in _known:
             _known[checkpoint] = dialect_of(checkpoint), kinds_of(m for m in checkpoint.modules.values() if not m.flaw)
         return cls(checkpoint, checkpoint.target, *_known[checkpoint], drafts=bool(checkpoint.mtp_modules))
 
-    def on(self, target: Target) -> "Situation":
+    def on(self, target: Target) -> "Deployment":
         return self._replace(target=target)
 
     @property
@@ -60,8 +60,8 @@ class Situation(NamedTuple):
         return [kind[0] for kind in self.kinds if kind[0].role == role]
 
 
-class WayRound(NamedTuple):
-    """How to serve a checkpoint as it is, although a rule strikes it."""
+class Workaround(NamedTuple):
+    """How to serve a checkpoint as it is, although it violates a rule."""
 
     flags: tuple[str, ...] = ()
     environment: tuple[str, ...] = ()  # settings of variables, which stand before the command
@@ -69,8 +69,8 @@ class WayRound(NamedTuple):
     since: Version = ()  # the first vLLM that has the flags
 
 
-def no_drafts(module: Module, situation: Situation) -> WayRound:
-    return WayRound(without_drafts=True)
+def no_drafts(module: Module, deployment: Deployment) -> Workaround:
+    return Workaround(without_drafts=True)
 
 
 class Mended(NamedTuple):
@@ -78,19 +78,19 @@ class Mended(NamedTuple):
     remarks: list[Remark]
 
 
-ModuleTest = Callable[[Module, Situation], str]
-# Gets the struck modules and the reason in words. Returns None if it cannot help.
-Remedy = Callable[[list[Module], str, Situation], Mended | None]
+ModuleTest = Callable[[Module, Deployment], str]
+# Gets the affected modules and the reason in words. Returns None if it cannot help.
+Remedy = Callable[[list[Module], str, Deployment], Mended | None]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Rule:
-    """Its test returns what is wrong, in words, or an empty string."""
+    """Something that an engine refuses or gets wrong. Its test returns what is wrong, in words, or an empty string."""
 
     code: str  # of the finding, or "" for a caution under the serve command
     evidence: str
     module_test: ModuleTest | None = None
-    model_test: Callable[[Situation], str] | None = None
+    model_test: Callable[[Deployment], str] | None = None
 
     # What it covers. An empty tuple stands for all.
     engines: tuple[str, ...] = (VLLM,)
@@ -108,54 +108,56 @@ class Rule:
     stops_every_build: bool = False  # No engine loads the result, so it is refused although no target is named.
     remedy: Remedy | None = None
     remedy_for_all: bool = False  # The fault is silent and the remedy changes no value, so builds always apply it.
-    way_round: Callable[[Module, Situation], WayRound | None] | None = None
-    environment: tuple[str, ...] = ()  # the way round its `model_test`
+    workaround: Callable[[Module, Deployment], Workaround | None] | None = None
+    environment: tuple[str, ...] = ()  # the workaround for its `model_test`
 
-    def covers(self, situation: Situation) -> bool:
-        """Whatever the GPU is."""
-        family, version = type(situation.checkpoint.family), situation.version
+    def covers(self, deployment: Deployment) -> bool:
+        """Whether the rule applies to this engine, version, family and dialect. The caller checks the GPU."""
+        family, version = type(deployment.checkpoint.family), deployment.version
         return (
-            situation.target.engine in self.engines
+            deployment.target.engine in self.engines
             and self.since <= version
             and (self.fixed_in is None or version < self.fixed_in)
             and (not self.families or family in self.families)
             and family not in self.except_families
-            and (not self.dialects or situation.dialect.name in self.dialects)
-            and (situation.drafts or not self.only_with_drafts)
+            and (not self.dialects or deployment.dialect.name in self.dialects)
+            and (deployment.drafts or not self.only_with_drafts)
         )
 
-    def hits(self, situation: Situation) -> Iterator["Hit"]:
-        """Whether or not it covers the situation."""
-        if self.model_test and (text := self.model_test(situation)):
-            yield Hit(self, text, [], WayRound(environment=self.environment) if self.environment else None)
+    def violations(self, deployment: Deployment) -> Iterator["Violation"]:
+        """Apply its tests, whether or not it covers the deployment."""
+        if self.model_test and (text := self.model_test(deployment)):
+            yield Violation(self, text, [], Workaround(environment=self.environment) if self.environment else None)
         if self.module_test:
-            struck: dict[str, list[Module]] = {}
-            for kind in situation.kinds:
-                if text := self.module_test(kind[0], situation):
-                    struck.setdefault(text, []).extend(kind)
-            for text, modules in struck.items():
-                yield Hit(self, text, modules, self.way_round(modules[0], situation) if self.way_round else None)
+            affected: dict[str, list[Module]] = {}
+            for kind in deployment.kinds:
+                if text := self.module_test(kind[0], deployment):
+                    affected.setdefault(text, []).extend(kind)
+            for text, modules in affected.items():
+                yield Violation(
+                    self, text, modules, self.workaround(modules[0], deployment) if self.workaround else None
+                )
 
 
-class Hit(NamedTuple):
+class Violation(NamedTuple):
     rule: Rule
     text: str
     modules: list[Module]  # none if it is about the whole model
-    way_round: WayRound | None
+    workaround: Workaround | None
 
 
-def hits(rules: Sequence[Rule], situation: Situation) -> list[Hit]:
-    """A rule for certain GPUs strikes only where the target names one of them."""
-    gpu = situation.target.gpu
-    covering = [rule for rule in rules if rule.covers(situation) and (not rule.gpus or gpu in rule.gpus)]
-    return [hit for rule in covering for hit in rule.hits(situation)]
+def violations(rules: Sequence[Rule], deployment: Deployment) -> list[Violation]:
+    """The violations of these rules. A rule for certain GPUs counts only where the target names one of them."""
+    gpu = deployment.target.gpu
+    covering = [rule for rule in rules if rule.covers(deployment) and (not rule.gpus or gpu in rule.gpus)]
+    return [violation for rule in covering for violation in rule.violations(deployment)]
 
 
 def saying(text: str, condition: Callable[[Module], bool]) -> ModuleTest:
     """A test with a fixed text, in which {label} and {engine} are filled in."""
 
-    def test(module: Module, situation: Situation) -> str:
-        return text.format(label=module.label, engine=situation.engine_name) if condition(module) else ""
+    def test(module: Module, deployment: Deployment) -> str:
+        return text.format(label=module.label, engine=deployment.engine_name) if condition(module) else ""
 
     return test
 
@@ -167,11 +169,11 @@ class Cut(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Of one rank's slice."""
+        """The length of one rank's slice."""
         return self.length // self.ranks
 
     def problem(self, unit: int) -> str:
-        """Empty if every slice is a whole number of units."""
+        """Why the slices are not whole numbers of units, or an empty string if they are."""
         if self.length % (self.ranks * unit) == 0:
             return ""
         side = f"{self.length} {'inputs' if self.by_inputs else 'outputs'}"
@@ -186,15 +188,15 @@ def largest_group_size(widths: Collection[int]) -> int:
     return next((size for size in KERNEL_GROUP_SIZES if all(width % size == 0 for width in widths)), 0)
 
 
-def cut_of(module: Module, situation: Situation) -> Cut | None:
-    """None for a module that every rank holds whole, or whose shape is unknown."""
-    leaf, settings = module.place.leaf, situation.checkpoint.settings
+def cut_of(module: Module, deployment: Deployment) -> Cut | None:
+    """How tensor parallelism cuts a module. None for one that every rank holds whole, or whose shape is unknown."""
+    leaf, settings = module.place.leaf, deployment.checkpoint.settings
     is_known = module.role in roles.PROJECTIONS and len(module.shape) >= 2 and module.scheme.codec.understood
     # vLLM pads the slices of gpt-oss's experts.
     is_padded = module.is_stack and module.place.layout == roles.Layout.INTERLEAVED
     if not is_known or is_padded or leaf in _REPLICATED:
         return None
-    by_inputs, ranks = module.place.is_output, situation.target.ranks
+    by_inputs, ranks = module.place.is_output, deployment.target.ranks
     length = module.shape[-1] if by_inputs else module.shape[-2]
     if leaf in ("k_proj", "v_proj"):
         # With fewer key and value heads than ranks, each is held by several.
@@ -207,19 +209,19 @@ def cut_of(module: Module, situation: Situation) -> Cut | None:
     return Cut(length, ranks, by_inputs)
 
 
-def cut_of_inputs(module: Module, situation: Situation) -> Cut | None:
+def cut_of_inputs(module: Module, deployment: Deployment) -> Cut | None:
     """Groups run along the inputs. A layer that is split by its outputs has all of them on every rank."""
-    cut = cut_of(module, situation)
+    cut = cut_of(module, deployment)
     return cut if cut is None or cut.by_inputs else Cut(module.shape[-1], 1, by_inputs=True)
 
 
-def fitting_group_size(modules: Collection[Module], situation: Situation) -> int | None:
+def fitting_group_size(modules: Collection[Module], deployment: Deployment) -> int | None:
     """The largest that kernels take and that divides the present groups and each rank's inputs."""
-    return next((size for size in KERNEL_GROUP_SIZES if all(_fits(m, size, situation) for m in modules)), None)
+    return next((size for size in KERNEL_GROUP_SIZES if all(_fits(m, size, deployment) for m in modules)), None)
 
 
-def _fits(module: Module, size: int, situation: Situation) -> bool:
-    cut = cut_of_inputs(module, situation)
+def _fits(module: Module, size: int, deployment: Deployment) -> bool:
+    cut = cut_of_inputs(module, deployment)
     if module.scheme.block[1] % size or not cut or cut.problem(size):
         return False
     # A slice of experts must hold more than one group, or Marlin misplaces their scales.

@@ -23,7 +23,7 @@ from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.engines.drafting import drafting, require_matching_drafter
-from ckpt_surgeon.engines.rule import OLDEST, Hit, Situation
+from ckpt_surgeon.engines.rule import OLDEST, Deployment, Violation
 from ckpt_surgeon.engines.rules import drafters as drafter_rules
 from ckpt_surgeon.families.deepseek import DeepSeek, Glm
 from ckpt_surgeon.families.drafters import DFLASH
@@ -70,19 +70,19 @@ class _Location(NamedTuple):
 
 
 def requirements(checkpoint: Checkpoint, drafter: Checkpoint | None = None) -> Requirements:
-    situation = Situation.of(checkpoint)
-    served = [situation, Situation.of(drafter)] if drafter else [situation]
+    deployment = Deployment.of(checkpoint)
+    served = [deployment, Deployment.of(drafter)] if drafter else [deployment]
     version, reason = _minimum_version(served, checkpoint.target)
-    if integer.needs_patch(checkpoint, situation.dialect):
+    if integer.needs_patch(checkpoint, deployment.dialect):
         version = OLDEST[VLLM]
         reason = "in the community's patched image only"
-    sizes = advice.right_tp_sizes(situation)
-    further = [size for size in advice.buildable_tp_sizes(situation) if size not in sizes]
-    return Requirements(situation.engine_name, version_text(version), reason, sizes, further)
+    sizes = advice.right_tp_sizes(deployment)
+    further = [size for size in advice.buildable_tp_sizes(deployment) if size not in sizes]
+    return Requirements(deployment.engine_name, version_text(version), reason, sizes, further)
 
 
-def _minimum_version(served: list[Situation], target: Target) -> tuple[Version, str]:
-    return max((advice.minimum_version(situation.on(target)) for situation in served), key=lambda need: need[0])
+def _minimum_version(served: list[Deployment], target: Target) -> tuple[Version, str]:
+    return max((advice.minimum_version(deployment.on(target)) for deployment in served), key=lambda need: need[0])
 
 
 def missing_files(checkpoint: Checkpoint) -> list[str]:
@@ -126,12 +126,12 @@ def serving(
     checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None, load: Load | None = None
 ) -> Serving:
     context, drafts = load or Load()
-    situation, is_sglang = Situation.of(checkpoint), checkpoint.target.engine == SGLANG
-    faults, cautioned = advice.faults(situation), advice.cautions(situation)
+    deployment, is_sglang = Deployment.of(checkpoint), checkpoint.target.engine == SGLANG
+    faults, cautioned = advice.faults(deployment), advice.cautions(deployment)
     cautions = _damage(checkpoint) + missing_files(checkpoint)
-    cautions += _fault_sentences(faults, situation)
-    cautions += [*advice.later_versions_by_gpu(situation), *(hit.text for hit in cautioned)]
-    ways_round = dict.fromkeys(hit.way_round for hit in faults + cautioned if hit.way_round)
+    cautions += _fault_sentences(faults, deployment)
+    cautions += [*advice.later_versions_by_gpu(deployment), *(violation.text for violation in cautioned)]
+    workarounds = dict.fromkeys(violation.workaround for violation in faults + cautioned if violation.workaround)
 
     model = _model(checkpoint, location)
     is_drafter = is_known_drafter(checkpoint)
@@ -140,7 +140,7 @@ def serving(
     if context:
         words += ["--context-length" if is_sglang else "--max-model-len", str(context)]
         cautions += context_cautions(checkpoint, context)
-    words += [flag for way_round in ways_round for flag in way_round.flags]
+    words += [flag for workaround in workarounds for flag in workaround.flags]
     parsers, parser_cautions = parser_flags(checkpoint)
     words += parsers
     cautions += parser_cautions
@@ -154,20 +154,24 @@ def serving(
         cautions.append("MODEL is the model that it drafts for. 'inspect MODEL --drafter' gives the whole command.")
     elif checkpoint.mtp_modules and (problem := mtp_problem(checkpoint)):
         cautions.append(f"The command leaves MTP off: {problem}. See 'ckpt-surgeon check'.")
-    elif checkpoint.mtp_modules and drafts != 0 and not any(way_round.without_drafts for way_round in ways_round):
+    elif checkpoint.mtp_modules and drafts != 0 and not any(workaround.without_drafts for workaround in workarounds):
         words += _mtp_words(checkpoint, model, drafts or MTP_DRAFTS)
-    environment = [setting for way_round in ways_round for setting in way_round.environment]
+    environment = [setting for workaround in workarounds for setting in workaround.environment]
     command = " ".join([*environment, *map(shell_word, words)])
     return Serving(**vars(requirements(checkpoint, drafter)), command=command, cautions=list(dict.fromkeys(cautions)))
 
 
-def _fault_sentences(faults: list[Hit], situation: Situation) -> Iterator[str]:
+def _fault_sentences(faults: list[Violation], deployment: Deployment) -> Iterator[str]:
     for finding in merged(
-        advice.as_finding(hit, situation) for hit in faults if hit.way_round or not hit.rule.is_fatal
+        advice.as_finding(violation, deployment)
+        for violation in faults
+        if violation.workaround or not violation.rule.is_fatal
     ):
         yield finding.message
     for finding in merged(
-        advice.as_finding(hit, situation) for hit in faults if not hit.way_round and hit.rule.is_fatal
+        advice.as_finding(violation, deployment)
+        for violation in faults
+        if not violation.workaround and violation.rule.is_fatal
     ):
         fix = (finding.fix or usual_fix(finding.code)).format(source="SRC")
         yield f"This command will not run it rightly. {finding.message} Fix: {fix}"
@@ -245,7 +249,9 @@ def _drafter_cautions(drafter: Checkpoint, model: Checkpoint) -> list[str]:
     drafter = replace(drafter, target=model.target)
     faults = [f.message for f in merged([*check(drafter), *advice.findings(drafter)]) if f.severity == "error"]
     sentences = [f"The drafter has a fault. {message} See 'ckpt-surgeon check'." for message in faults[:1]]
-    sentences += [hit.text for hit in advice.cautions(Situation.of(drafter)) if hit.rule in drafter_rules.RULES]
+    sentences += [
+        violation.text for violation in advice.cautions(Deployment.of(drafter)) if violation.rule in drafter_rules.RULES
+    ]
     sentences += drafter_misfits(drafter, model)
     return [*sentences, *filter(None, [drafting(drafter).caution])]
 

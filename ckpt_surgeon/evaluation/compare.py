@@ -59,7 +59,7 @@ _USELESS_ACCEPTANCE = 0.1
 
 @dataclass(frozen=True)
 class Settings:
-    """With a saved reference, what is None here is taken from its file."""
+    """The options of `eval`. With a saved reference, what is None here is taken from its file."""
 
     text: Texts | None = None
     context: int | None = None
@@ -200,7 +200,7 @@ def _run_reference(
 def _run_candidate(
     model: AnyModel, reference: Reference, windows: Windows, settings: Settings, advance: AdvanceShare
 ) -> tuple[dict[str, Any], TokenScores, list[str]]:
-    """Its part of the report, its scores for each token, and its warnings."""
+    """Run a candidate. Returns its part of the report, its scores for each token, and its warnings."""
     drafts, by_layer = settings.drafts, settings.by_layer
     prediction, tokens = predict_and_score(model, windows.tokens, reference.prediction, drafts, by_layer, advance)
     with closing(prediction):

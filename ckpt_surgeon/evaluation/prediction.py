@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.checks.norms import head_shift
+from ckpt_surgeon.checks.norms import mtp_shift
 from ckpt_surgeon.codecs.weights import decodable
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.coded import InputRounding
@@ -249,7 +249,7 @@ def _warnings_on(model: Model, drafts: int) -> Iterator[str]:
     if model.mtp_head:
         unrounded |= model.mtp_head.weights.unrounded
         # Such a head can keep most of its acceptance, so the score alone would not show it.
-        if shift := head_shift(model.checkpoint, model.checkpoint.mtp_modules):
+        if shift := mtp_shift(model.checkpoint, model.checkpoint.mtp_modules):
             yield (
                 f"{counted(len(shift.norms), 'norm')} of its MTP head hold {shift.description}, while engines expect "
                 "w. That costs acceptance. 'ckpt-surgeon repair --values' corrects them."

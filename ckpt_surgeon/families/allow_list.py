@@ -13,7 +13,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import CHANNEL
 
 FILE = Path(__file__).with_suffix(".json")
-HEAD, EMBEDDING = roles.HEAD, roles.EMBEDDING
+HEAD, EMBEDDING = roles.LM_HEAD, roles.EMBEDDING
 # The forms that were tried. INT4 stands for all packed formats, and FP8 for the other two.
 PACKED, BLOCKS, ROWS = FORMS = ("packed", "blocks", "rows")
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)[0-9]+(?=\.)")
@@ -56,7 +56,7 @@ def layers_of(config: Config, engine: str = "vllm") -> Layers:
 
 
 def path_of(module: Module) -> str:
-    """Its stored name below its layer, with * for an expert's number. The list holds nothing of an MTP head."""
+    """A module's stored name below its layer, with * for an expert's number. The list holds nothing of an MTP head."""
     if module.place.mtp:
         return module.name
     if module.place.layer is None:

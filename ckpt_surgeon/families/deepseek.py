@@ -48,7 +48,7 @@ class DeepSeek(Family):
         NameRule(r"self_attn\.(?:q_a_proj|kv_a_proj_with_mqa)", roles.ATTENTION, "fused_qkv_a_proj"),
         NameRule(r"self_attn\.(?:q_b_proj|kv_b_proj)", roles.ATTENTION),
         NameRule(r"self_attn\.indexer\.(?!\w*norm(?:_\w+)?$)\w+", roles.INDEXER),
-        NameRule(r"shared_head\.head", roles.HEAD),
+        NameRule(r"shared_head\.head", roles.LM_HEAD),
         NameRule(r"eh_proj", roles.MTP_PROJECTION),
     )
     replicated_leaves: ClassVar[tuple[str, ...]] = ("q_a_proj", "kv_a_proj_with_mqa")
@@ -188,7 +188,7 @@ class Glm5Flash(DeepSeek):
         return Paging(block_multiple=128, single_pages=1)
 
     def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
-        """Its layers have no hyper-connections."""
+        """The shapes of the MTP head, whose layers have no hyper-connections."""
         own = norms(sizes) | joining_layers(sizes) | norms(sizes, "shared_head.norm")
         numbers = range(sizes.layers, sizes.layers + depth)
         return {index: own | _sparse_attention(sizes, index) | self.feed_forward(sizes, index) for index in numbers}

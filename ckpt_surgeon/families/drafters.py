@@ -40,12 +40,12 @@ def draft_settings(config: Config) -> Config:
     return settings
 
 
-def head_rows(settings: Config) -> int:
+def lm_head_rows(settings: Config) -> int:
     return count(settings, VOCABULARY_KEY, "vocab_size")
 
 
 def is_reduced(settings: Config) -> bool:
-    return head_rows(settings) != count(settings, "vocab_size")
+    return lm_head_rows(settings) != count(settings, "vocab_size")
 
 
 def states_read(config: Config) -> Any:
@@ -89,7 +89,7 @@ class Drafter(Family):
         return parts | {"fc": (hidden, (states or self.usual_states(sizes)) * width)}
 
     def may_lack(self, settings: Config) -> tuple[str, ...]:
-        """It borrows the target's embedding, and the target's LM head unless its own vocabulary is reduced."""
+        """What it may borrow from its target: the embedding, and the LM head unless its vocabulary is reduced."""
         return ("embed_tokens", T2D) if is_reduced(settings) else ("embed_tokens", T2D, D2T, "lm_head")
 
     def trunk_prefixes(self, config: Config) -> tuple[str, ...]:
@@ -142,7 +142,10 @@ EAGLE3, DFLASH, DFLASH2 = Eagle3(), DFlash(), DFlash2()
 
 
 def drafter_of(config: Config) -> Drafter | None:
-    """None also for a drafter with other layers than these, such as DeepSeek's EAGLE3 or a DSpark."""
+    """The drafter's family.
+
+    None for a model, and for a drafter with other layers, such as DeepSeek's EAGLE3 or a DSpark.
+    """
     if kind := config.get("speculators_model_type"):
         return {"eagle3": EAGLE3, "dflash": DFLASH, "dflash2": DFLASH2}.get(str(kind))
     stated = _class_of(config)

@@ -160,7 +160,7 @@ class Family:
         return name
 
     def placed(self, place: Place, settings: Config) -> Place:
-        """With the role that a module has in this family, where its name alone would say another."""
+        """The place with the role that a module has in this family, where its name alone would say another."""
         return place
 
     def parts_in(self, module: Module, settings: Config) -> Shapes:

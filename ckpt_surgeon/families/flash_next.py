@@ -107,7 +107,7 @@ def shard_count(settings: Config) -> int:
 
 
 def shard_number(module: Module) -> int | None:
-    """None for anything but a shard of an n-gram table."""
+    """The number of a shard of an n-gram table, and None for any other module."""
     _, is_shard, number = module.place.path.partition(f"{NGRAM_TABLE}.shard_")
     return int(number) if is_shard and number.isdecimal() and len(number) < 10 else None
 

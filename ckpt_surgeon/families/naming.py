@@ -69,7 +69,7 @@ _COMMON_NAMES = (
     NameRule(rf"{_FFN}(?:gate(?:\.e_score_correction_bias)?|shared_expert_gate)", roles.ROUTER),
     NameRule(r".*norm(?:_\w+)?", roles.NORM),
     NameRule(r"embed_tokens", roles.EMBEDDING),
-    NameRule(r"lm_head", roles.HEAD),
+    NameRule(r"lm_head", roles.LM_HEAD),
     NameRule(r".*\.(?:[qkv]_scale|[qkv]_zero_point|kv_scale|inv_freq)", roles.BUFFER),
 )
 # The first match wins.
@@ -92,7 +92,10 @@ _OUTSIDE_LAYERS = re.compile(r"(.*\.(?=lm_head$)|(?:.*\.)?(?:model|language_mode
 
 
 def required_stack_form(config: Config) -> StackForm | None:
-    """None if 16-bit experts may be stored one by one, as far as is known."""
+    """How an architecture's 16-bit experts must be stacked.
+
+    None if they may be stored one by one, as far as is known.
+    """
     return _STACK_FORMS.get(str(text_settings(config).get("model_type")))
 
 

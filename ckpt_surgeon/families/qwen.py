@@ -44,7 +44,7 @@ class Qwen35(Family):
     mtp_key: ClassVar[str | None] = "mtp_num_hidden_layers"
 
     def layer(self, sizes: Dimensions, index: int | None) -> Parts:
-        """None stands for a layer of the MTP head."""
+        """The shapes of a layer. The index None stands for a layer of the MTP head."""
         return norms(sizes) | self.token_mixer(sizes, index) | qwen_feed_forward(sizes, index)
 
     def token_mixer(self, sizes: Dimensions, index: int | None) -> Parts:

@@ -60,7 +60,7 @@ def with_inferred_places(modules: Mapping[str, Module], config: Config, first_mt
         siblings = outside if place.layer is None else layers.setdefault((place.prefix, place.layer), [])
         siblings.append(module._replace(place=place))
 
-    result = _with_embedding_and_head(outside, count(settings, "vocab_size"))
+    result = _with_embedding_and_lm_head(outside, count(settings, "vocab_size"))
     widths = (module.shape[-1] for module in result if module.role == roles.EMBEDDING and module.shape)
     hidden_size = count(settings, "hidden_size") or next(widths, 0)
     is_transposed = settings.get("model_type") in naming.TRANSPOSED_LINEAR_TYPES
@@ -111,11 +111,11 @@ def _first_match(words: Mapping[str, str], texts: Iterable[str]) -> str | None:
     return next((role for text in texts for role, pattern in words.items() if re.search(pattern, text)), None)
 
 
-def _with_embedding_and_head(modules: list[Module], vocabulary: int) -> list[Module]:
+def _with_embedding_and_lm_head(modules: list[Module], vocabulary: int) -> list[Module]:
     found, result = {module.role for module in modules if not module.place.mtp}, []
     for module in modules:
         has_token_rows = len(module.shape) == 2 and 0 < vocabulary <= module.shape[0] < vocabulary + _MOST_PADDING_ROWS
-        role = roles.HEAD if _HEAD_NAME.search(module.place.path) else roles.EMBEDDING
+        role = roles.LM_HEAD if _HEAD_NAME.search(module.place.path) else roles.EMBEDDING
         if module.role == roles.UNKNOWN and has_token_rows and role not in found and not module.place.mtp:
             found.add(role)
             module = _placed(module, role=role)

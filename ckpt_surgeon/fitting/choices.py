@@ -21,7 +21,7 @@ from ckpt_surgeon.engines.advice import is_only_slow_on_gpu, reason_to_avoid
 from ckpt_surgeon.engines.rule import KERNEL_GROUP_SIZES
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.passes.adapt import adapt
-from ckpt_surgeon.passes.modules import selected_groups, take, with_tied_head
+from ckpt_surgeon.passes.modules import selected_groups, take, with_tied_lm_head
 
 WITHOUT_GPU = "Without `gpu`, the schemes that are slow there are offered too, for a smaller size or a lower KL."
 
@@ -112,14 +112,14 @@ def total(menu: Menu, allocation: Allocation) -> Bytes:
 
 
 def unit_key(module: Module) -> tuple[object, ...]:
-    """Equal for a unit's modules in all checkpoints of one model."""
+    """A key that is equal for a unit's modules in all checkpoints of one model."""
     place = module.place
     return place.submodel, place.mtp, place.layer, place.fused or place.path
 
 
 def groups_by_key(checkpoint: Checkpoint) -> dict[object, list[Module]]:
     """The fused groups that may be quantized."""
-    modules = [m for m in with_tied_head(checkpoint) if m.role in roles.PROJECTIONS or m.is_lm_head]
+    modules = [m for m in with_tied_lm_head(checkpoint) if m.role in roles.PROJECTIONS or m.is_lm_head]
     return {unit_key(group[0]): group for group in fused_groups(modules)}
 
 
@@ -273,7 +273,7 @@ class _Pricing:
 
 
 def _encodings(modules: list[Module]) -> Iterator[tuple[str, list[Encoding]]]:
-    """By scheme, with the fewest scales first. Whole rows are too coarse for 4 bits."""
+    """The encodings to offer by scheme, with the fewest scales first. Whole rows are too coarse for 4 bits."""
     for scheme, encoding in ENCODINGS.items():
         if encoding.codec.is_integer:
             sizes = (0, *KERNEL_GROUP_SIZES) if encoding.bits == 8 else KERNEL_GROUP_SIZES
@@ -283,5 +283,8 @@ def _encodings(modules: list[Module]) -> Iterator[tuple[str, list[Encoding]]]:
 
 
 def _can_have_blocks(modules: list[Module], block: Block) -> bool:
-    """If they cannot have blocks, `quantize` would give them one scale a row, which is a choice of its own."""
+    """Whether the modules can be stored in blocks.
+
+    If not, `quantize` would give them one scale a row, which is a choice of its own.
+    """
     return not modules[0].is_lm_head and all(has_whole_blocks(module.shape, block) for module in modules)

@@ -123,7 +123,10 @@ def _with_hidden(call: Call, hidden: torch.Tensor) -> Call:
 
 
 def _loss_gradient(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Of the cross-entropy with drawn labels. The random numbers come from the CPU, so that all devices draw alike."""
+    """The gradient of the cross-entropy with drawn labels.
+
+    The random numbers come from the CPU, so that all devices draw alike.
+    """
     probabilities = logits.softmax(-1, dtype=torch.float32)
     sums = probabilities.cumsum(-1)
     draws = torch.rand(len(logits), 1, generator=generator).to(sums.device) * sums[:, -1:]

@@ -85,7 +85,7 @@ def _rounding(choice: Choice, calibration: Calibration) -> dict[str, Any]:
 
 
 def _selectors(groups: Iterable[list[Module]]) -> list[str]:
-    """For exactly these modules, with neighbouring layers as a range."""
+    """Selectors for exactly these modules, with neighbouring layers as a range."""
     selectors, layers = [], dict[tuple[str, str], set[int]]()
     for module in (module for group in groups for module in group if not module.place.expert):
         name = module.name if module.place.expert is None else ".*.".join(module.name.rsplit(".0.", 1))

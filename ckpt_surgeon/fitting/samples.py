@@ -41,7 +41,7 @@ class Samples(NamedTuple):
 
     @property
     def digest(self) -> str:
-        """Of all that a measurement depends on, beside the model."""
+        """A digest of all that a measurement depends on, beside the model."""
         return digest([METHOD, *([window.tolist() for window in part] for part in (self.rounding, self.probes))])
 
 

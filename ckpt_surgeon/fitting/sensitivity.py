@@ -51,7 +51,7 @@ _SCALE_COLUMNS = 64
 
 
 class Errors(NamedTuple):
-    """Of rounding one parameter. The first dimension counts its matrices, which are several for a stack of experts."""
+    """The errors of rounding one parameter. The first dimension counts its matrices, which are several for experts."""
 
     # [matrix, encoding, sampled row, column], divided so that the squared errors of the outputs add up to a mean.
     samples: torch.Tensor
@@ -66,7 +66,7 @@ def measure(
     device: str,
     bar: ShareBar,
 ) -> tuple[dict[str, list[float]], float | None]:
-    """By unit, the cost of each of its choices; and the acceptance of the source's MTP head.
+    """Run the model. Returns the cost of each choice by unit, and the acceptance of the source's MTP head.
 
     For a unit of the MTP head, the cost is the acceptance that is lost. A unit that cannot be measured is left out.
     `variants` are the source with the modules of each donor.

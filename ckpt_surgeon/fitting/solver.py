@@ -33,7 +33,7 @@ _INT4 = dict.fromkeys(roles.PROJECTIONS, ("int4",))
 _RECIPES: dict[str, dict[str, tuple[str, ...]]] = {
     "INT4": {**_INT4},
     "INT4, FP8 attention": {**_INT4, **_ATTENTION},
-    "hybrid": {**_INT4, **_ATTENTION, roles.SHARED: _FP8, roles.HEAD: _FP8},
+    "hybrid": {**_INT4, **_ATTENTION, roles.SHARED: _FP8, roles.LM_HEAD: _FP8},
     "FP8": dict.fromkeys(roles.PROJECTIONS, _FP8),
 }
 
@@ -67,7 +67,7 @@ def allocate(menu: Menu, limits: Bytes) -> Allocation | None:
 
 
 def assumed_losses(unit: Unit) -> list[float]:
-    """For a unit of an MTP head that cannot be run: within the tolerance from 8 bits a weight on, and not below."""
+    """Costs for a unit of an MTP head that cannot be run. They are within the tolerance from 8 bits a weight on."""
     weights = sum(module.parameters for module in unit.modules)
     return [0.0, *(ACCEPTANCE_TOLERANCE * weights / choice.nbytes.stored for choice in unit.choices[1:])]
 
@@ -191,7 +191,7 @@ def _fixed_recipes(menu: Menu, source: Checkpoint) -> list[dict[str, Any]]:
     for name, schemes in _RECIPES.items():
         allocation = {}
         for unit in menu.units:
-            stays = unit.place.mtp or len(unit.choices) == 1 or (unit.place.role == roles.HEAD and source.is_tied)
+            stays = unit.place.mtp or len(unit.choices) == 1 or (unit.place.role == roles.LM_HEAD and source.is_tied)
             wanted = () if stays else schemes.get(unit.place.role, ())
             offered = [choice for scheme in wanted for choice in unit.choices if choice.scheme == scheme]
             if not wanted or offered or (wanted == _FP8 and unit.modules[0].scheme.bits == 8):

@@ -87,7 +87,7 @@ class _Packing(msgspec.Struct):
 
 
 class _Stored(msgspec.Struct):
-    """With PEFT's defaults."""
+    """The keys of adapter_config.json, with PEFT's defaults."""
 
     r: int = 8
     lora_alpha: float = 8
@@ -181,7 +181,10 @@ class AdapterSettings:
 
     @property
     def predates_expert_layout(self) -> bool:
-        """Before 0.19, PEFT took the rows of stacked experts for the inputs. Before 0.18, it gave no version."""
+        """Whether PEFT took the rows of stacked experts for the inputs, as it did before 0.19.
+
+        Before 0.18, it gave no version.
+        """
         version = re.match(r"([0-9]{1,4})\.([0-9]{1,4})", self.stored.peft_version or "")
         return version is None or (int(version[1]), int(version[2])) < (0, 19)
 

@@ -41,7 +41,7 @@ class Difference(NamedTuple):
 
 
 def differences(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Difference]:
-    """For the files that both have."""
+    """The keys that differ, in the files that both have."""
     if checkpoint.config and checkpoint.base.native == original.base.native:
         yield from _of_config(checkpoint, original)
     for name in (files.GENERATION, *files.PROCESSOR_FILES):
@@ -85,7 +85,10 @@ def _of_config(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Differe
 
 
 def _with_rope_spelt_as(own: Config, theirs: Config) -> Config:
-    """transformers 5 gathers rope_theta and rope_scaling in rope_parameters."""
+    """The settings with RoPE's keys spelt as in the other's.
+
+    transformers 5 gathers rope_theta and rope_scaling in rope_parameters.
+    """
     own_rope, their_rope = rope_of(own), rope_of(theirs)
     if "rope_type" in own_rope and own_rope["rope_type"] != their_rope.get("rope_type", "default"):
         # Another kind of RoPE has other keys, and lacks none.

@@ -21,7 +21,7 @@ def names(checkpoint: Checkpoint) -> set[str]:
 
 
 def read(checkpoint: Checkpoint, name: str) -> bytes | None:
-    """None if the file is absent. Raises Unreadable if it is past the size limit."""
+    """A small file's content, or None if it is absent. Raises Unreadable if it is past the size limit."""
     file = checkpoint.files.get(name)
     return jsonfile.content(file) if file else None
 
@@ -36,7 +36,7 @@ def settings(checkpoint: Checkpoint, name: str) -> Config:
 
 
 def changed(checkpoint: Checkpoint, changes: Mapping[str, bytes | None]) -> Checkpoint:
-    """With these files replaced or added. None removes a file."""
+    """The checkpoint with these files replaced or added. None removes a file."""
     new_files = {name: None if content is None else MemoryFile(name, content) for name, content in changes.items()}
     return checkpoint.changed(file_changes={**checkpoint.file_changes, **new_files})
 
@@ -48,5 +48,8 @@ def with_settings(checkpoint: Checkpoint, name: str, content: Config) -> Checkpo
 
 
 def has_image_processor(checkpoint: Checkpoint) -> bool:
-    """transformers 5 stores its settings inside the processor's file, and earlier versions in a file of their own."""
+    """Whether the folder has an image processor's settings.
+
+    transformers 5 stores them inside the processor's file, and earlier versions in a file of their own.
+    """
     return IMAGE_PROCESSOR in names(checkpoint) or "image_processor" in settings(checkpoint, PROCESSOR)

@@ -32,7 +32,7 @@ class Template(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """At most one field is filled."""
+    """The result of trying a template. At most one field is filled."""
 
     syntax_error: str = ""
     failure: str = ""  # why a chat of one question and one answer could not be rendered
@@ -40,7 +40,7 @@ class Trial(NamedTuple):
 
 
 def templates_of(checkpoint: Checkpoint) -> list[Template]:
-    """Of several with one name, the tokenizer uses the first."""
+    """All chat templates of a folder. Of several with one name, the tokenizer uses the first."""
     found = []
     for file in sorted(files.names(checkpoint), key=lambda name: (name != MAIN, name)):
         further = _FURTHER.fullmatch(file)
@@ -79,7 +79,7 @@ def as_own_file(template: Template) -> Template:
 
 
 def with_template(checkpoint: Checkpoint, template: Template) -> Checkpoint:
-    """With this text stored in the template's file, under its name."""
+    """The checkpoint with this text stored in the template's file, under its name."""
     if template.file not in _HOLDERS:
         return files.changed(checkpoint, {template.file: template.text.encode(errors="surrogateescape")})
     settings = files.settings(checkpoint, template.file)

@@ -68,7 +68,7 @@ class Tokenizer:
 
     @cached_property
     def main(self) -> MainFile:
-        """Empty if the file is absent or damaged."""
+        """The content of the tokenizer's main file. It is empty if the file is absent or damaged."""
         try:
             data = files.read(self.checkpoint, MAIN) or b"{}"
             return msgspec.json.decode(jsonfile.as_plain_utf8(data), type=MainFile)
@@ -112,13 +112,16 @@ class Tokenizer:
 
     @property
     def engine_stops(self) -> list[int]:
-        """vLLM also stops at the tokenizer's own end token."""
+        """The tokens at which vLLM stops, which include the tokenizer's own end token."""
         own = self.ids.get(self.named.get("eos_token", ""))
         return self.generation_stops if own is None else [*self.generation_stops, own]
 
 
 def with_stop_ids(checkpoint: Checkpoint, token_ids: list[int]) -> Checkpoint:
-    """With these added to the generation config, which every engine reads. It is created if there is none."""
+    """The checkpoint with these ids added to the generation config, which every engine reads.
+
+    That is created if there is none.
+    """
     if files.GENERATION in files.names(checkpoint):
         generation = files.settings(checkpoint, files.GENERATION)
     else:

@@ -86,7 +86,10 @@ def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _levels(content: Config, first_key: str) -> list[Config]:
-    """Those of the top level and the language model's that have the key. If neither has, those that it belongs to."""
+    """The levels of the config that have the key: the top one, the language model's, or both.
+
+    If neither has, those that it belongs to.
+    """
     levels = [level for level in (content, *map(content.get, _LANGUAGE_KEYS)) if isinstance(level, dict)]
     # These two describe the level that they stand in.
     if first_key in ("model_type", "architectures"):
@@ -187,7 +190,7 @@ def _under_text_only_name(module: Module) -> Module:
 
 
 def with_renamed_targets(config: Config, old: str, new: str) -> Config:
-    """With a prefix replaced in the quantization config's module names, and in its patterns, which escape dots."""
+    """The config with a prefix replaced in its quantization's module names, and in its patterns, which escape dots."""
     spellings = {old: new, old.replace(".", r"\."): new.replace(".", r"\.")}
     prefix = re.compile(rf"(?<![\w.])(?:{'|'.join(map(re.escape, spellings))})")
 

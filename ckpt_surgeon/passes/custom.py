@@ -102,7 +102,7 @@ class _Partners:
         if partner is None and module.is_stack and stacks.splittable(module):
             experts = [weights.as_floats(self.find(expert), "F32") for expert in stacks.split([module])]
             return stacks.restacked(module, [each.with_parts(weight=casted(each.weight, "F32")) for each in experts])
-        if partner is None and module.role == roles.HEAD and self.other.is_tied:
+        if partner is None and module.role == roles.LM_HEAD and self.other.is_tied:
             partner = self.other.embedding
         if partner is None:
             example = "mtp" if module.place.mtp else module.name
@@ -173,7 +173,7 @@ def put_tensors(
 
 
 def _require_numbers(key: str, tensor: Tensor, role: str) -> None:
-    """Only a tensor that is no known weight may hold infinity, as a mask does."""
+    """Refuse NaN and infinity. Only a tensor that is no known weight may hold infinity, as a mask does."""
     if tensor.size and tensor.dtype.startswith(("F", "BF")) and tensor.dtype not in UNDECODABLE:
         values = tensor.numpy()
         if (np.isnan(values) if role == roles.UNKNOWN else ~np.isfinite(values)).any():

@@ -19,7 +19,7 @@ from ckpt_surgeon.dialects.layout import dialect_of, to_compressed, unify
 from ckpt_surgeon.engines.advice import objection_to, objections_to
 from ckpt_surgeon.engines.rule import largest_group_size
 from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, why_head_is_unusable
+from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, why_mtp_head_is_unusable
 from ckpt_surgeon.passes.quantize import Encoded, calibration_of, quantize
 from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
 from ckpt_surgeon.passes.vetting import counterpart, vetted
@@ -66,7 +66,7 @@ def hybrid(
     patched = layout == "patched-vllm"
     rounds_experts = _rounds_experts(checkpoint, quantize_experts, data, patched)
     result = vetted(checkpoint, donor, allow_different_model) if donor else checkpoint
-    result, head_source = _choose_head(result.changed(must_be_whole=True), donor, mtp)
+    result, head_source = _choose_mtp_head(result.changed(must_be_whole=True), donor, mtp)
     if rounds_experts:
         result = _with_rounded_experts(result, data)
         if donor:
@@ -77,7 +77,7 @@ def hybrid(
         result = _in_patched_layout(result) if patched else int4_experts(result)
     result = fp8_dense(result, donor, attention=attention == "fp8", shared_experts=shared_experts == "fp8")
     if lm_head != "keep" and not patched:
-        result = quantized_head(result, donor, lm_head, bool(head_source or result.mtp_modules), calibration=data)
+        result = quantized_lm_head(result, donor, lm_head, bool(head_source or result.mtp_modules), calibration=data)
     if data and not result.calibration:
         raise SurgeonError(
             f"Nothing is left for `calibration`: the experts of {checkpoint.label} are 4-bit already, "
@@ -128,11 +128,13 @@ def _with_rounded_experts(checkpoint: Checkpoint, data: Calibration | None) -> C
     )
 
 
-def _choose_head(base: Checkpoint, donor: Checkpoint | None, mtp: MtpChoice) -> tuple[Checkpoint, Checkpoint | None]:
+def _choose_mtp_head(
+    base: Checkpoint, donor: Checkpoint | None, mtp: MtpChoice
+) -> tuple[Checkpoint, Checkpoint | None]:
     """The base without a head that is not wanted, and the checkpoint to take another from."""
     if mtp == "none":
         return drop_mtp(base), None
-    problem = why_head_is_unusable(base, base.mtp_modules) if base.mtp_modules else None
+    problem = why_mtp_head_is_unusable(base, base.mtp_modules) if base.mtp_modules else None
     if (
         donor
         and donor.mtp_modules
@@ -284,10 +286,10 @@ def fp8_lm_head(
 
     A tied head is left alone, and so is one that the target's engine would not load.
     """
-    return quantized_head(checkpoint, donor, "fp8", bool(checkpoint.mtp_modules), allow_different_model)
+    return quantized_lm_head(checkpoint, donor, "fp8", bool(checkpoint.mtp_modules), allow_different_model)
 
 
-def quantized_head(
+def quantized_lm_head(
     checkpoint: Checkpoint,
     donor: Checkpoint | None,
     kind: Literal["fp8", "int4"],
@@ -305,7 +307,7 @@ def quantized_head(
         return checkpoint.with_remarks(Remark.note(f"The LM head stays {head.label}: {objection}."))
 
     parameters: dict[str, object] = {"donor": None}
-    if donor and _has_better_head(donor, head, encoding):
+    if donor and _has_better_lm_head(donor, head, encoding):
         checkpoint, head = vetted(checkpoint, donor, allow_different_model), counterpart(head, donor)
         parameters = {"donor": donor.base.source.name}
     elif head.scheme.label == encoding.label:
@@ -325,12 +327,12 @@ def quantized_head(
 
 
 def _int4_for(head: Module) -> Encoding:
-    """In the largest groups that divide its rows."""
+    """INT4 for an LM head, in the largest groups that divide its rows."""
     columns = head.shape[-1] if head.shape else 0
     return ENCODINGS["int4"]._replace(block=(1, largest_group_size([columns])))
 
 
-def _has_better_head(donor: Checkpoint, head: Module, encoding: Encoding) -> bool:
+def _has_better_lm_head(donor: Checkpoint, head: Module, encoding: Encoding) -> bool:
     """One that is encoded already, or one in 16 bits where ours is not."""
     offered = None if donor.is_tied else donor.lm_head
     if offered is None:

@@ -9,7 +9,7 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.check import check_small_files
 from ckpt_surgeon.checks.magnitudes import fused_scale_sharers
-from ckpt_surgeon.checks.norms import Shift, head_shift
+from ckpt_surgeon.checks.norms import Shift, mtp_shift
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import split_name
 from ckpt_surgeon.core.config import untied
@@ -108,12 +108,12 @@ def _mend_trunk_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
     return checkpoint.edit("mend_norms", put=shifted_back(Shift([checkpoint.modules[name] for name in names], 1)))
 
 
-def _mend_head_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
-    shift = head_shift(checkpoint, checkpoint.mtp_modules)
+def _mend_mtp_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
+    shift = mtp_shift(checkpoint, checkpoint.mtp_modules)
     return checkpoint.edit("mend_norms", put=shifted_back(shift)) if shift else None
 
 
-def _mend_tied_head(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
+def _mend_tied_lm_head(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
     return checkpoint.edit(
         "mend_config", config=untied(checkpoint.config), parameters={"findings": ["tied-head-differs"]}
     )
@@ -143,7 +143,7 @@ def _mend_unshared_scales(checkpoint: Checkpoint, names: list[str]) -> Checkpoin
 
 
 def _mend_zero_points(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
-    """None if the true zero points of some module cannot be told."""
+    """Correct the zero points. None if the true ones of some module cannot be told."""
     mended = []
     for module in checkpoint.modules.values():
         result = module if module.flaw else module.scheme.codec.with_true_zero_points(module)
@@ -156,9 +156,9 @@ def _mend_zero_points(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | 
 
 _MENDS: dict[str, Callable[[Checkpoint, list[str]], Checkpoint | None]] = {
     # The head comes first, since it is judged beside the trunk as that was found.
-    "mtp-norms-shifted": _mend_head_norms,
+    "mtp-norms-shifted": _mend_mtp_norms,
     "norms-shifted": _mend_trunk_norms,
-    "tied-head-differs": _mend_tied_head,
+    "tied-head-differs": _mend_tied_lm_head,
     "global-scale-inverted": _mend_inverted_scales,
     "global-scales-unshared": _mend_unshared_scales,
     "zero-point": _mend_zero_points,

@@ -107,7 +107,7 @@ def _cautions(base: Checkpoint, adapter: Checkpoint, merged: Checkpoint) -> Iter
 
 
 def merge_own_adapter(checkpoint: Checkpoint) -> Checkpoint:
-    """For a whole model that was saved with PEFT's wrappers in it."""
+    """Merge the adapter of a whole model that was saved with PEFT's wrappers in it."""
     settings = AdapterSettings(checkpoint)
     whole, factors, remarks = _weights_and_factors(checkpoint.tensors)
     tensors = {entry.tensor_name: tensor for entry, tensor in whole.items()}
@@ -187,7 +187,7 @@ def _with_vocabulary_size(base: Checkpoint, merger: Merger) -> Checkpoint:
     if not resized:
         return base
     rows = resized[0].shape[0]
-    tables = [module for module in merger.by_name.values() if module.role in (roles.EMBEDDING, roles.HEAD)]
+    tables = [module for module in merger.by_name.values() if module.role in (roles.EMBEDDING, roles.LM_HEAD)]
     in_trunk = {module.role: module for module in tables if not module.place.mtp}
     for table in (*in_trunk.values(), *resized):
         if table.shape[0] != rows:

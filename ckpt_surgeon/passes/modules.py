@@ -92,7 +92,7 @@ def renamed(checkpoint: Checkpoint, names: dict[str, str], step: str, parameters
     return checkpoint.edit(step, put=moved, drop=[checkpoint.modules[old] for old in names], parameters=parameters)
 
 
-def with_tied_head(checkpoint: Checkpoint) -> list[Module]:
+def with_tied_lm_head(checkpoint: Checkpoint) -> list[Module]:
     """The modules, with an LM head that has the embedding's tensor where the two are tied."""
     modules, embedding, head = list(checkpoint.modules.values()), checkpoint.embedding, checkpoint.lm_head
     if not (checkpoint.is_tied and embedding) or (head and head.scheme.quantized):
@@ -104,7 +104,7 @@ def with_tied_head(checkpoint: Checkpoint) -> list[Module]:
 
 def selected_groups(checkpoint: Checkpoint, selectors: Selectors) -> tuple[list[Module], list[Remark]]:
     """A tied head can be selected although it is not stored, and a stack by the names of its experts."""
-    modules = with_tied_head(checkpoint)
+    modules = with_tied_lm_head(checkpoint)
     experts = stacks.split(module for module in modules if module.is_stack and stacks.splittable(module))
     return widened(select(modules + experts, selectors), modules)
 

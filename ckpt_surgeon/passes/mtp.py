@@ -5,7 +5,7 @@ from functools import cache
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
-from ckpt_surgeon.checks.norms import Shift, head_shift, shifted_trunk_norms
+from ckpt_surgeon.checks.norms import Shift, mtp_shift, shifted_trunk_norms
 from ckpt_surgeon.checks.other_kinds import is_mlx
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, stacks
@@ -33,19 +33,19 @@ def graft_mtp(
     The config keeps its dialect, and a scheme that this cannot declare is decoded to 16 bits. Norms that hold 1 + w or
     w - 1, in a family that stores w, are converted.
     """
-    _family_with_head(checkpoint)
+    _family_with_mtp_head(checkpoint)
     own, source_name = checkpoint.mtp_modules, None
     if source is None or (own and not replace):
-        head = _own_head(checkpoint, replace)
+        head = _own_mtp_head(checkpoint, replace)
         if source:
             text = f"{checkpoint.label} has a head of its own, which stays. `replace` takes the source's."
             checkpoint = checkpoint.with_source(source).with_remarks(Remark.note(text))
     else:
-        head, source_name = _head_of(source, checkpoint), source.base.source.name
+        head, source_name = _mtp_head_of(source, checkpoint), source.base.source.name
         checkpoint = vetted_for_mtp(checkpoint, source, allow_different_model)
     parameters: dict[str, object] = {"source": source_name, "replace": replace}
 
-    shift = head_shift(checkpoint, head)
+    shift = mtp_shift(checkpoint, head)
     if shift:
         converted = {module.name: module for module in shifted_back(shift)}
         head = [converted.get(module.name, module) for module in head]
@@ -95,20 +95,20 @@ def drop_mtp(checkpoint: Checkpoint) -> Checkpoint:
     return dropped if checkpoint.mtp_modules or dropped.config != checkpoint.config else checkpoint
 
 
-def _own_head(checkpoint: Checkpoint, replace: bool) -> list[Module]:
+def _own_mtp_head(checkpoint: Checkpoint, replace: bool) -> list[Module]:
     label = checkpoint.label
     if replace:
         raise SurgeonError("`replace` needs another checkpoint to take the new head from: name it with `source`.")
     if not checkpoint.mtp_modules:
         raise SurgeonError(f"{label} has no MTP tensors of its own. Name a checkpoint that has, with `source`.")
-    if problem := why_head_is_unusable(checkpoint, checkpoint.mtp_modules):
+    if problem := why_mtp_head_is_unusable(checkpoint, checkpoint.mtp_modules):
         raise SurgeonError(
             f"The MTP head of {label} is unusable: {problem}. Use `source=SRC` with `replace`, and write a new folder."
         )
     return checkpoint.mtp_modules
 
 
-def _family_with_head(checkpoint: Checkpoint) -> Family:
+def _family_with_mtp_head(checkpoint: Checkpoint) -> Family:
     family = checkpoint.family
     if not checkpoint.config:
         raise SurgeonError(f"{checkpoint.label} has no {checkpoint.base.config_name}, so no head can be fitted to it.")
@@ -120,16 +120,16 @@ def _family_with_head(checkpoint: Checkpoint) -> Family:
     return family
 
 
-def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
+def _mtp_head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
     """The source's head under the target's names."""
     if not source.mtp_modules:
         raise SurgeonError(f"{source.label} holds no MTP tensors. The original BF16 or FP8 release usually does.")
-    trailing = _family_with_head(target).trailing_mtp
+    trailing = _family_with_mtp_head(target).trailing_mtp
     if trailing != source.mtp_modules[0].place.in_trailing_mtp:
         raise SurgeonError(f"The MTP head of {source.label} ({source.mtp_modules[0].name}) is of another model family.")
     prefix = target.trunk_prefix if trailing else "mtp."
     head = [module if module.name.startswith("mtp.") else module.under(prefix) for module in source.mtp_modules]
-    if problem := why_head_is_unusable(target, head):
+    if problem := why_mtp_head_is_unusable(target, head):
         raise SurgeonError(f"The MTP head of {source.label} does not fit {target.label}: {problem}.")
     if not source.config:
         # Without a config, symmetry is only assumed. A few modules' zero points show whether that is right.
@@ -138,7 +138,7 @@ def _head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
     return head
 
 
-def why_head_is_unusable(checkpoint: Checkpoint, head: list[Module]) -> str | None:
+def why_mtp_head_is_unusable(checkpoint: Checkpoint, head: list[Module]) -> str | None:
     """Why these modules are no complete head for the checkpoint's config, if they are not."""
     for module in head:
         if module.flaw:
@@ -191,7 +191,7 @@ def _fitted(head: list[Module], checkpoint: Checkpoint, is_own: bool) -> list[Mo
     for group in fused_groups(head):
         adopted = [dialect.adopt(module, dtype) for module in group]
         has_one_scheme = len({module.scheme for module in adopted}) == 1
-        may_be_quantized = group[0].role not in (*roles.ALWAYS_16_BIT, roles.HEAD)
+        may_be_quantized = group[0].role not in (*roles.ALWAYS_16_BIT, roles.LM_HEAD)
         keeps_scheme = has_one_scheme and may_be_quantized and can_declare(adopted[0].scheme)
         for module, adopted_module in zip(group, adopted, strict=True):
             must_decode = not keeps_scheme and module.scheme.codec.understood

@@ -73,8 +73,8 @@ def quantize(
         return checkpoint.edit("quantize", put=put, drop=drop, parameters=parameters).with_remarks(*remarks)
 
     eligible, left = _eligible(chosen, checkpoint, wanted, untie, _named_modules(chosen, select))
-    heads = [module for module in eligible if module.role == roles.HEAD]
-    linear = stacks.split([module for module in eligible if module.role != roles.HEAD])
+    heads = [module for module in eligible if module.role == roles.LM_HEAD]
+    linear = stacks.split([module for module in eligible if module.role != roles.LM_HEAD])
     encodings = [
         Encoded(linear, wanted, checkpoint.dtype, bool(data), not weights_only),
         Encoded(heads, per_channel(wanted), checkpoint.dtype, bool(data), not weights_only),
@@ -96,7 +96,7 @@ def quantize(
 
 
 def _encoding(scheme: str, group_size: int) -> Encoding | None:
-    """None for `bf16`, which decodes."""
+    """The encoding that a scheme's name stands for. None for `bf16`, which decodes."""
     if group_size != -1 and (group_size < 8 or group_size % 8):
         raise SurgeonError(f"The group size must be a multiple of 8, or -1 for whole rows, not {group_size}.")
     known = get_args(SchemeName)
@@ -114,7 +114,7 @@ def _would_change(module: Module, wanted: Encoding | None) -> bool:
     if wanted is None:
         is_buffer = module.role == roles.BUFFER or module.is_integer_buffer
         return module.scheme.quantized and not is_buffer and not module.place.is_ple_table
-    return module.role in (*roles.PROJECTIONS, roles.HEAD) and module.scheme.label != wanted.label
+    return module.role in (*roles.PROJECTIONS, roles.LM_HEAD) and module.scheme.label != wanted.label
 
 
 def _named_modules(chosen: list[Module], select: str | Sequence[str]) -> set[str]:
@@ -137,7 +137,7 @@ def _eligible(
     objections = objections_to(
         (m for m in chosen if m.role in roles.PROJECTIONS or m.name in named), wanted, checkpoint
     )
-    objections |= objections_to((m for m in chosen if m.role == roles.HEAD), per_channel(wanted), checkpoint)
+    objections |= objections_to((m for m in chosen if m.role == roles.LM_HEAD), per_channel(wanted), checkpoint)
     for module in chosen:
         if module.is_lm_head and checkpoint.is_tied and not untie:
             left_alone.append("the LM head, which is tied to the embedding (`untie` stores a quantized copy)")

@@ -127,7 +127,7 @@ def _error_of_typical_row(pairs: list[tuple[Module, Module]]) -> float:
 
 
 def _in_shards(module: Module, checkpoint: Checkpoint) -> list[Module]:
-    """vLLM takes an NVFP4 table only in shards of the size that the config implies."""
+    """The table in shards of the size that the config implies, as vLLM needs for NVFP4."""
     if module.name != table_name(module):
         return [module]
     values, shards, row = weights.decode(module), [], 0

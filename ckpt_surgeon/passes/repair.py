@@ -10,8 +10,8 @@ from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.against import with_comparison
 from ckpt_surgeon.checks.check import check, check_model, check_small_files, true_class
 from ckpt_surgeon.checks.dimensions import ModuleCensus
-from ckpt_surgeon.checks.norms import head_norm_findings
-from ckpt_surgeon.checks.other_kinds import true_head_rows
+from ckpt_surgeon.checks.norms import mtp_norm_findings
+from ckpt_surgeon.checks.other_kinds import true_lm_head_rows
 from ckpt_surgeon.checks.schemes import misdeclared, mixed_groups, quantized_routers, scheme_findings, surplus_experts
 from ckpt_surgeon.checks.settings import misreadings
 from ckpt_surgeon.checks.structure import (
@@ -94,7 +94,7 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoin
     )
     shifted = _errors(in_headers, "norms-shifted")
     if shifted and not in_values:
-        in_values = list(head_norm_findings(checkpoint))
+        in_values = list(mtp_norm_findings(checkpoint))
     checkpoint, in_values = mend_values(checkpoint, [*_faults(in_values), *shifted])
     if original:
         checkpoint = _with_restored_files(checkpoint, original, restorable)
@@ -203,7 +203,7 @@ def _with_restored_files(checkpoint: Checkpoint, original: Checkpoint, findings:
 def _with_restored_values(
     checkpoint: Checkpoint, original: Checkpoint, in_values: list[Finding]
 ) -> tuple[Checkpoint, list[Finding]]:
-    """Also returns the findings that remain."""
+    """The checkpoint with values from the original, and the findings that remain."""
     # A bad scale for a module's inputs has a fix of its own, since the module's weights are sound.
     damage = [finding for finding in _errors(in_values, *_VALUES_LOST) if not finding.fix]
     subjects = [subject for finding in damage for subject in finding.subjects]
@@ -223,7 +223,7 @@ def _mend_model(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoi
         checkpoint = mend(checkpoint)
     if not is_unknown_drafter(checkpoint):
         checkpoint = rearrange_experts(_mend_text_only_names(checkpoint), original)
-        checkpoint = _mend_unpruned_head(_mend_dimensions(checkpoint))
+        checkpoint = _mend_unpruned_mtp_head(_mend_dimensions(checkpoint))
     if original:
         checkpoint = restore.restore_lost(rearrange_as_original(checkpoint, original), original)
         checkpoint = restore.prune_routers(checkpoint, original, _subjects(checkpoint, "router-unpruned"))
@@ -238,14 +238,17 @@ def _subjects(checkpoint: Checkpoint, *codes: str) -> list[str]:
     return [subject for finding in _errors(check_model(checkpoint), *codes) for subject in finding.subjects]
 
 
-def _mend_unpruned_head(checkpoint: Checkpoint) -> Checkpoint:
+def _mend_unpruned_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.mtp_modules or not _subjects(checkpoint, "mtp-unpruned"):
         return checkpoint
     return drop_mtp(checkpoint).with_remarks(Remark.warning("The MTP head is dropped, since it was not pruned."))
 
 
 def _read_again(checkpoint: Checkpoint) -> Checkpoint:
-    """After a change of names or config, the config may describe modules that it did not match before."""
+    """The checkpoint as it would be opened now.
+
+    After a change of names or config, the config may describe modules that it did not match before.
+    """
     return checkpoint.changed(modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint.quantization_copies))
 
 
@@ -292,7 +295,7 @@ def _mend_stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _mend_dimensions(checkpoint: Checkpoint) -> Checkpoint:
-    if rows := true_head_rows(checkpoint):
+    if rows := true_lm_head_rows(checkpoint):
         config = checkpoint.config | {VOCABULARY_KEY: rows}
         checkpoint = checkpoint.edit("mend_dimensions", config=config, parameters={VOCABULARY_KEY: rows})
     if not checkpoint.family:

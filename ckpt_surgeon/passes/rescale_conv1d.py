@@ -98,5 +98,5 @@ def _scaled_to(entry: sigma.Measurement, target: float) -> tuple[Module, float, 
 
 
 def _seven_digits(number: float) -> float:
-    """With so few digits, the manifest is the same on every machine."""
+    """The number to seven digits, so that the manifest is the same on every machine."""
     return float(f"{number:.7g}")

@@ -41,13 +41,16 @@ from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
 
 def restore_lost(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
     """The vision tower, the small files and their keys, and the MTP head. Each step sees the result of the last."""
-    for step in (_restore_tower, _restore_files, _restore_settings, _restore_stop_tokens, _restore_head):
+    for step in (_restore_tower, _restore_files, _restore_settings, _restore_stop_tokens, _restore_mtp_head):
         checkpoint = step(Comparison(checkpoint, original))
     return checkpoint
 
 
 def with_config_of(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
-    """For a checkpoint without a config. Its own stand-alone quantization config counts before the original's."""
+    """Give a checkpoint without a config the original's.
+
+    Its own stand-alone quantization config counts before the original's.
+    """
     own_quantization = next(iter(checkpoint.quantization_copies.values()), None)
     quantization = own_quantization or (quantization_of(original.config) if checkpoint.is_quantized else None)
     config = with_quantization(original.config, quantization)
@@ -175,13 +178,13 @@ def _restore_stop_tokens(comparison: Comparison) -> Checkpoint:
     return restored.edit("restore_stop_tokens", parameters=_parameters(original, ids=lost))
 
 
-def _restore_head(comparison: Comparison) -> Checkpoint:
+def _restore_mtp_head(comparison: Comparison) -> Checkpoint:
     checkpoint, original = comparison.checkpoint, comparison.original
     can_graft = checkpoint.family is not None and checkpoint.family.has_mtp
-    if not comparison.lost_head or not can_graft:
+    if not comparison.lost_mtp_head or not can_graft:
         return checkpoint
     _compare_with_origin(checkpoint, original)
-    if not (misfit := comparison.head_misfit):
+    if not (misfit := comparison.mtp_misfit):
         return graft_mtp(checkpoint, original)
     return drop_mtp(checkpoint).with_remarks(Remark.warning(f"The original's MTP head is left out: {misfit}."))
 
@@ -318,7 +321,9 @@ def _refuse_to_lose_training(comparison: Comparison, taken: list[Module]) -> Non
         for m in experts.held
     ]
     for twin in taken:
-        if (twin.role in (roles.EMBEDDING, roles.HEAD) or twin.place.leaf == "tid2eid") and comparison.has_other_tokens:
+        if (
+            twin.role in (roles.EMBEDDING, roles.LM_HEAD) or twin.place.leaf == "tid2eid"
+        ) and comparison.has_other_tokens:
             raise SurgeonError(f"{twin.name} is lost or damaged, and the original's is for another vocabulary.")
         own = checkpoint.modules.get(twin.name)
         if own and own.shape != twin.shape and not own.scheme.quantized and own.weight.size == prod(twin.shape):

@@ -25,7 +25,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import D2T, T2D, VOCABULARY_KEY, Drafter, is_reduced
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import files, tokenizer
-from ckpt_surgeon.passes.modules import with_tied_head
+from ckpt_surgeon.passes.modules import with_tied_lm_head
 from ckpt_surgeon.storage import jsonfile
 from ckpt_surgeon.texts.files import locations_of
 from ckpt_surgeon.texts.reading import read_text
@@ -54,7 +54,7 @@ def trim_drafter(
     _require_trimmable(checkpoint)
     if model:
         require_matching_drafter(model, checkpoint)
-    head, vocabulary_size = _head(checkpoint, model), count(checkpoint.settings, "vocab_size")
+    head, vocabulary_size = _lm_head(checkpoint, model), count(checkpoint.settings, "vocab_size")
     present = token_ids(checkpoint.modules[D2T]) if D2T in checkpoint.modules else np.arange(vocabulary_size)
     if not 0 < tokens < len(present):
         raise SurgeonError(f"`tokens` must be over 0 and under the {len(present):,} that the head has, not {tokens:,}.")
@@ -127,7 +127,7 @@ def _require_trimmable(checkpoint: Checkpoint) -> None:
             raise SurgeonError(f"{checkpoint.label} is damaged. {finding.message} See 'ckpt-surgeon check'.")
 
 
-def _head(drafter: Checkpoint, model: Checkpoint | None) -> Module:
+def _lm_head(drafter: Checkpoint, model: Checkpoint | None) -> Module:
     """The drafter's own, or else the one that it borrows."""
     if drafter.lm_head:
         return drafter.lm_head
@@ -135,7 +135,7 @@ def _head(drafter: Checkpoint, model: Checkpoint | None) -> Module:
         raise SurgeonError(
             f"{drafter.label} has no head of its own. Name its target as `model`, to trim a copy of that one's."
         )
-    head = next((module for module in with_tied_head(model) if module.place.key == locate("lm_head").key), None)
+    head = next((module for module in with_tied_lm_head(model) if module.place.key == locate("lm_head").key), None)
     shape = (count(drafter.settings, "vocab_size"), drafter.hidden_size)
     if not head or head.shape != shape:
         raise SurgeonError(f"{model.label} has no LM head of the shape {list(shape)}, which the drafter needs.")

@@ -116,7 +116,7 @@ def change_down_inputs(owner: Any, change: Callable[[torch.Tensor], torch.Tensor
 
 
 def llama4_routing(owner: Any, inputs: torch.Tensor, used: torch.Tensor) -> list[torch.Tensor]:
-    """Of Llama 4's call: the inputs that are not zero, the expert of each, and its share, which is in it already."""
+    """The inputs of Llama 4's experts that are not zero, the expert of each, and its share, which is in it already."""
     inputs = inputs.view(len(getattr(owner, DOWN)), used.numel(), -1)
     experts, tokens = (inputs.any(-1) & used.flatten().to(inputs.device)).nonzero(as_tuple=True)
     return [inputs[experts, tokens], experts[:, None], inputs.new_ones(len(experts), 1)]

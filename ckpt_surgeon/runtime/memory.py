@@ -24,7 +24,7 @@ _SCORING_BYTES_PER_LOGIT = 4 * 8
 
 
 class Needs(NamedTuple):
-    """In bytes, beyond what the process holds already."""
+    """The bytes that a run takes, beyond what the process holds already."""
 
     device: int  # decoded weights and activations
     main_memory: int  # weights as they are stored
@@ -36,7 +36,7 @@ def total(*parts: Needs) -> Needs:
 
 
 def running_needs(config: Any, arithmetic: Arithmetic, batches: Sequence[Batch], stored: int, decoded: int) -> Needs:
-    """For a model that holds so many bytes of stored and of decoded weights at a time."""
+    """The memory for running a model that holds so many bytes of stored and of decoded weights at a time."""
     longest_window = max(batch.ids.shape[1] for batch in batches)
     scoring = min(arithmetic.band_logits, longest_window * config.vocab_size) * _SCORING_BYTES_PER_LOGIT
     lm_head = config.vocab_size * config.hidden_size * arithmetic.dtype.itemsize
@@ -55,7 +55,7 @@ def state_bytes(config: Any, arithmetic: Arithmetic) -> int:
 
 
 def store_needs(nbytes: int, memory_bytes: int | None = None) -> Needs:
-    """For a `States` that is given so many bytes."""
+    """The memory and disk space of a `States` that is given so many bytes."""
     in_memory = min(nbytes, MEMORY_BYTES if memory_bytes is None else memory_bytes)
     return Needs(in_memory, 0, nbytes - in_memory)
 

@@ -113,7 +113,7 @@ class _DeepSeekHead(_HeadLayout):
 
 _LAYOUTS = (_QwenHead, _FlashNextHead, _DeepSeekHead)
 # vLLM reads none of these from the head: it uses the trunk's embedding and LM head.
-_UNUSED_ROLES = (roles.EMBEDDING, roles.HEAD, roles.BUFFER)
+_UNUSED_ROLES = (roles.EMBEDDING, roles.LM_HEAD, roles.BUFFER)
 _UNUSED_PATH = "hyper_connection_mixer.block_inject_weight"
 
 

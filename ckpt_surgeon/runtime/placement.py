@@ -129,7 +129,7 @@ class Placement:
         return name, pattern
 
     def _place(self, key: str, value: Value) -> list[tuple[str, str, str, Value]]:
-        """Gives the value back if it needs a conversion."""
+        """Find a value's parameter. Gives the value back if it needs a conversion."""
         name, pattern = self._renamed(key, self._converters)
         if name not in self.parameters:
             self.unexpected.append(key)
@@ -212,7 +212,7 @@ class Placement:
                     self.misshapen.add(name)
 
     def _add_in_rows(self, conversion: Conversion) -> None:
-        """As pieces, calibration can see and replace each of the matrices."""
+        """Place matrices that are joined by rows as pieces, so that calibration can see and replace each."""
         patterns, first_row = conversion.rule.source_patterns, 0
         for _, value in sorted(conversion.values, key=lambda pair: patterns.index(pair[0])):
             self._add(conversion.first_target, Piece(value, rows=slice(first_row, first_row + value.shape[0])))

@@ -55,7 +55,7 @@ class _Reached(BaseException):
 
 
 def hidden_of(output: Any) -> torch.Tensor:
-    """Some layers return more than the hidden states."""
+    """The hidden states in a layer's output. Some layers return more than those."""
     hidden: torch.Tensor = output if isinstance(output, torch.Tensor) else output[0]
     return hidden
 
@@ -116,7 +116,7 @@ class Stream:
         return hidden_of(self._saved(batch).output)
 
     def run_rest(self, batch: int) -> Any:
-        """After the last layer: the model's own output."""
+        """Run what follows the last layer, and give the model's own output."""
         return self._replay(batch, self._saved(batch).output, len(self._layers))
 
     def lm_head_input(self, batch: int, last_hidden: torch.Tensor | None = None) -> torch.Tensor:

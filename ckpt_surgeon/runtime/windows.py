@@ -76,7 +76,7 @@ def _rendered_chat(chat: Chat, text: Text, tokenizer: Any) -> str:
 
 
 def _through_template(chat: Chat, tokenizer: Any) -> str:
-    """transformers renders templates in Jinja's sandbox."""
+    """A chat as the template writes it. transformers renders templates in Jinja's sandbox."""
     template = _with_fixed_date(tokenizer.get_chat_template(tools=chat.tools))
     return str(tokenizer.apply_chat_template(chat.messages, tools=chat.tools, chat_template=template, tokenize=False))
 
@@ -110,7 +110,10 @@ def _without_each_part(chat: Chat) -> Iterator[tuple[str, Chat]]:
 
 
 def _with_fixed_date(template: str) -> str:
-    """transformers takes no function in place of `strftime_now`, so each call becomes its result, in its quotes."""
+    """The template with each call of `strftime_now` replaced by its result.
+
+    transformers takes no other function for it.
+    """
     return _DATE_CALL.sub(lambda call: _TEMPLATE_DATE.strftime(call[1]), template)
 
 

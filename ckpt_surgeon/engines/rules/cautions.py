@@ -10,7 +10,7 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.engines import ngram_table
-from ckpt_surgeon.engines.rule import SERVING_ENGINES, Rule, Situation, saying
+from ckpt_surgeon.engines.rule import SERVING_ENGINES, Deployment, Rule, saying
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
 from ckpt_surgeon.families.qwen import Qwen35
@@ -18,9 +18,9 @@ from ckpt_surgeon.families.qwen import Qwen35
 _WITHOUT_DEEP_GEMM = "VLLM_USE_DEEP_GEMM=0"
 
 
-def _has_negative_scales(situation: Situation) -> str:
+def _has_negative_scales(deployment: Deployment) -> str:
     """About half of AutoRound's scales are negative, so the first rows of one module are enough to look at."""
-    if any(_has_negative_scale(module) for module in _one_of_each_scheme(situation) if module.scheme.codec.is_integer):
+    if any(_has_negative_scale(module) for module in _one_of_each_scheme(deployment) if module.scheme.codec.is_integer):
         return "leave VLLM_MARLIN_INPUT_DTYPE=int8 unset: it misreads the negative scales in this checkpoint"
     return ""
 
@@ -31,9 +31,9 @@ def _has_negative_scale(module: Module) -> bool:
     return bool((_first_scales(module) < 0).any())
 
 
-def _has_blocks_to_round_again(situation: Situation) -> str:
+def _has_blocks_to_round_again(deployment: Deployment) -> str:
     """Scales that are powers of two come through unchanged."""
-    in_blocks = [module for module in _one_of_each_scheme(situation) if module.scheme.in_blocks]
+    in_blocks = [module for module in _one_of_each_scheme(deployment) if module.scheme.in_blocks]
     if all((np.frexp(_first_scales(module))[0] == 0.5).all() for module in in_blocks):
         return ""
     return (
@@ -42,8 +42,8 @@ def _has_blocks_to_round_again(situation: Situation) -> str:
     )
 
 
-def _one_of_each_scheme(situation: Situation) -> Iterable[Module]:
-    examples = [kind[0] for kind in situation.kinds if kind[0].scheme.codec.understood]
+def _one_of_each_scheme(deployment: Deployment) -> Iterable[Module]:
+    examples = [kind[0] for kind in deployment.kinds if kind[0].scheme.codec.understood]
     return {module.scheme: module for module in examples if weights.decodable(module)}.values()
 
 

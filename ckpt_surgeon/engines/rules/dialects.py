@@ -5,17 +5,17 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, MODELOPT
 from ckpt_surgeon.dialects.dialect import Dialect
 from ckpt_surgeon.engines import remedies
-from ckpt_surgeon.engines.rule import Rule, Situation, saying
+from ckpt_surgeon.engines.rule import Deployment, Rule, saying
 
 
-def _has_no_modelopt_method(module: Module, situation: Situation) -> str:
+def _has_no_modelopt_method(module: Module, deployment: Deployment) -> str:
     """vLLM reads FP8 experts per tensor, or in a mixed config in blocks under Qwen's names, and no linear layer so."""
     scheme = module.scheme
     if not scheme.in_blocks and not (scheme.block == CHANNEL and scheme.codec.understood):
         return ""
     has_own_names = scheme.packing == MODELOPT
     if module.role == roles.EXPERTS:
-        is_mixed = not situation.dialect.default.quantized
+        is_mixed = not deployment.dialect.default.quantized
         is_loaded = is_mixed and not has_own_names
     else:
         is_loaded = has_own_names

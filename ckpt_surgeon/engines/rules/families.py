@@ -17,7 +17,7 @@ from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
 from ckpt_surgeon.dialects.floats import Fp8Dialect
 from ckpt_surgeon.engines import ngram_table
 from ckpt_surgeon.engines.remedies import sixteen_bits
-from ckpt_surgeon.engines.rule import Mended, Rule, Situation
+from ckpt_surgeon.engines.rule import Deployment, Mended, Rule
 from ckpt_surgeon.families.deepseek import Glm5Flash
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
@@ -28,9 +28,9 @@ _FLASH_NEXT_INDEXER = "self_attn.indexer.index_qk_proj"
 _TRANSFORMERS_NAME = re.compile(r"\.(?:attn|ffn)_hc\.|hc_head\.hc_|\.attn\.norm$")
 
 
-def _kind_of(example: Module, situation: Situation) -> list[Module]:
+def _kind_of(example: Module, deployment: Deployment) -> list[Module]:
     """The modules that a rule's example stands for. Their scales may differ from its own."""
-    return next(kind for kind in situation.kinds if kind[0] is example)
+    return next(kind for kind in deployment.kinds if kind[0] is example)
 
 
 def _only_16_bits(module: Module, condition: bool) -> str:
@@ -39,23 +39,23 @@ def _only_16_bits(module: Module, condition: bool) -> str:
     return f"vLLM builds {module.place.path} in 16 bits here, and cannot load {module.label}"
 
 
-def _is_plain_in_every_dialect(module: Module, situation: Situation) -> str:
+def _is_plain_in_every_dialect(module: Module, deployment: Deployment) -> str:
     """Hyper-connections, DeepSeek-V4's compressors, and parts of the indexers."""
     path = module.place.path
     if path == _FLASH_NEXT_INDEXER:
-        return _differs_from_attention(module, situation)
+        return _differs_from_attention(module, deployment)
     if path == "self_attn.indexer.wk":  # GLM's, which vLLM decodes while it loads if it is FP8
         return _only_16_bits(module, module.scheme.codec.is_packed)
     is_plain = module.role == roles.MIXING or ".compressor." in path or path.endswith(".indexer.weights_proj")
     return _only_16_bits(module, is_plain)
 
 
-def _differs_from_attention(indexer: Module, situation: Situation) -> str:
+def _differs_from_attention(indexer: Module, deployment: Deployment) -> str:
     """vLLM joins Flash-Next's indexer to q, k and v whenever both are quantized, whatever their schemes are."""
     if not indexer.needs_declaring:
         return ""
-    for module in _kind_of(indexer, situation):
-        queries = situation.checkpoint.modules.get(module.name.replace("indexer.index_qk_proj", "q_proj"))
+    for module in _kind_of(indexer, deployment):
+        queries = deployment.checkpoint.modules.get(module.name.replace("indexer.index_qk_proj", "q_proj"))
         if not queries or queries.flaw or not queries.needs_declaring:
             continue
         if queries.scheme != module.scheme:
@@ -70,34 +70,36 @@ def _shared_scale(module: Module) -> float | None:
     return float(scale.floats().max()) if scale else None
 
 
-def _is_plain_under_modelopt_nvfp4(module: Module, situation: Situation) -> str:
+def _is_plain_under_modelopt_nvfp4(module: Module, deployment: Deployment) -> str:
     is_joined = module.place.fused == "qkv_proj" or module.place.path == _FLASH_NEXT_INDEXER
-    return _only_16_bits(module, is_joined and situation.dialect.default.bits == 4)
+    return _only_16_bits(module, is_joined and deployment.dialect.default.bits == 4)
 
 
-def _has_cache_scheme(module: Module, situation: Situation) -> str:
-    if module.place.path != _FLASH_NEXT_INDEXER or situation.dialect.config.get("kv_cache_scheme") is None:
+def _has_cache_scheme(module: Module, deployment: Deployment) -> str:
+    if module.place.path != _FLASH_NEXT_INDEXER or deployment.dialect.config.get("kv_cache_scheme") is None:
         return ""
     return "vLLM's sparse attention for this family refuses a config with a kv_cache_scheme"
 
 
-def _without_cache_scheme(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
-    checkpoint = situation.checkpoint
-    quantization = {key: value for key, value in situation.dialect.config.items() if key != "kv_cache_scheme"}
+def _without_cache_scheme(affected: list[Module], reason: str, deployment: Deployment) -> Mended | None:
+    checkpoint = deployment.checkpoint
+    quantization = {key: value for key, value in deployment.dialect.config.items() if key != "kv_cache_scheme"}
     edited = checkpoint.edit("drop_cache_scheme", config=with_quantization(checkpoint.config, quantization))
     text = "The config no longer asks for an FP8 KV cache. Its scales stay, for vLLM's --kv-cache-dtype fp8."
     return Mended(edited, [Remark.note(f"{text} Reason: {reason}.")])
 
 
-def _is_plain_under_fp8(module: Module, situation: Situation) -> str:
+def _is_plain_under_fp8(module: Module, deployment: Deployment) -> str:
     return _only_16_bits(module, module.place.path in ("self_attn.kv_b_proj", "self_attn.indexer.wq_b"))
 
 
-def _is_no_target_as_attn(module: Module, situation: Situation) -> str:
+def _is_no_target_as_attn(module: Module, deployment: Deployment) -> str:
     """vLLM renames `.self_attn.` in a config's names and patterns too, where it stands between two dots."""
-    if module.role != roles.ATTENTION or not module.needs_declaring or situation.dialect.config == NEW_CONFIG:
+    if module.role != roles.ATTENTION or not module.needs_declaring or deployment.dialect.config == NEW_CONFIG:
         return ""  # A config that is written here gets vLLM's names.
-    dialect = Compressed(json.loads(re.sub(r"(?<=\.)self_attn(?=\\*\.)", "attn", json.dumps(situation.dialect.config))))
+    dialect = Compressed(
+        json.loads(re.sub(r"(?<=\.)self_attn(?=\\*\.)", "attn", json.dumps(deployment.dialect.config)))
+    )
     name = module.name.replace(".self_attn.", ".attn.")
     names = name, re.sub(r"[qkv]_proj$", "qkv_proj", name)
     if any(dialect.lookup(each, module.place).quantized for each in names):
@@ -108,62 +110,62 @@ def _is_no_target_as_attn(module: Module, situation: Situation) -> str:
 # DeepSeek-V4
 
 
-def _has_no_grouped_kernel(module: Module, situation: Situation) -> str:
+def _has_no_grouped_kernel(module: Module, deployment: Deployment) -> str:
     if module.place.path != "attn.wo_a" or not module.needs_declaring or not module.scheme.codec.understood:
         return ""
     is_block_fp8 = module.scheme.codec == FP8 and module.scheme.block == BLOCK
     return "" if is_block_fp8 else f"vLLM multiplies wo_a only in 16 bits or FP8 blocks, and not in {module.label}"
 
 
-def _has_transformers_names(situation: Situation) -> str:
-    for example, *_ in situation.kinds:
+def _has_transformers_names(deployment: Deployment) -> str:
+    for example, *_ in deployment.kinds:
         if _TRANSFORMERS_NAME.search(example.name):
             return f"some tensors have transformers' names, such as {example.name}, and vLLM reads only the release's"
     return ""
 
 
-def _stated_expert_dtype(situation: Situation) -> object:
-    return situation.checkpoint.config.get("expert_dtype", "fp4")
+def _stated_expert_dtype(deployment: Deployment) -> object:
+    return deployment.checkpoint.config.get("expert_dtype", "fp4")
 
 
 def _expert_dtype(module: Module) -> str | None:
-    """None for a format that the key does not name."""
+    """The value of the config's key for the stored experts. None for a format that the key does not name."""
     if module.scheme == MXFP4_EXPERT:
         return "fp4"
     return "fp8" if module.scheme.codec == FP8 else None
 
 
-def _differs_from_expert_dtype(module: Module, situation: Situation) -> str:
-    if module.role != roles.EXPERTS or _expert_dtype(module) in (None, _stated_expert_dtype(situation)):
+def _differs_from_expert_dtype(module: Module, deployment: Deployment) -> str:
+    if module.role != roles.EXPERTS or _expert_dtype(module) in (None, _stated_expert_dtype(deployment)):
         return ""
     return f"the experts are {module.label}, and vLLM goes by the config's expert_dtype, which says otherwise"
 
 
-def _true_expert_dtype(struck: list[Module], reason: str, situation: Situation) -> Mended | None:
+def _true_expert_dtype(affected: list[Module], reason: str, deployment: Deployment) -> Mended | None:
     """The key follows the trunk. Experts of the MTP head in the other format are decoded."""
-    quantized = [module for module in situation.examples(roles.EXPERTS) if module.scheme.quantized]
+    quantized = [module for module in deployment.examples(roles.EXPERTS) if module.scheme.quantized]
     in_trunk = [module for module in quantized if not module.place.mtp] or quantized
     value = _expert_dtype(in_trunk[0])
     if any(module.scheme != in_trunk[0].scheme for module in in_trunk):
         return None
-    checkpoint, remarks = situation.checkpoint, list[Remark]()
+    checkpoint, remarks = deployment.checkpoint, list[Remark]()
     if others := [module for module in quantized if _expert_dtype(module) not in (None, value or "fp4")]:
-        in_head = [module for example in others for module in _kind_of(example, situation)]
-        decoded = sixteen_bits(in_head, "vLLM has one expert_dtype for the trunk and the MTP head", situation)
+        in_head = [module for example in others for module in _kind_of(example, deployment)]
+        decoded = sixteen_bits(in_head, "vLLM has one expert_dtype for the trunk and the MTP head", deployment)
         if not decoded:
             return None
         checkpoint, remarks = decoded
-    if value in (None, _stated_expert_dtype(situation)):
+    if value in (None, _stated_expert_dtype(deployment)):
         return Mended(checkpoint, remarks)
     edited = checkpoint.edit("set_expert_dtype", config=with_setting(checkpoint.config, "expert_dtype", value))
     return Mended(edited, [*remarks, Remark.note(f"The config's expert_dtype is now {value}. Reason: {reason}.")])
 
 
-def _has_scales_that_get_rounded(module: Module, situation: Situation) -> str:
+def _has_scales_that_get_rounded(module: Module, deployment: Deployment) -> str:
     is_linear = module.role != roles.EXPERTS and module.scheme.codec == FP8 and module.scheme.in_blocks
-    if not is_linear or _stated_expert_dtype(situation) != "fp4" or not weights.decodable(module):
+    if not is_linear or _stated_expert_dtype(deployment) != "fp4" or not weights.decodable(module):
         return ""
-    if all(map(_has_powers_of_two, _kind_of(module, situation))):
+    if all(map(_has_powers_of_two, _kind_of(module, deployment))):
         return ""
     return "unless expert_dtype is fp8, vLLM rounds the scales of FP8 layers to powers of two, and not all of these are"
 

@@ -5,7 +5,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.module import Module, is_joined
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.engines.remedies import sixteen_bits
-from ckpt_surgeon.engines.rule import SERVING_ENGINES, Rule, Situation, saying
+from ckpt_surgeon.engines.rule import SERVING_ENGINES, Deployment, Rule, saying
 from ckpt_surgeon.families.allow_list import FORMS, layers_of, path_of
 
 _EVIDENCE = "Ran 0.35's loader, by scripts/derive_allow_list.py."
@@ -19,26 +19,26 @@ def is_unverified(module: Module, checkpoint: Checkpoint) -> bool:
     return path not in layers.seen or path in layers.read_directly
 
 
-def _is_optional_and_unverified(module: Module, situation: Situation) -> str:
+def _is_optional_and_unverified(module: Module, deployment: Deployment) -> str:
     """Experts and MLPs are most of a model, so that a build without them would be of no use."""
     is_needed = module.role in (roles.EXPERTS, roles.MLP) and not module.place.mtp
-    if is_needed or not is_unverified(module, situation.checkpoint):
+    if is_needed or not is_unverified(module, deployment.checkpoint):
         return ""
     return "vLLM is not known to load that quantized in this architecture"
 
 
-def _is_built_in_16_bits(module: Module, situation: Situation) -> str:
-    if not module.needs_declaring or path_of(module) not in layers_of(situation.checkpoint.config).no_config:
+def _is_built_in_16_bits(module: Module, deployment: Deployment) -> str:
+    if not module.needs_declaring or path_of(module) not in layers_of(deployment.checkpoint.config).no_config:
         return ""
     name = "LM head" if module.is_lm_head else module.role
     return f"vLLM builds this architecture's {name} in 16 bits, and cannot load {module.label}"
 
 
-def _is_not_loaded(module: Module, situation: Situation) -> str:
-    layers, path = layers_of(situation.checkpoint.config), path_of(module)
+def _is_not_loaded(module: Module, deployment: Deployment) -> str:
+    layers, path = layers_of(deployment.checkpoint.config), path_of(module)
     if not module.needs_declaring or not module.scheme.codec.understood:
         return ""
-    if path in layers.no_name and not situation.dialect.scheme_of_class("Linear"):
+    if path in layers.no_name and not deployment.dialect.scheme_of_class("Linear"):
         return "vLLM builds that layer without a name, so that no pattern of the config matches it"
     if layers.fail_on(module):
         form = "quantized" if len(layers.fails[path]) == len(FORMS) else f"in {module.label}"
@@ -46,14 +46,14 @@ def _is_not_loaded(module: Module, situation: Situation) -> str:
     return ""
 
 
-def _is_fused_with_another_scheme(module: Module, situation: Situation) -> str:
-    checkpoint = situation.checkpoint
+def _is_fused_with_another_scheme(module: Module, deployment: Deployment) -> str:
+    checkpoint = deployment.checkpoint
     paths = next((paths for paths in layers_of(checkpoint.config).fused if path_of(module) in paths), ())
     if not paths or not module.needs_declaring:
         return ""
     # A pass asks about modules that the checkpoint does not have yet.
-    newest = {other.name: other for kind in situation.kinds for other in kind if other.place.expert is None}
-    for layer in (other.place.layer_name for kind in situation.kinds if kind[0] is module for other in kind):
+    newest = {other.name: other for kind in deployment.kinds for other in kind if other.place.expert is None}
+    for layer in (other.place.layer_name for kind in deployment.kinds if kind[0] is module for other in kind):
         for path in paths:
             other = newest.get(f"{layer}.{path}") or checkpoint.modules.get(f"{layer}.{path}")
             if other and not other.flaw and other.scheme.label != module.scheme.label:
@@ -69,13 +69,13 @@ def _has_more_than_codes_and_scales(module: Module) -> bool:
 RULES = (
     Rule(
         code="lm-head-unsupported",
-        module_test=lambda module, situation: _is_built_in_16_bits(module, situation) if module.is_lm_head else "",
+        module_test=lambda module, deployment: _is_built_in_16_bits(module, deployment) if module.is_lm_head else "",
         remedy=sixteen_bits,
         evidence=_EVIDENCE,
     ),
     Rule(
         code="scheme-unsupported",
-        module_test=lambda module, situation: "" if module.is_lm_head else _is_built_in_16_bits(module, situation),
+        module_test=lambda module, deployment: "" if module.is_lm_head else _is_built_in_16_bits(module, deployment),
         remedy=sixteen_bits,
         evidence=_EVIDENCE,
     ),

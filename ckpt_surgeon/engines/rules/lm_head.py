@@ -5,7 +5,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.core.target import SGLANG
 from ckpt_surgeon.engines import remedies
-from ckpt_surgeon.engines.rule import SERVING_ENGINES, Rule, Situation, no_drafts, saying
+from ckpt_surgeon.engines.rule import SERVING_ENGINES, Deployment, Rule, no_drafts, saying
 from ckpt_surgeon.families.deepseek import DeepSeek, Glm, MistralNative
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
@@ -22,9 +22,9 @@ _DRAFTER_HEAD_IS_16_BIT = "{engine}'s MTP drafter for this family cannot load an
 _HEAD_TOO_NEW = saying("this release cannot load an LM head in {label}", is_quantized_head)
 
 
-def _is_head_of_moe(module: Module, situation: Situation) -> str:
-    is_moe = expert_count(situation.checkpoint.settings) > 0
-    return _HEAD_IS_16_BIT(module, situation) if is_moe else ""
+def _is_head_of_moe(module: Module, deployment: Deployment) -> str:
+    is_moe = expert_count(deployment.checkpoint.settings) > 0
+    return _HEAD_IS_16_BIT(module, deployment) if is_moe else ""
 
 
 RULES = (
@@ -55,7 +55,7 @@ RULES = (
         only_with_drafts=True,
         module_test=saying(_DRAFTER_HEAD_IS_16_BIT, is_quantized_head),
         remedy=remedies.sixteen_bits,
-        way_round=no_drafts,
+        workaround=no_drafts,
         evidence="Read 0.35, Qwen4ExpMTP: its head gets no quant_config, and every lm_head tensor is loaded into it.",
     ),
     Rule(
@@ -65,7 +65,7 @@ RULES = (
         only_with_drafts=True,
         module_test=saying(_DRAFTER_HEAD_IS_16_BIT, is_quantized_head),
         remedy=remedies.sixteen_bits,
-        way_round=no_drafts,
+        workaround=no_drafts,
         evidence="Read 1.0.1, init_lm_head in eagle_worker_v2.py: these drafters get lm_head.weight without its scale.",
     ),
     Rule(
@@ -74,7 +74,7 @@ RULES = (
         only_with_drafts=True,
         module_test=saying(_DRAFTER_HEAD_IS_16_BIT, lambda m: is_quantized_head(m) and m.weight_part != "weight"),
         remedy=remedies.sixteen_bits,
-        way_round=no_drafts,
+        workaround=no_drafts,
         evidence="Read 1.0.1, init_lm_head in eagle_worker_v2.py: it asks for lm_head.weight, which packed heads lack.",
     ),
     Rule(

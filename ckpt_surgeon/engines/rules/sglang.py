@@ -7,48 +7,48 @@ from ckpt_surgeon.core.target import SGLANG
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.engine_names import CLASS_TARGET, as_fused, in_drafter
 from ckpt_surgeon.engines import remedies
-from ckpt_surgeon.engines.rule import Rule, Situation, WayRound, no_drafts, saying
+from ckpt_surgeon.engines.rule import Deployment, Rule, Workaround, no_drafts, saying
 from ckpt_surgeon.families.deepseek import DeepSeek, Glm
 from ckpt_surgeon.families.others import Llama
 from ckpt_surgeon.families.qwen import Qwen3Next
 
 
-def _lacks_sglang_names(module: Module, situation: Situation) -> str:
-    dialect = situation.dialect
+def _lacks_sglang_names(module: Module, deployment: Deployment) -> str:
+    dialect = deployment.dialect
     if module.role not in roles.PROJECTIONS:
         return ""
-    if (renamed := in_drafter(module)) and not _is_declared(renamed, situation):
+    if (renamed := in_drafter(module)) and not _is_declared(renamed, deployment):
         return "SGLang calls the MTP layer model.decoder, which the config does not"
     by_class = dialect.scheme_of_class(CLASS_TARGET)
     if module.scheme.in_blocks and not (by_class and by_class.block == module.scheme.block):
         return f"SGLang looks for the size of FP8 blocks only under the target {CLASS_TARGET}"
     # It tries the class before the names of a fused layer's parts.
-    return _lacks_fused_name(module, situation) if by_class else ""
+    return _lacks_fused_name(module, deployment) if by_class else ""
 
 
-def _lacks_fused_name(module: Module, situation: Situation) -> str:
+def _lacks_fused_name(module: Module, deployment: Deployment) -> str:
     fused = as_fused(module)
-    if fused and module.scheme.quantized and not _is_declared(fused, situation):
+    if fused and module.scheme.quantized and not _is_declared(fused, deployment):
         return "SGLang looks for the name of the fused layer, which is no target"
     return ""
 
 
-def _is_declared(module: Module, situation: Situation) -> bool:
-    return agrees(module, situation.dialect.lookup(module.name, module.place))
+def _is_declared(module: Module, deployment: Deployment) -> bool:
+    return agrees(module, deployment.dialect.lookup(module.name, module.place))
 
 
-def _drafter_differs_from_trunk(module: Module, situation: Situation) -> str:
-    if not module.place.mtp or module.role not in roles.PROJECTIONS or not situation.dialect.is_understood:
+def _drafter_differs_from_trunk(module: Module, deployment: Deployment) -> str:
+    if not module.place.mtp or module.role not in roles.PROJECTIONS or not deployment.dialect.is_understood:
         return ""
     if _is_declared(
-        module.under("model.")._replace(place=module.place._replace(prefix="model.", mtp=False)), situation
+        module.under("model.")._replace(place=module.place._replace(prefix="model.", mtp=False)), deployment
     ):
         return ""
     return "SGLang gives this family's MTP layer the schemes of the trunk's first layer, which it does not have"
 
 
-def _shared_experts_differ(module: Module, situation: Situation) -> str:
-    routed = {expert.scheme for expert in situation.examples(roles.EXPERTS) if expert.place.mtp == module.place.mtp}
+def _shared_experts_differ(module: Module, deployment: Deployment) -> str:
+    routed = {expert.scheme for expert in deployment.examples(roles.EXPERTS) if expert.place.mtp == module.place.mtp}
     if module.role != roles.SHARED or not module.scheme.quantized or routed <= {module.scheme}:
         return ""
     return "SGLang would fold the shared expert into the routed ones, which have another scheme"
@@ -87,7 +87,7 @@ RULES = (
         is_fatal=False,
         families=(Qwen3Next, DeepSeek, Glm),
         module_test=_shared_experts_differ,
-        way_round=lambda module, situation: WayRound(("--disable-shared-experts-fusion",)),
+        workaround=lambda module, deployment: Workaround(("--disable-shared-experts-fusion",)),
         evidence="Ran 1.0.1's loader. can_fuse_shared_expert compares only the lists of ignored layers.",
     ),
     Rule(
@@ -96,7 +96,7 @@ RULES = (
         families=(Qwen3Next,),
         is_fatal=False,
         module_test=_drafter_differs_from_trunk,
-        way_round=no_drafts,
+        workaround=no_drafts,
         evidence="Read 1.0.1, qwen3_next_mtp.py: the drafter's layer is built under the name model.layers.0.",
     ),
 )

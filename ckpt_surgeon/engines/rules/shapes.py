@@ -12,9 +12,9 @@ from ckpt_surgeon.engines import remedies
 from ckpt_surgeon.engines.rule import (
     KERNEL_GROUP_SIZES,
     SERVING_ENGINES,
+    Deployment,
     Rule,
-    Situation,
-    WayRound,
+    Workaround,
     cut_of,
     cut_of_inputs,
 )
@@ -33,9 +33,9 @@ _HEAD_COUNTS = (
 )
 
 
-def _has_unpermuted_rows(module: Module, situation: Situation) -> str:
+def _has_unpermuted_rows(module: Module, deployment: Deployment) -> str:
     """vLLM reorders the rows of a dense native model's wq and wk only in tensors named weight and qscale_weight."""
-    settings, scheme = situation.checkpoint.settings, module.scheme
+    settings, scheme = deployment.checkpoint.settings, module.scheme
     is_rotated = module.place.path in ("self_attn.q_proj", "self_attn.k_proj")
     if not is_rotated or not scheme.quantized or not scheme.codec.understood or expert_count(settings):
         return ""
@@ -48,57 +48,57 @@ def _has_unpermuted_rows(module: Module, situation: Situation) -> str:
     return f"vLLM reorders the rows of wq and wk for RoPE, and leaves those of {module.label} partly out of order"
 
 
-def _heads_do_not_divide(situation: Situation) -> str:
-    ranks, problems = situation.target.ranks, []
+def _heads_do_not_divide(deployment: Deployment) -> str:
+    ranks, problems = deployment.target.ranks, []
     for key in _HEAD_COUNTS:
-        heads = count(situation.checkpoint.settings, key)
+        heads = count(deployment.checkpoint.settings, key)
         is_replicated = key == "num_key_value_heads" and heads > 0 and ranks % heads == 0
         if heads % ranks and not is_replicated:
             problems.append(f"{key} is {heads}")
     return f"{' and '.join(problems)}, which {ranks} does not divide" if problems else ""
 
 
-def _does_not_divide(module: Module, situation: Situation) -> str:
-    cut = cut_of(module, situation)
-    return cut.problem(1) if cut and not _heads_do_not_divide(situation) else ""
+def _does_not_divide(module: Module, deployment: Deployment) -> str:
+    cut = cut_of(module, deployment)
+    return cut.problem(1) if cut and not _heads_do_not_divide(deployment) else ""
 
 
-def _groups_are_cut(module: Module, situation: Situation) -> str:
-    cut, (rows, columns) = cut_of_inputs(module, situation), module.scheme.block
+def _groups_are_cut(module: Module, deployment: Deployment) -> str:
+    cut, (rows, columns) = cut_of_inputs(module, deployment), module.scheme.block
     return cut.problem(columns) if cut and rows == 1 and columns and not cut.problem(1) else ""
 
 
-def _ragged_blocks(module: Module, situation: Situation) -> str:
-    cut = cut_of(module, situation)
+def _ragged_blocks(module: Module, deployment: Deployment) -> str:
+    cut = cut_of(module, deployment)
     if not cut or not module.scheme.in_blocks or cut.problem(1):
         return ""
     rows, columns = module.scheme.block
     return cut.problem(columns if cut.by_inputs else rows)
 
 
-def _can_refine_blocks(module: Module, situation: Situation) -> bool:
+def _can_refine_blocks(module: Module, deployment: Deployment) -> bool:
     """From 0.29 on, vLLM divides the blocks of experts in Qwen's config by itself, down to 32."""
-    cut = cut_of(module, situation)
-    is_refinable = module.role == roles.EXPERTS and situation.dialect.has_refinable_blocks
+    cut = cut_of(module, deployment)
+    is_refinable = module.role == roles.EXPERTS and deployment.dialect.has_refinable_blocks
     return is_refinable and cut is not None and gcd(module.scheme.block[0], cut.width, *module.shape) >= 32
 
 
-def _blocks_are_cut(module: Module, situation: Situation) -> str:
+def _blocks_are_cut(module: Module, deployment: Deployment) -> str:
     # On one rank a linear layer may end inside a block, unless another is joined on after it.
     is_followed = module.place.leaf in _FOLLOWED_WHEN_FUSED
-    if situation.target.ranks == 1 and module.role != roles.EXPERTS and not is_followed:
+    if deployment.target.ranks == 1 and module.role != roles.EXPERTS and not is_followed:
         return ""
-    if situation.target.engine == VLLM and _can_refine_blocks(module, situation):
+    if deployment.target.engine == VLLM and _can_refine_blocks(module, deployment):
         return ""
-    return _ragged_blocks(module, situation)
+    return _ragged_blocks(module, deployment)
 
 
-def _blocks_need_refining(module: Module, situation: Situation) -> str:
-    return _ragged_blocks(module, situation) if _can_refine_blocks(module, situation) else ""
+def _blocks_need_refining(module: Module, deployment: Deployment) -> str:
+    return _ragged_blocks(module, deployment) if _can_refine_blocks(module, deployment) else ""
 
 
-def _slice_is_one_group(module: Module, situation: Situation) -> str:
-    scheme, cut = module.scheme, cut_of(module, situation)
+def _slice_is_one_group(module: Module, deployment: Deployment) -> str:
+    scheme, cut = module.scheme, cut_of(module, deployment)
     if module.role != roles.EXPERTS or not scheme.codec.is_integer or not cut or cut.by_inputs or cut.problem(1):
         return ""
     size, hidden = scheme.block[1], module.shape[-1]
@@ -108,44 +108,44 @@ def _slice_is_one_group(module: Module, situation: Situation) -> str:
         return ""
     return (
         f"at TP {cut.ranks} a slice of these experts is one group ({size}) wide, "
-        f"so {situation.engine_name}'s Marlin kernel puts their scales on the wrong rows"
+        f"so {deployment.engine_name}'s Marlin kernel puts their scales on the wrong rows"
     )
 
 
-def _has_no_kernel(module: Module, situation: Situation) -> str:
+def _has_no_kernel(module: Module, deployment: Deployment) -> str:
     scheme = module.scheme
     size = scheme.block[1]
     if not scheme.codec.is_integer or size == 0 or size in KERNEL_GROUP_SIZES:
         return ""
     kernel = "only a slow kernel" if (scheme.bits, size) == (4, 256) else "no standard kernel"
-    return f"{situation.engine_name} has {kernel} for groups of {size}; the usual ones take 32, 64, 128 or whole rows"
+    return f"{deployment.engine_name} has {kernel} for groups of {size}; the usual ones take 32, 64, 128 or whole rows"
 
 
-def _has_rows_for_humming(module: Module, situation: Situation) -> str:
+def _has_rows_for_humming(module: Module, deployment: Deployment) -> str:
     is_by_rows = module.role == roles.EXPERTS and module.scheme.codec.is_integer and module.scheme.block == CHANNEL
     return "vLLM runs integer experts on Humming, which needs groups and not one scale a row" if is_by_rows else ""
 
 
-def _whole_experts(module: Module, situation: Situation) -> WayRound | None:
+def _whole_experts(module: Module, deployment: Deployment) -> Workaround | None:
     """Expert parallelism gives each rank whole experts, in place of a slice of each."""
-    ranks, experts = situation.target.ranks, expert_count(situation.checkpoint.settings)
-    if module.role != roles.EXPERTS or ranks == 1 or experts < ranks or _heads_do_not_divide(situation):
+    ranks, experts = deployment.target.ranks, expert_count(deployment.checkpoint.settings)
+    if module.role != roles.EXPERTS or ranks == 1 or experts < ranks or _heads_do_not_divide(deployment):
         return None
-    on_one_rank = situation.on(situation.target._replace(tp=1))
+    on_one_rank = deployment.on(deployment.target._replace(tp=1))
     tests = (_slice_is_one_group, _groups_are_cut, _blocks_are_cut)
-    if any(test(expert, on_one_rank) for test in tests for expert in situation.examples(roles.EXPERTS)):
+    if any(test(expert, on_one_rank) for test in tests for expert in deployment.examples(roles.EXPERTS)):
         return None
-    return WayRound(("--enable-expert-parallel",) if situation.target.engine == VLLM else ("--ep-size", str(ranks)))
+    return Workaround(("--enable-expert-parallel",) if deployment.target.engine == VLLM else ("--ep-size", str(ranks)))
 
 
-def _triton_kernel(module: Module, situation: Situation) -> WayRound | None:
-    triton = WayRound(("--moe-backend", "triton"), since=(0, 27) if module.scheme.symmetric else (0, 29))
-    return triton if triton.since <= situation.version else _whole_experts(module, situation)
+def _triton_kernel(module: Module, deployment: Deployment) -> Workaround | None:
+    triton = Workaround(("--moe-backend", "triton"), since=(0, 27) if module.scheme.symmetric else (0, 29))
+    return triton if triton.since <= deployment.version else _whole_experts(module, deployment)
 
 
-def _whole_experts_or_humming(module: Module, situation: Situation) -> WayRound | None:
-    humming = WayRound(("--moe-backend", "humming"), since=(0, 31))
-    return _whole_experts(module, situation) or (humming if humming.since <= situation.version else None)
+def _whole_experts_or_humming(module: Module, deployment: Deployment) -> Workaround | None:
+    humming = Workaround(("--moe-backend", "humming"), since=(0, 31))
+    return _whole_experts(module, deployment) or (humming if humming.since <= deployment.version else None)
 
 
 RULES = (
@@ -162,7 +162,7 @@ RULES = (
         depends_on_tp=True,
         model_test=_heads_do_not_divide,
         module_test=_does_not_divide,
-        way_round=_whole_experts,
+        workaround=_whole_experts,
         evidence="Read vLLM 0.35 and SGLang 1.0.1, the parallel linear layers.",
     ),
     Rule(
@@ -171,7 +171,7 @@ RULES = (
         depends_on_tp=True,
         module_test=_groups_are_cut,
         remedy=remedies.smaller_groups,
-        way_round=_whole_experts,
+        workaround=_whole_experts,
         evidence="Read vLLM 0.35, create_weights of the WNA16 methods. GPTQ's and AWQ's experts fall to a slow kernel.",
     ),
     Rule(
@@ -180,7 +180,7 @@ RULES = (
         depends_on_tp=True,
         module_test=_blocks_are_cut,
         remedy=remedies.fp8_per_channel,
-        way_round=_whole_experts,
+        workaround=_whole_experts,
         evidence="Read vLLM 0.35, validate_fp8_block_shape and validate_fp8_block_shape_moe.",
     ),
     Rule(
@@ -190,7 +190,7 @@ RULES = (
         depends_on_tp=True,
         module_test=_blocks_need_refining,
         remedy=remedies.fp8_per_channel,
-        way_round=_whole_experts,
+        workaround=_whole_experts,
         evidence="Read 0.28 and 0.29, refine_fp8_moe_block_shape.",
     ),
     Rule(
@@ -201,7 +201,7 @@ RULES = (
         module_test=_slice_is_one_group,
         remedy=remedies.smaller_groups,
         remedy_for_all=True,
-        way_round=_triton_kernel,
+        workaround=_triton_kernel,
         evidence="Ran 0.35 on Hopper. _process_weights_marlin permutes the scales of gate and up by the slice's width.",
     ),
     Rule(
@@ -210,7 +210,7 @@ RULES = (
         depends_on_tp=True,
         module_test=_slice_is_one_group,
         remedy=remedies.smaller_groups,
-        way_round=_whole_experts_or_humming,
+        workaround=_whole_experts_or_humming,
         evidence="Ran 0.35 on Hopper. The Triton back end refuses these dialects, since their experts may have biases.",
     ),
     Rule(
@@ -220,7 +220,7 @@ RULES = (
         depends_on_tp=True,
         module_test=_slice_is_one_group,
         remedy=remedies.smaller_groups,
-        way_round=_whole_experts,
+        workaround=_whole_experts,
         evidence="Read 1.0.1, gptq_kernels.py and awq_kernels.py: as in vLLM. Its compressed-tensors code is right.",
     ),
     Rule(
@@ -230,7 +230,7 @@ RULES = (
         dialects=(COMPRESSED,),
         module_test=_has_rows_for_humming,
         remedy=remedies.smaller_groups,
-        way_round=lambda *_: WayRound(("--moe-backend", "marlin")),
+        workaround=lambda *_: Workaround(("--moe-backend", "marlin")),
         evidence="Read 0.31 to 0.35: prioritize_humming, and the assertion in CompressedTensorsWNA16MoEMethod.",
     ),
     Rule(

@@ -5,11 +5,11 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import expert_count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import CHANNEL
-from ckpt_surgeon.engines.rule import Rule, Situation, saying
+from ckpt_surgeon.engines.rule import Deployment, Rule, saying
 
 
-def _is_integer_attention_of_moe(module: Module, situation: Situation) -> str:
-    is_moe = expert_count(situation.checkpoint.settings) > 0
+def _is_integer_attention_of_moe(module: Module, deployment: Deployment) -> str:
+    is_moe = expert_count(deployment.checkpoint.settings) > 0
     if is_moe and module.role in (roles.ATTENTION, roles.LINEAR_ATTENTION) and module.scheme.codec.is_integer:
         return "on Hopper, the attention of an MoE is no faster in integers than in FP8"
     return ""

@@ -4,7 +4,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.engines import ngram_table
-from ckpt_surgeon.engines.rule import TRANSFORMERS, Rule, Situation, saying
+from ckpt_surgeon.engines.rule import TRANSFORMERS, Deployment, Rule, saying
 from ckpt_surgeon.families.allow_list import layers_of
 from ckpt_surgeon.families.others import Gemma4
 
@@ -13,22 +13,22 @@ def _is_trunk_expert(module: Module) -> bool:
     return module.place.expert is not None and not module.place.mtp
 
 
-def _has_rotations(situation: Situation) -> str:
-    return "rotations of activations (it leaves them out)" if situation.dialect.rotates_activations else ""
+def _has_rotations(deployment: Deployment) -> str:
+    return "rotations of activations (it leaves them out)" if deployment.dialect.rotates_activations else ""
 
 
-def _has_failed_layers(situation: Situation) -> str:
-    layers = layers_of(situation.checkpoint.config, TRANSFORMERS)
-    failed = dict.fromkeys(kind[0].role for kind in situation.kinds if layers.fail_on(kind[0]))
+def _has_failed_layers(deployment: Deployment) -> str:
+    layers = layers_of(deployment.checkpoint.config, TRANSFORMERS)
+    failed = dict.fromkeys(kind[0].role for kind in deployment.kinds if layers.fail_on(kind[0]))
     return f"this architecture's quantized {' and '.join(failed)} (it fails, or computes wrongly)" if failed else ""
 
 
-def _has_mixed_experts(situation: Situation) -> str:
-    schemes = {module.scheme for module in situation.examples(roles.EXPERTS) if _is_trunk_expert(module)}
+def _has_mixed_experts(deployment: Deployment) -> str:
+    schemes = {module.scheme for module in deployment.examples(roles.EXPERTS) if _is_trunk_expert(module)}
     return "routed experts whose scheme differs between layers" if len(schemes) > 1 else ""
 
 
-def _has_unloadable_experts(module: Module, situation: Situation) -> str:
+def _has_unloadable_experts(module: Module, deployment: Deployment) -> str:
     scheme = module.scheme
     if not _is_trunk_expert(module):
         return ""

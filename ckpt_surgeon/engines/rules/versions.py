@@ -6,22 +6,22 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import COMPRESSED
 from ckpt_surgeon.core.target import version_text
 from ckpt_surgeon.engines import ngram_table
-from ckpt_surgeon.engines.rule import OLDEST, SERVING_ENGINES, Rule, Situation, saying
+from ckpt_surgeon.engines.rule import OLDEST, SERVING_ENGINES, Deployment, Rule, saying
 from ckpt_surgeon.families.deepseek import Glm5Flash
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
 from ckpt_surgeon.families.qwen import Qwen35
 
 
-def _is_older_than_the_rules(situation: Situation) -> str:
-    oldest = OLDEST[situation.target.engine]
-    if situation.version[:2] >= oldest[:2]:
+def _is_older_than_the_rules(deployment: Deployment) -> str:
+    oldest = OLDEST[deployment.target.engine]
+    if deployment.version[:2] >= oldest[:2]:
         return ""
-    return f"nothing is known of {situation.engine_name} before {version_text(oldest)}, which may not run this at all"
+    return f"nothing is known of {deployment.engine_name} before {version_text(oldest)}, which may not run this at all"
 
 
-def _is_text_only_qwen(situation: Situation) -> str:
-    is_text_only = "text_config" not in situation.checkpoint.config
+def _is_text_only_qwen(deployment: Deployment) -> str:
+    is_text_only = "text_config" not in deployment.checkpoint.config
     return "this release knows Qwen3.5 only as a multimodal model" if is_text_only else ""
 
 
@@ -29,7 +29,7 @@ def _has_unusual_width(module: Module) -> bool:
     return module.scheme.codec.is_integer and module.scheme.bits not in (4, 8)
 
 
-def _is_unknown(situation: Situation) -> str:
+def _is_unknown(deployment: Deployment) -> str:
     return "this release does not know the architecture"
 
 

@@ -235,7 +235,7 @@ class Spool:
             self.stop(error)
 
     def read(self, file: RemoteFile, offset: int, count: int) -> Array | None:
-        """None if some of the bytes were not announced."""
+        """The bytes of a range, or None if some of them were not announced."""
         numbers, stop, parts = self._by_file.get(file, []), offset + count, []
         while offset < stop:
             position = bisect_right(numbers, offset, key=lambda number: self._pieces[number].start)

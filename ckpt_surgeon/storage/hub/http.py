@@ -83,7 +83,10 @@ def _timeout_seconds() -> int | None:
 
 
 def may_get_token(url: httpx.URL, endpoint: httpx.URL) -> bool:
-    """As in huggingface_hub: the endpoint, the Hub itself, and the https form of a plain http endpoint."""
+    """Whether an address may be sent the token.
+
+    As in huggingface_hub, these may: the endpoint, the Hub itself, and the https form of a plain http endpoint.
+    """
     trusted = {_origin(endpoint), *(_origin(httpx.URL(address)) for address in HUB_ADDRESSES)}
     if endpoint.scheme == "http" and endpoint.port is None:
         trusted.add(("https", endpoint.host, None))

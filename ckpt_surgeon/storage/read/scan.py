@@ -291,7 +291,10 @@ class _Scanner:
             inventory.index["weight_map"] = confirmed
 
     def _check_single_file(self) -> None:
-        """If model.safetensors exists, transformers reads no other file. Only the MTP head may then be elsewhere."""
+        """Report files beside model.safetensors, since transformers then reads no other.
+
+        Only the MTP head may be elsewhere.
+        """
         shards, single = self.inventory.shards, f"model{SUFFIX}"
         hidden = (name for file, shard in shards.items() if file != single for name in shard.tensors)
         if single in shards and not all(self.membership.place(name).mtp for name in hidden):

@@ -174,7 +174,10 @@ def _shown_in(model_card: bytes) -> set[str]:
 
 
 def _reason_to_leave(name: str, file: File, is_named: bool) -> str | None:
-    """None for a file that is carried: one that belongs to a model by its name, or that its code or card names."""
+    """Why a file is not carried over.
+
+    None for one that belongs to a model by its name, or that its code or card names.
+    """
     if name == RECIPE:
         return None if isinstance(file, MemoryFile) else "about the old weights"
     if name in COPIES:

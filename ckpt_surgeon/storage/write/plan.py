@@ -67,7 +67,7 @@ class PlannedShard:
         return [whole_file(self.reused)] if self.reused else [tensor for _, tensor in self.tensors]
 
     def fingerprint(self) -> str:
-        """Equal in two runs only if the shard comes out the same: it covers every operation and input range."""
+        """A digest of every operation and input range. It is equal in two runs only if the shard comes out the same."""
         digest = sha256(self.header)
         # Thousands of tensors share a few origins. Each distinct origin is numbered, and described once at the end.
         numbers: dict[object, int] = {}
@@ -90,7 +90,7 @@ def whole_file(file: File) -> Tensor:
 
 
 def survives(shard: Shard, checkpoint: Checkpoint) -> bool:
-    """Engines load whole files, so a shard can be kept only if every tensor in it is."""
+    """Whether a shard can be kept. Engines load whole files, so every tensor in it must be."""
     tensors = checkpoint.tensors
     same = all(tensors.get(name) is tensor or tensors.get(name) == tensor for name, tensor in shard.tensors.items())
     return same and bool(shard.tensors) and shard.metadata.get("format", "pt") == "pt"
@@ -137,7 +137,10 @@ def plan_shards(checkpoint: Checkpoint) -> list[PlannedShard]:
 
 
 def _can_keep_names(same_names: list[PlannedShard], added: list[PlannedShard], stem: str) -> bool:
-    """After a small change the files keep their names, unless model.safetensors would make loaders skip the rest."""
+    """Whether the files keep their names.
+
+    After a small change they do, unless model.safetensors would make loaders skip the rest.
+    """
     names = [shard.name for shard in same_names]
     rewritten = [shard for shard in same_names if not shard.reused]
     return (

@@ -114,7 +114,7 @@ class _Build:
         return self._fingerprints[shard.name]
 
     def fingerprint(self) -> str:
-        """Equal in two runs only if they write the same output."""
+        """A digest that is equal in two runs only if they write the same output."""
         digest = sha256()
         for shard in self.plan.shards:
             digest.update(self._fingerprint_of(shard).encode())
@@ -209,7 +209,7 @@ class _Build:
         return _Written(digest, fingerprint, remarks)
 
     def _link_or_reflink(self, source: LocalFile, path: Path) -> bool:
-        """False if the file has to be copied."""
+        """Link the file or share its blocks. False if it has to be copied."""
         if self.link and _can_link(source, path.parent) and system.try_hard_link(real_path(source.path), path):
             return True
         return stream.reflink(source.path, path)
