@@ -2,7 +2,7 @@
 
     python scripts/runtime_speed.py FOLDER [--size 35b] [--layers N] [--device cuda] [--only eval] [--profile]
 
-The models come from synthetic.py and stay in FOLDER. At 35b, each layer needs about 4 GB there. The weights are random,
+The models come from synthetic.py and stay in FOLDER. At 35b, each layer needs about 3 GB there. The weights are random,
 so the scores and choices mean nothing. To time another version, put its checkout on PYTHONPATH.
 """
 
@@ -17,6 +17,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import synthetic
@@ -51,11 +52,10 @@ def prepare(folder: Path, size: str, layers: int | None) -> None:
         writer.submit(synthetic.write_pair, folder, replace(shape, layers=layers or shape.layers)).result()
     vocabulary = json.loads((folder / "int4/config.json").read_text())["text_config"]["vocab_size"]
     words = write_tokenizer(folder / "int4", vocabulary)
-    for command in (
-        ["hybrid", "--int4", folder / "int4", "--fp8", folder / "fp8", "-o", folder / "hybrid"],
-        ["quantize", folder / "int4", "--select", "*", "--scheme", "bf16", "-o", folder / "bf16"],
-    ):
-        subprocess.run([sys.executable, "-m", "ckpt_surgeon", *command], check=True, capture_output=True)
+    surgeon = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
+    surgeon([sys.executable, "-m", "ckpt_surgeon", "hybrid", "--int4", "int4", "--fp8", "fp8", "-o", "hybrid"])
+    shutil.rmtree(folder / "fp8")
+    surgeon([sys.executable, "-m", "ckpt_surgeon", "quantize", "int4", "--select=*", "--scheme=bf16", "-o", "bf16"])
     (folder / "text.txt").write_text("".join(random.Random(0).choices(words, k=_TEXT_TOKENS)))
 
 

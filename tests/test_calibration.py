@@ -115,7 +115,7 @@ def test_only_a_matrix_that_is_added_as_it_is_counts_as_the_last(calibrate, monk
     found, find = [], run.find_last_matrix
     monkeypatch.setattr(run, "find_last_matrix", lambda *arguments: found.append(find(*arguments)) or found[-1])
     calibrate(family=family, select="layers.1")
-    assert [matrix and matrix[0].module.name for matrix in found] == [wanted]
+    assert [layer and layer.module.name for layer in found] == [wanted]
 
 
 def test_the_last_matrix_makes_up_for_the_error_before_it(model, text, out, tmp_path):

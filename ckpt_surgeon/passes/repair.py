@@ -107,9 +107,9 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoin
     remaining = _faults([*remaining, *in_files, *in_values])
     if not any(finding.severity == "error" for finding in remaining):
         # What an engine makes of a checkpoint can be told only once it is sound in itself.
-        found += advice.fatal_findings(checkpoint, with_ways_round=False)
+        found += advice.fatal_findings(checkpoint, with_workarounds=False)
         checkpoint = adapt(declare(checkpoint))
-        remaining += advice.fatal_findings(checkpoint, with_ways_round=True)
+        remaining += advice.fatal_findings(checkpoint, with_workarounds=True)
     lasting = {finding.code for finding in remaining}
     return Repair(checkpoint, [finding for finding in found if finding.code not in lasting], remaining)
 
