@@ -4,8 +4,14 @@ import pytest
 import torch
 
 from ckpt_surgeon.calibration import solver
+from ckpt_surgeon.calibration.rounding import fp8_values
 from ckpt_surgeon.calibration.solver import Format, Hessians, HessianSum, Solver
+from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.table import ENCODINGS
+from ckpt_surgeon.codecs.weights import encode
+from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.operations import from_array
+from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.runtime.device import cuda_graphs
 from ckpt_surgeon.texts.reading import spread
 
@@ -136,3 +142,14 @@ def test_a_gpu_replays_what_it_would_launch_one_by_one(scheme):
         replayed = levels()
     # The graph's arrays have other strides, for which cuBLAS may add in another order.
     assert (replayed == levels()).all(2).sum() >= 2 * ROWS - 2
+
+
+@pytest.mark.parametrize(
+    "encoding", [each for each in ENCODINGS.values() if not each.codec.grid(each.bits)], ids=lambda each: each.label
+)
+def test_fit_tries_the_schemes_without_data_as_their_codec_rounds(encoding):
+    weights = torch.randn(3, 64, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    weights[1, 5] = 0
+    flat = from_array(weights.flatten(0, 1), "w")
+    (encoded,) = encode([Module("w", {"weight": flat}, FLOAT, flat.shape, locate("w"))], encoding, "BF16")
+    assert torch.equal(fp8_values(weights, encoding.block).flatten(0, 1), torch.from_numpy(encoded.values()))

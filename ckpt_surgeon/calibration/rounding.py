@@ -10,18 +10,16 @@ import torch
 from ckpt_surgeon.calibration.matrices import TOKENS_PER_COLUMN, WEIGHTS_AT_A_TIME, Joined, Layer, LinearLayer, Matrix
 from ckpt_surgeon.calibration.scratch import Pieces, Tally
 from ckpt_surgeon.calibration.solver import Format, Solution
-from ckpt_surgeon.codecs.plain import FLOAT
+from ckpt_surgeon.codecs.fp8 import FP8_MAX
 from ckpt_surgeon.codecs.weights import encode
 from ckpt_surgeon.core.codec import Encoding
-from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.operations import from_array
+from ckpt_surgeon.core.scheme import Block
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.runtime.device import in_main_memory
 from ckpt_surgeon.runtime.source import require_finite
-from ckpt_surgeon.workers import AdvanceShare, in_parallel
+from ckpt_surgeon.workers import AdvanceShare
 
 _MEASURED_ROWS = 64
-_ROWS_FOR_A_THREAD = 1024  # a multiple of the height of any block
 
 
 class Results(NamedTuple):
@@ -158,23 +156,16 @@ def trial_values(matrix: Matrix, rows: torch.Tensor, encodings: Sequence[Encodin
     for band in torch.split(rows, max(1, at_a_time), dim=1) if solved else ():
         for encoding, solution in zip(solved, matrix.solver.solve(band, formats, peaks), strict=True):
             values.setdefault(encoding, []).append(solution.values())
-    return [
-        torch.cat(values.pop(encoding), dim=1)
-        if encoding in solved
-        else _without_data(matrix.module, rows, encoding, dtype)
-        for encoding in encodings
-    ]
+    return [torch.cat(values.pop(each), 1) if each in solved else fp8_values(rows, each.block) for each in encodings]
 
 
-def _without_data(module: Module, rows: torch.Tensor, encoding: Encoding, dtype: str) -> torch.Tensor:
-    """Rows as the codec itself rounds them. It computes with numpy, so several threads share the work."""
-    flat = in_main_memory(rows.flatten(0, 1))
-    result = torch.empty(flat.shape)
-
-    def round_band(band: tuple[int, int], _: object) -> None:
-        weight = from_array(flat[slice(*band)], module.name)
-        plain = Module(module.name, {"weight": weight}, FLOAT, weight.shape, module.place)
-        result[slice(*band)] = torch.from_numpy(encode([plain], encoding, dtype)[0].values())
-
-    in_parallel(round_band, list(spans(len(flat), _ROWS_FOR_A_THREAD)))
-    return result.to(rows.device).view(rows.shape)
+def fp8_values(rows: torch.Tensor, block: Block) -> torch.Tensor:
+    """A stack of weights as the FP8 codec rounds it, without data. The codec's numpy would keep a GPU waiting."""
+    flat = rows.flatten(0, 1).float()
+    height, width = block[0], block[1] or flat.shape[1]
+    padded = torch.nn.functional.pad(flat, (0, -flat.shape[1] % width, 0, -len(flat) % height))
+    blocks = padded.view(len(padded) // height, height, -1, width)
+    peaks = blocks.abs().amax((1, 3), keepdim=True)
+    scales = (peaks / torch.full_like(peaks, FP8_MAX)).clamp(min=torch.finfo(peaks.dtype).tiny)
+    values = (blocks / scales).to(torch.float8_e4m3fn).float() * scales
+    return values.view(padded.shape)[: len(flat), : flat.shape[1]].reshape(rows.shape)
