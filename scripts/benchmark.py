@@ -237,7 +237,7 @@ def main() -> None:
         return hash_in_memory(parent / "out", arguments.cores)
 
     # This and the inputs come from other processes, since a child's peak memory starts from its parent's.
-    ask = "from ckpt_surgeon.storage.system import usable_cores; print(usable_cores())"
+    ask = "from ckpt_surgeon.system import usable_cores; print(usable_cores())"
     cores = int(subprocess.check_output([sys.executable, "-c", ask]))
     thread_counts = [count for count in arguments.jobs.split(",") if count]
     parent.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,7 @@
     python scripts/runtime_speed.py FOLDER [--size 35b] [--layers N] [--device cuda] [--only eval] [--profile]
 
 The models come from synthetic.py and stay in FOLDER. At 35b, each layer needs about 3 GB there. The weights are random,
-so the scores and choices mean nothing. To time another version, put its checkout on PYTHONPATH.
+so the scores and choices mean nothing.
 """
 
 import argparse

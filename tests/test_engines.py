@@ -274,10 +274,10 @@ def test_a_head_in_blocks_becomes_rows(cli, found, made, out):
         (["--gpu", "ampere", "--engine", "vllm@0.28.1"], "moe", "BF16", "0.19"),
         (["--engine", "vllm@0.19"], "moe", "BF16", "0.19"),
         ([], "nemotron", "FP8 channel", "0.30"),
-        (["--engine", "sglang"], "moe", "FP8 channel", "0.23"),
-        (["--engine", "sglang", "--lm-head", "int4"], "moe", "BF16", "0.19"),
-        (["--engine", "sglang"], "glm", "BF16", "0.19"),
-        (["--engine", "sglang", "--mtp", "none"], "glm", "FP8 channel", "0.23"),
+        (["--engine", "sglang"], "moe", "FP8 channel", "1.0.1"),
+        (["--engine", "sglang", "--lm-head", "int4"], "moe", "BF16", "1.0.1"),
+        (["--engine", "sglang"], "glm", "BF16", "1.0.1"),
+        (["--engine", "sglang", "--mtp", "none"], "glm", "FP8 channel", "1.0.1"),
     ],
 )
 def test_the_head_and_the_version_follow_the_target(cli, made, out, flags, family, head, version):

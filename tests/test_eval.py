@@ -159,7 +159,7 @@ def test_one_layer_has_weights_at_a_time(run, tmp_path, monkeypatch):
 
     def watched(self, prepared):
         decode(self, prepared)
-        layers = enumerate(self.model.model.layers)
+        layers = enumerate(self.network.model.layers)
         filled.append([index for index, layer in layers if not all(p.is_meta for p in layer.parameters())])
 
     monkeypatch.setattr(weights.Weights, "_decode", watched)

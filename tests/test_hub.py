@@ -638,11 +638,11 @@ _WRITING = f"""
 from pathlib import Path
 from ckpt_surgeon import workers
 from ckpt_surgeon.storage.read import opening
-from ckpt_surgeon.storage.write import shards
+from ckpt_surgeon.storage.write import plan
 from ckpt_surgeon.storage.write import stream
 inventory = opening.take_inventory("{ID}")
 def work(name, advance):
-    content = [shards.whole_file(inventory.source.files[name])]
+    content = [plan.whole_file(inventory.source.files[name])]
     with stream.fetching([inventory], content, Path()):
         stream.write_stream(Path(name), b"", content, advance)
 workers.in_parallel(work, ["{FIRST}"], 2, None)

@@ -159,7 +159,7 @@ def pair(tmp_path_factory):
 
 
 ON_FOUR_CORES = """
-        from ckpt_surgeon.storage import system
+        from ckpt_surgeon import system
         system.usable_cores = lambda: 4
         os.chdir(sys.argv[1])
         hybrid, forks = ckpt_surgeon.hybrid(ckpt_surgeon.open("int4"), ckpt_surgeon.open("fp8")), []
