@@ -77,7 +77,7 @@ def build(
     jobs: int | None = None,
     *,
     dry_run: bool = False,
-    name_damage: bool = True,
+    warn_of_input_faults: bool = True,
     show_plan: Callable[[Plan], object] = lambda plan: None,
     share_bar: ShareBar = no_bar,
     byte_bar: ByteBar = no_bar,
@@ -85,12 +85,12 @@ def build(
 ) -> tuple[Plan, list[Remark]]:
     """Every step of a build, for `save` and for the commands. Returns the plan, and the remarks that came after it.
 
-    Every refusal that can comes before `show_plan`, and all long work after it.
+    Whatever can be refused early is refused before `show_plan`, and all long work comes after it.
     """
-    result, remarks = checked(checkpoint, name_damage)
+    result, remarks = checked(checkpoint, warn_of_input_faults)
     job = _plan_calibration(result)
     if job and job.unreachable:
-        result, remarks = checked(_rounded_without_data(result, job.unreachable), name_damage)
+        result, remarks = checked(_rounded_without_data(result, job.unreachable), warn_of_input_faults)
         job = _plan_calibration(result)
     if checkpoint.recipe:
         result = small_files.changed(result, {extras.RECIPE: checkpoint.recipe().encode(errors="backslashreplace")})
@@ -166,16 +166,16 @@ def _plan_scratch(plan: Plan, job: Job, output: Path) -> Scratch:
     assert plan.checkpoint.calibration
     for text in plan.checkpoint.calibration.text:
         destination.protect_file(Path(text), output)
-    headers = {stage.name: stage.headers for stage in job.stages if stage.layers}
+    headers = {stage.name: stage.headers for stage in job.stages if stage.projections}
     scratch = Scratch(output, plan, headers)
     plan.remarks += scratch.preflight()
     plan.scratch_bytes = job.spilled_bytes + sum(tensor.nbytes for each in headers.values() for tensor in each.values())
-    plan.missing_scratch_bytes = max(0, plan.scratch_bytes - destination.bytes_held(scratch.root))
+    plan.scratch_bytes_to_write = max(0, plan.scratch_bytes - destination.bytes_held(scratch.root))
     return scratch
 
 
 def checked(
-    checkpoint: Checkpoint, name_damage: bool = True, in_place: bool = False
+    checkpoint: Checkpoint, warn_of_input_faults: bool = True, in_place: bool = False
 ) -> tuple[Checkpoint, list[Remark]]:
     """The checkpoint with its final config, and all remarks. Refuses one that has an error which its input had not.
 
@@ -192,7 +192,7 @@ def checked(
         result = result.changed(config=dialect_of(result).completed(result.config, result.dtype))
     before, after = check_model(checkpoint.original), check_model(result)
     _refuse_broken(result, before, after)
-    remarks = list(_damage(result, before, after)) if name_damage else []
+    remarks = list(_damage(result, before, after)) if warn_of_input_faults else []
     unknown = [name for name, module in result.modules.items() if module.role == roles.UNKNOWN]
     if kept := [name for name in unknown if result.modules[name] is result.original.modules.get(name)]:
         amount = f"{counted(len(kept), 'module')} of unknown role"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from ckpt_surgeon.core import selectors as selecting
 from ckpt_surgeon.core.config import Config, count, is_tied, text_settings, with_quantization, with_setting
@@ -24,10 +24,6 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import PROJECTION_NAMES, VOCABULARY_KEY, Drafter
 from ckpt_surgeon.families.family import Family
 from ckpt_surgeon.families.table import family_of
-
-if TYPE_CHECKING:
-    pass
-
 
 Value = TypeVar("Value")
 _NOTABLE_SHARE = 0.05

@@ -9,7 +9,6 @@ Each function asks for a feature when it is called, and has a way that works on 
 
 import errno
 import fcntl
-import mmap
 import multiprocessing
 import os
 import re
@@ -23,9 +22,12 @@ from math import ceil
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from ckpt_surgeon.core.dtypes import Array
 
 ALIGNMENT = 4096
+BUFFER_BYTES = 2 << 20  # for one transfer
 _WRITEBACK_LAG_BYTES = 128 << 20
 _FICLONE = 0x40049409
 _ACCESS_LIST = "system.posix_acl_access"
@@ -66,12 +68,6 @@ def free_main_memory() -> int | None:
 
 def _numbers(path: Path) -> dict[str, int]:
     return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}
-
-
-def prefer_huge_pages(mapping: mmap.mmap) -> None:
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
 # Direct I/O
@@ -248,3 +244,9 @@ def name_limits(folder: Path) -> tuple[int, int]:
         if min(limits) > 0:
             return limits
     return 255, 4096
+
+
+def aligned(count: int) -> Array:
+    """An uninitialized buffer at an address that direct I/O accepts."""
+    memory = np.empty(count + ALIGNMENT, np.uint8)
+    return memory[-memory.__array_interface__["data"][0] % ALIGNMENT :][:count]

@@ -6,15 +6,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.system import usable_cores
-
-if TYPE_CHECKING:
-    pass
-
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -253,7 +253,7 @@ def in_vllm(checkpoint: Checkpoint, scratch: Path) -> Entry:
     if not source.family:  # which states its fused groups itself
         entry |= {"fused": _fused_paths(source, layers), "towers": _towers_to_ignore(source, layers)}
     # The trials' configs need these.
-    allow_list.entries("vllm")[allow_list.key_of(source.config)] = {
+    allow_list.entries("vllm")[allow_list.key_of(source.config).lower()] = {
         key: entry.get(key, ()) for key in ("names", "towers")
     }
     batches = [together, *([kind] for kind in alone)]

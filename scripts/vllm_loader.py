@@ -93,11 +93,14 @@ def _attention_backend(selected_backend: object, attn_selector_config: Any, **_:
 
 
 def in_own_process(function: Callable[..., None], cases: Iterable[tuple[Any, ...]]) -> None:
-    """Call the function for one case after another. vLLM keeps state that suits only one architecture."""
+    """Call the function for one case after another, and exit. vLLM keeps state that suits only one architecture."""
+    failures = 0
     for case in cases:
         process = multiprocessing.get_context("fork").Process(target=function, args=case)
         process.start()
         process.join()
+        failures += bool(process.exitcode)
+    sys.exit(f"{failures} failed." if failures else None)
 
 
 def load(folder: Path, strict: bool = False) -> torch.nn.Module:
@@ -171,8 +174,9 @@ def differences(original: Weights, quantized: Weights) -> list[str]:
 
 
 def _compare(original: Path, quantized: Path) -> None:
-    wrong = differences(decoded_weights(load(original)), decoded_weights(load(quantized, strict=True)))
+    wrong = differences(decoded_weights(load(original)), decoded_weights(load(quantized)))
     print(f"{quantized}: " + (f"wrong in {', '.join(wrong)}" if wrong else "right"), flush=True)
+    sys.exit(bool(wrong))
 
 
 if __name__ == "__main__":

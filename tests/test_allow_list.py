@@ -162,3 +162,14 @@ def test_quantized_embeddings(cli, out, family, bits, loads):
     weights = groups["group_0"]["weights"] | {"num_bits": bits}
     groups["group_1"] = groups["group_0"] | {"targets": ["re:.*embed_tokens$"], "weights": weights}
     assert errors(cli, model.write(out)) == ([] if loads else ["scheme-unsupported"])
+
+
+def test_a_donor_gives_only_what_vllm_loads_also_where_the_base_is_quantized(model, tmp_path, out):
+    original = surgeon.open(model("falcon"))
+    built(surgeon.quantize(original, "mlp,attention", "int4"), tmp_path / "int4")
+    _, labels = built(surgeon.hybrid(surgeon.open(tmp_path / "int4"), original), out)
+    assert labels["self_attention.query_key_value"] == "FP8 channel"
+
+
+def test_a_class_is_found_however_a_release_spells_it():
+    assert allow_list.layers_of({"architectures": ["PhiMoEForCausalLM"], "model_type": "phimoe"}).seen

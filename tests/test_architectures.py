@@ -35,16 +35,19 @@ SIDES = {"colwise": False, "rowwise": True}
 
 
 def on_meta_device(model_type):
-    """The model, and the modules of its checkpoint, each with the name of the parameter that it fills, if just one."""
     config = tiny_config(model_type)
     with torch.device("meta"):
-        model = model_class(config)(config)
+        return model_class(config)(config)
+
+
+def placed_modules(model):
+    """The modules of its checkpoint, each with the name of the parameter that it fills, if just one."""
     state = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
     owners = {id(tensor): name for name, tensor in state.items()}
     stored = revert_weight_conversion(model, dict(state))
     headers = {name: Tensor("BF16", tuple(tensor.shape), None) for name, tensor in stored.items()}
-    modules = assemble(headers, config.to_dict(), {}).values()
-    return model, [(module, owners.get(id(stored[module.tensor_name(module.weight_part)]))) for module in modules]
+    modules = assemble(headers, model.config.to_dict(), {}).values()
+    return [(module, owners.get(id(stored[module.tensor_name(module.weight_part)]))) for module in modules]
 
 
 def disagreements(model, placed):
@@ -81,9 +84,10 @@ def test_roles_agree_with_all_of_transformers_causal_models():
         if NOT_SERVED.fullmatch(model_type):
             continue
         try:
-            model, placed = on_meta_device(model_type)
+            model = on_meta_device(model_type)
         except Exception:  # Some default configs describe no model.
             continue
+        placed = placed_modules(model)
         built += 1
         if wrong := next(disagreements(model, placed), None):
             found[model_type] = wrong

@@ -17,9 +17,9 @@ from ckpt_surgeon import system
 from ckpt_surgeon.analysis import same_codes
 from ckpt_surgeon.core.operations import transposed
 from ckpt_surgeon.core.tensor import Stored, Tensor
-from ckpt_surgeon.storage.buffers import BUFFER_BYTES
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.write import stream
+from ckpt_surgeon.system import BUFFER_BYTES
 from ckpt_surgeon.workers import in_parallel
 
 

@@ -21,7 +21,7 @@ from tiny import LAYERS
 import ckpt_surgeon as cs
 from ckpt_surgeon.calibration import run
 from ckpt_surgeon.calibration.scratch import Scratch
-from ckpt_surgeon.runtime import memory
+from ckpt_surgeon.runtime import memory, stream
 from ckpt_surgeon.storage.write import destination
 from ckpt_surgeon.storage.write.staging import Staging
 
@@ -310,7 +310,7 @@ def test_states_on_disk_give_the_same_bytes(calibrate, out, tmp_path, monkeypatc
     calibrate()
     monkeypatch.setattr(run, "STREAM_BYTES", 0)
     folders = []
-    monkeypatch.setattr(memory, "TemporaryFile", lambda dir: folders.append(dir) or tempfile.TemporaryFile(dir=dir))  # noqa: SIM115
+    monkeypatch.setattr(stream, "TemporaryFile", lambda dir: folders.append(dir) or tempfile.TemporaryFile(dir=dir))  # noqa: SIM115
     calibrate(output=tmp_path / "spilled")
     assert folders == [tmp_path / ".spilled.layers"] * 2
     assert contents(out) == contents(tmp_path / "spilled")
@@ -413,7 +413,10 @@ def test_files_of_the_user_are_never_removed(calibrate, cli, model, out, tmp_pat
     (tmp_path / ".out.layers").mkdir()
     (tmp_path / ".out.layers/notes.txt").write_text("mine")
     assert "Move it away" in calibrate(status=2).json["error"]
-    assert (tmp_path / ".out.layers/notes.txt").read_text() == "mine"
+    (tmp_path / ".out.layers/new").mkdir()
+    (tmp_path / ".out.layers/notes.txt").rename(tmp_path / ".out.layers/new/notes.txt")
+    assert "Move it away" in calibrate(status=2).json["error"]
+    assert (tmp_path / ".out.layers/new/notes.txt").read_text() == "mine"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from ckpt_surgeon.calibration import solver
-from ckpt_surgeon.calibration.rounding import fp8_values
 from ckpt_surgeon.calibration.solver import Format, Hessians, HessianSum, Solver
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.codecs.table import ENCODINGS
@@ -12,6 +11,7 @@ from ckpt_surgeon.codecs.weights import encode
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import from_array
 from ckpt_surgeon.families.naming import locate
+from ckpt_surgeon.fitting.trials import fp8_values
 from ckpt_surgeon.runtime.device import cuda_graphs
 from ckpt_surgeon.texts.reading import spread
 

@@ -32,7 +32,7 @@ from scoring import (
 import ckpt_surgeon as surgeon
 from ckpt_surgeon.analysis.intervals import clustered_mean
 from ckpt_surgeon.evaluation import prediction
-from ckpt_surgeon.runtime import memory, weights
+from ckpt_surgeon.runtime import memory, stream, weights
 
 NORM = "model.norm.weight"
 _SMALL_MAMBA = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 16}
@@ -189,8 +189,8 @@ def test_no_tensor_of_a_layer_waits_for_the_garbage_collector(tmp_path, text, mo
 def test_states_on_disk_give_the_same_report(run, pair, monkeypatch, tmp_path):
     in_memory = run(*pair, "--context", 16, "--by-layer")
     names = (tmp_path / f"store{number}" for number in range(9))
-    monkeypatch.setattr(memory, "MEMORY_BYTES", 2000)
-    monkeypatch.setattr(memory, "TemporaryFile", lambda dir: next(names).open("w+b"))
+    monkeypatch.setattr(stream, "MEMORY_BYTES", 2000)
+    monkeypatch.setattr(stream, "TemporaryFile", lambda dir: next(names).open("w+b"))
     assert run(*pair, "--context", 16, "--by-layer") == in_memory
     # One layer's states take the place of those before.
     assert 0 < (tmp_path / "store0").stat().st_size <= 10 * 16 * 16 * 4
@@ -203,7 +203,7 @@ def test_too_little_memory_is_refused_before_the_run(run, pair, monkeypatch, no_
 
 
 def test_too_little_scratch_space_is_refused_before_the_run(run, pair, monkeypatch, no_weights):
-    monkeypatch.setattr(memory, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(stream, "MEMORY_BYTES", 0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 100))
     assert "Hidden states need about 28.80 kB" in run(*pair, status=2)  # three times 150 states of 64 bytes
 

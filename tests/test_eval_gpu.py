@@ -5,7 +5,7 @@ import tiny
 import torch
 from scoring import evaluate, write_tiny
 
-from ckpt_surgeon.runtime import memory
+from ckpt_surgeon.runtime import stream
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
     [("gptq", "moe", {"symmetric": False}), ("fp8", "deepseek", {}), ("modelopt", "glm", {}), ("awq", "dense", {})],
 )
 def test_the_gpu_gives_the_cpus_scores(cli, tmp_path, monkeypatch, dialect, family, options):
-    monkeypatch.setattr(memory, "MEMORY_BYTES", 30_000)
+    monkeypatch.setattr(stream, "MEMORY_BYTES", 30_000)
     reference = write_tiny(tmp_path / "reference", tiny.make("bf16", family))
     candidate = write_tiny(tmp_path / "candidate", tiny.make(dialect, family, **options))
     saved = tmp_path / "saved"

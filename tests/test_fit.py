@@ -149,6 +149,7 @@ def test_other_budgets_need_no_run_and_more_bytes_are_never_worse(fit, monkeypat
     assert smallest(fit("--size", least - 1, "--dry-run", status=2)) == least
     assert fit("--size", least, "--dry-run")["bytes"] == least
     monkeypatch.setattr(sensitivity, "measure", None)
+    assert "no device" in fit("--size", least, "--dry-run", "--device", "cuda:99", status=2)
     report = fit("--size", least + 9000, "--dry-run")
     assert not report["measured_now"] and least < report["bytes"] <= least + 9000
     curve = [point["kl"] for point in report["curve"]]

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import mmap
 import os
 import subprocess
 import sys
@@ -17,7 +16,6 @@ from ckpt_surgeon import system
 NO_CACHE, FULL_SYNC = 48, 51
 LINUX_ONLY = {
     os: ["O_DIRECT", "O_PATH", "posix_fadvise", "sched_getaffinity", "getxattr", "setxattr", "copy_file_range"],
-    mmap: ["MADV_HUGEPAGE"],
 }
 
 
@@ -73,7 +71,7 @@ def test_the_code_for_files_imports_without_them():
         f"vars({module.__name__}).pop({name!r}, None)" for module, names in LINUX_ONLY.items() for name in names
     ]
     program = f"""
-import importlib, mmap, os, pathlib
+import importlib, os, pathlib
 {"; ".join(removals)}
 import ckpt_surgeon
 root = pathlib.Path(ckpt_surgeon.__file__).parent

@@ -1,7 +1,8 @@
 """The weights that are to be rounded, with what they are multiplied with. Calibration and `fit` share this.
 
-`find_layers` looks only at headers. Each layer that it finds is shown the text by `watch`, and then gives its
-`matrices`: one for a linear layer, and for a layer's experts two for each range of them.
+A projection is a fused linear layer, or all experts of a decoder layer. `find_projections` looks only at headers. Each
+projection is shown the text by `watch`, and then gives its `matrices`: one if it is linear, and otherwise two for each
+range of experts.
 """
 
 from collections import deque
@@ -55,7 +56,7 @@ class Matrix:
     read_weights: Callable[[], torch.Tensor]  # gives [weight, row, column], which the caller may overwrite
     sum_inputs: Callable[[], list[HessianSum]]
     tokens: Sequence[int]  # that reached each weight
-    shortfall: torch.Tensor | None = None  # see `LinearLayer.add_as_last`
+    shortfall: torch.Tensor | None = None  # see `LinearProjection.add_as_last`
     rounded: torch.Tensor | None = None  # If the caller sets this, the model gets it, and later matrices see that.
 
     @property
@@ -72,7 +73,7 @@ class Matrix:
         return Solver(self.hessians)
 
 
-class LinearLayer:
+class LinearProjection:
     """Linear layers that an engine fuses. Their inputs are summed up as they come."""
 
     def __init__(self, weights: Weights, joined: Joined) -> None:
@@ -134,7 +135,7 @@ class LinearLayer:
         return self._sum
 
 
-class ExpertLayer:
+class ExpertProjections:
     """A layer's routed experts. Their tokens are kept, which takes less memory than a Hessian for each expert."""
 
     def __init__(self, weights: Weights, first: list[Joined], down: list[Joined]) -> None:
@@ -193,7 +194,7 @@ class ExpertLayer:
         hidden, inner = self._down[0][0].module.shape
         count = min(len(self._down), self._at_a_time(arithmetic.device))
         solving = _solver_bytes(count * max(hidden, inner) ** 2, count * 2 * inner * hidden, arithmetic)
-        return 2 * tokens * hidden * arithmetic.dtype.itemsize, solving
+        return 3 * tokens * hidden * arithmetic.dtype.itemsize, solving
 
     def _at_a_time(self, device: torch.device) -> int:
         """How many experts are solved together. Each element of a Hessian counts as a weight."""
@@ -215,7 +216,7 @@ class ExpertLayer:
         return internals.down_inputs(self.owner, expert, rounded, inputs.to(rounded.dtype)), original
 
 
-Layer = LinearLayer | ExpertLayer
+Projection = LinearProjection | ExpertProjections
 
 
 class _Routing:
@@ -248,26 +249,26 @@ class _Routing:
         return hessian
 
 
-def find_layers(weights: Weights, names: Sequence[str], wanted: Mapping[str, Module]) -> list[Layer]:
+def find_projections(weights: Weights, names: Sequence[str], wanted: Mapping[str, Module]) -> list[Projection]:
     """The `wanted` modules among these parameters. A fused group is left out if any member's inputs cannot be seen."""
     members = {member.module.name: member for member in _members(weights, names, wanted)}
     groups = {member.module.group for member in members.values()}
-    linear: list[Layer] = []
-    experts: list[Layer] = []
+    linear: list[Projection] = []
+    experts: list[Projection] = []
     for group in fused_groups(module for module in wanted.values() if module.group in groups):
         if not all(module.name in members for module in group):
             continue
         joined = [[members[module.name] for module in matrix] for matrix in fused_matrices(group)]
         owner, attribute = weights.owner(joined[0][0].parameter)
         if isinstance(owner, torch.nn.Linear):
-            linear += (LinearLayer(weights, each) for each in joined)
+            linear += (LinearProjection(weights, each) for each in joined)
             continue
         joined.sort(key=lambda each: each[0].piece.expert or 0)
         first = [each for each in joined if not each[0].module.place.is_output]
         down: list[Joined] = [each for each in joined if each[0].module.place.is_output]
         if len(first) == len(down) == len(getattr(owner, attribute)):
             in_row_order: list[Joined] = [sorted(each, key=lambda m: m.piece.rows.start or 0) for each in first]
-            experts.append(ExpertLayer(weights, in_row_order, down))
+            experts.append(ExpertProjections(weights, in_row_order, down))
     return linear + experts
 
 
@@ -283,9 +284,9 @@ def _members(weights: Weights, names: Sequence[str], wanted: Mapping[str, Module
                 yield Member(module, name, piece)
 
 
-def solving_bytes(layers: Sequence[Layer], tokens: int, arithmetic: Arithmetic, freed: int) -> int:
-    """The memory for watching these layers together and solving them in turn, once `freed` bytes are free again."""
-    sizes = [layer.memory(tokens, arithmetic) for layer in layers]
+def solving_bytes(projections: Sequence[Projection], tokens: int, arithmetic: Arithmetic, freed: int) -> int:
+    """The memory for watching these together and solving them in turn, once `freed` bytes are free again."""
+    sizes = [projection.memory(tokens, arithmetic) for projection in projections]
     return sum(inputs for inputs, _ in sizes) + max([0, *(solver - freed for _, solver in sizes)])
 
 
@@ -299,40 +300,42 @@ class _SeenAll(BaseException):
 
 
 def watch(
-    layers: Sequence[Layer],
+    projections: Sequence[Projection],
     used: torch.Tensor,
     run: Callable[[], object],
     run_original: Callable[[], object] | None = None,
     stop_early: bool = False,
 ) -> None:
-    """Show one batch to the layers. With `stop_early`, `run` ends as soon as each has had its input."""
-    originals: dict[Layer, deque[torch.Tensor]] = {layer: deque() for layer in layers}
-    unseen = set(layers)
+    """Show one batch to the projections. With `stop_early`, `run` ends as soon as each has had its input."""
+    originals: dict[Projection, deque[torch.Tensor]] = {projection: deque() for projection in projections}
+    unseen = set(projections)
 
-    def keep(layer: Layer, arguments: list[torch.Tensor]) -> None:
-        originals[layer].append(arguments[0].clone())
+    def keep(projection: Projection, arguments: list[torch.Tensor]) -> None:
+        originals[projection].append(arguments[0].clone())
 
-    def add(layer: Layer, arguments: list[torch.Tensor]) -> None:
-        layer.add(arguments, originals[layer].popleft() if originals[layer] else arguments[0], used)
-        unseen.discard(layer)
+    def add(projection: Projection, arguments: list[torch.Tensor]) -> None:
+        projection.add(arguments, originals[projection].popleft() if originals[projection] else arguments[0], used)
+        unseen.discard(projection)
         if stop_early and not unseen:
             raise _SeenAll
 
     if run_original:
-        with _hooked(layers, keep):
+        with _hooked(projections, keep):
             run_original()
-    with _hooked(layers, add), suppress(_SeenAll):
+    with _hooked(projections, add), suppress(_SeenAll):
         run()
 
 
 @contextmanager
-def _hooked(layers: Sequence[Layer], action: Callable[[Layer, list[torch.Tensor]], None]) -> Iterator[None]:
-    def hook(layer: Layer, _: Any, given: Any, named: Any) -> None:
-        action(layer, [*given, *named.values()])
+def _hooked(
+    projections: Sequence[Projection], action: Callable[[Projection, list[torch.Tensor]], None]
+) -> Iterator[None]:
+    def hook(projection: Projection, _: Any, given: Any, named: Any) -> None:
+        action(projection, [*given, *named.values()])
 
     with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.owner.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
+        for projection in projections:
+            hooks.enter_context(projection.owner.register_forward_pre_hook(partial(hook, projection), with_kwargs=True))
         yield
 
 
@@ -343,10 +346,12 @@ def _used_rows(array: torch.Tensor, used: torch.Tensor) -> torch.Tensor:
 
 
 def _concatenated(calls: list[list[torch.Tensor]]) -> list[torch.Tensor]:
-    """Several calls of a layer's experts as one. Inputs that are their own originals stay so."""
+    """Several calls of a layer's experts as one. It empties them, so that only one array at a time exists twice."""
     if len(calls) == 1:
         return calls[0]
-    inputs, originals, experts, shares = zip(*calls, strict=True)
-    joined = torch.cat(inputs)
-    has_drifted = any(one is not other for one, other in zip(inputs, originals, strict=True))
-    return [joined, torch.cat(originals) if has_drifted else joined, torch.cat(experts), torch.cat(shares)]
+    has_drifted = any(inputs is not originals for inputs, originals, _, _ in calls)
+    if not has_drifted:
+        for call in calls:
+            del call[1]
+    arrays = [torch.cat([call.pop(0) for call in calls]) for _ in range(len(calls[0]))]
+    return arrays if has_drifted else [arrays[0], *arrays]

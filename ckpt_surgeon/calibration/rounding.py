@@ -1,4 +1,4 @@
-"""A layer's matrices through the solver: to the bytes that a build stores, or to the values that `fit` tries."""
+"""A projection's matrices through the solver, to the bytes that a build stores."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckpt_surgeon.calibration.matrices import TOKENS_PER_COLUMN, WEIGHTS_AT_A_TIME, Joined, Layer, LinearLayer, Matrix
+from ckpt_surgeon.calibration.matrices import (
+    TOKENS_PER_COLUMN,
+    WEIGHTS_AT_A_TIME,
+    Joined,
+    LinearProjection,
+    Matrix,
+    Projection,
+)
 from ckpt_surgeon.calibration.scratch import Pieces, Tally
 from ckpt_surgeon.calibration.solver import Format, Solution
-from ckpt_surgeon.codecs.fp8 import FP8_MAX
-from ckpt_surgeon.codecs.weights import encode
-from ckpt_surgeon.core.codec import Encoding
-from ckpt_surgeon.core.scheme import Block
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.runtime.device import in_main_memory
 from ckpt_surgeon.runtime.source import require_finite
@@ -54,21 +57,21 @@ class Results(NamedTuple):
                     self.pieces[module.tensor_name(part)].append(value.view("u1"))
 
 
-def round_layer(layer: Layer, results: Results, advance: AdvanceShare = lambda share: None) -> None:
-    """Round a layer that has seen the text, and let go of its inputs."""
+def round_projection(projection: Projection, results: Results, advance: AdvanceShare = lambda share: None) -> None:
+    """Round a projection that has seen the text, and let go of its inputs."""
     members: dict[bool, list[Joined]] = defaultdict(list)  # of the input side and of the output side
     peaks: dict[bool, list[torch.Tensor]] = defaultdict(list)
-    for matrix in layer.matrices():
+    for matrix in projection.matrices():
         _round(matrix, results)
         _count_tokens(matrix, results.tally)
         members[matrix.module.place.is_output] += matrix.members
         peaks[matrix.module.place.is_output].append(matrix.hessians.peak)
-        advance(sum(map(len, matrix.members)) / len(layer.members))
+        advance(sum(map(len, matrix.members)) / len(projection.members))
     # Engines use one scale for the inputs of all experts of a layer, and few tokens would give one that is too narrow.
     for side, joined in members.items():
         format, peak = Format.of(joined[0][0].module), torch.stack(peaks[side]).amax()
         results.add_scalars(joined, format.grid.input_scale_part, format.global_scales(peak.expand(len(joined))))
-    layer.clear()
+    projection.clear()
 
 
 def _round(matrix: Matrix, results: Results) -> None:
@@ -117,17 +120,17 @@ def _count_tokens(matrix: Matrix, tally: Tally) -> None:
 
 
 def find_last_matrix(
-    decoder_layer: torch.nn.Module, layers: Sequence[Layer], run: Callable[[], torch.Tensor]
-) -> LinearLayer | None:
+    decoder_layer: torch.nn.Module, projections: Sequence[Projection], run: Callable[[], torch.Tensor]
+) -> LinearProjection | None:
     """The linear layer whose output is added to the hidden states at the very end, as a dense MLP's down projection is.
 
     `run` calls the decoder layer. Its result must be exactly that output plus the input of one of its parts.
     """
     candidates = {
-        layer.owner: layer
-        for layer in layers
-        if isinstance(layer, LinearLayer) and len(layer.members) == 1
-        if layer.module.place.is_output and layer.module.place.expert is None
+        projection.owner: projection
+        for projection in projections
+        if isinstance(projection, LinearProjection) and len(projection.members) == 1
+        if projection.module.place.is_output and projection.module.place.expert is None
     }
     if not candidates:
         return None
@@ -144,28 +147,3 @@ def find_last_matrix(
         if output.shape == result.shape and output.any() and any(torch.equal(s + output, result) for s in states):
             return candidates[owner]
     return None
-
-
-def trial_values(matrix: Matrix, rows: torch.Tensor, encodings: Sequence[Encoding], dtype: str) -> list[torch.Tensor]:
-    """Any rows of a matrix as a build would round them to each encoding, for `fit`. Rows do not affect each other."""
-    require_finite(rows, matrix.module.name)
-    solved = [encoding for encoding in encodings if encoding.codec.grid(encoding.bits)]
-    formats = [Format.of(encode([matrix.module], encoding, dtype)[0]) for encoding in solved]
-    peaks, values = rows.abs().amax((1, 2)).float(), dict[Encoding, list[torch.Tensor]]()
-    at_a_time = WEIGHTS_AT_A_TIME[rows.device.type] // rows[:, 0].numel() // len(encodings)
-    for band in torch.split(rows, max(1, at_a_time), dim=1) if solved else ():
-        for encoding, solution in zip(solved, matrix.solver.solve(band, formats, peaks), strict=True):
-            values.setdefault(encoding, []).append(solution.values())
-    return [torch.cat(values.pop(each), 1) if each in solved else fp8_values(rows, each.block) for each in encodings]
-
-
-def fp8_values(rows: torch.Tensor, block: Block) -> torch.Tensor:
-    """A stack of weights as the FP8 codec rounds it, without data. The codec's numpy would keep a GPU waiting."""
-    flat = rows.flatten(0, 1).float()
-    height, width = block[0], block[1] or flat.shape[1]
-    padded = torch.nn.functional.pad(flat, (0, -flat.shape[1] % width, 0, -len(flat) % height))
-    blocks = padded.view(len(padded) // height, height, -1, width)
-    peaks = blocks.abs().amax((1, 3), keepdim=True)
-    scales = (peaks / torch.full_like(peaks, FP8_MAX)).clamp(min=torch.finfo(peaks.dtype).tiny)
-    values = (blocks / scales).to(torch.float8_e4m3fn).float() * scales
-    return values.view(padded.shape)[: len(flat), : flat.shape[1]].reshape(rows.shape)

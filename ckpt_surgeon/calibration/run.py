@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from ckpt_surgeon.calibration.matrices import Layer, find_layers, solving_bytes, watch
-from ckpt_surgeon.calibration.rounding import Results, find_last_matrix, round_layer
+from ckpt_surgeon.calibration.matrices import Projection, find_projections, solving_bytes, watch
+from ckpt_surgeon.calibration.rounding import Results, find_last_matrix, round_projection
 from ckpt_surgeon.calibration.scratch import Scratch
 from ckpt_surgeon.calibration.solver import METHOD
 from ckpt_surgeon.checkpoint import Checkpoint
@@ -25,18 +25,10 @@ from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.core.text import Calibration, Text
 from ckpt_surgeon.runtime.decoding import Fetched, Reader
 from ckpt_surgeon.runtime.device import Arithmetic, choose_device, dtype_name, fastest_dtype
-from ckpt_surgeon.runtime.memory import (
-    STREAM_BYTES,
-    Needs,
-    require_memory,
-    state_bytes,
-    store_needs,
-    total,
-    working_bytes,
-)
+from ckpt_surgeon.runtime.memory import Needs, require_memory, state_bytes, store_needs, total, working_bytes
 from ckpt_surgeon.runtime.model import Model
 from ckpt_surgeon.runtime.source import dtype_of, open_runnable
-from ckpt_surgeon.runtime.stream import Stream
+from ckpt_surgeon.runtime.stream import STREAM_BYTES, Stream
 from ckpt_surgeon.runtime.windows import Batch, batched, digest, windows_of
 from ckpt_surgeon.texts.reading import characters_for, read_spread, spread
 from ckpt_surgeon.units import counted
@@ -63,14 +55,14 @@ class Sample(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """What is rounded and saved at once: the part of a decoder layer, of the LM head or of the MTP head that waits."""
+    """The projections of one decoder layer, of the LM head or of the MTP head, which are rounded and saved together."""
 
     name: str
-    layers: list[Layer]
+    projections: list[Projection]
 
     @property
     def modules(self) -> list[Module]:
-        return [member.module for layer in self.layers for member in layer.members]
+        return [member.module for projection in self.projections for member in projection.members]
 
     @property
     def headers(self) -> dict[str, Tensor]:
@@ -148,10 +140,11 @@ def plan_job(checkpoint: Checkpoint, calibration: Calibration, waiting: Sequence
 
     by_name, mtp_head = {module.name: module for module in waiting}, model.mtp_head
     stages = [
-        Stage(f"layer-{n}", find_layers(model.weights, names, by_name)) for n, names in enumerate(model.layer_names)
+        Stage(f"layer-{n}", find_projections(model.weights, names, by_name))
+        for n, names in enumerate(model.layer_names)
     ]
-    stages.append(Stage("lm-head", find_layers(model.weights, model.lm_head_names, by_name)))
-    stages.append(Stage("mtp", find_layers(mtp_head.weights, mtp_head.names, by_name) if mtp_head else []))
+    stages.append(Stage("lm-head", find_projections(model.weights, model.lm_head_names, by_name)))
+    stages.append(Stage("mtp", find_projections(mtp_head.weights, mtp_head.names, by_name) if mtp_head else []))
     reached = {module.name for stage in stages for module in stage.modules}
     needs = _needs(model, batches, stages, sample.tokens)
     if reached:
@@ -163,7 +156,7 @@ def plan_job(checkpoint: Checkpoint, calibration: Calibration, waiting: Sequence
 def _needs(model: Model, batches: list[Batch], stages: list[Stage], tokens: int) -> Needs:
     arithmetic, freed = model.arithmetic, working_bytes(model.config, batches)
     solving = max(
-        solving_bytes(stage.layers, tokens * (_DRAFTS if stage is stages[-1] else 1), arithmetic, freed)
+        solving_bytes(stage.projections, tokens * (_DRAFTS if stage is stages[-1] else 1), arithmetic, freed)
         for stage in stages
     )
     results = max(sum(module.nbytes for module in stage.modules) for stage in stages)
@@ -187,7 +180,7 @@ def _remarks_on(sample: Sample, waiting: Sequence[Module], wanted: int) -> Itera
 def calibrate(job: Job, scratch: Scratch, advance: AdvanceShare) -> None:
     """Round and save the stages that the scratch folder lacks. The streams must pass through the others too."""
     model, batches, (*_, lm_head, mtp) = job.model, job.batches, job.stages
-    left = [stage.name for stage in job.stages if stage.layers and not scratch.has_finished(stage.name)]
+    left = [stage.name for stage in job.stages if stage.projections and not scratch.has_finished(stage.name)]
     if not left:
         advance(1)
         return
@@ -196,9 +189,11 @@ def calibrate(job: Job, scratch: Scratch, advance: AdvanceShare) -> None:
     with model.running(batches, smaller="`calibration_tokens`") as run, scratch.writing() as write:
         original, rounded = (run.stream(STREAM_BYTES, scratch.root) for _ in range(2))
         for number in run.layers():
-            name, layers = stage = job.stages[number]
+            name, projections = stage = job.stages[number]
             if name in left:
-                write(name, *_round_decoder_layer(model.layers[number], layers, batches, original, rounded, advance))
+                write(
+                    name, *_round_decoder_layer(model.layers[number], projections, batches, original, rounded, advance)
+                )
             else:
                 for batch in range(len(batches)):
                     original.step(batch)
@@ -212,40 +207,42 @@ def calibrate(job: Job, scratch: Scratch, advance: AdvanceShare) -> None:
         original.require_separable_end()
         if lm_head.name in left:
             with model.weights.loaded(model.lm_head_names):
-                write(lm_head.name, *_round_lm_head(lm_head.layers[0], batches, original, rounded))
+                write(lm_head.name, *_round_lm_head(lm_head.projections[0], batches, original, rounded))
         advance(1)
         if model.mtp_head and mtp.name in left:
             with model.mtp_head.weights.loaded(model.mtp_head.names):
                 draft, draft_original = (partial(_draft, job, stream) for stream in (rounded, original))
-                write(mtp.name, *_watch_and_round(mtp.layers, batches, draft, draft_original, advance))
+                write(mtp.name, *_watch_and_round(mtp.projections, batches, draft, draft_original, advance))
 
 
 def _round_decoder_layer(
     decoder_layer: torch.nn.Module,
-    layers: list[Layer],
+    projections: list[Projection],
     batches: list[Batch],
     original: Stream,
     rounded: Stream,
     advance: AdvanceShare,
 ) -> Results:
-    """Round its waiting layers. The original stream moves on, and the rounded one stays before the decoder layer."""
-    last = find_last_matrix(decoder_layer, layers, partial(rounded.try_step, len(batches) - 1))
+    """Round its projections. The original stream moves on, and the rounded one stays before the decoder layer."""
+    last = find_last_matrix(decoder_layer, projections, partial(rounded.try_step, len(batches) - 1))
     if not last:
-        return _watch_and_round(layers, batches, rounded.try_step, original.step, advance, stop_early=True)
-    # Beside a last matrix, the others gain nothing by correcting the drift, so the original's inputs serve.
-    results = _watch_and_round([layer for layer in layers if layer is not last], batches, original.step, None, advance)
+        return _watch_and_round(projections, batches, rounded.try_step, original.step, advance, stop_early=True)
+    # The last matrix makes up for the drift, so the others are rounded on the original model's inputs.
+    results = _watch_and_round(
+        [projection for projection in projections if projection is not last], batches, original.step, None, advance
+    )
     for number, batch in enumerate(batches):
         last.add_as_last(partial(rounded.try_step, number), original.last_output(number), batch.used)
-    round_layer(last, results)
+    round_projection(last, results)
     return results
 
 
-def _round_lm_head(layer: Layer, batches: list[Batch], original: Stream, rounded: Stream) -> Results:
+def _round_lm_head(projection: Projection, batches: list[Batch], original: Stream, rounded: Stream) -> Results:
     """Round the LM head on its inputs. It is not run itself."""
     for number, batch in enumerate(batches):
-        layer.add([rounded.lm_head_input(number)], original.lm_head_input(number), batch.used)
+        projection.add([rounded.lm_head_input(number)], original.lm_head_input(number), batch.used)
     results = Results.empty()
-    round_layer(layer, results)
+    round_projection(projection, results)
     return results
 
 
@@ -256,32 +253,32 @@ def _draft(job: Job, stream: Stream, batch: int) -> None:
 
 
 def _watch_and_round(
-    layers: list[Layer],
+    projections: list[Projection],
     batches: list[Batch],
     run: Callable[[int], object],
     run_original: Callable[[int], object] | None,
     advance: AdvanceShare,
     stop_early: bool = False,
 ) -> Results:
-    """`run` gives the layers their inputs for a batch. With `run_original`, the drift of those is corrected."""
+    """`run` gives the projections their inputs for a batch. With `run_original`, the drift of those is corrected."""
     for number, batch in enumerate(batches):
-        watch(layers, batch.used, partial(run, number), run_original and partial(run_original, number), stop_early)
+        watch(projections, batch.used, partial(run, number), run_original and partial(run_original, number), stop_early)
         advance(0.5 / len(batches))
     results = Results.empty()
-    for layer in layers:
-        round_layer(layer, results, scaled(advance, 0.5 / len(layers)))
-    advance(0 if layers else 0.5)
+    for projection in projections:
+        round_projection(projection, results, scaled(advance, 0.5 / len(projections)))
+    advance(0 if projections else 0.5)
     return results
 
 
 def _put_saved(stage: Stage, model: Model, scratch: Scratch) -> None:
     """Give the model the weights that an earlier run rounded a stage to. They decode to exactly what it had then."""
-    if not stage.layers:
+    if not stage.projections:
         return
     tensors, coded = scratch.read(stage.name), []
     for module in stage.modules:
         parts = {part: tensors[module.tensor_name(part)] for part in pending.awaited_parts(module)}
         complete = module.with_parts(**parts)
         coded.append(complete.scheme.codec.coded(complete) or complete.weight)
-    views = [member.weight(model.weights) for layer in stage.layers for member in layer.members]
+    views = [member.weight(model.weights) for projection in stage.projections for member in projection.members]
     Fetched(coded, Reader((), pinned=model.arithmetic.on_gpu)).decode_into(views)

@@ -4,6 +4,8 @@ A stage's file holds its tensors one after the other, and then its `Tally` as JS
 program's version, so no other version ever reads it.
 """
 
+import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +23,7 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.tensor import Stored, Tensor, as_bytes
+from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import jsonfile
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.read.local import LocalFile
@@ -30,6 +33,7 @@ from ckpt_surgeon.storage.write.staging import WorkFolder
 from ckpt_surgeon.units import counted
 from ckpt_surgeon.version import VERSION
 
+_OWN_NAME = re.compile(r"layer-[0-9]+|lm-head|mtp|\.DS_Store")
 Pieces = dict[str, list[Array]]  # the bytes of each tensor of a stage
 
 
@@ -64,6 +68,9 @@ class Scratch(WorkFolder):
         """Refuse a folder that cannot be used, and say what an earlier run has left there."""
         destination.protect_inputs(self.root, self._plan.sources)
         with self.locked_if_present():
+            for folder in (folder for folder in (self.new, self.done) if folder.exists()):
+                if not folder.is_dir() or not all(_OWN_NAME.fullmatch(entry.name) for entry in folder.iterdir()):
+                    raise SurgeonError(f"{folder} is not what a calibration left there. Move it away.")
             if done := sum(self.receipt(stage, self._key) is not None for stage in self._headers):
                 return [Remark.note(f"Resuming: an earlier run calibrated {done} of {len(self._headers)} layers.")]
             if self.finished_names():
@@ -73,6 +80,10 @@ class Scratch(WorkFolder):
                 ]
         return []
 
+    def remove(self) -> None:
+        """Delete the folder as far as possible. The output is complete by now, whatever happens here."""
+        shutil.rmtree(self.root, ignore_errors=True)
+
     def has_finished(self, stage: str) -> bool:
         """Whether a run with this key has finished the stage, and its file is as that run left it."""
         receipt = self.receipt(stage, self._key)
@@ -80,7 +91,7 @@ class Scratch(WorkFolder):
 
     @contextmanager
     def writing(self) -> Iterator[Callable[[str, Pieces, Tally], None]]:
-        """Yields `write` for another thread, so that the next stage is computed meanwhile."""
+        """Yield a function to save a stage in the background. A failure is raised at its next call, or at the end."""
         last: list[Future[None]] = []
 
         def write_later(stage: str, pieces: Pieces, tally: Tally) -> None:
@@ -122,7 +133,9 @@ class Scratch(WorkFolder):
         ]
         report = _report([self._tally(stage) for stage in self._headers])
         accounts = self._plan.accounts | {"calibration": report}
-        return replace(self._plan, shards=shards, accounts=accounts, missing_scratch_bytes=0), list(_remarks_on(report))
+        return replace(self._plan, shards=shards, accounts=accounts, scratch_bytes_to_write=0), list(
+            _remarks_on(report)
+        )
 
     def _tally(self, stage: str) -> Tally:
         file, offset = self._file(stage), sum(header.nbytes for header in self._headers[stage].values())

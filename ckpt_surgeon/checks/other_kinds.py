@@ -1,4 +1,7 @@
-"""Checkpoints that are no ordinary model for vLLM: MLX conversions, unknown drafters and PEFT adapters."""
+"""Checkpoints that are no ordinary model for vLLM: MLX conversions, adapters and drafters.
+
+For a drafter with a reduced LM head, it also reads d2t and t2d, which hold under 3 MB.
+"""
 
 import re
 from collections.abc import Iterator

@@ -32,6 +32,9 @@ _USUAL_BLOCKS = (
 )
 _KEY_OR_VALUE = re.compile(r"[kv]_\w+|w[kv]|key\w*|value\w*")
 _SHARES_KEYS = re.compile(r"kv_shar|shared?_kv|kv_reuse|k_eq_v|use_cla|yoco")
+_COUNTS_LAYERS = re.compile(r"n(um)?_\w*layers\w*")
+# The two halves of a usual layer. It needs each, in one of these roles.
+_HALVES = ({roles.ATTENTION, roles.LINEAR_ATTENTION}, {roles.MLP, roles.EXPERTS, roles.SHARED})
 _IN_NO_FILE = "in no file, although the layer's peers have it"
 
 
@@ -101,12 +104,14 @@ def _kind(number: int, settings: Config) -> str:
 
 
 def _absent_layers(stem: str, layers: list[_Layer], depth: int, settings: Config) -> Iterator[Finding]:
-    numbers = {layer.number for layer in layers}
-    stored = 1 + max(numbers, default=-1)
-    # Some configs count each block of a layer, or each pass through it.
-    is_counted_otherwise = stored > 1 and depth % stored == 0
     if not depth:  # Without a config, it may be any part of a model.
         return
+    numbers = {layer.number for layer in layers}
+    stored = 1 + max(numbers, default=-1)
+    # Some configs count each block of a layer, or each pass through it. Another key or numbered blocks then show that.
+    has_own_key = any(value == stored and _COUNTS_LAYERS.fullmatch(key) for key, value in settings.items())
+    has_blocks = any(re.search(r"\.1\.", path) for layer in layers for path in layer.items)
+    is_counted_otherwise = stored > 1 and depth % stored == 0 and (has_own_key or has_blocks)
     for number in set(range(stored if is_counted_otherwise else max(depth, stored))) - numbers:
         # A pruned model may keep the number of a layer that does nothing.
         if "'no_op': True" not in _kind(number, settings):
@@ -170,6 +175,10 @@ def _is_accident(alike: list[_Layer], peers: list[_Layer], shares_keys: bool) ->
         if shares_keys or any(_shape(layer, path) != _shape(peer, path) for path in keys):
             return False
     has_peer_of_kind = any(other.kind == layer.kind for other in peers)
+    has_all_norms = not any("." not in name for name in names)
+    own_roles, peer_roles = ({module.role for module in each.items.values()} for each in (layer, peer))
+    if has_peer_of_kind and has_all_norms and any(half & peer_roles and not half & own_roles for half in _HALVES):
+        return True
     if len(names) == 1:
         (name,), (leaf,), module = names, leaves, peer.items[min(paths)]
         is_half_there = name in layer.items or name + _BIAS in layer.items
@@ -233,7 +242,8 @@ def _surplus(layers: list[_Layer]) -> Iterator[Finding]:
 
 
 def _expert_findings(layers: list[tuple[_Layer, list[Module]]], settings: Config) -> Iterator[Finding]:
-    stated = expert_count(settings)
+    differs_by_layer = any("experts" in key and isinstance(value, list) for key, value in settings.items())
+    stated = 0 if differs_by_layer else expert_count(settings)
     for layer, modules in layers:
         kinds: dict[str, list[Module]] = {}
         for module in modules:

@@ -96,7 +96,7 @@ def audit_sigma_command(
     notes = [remark.text for remark in audit.remarks]
     facts = {"threshold": threshold, "tensors": _as_json(audit, after), "audit_notes": notes}
     if after:
-        report.deliver(result, writing, facts)
+        report.build_and_report(result, writing, facts)
     elif fix:
         report.nothing_to_do("no sigma is an outlier.", writing, facts)
     elif writing.as_json:

@@ -73,7 +73,7 @@ def hybrid_command(base: str | None, bf16: str | None, donor: str | None, **opti
       ckpt-surgeon hybrid --bf16 ./finetune --calibration chats.jsonl
       ckpt-surgeon hybrid --int4 ./model-int4 --fp8 ./model-fp8 --tp 4 --gpu hopper --dry-run
     """
-    from ckpt_surgeon.cli.report import deliver
+    from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.passes.hybrid import hybrid
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
@@ -84,7 +84,7 @@ def hybrid_command(base: str | None, bf16: str | None, donor: str | None, **opti
     checkpoint = writing.with_target(open_checkpoint(source))
     opened_donor = None if donor is None else open_checkpoint(donor)
     result = hybrid(checkpoint, opened_donor, quantize_experts=bf16 is not None, **options)
-    deliver(result, writing._replace(output=writing.output or default_output(checkpoint.base.source.name)))
+    build_and_report(result, writing._replace(output=writing.output or default_output(checkpoint.base.source.name)))
 
 
 def default_output(source_name: str) -> Path:
@@ -125,13 +125,13 @@ def quantize_command(source: str, **options: Any) -> None:
       ckpt-surgeon quantize ./model --select '*.self_attn.*' --scheme fp8-block -o ./model-fp8
       ckpt-surgeon quantize ./model --select 'mlp,!layers.0-1' --scheme nvfp4 -o ./model-nvfp4
     """
-    from ckpt_surgeon.cli.report import deliver
+    from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.passes.quantize import quantize
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     writing = Writing.popped_from(options)
     checkpoint = writing.with_target(open_checkpoint(source))
-    deliver(quantize(checkpoint, **options), writing)
+    build_and_report(quantize(checkpoint, **options), writing)
 
 
 @click.command("add-mtp", short_help="Graft a multi-token-prediction head onto a checkpoint.")
@@ -179,7 +179,7 @@ def add_mtp_command(
                     note(remark)
             report.nothing_to_do(f"{target} has a complete MTP head, and its config declares it.", writing)
         elif writing.output:
-            report.deliver(result, writing)
+            report.build_and_report(result, writing)
         else:
             plan = inplace.plan_addition(*build.checked(result, in_place=True))
             inplace.preflight(plan)
@@ -207,13 +207,13 @@ def merge_lora_command(base: str | None, adapter: str, allow_different_model: bo
       ckpt-surgeon merge-lora --adapter ./my-lora -o ./my-finetune
     """
     from ckpt_surgeon.adapters.vetting import open_named_base
-    from ckpt_surgeon.cli.report import deliver
+    from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.passes.merge_lora import merge_lora
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     lora = open_checkpoint(adapter)
     model = open_named_base(lora) if base is None else open_checkpoint(base)
-    deliver(merge_lora(model, lora, allow_different_model=allow_different_model), Writing(**options))
+    build_and_report(merge_lora(model, lora, allow_different_model=allow_different_model), Writing(**options))
 
 
 @click.command("trim-drafter", short_help="Trim a drafter's head to the tokens most frequent in a text.")
@@ -237,13 +237,13 @@ def trim_drafter_command(
     Example:
       ckpt-surgeon trim-drafter ./drafter --model ./model --text replies.jsonl --tokens 32000 -o ./drafter-32k
     """
-    from ckpt_surgeon.cli.report import deliver
+    from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.passes.trim_drafter import trim_drafter
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     target = open_checkpoint(model) if model else None
     trimmed = trim_drafter(open_checkpoint(source), text, tokens=tokens, model=target, held_out=held_out)
-    deliver(trimmed, Writing(**options), {"vocabulary": trimmed.steps[-1].parameters})
+    build_and_report(trimmed, Writing(**options), {"vocabulary": trimmed.steps[-1].parameters})
 
 
 @click.command("run", short_help="Run a recipe: any chain of passes, in one read and one write.")
@@ -266,11 +266,11 @@ def run_command(path: Path, **options: Any) -> None:
     Passes: hybrid, int4_experts, fp8_dense, fp8_lm_head, graft_mtp, drop_mtp, rescale_conv1d, quantize,
     quantize_ngram_table, take, drop, rename, merge_lora, text_only, set_config, trim_drafter and fit.
     """
-    from ckpt_surgeon.cli.report import deliver
+    from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.recipe import read_recipe
 
     recipe, writing = read_recipe(path), Writing(**options)
     if not (output := writing.output or recipe.output):
         raise click.UsageError(f"{path} has no 'output', and there is no -o OUT.")
     recipe.target = recipe.target.updated(writing.tp, writing.gpu, writing.engine)
-    deliver(recipe.apply(), writing._replace(output=output))
+    build_and_report(recipe.apply(), writing._replace(output=output))

@@ -220,7 +220,3 @@ def handlers_restored() -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-
-
-def release_title(point: dict[str, Any]) -> str:
-    return f"release {point['name']}" + (" (usable part)" if point["partial"] else "")

@@ -128,7 +128,7 @@ def repair_command(source: str, values: bool, original: str | None, **options: A
     if not writing.as_json:
         for finding in mended:
             say(f"Mending [{finding.code}] {finding.message}")
-    report.deliver(result, writing, facts, name_damage=False)
+    report.build_and_report(result, writing, facts, warn_of_input_faults=False)
     return 0
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ckpt_surgeon.cli.console import libraries_hushed, note, release_title, say, say_json, share_done, table, with_flags
+from ckpt_surgeon.cli.console import libraries_hushed, note, say, say_json, share_done, table, with_flags
 from ckpt_surgeon.cli.inspect import memory_lines
 from ckpt_surgeon.cli.options import (
     PATH,
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ckpt_surgeon.checkpoint import Checkpoint
     from ckpt_surgeon.fitting.fit import Fitted
     from ckpt_surgeon.storage.write.plan import Plan
+
 
 _WINDOWS_FOR_A_SCORE = 10
 _BUDGETS = {"size": "of tensors", "memory": "of memory", "per_token": "read in a step"}
@@ -92,7 +93,7 @@ def fit_command(
       ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 110GB --context 131072 \\
           --gpu spark --calibration chats.jsonl -o ./fitted
     """
-    from ckpt_surgeon.cli.report import deliver
+    from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
     from ckpt_surgeon.core.text import Calibration
@@ -128,8 +129,12 @@ def fit_command(
         note(f"Saved the plot in {plot}.")
     if writing.output:
         score = partial(_score, checkpoint, fitted, device, report, writing)
-        deliver(
-            fitted.checkpoint, writing, {"fit": report}, examine=score, load=Load(options["context"], budget.drafts)
+        build_and_report(
+            fitted.checkpoint,
+            writing,
+            {"fit": report},
+            after_writing=score,
+            load=Load(options["context"], budget.drafts),
         )
         return
     for remark in fitted.checkpoint.remarks:
@@ -196,6 +201,8 @@ def _score(
 
 
 def show_choice(report: dict[str, Any]) -> None:
+    from ckpt_surgeon.cli.plots import release_title
+
     _show_units(report["choices"])
     say()
     rows = [["", "Size", "Read in a step", "Predicted KL"]]

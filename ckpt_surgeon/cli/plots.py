@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckpt_surgeon.analysis.sigma import Audit, Measurement
-from ckpt_surgeon.cli.console import printable, release_title
+from ckpt_surgeon.cli.console import printable
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import real_path
@@ -177,3 +177,7 @@ def _draw_panel(axes: "Axes", audit: Audit, entries: list[Measurement], sigma_af
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.25)
     axes.legend(loc="lower center", ncols=6, fontsize=9)
+
+
+def release_title(point: dict[str, Any]) -> str:
+    return f"release {point['name']}" + (" (usable part)" if point["partial"] else "")

@@ -34,15 +34,15 @@ from ckpt_surgeon.storage.write.plan import Plan
 from ckpt_surgeon.units import counted, size
 
 
-def deliver(
+def build_and_report(
     checkpoint: Checkpoint,
     writing: Writing,
     extra: dict[str, Any] | None = None,
-    name_damage: bool = True,
-    examine: Callable[[Plan], dict[str, Any]] | None = None,
+    warn_of_input_faults: bool = True,
+    after_writing: Callable[[Plan], dict[str, Any]] | None = None,
     load: serve.Load | None = None,
 ) -> None:
-    """Build, and show the plan, the progress and the result. `examine` gives more facts once the output exists."""
+    """Build, and show the plan, the progress and the result. `after_writing` gives more facts for the report."""
     output, facts, started = writing.output, dict[str, Any](), time.monotonic()
     assert output
     _protect_arguments(output)
@@ -60,7 +60,7 @@ def deliver(
             writing.link,
             writing.jobs,
             dry_run=writing.dry_run,
-            name_damage=name_damage,
+            warn_of_input_faults=warn_of_input_faults,
             show_plan=show,
             share_bar=share_done,
             byte_bar=progress,
@@ -68,8 +68,8 @@ def deliver(
         )
     if report := plan.accounts.get("calibration"):
         facts["calibration"] = facts["calibration"] | report
-    if examine and not writing.dry_run:
-        facts |= examine(plan)
+    if after_writing and not writing.dry_run:
+        facts |= after_writing(plan)
     conclude(plan, output, writing, facts, remarks, started, load)
 
 

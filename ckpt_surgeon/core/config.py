@@ -20,6 +20,7 @@ _NATIVE_KEYS = {
 _OLDER_KEYS = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "vocab_size": ("padded_vocab_size",),
     "num_attention_heads": ("n_head", "n_heads"),
     "max_position_embeddings": ("n_positions", "max_seq_len"),
 }

@@ -15,6 +15,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
 
 _EXPERTS = "experts"
+_USUAL_EXPERTS, _ANY_EXPERTS = r"(\w+\.)?experts", r"(\w+\.)*(?!share)\w*experts"
 _NUMBERED_MTP = re.compile(r"^mtp\.[0-9]+\.")  # DeepSeek-V4's head, which vLLM names as a further layer
 
 
@@ -103,26 +104,29 @@ def covering(chosen: Iterable[Module], modules: Iterable[Module], parents: bool 
 
     With `parents` they also match the one module that holds a layer's experts.
     """
-    layers, chosen = _layers_by_path(modules), list(chosen)
+    modules, chosen = list(modules), list(chosen)
+    layers = _layers_by_path(modules)
     lists = sorted({re.escape(module.place.list_name) for module in chosen if module.place.layer is not None})
     list_name = lists[0] if len(lists) == 1 else f"({'|'.join(lists)})"
     is_only_layer = any(module.name.startswith(ONLY_LAYER) for module in chosen)
     # Engines rename the experts' parent and projections, and never give these different schemes.
-    experts = r"(\w+\.)?experts" + (r"(\..*)?" if parents else r"\.\d+\.\w*")
+    is_usual = all(re.match(rf"{_USUAL_EXPERTS}\.(\*|\w*$)", m.place.path) for m in chosen if m.role == EXPERTS)
+    experts = (_USUAL_EXPERTS if is_usual else _ANY_EXPERTS) + (r"(\..*)?" if parents else r"\.\d+\.\w*")
+    mtp = r"(.*\.)?mtp\." if any(".mtp." in module.place.prefix for module in modules) else r"mtp\."
     tails: dict[tuple[bool, str], list[str]] = {}
     for (in_mtp, path), numbers in _layers_by_path(chosen).items():
         if numbers == {None}:
-            head = r"mtp\." if in_mtp else r"(.*\.)?"
+            start = mtp if in_mtp else r"(.*\.)?"
         elif is_only_layer:
-            head = r"(midlayer|.*layers\.\d+)\."
+            start = r"(midlayer|.*layers\.\d+)\."
         else:
             listed = "|".join(map(str, sorted(number for number in numbers if number is not None)))
             layer = r"\d+" if numbers >= layers[in_mtp, path] else f"({listed})"
-            head = (r"mtp\." if in_mtp else r"(?!mtp\.).*") + rf"{list_name}\.{layer}\."
-        tails.setdefault((path != _EXPERTS, head), []).append(experts if path == _EXPERTS else path)
+            start = (mtp if in_mtp else rf"(?!{mtp}).*") + rf"{list_name}\.{layer}\."
+        tails.setdefault((path != _EXPERTS, start), []).append(experts if path == _EXPERTS else path)
     return [
-        head + (paths[0] if len(paths) == 1 else f"({'|'.join(sorted(paths))})") + "$"
-        for (_, head), paths in sorted(tails.items())
+        start + (paths[0] if len(paths) == 1 else f"({'|'.join(sorted(paths))})") + "$"
+        for (_, start), paths in sorted(tails.items())
     ]
 
 

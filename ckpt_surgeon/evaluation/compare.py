@@ -31,7 +31,7 @@ from ckpt_surgeon.evaluation.prediction import (
 from ckpt_surgeon.evaluation.reference import Description, Reference, SavedReference
 from ckpt_surgeon.evaluation.scores import (
     NO_ACCEPTANCE,
-    POSITIONS,
+    SAMPLED_POSITIONS,
     acceptance,
     kl_against,
     layer_errors,
@@ -109,11 +109,12 @@ def compare(
     arithmetic = Arithmetic(device, getattr(torch, description.dtype), not settings.weights_only)
     models = [model_for(checkpoint, arithmetic, settings.drafts) for checkpoint in checkpoints]
     _require_room(base, models, windows, settings)
-    if settings.save_reference:
+    if settings.save_reference and isinstance(base, Checkpoint):
         protect_inputs(settings.save_reference, [each for checkpoint in checkpoints for each in checkpoint.sources])
-        files.require_replaceable(settings.save_reference, description, windows)
         for location in locations:
             protect_file(Path(location), settings.save_reference)
+        description = replace(description, fingerprint=fingerprint(base))  # This reads the whole model.
+        files.require_replaceable(settings.save_reference, description, windows)
     for checkpoint in checkpoints:
         warnings += _warnings_on_model(checkpoint, text.starts if text else description.text_starts, locations)
 
@@ -159,11 +160,10 @@ def _read(locations: Sequence[Location], max_tokens: int | None) -> Text | None:
 
 
 def _description(base: Checkpoint, text: Text, windows: Windows, settings: Settings) -> Description:
-    """All that is known of a reference before its run."""
+    """What the headers and the text say of a reference."""
     return Description(
         version=files.VERSION,
         source=base.base.source.name,
-        fingerprint=fingerprint(base) if settings.save_reference else "",
         nbytes=base.nbytes,
         bytes_per_token=bytes_per_token(base),
         vocabulary_size=text_config(base).vocab_size,
@@ -269,7 +269,7 @@ def _require_room(
         tokens, state = sum(batch.ids.numel() for batch in batches), state_bytes(config, model.arithmetic)
         last_state = config.hidden_size * model.arithmetic.dtype.itemsize
         stages = config.num_hidden_layers + 1 if settings.by_layer or settings.save_reference else 0
-        results = total(store_needs(tokens * last_state), store_needs(stages * POSITIONS * state))
+        results = total(store_needs(tokens * last_state), store_needs(stages * SAMPLED_POSITIONS * state))
         needs = total(model.needs(batches), store_needs(tokens * state), results, held)
         if isinstance(base, SavedReference):
             needs = total(needs, results)

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from importlib import import_module
 from itertools import count
 from math import prod
 from typing import Any, NamedTuple
@@ -24,12 +23,13 @@ from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.evaluation.scores import PerToken, Sampler
 from ckpt_surgeon.runtime.device import Arithmetic, fast_products
+from ckpt_surgeon.runtime.internals import require_quantizer
 from ckpt_surgeon.runtime.lm_head import LmHead, intercepted
-from ckpt_surgeon.runtime.memory import Needs, States, require_memory, running_needs
-from ckpt_surgeon.runtime.model import Model, find_layers, is_mtp
+from ckpt_surgeon.runtime.memory import Needs, require_memory, running_needs
+from ckpt_surgeon.runtime.model import Model, decoder_layers, is_mtp
 from ckpt_surgeon.runtime.placement import refuse_faults
 from ckpt_surgeon.runtime.source import explained, model_class, read_config, require_finite, text_config
-from ckpt_surgeon.runtime.stream import LayersEntangled, hidden_of
+from ckpt_surgeon.runtime.stream import LayersEntangled, States, hidden_of
 from ckpt_surgeon.runtime.windows import Batch, batched
 from ckpt_surgeon.units import counted
 from ckpt_surgeon.workers import AdvanceShare, scaled
@@ -81,12 +81,8 @@ class WholeModel:
                 "Save it, and score the result."
             )
         # A missing library should show now, and not after the reference has run for an hour.
-        quantizers = import_module("transformers.quantizers").AutoHfQuantizer
-        declared = deepcopy(quantization_of(checkpoint.config))
         with explained(self.name, "load it"):
-            if quantizers.supports_quant_method(declared):
-                quantizer = quantizers.from_config(declared, pre_quantized=True)
-                quantizer.validate_environment(device_map={"": str(arithmetic.device)})
+            require_quantizer(deepcopy(quantization_of(checkpoint.config)), arithmetic.device)
 
     def needs(self, batches: Sequence[Batch]) -> Needs:
         return _whole_needs(self, batches)
@@ -232,7 +228,7 @@ def _run_whole(
     for number, batch in enumerate(batches):
         with ExitStack() as hooks:
             hook = partial(sample, number, count())
-            for layer in find_layers(network) if by_layer else ():
+            for layer in decoder_layers(network) if by_layer else ():
                 hooks.enter_context(layer.register_forward_hook(hook))
             prediction.keep(batch, *intercepted(last_layer, partial(run, batch.ids)))
         advance(1 / len(batches))

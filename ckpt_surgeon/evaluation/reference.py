@@ -27,8 +27,9 @@ from ckpt_surgeon.evaluation.prediction import Prediction
 from ckpt_surgeon.evaluation.scores import PerToken
 from ckpt_surgeon.runtime.device import TORCH_DTYPES
 from ckpt_surgeon.runtime.lm_head import LmHead
-from ckpt_surgeon.runtime.memory import bytes_of, require_space
+from ckpt_surgeon.runtime.memory import require_space
 from ckpt_surgeon.runtime.source import read_tokenizer
+from ckpt_surgeon.runtime.stream import bytes_of
 from ckpt_surgeon.runtime.windows import (
     Windows,
     cut,

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ckpt_surgeon.analysis.intervals import Estimate, clustered_mean
-from ckpt_surgeon.runtime.memory import States
+from ckpt_surgeon.runtime.stream import States
 from ckpt_surgeon.runtime.windows import Batch
 
 # One array a window. Index i is about the token that follows i + 1 tokens of context.
@@ -18,7 +18,7 @@ PerToken = list[NDArray[np.float32]]
 NO_ACCEPTANCE: dict[str, Any] = dict.fromkeys(
     ("mtp_acceptance", "mtp_acceptance_interval", "mtp_acceptance_by_position", "mtp_tokens_per_step")
 )
-POSITIONS = 512
+SAMPLED_POSITIONS = 512
 # float32 arithmetic in another order differs by less than this.
 _NO_DIFFERENCE = 1e-5
 
@@ -121,7 +121,7 @@ class Sampler:
         for batch in batches:
             lengths[batch.windows] = batch.used.sum(1)
         ends = lengths.cumsum(0)
-        chosen = torch.unique(torch.linspace(0, int(ends[-1]) - 1, POSITIONS, dtype=torch.float64).long())
+        chosen = torch.unique(torch.linspace(0, int(ends[-1]) - 1, SAMPLED_POSITIONS, dtype=torch.float64).long())
         window_of = torch.searchsorted(ends, chosen, right=True)
         position = chosen - (ends - lengths)[window_of]
         self._picks, slots = [], []

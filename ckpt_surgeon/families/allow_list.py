@@ -40,7 +40,8 @@ class Layers(NamedTuple):
 
 @cache
 def entries(engine: str) -> dict[str, dict[str, Any]]:
-    return dict(json.loads(FILE.read_bytes()).get(engine, {}))
+    """The list for an engine, by `key_of` in lower case. Releases and transformers spell some classes differently."""
+    return {key.lower(): entry for key, entry in json.loads(FILE.read_bytes()).get(engine, {}).items()}
 
 
 def key_of(config: Config) -> str:
@@ -52,7 +53,7 @@ def key_of(config: Config) -> str:
 
 
 def layers_of(config: Config, engine: str = "vllm") -> Layers:
-    return Layers(**entries(engine).get(key_of(config), {}))
+    return Layers(**entries(engine).get(key_of(config).lower(), {}))
 
 
 def path_of(module: Module) -> str:

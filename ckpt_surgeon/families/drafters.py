@@ -8,17 +8,13 @@ A drafter is "known" if one of the families here describes its layers. Other kin
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, count, text_settings
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.families.family import Dimensions, Family, NameRule, Parts
 from ckpt_surgeon.families.layers import attention, mlp, norms
-
-if TYPE_CHECKING:
-    pass
-
 
 # Row i of a reduced head is the token i + d2t[i]. t2d has a flag for each token, and engines skip it.
 D2T, T2D = "d2t", "t2d"

@@ -43,7 +43,7 @@ _OUTPUT_NAME = re.compile(
     r"(^|_)out(_|$)|^(output_linear|o_proj|wo|down|w2|c_proj$|dense$|dense_4h|fc_?2)", re.IGNORECASE
 )
 _SECOND_STAGE = re.compile(r"_b_proj$|^(x|dt)_proj$")  # these read another projection, and not the hidden states
-_LANGUAGE_MODEL = r"language_model|lm_head|word_embeddings|unembed"
+_LANGUAGE_MODEL = r"language_model|lm_head|word_embeddings|unembed|output_layer"
 _HEAD_NAME = re.compile(r"head|out|unembed")
 _MOST_PADDING_ROWS = 1024
 
@@ -52,7 +52,7 @@ def with_inferred_places(modules: Mapping[str, Module], config: Config, first_mt
     """The modules, each with the place that the structure gives it."""
     settings = text_settings(config)
     trunk_prefix, list_name = _layer_list(modules)
-    has_towers = any(key.endswith(("vision_config", "audio_config")) for key in config)
+    has_towers = any(key.endswith(("vision_config", "audio_config", "text_config", "llm_config")) for key in config)
     outside: list[Module] = []
     layers: dict[tuple[str, int], list[Module]] = {}
     for name, module in modules.items():
@@ -66,7 +66,7 @@ def with_inferred_places(modules: Mapping[str, Module], config: Config, first_mt
     is_transposed = settings.get("model_type") in naming.TRANSPOSED_LINEAR_TYPES
     is_transposed = is_transposed or any(_shows_conv1d(module, hidden_size) for module in modules.values())
     for layer in layers.values():
-        layer = _with_experts(layer, expert_count(settings), hidden_size)
+        layer = _with_experts(layer, config, hidden_size)
         result += _with_blocks(layer, hidden_size, is_transposed)
     if any(module.role == roles.EXPERTS for module in result):
         return result
@@ -96,7 +96,9 @@ def _by_name(name: str, place: Place, trunk_prefix: str, has_towers: bool) -> Pl
     if name.startswith(trunk_prefix) and place.layer is None and not place.mtp and place.role == roles.UNKNOWN:
         place = locate(name.removeprefix(trunk_prefix))._replace(prefix=trunk_prefix)
     elif name.startswith("vision_") or (has_towers and not is_in_language_model):
-        prefix = "model." if name.startswith("model.") else ""
+        # The tower's name is the first piece in which it differs from the language model's.
+        starts = [trunk_prefix[: dot.end()] for dot in re.finditer(r"\.", trunk_prefix)]
+        prefix = max((start for start in ("", "model.", *starts) if name.startswith(start)), key=len)
         return Place(roles.VISION, False, None, name.removeprefix(prefix), None, None, prefix)
     if place.expert is not None and "share" not in place.path:
         leaf = naming.EXPERT_PROJECTIONS.get(place.leaf, place.leaf)
@@ -129,37 +131,60 @@ def _shows_conv1d(module: Module, hidden_size: int) -> bool:
     return is_input and module.shape[0] == hidden_size != module.shape[1]
 
 
-def _with_experts(layer: list[Module], experts: int, hidden_size: int) -> list[Module]:
+def _with_experts(layer: list[Module], config: Config, hidden_size: int) -> list[Module]:
     """A layer with its stacks and its router placed."""
+    layer = [_as_stack(module) if _is_stack(module) else module for module in layer]
+    numbers = [module.place.expert + 1 for module in layer if module.place.expert is not None]
+    stored = max([*numbers, *(module.shape[0] for module in layer if module.is_stack and module.shape)], default=0)
+    # Beside experts, a matrix of one or two rows weighs the shared expert against them.
+    router_rows = {expert_count(text_settings(config)), *((stored, 1, 2) if stored else ())}
+    layout = _stack_layout({module.place.leaf: module for module in layer if module.is_stack}, config, hidden_size)
     result = []
     for module in layer:
-        block, _, leaf = module.place.path.rpartition(".")
-        may_be_routed = module.role in (roles.UNKNOWN, roles.MLP, roles.EXPERTS) and module.place.expert is None
-        is_in_mlp = "expert" in block or _first_match(_BLOCK_WORDS, [block]) == roles.MLP
-        if may_be_routed and is_in_mlp and "share" not in block:
-            if len(module.shape) == 3 and min(module.shape) > 1:
-                leaf = naming.EXPERT_PROJECTIONS.get(leaf, leaf)
-                parent = block if block.endswith("experts") else f"{block}.experts"
-                changes = {"path": f"{parent}.{leaf}", "is_output": bool(_OUTPUT_NAME.search(leaf))}
-                module = _placed(module, role=roles.EXPERTS, fused="experts", **changes)
-            elif module.role == roles.UNKNOWN and len(module.shape) == 2 and module.shape[0] == experts:
-                module = _placed(module, role=roles.ROUTER)
-        result.append(module)
-    layout = _stack_layout({module.place.leaf: module.shape for module in result if module.is_stack}, hidden_size)
-    return [_placed(module, layout=layout) if module.is_stack else module for module in result]
+        is_matrix = module.role == roles.UNKNOWN and len(module.shape) == 2 and _is_in_mlp(module)
+        if is_matrix and module.shape[0] in router_rows:
+            module = _placed(module, role=roles.ROUTER)
+        result.append(_placed(module, layout=layout) if module.is_stack else module)
+    return result
 
 
-def _stack_layout(shapes: Mapping[str, tuple[int, ...]], hidden_size: int) -> Layout:
-    """What the shapes of a layer's stacks show. They are given by the projections that each holds."""
-    down, first = shapes.get(stacks.DOWN, ()), shapes.get(stacks.GATE_UP) or shapes.get(stacks.UP, ())
-    if len(down) != 3 or len(first) != 3 or not shapes.keys() <= naming.EXPERT_PROJECTIONS.keys():
+def _is_in_mlp(module: Module) -> bool:
+    """Whether it lies in a feed-forward block, and neither in a shared expert nor in a numbered one."""
+    block = module.place.path.rpartition(".")[0]
+    is_feed_forward = "expert" in block or _first_match(_BLOCK_WORDS, [block]) == roles.MLP
+    return is_feed_forward and "share" not in block and module.place.expert is None
+
+
+def _is_stack(module: Module) -> bool:
+    has_matrices = len(module.shape) == 3 and min(module.shape) > 1
+    return has_matrices and module.role in (roles.UNKNOWN, roles.MLP, roles.EXPERTS) and _is_in_mlp(module)
+
+
+def _as_stack(module: Module) -> Module:
+    block, _, leaf = module.place.path.rpartition(".")
+    leaf, parent = naming.EXPERT_PROJECTIONS.get(leaf, leaf), block if block.endswith("experts") else f"{block}.experts"
+    is_output = bool(_OUTPUT_NAME.search(leaf))
+    return _placed(module, role=roles.EXPERTS, fused="experts", path=f"{parent}.{leaf}", is_output=is_output)
+
+
+def _stack_layout(by_projection: Mapping[str, Module], config: Config, hidden_size: int) -> Layout:
+    """The layout of a layer's stacks, if their shapes allow only one, or if the architecture's is known."""
+    shapes = {projection: stack.shape for projection, stack in by_projection.items()}
+    down, inputs = shapes.pop(stacks.DOWN, ()), {shape[1:] for shape in shapes.values()}
+    if len(down) != 3 or len(inputs) != 1 or not shapes.keys() <= naming.EXPERT_PROJECTIONS.keys():
         return Layout.UNCLEAR
     _, rows, columns = down
     if stacks.GATE_UP in shapes:
-        fits = {Layout.USUAL: first[1:] == (2 * columns, rows), Layout.TRANSPOSED: first[1:] == (columns, 2 * rows)}
+        fits = {Layout.USUAL: inputs == {(2 * columns, rows)}, Layout.TRANSPOSED: inputs == {(columns, 2 * rows)}}
+        # With biases they are probably gpt-oss's, whose gate and up alternate. No shape shows that.
+        fits[Layout.TRANSPOSED] &= not by_projection[stacks.GATE_UP].bias
     else:
-        fits = {Layout.USUAL: rows == hidden_size, Layout.TRANSPOSED: columns == hidden_size}
-    fitting = [layout for layout, does_fit in fits.items() if does_fit]
+        width = count(text_settings(config), "moe_latent_size") or hidden_size
+        is_mirrored = inputs == {(columns, rows)}
+        fits = {Layout.USUAL: is_mirrored and rows == width, Layout.TRANSPOSED: is_mirrored and columns == width}
+    fitting, known = [layout for layout, does_fit in fits.items() if does_fit], naming.required_stack_form(config)
+    if known and known.layout in fitting:
+        return known.layout
     return fitting[0] if len(fitting) == 1 else Layout.UNCLEAR
 
 

@@ -32,9 +32,9 @@ class Budget(NamedTuple):
     def require_reachable(self, menu: Menu) -> None:
         smallest = total(menu, {unit: unit.smallest for unit in menu.units})
         advice = f" {WITHOUT_GPU}" if menu.lacks_slow_schemes else ""
-        if menu.large_for_another_cause and (self.limits.stored < smallest.stored or self.limits.step < smallest.step):
+        if menu.why_not_smaller and (self.limits.stored < smallest.stored or self.limits.step < smallest.step):
             left = size_at_least(smallest.stored)
-            raise SurgeonError(f"{menu.large_for_another_cause} That leaves at least {left}, which is too much.")
+            raise SurgeonError(f"{menu.why_not_smaller} That leaves at least {left}, which is too much.")
         if self.size is not None and self.size < smallest.stored:
             raise _unreachable("size", self.size, smallest.stored, advice)
         if self.memory is not None and self.serving and self.memory < smallest.stored + self.serving.beside_weights:

@@ -64,7 +64,7 @@ class Unit:
         return self.modules[0].place
 
     @property
-    def is_open(self) -> bool:
+    def has_alternatives(self) -> bool:
         return len(self.choices) > 1
 
     @property
@@ -95,7 +95,7 @@ class Menu(NamedTuple):
     remarks: list[Remark]
     lacks_slow_schemes: bool = False  # that only the target's GPU rules out
     partial_donors: Collection[int] = ()  # those with modules that the target rules out
-    large_for_another_cause: str = ""  # says why much of the model has no smaller choice, if that is so
+    why_not_smaller: str = ""  # says why much of the model has no smaller choice, if that is so
 
     def pinning(self, names: Collection[str]) -> "Menu":
         """The menu in which the units of these names can only stay as they are."""
@@ -159,7 +159,9 @@ def list_units(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, al
 
 def _unsplittable_cause(units: list[Unit]) -> str:
     try:
-        stacks.split(next((unit.modules for unit in units if not unit.is_open and unit.modules[0].is_stack), []))
+        stacks.split(
+            next((unit.modules for unit in units if not unit.has_alternatives and unit.modules[0].is_stack), [])
+        )
     except SurgeonError as error:
         return str(error)
     return ""

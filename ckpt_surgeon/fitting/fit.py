@@ -100,7 +100,7 @@ def choose(
     allow_different_model: bool,
     bar: ShareBar = no_bar,
 ) -> Fitted:
-    """All of `fit` up to the build, for Python and the command line. Every refusal that can comes before the run."""
+    """All of `fit` up to the build, for Python and the command line. Whatever can be refused early is."""
     # What each unit may become.
     menu = list_units(source, donors, budget.drafts, allow_different_model)
     kept, on_selection = selected_units(menu, source, keep)
@@ -110,6 +110,9 @@ def choose(
     require_scipy()
     from ckpt_surgeon.fitting.samples import divide_text
     from ckpt_surgeon.fitting.sensitivity import measure
+    from ckpt_surgeon.runtime.device import choose_device
+
+    device = choose_device(calibration.device)
 
     # What each choice costs. Kept units are measured too, so that another `keep` needs no new run.
     samples = divide_text(source, menu.units, calibration)
@@ -120,7 +123,7 @@ def choose(
     if missing := known.missing(menu.units, releases):
         if measurements:
             destination.require_creatable(path, extra_name_bytes=0)
-        known.add(missing, releases, *measure(source, menu.variants, missing, samples, calibration.device, bar))
+        known.add(missing, releases, *measure(source, menu.variants, missing, samples, device, bar))
         on_file += write_measurements(path, known)
     menu, on_gaps = _priced(menu, kept, known, releases, budget)
 
@@ -218,7 +221,7 @@ def _require_as_chosen(result: Checkpoint, allocation: Allocation) -> None:
 
 def _choices_as_json(allocation: Allocation, donors: Sequence[Checkpoint], known: Measurements) -> Iterator[object]:
     for unit, choice in allocation.items():
-        is_assumed = unit.is_open and unit.name in known.unmeasurable
+        is_assumed = unit.has_alternatives and unit.name in known.unmeasurable
         yield {
             "unit": unit.name,
             "layer": unit.place.layer,

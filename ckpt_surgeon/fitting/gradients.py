@@ -8,9 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from ckpt_surgeon.runtime.internals import is_grouped_product
 from ckpt_surgeon.runtime.lm_head import LmHead
-from ckpt_surgeon.runtime.memory import States
 from ckpt_surgeon.runtime.model import Model
-from ckpt_surgeon.runtime.stream import Call, Stream, hidden_of
+from ckpt_surgeon.runtime.stream import Call, States, Stream, hidden_of
 
 
 class Product(NamedTuple):

@@ -44,7 +44,7 @@ class Measurements(msgspec.Struct):
 
     def costs(self, unit: Unit, releases: Sequence[str]) -> list[float] | None:
         """The cost of each choice, or None if the unit cannot be measured. `releases` are the donors' fingerprints."""
-        if unit.is_open and unit.name in self.unmeasurable:
+        if unit.has_alternatives and unit.name in self.unmeasurable:
             return None
         known = self._of(unit).get(unit.name, {})
         return [known[_key(choice, releases)] if choice.changes else 0.0 for choice in unit.choices]

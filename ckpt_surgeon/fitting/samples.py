@@ -48,7 +48,7 @@ class Samples(NamedTuple):
 def divide_text(source: Checkpoint, units: Sequence[Unit], calibration: Calibration) -> Samples:
     """Rounding gets the tokens that a build would use. Of a text that is too short, it gets at least half."""
     source = open_runnable(source)
-    modules = [module for unit in units if unit.is_open for module in stacks.split(unit.modules)]
+    modules = [module for unit in units if unit.has_alternatives for module in stacks.split(unit.modules)]
     tokens = calibration.tokens or wanted_tokens(modules or units[0].modules, source.settings)
     to_score = min(_MOST_TOKENS_TO_SCORE, max(_FEWEST_TOKENS_TO_SCORE, tokens // 2))
     sample = sample_of(source, calibration, tokens)

@@ -14,24 +14,21 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import linear
 
-from ckpt_surgeon.calibration.matrices import Layer, find_layers, solving_bytes, watch
-from ckpt_surgeon.calibration.rounding import trial_values
+from ckpt_surgeon.calibration.matrices import Projection, find_projections, solving_bytes, watch
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.fitting.choices import Unit
-from ckpt_surgeon.fitting.drafts import donor_weight, lost_acceptance
 from ckpt_surgeon.fitting.gradients import Backward, Product
 from ckpt_surgeon.fitting.samples import Samples
+from ckpt_surgeon.fitting.trials import donor_weight, lost_acceptance, trial_values
 from ckpt_surgeon.runtime.activations import rounded
-from ckpt_surgeon.runtime.device import Arithmetic, choose_device, fastest_dtype
+from ckpt_surgeon.runtime.device import Arithmetic, fastest_dtype
 from ckpt_surgeon.runtime.lm_head import intercepted
 from ckpt_surgeon.runtime.memory import (
-    STREAM_BYTES,
     Needs,
-    States,
     require_memory,
     require_space,
     state_bytes,
@@ -41,6 +38,7 @@ from ckpt_surgeon.runtime.memory import (
 )
 from ckpt_surgeon.runtime.model import Model
 from ckpt_surgeon.runtime.source import dtype_of, open_runnable, require_finite
+from ckpt_surgeon.runtime.stream import STREAM_BYTES, States
 from ckpt_surgeon.runtime.windows import Batch, batched
 from ckpt_surgeon.workers import ShareBar
 
@@ -63,7 +61,7 @@ def measure(
     variants: Sequence[Checkpoint],
     units: Sequence[Unit],
     samples: Samples,
-    device: str,
+    device: torch.device,
     bar: ShareBar,
 ) -> tuple[dict[str, list[float]], float | None]:
     """Run the model. Returns the cost of each choice by unit, and the acceptance of the source's MTP head.
@@ -72,19 +70,19 @@ def measure(
     `variants` are the source with the modules of each donor.
     """
     source, units = _with_single_experts(source, units)
-    torch_device, has_mtp = choose_device(device), any(unit.place.mtp for unit in units)
+    has_mtp = any(unit.place.mtp for unit in units)
     # Rounding has no gradient, so the source's own activations stay as they are.
-    arithmetic = Arithmetic(torch_device, fastest_dtype(torch_device, dtype_of(source)), rounds_activations=False)
+    arithmetic = Arithmetic(device, fastest_dtype(device, dtype_of(source)), rounds_activations=False)
     model, *donors = (Model(open_runnable(each), arithmetic, has_mtp) for each in (source, *variants))
     # The backward pass keeps all of a layer's temporary arrays, so its batches are smaller than those of `eval`.
     tokens_in_batch = arithmetic.batch_elements // model.config.hidden_size // 2
     probes = batched(samples.probes, tokens_in_batch)
     batches = probes + (batched(samples.rounding, tokens_in_batch) if any(unit.encodings for unit in units) else [])
     modules = {module.name: module for unit in units for module in unit.modules}
-    *layers, in_lm_head = (
-        find_layers(model.weights, names, modules) for names in (*model.layer_names, model.lm_head_names)
+    *projections, in_lm_head = (
+        find_projections(model.weights, names, modules) for names in (*model.layer_names, model.lm_head_names)
     )
-    _require_room(model, len(donors), units, [*layers, in_lm_head], batches, len(probes))
+    _require_room(model, len(donors), units, [*projections, in_lm_head], batches, len(probes))
 
     losses: dict[str, list[float]] = {}
     acceptance = None
@@ -97,25 +95,25 @@ def measure(
                 backward.remember(number, batch)
                 stream.step(batch)
             for batch in range(len(probes), len(batches)):
-                watch(layers[number], batches[batch].used, partial(stream.step, batch))
+                watch(projections[number], batches[batch].used, partial(stream.step, batch))
             require_finite(stream.last_output(0), f"layer {number}")
-            costs.try_choices(layers[number])
-            advance(_FORWARD_SHARE / len(layers))
+            costs.try_choices(projections[number])
+            advance(_FORWARD_SHARE / len(projections))
 
         with run.lm_head(stream) as lm_head:
             lm_head.require_same_logits(*intercepted(model.lm_head, partial(stream.run_rest, 0)))
-            for layer in in_lm_head:
+            for projection in in_lm_head:
                 for batch in range(len(probes), len(batches)):
                     hidden = stream.lm_head_input(batch)
-                    layer.add([hidden], hidden, batches[batch].used)
+                    projection.add([hidden], hidden, batches[batch].used)
             costs.try_choices(in_lm_head)
             costs.add(in_lm_head, lambda batch, names: backward.lm_head(batch, names, lm_head, probes[batch].scored))
             if all(each.mtp_head for each in (model, *donors)):
                 acceptance, losses = lost_acceptance(model, donors, units, stream, lm_head, batches, len(probes))
 
         for number in run.layers(backwards=True):
-            costs.add(layers[number], partial(backward.layer, number))
-            advance((1 - _FORWARD_SHARE) / len(layers))
+            costs.add(projections[number], partial(backward.layer, number))
+            advance((1 - _FORWARD_SHARE) / len(projections))
         by_unit = costs.means() | losses
     for inventory in (inventory for each in (source, *variants) for inventory in each.sources):
         inventory.source.confirm_unchanged()
@@ -135,14 +133,19 @@ def _with_single_experts(source: Checkpoint, units: Sequence[Unit]) -> tuple[Che
 
 
 def _require_room(
-    model: Model, donors: int, units: Sequence[Unit], layers: Sequence[list[Layer]], batches: list[Batch], probes: int
+    model: Model,
+    donors: int,
+    units: Sequence[Unit],
+    projections: Sequence[list[Projection]],
+    batches: list[Batch],
+    probes: int,
 ) -> None:
     """Refuse a run that would lack memory or disk space. The first `probes` batches are measured on."""
     arithmetic, positions = model.arithmetic, [batch.ids.numel() for batch in batches]
     state, freed = state_bytes(model.config, arithmetic), working_bytes(model.config, batches)
     # A layer with a choice applied, or one of each donor, lies beside the source's.
     largest = max(model.weights.memory(names).decoded for names in (*model.layer_names, model.lm_head_names))
-    solving = max(solving_bytes(each, sum(positions[probes:]), arithmetic, freed) for each in layers)
+    solving = max(solving_bytes(each, sum(positions[probes:]), arithmetic, freed) for each in projections)
     kept = len(model.layers) * sum(positions[:probes]) * state + sum(map(_error_bytes, units))
     own = Needs(max(1, donors) * largest + solving, 0, kept)
     needs = total(model.needs(batches), store_needs(sum(positions) * state, STREAM_BYTES), own)
@@ -151,7 +154,7 @@ def _require_room(
 
 
 class _Costs:
-    """The KL of each unit's choices, added up over the probes. Both steps need their layers filled."""
+    """The KL of each unit's choices, added up over the probes. Both steps need their weights filled."""
 
     def __init__(
         self, model: Model, donors: Sequence[Model], units: Sequence[Unit], probes: Sequence[Batch], kept: States
@@ -160,17 +163,21 @@ class _Costs:
         self._unit_of = {module.name: unit for unit in units for module in unit.modules}
         self._totals: dict[str, torch.Tensor] = {}
 
-    def try_choices(self, layers: Sequence[Layer]) -> None:
-        """In the forward pass: round sampled rows of layers that have seen the text, and keep their errors."""
-        for layer in layers:
-            errors = _sample_errors(self._model, layer, self._unit_of[layer.module.name].encodings)
-            for parameter in _parameters(layer):
+    def try_choices(self, projections: Sequence[Projection]) -> None:
+        """In the forward pass: round sampled rows of projections that have seen the text, and keep their errors."""
+        for projection in projections:
+            errors = _sample_errors(self._model, projection, self._unit_of[projection.module.name].encodings)
+            for parameter in _parameters(projection):
                 self._errors[parameter] = errors.get(parameter)
-            layer.clear()
+            projection.clear()
 
-    def add(self, layers: Sequence[Layer], step_back: Callable[[int, list[str]], Iterable[Product]]) -> None:
+    def add(self, projections: Sequence[Projection], step_back: Callable[[int, list[str]], Iterable[Product]]) -> None:
         """In the backward pass. `step_back` takes a batch one layer back, and gives the products with these weights."""
-        units = {name: self._unit_of[layer.module.name] for layer in layers for name in _parameters(layer)}
+        units = {
+            name: self._unit_of[projection.module.name]
+            for projection in projections
+            for name in _parameters(projection)
+        }
         errors = {name: self._errors[name] for name in units}
         differences = {name: self._differences(name, unit) for name, unit in units.items()}
         for number, batch in enumerate(self._probes):
@@ -190,14 +197,14 @@ class _Costs:
         return [donor_weight(self._donors[donor].weights, parameter).sub_(own) for donor in unit.donors]
 
 
-def _parameters(layer: Layer) -> list[str]:
-    return list(dict.fromkeys(member.parameter for member in layer.members))
+def _parameters(projection: Projection) -> list[str]:
+    return list(dict.fromkeys(member.parameter for member in projection.members))
 
 
-def _sample_errors(model: Model, layer: Layer, encodings: Sequence[Encoding]) -> Mapping[str, Errors]:
-    """Round sampled rows of a layer to each encoding, and give the errors by parameter."""
+def _sample_errors(model: Model, projection: Projection, encodings: Sequence[Encoding]) -> Mapping[str, Errors]:
+    """Round sampled rows of a projection to each encoding, and give the errors by parameter."""
     parts: dict[str, list[Errors]] = {}
-    for matrix in layer.matrices() if encodings else ():
+    for matrix in projection.matrices() if encodings else ():
         whole = {member.parameter: model.weights.stack(member.parameter) for member in matrix.members[0]}
         samples = {name: _sample(stack[matrix.experts], len(stack)) for name, stack in whole.items()}
         exact = torch.cat(list(samples.values()), dim=1)

@@ -25,7 +25,7 @@ from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
 from ckpt_surgeon.passes.vetting import counterpart, vetted
 
 DenseChoice = Literal["fp8", "keep"]
-HeadChoice = Literal["fp8", "int4", "keep"]
+LmHeadChoice = Literal["fp8", "int4", "keep"]
 MtpChoice = Literal["auto", "fp8", "none"]
 Layout = Literal["compressed-tensors", "patched-vllm"]
 
@@ -36,7 +36,7 @@ def hybrid(
     *,
     attention: DenseChoice = "fp8",
     shared_experts: DenseChoice = "fp8",
-    lm_head: HeadChoice = "fp8",
+    lm_head: LmHeadChoice = "fp8",
     mtp: MtpChoice = "auto",
     fix_sigma: bool = False,
     layout: Layout = "compressed-tensors",
@@ -54,7 +54,7 @@ def hybrid(
     for value, kind in (
         (attention, DenseChoice),
         (shared_experts, DenseChoice),
-        (lm_head, HeadChoice),
+        (lm_head, LmHeadChoice),
         (mtp, MtpChoice),
         (layout, Layout),
     ):
@@ -66,7 +66,7 @@ def hybrid(
     patched = layout == "patched-vllm"
     rounds_experts = _rounds_experts(checkpoint, quantize_experts, data, patched)
     result = vetted(checkpoint, donor, allow_different_model) if donor else checkpoint
-    result, head_source = _choose_mtp_head(result.changed(must_be_whole=True), donor, mtp)
+    result, mtp_source = _choose_mtp_head(result.changed(must_be_whole=True), donor, mtp)
     if rounds_experts:
         result = _with_rounded_experts(result, data)
         if donor:
@@ -77,18 +77,18 @@ def hybrid(
         result = _in_patched_layout(result) if patched else int4_experts(result)
     result = fp8_dense(result, donor, attention=attention == "fp8", shared_experts=shared_experts == "fp8")
     if lm_head != "keep" and not patched:
-        result = quantized_lm_head(result, donor, lm_head, bool(head_source or result.mtp_modules), calibration=data)
+        result = quantized_lm_head(result, donor, lm_head, bool(mtp_source or result.mtp_modules), calibration=data)
     if data and not result.calibration:
         raise SurgeonError(
             f"Nothing is left for `calibration`: the experts of {checkpoint.label} are 4-bit already, "
             "and no LM head is rounded to INT4 here."
         )
-    if head_source or (result.mtp_modules and result.family and result.family.has_mtp):
-        result = graft_mtp(result, head_source)
-    is_plain_head = not head_source.is_quantized if head_source else rounds_experts and not checkpoint.is_quantized
-    if mtp == "fp8" and result.mtp_modules and is_plain_head and not patched:
+    if mtp_source or (result.mtp_modules and result.family and result.family.has_mtp):
+        result = graft_mtp(result, mtp_source)
+    mtp_is_16_bit = not mtp_source.is_quantized if mtp_source else rounds_experts and not checkpoint.is_quantized
+    if mtp == "fp8" and result.mtp_modules and mtp_is_16_bit and not patched:
         result = quantize(result, "mtp", "fp8-block")
-    elif mtp == "fp8" and result.mtp_modules and not head_source:
+    elif mtp == "fp8" and result.mtp_modules and not mtp_source:
         result = result.with_remarks(Remark.note("There is no donor's MTP head, so the base's stays."))
     if fix_sigma and not any(module.role == roles.CONV1D for module in result.modules.values()):
         return result.with_remarks(Remark.note("This model has no conv1d weights, so there is no sigma to fix."))
@@ -223,22 +223,25 @@ def fp8_dense(
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
     dense = [module for module in trunk if wanted.get(module.role) and (module.is_matrix or module.flaw)]
     gates = [module for module in trunk if module.role == roles.RECURRENT_GATE]
-    # A few of vLLM's loaders reorder a layer's rows, and can do that only to one scale a row.
-    without_blocks = objections_to(_in_16_bits(dense), FP8_BLOCK, checkpoint, unless_verified=True)
-    doubted = [module for module in dense if module.group in without_blocks]
-    objections = objections_to(doubted, FP8_CHANNEL, checkpoint, unless_verified=True)
-    checkpoint = checkpoint.with_remarks(*_left_alone(doubted, objections))
-    dense = [module for module in dense if module.group not in without_blocks]
-    by_rows = Encoded(stacks.split(m for m in doubted if m.group not in objections), FP8_CHANNEL, checkpoint.dtype)
-    taken: list[Module] = []
     if donor:
         checkpoint = vetted(checkpoint, donor, allow_different_model)
+    # A few of vLLM's loaders reorder a layer's rows, and can do that only to one scale a row. Others take neither.
+    to_replace = [module for module in dense if weights.decodable(module)] if donor else _in_16_bits(dense)
+    against_blocks = objections_to(to_replace, FP8_BLOCK, checkpoint, unless_verified=True)
+    without_blocks = [_unrounded(module, donor, checkpoint) for module in dense if module.group in against_blocks]
+    against_rows = objections_to(without_blocks, FP8_CHANNEL, checkpoint, unless_verified=True)
+    checkpoint = checkpoint.with_remarks(*_left_alone(without_blocks, against_rows))
+    in_rows = [module for module in without_blocks if module.group not in against_rows]
+    by_rows = Encoded(stacks.split(in_rows), FP8_CHANNEL, checkpoint.dtype)
+    dense, taken = [module for module in dense if module.group not in against_blocks], list[Module]()
+    if donor:
         taken, plain, remarks = _from_donor(dense, donor)
         checkpoint = checkpoint.with_remarks(*remarks)
     else:
         plain = _in_16_bits(dense)
         for text in sorted({f"{m.role} stays {m.label}" for m in dense if m.scheme.codec.is_packed}):
             checkpoint = checkpoint.with_remarks(Remark.note(f"{text}, since there is no `donor` to take FP8 from."))
+    taken += [m for m in without_blocks if m.group in against_rows and m is not checkpoint.modules[m.name]]
     for gate in gates:
         twin = counterpart(gate, donor) if donor and attention else gate
         if twin is not gate or gate.scheme.quantized:
@@ -252,6 +255,13 @@ def fp8_dense(
     put = taken + encoded.modules + by_rows.modules
     edited = checkpoint.edit("fp8_dense", put=put, parameters=parameters | by_rows.parameters | encoded.parameters)
     return unify(edited.with_remarks(*encoded.remarks, *by_rows.remarks))
+
+
+def _unrounded(module: Module, donor: Checkpoint | None, checkpoint: Checkpoint) -> Module:
+    """The module in 16 bits. If it is quantized, the donor has the closer values."""
+    return (
+        weights.as_floats(counterpart(module, donor), checkpoint.dtype) if donor and module.scheme.quantized else module
+    )
 
 
 def _left_alone(modules: list[Module], objections: dict[object, str]) -> Iterator[Remark]:

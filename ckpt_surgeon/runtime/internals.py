@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -60,6 +61,17 @@ def empty_network(model_class: Any, config: Any, dtype: torch.dtype, device: tor
 
 def is_ignored_on_loading(network: Any, tensor_name: str) -> bool:
     return any(re.search(pattern, tensor_name) for pattern in network._keys_to_ignore_on_load_unexpected or ())
+
+
+def tied_parameters(network: Any) -> dict[str, str]:
+    return dict(network.all_tied_weights_keys)
+
+
+def require_quantizer(declared: Any, device: torch.device) -> None:
+    """Raise what transformers would if it lacked the library for this quantization config."""
+    quantizers = import_module("transformers.quantizers").AutoHfQuantizer
+    if quantizers.supports_quant_method(declared):
+        quantizers.from_config(declared, pre_quantized=True).validate_environment(device_map={"": str(device)})
 
 
 def use_attention(layer: Any, name: str) -> None:

@@ -1,22 +1,19 @@
-"""The memory and disk space that a run needs, and the store for hidden states that goes to disk when they are many."""
+"""The memory and disk space that a run needs, estimated from the headers and checked before it starts."""
 
 import shutil
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryFile, gettempdir
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.runtime import stream
 from ckpt_surgeon.runtime.device import Arithmetic
-from ckpt_surgeon.runtime.internals import pytree
 from ckpt_surgeon.runtime.windows import Batch
 from ckpt_surgeon.system import free_main_memory
 from ckpt_surgeon.units import size
 
-MEMORY_BYTES = 256 << 20  # for each store of hidden states
-STREAM_BYTES = 1 << 30  # for the states between two layers, which are read and written again for each layer
 # A layer's temporary arrays take up to 48 float32 copies of its input. Linear attention and experts need the most.
 _WORKING_BYTES_PER_ELEMENT = 48 * 4
 # Scoring holds up to four float64 copies of a band of logits.
@@ -56,7 +53,7 @@ def state_bytes(config: Any, arithmetic: Arithmetic) -> int:
 
 def store_needs(nbytes: int, memory_bytes: int | None = None) -> Needs:
     """The memory and disk space of a `States` that is given so many bytes."""
-    in_memory = min(nbytes, MEMORY_BYTES if memory_bytes is None else memory_bytes)
+    in_memory = min(nbytes, stream.MEMORY_BYTES if memory_bytes is None else memory_bytes)
     return Needs(in_memory, 0, nbytes - in_memory)
 
 
@@ -84,84 +81,3 @@ def _free_gpu_memory(device: torch.device) -> int:
     if torch.cuda.get_device_properties(device).is_integrated:
         free = max(free, free_main_memory() or 0)
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-class _OnDisk(NamedTuple):
-    offset: int
-    nbytes: int
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-
-
-class States:
-    """A mapping of tensors, or of tuples and dicts of them. Beyond `memory_bytes`, they go to a file in `folder`.
-
-    A value must not be changed once it is in.
-    """
-
-    def __init__(self, folder: Path | None = None, memory_bytes: int | None = None) -> None:
-        self._folder, self._memory_bytes = folder, MEMORY_BYTES if memory_bytes is None else memory_bytes
-        self._entries: dict[Hashable, tuple[list[Any], pytree.TreeSpec]] = {}
-        self._bytes_in_memory = 0
-        self._file: IO[bytes] | None = None
-        self._file_size = 0
-        self._free_offsets: dict[int, list[int]] = {}  # by length
-
-    def __setitem__(self, key: Hashable, value: Any) -> None:
-        self._discard(key)
-        leaves, structure = pytree.tree_flatten(value)
-        kept = [self._keep(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        self._entries[key] = kept, structure
-
-    def __getitem__(self, key: Hashable) -> Any:
-        leaves, structure = self._entries[key]
-        restored = [self._read(leaf) if isinstance(leaf, _OnDisk) else leaf for leaf in leaves]
-        return pytree.tree_unflatten(restored, structure)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def close(self) -> None:
-        self._entries.clear()
-        if self._file:
-            self._file.close()
-
-    def _discard(self, key: Hashable) -> None:
-        leaves = self._entries.pop(key)[0] if key in self._entries else []
-        for leaf in leaves:
-            if isinstance(leaf, _OnDisk):
-                self._free_offsets.setdefault(leaf.nbytes, []).append(leaf.offset)
-            elif isinstance(leaf, torch.Tensor):
-                self._bytes_in_memory -= leaf.nbytes
-
-    def _keep(self, tensor: torch.Tensor) -> torch.Tensor | _OnDisk:
-        if self._bytes_in_memory + tensor.nbytes <= self._memory_bytes or not tensor.nbytes:
-            self._bytes_in_memory += tensor.nbytes
-            return tensor
-        if free := self._free_offsets.get(tensor.nbytes):
-            offset = free.pop()
-        else:
-            offset = self._file_size
-            self._file_size += tensor.nbytes
-        try:
-            self._file = self._file or TemporaryFile(dir=self._folder)  # noqa: SIM115
-            self._file.seek(offset)
-            self._file.write(bytes_of(tensor))
-            self._file.flush()
-        except OSError as error:
-            if self._folder:
-                raise SurgeonError(f"{self._folder}: {error.strerror}. Free some space, and run again.") from None
-            raise SurgeonError(f"{gettempdir()}: {error.strerror}. Set TMPDIR, or lower `max_tokens`.") from None
-        return _OnDisk(offset, tensor.nbytes, tensor.shape, tensor.dtype, tensor.device)
-
-    def _read(self, slot: _OnDisk) -> torch.Tensor:
-        assert self._file
-        data = torch.empty(slot.nbytes, dtype=torch.uint8)
-        self._file.seek(slot.offset)
-        self._file.readinto(data.numpy().data)  # type: ignore[attr-defined]
-        return data.view(slot.dtype).view(slot.shape).to(slot.device)

@@ -25,11 +25,11 @@ from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.runtime import internals
 from ckpt_surgeon.runtime.device import Arithmetic, cuda_graphs, fast_products
 from ckpt_surgeon.runtime.lm_head import LmHead
-from ckpt_surgeon.runtime.memory import Needs, States, running_needs
+from ckpt_surgeon.runtime.memory import Needs, running_needs
 from ckpt_surgeon.runtime.mtp_head import MtpHead, NoDrafts
 from ckpt_surgeon.runtime.placement import Placement, refuse_faults
 from ckpt_surgeon.runtime.source import explained, model_class, read_config
-from ckpt_surgeon.runtime.stream import LayersEntangled, Stream
+from ckpt_surgeon.runtime.stream import LayersEntangled, States, Stream
 from ckpt_surgeon.runtime.weights import Prepared, Weights
 from ckpt_surgeon.runtime.windows import Batch
 
@@ -54,7 +54,7 @@ class Model:
         self.lm_head = self.network.get_output_embeddings()
         if self.lm_head is None:
             raise SurgeonError(f"{self.name} has no LM head, so it predicts no tokens.")
-        self.layers = find_layers(self.network)
+        self.layers = decoder_layers(self.network)
 
         # The names of the parameters: of the LM head, of each layer, and of the rest, such as the embedding.
         paths = {module: path for path, module in self.network.named_modules()}
@@ -163,7 +163,7 @@ def is_mtp(config: Any, tensor_name: str) -> bool:
     return locate(tensor_name, config.num_hidden_layers if has_trailing_layers else None).mtp
 
 
-def find_layers(network: Any) -> list[torch.nn.Module]:
+def decoder_layers(network: Any) -> list[torch.nn.Module]:
     """The list of modules that holds most of the language model's parameters."""
     lists = [module for module in network.get_decoder().modules() if isinstance(module, torch.nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
@@ -176,7 +176,7 @@ def _place(checkpoint: Checkpoint, network: Any) -> Placement:
         if not module.place.mtp and module.role not in (roles.VISION, roles.BUFFER)
     }
     placement = Placement(network, modules, internals.loading_rules(network))
-    for one, other in network.all_tied_weights_keys.items():
+    for one, other in internals.tied_parameters(network).items():
         placement.tie(one, other)
     return placement
 

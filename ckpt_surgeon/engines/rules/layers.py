@@ -9,6 +9,8 @@ from ckpt_surgeon.engines.rule import SERVING_ENGINES, Deployment, Rule, saying
 from ckpt_surgeon.families.allow_list import FORMS, layers_of, path_of
 
 _EVIDENCE = "Ran 0.35's loader, by scripts/derive_allow_list.py."
+# The script cannot try these, since transformers lacks them or saves them in another form than their releases.
+_WITH_OWN_CODE_FOR_EXPERTS = ("step3_text", "minicpm", "ernie4_5_moe_vl", "ernie4_5_vl_moe_text")
 
 
 def is_unverified(module: Module, checkpoint: Checkpoint) -> bool:
@@ -61,12 +63,26 @@ def _is_fused_with_another_scheme(module: Module, deployment: Deployment) -> str
     return ""
 
 
+def _has_own_code_for_experts(module: Module, deployment: Deployment) -> str:
+    model_type = deployment.checkpoint.settings.get("model_type")
+    if module.role != roles.EXPERTS or not module.needs_declaring or model_type not in _WITH_OWN_CODE_FOR_EXPERTS:
+        return ""
+    return "vLLM does not load this architecture's experts from compressed-tensors"
+
+
 def _has_more_than_codes_and_scales(module: Module) -> bool:
     is_plain_integer = module.scheme.codec.is_integer and module.scheme.symmetric
     return is_joined(module.name) and module.needs_declaring and not is_plain_integer
 
 
 RULES = (
+    Rule(
+        code="scheme-unsupported",
+        dialects=(COMPRESSED,),
+        module_test=_has_own_code_for_experts,
+        remedy=sixteen_bits,
+        evidence="Ran 0.35's loader for Step-3 and MiniCPM. Read ernie45_vl_moe.py, which asks for text_experts.",
+    ),
     Rule(
         code="lm-head-unsupported",
         module_test=lambda module, deployment: _is_built_in_16_bits(module, deployment) if module.is_lm_head else "",

@@ -17,8 +17,8 @@ import numpy as np
 from ckpt_surgeon import system
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.tensor import spans
-from ckpt_surgeon.storage.buffers import aligned
 from ckpt_surgeon.storage.hub.http import wait_until
+from ckpt_surgeon.system import aligned
 from ckpt_surgeon.units import round_up
 from ckpt_surgeon.workers import Cancelled
 

@@ -15,9 +15,9 @@ from ckpt_surgeon import system
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.tensor import File, Tensor
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage.buffers import BUFFER_BYTES, aligned
 from ckpt_surgeon.storage.file_kinds import belongs_to_model, is_carried_folder
 from ckpt_surgeon.storage.paths import real_path
+from ckpt_surgeon.system import BUFFER_BYTES, aligned
 from ckpt_surgeon.units import round_up
 
 _FIRST_WINDOW_BYTES = 64 << 10

@@ -225,7 +225,7 @@ class Plan:
     remarks: list[Remark]
     calibration: dict[str, Any] | None = None  # the settings of the run that computes some of the tensors
     scratch_bytes: int = 0  # that this run needs beside the output
-    missing_scratch_bytes: int = 0  # the part of them that no earlier run has written
+    scratch_bytes_to_write: int = 0  # the part of them that no earlier run has written
 
     @property
     def sources(self) -> tuple[Inventory, ...]:

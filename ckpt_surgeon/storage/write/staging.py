@@ -4,6 +4,8 @@
 .OUT.partial/done/NAME   a receipt for each finished shard: the fingerprint of its plan, its hash and its size
 .OUT.partial/old/        the output that is being replaced
 .OUT.partial/commit      the fingerprint of the plan that is being committed
+
+Calibration keeps its layers in a second one, .OUT.layers, which has only `new` and `done`.
 """
 
 import json
@@ -170,7 +172,7 @@ def _delete(path: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, label: Path) -> Iterator[list[Remark]]:
-    """The lock is on the folder itself, so it leaves no file behind. Yields a note if the file system has no locks."""
+    """Lock a folder, or refuse if another run holds it. Yields a note if the file system has no locks."""
     busy = SurgeonError(f"Another run is writing {label}. Wait for it to end.")
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

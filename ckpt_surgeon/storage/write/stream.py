@@ -17,9 +17,9 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.tensor import File, Tensor, as_bytes
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.storage.buffers import BUFFER_BYTES, aligned
 from ckpt_surgeon.storage.manifest import Digest
 from ckpt_surgeon.storage.write.plan import whole_file
+from ckpt_surgeon.system import BUFFER_BYTES, aligned
 from ckpt_surgeon.workers import Advance, has_idle_threads
 
 _SMALL_BYTES = 64 << 10

@@ -138,7 +138,7 @@ class _Build:
         written = [shard for shard in plan.shards if not (self.link and _can_link(shard.reused, folder))]
         fetched = sorted(plan.remote_bytes[shard] for shard in written if shard.name not in finished)
         needed = sum(shard.size for shard in written) + plan.other_bytes + sum(fetched[-_SHARDS_FETCHED_AT_ONCE:])
-        needed += plan.missing_scratch_bytes
+        needed += plan.scratch_bytes_to_write
         destination.require_space(folder, needed - staging.reusable_bytes())
 
     def write_files(self, jobs: int | None, progress: Advance | None) -> None:
