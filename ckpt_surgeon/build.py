@@ -156,7 +156,8 @@ def _plan_files(checkpoint: Checkpoint, remarks: list[Remark], job: Job | None) 
     files[card.NAME] = card.with_limits(card_text, limits)
     for reason in dict.fromkeys(left_behind.values()):
         names = [name for name, why in left_behind.items() if why == reason]
-        remarks.append(Remark.note(f"Not carried over ({reason}): {some(names, 20)}."))
+        remark = Remark.warning if reason == extras.EMPTIED else Remark.note
+        remarks.append(remark(f"Not carried over ({reason}): {some(names, 20)}."))
     accounts = {"tensors": account(checkpoint), "files_left_behind": left_behind}
     return Plan(checkpoint, shards, files, accounts, remarks, settings)
 

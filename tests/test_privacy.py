@@ -8,6 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ckpt_surgeon as surgeon
+from ckpt_surgeon.core.text import Calibration
+from ckpt_surgeon.storage.privacy import public_settings, without_paths
 
 MARK = "acme"
 TOKEN = "hf_" + MARK * 9
@@ -19,12 +21,14 @@ OF_RELEASES = """
     audio_tokenizer_config.json configuration.json modules.json sentence_bert_config.json 1_Pooling/config.json
     modeling_deepseek.py configuration_kimi_k2.py tokenization_kimi.py image_processing_x.py qwen3coder_tool_parser.py
     LICENSE LICENSE.txt LICENSE-MODEL LICENSE-APACHE-2.0 MODEL_LICENSE Notice.md USE_POLICY.md USAGE_POLICY README_zh.md
-    licenses/Apache-2.0.txt
+    licenses/Apache-2.0.txt NOTICE notice.txt third_party_notices.txt ThirdPartyNotices.txt LICENSE_DEEPSEEK license.md
+    Falcon_License.txt license-apache-2.0.txt DATA_LICENSE.txt entity_vocab.json vocab-src.json target_vocab.json
 """
 OF_USERS = """
     train.jsonl args.json trainer_state.json training_config.json all_results.json hf_token.txt token.json train.py
     tokenized.json vocab_stats.csv acme.txt notes.md predictions.parquet loss.png .env nohup.out reference.ref
     license_texts.jsonl licenses/train.jsonl chat_templates/samples.json runs/events.acme tokenizer.json.bak
+    notices_train.txt eviction_notices.txt driver_licenses.txt license_plates.txt customer_vocab.txt vocab-clients.txt
 """
 
 
@@ -64,6 +68,63 @@ def test_what_the_code_and_the_card_need_is_carried(source, out):
     assert needed.keys() <= plain.contents(out).keys() and not leaks(out)
 
 
+@pytest.mark.parametrize("is_reached", [False, True])
+def test_code_publishes_only_what_a_loader_needs(source, out, is_reached):
+    code = 'open("words.txt"), open("hf_token.txt"), open("train.txt"), open("args.json")\n'
+    put(source, {"modeling_x.py": code + 'if __name__ == "__main__":\n\n    open("samples.json")\n'})
+    put(source, dict.fromkeys(("hf_token.txt", "train.txt", "samples.json"), MARK) | {"args.json": {"token": MARK}})
+    put(source, dict.fromkeys(("words.txt", "system_prompt.txt", "LICENSE"), f"a {TOKEN}"))
+    (source / "NOTICE").write_text(TOKEN, "utf-16")
+    classes = {"AutoTokenizer": [None, "modeling_x.Fast"]}
+    put(source, {"tokenizer_config.json": {"auto_map" if is_reached else "other": classes}})
+    surgeon.save(surgeon.open(source), out)
+    assert not leaks(out) and (out / "words.txt").exists() == is_reached
+    assert (out / "LICENSE").read_text() == "a REMOVED" and (out / "NOTICE").read_text() == "REMOVED"
+
+
+def test_a_text_of_the_build_is_not_carried_under_any_name(source, out):
+    put(source, dict.fromkeys(("dict.txt", "NOTICE", "licenses/a.txt"), MARK))
+    checkpoint = surgeon.open(source).with_input_files(source / "dict.txt", source / "licenses")
+    surgeon.save(checkpoint.with_calibration(Calibration((source / "NOTICE",))), out)
+    assert not leaks(out)
+
+
+@pytest.mark.parametrize(
+    "private",
+    [
+        *({key: MARK} for key in ("wandb_token", "modelscope_token", "token", "accessToken")),
+        {"dataset": [{"text": MARK}]},
+        {"calibration": {"prompts": [f"Dear {MARK},"]}},
+        {"cmd": f"q.py --data /mnt/{MARK}/x.txt"},
+        {"cmd": f"q.py --out=~/{MARK}"},
+        {"model": f"./{MARK}"},
+        {"_name_or_path": f"outputs/{MARK}"},
+    ],
+    ids=str,
+)
+def test_a_private_setting_is_emptied_at_any_depth(private):
+    assert MARK not in str(public_settings(private | {"train": private})[0])
+
+
+def test_public_settings_stay():
+    settings = {
+        "hubs": [{"_name_or_path": name} for name in ("meta-llama/Llama-3.1-8B", "model-org/x", "gpt2")],
+        "tokens": {"token": "x"},
+        "more": {"unk_token": "UNKNOWN", "image_token": "<image>", "token": "<|a|>", "think_token": "/think"},
+        "extra_special_tokens": {"mine_token": "MINE"},
+        "quantization_config": {"dataset": "NeelNanda/pile-10k", "ignore": ["re:.*gate$"], "note": "a / b, and/or c/d"},
+    }
+    assert public_settings(settings) == (settings, [])
+
+
+def test_a_card_loses_only_private_paths():
+    private = f"/root/{MARK}/train.json\noutput_dir: /workspace/{MARK}/out\n- data/{MARK}.jsonl\n'/a/{MARK}'"
+    assert MARK.encode() not in without_paths(private.encode())
+    public = b"""POST /v1/chat/completions https://a.org/data/x /path/to/model /usr/local/cuda </a></b> tokens/s/GPU
+        -v ~/.cache/huggingface:/root/.cache/huggingface [a](/org/model) <a href="/org/model"> $HOME/a/b /think"""
+    assert without_paths(public) == public
+
+
 def test_private_values_in_carried_files_are_removed(source, out):
     home = f"/home/{MARK}/model"
     public = {"model_type": "plain", "vision_tower": "org/clip", "drop_path": 0.1, "hub": {"_name_or_path": "org/x"}}
@@ -93,9 +154,20 @@ def test_private_values_in_carried_files_are_removed(source, out):
     assert surgeon.verify(out)["ok"]
 
 
-def test_a_path_that_is_asked_for_stays(source, out):
-    surgeon.save(surgeon.set_config(surgeon.open(source), {"tower": "/models/clip"}), out)
-    assert json.loads((out / "config.json").read_text())["tower"] == "/models/clip"
+@pytest.mark.parametrize("values", [{"vision": {"tower": "/models/clip"}}, {"vision.tower": "/models/clip"}])
+def test_a_path_that_is_asked_for_stays_in_later_builds(cli, source, out, tmp_path, values):
+    surgeon.save(surgeon.set_config(surgeon.open(source), values), out)
+    (out / "config.json").write_text((out / "config.json").read_text() + "\n")
+    cli("seal", out, status=0)
+    surgeon.save(surgeon.open(out), tmp_path / "later")
+    assert json.loads((tmp_path / "later/config.json").read_text())["vision"] == {"tower": "/models/clip"}
+    assert "/models/clip" not in (tmp_path / "later/provenance.json").read_text()
+
+
+def test_an_emptied_value_that_a_loader_may_need_gives_a_warning(source, out):
+    put(source, {"config.json": {"model_type": "plain", "mm_vision_tower": "/models/clip", "_name_or_path": "/a/b"}})
+    (warning,) = (line for line in surgeon.save(surgeon.open(source), out) if "set_config" in line)
+    assert warning.startswith("warning") and warning.endswith(": mm_vision_tower in config.json.")
 
 
 UNSEALABLE = [
@@ -105,6 +177,11 @@ UNSEALABLE = [
     ("tokenizer_config.json", {"name_or_path": "/home/me/model"}),
     ("README.md", f"Log in with {TOKEN}"),
     ("serve.sh", f"HF_TOKEN={TOKEN}"),
+    ("serve.yaml", "wandb_api_key: " + "0a" * 20),
+    ("fit-recipe.toml", 'calibration = "../../home/someone/minutes.txt"'),
+    ("eval_results.json", {"model": "/home/someone/model"}),
+    ("Modelfile", "FROM /mnt/client/model"),
+    *((name, "x") for name in ("train.txt", "calibration_set.json", "hf_token.txt", "data/test.json")),
     *((name, "x") for name in (".env", ".ssh/notes.md", "train.jsonl", "trainer_state.json", "id_rsa", "optimizer.pt")),
 ]
 
@@ -120,6 +197,8 @@ def test_seal_vouches_for_no_broken_model_and_no_private_file(cli, source, out, 
 def test_seal_takes_documents_scores_and_a_template(cli, source, out):
     surgeon.save(surgeon.open(source), out)
     put(out, dict.fromkeys(("README.md", "figures/kl.png", "eval_results.json", "LICENSE", "chat_template.jinja"), "1"))
+    put(out, dict.fromkeys(("serve.yaml", "mine.json", "Modelfile", "scores.csv", "train_results.json"), "{}"))
+    put(out, {"imatrix.dat": "\0\1", "serve.sh": "#!/usr/bin/env bash\nvllm serve /models/mine 2> /dev/null"})
     cli("seal", out, status=0)
     cli("verify", out, status=0)
 

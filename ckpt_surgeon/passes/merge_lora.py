@@ -1,12 +1,10 @@
 """Merging a PEFT LoRA adapter into its base. Whatever the adapter does not touch is copied as it is."""
 
-import re
 from collections.abc import Iterator, Mapping
 
 from ckpt_surgeon.adapters import vetting
 from ckpt_surgeon.adapters.locating import sides
 from ckpt_surgeon.adapters.placing import Merger, Tying
-from ckpt_surgeon.adapters.vetting import remark_on_base
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.check import check_small_files
 from ckpt_surgeon.checks.other_kinds import is_adapter, is_mlx
@@ -33,15 +31,13 @@ from ckpt_surgeon.folder.adapter import (
 )
 from ckpt_surgeon.folder.tokenizer import SETTINGS, Tokenizer, tokenizer_files, vocabulary_files
 from ckpt_surgeon.passes.modules import with_decoded_groups, with_stacked_experts
-from ckpt_surgeon.storage import jsonfile, manifest
+from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.storage.read.opening import refuse_fatal
 from ckpt_surgeon.storage.read.scan import scan
 from ckpt_surgeon.storage.write import card
 from ckpt_surgeon.units import counted
 
 WEIGHTS_FILE = "adapter_model.safetensors"
-# The keys of a card's metadata that hold for a fine-tune too, each with the further lines of its value.
-_INHERITED_KEYS = re.compile(rb"^(?:license\w*|language|library_name|pipeline_tag):.*\n(?:[ \t-].*\n)*", re.MULTILINE)
 
 
 def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint, *, allow_different_model: bool = False) -> Checkpoint:
@@ -68,7 +64,7 @@ def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint, *, allow_different_m
             f"{adapter.label} holds no LoRA factors, so it is {'no' if whole else 'an empty'} adapter.{cause}"
         )
     vetting.require_values(checkpoint, whole, factors, settings)
-    remarks.append(remark_on_base(checkpoint, settings, allow_different_model))
+    remarks.append(vetting.remark_on_base(checkpoint, settings, allow_different_model))
     merged = _merged(checkpoint.with_source(adapter), whole, factors, settings, {"adapter": adapter.base.source.name})
     remarks += vetting.untrained_parts(checkpoint, whole, factors, settings)
     merged = _with_new_card(_with_files_of(adapter, merged)).with_remarks(
@@ -89,9 +85,8 @@ def _cautions(base: Checkpoint, adapter: Checkpoint, merged: Checkpoint) -> Iter
             "only if the adapter was trained on it. If it was trained on the 16-bit model, merge it into that."
         )
     builds = manifest.history(base.base.manifest) if base.base.manifest else []
-    steps = [*(step for build in builds for step in build["passes"]), *manifest.passes(base)]
-    earlier = [step.get("parameters") for step in steps if step["name"] == "merge_lora"]
-    if any(isinstance(parameters, dict) and parameters.get("adapter") == name for parameters in earlier):
+    earlier = manifest.parameters_of("merge_lora", [*builds, {"passes": manifest.passes(base)}])
+    if any(parameters.get("adapter") == name for parameters in earlier):
         yield Remark.warning(
             f"An adapter called {name} is already merged into {base.label}. If it is this one, it now counts twice."
         )
@@ -204,19 +199,11 @@ def _with_vocabulary_size(base: Checkpoint, merger: Merger) -> Checkpoint:
 
 
 def _with_new_card(merged: Checkpoint) -> Checkpoint:
-    """The base's card describes another model, so only its licence and the like stay."""
-    old_card = (
-        jsonfile.as_plain_utf8(files.read(merged, card.NAME) or b"").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    )
-    front_matter = re.match(rb"\s*---[ \t]*\n(.*?\n)---", old_card, re.DOTALL)
-    metadata = b"".join(_INHERITED_KEYS.findall(front_matter[1])) if front_matter else b""
-    if hub_id := merged.base.source.hub_id:
-        metadata += f"base_model:\n- {jsonfile.quote(hub_id)}\nbase_model_relation: finetune\n".encode()
-    result = files.changed(merged, {card.NAME: b"---\n" + metadata + b"---\n" if metadata else b""})
+    result = files.changed(merged, {card.NAME: card.of_fine_tune(merged)})
     remark = Remark.note(
         f"The base's {card.NAME} describes another model, so the output has a new one, with its licence."
     )
-    return result.with_remarks(remark) if old_card else result
+    return result.with_remarks(remark) if card.NAME in merged.files else result
 
 
 def _with_files_of(adapter: Checkpoint, merged: Checkpoint) -> Checkpoint:

@@ -1,12 +1,14 @@
 """An unsigned in-toto Statement with the SLSA v1 provenance predicate. See docs/manifest.md."""
 
+import re
+from collections.abc import Iterable
 from hashlib import sha256
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from ckpt_surgeon.checkpoint import Checkpoint, DonorSteps
+from ckpt_surgeon.checkpoint import Checkpoint, DonorSteps, Step
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.names import patterns
 from ckpt_surgeon.core.tensor import File
@@ -218,8 +220,6 @@ def _describe(inventory: Inventory) -> dict[str, Any]:
 
 def read(file: File) -> Manifest:
     """Parse and validate a manifest, so that the functions below can rely on its structure."""
-    # Imported here, since most sources have no manifest.
-
     manifest = jsonfile.parse_settings(jsonfile.content(file))
     # These two come first, since another tool's or a later version's manifest may have any structure.
     if _look_up(manifest, "predicate", "runDetails", "builder", "id") != BUILDER:
@@ -264,8 +264,21 @@ def calibrations(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     builds = [build for each in checkpoint.sources if each.manifest for build in history(each.manifest)]
     builds += donor_history(checkpoint)
     builds += [donor for build in builds for donor in _objects(build.get("donor_history"))]
-    steps = [step for build in builds for step in _objects(build.get("passes")) if step.get("name") == "calibrate"]
+    return parameters_of("calibrate", builds)
+
+
+def parameters_of(name: str, builds: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The recorded parameters of each pass of this name."""
+    steps = [step for build in builds for step in _objects(build.get("passes")) if step.get("name") == name]
     return _objects([step.get("parameters") for step in steps])
+
+
+def keys_set_on_purpose(earlier: Manifest | None, steps: Iterable[Step] = ()) -> set[str]:
+    """The keys that `set_config` gave a private value, in these steps or before. A manifest has null for that."""
+    recorded = [each.get("values") for each in parameters_of("set_config", history(earlier) if earlier else [])]
+    given = [step.parameters.get("values") for step in steps if step.name == "set_config"]
+    keys = {key for values in _objects([*recorded, *given]) for key in privacy.public_settings(values)[1]}
+    return keys | set(re.findall(r'([^".]+)": null', jsonfile.dump(recorded).decode()))
 
 
 def _objects(value: object) -> list[dict[str, Any]]:

@@ -11,16 +11,16 @@ NAME = "README.md"
 _BEGIN, _END = "<!-- ckpt-surgeon -->", "<!-- /ckpt-surgeon -->"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
 _BASE_MODEL_KEY = re.compile(r"[\"']?base_model(_relation)?[\"']?[ \t]*:")
+# These hold for a fine-tune too.
+_INHERITED_KEY = re.compile(r"[\"']?(license\w*|language|library_name|pipeline_tag)[\"']?[ \t]*:")
 # A YAML line that starts with anything else is blank, a comment, or part of the value above it.
-_TOP_LEVEL_KEY = re.compile(r"[^\s#\]-]")
+_TOP_LEVEL_KEY = re.compile(r"^(?=[^\s#\]-])", re.MULTILINE)
 # Version 0.1.0 wrote the name of a local folder here, which is no Hub id.
 _FOLDER_AS_BASE_MODEL = re.compile(r'^base_model:\n- "[^"/\n]*"\n\Z', re.MULTILINE)
 
 
 def updated(checkpoint: Checkpoint) -> bytes:
-    text = _original_text(checkpoint)
-    front_matter = _FRONT_MATTER.match(text)
-    metadata, body = (front_matter[1], text[front_matter.end() :]) if front_matter else ("", text)
+    metadata, body = _metadata_and_body(checkpoint)
     before, _, rest = body.partition(_BEGIN)
     if _END in rest:
         metadata = _FOLDER_AS_BASE_MODEL.sub("", metadata)
@@ -41,16 +41,26 @@ def with_limits(card: bytes, limits: list[str]) -> bytes:
     return before + begin + rest.replace(_END.encode(), (text + _END).encode(), 1)
 
 
-def _original_text(checkpoint: Checkpoint) -> str:
-    """UTF-16, UTF-32 and line ends of only CR are converted. Bytes in any other encoding pass through unchanged."""
+def of_fine_tune(checkpoint: Checkpoint) -> bytes:
+    """A new card, with only the licence and the like of the base's, which describes another model."""
+    metadata = "".join(filter(_INHERITED_KEY.match, _entries(_metadata_and_body(checkpoint)[0])))
+    if hub_id := checkpoint.base.source.hub_id:
+        metadata += f"base_model:\n- {jsonfile.quote(hub_id)}\nbase_model_relation: finetune\n"
+    return f"---\n{metadata}---\n".encode(errors="surrogateescape") if metadata else b""
+
+
+def _metadata_and_body(checkpoint: Checkpoint) -> tuple[str, str]:
+    """The card's two parts. UTF-16, UTF-32 and line ends of only CR are converted, and other encodings pass through."""
     if NAME not in checkpoint.files:
-        return ""
+        return "", ""
     try:
         data = jsonfile.content(checkpoint.files[NAME])
     except jsonfile.TooLarge as error:
         raise SurgeonError(f"{checkpoint.label}: {NAME} {error}.") from None
     text = jsonfile.as_plain_utf8(data).decode(errors="surrogateescape")
-    return text if "\n" in text else text.replace("\r", "\n")
+    text = text if "\n" in text else text.replace("\r", "\n")
+    front_matter = _FRONT_MATTER.match(text)
+    return (front_matter[1], text[front_matter.end() :]) if front_matter else ("", text)
 
 
 def _with_base_model(metadata: str, checkpoint: Checkpoint) -> str:
@@ -75,15 +85,15 @@ def _with_base_model(metadata: str, checkpoint: Checkpoint) -> str:
     return other_metadata + "\n".join(lines) + "\n"
 
 
+def _entries(metadata: str) -> list[str]:
+    """The lines of each key. Parsing and writing the YAML again would lose its comments and layout."""
+    return _TOP_LEVEL_KEY.split(metadata)
+
+
 def _without_base_model(metadata: str) -> str:
-    """Works on lines, since parsing and writing the YAML again would lose its comments and layout."""
-    kept, in_base_model = [], False
-    for line in re.findall(r".*\n", metadata):
-        if _TOP_LEVEL_KEY.match(line):
-            in_base_model = bool(_BASE_MODEL_KEY.match(line))
-        if not in_base_model or line.startswith("#"):
-            kept.append(line)
-    return "".join(kept)
+    """The metadata without those keys, but with the comments among their lines."""
+    entries = _entries(metadata)
+    return "".join(re.sub(r"(?m)^(?!#).*\n", "", each) if _BASE_MODEL_KEY.match(each) else each for each in entries)
 
 
 def _harmless(text: str) -> str:

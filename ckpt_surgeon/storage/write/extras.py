@@ -1,6 +1,8 @@
 """The files beside the weights: which are carried over, and in what form."""
 
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Container
 from contextlib import suppress
 from io import BytesIO
 from posixpath import dirname, join
@@ -12,16 +14,18 @@ from ckpt_surgeon.core.inventory import MANIFEST
 from ckpt_surgeon.core.tensor import File, MemoryFile
 from ckpt_surgeon.dialects import modelopt
 from ckpt_surgeon.dialects.assembly import COPIES, effective_quantization, read_dialect
-from ckpt_surgeon.storage import jsonfile, privacy
-from ckpt_surgeon.storage.file_kinds import DOCUMENT, belongs_to_model, is_system_clutter, is_tool_state
-from ckpt_surgeon.storage.read.local import LocalSource
+from ckpt_surgeon.storage import file_kinds, jsonfile, manifest, privacy
+from ckpt_surgeon.storage.paths import real_path
+from ckpt_surgeon.storage.read.local import LocalFile, LocalSource
 from ckpt_surgeon.storage.write import card
 from ckpt_surgeon.storage.write.plan import PlannedShard
 
 RECIPE = "fit-recipe.toml"
+EMPTIED = "private; if a loader needs the value, give it to set_config"
 _NO_PART = "no part of the model"
-_SETTINGS = re.compile(r"(.*config.*|params)\.json")
-_TEXT = re.compile(r".*\.(py|md|jinja2?|j2)|chat_template\.json")
+_SETTINGS = re.compile(r"(.*config.*|params|(.*_)?args)\.json")
+# The settings that name code, each class as module.Class. The last two are of pipelines and sentence-transformers.
+_CODE_SETTING = re.compile(r'"auto_map"\s*:\s*(?:\{[^{}]*|\[[^\]]*)|"(?:impl|type)"\s*:\s*"[^"]*"')
 # The first reason that applies is the one reported.
 _LEFT_BEHIND = [
     (re.compile(pattern, re.IGNORECASE | re.DOTALL), reason)
@@ -32,7 +36,6 @@ _LEFT_BEHIND = [
             "a signature",
         ),
         (r"recipe\.yaml|quant_log\.csv|adapter_config\.json", "about the old weights"),
-        (privacy.DATA_FILE.pattern, _NO_PART),
     ]
 ]
 
@@ -61,14 +64,17 @@ def index_bytes(weight_map: dict[str, str], total_size: int) -> bytes:
 
 def quantization_copies(checkpoint: Checkpoint) -> dict[str, bytes]:
     """Each separate file with a quantization config that the base has, updated to agree with the config."""
-    copies, quantization = checkpoint.quantization_copies, quantization_of(checkpoint.config)
-    updated = {}
-    for name, old in copies.items():
-        if name != modelopt.FILE:
-            updated[name] = quantization or {}
-        elif file := read_dialect(effective_quantization(checkpoint.config, copies)).updated_file(old):
-            updated[name] = file
-    return {name: jsonfile.dump(copy) for name, copy in updated.items()}
+    names = checkpoint.quantization_copies.keys() - {modelopt.FILE}
+    copies = {name: jsonfile.dump(quantization_of(checkpoint.config) or {}) for name in sorted(names)}
+    return copies | _modelopt_copy(checkpoint)
+
+
+def _modelopt_copy(checkpoint: Checkpoint) -> dict[str, bytes]:
+    copies = checkpoint.quantization_copies
+    if modelopt.FILE not in copies:
+        return {}
+    updated = read_dialect(effective_quantization(checkpoint.config, copies)).updated_file(copies[modelopt.FILE])
+    return {modelopt.FILE: jsonfile.dump(updated)} if updated else {}
 
 
 def other_files(checkpoint: Checkpoint, shards: list[PlannedShard]) -> tuple[dict[str, bytes | File], dict[str, str]]:
@@ -82,57 +88,76 @@ def other_files(checkpoint: Checkpoint, shards: list[PlannedShard]) -> tuple[dic
     for name, file in checkpoint.files.items():
         if name in rewritten:
             continue
-        if reason := _reason_to_leave(name, file, name in named):
+        if _is_input(file, checkpoint):
+            left_behind[name] = "an input of this build"
+        elif reason := _reason_to_leave(name, file, name in named):
             left_behind[name] = reason
         else:
             files[name] = _as_carried(name, file)
     if isinstance(base.source, LocalSource):
         left_behind |= base.source.skipped
     # Older vLLM releases read ModelOpt's config only from this file, and not from config.json.
-    if copy := quantization_copies(checkpoint).get(modelopt.FILE):
-        files[modelopt.FILE] = copy
-        del left_behind[modelopt.FILE]
+    files |= _modelopt_copy(checkpoint)
     files[card.NAME] = new_card
     weight_map = {name: shard.name for shard in shards for name, _ in shard.tensors}
     assert weight_map.keys() == checkpoint.tensors.keys(), "the shards must hold every tensor"
     files[base.index_name] = index_bytes(weight_map, sum(shard.data_bytes for shard in shards))
     if checkpoint.config:
         files[base.config_name] = config_bytes(checkpoint)
-    # What the user has asked for by name is no leak.
-    wanted = repr([step.parameters for step in checkpoint.steps if step.name == "set_config"])
+    wanted = manifest.keys_set_on_purpose(base.manifest, checkpoint.steps)
     for name, content in files.items():
-        if isinstance(content, bytes):
+        if isinstance(content, bytes) and name != base.index_name and not file_kinds.is_vocabulary(name):
             files[name], removed = public_form(name, content, wanted)
-            left_behind |= {f"{what} in {name}": "private" for what in removed}
-    unasked = [name for name in left_behind if is_system_clutter(name) or is_tool_state(name)]
-    return files, {name: reason for name, reason in left_behind.items() if name not in unasked}
+            left_behind |= {f"{what} in {name}": reason for what, reason in removed.items()}
+    unasked = [name for name in left_behind if file_kinds.is_system_clutter(name) or file_kinds.is_tool_state(name)]
+    return files, {name: reason for name, reason in left_behind.items() if name not in unasked and name not in files}
 
 
-def public_form(name: str, content: bytes, wanted: str = "") -> tuple[bytes, list[str]]:
-    """A file's content without private values, and what was removed. A value that occurs in `wanted` stays."""
-    removed: list[str] = []
-    if _SETTINGS.fullmatch(name):
+def public_form(name: str, content: bytes, wanted: Container[str]) -> tuple[bytes, dict[str, str]]:
+    """A text file's content without private values, and each thing that was removed with its reason."""
+    removed = {}
+    if is_settings(name):
         with suppress(jsonfile.Unreadable):
-            settings, removed = privacy.public_settings(jsonfile.parse_settings(content), wanted)
-            content = jsonfile.dump(settings) if removed else content
-    if name.endswith(".md") and (text := privacy.without_paths(content)) != content:
-        content, removed = text, ["a local path"]
-    if is_scanned(name) and privacy.holds_credential(content):
-        content, removed = privacy.without_credentials(content), [*removed, "a credential"]
+            settings, keys = privacy.public_settings(jsonfile.parse_settings(content), wanted)
+            content = jsonfile.dump(settings) if keys else content
+            # Loaders overwrite these two.
+            removed = {key: "private" if key in ("_name_or_path", "name_or_path") else EMPTIED for key in keys}
+    text = jsonfile.as_plain_utf8(content)
+    if name.endswith(".md") and (public := privacy.without_paths(text)) != text:
+        content = text = public
+        removed["a local path"] = "private"
+    if privacy.holds_credential(text):
+        content, removed["a credential"] = privacy.without_credentials(text), "private"
     return content, removed
 
 
-def is_scanned(name: str) -> bool:
-    """Whether a user or a trainer may have written something private into this file. A vocabulary is left alone."""
-    return bool(_SETTINGS.fullmatch(name) or _TEXT.fullmatch(name))
+def is_settings(name: str) -> bool:
+    return bool(_SETTINGS.fullmatch(name))
+
+
+def is_scanned(file: File) -> bool:
+    """Whether this is a text file that may hold something private. A vocabulary's tokens can look like anything."""
+    if file_kinds.is_vocabulary(file.name):
+        return False
+    start = file.read(0, min(4096, file.size)).tobytes()
+    return b"\0" not in start or start.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
 
 
 def _as_carried(name: str, file: File) -> bytes | File:
     """JSON that transformers could not read is converted to plain UTF-8. All else is copied."""
     if name.endswith(".json") and not jsonfile.is_plain_utf8(file.read(0, min(4, file.size)).tobytes()):
         return jsonfile.as_plain_utf8(jsonfile.content(file, limits.CARRIED_FILE_BYTES))
-    is_read_now = isinstance(file, MemoryFile) or is_scanned(name)
+    is_read_now = isinstance(file, MemoryFile) or is_scanned(file)
     return jsonfile.content(file, limits.CARRIED_FILE_BYTES) if is_read_now else file
+
+
+def _is_input(file: File, checkpoint: Checkpoint) -> bool:
+    """Whether the build reads this file, or its subfolder, as a text or a recipe."""
+    if not isinstance(file, LocalFile):
+        return False
+    inputs = (*checkpoint.input_files, *(checkpoint.calibration.text if checkpoint.calibration else ()))
+    places = (file.path, file.path.parent) if "/" in file.name else (file.path,)
+    return not set(map(real_path, inputs)).isdisjoint(map(real_path, places))
 
 
 def _remote_code(checkpoint: Checkpoint) -> set[str]:
@@ -142,11 +167,10 @@ def _remote_code(checkpoint: Checkpoint) -> set[str]:
         file = checkpoint.files[name]
         return "" if file.size > limits.JSON_BYTES else jsonfile.content(file).decode(errors="replace")
 
-    own = [name for name in checkpoint.files if belongs_to_model(name)]
-    settings = [jsonfile.dump(checkpoint.config).decode(), *map(text_of, filter(_SETTINGS.fullmatch, own))]
-    # auto_map and custom_pipelines give a class as module.Class.
-    pending = [f"{module}.py" for text in settings for module in re.findall(r'"([\w-]+)\.[A-Z]\w*"', text)]
-    pending += [name for name in own if name.endswith(".py")]
+    own = filter(file_kinds.belongs_to_model, checkpoint.files)
+    settings = [text_of(name) for name in own if is_settings(name) or name == "modules.json"]
+    classes = " ".join(_CODE_SETTING.findall(" ".join([jsonfile.dump(checkpoint.config).decode(), *settings])))
+    pending = [f"{module}.py" for module in re.findall(r'(?:"|--)(\w+(?:-\w+)*)\.\w+"', classes)]
     found: set[str] = set()
     while pending:
         name = pending.pop()
@@ -159,6 +183,7 @@ def _remote_code(checkpoint: Checkpoint) -> set[str]:
 
 def _named_in_code(code: str) -> list[str]:
     """Relative imports, and quoted names such as that of a vocabulary. Not all of them are files."""
+    code = re.sub(r"^if __name__ ?==.*\n(?:[ \t].*\n?|\r?\n)*", "", code, flags=re.MULTILINE)  # No loader runs that.
     names = re.findall(r"""["'](\w[\w./-]{0,200}\.(?!py\b)\w+)["']""", code)
     for module, imported in re.findall(r"^[ \t]*from \.([\w.]*) import (\([^()]*\)|.*)", code, re.MULTILINE):
         path = module.replace(".", "/")
@@ -170,7 +195,7 @@ def _named_in_code(code: str) -> list[str]:
 def _shown_in(model_card: bytes) -> set[str]:
     """The pictures and pages that the card shows or links to."""
     targets = re.findall(r"""(?:\]\(|(?:src|href)=["'])(?:\./)?([^\s"'()]+)""", model_card.decode(errors="replace"))
-    return set(filter(DOCUMENT.fullmatch, targets))
+    return set(filter(file_kinds.DOCUMENT.fullmatch, targets))
 
 
 def _reason_to_leave(name: str, file: File, is_named: bool) -> str | None:
@@ -186,6 +211,6 @@ def _reason_to_leave(name: str, file: File, is_named: bool) -> str | None:
         return "the config of another set of weights"
     if reason := next((reason for pattern, reason in _LEFT_BEHIND if pattern.fullmatch(name)), None):
         return reason
-    if not (belongs_to_model(name) or is_named):
+    if file_kinds.is_private(name) or not (file_kinds.belongs_to_model(name) or is_named):
         return _NO_PART
     return "too large" if file.size > limits.CARRIED_FILE_BYTES else None

@@ -9,7 +9,7 @@ from ckpt_surgeon.core.inventory import MANIFEST
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import jsonfile, manifest, privacy
-from ckpt_surgeon.storage.file_kinds import DOCUMENT, belongs_to_model
+from ckpt_surgeon.storage.file_kinds import DOCUMENT, belongs_to_model, is_private
 from ckpt_surgeon.storage.read.local import LocalFile, LocalSource
 from ckpt_surgeon.storage.read.verify import Verification, listed_files, verify
 from ckpt_surgeon.storage.write import destination, extras, stream
@@ -17,7 +17,6 @@ from ckpt_surgeon.storage.write.staging import locked
 from ckpt_surgeon.workers import Advance
 
 _STAGED = f".{MANIFEST}.part"
-_OWN_ADDITION = re.compile(r".*\.(txt|py|sh)|.*(results?|scores?)[^/]*\.(json|ya?ml)", re.IGNORECASE)
 _NEEDED = re.compile(r"(?!generation_config|chat_template).*\.(json|model.*|tiktoken|py)|(merges|vocab)\.txt")
 
 
@@ -45,7 +44,8 @@ def seal(
             )
         if others := [name for name in edits.surplus if not (folder / name).is_file()]:
             raise SurgeonError(f"{folder}: {some(others)} cannot be sealed, since only files have a hash.")
-        _require_public(folder, edits)
+        earlier = manifest.read(LocalFile.in_folder(folder, MANIFEST))
+        _require_public(folder, edits, manifest.keys_set_on_purpose(earlier))
         if needed := [name for name in edits.missing if belongs_to_model(name) and _NEEDED.fullmatch(name)]:
             raise SurgeonError(f"{folder} has lost {some(needed)}, which the model needs. Put that back first.")
         if any(belongs_to_model(name) and not DOCUMENT.fullmatch(name) for name in touched) and (found := errors()):
@@ -53,7 +53,6 @@ def seal(
         digests = {name: digest for name, digest in listed.items() if name not in edits.missing}
         for name in (*edits.changed, *edits.surplus):
             digests[name] = stream.hash_file(LocalFile.in_folder(folder, name), lambda count: None)
-        earlier = manifest.read(LocalFile.in_folder(folder, MANIFEST))
         parameters = {"changed": edits.changed, "added": edits.surplus, "removed": edits.missing}
         stream.write_small(folder / _STAGED, manifest.sealed(earlier, folder.resolve().name, parameters, digests))
         system.copy_permissions(folder / MANIFEST, folder / _STAGED)
@@ -62,19 +61,20 @@ def seal(
     return edits
 
 
-def _require_public(folder: Path, edits: Verification) -> None:
-    def is_publishable(name: str) -> bool:
-        is_known = belongs_to_model(name) or DOCUMENT.fullmatch(name) or _OWN_ADDITION.fullmatch(name)
-        return bool(is_known) and "/." not in f"/{name}"
-
-    if private := [name for name in edits.surplus if not is_publishable(name)]:
+def _require_public(folder: Path, edits: Verification, wanted: set[str]) -> None:
+    if private := list(filter(is_private, edits.surplus)):
         raise SurgeonError(
-            f"{folder} holds files that are no part of a model or its documents, and that an upload would publish: "
-            f"{some(private, 20)}. Move them away first."
+            f"{folder} holds files that are hidden, or named as secrets or training data are, and that an upload "
+            f"would publish: {some(private, 20)}. Move them away first."
         )
-    for name in (*edits.changed, *edits.surplus):
-        if extras.is_scanned(name) or _OWN_ADDITION.fullmatch(name):
-            content = jsonfile.content(LocalFile.in_folder(folder, name), limits.CARRIED_FILE_BYTES)
-            found = ["a credential"] if privacy.holds_credential(content) else extras.public_form(name, content)[1]
-            if found:
-                raise SurgeonError(f"{folder / name} holds something private ({some(found)}). Remove that first.")
+    files = (LocalFile.in_folder(folder, name) for name in (*edits.changed, *edits.surplus))
+    for file in filter(extras.is_scanned, files):
+        try:
+            content = jsonfile.as_plain_utf8(jsonfile.content(file, limits.CARRIED_FILE_BYTES))
+        except jsonfile.TooLarge as error:
+            raise SurgeonError(f"{file.path} is a text that {error}. Move it away first.") from None
+        found = list(extras.public_form(file.name, content, wanted)[1])
+        if not found and not extras.is_settings(file.name) and privacy.holds_private_path(content):
+            found = ["a local path"]
+        if found:
+            raise SurgeonError(f"{file.path} holds something private ({some(found)}). Remove that first.")
