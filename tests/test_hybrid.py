@@ -268,3 +268,8 @@ def test_carries_what_belongs_and_reports_the_rest(build, copy, out):
     card = (out / "README.md").read_bytes()
     assert card.startswith(b"---\nlicense: mit\r\n---\n") and b"# Caf\xe9\r\n" in card and b"fp8_dense" in card
     assert config_of(out)["dtype"] == "bfloat16"
+
+
+def test_the_plan_for_a_dense_model_does_not_speak_of_experts(cli, made, out):
+    result = cli("hybrid", "--bf16", made("bf16", "dense"), "-o", out, "--dry-run", status=0)
+    assert "expert" not in (result.out + result.err).lower()

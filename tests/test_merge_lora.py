@@ -218,6 +218,10 @@ TIED = {
     ),
     "kept tied": ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
     "DoRA": ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True, "use_dora": True}, False),
+    "saved and kept tied": (
+        {"target_modules": ATTENTION, "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        True,
+    ),
     "head": ({"target_modules": ["lm_head"]}, False),
     "embedding": ({"target_modules": ["embed_tokens"]}, False),
     "saved embedding": ({"target_modules": ATTENTION, "modules_to_save": ["embed_tokens"]}, False),
@@ -233,6 +237,29 @@ def test_a_tied_model_computes_what_it_did_in_training(made, merge, adapter, out
     assert config_of(out)["tie_word_embeddings"] == stays_tied == ("lm_head.weight" not in tiny.load(out))
     found, wanted = map(oracles.log_probabilities, (oracles.loaded(out, dtype=torch.float32), model))
     torch.testing.assert_close(found, wanted, rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("settings", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}])
+def test_a_flag_for_tying_that_peft_ignored_does_not_drop_the_head(made, merge, adapter, out, settings):
+    base = made("bf16", "llama", overrides={"tie_word_embeddings": True})
+    model = adapted(base, adapter, **{"target_modules": ATTENTION} | settings)
+    with editing(adapter / "adapter_config.json") as config:
+        config["ensure_weight_tying"] = True
+    merge(base)
+    found, wanted = map(oracles.log_probabilities, (oracles.loaded(out, dtype=torch.float32), model))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n")])
+def test_a_fine_tune_gets_a_card_of_its_own(made, merge, adapter, out, tmp_path, encoding, newline):
+    write_adapter(adapter, factors("model.layers.0.self_attn.o_proj", 128, 128))
+    base = shutil.copytree(made("bf16", "llama"), tmp_path / "models--org--base/snapshots" / ("ab" * 20))
+    card = "---\nlicense: mit\ntags:\n- old\nlanguage:\n- en\n- de\nbase_model: org/older\n---\n# Old title\n"
+    (base / "README.md").write_text(card, encoding, newline=newline)
+    assert "has a new one" in merge(base).err
+    found = huggingface_hub.ModelCard.load(out / "README.md")
+    lineage = {"base_model": ["org/base"], "base_model_relation": "finetune"}
+    assert found.data.to_dict() == {"license": "mit", "language": ["en", "de"]} | lineage and "Old" not in found.text
 
 
 @pytest.mark.parametrize("dialect", ["auto-round", "fp8", "ct"])

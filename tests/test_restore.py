@@ -174,6 +174,75 @@ def test_modules_that_may_be_there_in_another_form_are_not_replaced(refusal):
     assert "under another name" in refusal(model, original)
 
 
+@pytest.mark.parametrize(
+    ("start", "length", "value", "experts"),
+    [(5, 1, torch.nan, [1]), (5, 1, 1e9, [1]), (5, 3000, 0, [1]), (-100, 3000, 0, [0, 1])],
+)
+def test_only_the_damaged_experts_of_a_stack_are_replaced(cli, pair, out, start, length, value, experts):
+    original, name = tiny.make(), f"{LAYERS}.1.mlp.experts.down_proj"
+    model, wanted = trained(original), trained(original).tensors
+    stack = model.tensors[name] = model.tensors[name].contiguous()
+    stack.view(-1)[stack[0].numel() + start :][:length] = value
+    wanted[name][experts] = original.tensors[name][experts]
+    folder, origin = pair(model, original)
+    cli("repair", folder, "--from", origin, "-o", out, status=0)
+    assert all_same(tiny.load(out), wanted)
+
+
+def test_a_damaged_bias_leaves_the_trained_weight(restored):
+    original, name = tiny.make(family="qwen2"), "model.layers.1.self_attn.q_proj.bias"
+    model = trained(original)
+    model.tensors[name] = model.tensors[name] * torch.nan
+    assert all_same(restored(model, original, "not-finite"), trained(original).tensors)
+
+
+@pytest.mark.parametrize(
+    ("name", "resized"),
+    [
+        ("model.embed_tokens.weight", lambda t: torch.cat([t, t[:8]])),
+        ("model.layers.1.mlp.up_proj.weight", lambda t: t[:64]),
+    ],
+)
+def test_a_resized_module_is_not_replaced(refusal, faults, tmp_path, name, resized):
+    original = tiny.make(family="llama")
+    model = trained(original)
+    model.tensors[name] = resized(model.tensors[name])
+    assert "is not replaced" in refusal(model, original)
+    assert "refuses" in faults(tmp_path / "model", "--against", tmp_path / "original")["tensor-shape"]["fix"]
+
+
+def test_an_empty_module_is_replaced(restored):
+    original, model = tiny.make(family="llama"), tiny.make(family="llama")
+    model.tensors["model.layers.1.mlp.up_proj.weight"] = torch.empty(0, dtype=torch.bfloat16)
+    assert all_same(restored(model, original, "tensor-shape"), original.tensors)
+
+
+@pytest.mark.parametrize(
+    ("lost", "stray"),
+    [
+        (r"1\.self_attn\.q_proj\.bias", "self_attn.q_bias"),
+        (r"1\.self_attn\.._proj\.bias", "self_attn.qkv_bias"),
+        (r"1\.mlp\.", "mlp._flat_param"),
+    ],
+)
+def test_values_in_a_stray_vector_are_not_replaced(refusal, lost, stray):
+    original = tiny.make(family="qwen2")
+    model = without(trained(original), lost)
+    held = [tensor.flatten() + 1 for name, tensor in original.tensors.items() if re.search(lost, name)]
+    model.tensors[f"model.layers.1.{stray}"] = torch.cat(held)
+    assert "under another name" in refusal(model, original)
+
+
+@pytest.mark.parametrize("name", ["lm_head.0", "my_head"])
+def test_a_model_is_untied_only_with_a_head_that_loaders_read(cli, tmp_path, out, name):
+    model = tiny.make(family="llama")
+    model.config |= {"model_type": "novel", "architectures": ["NovelForCausalLM"], "tie_word_embeddings": True}
+    wanted = dict(model.tensors)
+    model.tensors[f"{name}.weight"] = model.tensors.pop("lm_head.weight")
+    cli("repair", model.write(tmp_path / "model"), "--values", "-o", out, status=2 if name == "my_head" else 0)
+    assert name == "my_head" or (all_same(tiny.load(out), wanted) and not config_of(out)["tie_word_embeddings"])
+
+
 # Pruning
 
 KEPT = [0, 2, 3]
@@ -351,6 +420,23 @@ def test_shifted_norms_show_without_values(faults, cli, tmp_path, out):
     assert faults(folder).keys() == {"norms-shifted"}
     cli("repair", folder, "-o", out, status=0)
     assert faults(out, "--values") == {}
+
+
+@pytest.mark.parametrize("command", ["quantize", "merge-lora", "hybrid"])
+def test_a_build_refuses_shifted_norms(cli, tmp_path, out, command):
+    folder, adapter = shifted(tiny.make(family="dense"), 1).write(tmp_path / "model"), tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+    name = f"base_model.model.{LAYERS}.3.self_attn.v_proj"
+    factors = {f"{name}.lora_A.weight": torch.ones(2, 128), f"{name}.lora_B.weight": torch.ones(128, 2)}
+    tiny.save(adapter / "adapter_model.safetensors", factors)
+    arguments = {
+        "quantize": [folder, "--select", "mlp", "--scheme", "fp8-channel"],
+        "merge-lora": ["--base", folder, "--adapter", adapter],
+        "hybrid": ["--bf16", folder],
+    }
+    error = cli(command, *arguments[command], "-o", out).error
+    assert "is damaged" in error and "norm" in error.replace(str(tmp_path), "") and not out.exists()
 
 
 @pytest.mark.parametrize("use_dora", [False, True])

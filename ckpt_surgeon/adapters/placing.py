@@ -226,8 +226,12 @@ class Tying:
         self.stays_tied = self.stays_tied and not self._has_own_rows()
         # PEFT can tie the two modules' factors, but each keeps DoRA magnitudes of its own.
         has_own_magnitudes = self.settings.stored.use_dora and not self.stays_tied
+        # PEFT may ignore the flag, so it counts only where the embedding holds what the head would be given.
+        has_saved_embedding = any(self._role(entry) == roles.EMBEDDING for entry in whole)
+        has_trained_head = self.has_saved_head or roles.LM_HEAD in adapted_roles
+        can_tie = roles.EMBEDDING in adapted_roles or (has_saved_embedding and not has_trained_head)
         self.is_tied_by_peft = (
-            self.settings.stored.ensure_weight_tying and not has_own_magnitudes and not self._has_own_rows()
+            self.settings.stored.ensure_weight_tying and can_tie and not (has_own_magnitudes or self._has_own_rows())
         )
 
     def _role(self, entry: Entry) -> str | None:

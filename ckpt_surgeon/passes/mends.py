@@ -1,5 +1,6 @@
 """The mends for the tokenizer, for faults that show only in values, and for a model saved with PEFT's wrappers."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,8 +24,11 @@ from ckpt_surgeon.folder import adapter as peft
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.tokenizer import MAIN, Tokenizer, with_stop_ids
 from ckpt_surgeon.passes.merge_lora import merge_own_adapter
+from ckpt_surgeon.passes.modules import renamed
 
 _SAMPLED_MODULES = 64
+# The names under which loaders read an LM head. A torch Sequential around it adds a number.
+_LM_HEAD = re.compile(r"((?:.*\.)?(?:lm_head(?:\.decoder)?|predictions\.decoder|embed_out|proj_out)|output)(?:\.0)*")
 
 
 def mend_tokenizer(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
@@ -114,6 +118,13 @@ def _mend_mtp_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | No
 
 
 def _mend_tied_lm_head(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
+    if not (head := _LM_HEAD.fullmatch(names[0])):
+        raise SurgeonError(
+            f"{names[0]} seems to be a trained LM head, but loaders would not read it under that name. "
+            "Name it as the architecture does with a 'rename' pass, or remove it with 'drop', and repair again."
+        )
+    if head[1] != names[0]:
+        checkpoint = renamed(checkpoint, {names[0]: head[1]}, "mend_names", {})
     return checkpoint.edit(
         "mend_config", config=untied(checkpoint.config), parameters={"findings": ["tied-head-differs"]}
     )

@@ -13,6 +13,14 @@ from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.passes.modules import renamed
 
 
+def read_again(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint as it would be opened now.
+
+    After a change of names or config, the config may describe modules that it did not match before.
+    """
+    return checkpoint.changed(modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint.quantization_copies))
+
+
 def rearrange_experts(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
     """Layers whose experts cannot be read with certainty stay as they are."""
     twins = Twins(checkpoint, original) if original else None
@@ -25,10 +33,7 @@ def rearrange_experts(checkpoint: Checkpoint, original: Checkpoint | None) -> Ch
         if reading and (reading != experts.usual_reading or not are_right) and (mended := _laid_out(experts, reading)):
             put += mended
             drop += experts.held
-    if not put:
-        return checkpoint
-    edited = checkpoint.edit("mend_experts", put=put, drop=drop)
-    return edited.changed(modules=assemble(edited.tensors, edited.config, edited.quantization_copies))
+    return read_again(checkpoint.edit("mend_experts", put=put, drop=drop)) if put else checkpoint
 
 
 def _laid_out(experts: Experts, reading: Reading) -> list[Module]:

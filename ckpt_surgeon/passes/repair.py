@@ -27,7 +27,6 @@ from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.catalogue import REPAIR, REPAIR_VALUES, RESTORE, beyond_repair, usual_fix
 from ckpt_surgeon.core.config import Config, quantization_of, untied, with_dtype, with_quantization, with_settings
 from ckpt_surgeon.core.finding import Finding, Remark, merged
-from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.errors import SurgeonError
@@ -41,7 +40,7 @@ from ckpt_surgeon.passes.mends import mend_adapter, mend_tokenizer, mend_values
 from ckpt_surgeon.passes.merge_lora import merge_lora
 from ckpt_surgeon.passes.modules import renamed
 from ckpt_surgeon.passes.mtp import drop_mtp
-from ckpt_surgeon.passes.rearrange import rearrange_as_original, rearrange_experts
+from ckpt_surgeon.passes.rearrange import read_again, rearrange_as_original, rearrange_experts
 from ckpt_surgeon.storage.read.opening import all_equal
 
 _FILE_LOST = ("file-missing", "file-unreadable", "index-outside")
@@ -196,7 +195,7 @@ def _with_restored_files(checkpoint: Checkpoint, original: Checkpoint, findings:
     names = {name for finding in findings for name in finding.subjects}
     if checkpoint.base.config_name in names:
         names.remove(checkpoint.base.config_name)
-        checkpoint = _read_again(restore.with_config_of(checkpoint, original))
+        checkpoint = read_again(restore.with_config_of(checkpoint, original))
     return restore.with_files_of(checkpoint, original, sorted(names)) if names else checkpoint
 
 
@@ -244,21 +243,13 @@ def _mend_unpruned_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
     return drop_mtp(checkpoint).with_remarks(Remark.warning("The MTP head is dropped, since it was not pruned."))
 
 
-def _read_again(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint as it would be opened now.
-
-    After a change of names or config, the config may describe modules that it did not match before.
-    """
-    return checkpoint.changed(modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint.quantization_copies))
-
-
 def _mend_method(checkpoint: Checkpoint) -> Checkpoint:
     dialect = dialect_of(checkpoint)
     if dialect.is_understood or not any(finding.severity == "error" for finding in dialect.findings(checkpoint)):
         return checkpoint
     method = dialect.intended_method
     config = with_quantization(checkpoint.config, dialect.config | {"quant_method": method} if method else None)
-    return _read_again(checkpoint.edit("mend_method", config=config, parameters={"quant_method": method}))
+    return read_again(checkpoint.edit("mend_method", config=config, parameters={"quant_method": method}))
 
 
 def _mend_misread_settings(checkpoint: Checkpoint) -> Checkpoint:
@@ -274,7 +265,7 @@ def _mend_prefixes(checkpoint: Checkpoint) -> Checkpoint:
     # Where two modules would get one name, neither can be called the right one.
     if not names or len(final_names) < len(checkpoint.modules):
         return checkpoint
-    return _read_again(renamed(checkpoint, names, "mend_prefixes", {}))
+    return read_again(renamed(checkpoint, names, "mend_prefixes", {}))
 
 
 def _mend_text_only_names(checkpoint: Checkpoint) -> Checkpoint:
@@ -284,7 +275,7 @@ def _mend_text_only_names(checkpoint: Checkpoint) -> Checkpoint:
         or not (names := multimodal_names(checkpoint))
     ):
         return checkpoint
-    return _read_again(renamed(checkpoint, names, "mend_prefixes", {}))
+    return read_again(renamed(checkpoint, names, "mend_prefixes", {}))
 
 
 def _mend_stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
@@ -312,7 +303,7 @@ def _mend_dimensions(checkpoint: Checkpoint) -> Checkpoint:
     if not changes:
         return checkpoint
     config = with_settings(checkpoint.config, changes)
-    return _read_again(checkpoint.edit("mend_dimensions", config=config, parameters=changes))
+    return read_again(checkpoint.edit("mend_dimensions", config=config, parameters=changes))
 
 
 def _mend_settings(checkpoint: Checkpoint) -> Checkpoint:

@@ -1,6 +1,6 @@
 """Bringing back from the original what a checkpoint lost. Nothing that is there and works is replaced."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from math import prod
 
 import numpy as np
@@ -11,19 +11,21 @@ from ckpt_surgeon.checks.against import Comparison
 from ckpt_surgeon.checks.arrangement import expert_layers
 from ckpt_surgeon.checks.check import check_model
 from ckpt_surgeon.checks.losses import is_extra_head
+from ckpt_surgeon.checks.magnitudes import ZeroRuns
 from ckpt_surgeon.checks.norms import shift_from_original
 from ckpt_surgeon.checks.structure import multimodal_names
 from ckpt_surgeon.checks.twins import Twins, depth_of, with_experts_in_order
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import ENCODINGS, split_name
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.codec import Encoding
+from ckpt_surgeon.core.codec import LARGEST_WEIGHT, Encoding
 from ckpt_surgeon.core.config import count, expert_count, quantization_of, untied, with_quantization
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.operations import casted
+from ckpt_surgeon.core.operations import casted, concatenated
+from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.assembly import locator
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
@@ -37,6 +39,8 @@ from ckpt_surgeon.passes.config import SHARED_KEYS, with_renamed_targets
 from ckpt_surgeon.passes.mends import shifted_back
 from ckpt_surgeon.passes.modules import renamed
 from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
+
+_EDGE_VALUES = 16
 
 
 def restore_lost(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
@@ -216,6 +220,7 @@ def _restore_parts(comparison: Comparison) -> Checkpoint:
         if not twin or twin.shape != module.shape or not (tensor := twin.parts.get(part)):
             continue
         if not own:
+            _refuse_to_lose_training(comparison, [twin._replace(name=module.tensor_name(part), shape=tensor.shape)])
             biases.append(module.name)
         elif tensor.dtype not in FLOATS:
             continue
@@ -303,11 +308,57 @@ def restore_modules(
             f"{checkpoint.label} scales its inputs otherwise than {original.label} ({smoothed[0].name}), "
             "as AWQ and SmoothQuant do, so the original's modules do not fit its norms."
         )
-    remark = Remark.warning(f"{some(list(taken))}: now the original's. Whatever training changed there is lost.")
+    put = dict(_with_sound_values(modules.get(name), twin, damaged, checkpoint.dtype) for name, twin in taken.items())
+    remark = Remark.warning(f"{some(list(put))}: now the original's. Whatever training changed there is lost.")
     edited = checkpoint.with_source(original).edit(
-        "restore_modules", put=taken.values(), parameters=_parameters(original)
+        "restore_modules", put=put.values(), parameters=_parameters(original)
     )
     return edited.with_remarks(remark), found
+
+
+def _with_sound_values(own: Module | None, twin: Module, subjects: Container[str], dtype: str) -> tuple[str, Module]:
+    """Names what is taken from the twin, and gives the module with only that replaced: experts, a tensor, or all."""
+    if not own or own.flaw or not own.weight.size:
+        return twin.name, twin
+    if not own.is_stack:
+        parts = {part: tensor for part, tensor in twin.parts.items() if own.tensor_name(part) in subjects}
+        if not parts or own.scheme.quantized or own.name in subjects:
+            return twin.name, twin
+        return ", ".join(map(own.tensor_name, parts)), own.with_parts(**parts)
+    numbers, experts = _damaged_experts(own), own.shape[0]
+    own = own if own.scheme == twin.scheme else weights.as_floats(own, dtype)
+    shapes = {part: tensor.shape for part, tensor in twin.parts.items()}
+    if not numbers or any(shapes.get(part) != tensor.shape for part, tensor in own.parts.items()):
+        raise SurgeonError(f"{own.name} is damaged, but its sound experts cannot be kept apart, so it is not replaced.")
+    parts = {}
+    for part, tensor in own.parts.items():
+        theirs = casted(twin.parts[part], tensor.dtype)
+        slices = [_slice(theirs if number in numbers else tensor, number, experts) for number in range(experts)]
+        parts[part] = concatenated(slices, tensor.shape)
+    return f"{own.name} (expert {some(list(map(str, numbers)))})", own.with_parts(**parts)
+
+
+def _damaged_experts(stack: Module) -> list[int]:
+    """The experts of a stack that hold NaN, a huge value or part of a stretch of zeros."""
+    numbers, experts, ends_in_zeros = set(), stack.shape[0] if weights.decodable(stack) else 0, False
+    for number in range(experts):
+        values = [_slice(each, number, experts).floats() for each in (weights.decode(stack), stack.bias) if each]
+        stored, zeros = _slice(stack.weight, number, experts), ZeroRuns()
+        for chunk in stored.chunks():
+            zeros.add(chunk)
+        has_stretch = any(finding.severity == "error" for finding in zeros.findings(stack.name, stored, stack))
+        if has_stretch or not all(np.abs(each).max() <= LARGEST_WEIGHT for each in values):
+            numbers.add(number)
+        # A stretch may reach only a little way into an expert.
+        if ends_in_zeros and not values[0][0, :_EDGE_VALUES].any():
+            numbers |= {number - 1, number}
+        ends_in_zeros = not values[0][-1, -_EDGE_VALUES:].any()
+    return sorted(numbers)
+
+
+def _slice(tensor: Tensor, number: int, experts: int) -> Tensor:
+    rows = tensor.height // experts
+    return tensor.sliced(number * rows, (number + 1) * rows)
 
 
 def _refuse_to_lose_training(comparison: Comparison, taken: list[Module]) -> None:
@@ -326,10 +377,10 @@ def _refuse_to_lose_training(comparison: Comparison, taken: list[Module]) -> Non
         ) and comparison.has_other_tokens:
             raise SurgeonError(f"{twin.name} is lost or damaged, and the original's is for another vocabulary.")
         own = checkpoint.modules.get(twin.name)
-        if own and own.shape != twin.shape and not own.scheme.quantized and own.weight.size == prod(twin.shape):
-            shapes = f"{list(own.shape)} for {list(twin.shape)}"
+        if own and own.weight.size and own.has_known_shape and _sides(own) != _sides(twin):
             raise SurgeonError(
-                f"{own.name} has all its values, transposed or reshaped ({shapes}), so it is not replaced."
+                f"{own.name} has the shape {list(own.shape)}, and {list(twin.shape)} in the original. "
+                "It may have been resized, pruned or rearranged with its trained values, so it is not replaced."
             )
         near = (m for m in (*added, *misnamed) if not own and m.place.layer in (None, twin.place.layer))
         if stray := next((module for module in near if _may_hold(module, twin)), None):
@@ -339,11 +390,19 @@ def _refuse_to_lose_training(comparison: Comparison, taken: list[Module]) -> Non
             )
 
 
+def _sides(module: Module) -> tuple[int, ...]:
+    """The shape, with a matrix that was transposed for quantizing turned back."""
+    return module.shape[::-1] if module.place.layout == roles.Layout.TURNED else module.shape
+
+
 def _may_hold(stray: Module, twin: Module) -> bool:
     """Whether a module could be the twin, a piece of it, or the twin together with others."""
+    if len(stray.shape) < 2:
+        # A flattened matrix is longer than any bias or norm that goes with it.
+        return prod(stray.shape) >= max(twin.shape, default=1) + (len(twin.shape) > 1)
     if len(twin.shape) < 2:
-        return stray.shape == twin.shape
-    return len(stray.shape) > 1 and min(stray.shape[-2:]) > 1 and not set(stray.shape).isdisjoint(twin.shape[-2:])
+        return stray.place.layer is not None and prod(stray.shape) == prod(twin.shape)
+    return min(stray.shape[-2:]) > 1 and not set(stray.shape).isdisjoint(twin.shape[-2:])
 
 
 def _under_own_names(
