@@ -12,8 +12,10 @@ from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 from ckpt_surgeon.core.text import Chat
+from ckpt_surgeon.evaluation import compare
 from ckpt_surgeon.runtime import windows
 from ckpt_surgeon.texts.default import default_text
+from ckpt_surgeon.texts.reading import read_text
 
 RELEASED = Path(__file__).parent / "released/reference-v1"
 TEMPLATE = "{{ bos_token }}{% for m in messages %} {{ 'a' if m.role == 'user' else 'b' }} {{ m.content }}{% endfor %}"
@@ -255,3 +257,15 @@ def test_a_released_reference_file_opens(run):
     assert report["tokens"] == 147 and result["kl"] < 1e-9 and len(result["by_layer"]) == 3
     assert result["perplexity"] == pytest.approx(report["reference"]["perplexity"], rel=1e-5)
     assert result["first_difference"] is None
+
+
+def test_max_tokens_bounds_how_much_is_read(run, pair, tmp_path, monkeypatch):
+    texts = []
+
+    def recorded(*arguments):
+        texts.append(read_text(*arguments))
+        return texts[-1]
+
+    monkeypatch.setattr(compare, "read_text", recorded)
+    run(*pair, "--max-tokens", 5, text=lines(tmp_path, *[{"text": "b c " * 1000}] * 1000))
+    assert texts and all(sum(map(len, text.documents)) < 1_100_000 for text in texts)

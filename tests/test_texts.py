@@ -66,6 +66,10 @@ SHAPES = {
         {"prompt": Q, "messages": [USER, GOOD], "chosen": [USER, GOOD], "rejected": [USER, BAD]},
         [[USER, GOOD], [USER, BAD]],
     ),
+    "pair of chats after a system prompt": (
+        {"prompt": [SYSTEM, USER], "chosen": [USER, GOOD], "rejected": [USER, BAD]},
+        [[SYSTEM, USER, GOOD], [SYSTEM, USER, BAD]],
+    ),
     "sharegpt pair": (
         {
             "conversations": sharegpt(("human", Q)),
@@ -125,6 +129,8 @@ def test_each_shape_is_read_whole_from_each_container(tmp_path, shape):
         ("a.csv", "title,body\nx,y\n", "line 2 must be .* Its fields are 'title', 'body'"),
         ("a.txt", '{"q": "x", "a": "y"}\n', "Its fields are 'q', 'a'"),
         ("a.txt", '[\n {"q": "x"}\n]', "record 1 must be .* Its fields are 'q'"),
+        ("a.txt", '{"text": "x"}\n{"text": "a "b c" d"}\n', "line 2 is not JSON"),
+        ("a.txt", "prompt,completion\na,b\nc,d,e\n", "line 3 is not CSV"),
         ("a.csv", "role,content\nuser,x\n", "Its fields are 'role', 'content'"),
         ("a.csv", "text\nx\nx, y\n", "line 3 is not CSV: it has 2 cells"),
         ("a.csv", 'text\n"x\ny\n', "is not CSV"),
@@ -163,8 +169,26 @@ def test_prose_and_files_that_are_left_out_are_named(tmp_path):
     assert files.endswith("left out: b.docx.") and fields.endswith("not read: 'rationale'.")
 
 
-def test_a_plain_file_is_one_document_as_it_is(tmp_path):
-    content = "[1] {a}, text\n" * 5000
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [({"system": "s", "text": Q}, "system"), ({"question": Q, "choices": ["a", "b"], "answer": 1}, "choices")],
+)
+def test_a_short_part_of_a_sample_that_is_left_out_is_named(tmp_path, record, name):
+    (warning,) = read_text(write_lines(tmp_path / "a.jsonl", [record])).warnings
+    assert warning.endswith(f"not read: '{name}'.")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_of_strings_in_a_text_file(tmp_path, indent):
+    (tmp_path / "a.txt").write_text(json.dumps([Q, "b ] c"], indent=indent))
+    assert contents(read_text(tmp_path / "a.txt")) == [Q, "b ] c"]
+
+
+@pytest.mark.parametrize(
+    "start", ["[1] {a}, text", '{"a": 1} is an object.', '{"a": 1}\n', '["a"] is', "Text, context, and meaning\n"]
+)
+def test_a_plain_file_is_one_document_as_it_is(tmp_path, start):
+    content = start + "[1] {a}, text\n" * 5000
     (tmp_path / "a").write_text(content, encoding="utf-8-sig", newline="\r\n")
     for text in (read_text(tmp_path / "a"), read_spread(tmp_path / "a", len(content))):
         assert text.documents == [content] and text.sha256 == sha256(content.encode()).hexdigest()

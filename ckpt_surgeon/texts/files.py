@@ -42,7 +42,9 @@ _READABLE = ".jsonl, .json, .csv, .tsv, .parquet or .arrow, also as .gz, .bz2 or
 _NO_DATA = re.compile(
     r"(^|/)(\.|__|(readme|license)(\.\w+)?$|(dataset_infos?|dataset_dict|state)\.json$|cache-\w+\.arrow$)", re.I
 )
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(r'[\s\[]*[\[{]\s*"')
+_JSON_STRING = re.compile(r'"(?:\\.?|[^"\\\n])*"?')
+_START_BYTES = 1 << 16  # These show whether a text file holds records.
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 
@@ -162,11 +164,11 @@ def _unpacked(value: Any, arrow_type: Any) -> Any:
 
 
 def _text_contents(stream: Any, kind: str) -> Records:
-    buffered = io.BufferedReader(stream)
+    buffered = io.BufferedReader(stream, _START_BYTES)
     start = buffered.peek().decode("utf-8-sig", "ignore")
-    if _JSON_START.match(start):
+    if _JSON_START.match(start) and not (kind == "text" and _has_words_beside_json(start)):
         kind = "JSON"
-    elif kind == "text" and _known_columns(start.partition("\n")[0]) > 1:  # Spreadsheets save tables as .txt too.
+    elif kind == "text" and _is_table(start):  # Spreadsheets save tables as .txt too.
         kind = "CSV"
     with io.TextIOWrapper(buffered, "utf-8-sig", newline="" if kind == "CSV" else None) as file:
         if kind == "text":
@@ -175,6 +177,26 @@ def _text_contents(stream: Any, kind: str) -> Records:
             return
         lines = map(_without_zeros, iter(partial(file.readline, limits.TEXT_CHARACTERS), ""))
         yield from _csv_records(lines) if kind == "CSV" else _json_records(lines)
+
+
+def _has_words_beside_json(start: str) -> bool:
+    """Whether a word stands outside all brackets. One inside them is a fault in a record, which must be refused."""
+    depth = 0
+    for piece in re.findall(r"[\[\]{}]|[^\W\d]+", _JSON_STRING.sub("", start)):
+        depth += (piece in "[{") - (piece in "]}")
+        if depth <= 0 and piece not in "]}":
+            return True
+    return False
+
+
+def _is_table(start: str) -> bool:
+    """Whether the first line names fields, and at least half of the rows below it have a cell for each."""
+    header = start.partition("\n")[0]
+    if _known_columns(header) < 2:
+        return False
+    rows = csv.reader(io.StringIO(start, newline=""), delimiter=_delimiter(header), skipinitialspace=True)
+    wanted, *widths = (len(row) for row in rows if row)
+    return 2 * widths.count(wanted) >= len(widths)
 
 
 def _without_zeros(text: str) -> str:

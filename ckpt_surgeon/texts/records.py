@@ -36,6 +36,8 @@ _EXPECTED = (
     'must be an object with a "text", "messages", "conversations", "instruction" and "output", '
     '"prompt" and "completion", or "chosen" and "rejected"'
 )
+# These belong to a sample, however short they are.
+_UNREAD = ("choices", "options", "reasoning", "rationale", "explanation")
 _WORDS_OF_PROSE = 12  # A field with more is no label or id.
 
 
@@ -53,7 +55,7 @@ def quoted(names: Iterable[str]) -> str:
 
 
 def documents_of(record: Any, where: str, unread: set[str]) -> list[Document]:
-    """One document, two for a preference pair, or none for an empty record. Other fields of prose go to `unread`."""
+    """One document, two for a preference pair, or none for an empty record. Other fields of text go to `unread`."""
     if isinstance(record, str):
         record = {"text": record}
     elif isinstance(record, list) and all(map(is_turn, record)):
@@ -71,7 +73,7 @@ def documents_of(record: Any, where: str, unread: set[str]) -> list[Document]:
         raise SurgeonError(f"{where}: {error}.") from None
     except RecursionError:
         raise SurgeonError(f"{where} is nested too deeply.") from None
-    unread.update(name for name, value in fields.items() if _is_prose(value))
+    unread.update(name for name, value in fields.items() if name in (*_FIELDS, *_UNREAD) or _is_prose(value))
     return documents
 
 
@@ -124,7 +126,9 @@ def _take_documents(fields: dict[str, Any], names: list[str], where: str) -> lis
 def _continued(opening: list[Message], reply: list[Message]) -> list[Message]:
     """A reply may repeat the chat that leads to it, or end that chat already."""
     if reply and reply[0]["role"] in ("system", "user"):
-        return reply
+        if reply[0] in opening:
+            return opening[: opening.index(reply[0])] + reply
+        return [turn for turn in opening if turn["role"] == "system" != reply[0]["role"]] + reply
     if reply and opening and opening[-1] == reply[-1]:
         return opening
     return opening + reply
