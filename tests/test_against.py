@@ -226,6 +226,13 @@ def test_set_config_in_a_recipe(original, cli, compare, out, tmp_path):
     assert compare(out).keys() == {"changed"}
 
 
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), {"factor": [1, float("nan")]}])
+def test_set_config_refuses_what_is_no_finite_number(original, value):
+    checkpoint = surgeon.set_config(surgeon.open(original), {"time_step_limit": [0, float("inf")]})
+    with pytest.raises(surgeon.SurgeonError, match="must be a finite number"):
+        surgeon.set_config(checkpoint, {"mine": value})
+
+
 def test_set_config_refuses_unknown_keys_and_a_broken_result(original, out):
     checkpoint = surgeon.open(original)
     with pytest.raises(surgeon.SurgeonError, match="attention_dropout"):

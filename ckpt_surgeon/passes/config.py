@@ -1,5 +1,6 @@
 """Passes that change the config: setting its keys, and making a multimodal checkpoint a text-only one."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -52,6 +53,12 @@ def set_config(
     values, removed = dict(values or {}), [remove] if isinstance(remove, str) else list(remove)
     if not values and not removed:
         raise SurgeonError("Nothing to change: give `values` or `remove`.")
+    for key, value in _flattened(values).items():
+        numbers: list[str] = []
+        json.loads(json.dumps(value, default=str, skipkeys=True), parse_constant=numbers.append)
+        # Mamba's own configs have an infinite time_step_limit.
+        if "NaN" in numbers or (numbers and not key.endswith("_limit")):
+            raise SurgeonError(f"'{key:.100}' must be a finite number, and is {numbers[0]}.")
     is_config = file in ("config.json", checkpoint.base.config_name)
     editable = (files.GENERATION, SETTINGS, *files.PROCESSOR_FILES)
     if not is_config and file not in editable:
