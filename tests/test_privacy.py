@@ -109,7 +109,7 @@ def test_a_private_setting_is_emptied_at_any_depth(private):
 def test_public_settings_stay():
     settings = {
         "hubs": [{"_name_or_path": name} for name in ("meta-llama/Llama-3.1-8B", "model-org/x", "gpt2")],
-        "tokens": {"token": "x"},
+        "processor": {"tile_token": "TILE", "tile_global_token": "TILE_GLOBAL"},
         "more": {"unk_token": "UNKNOWN", "image_token": "<image>", "token": "<|a|>", "think_token": "/think"},
         "extra_special_tokens": {"mine_token": "MINE"},
         "quantization_config": {"dataset": "NeelNanda/pile-10k", "ignore": ["re:.*gate$"], "note": "a / b, and/or c/d"},

@@ -130,7 +130,7 @@ def test_each_shape_is_read_whole_from_each_container(tmp_path, shape):
         ("a.txt", '{"q": "x", "a": "y"}\n', "Its fields are 'q', 'a'"),
         ("a.txt", '[\n {"q": "x"}\n]', "record 1 must be .* Its fields are 'q'"),
         ("a.txt", '{"text": "x"}\n{"text": "a "b c" d"}\n', "line 2 is not JSON"),
-        ("a.txt", "prompt,completion\na,b\nc,d,e\n", "line 3 is not CSV"),
+        ("a.txt", "prompt,completion\ra,b\rc,d,e\r", "line 3 is not CSV"),
         ("a.csv", "role,content\nuser,x\n", "Its fields are 'role', 'content'"),
         ("a.csv", "text\nx\nx, y\n", "line 3 is not CSV: it has 2 cells"),
         ("a.csv", 'text\n"x\ny\n', "is not CSV"),

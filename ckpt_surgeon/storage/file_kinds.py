@@ -13,7 +13,7 @@ _VOCABULARY = re.compile(
     _FLAGS,
 )
 _TERMS = r"(licen[cs]es?|notices?|copying|us(ag)?e_policy)"
-_ABOUT_TERMS = r"(model|code|weights|data|third|party|open|source|acceptable|agreement|apache|mit|llama|gemma|qwen)"
+_ABOUT_TERMS = r"(model|code|weights|data|third|party|open|source|acceptable|agreement|apache|bsd|mit|llama|gemma|qwen)"
 # The names are exact, since a trainer's folder also has the likes of training_config.json and hf_token.txt.
 _MODEL_FILES = (
     # Weights and settings

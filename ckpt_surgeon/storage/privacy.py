@@ -24,8 +24,10 @@ _LOCAL_PATH = re.compile(
 _SECRET_KEY = re.compile(
     r"(?:.*_)?(?:(?:auth|hf|hub|access|api)_?token|(?:api|access|secret)_?key|password|secret)s?", re.IGNORECASE
 )
-# Special tokens go by any name. But all except the standard ones have brackets or the like, which no credential has.
-_TOKEN_KEY = re.compile(r"(?!(?:.*_)?(?:[be]o[a-z]|unk|sep|pad|cls|mask)_token$).*token", re.IGNORECASE)
+# Special tokens go by any name. But all except the usual ones have brackets or the like, which no credential has.
+_TOKEN_KEY = re.compile(
+    r"(?!(?:.*_)?(?:[be]o[a-z]|unk|sep|pad|cls|mask|image|img|video|audio|patch|tile|start|end)_).*token", re.IGNORECASE
+)
 _BARE_WORD = re.compile(r"[A-Za-z0-9][\w.:/+=-]{3,}", re.ASCII)
 _DATA_KEY = re.compile(r"(?:.*_)?(?:dataset|data|calib\w*)s?", re.IGNORECASE)
 _PLACE_KEY = re.compile(r"(?:.*_)?(?:path|file|dir|folder)s?", re.IGNORECASE)

@@ -191,7 +191,7 @@ def _has_words_beside_json(start: str) -> bool:
 
 def _is_table(start: str) -> bool:
     """Whether the first line names fields, and at least half of the rows below it have a cell for each."""
-    header = start.partition("\n")[0]
+    header = start.partition("\n")[0].partition("\r")[0]
     if _known_columns(header) < 2:
         return False
     rows = csv.reader(io.StringIO(start, newline=""), delimiter=_delimiter(header), skipinitialspace=True)
