@@ -233,10 +233,10 @@ def test_values_in_a_stray_vector_are_not_replaced(refusal, lost, stray):
     assert "under another name" in refusal(model, original)
 
 
-@pytest.mark.parametrize("name", ["lm_head.0", "my_head"])
-def test_a_model_is_untied_only_with_a_head_that_loaders_read(cli, tmp_path, out, name):
+@pytest.mark.parametrize(("name", "kind"), [("lm_head.0", "Llama"), ("lm_head.0", "Novel"), ("my_head", "Novel")])
+def test_a_model_is_untied_only_with_a_head_that_loaders_read(cli, tmp_path, out, name, kind):
     model = tiny.make(family="llama")
-    model.config |= {"model_type": "novel", "architectures": ["NovelForCausalLM"], "tie_word_embeddings": True}
+    model.config |= {"model_type": kind.lower(), "architectures": [f"{kind}ForCausalLM"], "tie_word_embeddings": True}
     wanted = dict(model.tensors)
     model.tensors[f"{name}.weight"] = model.tensors.pop("lm_head.weight")
     cli("repair", model.write(tmp_path / "model"), "--values", "-o", out, status=2 if name == "my_head" else 0)

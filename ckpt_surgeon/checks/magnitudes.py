@@ -140,7 +140,9 @@ class ZeroRuns:
 
 
 def tied_lm_head_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    head, embedding = checkpoint.lm_head, checkpoint.embedding
+    # A torch Sequential around the head adds a number to its name.
+    wrapped = (module for name, module in checkpoint.modules.items() if name.endswith("lm_head.0"))
+    head, embedding = checkpoint.lm_head or next(wrapped, None), checkpoint.embedding
     is_declared_tied = checkpoint.is_tied or checkpoint.settings.get("tie_word_embeddings")
     if not is_declared_tied or not head or not embedding or head.scheme.quantized or embedding.scheme.quantized:
         return
