@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 # The codes of findings with which a result is refused, although its input had them too.
 _NOT_WHOLE = (
     *("tensor-missing", "tensor-shape", "module-missing", "mtp-incomplete", "fused-mixed", "stale-tensor"),
-    *("surplus-prefix", "experts-pruned", "router-unpruned", "routing-invalid", "routing-table"),
+    *("surplus-prefix", "experts-pruned", "router-unpruned", "routing-invalid", "routing-table", "config-dimension"),
 )
 _ALWAYS_REFUSED = ("norms-shifted", "experts-rearranged")  # Any output would give nonsense.
 

@@ -16,6 +16,7 @@ SIZES |= {"num_key_value_heads": 2, "pad_token_id": 0, "tie_word_embeddings": Fa
 ARCHITECTURES = {
     "mixtral": {"num_local_experts": 4},
     "starcoder2": {},
+    "granitemoe": {"num_local_experts": 4},
     "deepseek_v2": {
         "first_k_dense_replace": 1,
         "n_routed_experts": 4,
@@ -107,3 +108,46 @@ def test_experts_under_transformers_own_names_get_their_stored_ones_back(saved, 
     cli("repair", folder, "--from", original, "-o", out, status=0)
     wanted, found = tiny.load(original), tiny.load(out)
     assert found.keys() == wanted.keys() and all(tiny.same(found[name], wanted[name]) for name in wanted)
+
+
+def test_a_lost_shared_expert_is_named_in_a_layer_of_any_kind(saved, tmp_path):
+    model = saved("deepseek_v2")
+    model.config["no_rope_layers"] = [1, 0, 1]
+    lost = {name for name in model.tensors if "layers.1.mlp.shared" in name}
+    model.tensors = {name: tensor for name, tensor in model.tensors.items() if name not in lost}
+    assert faults(model, tmp_path / "model") == {("module-missing", name.removesuffix(".weight")) for name in lost}
+
+
+def test_a_short_stack_of_experts_is_named(saved, tmp_path):
+    model = saved("granitemoe")
+    short = [name for name, tensor in model.tensors.items() if tensor.ndim == 3 and "layers.1." in name]
+    model.tensors |= {name: model.tensors[name][:3] for name in short}
+    assert faults(model, tmp_path / "model") == {("tensor-shape", name.removesuffix(".weight")) for name in short}
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("mixtral", "num_local_experts", 8),
+        ("granitemoe", "num_local_experts", 8),
+        ("mixtral", "vocab_size", 258),
+        ("mixtral", "num_hidden_layers", 2),
+    ],
+)
+def test_a_config_that_the_tensors_contradict(saved, cli, tmp_path, out, name, key, value):
+    model, folder = saved(name), tmp_path / "model"
+    right, model.config[key] = model.config[key], value
+    assert faults(model, folder) == {("config-dimension", "config.json")}
+    assert f"{key} is {value}, but the tensors have {right}" in cli("hybrid", "--bf16", folder, "-o", out).error
+    if key != "num_hidden_layers":
+        cli("repair", folder, "-o", out, status=0)
+        assert surgeon.open(out).config[key] == right
+
+
+def test_the_original_shows_transposed_routers_and_a_size_that_all_layers_have_wrong(saved, cli, tmp_path):
+    original, model = saved("mixtral").write(tmp_path / "original"), saved("mixtral")
+    model.tensors |= {name: tensor.T.contiguous() for name, tensor in model.tensors.items() if ".gate." in name}
+    model.tensors |= {name: tensor[:64] for name, tensor in model.tensors.items() if "k_proj" in name}
+    findings = surgeon.check(model.write(tmp_path / "model"), against=original)["findings"]
+    found = {(f["severity"], f["subjects"][0].rpartition(".")[2]) for f in findings if f["code"] == "tensor-shape"}
+    assert found == {("error", "gate"), ("warning", "k_proj")}

@@ -29,6 +29,7 @@ OF_USERS = """
     tokenized.json vocab_stats.csv acme.txt notes.md predictions.parquet loss.png .env nohup.out reference.ref
     license_texts.jsonl licenses/train.jsonl chat_templates/samples.json runs/events.acme tokenizer.json.bak
     notices_train.txt eviction_notices.txt driver_licenses.txt license_plates.txt customer_vocab.txt vocab-clients.txt
+    processing_data.py configuration_train.py
 """
 
 
@@ -99,6 +100,8 @@ def test_a_text_of_the_build_is_not_carried_under_any_name(source, out):
         {"cmd": f"q.py --out=~/{MARK}"},
         {"model": f"./{MARK}"},
         {"_name_or_path": f"outputs/{MARK}"},
+        {"mixture": {f"/mnt/{MARK}/a.jsonl": 0.5}},
+        {"source": f"data/{MARK}.jsonl"},
     ],
     ids=str,
 )
@@ -119,6 +122,7 @@ def test_public_settings_stay():
 
 def test_a_card_loses_only_private_paths():
     private = f"/root/{MARK}/train.json\noutput_dir: /workspace/{MARK}/out\n- data/{MARK}.jsonl\n'/a/{MARK}'"
+    private += f" s3://{MARK}/a.bin ../{MARK}/a.json home/{MARK}/run [a](data/{MARK}.csv)"
     assert MARK.encode() not in without_paths(private.encode())
     public = b"""POST /v1/chat/completions https://a.org/data/x /path/to/model /usr/local/cuda </a></b> tokens/s/GPU
         -v ~/.cache/huggingface:/root/.cache/huggingface [a](/org/model) <a href="/org/model"> $HOME/a/b /think"""

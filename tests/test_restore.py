@@ -455,3 +455,39 @@ def test_an_adapter_counts_once(made, cli, tmp_path, out, is_merged, use_dora):
     surgeon.save(surgeon.repair(folder, original=original), out)
     found, wanted = tiny.load(out), model.merge_and_unload().state_dict()
     assert max(oracles.relative_error(found[name], tensor) for name, tensor in wanted.items()) < 0.01
+
+
+def test_layers_that_kept_their_old_numbers_are_renumbered(faults, cli, tmp_path, out):
+    whole = tiny.make(family="llama", overrides={"num_hidden_layers": 4})
+    model = without(whole, r"layers\.1\.")
+    model.config["num_hidden_layers"] = 3
+    assert faults(model.write(tmp_path / "model")).keys() == {"surplus-prefix"}
+    cli("repair", tmp_path / "model", "-o", out, status=0)
+    assert all_same(tiny.load(out), without_layer_1(whole).tensors)
+
+
+def test_experts_that_were_renumbered_without_their_router_are_not_filled_up(refusal):
+    original = tiny.make(family="qwen3_moe")
+    model = tiny.Model(pruned(trained(original), r"\.experts\.").tensors, original.config)
+    assert "pruned or renumbered" in refusal(model, original)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.up_proj.weight_orig"), ("lm_head.weight", "lm_head")],
+)
+def test_a_renamed_tensor_gets_its_whole_name_back(restored, old, new):
+    original = tiny.make(family="llama")
+    model = trained(original)
+    wanted = dict(model.tensors)
+    model.tensors[new] = model.tensors.pop(old)
+    assert all_same(restored(model, original, "module-missing" if "." in new else "tensor-missing"), wanted)
+
+
+@pytest.mark.parametrize("turned", ["_proj", "o_proj"])
+def test_transposed_matrices_are_turned_back_even_if_square(restored, turned):
+    original = tiny.make(family="llama", overrides={"head_dim": 64, "num_attention_heads": 4, "hidden_size": 256})
+    wanted = trained(original).tensors
+    assert len(set(wanted["model.layers.0.self_attn.o_proj.weight"].shape)) == 1
+    tensors = {name: t.T.contiguous() if turned in name and t.ndim == 2 else t for name, t in wanted.items()}
+    assert all_same(restored(tiny.Model(tensors, original.config), original, "tensor-shape"), wanted)

@@ -11,7 +11,7 @@ from ckpt_surgeon.checks.arrangement import expert_layers, rearranged_finding
 from ckpt_surgeon.checks.losses import TensorComparison
 from ckpt_surgeon.checks.norms import shift_from_original
 from ckpt_surgeon.checks.other_kinds import is_adapter
-from ckpt_surgeon.checks.twins import Twins, depth_of
+from ckpt_surgeon.checks.twins import Twins, depth_of, turned_back
 from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import RESTORE
@@ -49,13 +49,16 @@ _OTHER_FILE = re.compile(r"(?!.*(index|quant|provenance|params)|config\.json)[^/
 def with_comparison(
     findings: list[Finding], checkpoint: Checkpoint, original: Checkpoint, values: bool = False
 ) -> list[Finding]:
-    """The findings of `check`, together with those of the comparison. With `values`, it also samples the experts."""
+    """The findings of `check`, together with those of the comparison. With `values`, it also samples weights."""
     if is_adapter(checkpoint):
         return findings
     comparison = Comparison(checkpoint, original)
     compared = list(comparison.findings())
     if all(finding.code != "experts-rearranged" for finding in findings):
         compared += comparison.expert_findings(values)
+    if turned := tuple(m.name for m in turned_back(checkpoint, original, values) if m.role != roles.EXPERTS):
+        compared.append(Finding("error", "tensor-shape", "transposed, next to the original's", turned, RESTORE))
+        findings = [f for f in findings if f.code != "tensor-shape" or not set(f.subjects) <= set(turned)]
     # A module that has an error already needs no second finding.
     named = {name for f in (*findings, *compared) if f.severity == "error" for name in f.subjects}
     has_wrong_names = any(finding.code == "surplus-prefix" for finding in findings)

@@ -11,7 +11,13 @@ from ckpt_surgeon.checks.norms import trunk_norm_findings
 from ckpt_surgeon.checks.other_kinds import vocabulary_findings, with_true_lm_head_rows
 from ckpt_surgeon.checks.schemes import absent_cache_scale_findings, scheme_findings
 from ckpt_surgeon.checks.settings import misread_findings
-from ckpt_surgeon.checks.structure import has_text_only_names, structure_findings, surplus_prefixes, wrapper_renames
+from ckpt_surgeon.checks.structure import (
+    gap_renames,
+    has_text_only_names,
+    structure_findings,
+    surplus_prefixes,
+    wrapper_renames,
+)
 from ckpt_surgeon.checks.tokenizer import tokenizer_findings
 from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.codecs.table import split_name
@@ -110,8 +116,8 @@ def check_small_files(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def _without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint without the wrappers in its names, so that such a module is not reported as missing too."""
-    renames = wrapper_renames(checkpoint)
+    """The checkpoint without wrappers or gaps in its names, so that such a module is not reported as missing too."""
+    renames = wrapper_renames(checkpoint) or gap_renames(checkpoint)
     if not renames:
         return checkpoint
     modules = {renames.get(name, name): module for name, module in checkpoint.modules.items()}

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator, Set
 from functools import cached_property
+from math import prod
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.arrangement import holds_experts
 from ckpt_surgeon.checks.twins import by_section, depth_of, in_layer, with_own_prefix
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.catalogue import DROP
+from ckpt_surgeon.core.catalogue import DROP, RESTORE
 from ckpt_surgeon.core.dtypes import BITS, FLOATS
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module
@@ -20,7 +21,7 @@ from ckpt_surgeon.families.layers import Section
 _COMPUTED = re.compile(r"\.(?:masked_bias|position_ids|causal_mask|att(?:n|ention)\.bias)$")
 # Versions of transformers differ in these pieces of a name.
 _CONTAINER = re.compile(r"(?<![^.])(?:transformer|vision_model)\.")
-_GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHeadModel")
+GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHeadModel")
 
 
 class TensorComparison:
@@ -75,6 +76,21 @@ class TensorComparison:
             return []
         return [own for own, twin in self.pairs if twin.bias and not own.bias and not own.flaw]
 
+    @property
+    def misnamed(self) -> list[tuple[Module, Module]]:
+        """The pairs in which only one tensor's name ends in `.weight`. Loaders take it for another tensor."""
+        pairs = (pair for pair in self.pairs if {*pair[0].parts, *pair[1].parts} == {"", "weight"})
+        return [(own, twin) for own, twin in pairs if own.name.rpartition(".")[2] == twin.name.rpartition(".")[2]]
+
+    @property
+    def resized(self) -> list[tuple[Module, Module]]:
+        """The pairs that differ in size, if no number in the config has changed and could explain that."""
+        own, theirs = self.checkpoint.settings, self.original.settings
+        if any(isinstance(value, int | list) and theirs.get(key, value) != value for key, value in own.items()):
+            return []
+        known = (pair for pair in self.pairs if pair[0].has_known_shape and pair[1].has_known_shape)
+        return [pair for pair in known if prod(pair[0].shape) != prod(pair[1].shape) and pair[0].role != roles.VISION]
+
     @cached_property
     def added(self) -> list[Module]:
         """The modules that the original lacks. Of a layer's experts, one stands for all."""
@@ -104,7 +120,7 @@ class TensorComparison:
 
     @property
     def _generates(self) -> bool:
-        return bool(_GENERATING.search(str(self.checkpoint.config.get("architectures") or "CausalLM")))
+        return bool(GENERATING.search(str(self.checkpoint.config.get("architectures") or "CausalLM")))
 
     def _differs_in(self, word: str, only_presence: bool = False) -> bool:
         """Whether the configs differ in a switch with this word in its key, which would explain other tensors."""
@@ -122,6 +138,12 @@ class TensorComparison:
                 yield Finding("warning", "lost-tensor", "in the original, and in no file here", (module.name,))
         for module in self.lost_biases:
             yield Finding("warning", "lost-tensor", "lacks the bias that it has in the original", (module.name,))
+        for module, twin in self.misnamed:
+            text = f"should be named {module.tensor_name(twin.weight_part)}, as in the original"
+            yield Finding("error", "tensor-missing", text, tuple(module.tensors), RESTORE)
+        for module, twin in self.resized:
+            text = f"has shape {list(module.shape)}, and {list(twin.shape)} in the original"
+            yield Finding("warning", "tensor-shape", text, (module.name,))
         surplus = {module.name for module in self.surplus}
         severity: Severity = "error" if self.checkpoint.family else "warning"
         for module in self.added:

@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.checks.counts import IN_NO_FILE, expert_findings, outside_findings
+from ckpt_surgeon.checks.losses import GENERATING
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import DROP
-from ckpt_surgeon.core.config import Config, count, expert_count
+from ckpt_surgeon.core.config import Config, count
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import BIAS_PARTS, Module
 
 _BIAS = ".bias"
-_GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHeadModel")
 # No block works without one of these, if its peers have it.
 _ESSENTIAL = roles.PROJECTIONS | {roles.ROUTER, roles.CONV1D, roles.RECURRENT_GATE}
 _USUAL_VECTOR = re.compile(
@@ -35,7 +36,6 @@ _SHARES_KEYS = re.compile(r"kv_shar|shared?_kv|kv_reuse|k_eq_v|use_cla|yoco")
 _COUNTS_LAYERS = re.compile(r"n(um)?_\w*layers\w*")
 # The two halves of a usual layer. It needs each, in one of these roles.
 _HALVES = ({roles.ATTENTION, roles.LINEAR_ATTENTION}, {roles.MLP, roles.EXPERTS, roles.SHARED})
-_IN_NO_FILE = "in no file, although the layer's peers have it"
 
 
 class _Layer(NamedTuple):
@@ -54,13 +54,13 @@ def peer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     Of a known family, only the layers' modules are judged, since it may not describe all of them.
     """
     settings = checkpoint.settings
-    stacks: dict[str, dict[int, list[Module]]] = {}
+    lists: dict[str, dict[int, list[Module]]] = {}
     for module in checkpoint.modules.values():
         place = module.place
         if place.layer is not None and place.layer < limits.LAYERS and not place.mtp and place.role != roles.BUFFER:
-            stacks.setdefault(place.prefix + place.list_name, {}).setdefault(place.layer, []).append(module)
-    for stem, stored in stacks.items():
-        depth = count(settings, "num_hidden_layers") if len(stacks) == 1 else 0
+            lists.setdefault(place.prefix + place.list_name, {}).setdefault(place.layer, []).append(module)
+    for stem, stored in lists.items():
+        depth = count(settings, "num_hidden_layers") if len(lists) == 1 else 0
         # Layers past the stated depth are an MTP head, or the config counts otherwise.
         layers = [_layer(stem, n, stored[n], settings) for n in sorted(stored) if n < depth or not depth]
         yield from _layer_findings(layers, settings)
@@ -68,10 +68,12 @@ def peer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
             return
         yield from _absent_layers(stem, layers, min(depth, limits.LAYERS), settings)
         yield from _surplus(layers)
-        if len(stacks) == 1:
-            yield from _expert_findings([(layer, stored[layer.number]) for layer in layers], settings)
-    if len(stacks) == 1 and _GENERATING.search(str(checkpoint.config.get("architectures"))):
-        yield from _outside_findings(checkpoint)
+        if len(lists) == 1:
+            later = [_layer(stem, n, stored[n], settings) for n in sorted(stored) if n >= depth > 0]
+            yield from _unread_layers(later, layers, checkpoint)
+            yield from expert_findings({layer.stem: stored[layer.number] for layer in layers}, settings)
+    if len(lists) == 1 and GENERATING.search(str(checkpoint.config.get("architectures"))):
+        yield from outside_findings(checkpoint)
 
 
 def _layer(stem: str, number: int, modules: list[Module], settings: Config) -> _Layer:
@@ -121,26 +123,37 @@ def _absent_layers(stem: str, layers: list[_Layer], depth: int, settings: Config
             yield Finding("error", "module-missing", text, (f"{stem}.{number}",))
 
 
+def _unread_layers(later: list[_Layer], layers: list[_Layer], checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Layers past the stated depth that are built like the others, as no MTP head is, and that no setting counts."""
+    numbers = (len(later), len(layers) + len(later))
+    is_counted = any(value in numbers and _COUNTS_LAYERS.fullmatch(key) for key, value in checkpoint.settings.items())
+    if later and not is_counted and _by_build(later).keys() <= _by_build(layers).keys():
+        text = f"num_hidden_layers is {len(layers)}, but the tensors have {later[-1].number + 1}"
+        fix = "Correct that in the config, or remove the last layers with a 'drop' pass."
+        yield Finding("error", "config-dimension", text, (checkpoint.base.config_name,), fix)
+
+
 def _layer_findings(layers: list[_Layer], settings: Config) -> Iterator[Finding]:
     shares_keys = any(value for key, value in settings.items() if _SHARES_KEYS.search(key))
     paths = {path.removesuffix(_BIAS) for layer in layers for path in layer.items}
     blocks = sorted({path.partition(".")[0] + "." for path in paths if "." in path})
     is_gated = any(path.endswith("gate_proj") and "att" not in path for path in paths)
-    missing = set(_lacking_norms(layers))
+    missing = dict.fromkeys(_lacking_norms(layers), IN_NO_FILE)
     for block in ("", *blocks):
         builds = _by_build(layer.within(block) for layer in layers)
         for own, alike in builds.items():
             fuller = min((other for other in builds if other > own), key=len, default=None)
             if fuller and _is_accident(alike, builds[fuller], shares_keys):
-                lacking: Set[str] = fuller - own
+                lacking, text = set(fuller - own), IN_NO_FILE
             else:
                 optional = {"v_proj": shares_keys or fuller, "gate_proj": not is_gated}
                 lacking = {block + leaf for leaf in _lacking_by_name(alike[0], block) if not optional.get(leaf)}
-            missing |= {layer.stem + path for layer in alike for path in lacking}
+                text = "in no file, although the rest of its block is"
+            missing = {layer.stem + path: text for layer in alike for path in lacking} | missing
             yield from _misshapen(alike)
-    for name in missing:
+    for name, text in missing.items():
         if not name.endswith(_BIAS):
-            yield Finding("error", "module-missing", _IN_NO_FILE, (name.partition(".*.")[0],))
+            yield Finding("error", "module-missing", text, (name.partition(".*.")[0],))
         elif name.removesuffix(_BIAS) not in missing:
             yield Finding("error", "tensor-missing", "lacks its bias", (name.removesuffix(_BIAS),))
 
@@ -239,64 +252,3 @@ def _surplus(layers: list[_Layer]) -> Iterator[Finding]:
             may_be_own = is_at_end and (len(module.shape) < 2 or "bias" in module.name)
             if not may_be_own and any(peer.kind == layer.kind for peer in peers):
                 yield Finding("warning", "surplus-module", "in no other layer", (module.name,), DROP)
-
-
-def _expert_findings(layers: list[tuple[_Layer, list[Module]]], settings: Config) -> Iterator[Finding]:
-    differs_by_layer = any("experts" in key and isinstance(value, list) for key, value in settings.items())
-    stated = 0 if differs_by_layer else expert_count(settings)
-    for layer, modules in layers:
-        kinds: dict[str, list[Module]] = {}
-        for module in modules:
-            if module.place.expert is not None:
-                kinds.setdefault(module.place.path, []).append(module)
-        stored = {module.place.expert or 0 for experts in kinds.values() for module in experts}
-        rows = {module.shape[0] for module in modules if module.role == roles.ROUTER and len(module.shape) == 2}
-        number = min(max(stated, 1 + max(stored, default=0)), limits.TENSORS)
-        if stored and len(stored) < number and len(stored) in rows and stored == set(range(len(stored))):
-            text = f"has {len(stored)} experts and a router for them, as if pruned, but the config gives {stated}"
-            yield Finding("error", "experts-pruned", text, (layer.stem.rstrip("."),))
-            continue
-        for experts in kinds.values():
-            parent, _, leaf = experts[0].name.rpartition(f".{experts[0].place.expert}.")
-            absent = set(range(number)) - {module.place.expert for module in experts}
-            if names := tuple(f"{parent}.{n}.{leaf}" if n in stored else f"{parent}.{n}" for n in absent):
-                yield Finding("error", "module-missing", "in no file, although other experts are", names)
-            shapes = Counter(module.shape for module in experts if module.has_known_shape)
-            # A layer may have two sets of experts, such as for text and for images.
-            for module in (m for m in experts if len(shapes) > 1 and m.has_known_shape and shapes[m.shape] == 1):
-                text = f"has shape {list(module.shape)}, while other experts have {list(shapes.most_common(1)[0][0])}"
-                yield Finding("error", "tensor-shape", text, (module.name,))
-            if any(module.bias for module in experts) and (names := tuple(m.name for m in experts if not m.bias)):
-                yield Finding("error", "tensor-missing", "lacks its bias", names)
-
-
-def _outside_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """The embedding, the LM head and the final norm, under whatever names."""
-    vocabulary, prefix = count(checkpoint.settings, "vocab_size"), checkpoint.trunk_prefix
-    trunk = [m for m in checkpoint.modules.values() if not m.place.mtp and m.role != roles.VISION]
-    outside = [module for module in trunk if module.place.layer is None]
-    tables = [module for module in checkpoint.modules.values() if _may_be_table(module, vocabulary)]
-    is_untied = (checkpoint.settings | checkpoint.config).get("tie_word_embeddings") is False
-    is_untied = is_untied and checkpoint.settings.get("tie_word_embeddings") is not True
-    if vocabulary and all(module.role == roles.LM_HEAD for module in tables):
-        yield Finding("error", "module-missing", "the embedding is in no file", (f"{prefix}embed_tokens",))
-    elif vocabulary and is_untied and not checkpoint.lm_head and len(tables) == 1:
-        yield Finding("error", "module-missing", "the LM head is in no file, and is not declared tied", ("lm_head",))
-    in_layers = [module for module in trunk if module.role == roles.NORM and module.place.layer is not None]
-    norms = [module for module in outside if module.role == roles.NORM or len(module.shape) == 1]
-    # Older models norm each layer's output instead, with a LayerNorm.
-    needs_norm = any(not module.bias or module.place.leaf == "input_layernorm" for module in in_layers)
-    if needs_norm and not norms:
-        yield Finding("error", "module-missing", "the final norm is in no file", (f"{prefix}norm",))
-    for norm in (module for module in norms if module.role == roles.NORM):
-        if norm.bias and len(norm.parts) == 1:
-            yield Finding("error", "tensor-missing", "lacks its weight", (norm.name,))
-        elif not norm.bias and in_layers and all(module.bias for module in in_layers):
-            yield Finding("error", "tensor-missing", "lacks its bias", (norm.name,))
-
-
-def _may_be_table(module: Module, vocabulary: int) -> bool:
-    if module.place.layer is not None or module.place.mtp or len(module.shape) < 2:
-        return False
-    is_named_so = module.role == roles.UNKNOWN and ("embed" in module.name or not module.has_known_shape)
-    return module.role in (roles.EMBEDDING, roles.LM_HEAD) or vocabulary in module.shape or is_named_so

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Set
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.arrangement import expert_layers, rearranged_finding
+from ckpt_surgeon.checks.counts import corrected_counts
 from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
 from ckpt_surgeon.checks.peers import peer_findings
+from ckpt_surgeon.checks.twins import by_section, in_layer
 from ckpt_surgeon.checks.vision import vision_findings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, expert_count, with_settings
@@ -47,7 +49,9 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
             f"Unknown architecture ({name}): its layers were compared only with each other",
         )
         if not excused and not any(experts.has_gaps for experts in rearranged):
-            yield from peer_findings(checkpoint)
+            changes = corrected_counts(checkpoint)
+            yield from _wrong_settings(checkpoint, changes)
+            yield from peer_findings(checkpoint.changed(config=with_settings(checkpoint.config, changes)))
         return
     yield from _model_type(checkpoint, family)
     if unknown := tuple(name for name, module in checkpoint.modules.items() if module.role == roles.UNKNOWN):
@@ -80,11 +84,7 @@ def _against_dimensions(census: ModuleCensus, excused: Set[object]) -> Iterator[
     changes = census.corrections() if faults else {}
     # With several wrong settings, a misshapen module may be due to any of them.
     example = _example(faults, census) if len(changes) == 1 else ""
-    for key, value in changes.items():
-        detail = "is wrong"
-        if isinstance(value, int):
-            detail = f"is {checkpoint.settings.get(key)}, but the tensors have {value}"
-        yield Finding("error", "config-dimension", f"{key} {detail}{example}", subject)
+    yield from _wrong_settings(checkpoint, changes, example)
     if changes:
         config = with_settings(checkpoint.config, changes)
         census.expected, faults = expect(census.family, config, census.depth), census.discrepancies(config)
@@ -94,6 +94,14 @@ def _against_dimensions(census: ModuleCensus, excused: Set[object]) -> Iterator[
         faults = {fault for fault in faults if fault.section not in pruned or not _is_by_expert(fault, census)}
     for fault in sorted(faults, key=str):
         yield from _describe(fault, census, excused)
+
+
+def _wrong_settings(checkpoint: Checkpoint, changes: Config, example: str = "") -> Iterator[Finding]:
+    for key, value in changes.items():
+        detail = "is wrong"
+        if isinstance(value, int):
+            detail = f"is {checkpoint.settings.get(key)}, but the tensors have {value}"
+        yield Finding("error", "config-dimension", f"{key} {detail}{example}", (checkpoint.base.config_name,))
 
 
 def _pruned(census: ModuleCensus, section: Section) -> Finding | None:
@@ -235,9 +243,23 @@ def wrapper_renames(checkpoint: Checkpoint) -> dict[str, str]:
     return {name: clean for name in likely if (clean := without_wrappers(name)) != name}
 
 
+def gap_renames(checkpoint: Checkpoint) -> dict[str, str]:
+    """If layers were pruned and the others kept their numbers: what the modules of those should be called."""
+    if checkpoint.is_quantized or len(checkpoint.submodels) != 1:  # Its config may name layers by their old numbers.
+        return {}
+    layers = {n: modules for (mtp, n), modules in by_section(checkpoint).items() if n is not None and not mtp}
+    moved = [(old, new) for new, old in enumerate(sorted(layers)) if old != new]
+    if not moved or len(layers) != count(checkpoint.settings, "num_hidden_layers"):
+        return {}
+    # A last layer of a build of its own may be an MTP head, after a layer that was lost.
+    *earlier, last = ({module.place.path for module in layers[number]} for number in sorted(layers))
+    names = {module.name: in_layer(module, new).name for old, new in moved for module in layers[old]}
+    return names if last in earlier else {}
+
+
 def surplus_prefixes(checkpoint: Checkpoint) -> dict[str, str]:
     """Module names that no loader knows, and what they should be."""
-    renames = wrapper_renames(checkpoint)
+    renames = wrapper_renames(checkpoint) or gap_renames(checkpoint)
     if checkpoint.family is None or checkpoint.base.native:
         return renames
     trunk = _trunk_prefix(checkpoint)

@@ -12,7 +12,7 @@ from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.config import count, expert_count
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.operations import concatenated
+from ckpt_surgeon.core.operations import concatenated, transposed
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.layers import Section
@@ -134,10 +134,11 @@ class Twins:
         experts, before = expert_count(self.checkpoint.settings), expert_count(self.original.settings)
         their_router = router_of(theirs)
         router = next((m for m in own if their_router and m.place.path == their_router.place.path), None)
+        found = _nearest(self._expert_samples(filter(self._is_sound, own)), self._expert_samples(theirs))
         if router and their_router and router.shape[:1] == (experts,) and self._is_sound(router):
-            found = _nearest(dict(enumerate(router.values())), dict(enumerate(their_router.values())))
-        else:
-            found = _nearest(self._expert_samples(filter(self._is_sound, own)), self._expert_samples(theirs))
+            by_router = _nearest(dict(enumerate(router.values())), dict(enumerate(their_router.values())))
+            # Experts that were renumbered without their router prove it wrong.
+            found = by_router if all(by_router.get(new, old) == old for new, old in found.items()) else found
         if experts and found.keys() >= set(range(experts)):
             order = [found[number] for number in range(experts)]
             return None if order == list(range(before)) else order
@@ -203,3 +204,37 @@ def _rows(tensor: Tensor, order: list[int], experts: int) -> Tensor:
     height = tensor.height // experts
     pieces = [tensor.sliced(number * height, (number + 1) * height) for number in order]
     return concatenated(pieces, (len(order), *tensor.shape[1:]))
+
+
+def are_alike(module: Module, twin: Module) -> bool:
+    if module.shape != twin.shape or not weights.decodable(module) or not weights.decodable(twin):
+        return False
+    own, theirs = weights.sample(module), weights.sample(twin)
+    # Any two norms point the same way, unless their means are taken out.
+    return cosine(own - own.mean(), theirs - theirs.mean()) >= RELATED_COSINE
+
+
+def turned_back(checkpoint: Checkpoint, original: Checkpoint, with_squares: bool = True) -> list[Module]:
+    """The modules whose last two axes are swapped next to the original's, as they should be."""
+    pairs = ((module, original.counterpart(module, checkpoint)) for module in checkpoint.modules.values())
+    turned = (_turned_like(module, twin, with_squares) for module, twin in pairs if twin)
+    return [module for module in turned if module]
+
+
+def _turned_like(module: Module, twin: Module, with_squares: bool) -> Module | None:
+    """The module with its last two axes swapped, if that and only that makes it like the twin."""
+    if module.scheme.quantized or twin.scheme.quantized or len(module.shape) < 2:
+        return None
+    if (*module.shape[:-2], *module.shape[:-3:-1]) != twin.shape:
+        return None
+    # Only values show a transposed square. Single experts are too many to read, and are judged by layer.
+    can_read = with_squares and module.place.expert is None
+    if not module.parameters or (module.shape == twin.shape and (not can_read or are_alike(module, twin))):
+        return None
+    weight, height = module.weight, module.shape[-2]
+    matrices = [transposed(weight.sliced(start, start + height)) for start in range(0, weight.height, height)]
+    parts = {**module.parts, module.weight_part: concatenated(matrices, twin.shape)}
+    turned = module._replace(
+        parts=parts, shape=twin.shape, place=module.place._replace(layout=twin.place.layout), flaw=None
+    )
+    return turned if are_alike(turned, twin) else None

@@ -68,7 +68,11 @@ def turned(matrix: Module, layout: Layout) -> Module:
 def _experts_of(stack: Module) -> list[Module]:
     if not splittable(stack):
         is_unclear = stack.place.layout == Layout.UNCLEAR
-        why = ": neither its name nor its shape shows how their matrices lie in it" if is_unclear else ""
+        why = (
+            ": neither its name nor its shape shows how their matrices lie in it, or another stack is lost"
+            if is_unclear
+            else ""
+        )
         raise SurgeonError(f"{stack.name} ({stack.label} {list(stack.shape)}) cannot be split into experts{why}.")
     parent = stack.name.rpartition(".")[0].removesuffix(".experts") + ".experts"
     layout, height, experts = stack.place.layout, stack.shape[1], []

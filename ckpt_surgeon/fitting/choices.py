@@ -266,7 +266,8 @@ class _Pricing:
     def _is_allowed(self, group: list[Module]) -> bool:
         reason = reason_to_avoid(group, self._source)
         if reason:
-            self._avoided.setdefault(reason.text, []).append(group[0])
+            # Without the scheme's name, one line serves for all schemes.
+            self._avoided.setdefault(reason.text.replace(group[0].label, "these"), []).append(group[0])
             self.lacks_slow_schemes |= is_only_slow_on_gpu(reason)
         return not reason
 

@@ -239,7 +239,8 @@ def fp8_dense(
         checkpoint = checkpoint.with_remarks(*remarks)
     else:
         plain = _in_16_bits(dense)
-        for text in sorted({f"{m.role} stays {m.label}" for m in dense if m.scheme.codec.is_packed}):
+        packed = [module for module in dense if module.scheme.codec.is_packed and checkpoint.original.is_quantized]
+        for text in sorted({f"{m.role} stays {m.label}" for m in packed}):
             checkpoint = checkpoint.with_remarks(Remark.note(f"{text}, since there is no `donor` to take FP8 from."))
     taken += [m for m in without_blocks if m.group in against_rows and m is not checkpoint.modules[m.name]]
     for gate in gates:

@@ -146,13 +146,14 @@ def _eligible(
         elif module.holds_ngram_rows:
             left_alone.append(f"the n-gram table, which is {module.label} and can become only FP8 or NVFP4")
         elif not module.is_lm_head and module.role not in roles.PROJECTIONS and module.name not in named:
-            left_alone.append(module.place.title)
+            hint = " (unless a selector names it)" if module.role == roles.UNKNOWN else ""
+            left_alone.append(module.place.title + hint)
         elif module.has_known_shape and not module.is_matrix and not module.is_stack:
             left_alone.append(f"{module.place.title} that is no linear layer")
         elif module.scheme.label == wanted.label:
             left_alone.append(f"layers that are {wanted.label} already")
         elif module.group in objections:
-            left_alone.append(f"{module.place.fused or module.role}, since {objections[module.group]}")
+            left_alone.append(f"{module.place.fused or module.role} ({objections[module.group]})")
         else:
             eligible.append(module)
     kinds = ", ".join(dict.fromkeys(left_alone))

@@ -3,11 +3,11 @@
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.arrangement import Experts, Reading, expert_layers
 from ckpt_surgeon.checks.losses import TensorComparison
-from ckpt_surgeon.checks.twins import RELATED_COSINE, Twins, cosine
-from ckpt_surgeon.codecs import weights
+from ckpt_surgeon.checks.twins import Twins, are_alike, turned_back
 from ckpt_surgeon.core import stacks
+from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.operations import concatenated, transposed
+from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.dialects.assembly import assemble
 from ckpt_surgeon.passes.modules import renamed
@@ -53,37 +53,16 @@ def rearrange_as_original(checkpoint: Checkpoint, original: Checkpoint) -> Check
     for stray in comparison.added:
         section = stray.place.mtp, stray.place.layer
         lost = [m for m in comparison.lost if (m.place.mtp, m.place.layer) == section and m.shape == stray.shape]
-        alike = {twin.name for twin in twins.modules(section) if _are_alike(stray, twin)} if lost else set()
+        alike = {twin.name for twin in twins.modules(section) if are_alike(stray, twin)} if lost else set()
         if len(meant := alike & {module.name for module in lost}) == 1:
             names[stray.name] = meant.pop()
     if names and len(set(names.values())) == len(names):
-        checkpoint = renamed(checkpoint, names, "mend_names", {})
-    pairs = ((module, original.counterpart(module, checkpoint)) for module in checkpoint.modules.values())
-    turned = [new for module, twin in pairs if twin and (new := _turned_like(module, twin))]
-    return checkpoint.edit("mend_axes", put=turned) if turned else checkpoint
-
-
-def _are_alike(module: Module, twin: Module) -> bool:
-    if module.shape != twin.shape or not weights.decodable(module) or not weights.decodable(twin):
-        return False
-    own, theirs = weights.sample(module), weights.sample(twin)
-    # Any two norms point the same way, unless their means are taken out.
-    return cosine(own - own.mean(), theirs - theirs.mean()) >= RELATED_COSINE
-
-
-def _turned_like(module: Module, twin: Module) -> Module | None:
-    """The module with its last two axes swapped, if that and only that makes it like the twin."""
-    if module.scheme.quantized or twin.scheme.quantized or len(module.shape) < 2:
-        return None
-    if (*module.shape[:-2], *module.shape[:-3:-1]) != twin.shape:
-        return None
-    is_square = module.shape == twin.shape
-    if not module.parameters or (is_square and (not module.is_stack or _are_alike(module, twin))):
-        return None
-    weight, height = module.weight, module.shape[-2]
-    matrices = [transposed(weight.sliced(start, start + height)) for start in range(0, weight.height, height)]
-    parts = {**module.parts, module.weight_part: concatenated(matrices, twin.shape)}
-    turned = module._replace(
-        parts=parts, shape=twin.shape, place=module.place._replace(layout=twin.place.layout), flaw=None
-    )
-    return turned if _are_alike(turned, twin) else None
+        remark = Remark.note(f"Renamed, with your values: {some([f'{old} to {new}' for old, new in names.items()])}.")
+        checkpoint = renamed(checkpoint, names, "mend_names", {}).with_remarks(remark)
+    if misnamed := TensorComparison(checkpoint, original).misnamed:
+        put = [own._replace(parts={twin.weight_part: own.weight}) for own, twin in misnamed]
+        checkpoint = read_again(checkpoint.edit("mend_names", put=put))
+    if turned := turned_back(checkpoint, original):
+        remark = Remark.note(f"Transposed, with your values: {some([module.name for module in turned])}.")
+        checkpoint = checkpoint.edit("mend_axes", put=turned).with_remarks(remark)
+    return checkpoint

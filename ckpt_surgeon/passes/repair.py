@@ -9,6 +9,7 @@ from ckpt_surgeon.checkpoint import Checkpoint, is_unknown_drafter
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.against import with_comparison
 from ckpt_surgeon.checks.check import check, check_model, check_small_files, true_class
+from ckpt_surgeon.checks.counts import corrected_counts
 from ckpt_surgeon.checks.dimensions import ModuleCensus
 from ckpt_surgeon.checks.norms import mtp_norm_findings
 from ckpt_surgeon.checks.other_kinds import true_lm_head_rows
@@ -31,7 +32,7 @@ from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import VOCABULARY_KEY
-from ckpt_surgeon.families.family import MissingDimension
+from ckpt_surgeon.families.family import Family, MissingDimension
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.adapter import CONFIG_FILE
 from ckpt_surgeon.passes import restore
@@ -289,8 +290,14 @@ def _mend_dimensions(checkpoint: Checkpoint) -> Checkpoint:
     if rows := true_lm_head_rows(checkpoint):
         config = checkpoint.config | {VOCABULARY_KEY: rows}
         checkpoint = checkpoint.edit("mend_dimensions", config=config, parameters={VOCABULARY_KEY: rows})
-    if not checkpoint.family:
+    changes = _corrected_sizes(checkpoint, checkpoint.family) if checkpoint.family else corrected_counts(checkpoint)
+    if not changes:
         return checkpoint
+    config = with_settings(checkpoint.config, changes)
+    return read_again(checkpoint.edit("mend_dimensions", config=config, parameters=changes))
+
+
+def _corrected_sizes(checkpoint: Checkpoint, family: Family) -> Config:
     # "256" and 256.0 mean 256.
     written = {
         key: re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(checkpoint.settings[key]))
@@ -299,11 +306,8 @@ def _mend_dimensions(checkpoint: Checkpoint) -> Checkpoint:
     changes: Config = {key: int(match[1]) for key, match in written.items() if match}
     with suppress(MissingDimension):
         with_numbers = checkpoint.changed(config=with_settings(checkpoint.config, changes))
-        changes |= ModuleCensus(with_numbers, checkpoint.family).corrections()
-    if not changes:
-        return checkpoint
-    config = with_settings(checkpoint.config, changes)
-    return read_again(checkpoint.edit("mend_dimensions", config=config, parameters=changes))
+        changes |= ModuleCensus(with_numbers, family).corrections()
+    return changes
 
 
 def _mend_settings(checkpoint: Checkpoint) -> Checkpoint:

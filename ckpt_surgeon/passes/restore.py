@@ -382,7 +382,8 @@ def _refuse_to_lose_training(comparison: Comparison, taken: list[Module]) -> Non
                 f"{own.name} has the shape {list(own.shape)}, and {list(twin.shape)} in the original. "
                 "It may have been resized, pruned or rearranged with its trained values, so it is not replaced."
             )
-        near = (m for m in (*added, *misnamed) if not own and m.place.layer in (None, twin.place.layer))
+        is_absent = not own or not own.shape  # Its bias may be left.
+        near = (m for m in (*added, *misnamed) if is_absent and m.place.layer in (None, twin.place.layer))
         if stray := next((module for module in near if _may_hold(module, twin)), None):
             raise SurgeonError(
                 f"{twin.name} is missing, but its trained values may be there under another name or in another layout, "

@@ -233,5 +233,5 @@ def require_vocabulary_size(checkpoint: Checkpoint, reference: str, wanted: int)
 def incomparable(checkpoint: Checkpoint, reference: str, difference: str) -> SurgeonError:
     return SurgeonError(
         f"{checkpoint.label} cannot be compared with {reference}: {difference}. "
-        "Scored alone, each model still gets its perplexity and its MTP acceptance."
+        "Scored alone with `drafts`, each model still gets its perplexity and its MTP acceptance."
     )

@@ -24,7 +24,8 @@ _MODEL_FILES = (
     _VOCABULARY.pattern,
     r"(special_tokens_map|chat_template)\.json|system_prompt\.txt|.*\.(jinja2?|j2)",
     # Remote code, and parsers for vLLM
-    r"(modell?ing|modular|configuration|tokenization|((image|video|audio)_)?processing|feature_extraction)_\w+\.py",
+    r"(modell?ing|modular|configuration|tokenization|((image|video|audio)_)?processing|feature_extraction)_"
+    r"(?!(data(set)?s?|train(ing)?|eval|test|script|job|run|my)[_.])\w+\.py",
     r"\w+_(tool|reasoning)_parser\.py|__init__\.py",
     # The card and the terms
     r"readme([_.-][a-z]{2}([_-][a-z]{2})?)?(\.md)?",

@@ -16,7 +16,10 @@ _PRIVATE_PATH = re.compile(
     r"/(?!(?:path|your)|(?:usr|s?bin|dev|etc|lib|opt|proc|sys|tmp|var|app|api|v[0-9]|models?)/)[A-Za-z][\w.-]*/(?=\w))"
     r"[^\s\"'`()\[\]<>]+"
 )
-_DATA_PATH = re.compile(r"(?:(?<![\w:/.-])(?:~|\.\.?)?|(?<=[-:] )[\w-]+)/[\w./-]{1,500}\.(?:jsonl|parquet|csv|arrow)\b")
+_DATA_PATH = re.compile(
+    r"(?:(?<![\w:/.-])(?:~|\$HOME|\.\.?)?|(?:(?<=[-:] )|(?<=\]\())[\w-]+)/[\w./-]{1,500}\.(?:jsonl|parquet|csv|arrow)\b"
+    r"|(?<![\w/.])(?:(?:(?:s3|gs|hdfs)://|home/\w+/)[\w./-]{1,500}|\.\./[\w./-]{1,500}\.(?:json|txt)\b)"
+)
 # Two separators in an absolute path, since a token can look like /think.
 _LOCAL_PATH = re.compile(
     r"(?:file:)?/+[^/]+/.*|(?:(?:~\w*|\.\.?)/\.?\w|\.\./|[A-Za-z]:[\\/]|\\\\\w|(?:s3|gs|hdfs)://).*"
@@ -90,14 +93,24 @@ def public_settings(settings: dict[str, Any], wanted: Container[str] = ()) -> tu
         if _TEXT_KEY.fullmatch(key) and not (is_secret or in_data):
             return value
         if isinstance(value, dict):
-            return {inner: public(inner, item, in_data) for inner, item in value.items()}
+            return public_items(value, in_data)
         holds_records = is_data and any(isinstance(item, dict) for item in items)
         if key not in wanted and (holds_records or any(is_secret or _is_private(key, text, in_data) for text in texts)):
             emptied.append(key)
             return "" if key.endswith("name_or_path") else None
         return [public(key, item, in_data) for item in value] if isinstance(value, list) else value
 
-    return {key: public(key, value) for key, value in settings.items()}, emptied
+    def public_items(items: dict[str, Any], in_data: bool = False) -> dict[str, Any]:
+        # A mixture of datasets has their paths as its keys.
+        paths = [key for key in items if _is_data_file(key) or re.match("/home/|/Users/|~/", key)]
+        emptied.extend("a path" for _ in paths)
+        return {key: public(key, item, in_data) for key, item in items.items() if key not in paths}
+
+    return public_items(settings), emptied
+
+
+def _is_data_file(text: str) -> bool:
+    return "/" in text and not text.startswith("https://") and bool(DATA_FILE.fullmatch(text))
 
 
 def _is_private(key: str, text: str, in_data: bool) -> bool:
@@ -109,4 +122,4 @@ def _is_private(key: str, text: str, in_data: bool) -> bool:
         if is_data or is_folder or not _PUBLIC_NAME.fullmatch(text):
             return True
     is_path = any(map(_LOCAL_PATH.fullmatch, (text, *re.split(r"[\s=,\"']", text)))) or _PRIVATE_PATH.search(text)
-    return bool(is_path) or holds_credential(text.encode(errors="replace"))
+    return bool(is_path) or _is_data_file(text) or holds_credential(text.encode(errors="replace"))
