@@ -111,7 +111,7 @@ class Checkpoint:
         files: dict[str, File | None] = {**self.base.source.files, **self.file_changes}
         return {name: file for name, file in files.items() if file is not None}
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
@@ -276,13 +276,13 @@ class Checkpoint:
         return is_tied(self.config) or (unstated and by_default)
 
     @property
-    def unplaced_share(self) -> float:
-        """The share of the bytes that lie in modules of unknown role."""
-        return sum(module.nbytes for module in self.modules.values() if module.role == UNKNOWN) / (self.nbytes or 1)
+    def unplaced_bytes(self) -> int:
+        """Those of the modules of unknown role."""
+        return sum(module.nbytes for module in self.modules.values() if module.role == UNKNOWN)
 
     def unplaced_cause(self) -> str:
         """A sentence for a refusal that unknown roles may have caused. It is empty where they hold few bytes."""
-        if (share := self.unplaced_share) < _NOTABLE_SHARE:
+        if (share := self.unplaced_bytes / (self.nbytes or 1)) < _NOTABLE_SHARE:
             return ""
         largest = max((m for m in self.modules.values() if m.role == UNKNOWN), key=lambda module: module.nbytes)
         return (

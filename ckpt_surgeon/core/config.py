@@ -24,6 +24,7 @@ _OLDER_KEYS = {
     "num_attention_heads": ("n_head", "n_heads"),
     "max_position_embeddings": ("n_positions", "max_seq_len"),
 }
+_OLDER_NAMES = {name for names in _OLDER_KEYS.values() for name in names}
 # The speculators library keeps a drafter's dimensions under this key, and its other settings at the top level.
 SPECULATORS_KEY = "transformer_layer_config"
 EXPERT_COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
@@ -47,8 +48,9 @@ def text_settings(config: Config) -> Config:
         return {**config, **config[SPECULATORS_KEY]}
     nested = config.get("text_config")
     settings = nested if isinstance(nested, dict) else config
-    older = {key: settings[stored] for key in _OLDER_KEYS if (stored := _stored_key(settings, key)) != key}
-    return settings | older if older else settings
+    if settings.keys().isdisjoint(_OLDER_NAMES):
+        return settings
+    return settings | {key: settings[stored] for key in _OLDER_KEYS if (stored := _stored_key(settings, key)) != key}
 
 
 def _stored_key(settings: Config, key: str) -> str:

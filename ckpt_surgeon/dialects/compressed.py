@@ -14,7 +14,7 @@ from ckpt_surgeon.core.codec import Codec, GroupSettings
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Finding
-from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.module import Module, kinds_of
 from ckpt_surgeon.core.operations import casted, reshaped
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, WHOLE, Scheme
@@ -84,6 +84,9 @@ class Compressed(Dialect):
             modules = [*modules, *(alias for module in modules for alias in engine_names.fused_aliases(module))]
         elif for_sglang:
             modules = [*modules, *filter(None, map(engine_names.as_fused, modules))]
+        # No pattern tells the experts of a layer apart, so one stands for all that are like it.
+        experts = kinds_of((module for module in modules if module.role == roles.EXPERTS), by_layer=True)
+        modules = [*(kind[0] for kind in experts), *(module for module in modules if module.role != roles.EXPERTS)]
         by_scheme: dict[Scheme, list[Module]] = {}
         # transformers takes the experts' scheme from the first pattern that mentions them.
         for module in sorted(modules, key=lambda m: (m.role != roles.EXPERTS, m.place.mtp, m.role == roles.LM_HEAD)):

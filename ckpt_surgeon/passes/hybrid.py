@@ -1,6 +1,7 @@
 """The hybrid and its steps: INT4 experts, FP8 dense layers and a quantized LM head. `mtp.py` has the MTP head."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Literal, get_args
 
 from ckpt_surgeon.checkpoint import Checkpoint
@@ -171,9 +172,10 @@ def _in_patched_layout(checkpoint: Checkpoint) -> Checkpoint:
 def experts_or_mlp(checkpoint: Checkpoint) -> list[Module]:
     """The trunk's routed experts, or the MLP of a dense model. A model like Mamba has only its recurrent blocks."""
     trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    unplaced = checkpoint.unplaced_bytes
     for role in (roles.EXPERTS, roles.MLP, roles.LINEAR_ATTENTION):
         modules = [module for module in trunk if module.role == role]
-        if sum(module.nbytes for module in modules) > checkpoint.unplaced_share * checkpoint.nbytes:
+        if any(total > unplaced for total in accumulate(module.nbytes for module in modules)):
             return modules
     kind = checkpoint.config.get("model_type", "unknown")
     raise SurgeonError(

@@ -40,9 +40,10 @@ def _layers_differ(deployment: Deployment) -> str:
 
 def _is_misnamed(module: Module, deployment: Deployment) -> str:
     dialect, is_linear = deployment.dialect, module.role in (*roles.PROJECTIONS, roles.DRAFT_PROJECTION)
+    if not is_linear or not _examples(deployment) or _layers_differ(deployment):
+        return ""
     # Before a pass rounds, it asks about schemes under a config that names nothing yet.
-    is_declared = agrees(module, dialect.declared(module.name, module.place))
-    if not is_linear or not is_declared or not _examples(deployment) or _layers_differ(deployment):
+    if not agrees(module, dialect.declared(module.name, module.place)):
         return ""
     aliases = fused_aliases(module)[:1] if dialect.name == COMPRESSED else []
     running = as_running(aliases[0] if aliases else module)
