@@ -85,6 +85,7 @@ def inputs_of(layer, network):
     return kept[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "scheme"),
     [

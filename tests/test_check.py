@@ -62,6 +62,7 @@ def add_to_shard(path, tensors):
     tiny.save(path, {name: tensor.clone() for name, tensor in tiny.load_file(path).items()} | tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_healthy_checkpoints_have_no_fault(faults, made, family):
     for dialect in ["bf16", *DIALECTS]:
@@ -142,6 +143,7 @@ FILE_FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "damage"), FILE_FAULTS)
 def test_faults_of_files_are_found_and_mended(faults, mended, made, copy, code, damage):
     damage(folder := copy("auto-round"))
@@ -172,6 +174,7 @@ def test_a_build_names_the_damage_and_leaves_out_stale_tensors(cli, copy, out):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize("prefix", ["mtp.", f"{LAYERS}.3.self_attn.o_proj", f"{LAYERS}.2.mlp.experts"])
 def test_16_bit_modules_that_are_not_excluded(faults, mended, tmp_path, dialect, prefix):
@@ -181,6 +184,7 @@ def test_16_bit_modules_that_are_not_excluded(faults, mended, tmp_path, dialect,
     assert all_same(mended(folder), model.tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_quantized_modules_that_are_excluded(faults, mended, tmp_path, dialect):
     model = tiny.make(dialect)
@@ -189,6 +193,7 @@ def test_quantized_modules_that_are_excluded(faults, mended, tmp_path, dialect):
     assert all_same(mended(folder), model.tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["auto-round", "gptq", "awq", "ct"])
 @pytest.mark.parametrize("stored", [{"group": 64}, {"bits": 8}])
 def test_a_wrong_group_size_or_bit_width(faults, mended, tmp_path, out, dialect, stored):
@@ -216,6 +221,7 @@ def test_a_hybrid_for_a_patched_engine_becomes_a_stock_one(faults, mended, made,
     assert oracles.kl(oracles.loaded(made("bf16")), oracles.loaded(out)) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize(
     ("odd", "peer"), [(K, f"{LAYERS}.3.self_attn.q_proj"), (EXPERT, f"{LAYERS}.1.mlp.experts.0.up_proj")]
@@ -244,6 +250,7 @@ def test_surplus_prefixes(faults, mended, made, tmp_path, old, new):
     assert all_same(mended(folder), tiny.load(made("auto-round")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_every_missing_or_misshapen_part_is_named(faults, tmp_path, dialect):
     parts = [name for name in tiny.make(dialect).tensors if name.startswith(f"{EXPERT}.") and "g_idx" not in name]
@@ -285,6 +292,7 @@ def test_a_fault_in_every_expert_is_one_finding(cli, tmp_path):
     assert finding["count"] == 5 * 4 * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -537,6 +545,7 @@ def test_unbelievable_dimensions_are_refused_at_once(faults, copy, changes):
     assert "past the limit" in faults(folder)["config-unreadable"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["auto-round", "gptq", "awq", "ct"])
 @pytest.mark.parametrize("declared", [64, 256, -1])
 def test_a_wrong_group_size_where_some_rows_are_one_group(faults, mended, tmp_path, out, dialect, declared):

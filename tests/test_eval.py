@@ -91,6 +91,7 @@ def test_scores_are_exact(run, tmp_path, options):
     assert_scores(report["candidates"][0], exact(*pair, split(TOKENS, 64)), rel=1e-3 if "dtype" in options else 1e-4)
 
 
+@pytest.mark.slow
 def test_kl_is_exact_at_qwens_vocabulary(run, tmp_path):
     options = {"vocab_size": 248_320, "tie_word_embeddings": True}
     pair = write_model(tmp_path / "a", **options), write_model(tmp_path / "b", 0.002, **options)
@@ -246,6 +247,7 @@ def test_a_bad_place_for_the_plot_is_refused_before_the_run(run, pair, tmp_path,
     assert cause in run(*pair, "--plot", tmp_path / name, status=2)
 
 
+@pytest.mark.slow
 def test_a_model_on_the_hub(run, pair, tmp_path, text):
     with MockHub({"org/model": pair[1]}) as hub:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
@@ -340,6 +342,7 @@ def test_a_faulty_load_is_no_score(run, pair, tensors, cause):
         assert cause in error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mtp.norm.weight", "model.layers.2.enorm.weight"])
 def test_an_mtp_head_is_not_unexpected(run, pair, name):
     before = run(*pair)["candidates"][0]["kl"]
@@ -402,6 +405,7 @@ def test_the_missing_extra_is_named(library):
     assert result.stderr.startswith("error: ") and 'pip install ".[eval]"' in result.stderr
 
 
+@pytest.mark.slow
 def test_an_fp8_head_with_and_without_rounded_activations(run, pair, tmp_path):
     reference, fp8 = pair[0], shutil.copytree(pair[0], tmp_path / "fp8")
     weight = load_file(reference / "model.safetensors")["lm_head.weight"]
@@ -424,6 +428,7 @@ def test_an_fp8_head_with_and_without_rounded_activations(run, pair, tmp_path):
     assert_scores(run(reference, fp8, "--weights-only")["candidates"][0], exact(reference, decoded, [TOKENS]))
 
 
+@pytest.mark.slow
 def test_the_fixtures_of_the_real_tools(run, shared):
     models = [shared / "fixtures/tiny-moe" / name for name in ("bf16", "fp8", "int4", "community-hybrid")]
     text = "A function definition creates a function object and binds it to a name in the namespace. " * 2

@@ -75,6 +75,7 @@ def test_the_decoder_gives_the_codecs_values(made, monkeypatch, dialect, options
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["auto-round", "gptq", "awq", "ct", "fp8", "ct-fp8", "nvfp4", "modelopt"])
 def test_formats(run, tmp_path, dialect):
     assert_like_twin(run, tmp_path, "qwen3_moe", tiny.make(dialect, "qwen3_moe"))
@@ -128,10 +129,12 @@ _SHARED_KEYS |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input":
     ],
     ids=lambda options: options["kind"],
 )
-def test_other_architectures(run, tmp_path, monkeypatch, options):
+def test_other_architectures(cli, tmp_path, monkeypatch, options):
     monkeypatch.delattr("ckpt_surgeon.evaluation.prediction._run_whole")
     pair = write_model(tmp_path / "a", **options), write_model(tmp_path / "b", 0.02, **options)
-    assert_scores(run(*pair)["candidates"][0], exact(*pair, split(TOKENS, 80)))
+    # Windows of one length need no padding, which would change how a random indexer's equal scores are ranked.
+    (result,) = evaluate(cli, tmp_path, *pair, "--context", 75, "--dtype", "float32")["candidates"]
+    assert_scores(result, exact(*pair, split(TOKENS, 75)))
 
 
 def test_an_n_gram_table_in_fp8(run, tmp_path):

@@ -38,6 +38,7 @@ def lines(tmp_path, *records, name="text.jsonl"):
     return tmp_path / name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["text.jsonl", "text.txt"])
 def test_each_record_begins_a_window_and_chats_go_through_the_template(run, pair, tmp_path, name):
     text = lines(tmp_path, {"text": "d e f", "id": 1}, "", CHAT, {"text": ""}, {"text": TEXT}, name=name)
@@ -46,6 +47,7 @@ def test_each_record_begins_a_window_and_chats_go_through_the_template(run, pair
     assert run(*pair, "--max-tokens", 5, text=text)["tokens"] == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "record",
     [
@@ -104,6 +106,7 @@ def test_a_template_cannot_reach_python(run, pair, tmp_path):
     assert "Give a --text" in run(*pair, text=None, status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_json_lines_from_other_systems(run, pair, tmp_path, newline):
     text = lines(tmp_path, CHAT, {"text": TEXT})
@@ -140,6 +143,7 @@ def without_names(report):
     return report | {"text": None, "reference": report["reference"] | {"source": None, "saved_from": None}}
 
 
+@pytest.mark.slow
 def test_a_saved_reference_gives_the_same_report(run, tmp_path):
     reference, saved = write_tiny(tmp_path / "fp8", tiny.make("ct-fp8", "dense", pattern="lm_head")), tmp_path / "saved"
     candidate = write_tiny(tmp_path / "int4", tiny.make("auto-round", "dense"))
@@ -202,7 +206,9 @@ def test_saving_replaces_only_a_saved_reference(run, pair, tmp_path):
         *pair[::-1], "--save-reference", tmp_path / "saved", status=2
     )
     assert "another reference" in run(*pair, "--save-reference", tmp_path / "saved", text="b c", status=2)
-    assert "is not replaced" in run(*pair, "--save-reference", tmp_path / "text.txt", status=2)
+    assert "is the input" in run(*pair, "--save-reference", tmp_path / "text.txt", status=2)
+    (tmp_path / "notes").write_text("mine")
+    assert "is not replaced" in run(*pair, "--save-reference", tmp_path / "notes", status=2)
     assert "input" in run(*pair, "--save-reference", pair[1] / "saved", status=2)
     assert "no such folder" in run(*pair, "--save-reference", tmp_path / "absent/saved", status=2)
 

@@ -20,6 +20,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "base", "donor"), CASES)
 def test_hybrid_decodes_to_its_sources_and_loads(cli, made, out, family, base, donor):
     report = cli("hybrid", "--int4", made(base, family), "--fp8", made(donor, family), "-o", out, status=0)

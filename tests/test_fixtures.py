@@ -52,6 +52,7 @@ def test_healthy_fixtures_have_no_error(cli, shared):
     assert [cli("check", folder, "--values").status for folder in folders] == [0] * 9
 
 
+@pytest.mark.slow
 def test_broken_examples_come_out_as_listed(cli, shared, tmp_path):
     subprocess.run(
         [sys.executable, "-B", shared / "tools/break_checkpoint.py", shared / "fixtures", tmp_path], check=True

@@ -437,6 +437,7 @@ def test_a_declaration_under_text_config_leaves_the_tower_alone(write, faults):
     assert faults(write(model)) == []
 
 
+@pytest.mark.slow
 def test_the_shared_cases(shared, cli, faults, tmp_path):
     tool = shared / "tools/break_serving.py"
     subprocess.run([sys.executable, "-B", tool, shared / "fixtures", tmp_path / "cases"], check=True)

@@ -39,6 +39,7 @@ def model_class(base):
     return getattr(transformers, config_of(base)["architectures"][0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [

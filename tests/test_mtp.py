@@ -24,6 +24,7 @@ def faults_of(cli, folder):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["bf16", "fp8", "auto-round"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_grafts_in_place_and_keeps_the_dialect(cli, made, copy, target, source):

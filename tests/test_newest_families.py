@@ -295,6 +295,7 @@ def test_eval_scores_a_release_as_transformers_scores_its_values(cli, tmp_path, 
     scoring.assert_scores(result, scoring.exact(reference, twin, windows, dtype=torch.float32), rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_estimate_of_memory_has_the_width_of_the_states_between_layers(tmp_path, family):
     arithmetic = Arithmetic(torch.device("cpu"), torch.float32)

@@ -21,6 +21,7 @@ def history(folder):
     return [step for build in builds for step in build["passes"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "other_start"), [("./adapter", "./finetune"), ("./finetune", "./adapter")])
 def test_the_walk_through(request, copy, cli, tmp_path, monkeypatch, start, other_start):
     base = chat.equipped(copy("bf16"))

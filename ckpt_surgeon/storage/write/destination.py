@@ -53,7 +53,8 @@ def protect_file(path: Path, output: Path) -> None:
         return
     real = real_path(output)
     if any(is_within(place, real) for place in (real_path(path), real_path(path.parent))):
-        raise SurgeonError(f"The output {output} holds the input {path}. Choose a place apart from it.")
+        relation = "is" if real == real_path(path) else "holds"
+        raise SurgeonError(f"The output {output} {relation} the input {path}. Choose a place apart from it.")
     if is_within(real, real_path(path)):
         raise SurgeonError(f"The output {output} lies inside the input {path}. Choose a place apart from it.")
 
