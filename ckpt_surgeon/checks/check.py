@@ -12,8 +12,8 @@ from ckpt_surgeon.checks.other_kinds import vocabulary_findings, with_true_lm_he
 from ckpt_surgeon.checks.schemes import absent_cache_scale_findings, scheme_findings
 from ckpt_surgeon.checks.settings import misread_findings
 from ckpt_surgeon.checks.structure import (
-    gap_renames,
     has_text_only_names,
+    plain_renames,
     structure_findings,
     surplus_prefixes,
     wrapper_renames,
@@ -117,7 +117,7 @@ def check_small_files(checkpoint: Checkpoint) -> list[Finding]:
 
 def _without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint without wrappers or gaps in its names, so that such a module is not reported as missing too."""
-    renames = wrapper_renames(checkpoint) or gap_renames(checkpoint)
+    renames = plain_renames(checkpoint)
     if not renames:
         return checkpoint
     modules = {renames.get(name, name): module for name, module in checkpoint.modules.items()}

@@ -11,6 +11,7 @@ from ckpt_surgeon.checks.arrangement import holds_experts
 from ckpt_surgeon.checks.twins import by_section, depth_of, in_layer, with_own_prefix
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import DROP, RESTORE
+from ckpt_surgeon.core.config import GENERATING_CLASS
 from ckpt_surgeon.core.dtypes import BITS, FLOATS
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module
@@ -21,7 +22,6 @@ from ckpt_surgeon.families.layers import Section
 _COMPUTED = re.compile(r"\.(?:masked_bias|position_ids|causal_mask|att(?:n|ention)\.bias)$")
 # Versions of transformers differ in these pieces of a name.
 _CONTAINER = re.compile(r"(?<![^.])(?:transformer|vision_model)\.")
-GENERATING = re.compile("CausalLM|ConditionalGeneration|LMHeadModel")
 
 
 class TensorComparison:
@@ -120,7 +120,7 @@ class TensorComparison:
 
     @property
     def _generates(self) -> bool:
-        return bool(GENERATING.search(str(self.checkpoint.config.get("architectures") or "CausalLM")))
+        return bool(GENERATING_CLASS.search(str(self.checkpoint.config.get("architectures") or "CausalLM")))
 
     def _differs_in(self, word: str, only_presence: bool = False) -> bool:
         """Whether the configs differ in a switch with this word in its key, which would explain other tensors."""

@@ -12,10 +12,9 @@ from typing import NamedTuple
 from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.counts import IN_NO_FILE, expert_findings, outside_findings
-from ckpt_surgeon.checks.losses import GENERATING
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import DROP
-from ckpt_surgeon.core.config import Config, count
+from ckpt_surgeon.core.config import GENERATING_CLASS, Config, count
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import BIAS_PARTS, Module
 
@@ -72,7 +71,7 @@ def peer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
             later = [_layer(stem, n, stored[n], settings) for n in sorted(stored) if n >= depth > 0]
             yield from _unread_layers(later, layers, checkpoint)
             yield from expert_findings({layer.stem: stored[layer.number] for layer in layers}, settings)
-    if len(lists) == 1 and GENERATING.search(str(checkpoint.config.get("architectures"))):
+    if len(lists) == 1 and GENERATING_CLASS.search(str(checkpoint.config.get("architectures"))):
         yield from outside_findings(checkpoint)
 
 

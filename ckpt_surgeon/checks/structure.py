@@ -243,7 +243,12 @@ def wrapper_renames(checkpoint: Checkpoint) -> dict[str, str]:
     return {name: clean for name in likely if (clean := without_wrappers(name)) != name}
 
 
-def gap_renames(checkpoint: Checkpoint) -> dict[str, str]:
+def plain_renames(checkpoint: Checkpoint) -> dict[str, str]:
+    """The wrong names that show without a family."""
+    return wrapper_renames(checkpoint) or _gap_renames(checkpoint)
+
+
+def _gap_renames(checkpoint: Checkpoint) -> dict[str, str]:
     """If layers were pruned and the others kept their numbers: what the modules of those should be called."""
     if checkpoint.is_quantized or len(checkpoint.submodels) != 1:  # Its config may name layers by their old numbers.
         return {}
@@ -259,7 +264,7 @@ def gap_renames(checkpoint: Checkpoint) -> dict[str, str]:
 
 def surplus_prefixes(checkpoint: Checkpoint) -> dict[str, str]:
     """Module names that no loader knows, and what they should be."""
-    renames = wrapper_renames(checkpoint) or gap_renames(checkpoint)
+    renames = plain_renames(checkpoint)
     if checkpoint.family is None or checkpoint.base.native:
         return renames
     trunk = _trunk_prefix(checkpoint)

@@ -1,18 +1,15 @@
 """Findings on the tokenizer, the chat templates, the stop tokens and the processor."""
 
-import re
 from collections.abc import Iterator
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.settings import generation_findings
 from ckpt_surgeon.checks.vision import vision_modules
-from ckpt_surgeon.core.config import count
+from ckpt_surgeon.core.config import GENERATING_CLASS, count
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.tokenizer import MAIN, Tokenizer, tokenizer_files
-
-_GENERATING_CLASS = re.compile("CausalLM|ConditionalGeneration|LMHeadModel")
 
 
 def tokenizer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -30,7 +27,7 @@ def tokenizer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def _generates_text(checkpoint: Checkpoint) -> bool:
     if classes := checkpoint.config.get("architectures"):
-        return bool(_GENERATING_CLASS.search(str(classes)))
+        return bool(GENERATING_CLASS.search(str(classes)))
     return checkpoint.family is not None
 
 

@@ -1,5 +1,6 @@
 """Reading and editing a model's config, whose settings for the language model may be nested under `text_config`."""
 
+import re
 from typing import Any
 
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
@@ -27,6 +28,8 @@ _OLDER_KEYS = {
 _OLDER_NAMES = {name for names in _OLDER_KEYS.values() for name in names}
 # The speculators library keeps a drafter's dimensions under this key, and its other settings at the top level.
 SPECULATORS_KEY = "transformer_layer_config"
+# In `architectures`: a class that predicts tokens.
+GENERATING_CLASS = re.compile("CausalLM|ConditionalGeneration|LMHeadModel")
 EXPERT_COUNT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
 ACTIVE_EXPERT_KEYS = (
     *("num_experts_per_tok", "top_k_experts", "experts_per_token", "num_experts_per_token"),

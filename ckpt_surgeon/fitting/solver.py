@@ -28,10 +28,10 @@ _MOST_NODES = 20_000
 _CURVE_POINTS = 20
 _FP8 = ("fp8-block", "fp8-channel")
 _ATTENTION = dict.fromkeys((roles.ATTENTION, roles.LINEAR_ATTENTION), _FP8)
+_INT4: dict[str, tuple[str, ...]] = dict.fromkeys(roles.PROJECTIONS, ("int4",))
 # By recipe and role, the schemes in the order of preference. A role that is not listed stays as it is.
-_INT4 = dict.fromkeys(roles.PROJECTIONS, ("int4",))
 _RECIPES: dict[str, dict[str, tuple[str, ...]]] = {
-    "INT4": {**_INT4},
+    "INT4": _INT4,
     "INT4, FP8 attention": {**_INT4, **_ATTENTION},
     "hybrid": {**_INT4, **_ATTENTION, roles.SHARED: _FP8, roles.LM_HEAD: _FP8},
     "FP8": dict.fromkeys(roles.PROJECTIONS, _FP8),
