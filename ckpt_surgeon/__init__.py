@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ckpt_surgeon.passes.quantize_ngram_table import quantize_ngram_table
     from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
     from ckpt_surgeon.passes.trim_drafter import trim_drafter
+    from ckpt_surgeon.passes.tune import tune
     from ckpt_surgeon.storage.read.opening import open_checkpoint as open
 
 __version__ = VERSION
@@ -56,6 +57,7 @@ __all__ = [
     "take",
     "text_only",
     "trim_drafter",
+    "tune",
     "verify",
 ]
 

@@ -1,15 +1,16 @@
-"""From a checkpoint to a folder: declare, adapt to the target, check, plan, refuse or show, calibrate, write."""
+"""From a checkpoint to a folder: declare, adapt to the target, check, plan, refuse or show, calibrate, tune, write."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckpt_surgeon.calibration.scratch import Scratch
-from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.calibration.scratch import Scratch, report
+from ckpt_surgeon.checkpoint import Checkpoint, Tuning
 from ckpt_surgeon.checks.check import check_model
 from ckpt_surgeon.codecs import pending, weights
 from ckpt_surgeon.core import roles
@@ -17,6 +18,7 @@ from ckpt_surgeon.core.codec import Encoding
 from ckpt_surgeon.core.finding import Finding, Remark, merged
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects import integer
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
@@ -34,6 +36,8 @@ from ckpt_surgeon.workers import ByteBar, ShareBar, no_bar, thread_count
 
 if TYPE_CHECKING:
     from ckpt_surgeon.calibration.run import Job
+    from ckpt_surgeon.tuning.run import Job as TuningJob
+
 
 # The codes of findings with which a result is refused, although its input had them too.
 _NOT_WHOLE = (
@@ -87,15 +91,18 @@ def build(
 
     Whatever can be refused early is refused before `show_plan`, and all long work comes after it.
     """
-    result, remarks = checked(checkpoint, warn_of_input_faults)
+    result, remarks = checked(
+        checkpoint.changed(tuning=None) if checkpoint.tuning else checkpoint, warn_of_input_faults
+    )
     job = _plan_calibration(result)
     if job and job.unreachable:
         result, remarks = checked(_rounded_without_data(result, job.unreachable), warn_of_input_faults)
         job = _plan_calibration(result)
+    tuning = _plan_tuning(result, checkpoint.tuning) if checkpoint.tuning else None
     if checkpoint.recipe:
         result = small_files.changed(result, {extras.RECIPE: checkpoint.recipe().encode(errors="backslashreplace")})
-    plan = _plan_files(result, remarks, job)
-    scratch = _plan_scratch(plan, job, output) if job else None
+    plan = _plan_files(result, remarks, job, tuning)
+    scratch = _plan_scratch(plan, job, tuning, output) if job or tuning else None
     plan.remarks += writer.preflight(plan, output, force, link, dry_run)
     show_plan(plan)
     if dry_run:
@@ -103,16 +110,46 @@ def build(
 
     remarks = []
     with ExitStack() as stack:
-        if job and scratch:
-            from ckpt_surgeon.calibration.run import calibrate
-
+        if scratch:
             stack.enter_context(scratch.held())
-            with share_bar("Calibrating") as advance:
-                calibrate(job, scratch, advance)
-            plan, remarks = scratch.completed_plan()
+            plan, remarks = _run_jobs(plan, result, job, tuning, scratch, share_bar)
         with byte_bar("Writing", plan.shard_bytes) as advance_bytes:
             remarks += writer.write(plan, output, force, link, jobs, advance_bytes, before_commit)
     return plan, remarks
+
+
+def _run_jobs(
+    plan: Plan, checkpoint: Checkpoint, job: Job | None, tuning: TuningJob | None, scratch: Scratch, bar: ShareBar
+) -> tuple[Plan, list[Remark]]:
+    """Calibrate and tune. Returns the plan with their tensors and their reports, and remarks on those."""
+    from ckpt_surgeon.calibration.run import calibrate
+    from ckpt_surgeon.tuning import run as tuning_run
+
+    tensors: dict[str, Tensor] = {}
+    reports = {}
+    if job:
+        calibrate(job, scratch, bar)
+        tensors, reports["calibration"] = scratch.read(*job.stage_names), report(scratch, job.stage_names)
+    if tuning:
+        modules = {
+            name: module.with_parts(**{p: tensors[module.tensor_name(p)] for p in pending.awaited_parts(module)})
+            for name, module in checkpoint.modules.items()
+        }
+        tuning_run.tune(tuning, checkpoint.changed(modules=modules), scratch, bar)
+        tensors, reports["tuning"] = tensors | scratch.read(tuning_run.STAGE), tuning_run.report(scratch)
+    shards = [
+        replace(s, tensors=[(name, tensors.get(name, tensor)) for name, tensor in s.tensors]) for s in plan.shards
+    ]
+    accounts = plan.accounts | {key: facts for key, (facts, _) in reports.items()}
+    remarks = [remark for _, own in reports.values() for remark in own]
+    return replace(plan, shards=shards, accounts=accounts, scratch_bytes_to_write=0), remarks
+
+
+def _plan_tuning(checkpoint: Checkpoint, tuning: Tuning) -> TuningJob:
+    require_libraries()
+    from ckpt_surgeon.tuning.run import plan_job
+
+    return plan_job(checkpoint, tuning)
 
 
 def _plan_calibration(checkpoint: Checkpoint) -> Job | None:
@@ -140,10 +177,12 @@ def _rounded_without_data(checkpoint: Checkpoint, modules: list[Module]) -> Chec
     return checkpoint.edit("round_without_data", put=encoded).with_remarks(warning)
 
 
-def _plan_files(checkpoint: Checkpoint, remarks: list[Remark], job: Job | None) -> Plan:
-    settings = job.settings if job else None
+def _plan_files(checkpoint: Checkpoint, remarks: list[Remark], job: Job | None, tuning: TuningJob | None) -> Plan:
     if job:
-        checkpoint, remarks = checkpoint.edit("calibrate", parameters=settings), remarks + job.remarks
+        checkpoint, remarks = checkpoint.edit("calibrate", parameters=job.settings), remarks + job.remarks
+    if tuning:
+        marked = [pending.awaiting_tuning(checkpoint.modules[name], part) for name, part in tuning.parts.items()]
+        checkpoint, remarks = checkpoint.edit("tune", put=marked, parameters=tuning.settings), remarks + tuning.remarks
     shards = plan_shards(checkpoint)
     files, left_behind = extras.other_files(checkpoint, shards)
     card_text = files[card.NAME]
@@ -159,18 +198,24 @@ def _plan_files(checkpoint: Checkpoint, remarks: list[Remark], job: Job | None) 
         remark = Remark.warning if reason == extras.EMPTIED else Remark.note
         remarks.append(remark(f"Not carried over ({reason}): {some(names, 20)}."))
     accounts = {"tensors": account(checkpoint), "files_left_behind": left_behind}
-    return Plan(checkpoint, shards, files, accounts, remarks, settings)
+    return Plan(
+        checkpoint,
+        shards,
+        files,
+        accounts,
+        list(dict.fromkeys(remarks)),
+        job.settings if job else None,
+        tuning.settings if tuning else None,
+    )
 
 
-def _plan_scratch(plan: Plan, job: Job, output: Path) -> Scratch:
-    """The folder for the calibrated layers. Adds to the plan what that needs, and what an earlier run left there."""
-    assert plan.checkpoint.calibration
-    for text in plan.checkpoint.calibration.text:
-        destination.protect_file(Path(text), output)
-    headers = {stage.name: stage.headers for stage in job.stages if stage.projections}
-    scratch = Scratch(output, plan, headers)
+def _plan_scratch(plan: Plan, job: Job | None, tuning: TuningJob | None, output: Path) -> Scratch:
+    """The folder for the jobs' results. Adds to the plan what that needs, and what an earlier run left there."""
+    for path in plan.checkpoint.calibration.paths if plan.checkpoint.calibration else ():
+        destination.protect_file(path, output)
+    scratch = Scratch(output, plan)
     plan.remarks += scratch.preflight()
-    plan.scratch_bytes = job.spilled_bytes + sum(tensor.nbytes for each in headers.values() for tensor in each.values())
+    plan.scratch_bytes = sum(each.scratch_bytes for each in (job, tuning) if each)
     plan.scratch_bytes_to_write = max(0, plan.scratch_bytes - destination.bytes_held(scratch.root))
     return scratch
 

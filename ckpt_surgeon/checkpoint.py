@@ -27,6 +27,9 @@ from ckpt_surgeon.families.table import family_of
 
 Value = TypeVar("Value")
 _NOTABLE_SHARE = 0.05
+_CHANGE_THE_MODEL = {
+    *("merge_lora", "map_weights", "combine_weights", "put_tensors", "rescale_conv1d", "rename", "drop", "set_config"),
+}
 _ANY_DRAFTER_CLASS = re.compile(r"Eagle|DFlash|DSpark|Draft|Medusa|Speculator|Assistant|MTP", re.IGNORECASE)
 _ANY_DRAFTER_KEYS = (VOCABULARY_KEY, "dflash_config", "eagle_config", "speculators_model_type", "speculators_config")
 
@@ -61,6 +64,13 @@ class DonorSteps(NamedTuple):
     steps: tuple[Step, ...]
 
 
+class Tuning(NamedTuple):
+    """The request to train a checkpoint towards its original when it is saved."""
+
+    original: Checkpoint
+    data: Calibration
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
     """Modules by name, and a config. Passes return a new checkpoint, and leave their argument as it is.
@@ -85,6 +95,7 @@ class Checkpoint:
     target: Target = ANY_TARGET
     recipe: Callable[[], str] | None = None  # gives the text of a recipe that rebuilds it; any pass drops it
     calibration: Calibration | None = None  # set while some modules wait to be rounded with it
+    tuning: Tuning | None = None
     input_files: tuple[Path, ...] = ()  # other inputs, such as a recipe or a text, which no output may replace
 
     def __post_init__(self) -> None:
@@ -129,6 +140,7 @@ class Checkpoint:
         parameters: Mapping[str, Any] | None = None,
     ) -> Checkpoint:
         """A copy with modules dropped, added or replaced, and one more entry in its history."""
+        self.require_not_tuned()
         added, dropped = {module.name: module for module in put}, {module.name for module in drop}
         modules = {key: module for key, module in self.modules.items() if key not in dropped} | added
         touched = (*added, *sorted(dropped - added.keys()))
@@ -137,6 +149,17 @@ class Checkpoint:
         edited = self.changed(modules=modules, config=own_config, steps=(*self.steps, step), recipe=None)
         # The quantization config goes now and not on saving, so that later passes see what they would after a save.
         return edited.without_dialect() if self.is_quantized and not edited.is_quantized else edited
+
+    def require_not_tuned(self) -> None:
+        if self.tuning:
+            raise SurgeonError(
+                f"{self.label} is tuned when it is saved. Put tune last, or save the checkpoint and open the result."
+            )
+
+    @property
+    def changes_to_model(self) -> set[str]:
+        """The passes so far that may have made it another model, and not only another form of the same."""
+        return {step.name for step in self.steps} & _CHANGE_THE_MODEL
 
     def without_dialect(self) -> Checkpoint:
         return self.changed(config=with_quantization(self.config, None), dialect_dropped=True)
@@ -165,6 +188,7 @@ class Checkpoint:
 
     def with_source(self, other: Checkpoint) -> Checkpoint:
         """Make another checkpoint an input, which protects its files and puts its history into the manifest."""
+        other.require_not_tuned()
         new_sources = [inventory for inventory in other.sources if inventory not in self.sources]
         donor_steps = list(self.donor_steps)
         for record in (*other.donor_steps, DonorSteps(other.sources, other.steps)):

@@ -148,13 +148,15 @@ def evaluate(
     drafts: int = 0,
     by_layer: bool = False,
     save_reference: Location | None = None,
+    score: str | None = None,
+    samples: int = 0,
 ) -> dict[str, Any]:
     """What `ckpt-surgeon eval --json` prints. A Checkpoint need not be saved."""
     require_libraries()
     from ckpt_surgeon.evaluation.compare import Settings, compare, open_models
 
     saved = None if save_reference is None else user_path(save_reference)
-    settings = Settings(text, context, max_tokens, device, dtype, weights_only, drafts, by_layer, saved)
+    settings = Settings(text, context, max_tokens, device, dtype, weights_only, drafts, by_layer, saved, score, samples)
     return compare(*open_models(reference, candidates), settings)
 
 

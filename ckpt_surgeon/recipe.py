@@ -34,7 +34,7 @@ PASSES: dict[str, Callable[..., Checkpoint]] = {
     for name in (
         *("hybrid", "int4_experts", "fp8_dense", "fp8_lm_head", "graft_mtp", "drop_mtp"),
         *("rescale_conv1d", "quantize", "quantize_ngram_table", "take", "drop", "rename"),
-        *("merge_lora", "text_only", "set_config", "trim_drafter", "fit"),
+        *("merge_lora", "text_only", "set_config", "trim_drafter", "fit", "tune"),
     )
 }
 _COMMAND_NAMES = {"add_mtp": "graft_mtp", "audit_sigma": "rescale_conv1d"}

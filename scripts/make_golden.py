@@ -47,6 +47,13 @@ SAMPLES = {
     "gptq-v2-4bit-sym": ("gptqmodel", {"format": "gptq_v2", "bits": 4, "sym": True}),
     "gptq-v2-4bit-asym": ("gptqmodel", {"format": "gptq_v2", "bits": 4, "sym": False}),
     "gptq-v2-8bit-asym": ("gptqmodel", {"format": "gptq_v2", "bits": 8, "sym": False}),
+    "gptq-v1-2bit-asym": ("gptqmodel", {"format": "gptq", "bits": 2, "sym": False}),
+    "gptq-v1-3bit-sym": ("gptqmodel", {"format": "gptq", "bits": 3, "sym": True}),
+    "gptq-v1-3bit-asym": ("gptqmodel", {"format": "gptq", "bits": 3, "sym": False}),
+    "gptq-v2-3bit-asym": ("gptqmodel", {"format": "gptq_v2", "bits": 3, "sym": False}),
+    "auto-round-2bit-sym": ("auto-round", {"format": "auto_round:auto_gptq", "bits": 2, "sym": True}),
+    "auto-round-3bit-sym": ("auto-round", {"format": "auto_round:auto_gptq", "bits": 3, "sym": True}),
+    "auto-round-3bit-asym": ("auto-round", {"format": "auto_round", "bits": 3, "sym": False}),
     "awq-gptqmodel": ("gptqmodel", {"method": "awq", "format": "gemm", "bits": 4, "sym": False}),
     "awq-auto-round": ("auto-round", {"format": "auto_awq", "bits": 4, "sym": False}),
     # With mixed bits, auto-round writes its own packing in place of AWQ's.

@@ -29,7 +29,7 @@ def write_texts(work: Path) -> None:
 
 def write_windows(model: str, work: Path, tokens: int) -> None:
     """The windows that ckpt-surgeon takes from the text, for the peers."""
-    from ckpt_surgeon.calibration.run import sample_of
+    from ckpt_surgeon.calibration.sample import sample_of
     from ckpt_surgeon.core.text import Calibration
     from ckpt_surgeon.runtime.source import open_runnable
 

@@ -69,7 +69,11 @@ def test_the_decoder_gives_the_codecs_values(made, monkeypatch, dialect, options
     checkpoint = surgeon.open(made(dialect, "qwen3_moe", **options))
     modules = [module for module in checkpoint.modules.values() if module.scheme.quantized]
     decoded = [torch.empty(module.shape) for module in modules]
-    decoding.Fetched([module.scheme.codec.coded(module) for module in modules], Reader([])).decode_into(decoded)
+    reader = Reader([])
+    stacks = [decoding.stack_of([module.scheme.codec.coded(module)], reader) for module in modules]
+    reader.read()
+    for stack, destination in zip(stacks, decoded, strict=True):
+        stack.decode_into(destination[None])
     assert modules and all(
         (found.numpy() == module.values()).all() for found, module in zip(decoded, modules, strict=True)
     )

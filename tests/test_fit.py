@@ -19,7 +19,7 @@ from oracles import contents, decompressed
 import ckpt_surgeon as cs
 from ckpt_surgeon.analysis.lineage import fingerprint
 from ckpt_surgeon.analysis.summary import bytes_per_token
-from ckpt_surgeon.calibration.run import sample_of
+from ckpt_surgeon.calibration.sample import sample_of
 from ckpt_surgeon.core.text import Calibration
 from ckpt_surgeon.fitting import measurements, sensitivity, solver
 from ckpt_surgeon.fitting.choices import list_units

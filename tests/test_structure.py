@@ -17,9 +17,9 @@ FILES = {
 # Each may import only those before it. docs/architecture.md has the same order.
 ORDER = """
 version limits errors units core system workers processes codecs families checkpoint dialects storage folder texts
-checks engines analysis adapters passes runtime evaluation calibration fitting build commands recipe bench cli
+checks engines analysis adapters passes runtime evaluation calibration tuning fitting build commands recipe bench cli
 """.split()  # noqa: SIM905
-RUN_MODELS = ("runtime", "evaluation", "calibration", "fitting")
+RUN_MODELS = ("runtime", "evaluation", "calibration", "tuning", "fitting")
 
 
 def imports_of(tree):
@@ -86,6 +86,7 @@ def test_one_file_has_the_private_names():
         ("config", "_decode_special_floats _attn_implementation _experts_implementation"),
         ("network", "_get_dtype_plan _keys_to_ignore_on_load_unexpected all_tied_weights_keys"),
         ("a loaded parameter", "_is_hf_initialized"),
+        ("network", "_buffers _parameters"),
         ("experts", "_apply_gate act_fn has_bias has_gate is_concatenated is_transposed"),
     ],
 )

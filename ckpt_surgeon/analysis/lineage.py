@@ -139,7 +139,7 @@ def _compare(module: Module, twin: Module) -> SampledModule:
 
     cosine = float((ours * theirs).sum()) / (our_norm * their_norm) if our_norm and their_norm else 0.0
     distance = sqrt((difference**2).sum())
-    tolerance = hypot(*(side.scheme.codec.usual_error(side.scheme.bits) for side in (module, twin)))
+    tolerance = hypot(weights.usual_error(module), weights.usual_error(twin))
     # Fit one factor to each column. That explains much of the distance only if the inputs were really rescaled.
     column_squares = np.maximum((theirs**2).sum(axis=0), 1e-30)
     explained = sqrt(((difference * theirs).sum(axis=0) ** 2 / column_squares).sum())

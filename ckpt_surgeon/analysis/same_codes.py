@@ -50,8 +50,8 @@ def error_from_scales(ours: CodedWeight, theirs: CodedWeight, tick: Callable[[],
         return None
     with np.errstate(all="ignore"):
         # By group and then by row, as the squares are.
-        our_scales = ours.scales.floats().T.astype(float, order="C")
-        differences = np.subtract(theirs.scales.floats().T, our_scales, order="C")
+        our_scales = ours.steps.floats().T.astype(float, order="C")
+        differences = np.subtract(theirs.steps.floats().T, our_scales, order="C")
     if not np.isfinite(differences).all():
         return None
     if squares is None:

@@ -167,6 +167,9 @@ def changes_by_role(result: Checkpoint) -> list[Change]:
 
 def _treatment(module: Module, before: Module | None) -> str:
     """What happens to the weight on its way from the source, as the end of a table cell."""
+    if any(pending.before_tuning(tensor) is not tensor for tensor in module.parts.values()):
+        untuned = {part: pending.before_tuning(tensor) for part, tensor in module.parts.items()}
+        return _treatment(module._replace(parts=untuned), before) + ", tuned"
     leaf, weight = module.weight.leaves()[0], module.weight
     if isinstance(weight.origin, Stored):
         # Another dialect may keep the codes as they are, and store their scales under another name.

@@ -4,54 +4,37 @@ Two streams of hidden states go through the layers: the original model's, and th
 Modules that are quantized without data are quantized in both.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from math import ceil
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 
 from ckpt_surgeon.calibration.matrices import Projection, find_projections, solving_bytes, watch
+from ckpt_surgeon.calibration.own_text import Writer
 from ckpt_surgeon.calibration.rounding import Results, find_last_matrix, round_projection
+from ckpt_surgeon.calibration.sample import Sample, own_windows, sample_of, wanted_tokens
 from ckpt_surgeon.calibration.scratch import Scratch
 from ckpt_surgeon.calibration.solver import METHOD
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import pending, weights
-from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, Config, count
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import Tensor
-from ckpt_surgeon.core.text import Calibration, Text
-from ckpt_surgeon.runtime.decoding import Fetched, Reader
-from ckpt_surgeon.runtime.device import Arithmetic, choose_device, dtype_name, fastest_dtype
+from ckpt_surgeon.core.text import Calibration
+from ckpt_surgeon.runtime.decoding import Reader, stack_of
+from ckpt_surgeon.runtime.device import Arithmetic, choose_device, fastest_dtype, run_facts
 from ckpt_surgeon.runtime.memory import Needs, require_memory, state_bytes, store_needs, total, working_bytes
 from ckpt_surgeon.runtime.model import Model
+from ckpt_surgeon.runtime.mtp_head import MtpHead
 from ckpt_surgeon.runtime.source import dtype_of, open_runnable
 from ckpt_surgeon.runtime.stream import STREAM_BYTES, Stream
-from ckpt_surgeon.runtime.windows import Batch, batched, digest, windows_of
-from ckpt_surgeon.texts.reading import characters_for, read_spread, spread
+from ckpt_surgeon.runtime.windows import Batch, batched
 from ckpt_surgeon.units import counted
-from ckpt_surgeon.workers import AdvanceShare, scaled
+from ckpt_surgeon.workers import AdvanceShare, ShareBar, scaled
 
-_FEWEST_TOKENS, _MOST_TOKENS = 4_096, 262_144  # by default
-_TOKEN_STEP = 2_048
-_WANTED_TOKENS_PER_COLUMN = 4
 # The MTP head sees the trunk's states at its first draft, and its own at later ones.
 _DRAFTS = 2
-
-
-class Sample(NamedTuple):
-    """The windows of a text that are rounded on."""
-
-    windows: list[torch.Tensor]
-    context: int
-    text: Text  # without its documents
-    unused: list[torch.Tensor]  # other windows of the text
-
-    @property
-    def tokens(self) -> int:
-        return sum(map(len, self.windows))
 
 
 class Stage(NamedTuple):
@@ -76,67 +59,31 @@ class Job(NamedTuple):
 
     model: Model
     sample: Sample
-    batches: list[Batch]
+    own_text: Callable[[Scratch, ShareBar], list[torch.Tensor]]  # gives the windows that the model is to write
     stages: list[Stage]  # one for each decoder layer, then the LM head's and the MTP head's. Some may be empty.
     unreachable: list[Module]  # waiting modules whose inputs no run can see
-    spilled_bytes: int  # of hidden states, in the scratch folder
+    scratch_bytes: int  # of the results and of hidden states
     remarks: list[Remark]
 
     @property
     def settings(self) -> dict[str, Any]:
         """All that decides the result, beside the checkpoint."""
-        device, dtype, _ = self.model.arithmetic
-        is_gpu = self.model.arithmetic.on_gpu
-        return {
-            **METHOD,
-            **({"gpu": torch.cuda.get_device_name(device)} if is_gpu else {"threads": torch.get_num_threads()}),
-            **self.sample.text.facts,
-            "tokens_sha256": digest([window.tolist() for window in self.sample.windows]),
-            "tokens": self.sample.tokens,
-            "windows": len(self.sample.windows),
-            "context": self.sample.context,
-            "dtype": dtype_name(dtype),
-            "device": device.type,
-            "torch": str(torch.__version__),
-            "transformers": transformers.__version__,
-        }
+        return METHOD | self.sample.facts | run_facts(self.model.arithmetic)
 
-
-def wanted_tokens(modules: Iterable[Module], settings: Config) -> int:
-    """The default number of tokens: enough to give each matrix several for each of its columns, within limits."""
-    modules = list(modules)
-    experts = 1 + max(module.place.expert or 0 for module in modules)
-    share = experts / max(1, min(experts, count(settings, *ACTIVE_EXPERT_KEYS)))
-    widest = max(module.shape[1] * (1 if module.place.expert is None else share) for module in modules)
-    tokens = ceil(_WANTED_TOKENS_PER_COLUMN * widest / _TOKEN_STEP) * _TOKEN_STEP
-    return min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)
-
-
-def sample_of(source: Checkpoint, calibration: Calibration, tokens: int) -> Sample:
-    """Windows as `eval` cuts them. Files are often sorted by topic, so they are taken from all over the text."""
-    text = read_spread(calibration.text, characters_for(tokens))
-    cut = windows_of(source, [], text, None, None)
-    windows, left = [], tokens
-    chosen = spread([len(window) for window in cut.tokens], tokens)
-    for index in chosen:
-        windows.append(cut.tokens[index][:left])
-        left -= len(windows[-1])
-    unused = [cut.tokens[index] for index in sorted(set(range(len(cut.tokens))) - set(chosen))]
-    return Sample(windows, cut.context, text._replace(documents=[], warnings=cut.warnings), unused)
+    @property
+    def stage_names(self) -> list[str]:
+        return [stage.name for stage in self.stages if stage.projections]
 
 
 def plan_job(checkpoint: Checkpoint, calibration: Calibration, waiting: Sequence[Module]) -> Job:
     """Read the text and the headers, and refuse whatever they show to be wrong or too large."""
     unrounded = {module.name: weights.unrounded(module, checkpoint.dtype) for module in waiting}
     source = open_runnable(checkpoint.changed(modules={**checkpoint.modules, **unrounded}))
-    device, own_dtype = choose_device(calibration.device), dtype_of(source)
-    arithmetic = Arithmetic(device, fastest_dtype(device, own_dtype), rounds_activations=False)
+    device = choose_device(calibration.device)
+    arithmetic = Arithmetic(device, fastest_dtype(device, dtype_of(source)), rounds_activations=False)
     wanted = calibration.tokens or wanted_tokens(waiting, checkpoint.settings)
     sample = sample_of(source, calibration, wanted)
     model = Model(source, arithmetic, with_mtp_head=any(module.place.mtp for module in waiting))
-    # A batch keeps its size in bytes, since a larger one no longer fits a CPU's cache.
-    elements = arithmetic.batch_elements * own_dtype.itemsize // arithmetic.dtype.itemsize
-    batches = batched(sample.windows, elements // model.config.hidden_size)
 
     by_name, mtp_head = {module.name: module for module in waiting}, model.mtp_head
     stages = [
@@ -146,11 +93,24 @@ def plan_job(checkpoint: Checkpoint, calibration: Calibration, waiting: Sequence
     stages.append(Stage("lm-head", find_projections(model.weights, model.lm_head_names, by_name)))
     stages.append(Stage("mtp", find_projections(mtp_head.weights, mtp_head.names, by_name) if mtp_head else []))
     reached = {module.name for stage in stages for module in stage.modules}
-    needs = _needs(model, batches, stages, sample.tokens)
+    needs = _needs(model, _batches(model, sample.planned), stages, sample.tokens)
     if reached:
         require_memory(f"Calibrating {model.name}", needs, arithmetic)
     unreachable = [module for module in waiting if module.name not in reached]
-    return Job(model, sample, batches, stages, unreachable, needs.scratch, list(_remarks_on(sample, waiting, wanted)))
+    remarks = list(_remarks_on(sample, waiting, wanted))
+    scratch_bytes = needs.scratch + sum(tensor.nbytes for stage in stages for tensor in stage.headers.values())
+    if calibration.written or not sample.own:
+        written = list(map(torch.tensor, calibration.written))
+        return Job(model, sample, lambda *_: written, stages, unreachable, scratch_bytes, remarks)
+    # The model as it was opened, so that the text does not depend on which layers were rounded before.
+    writer = Writer(source if source.changes_to_model else source.original, device, len(sample.own))
+    return Job(model, sample, partial(own_windows, writer, sample.own), stages, unreachable, scratch_bytes, remarks)
+
+
+def _batches(model: Model, windows: Sequence[torch.Tensor]) -> list[Batch]:
+    """A batch keeps its size in bytes, since a larger one no longer fits a CPU's cache."""
+    elements = model.arithmetic.batch_elements * dtype_of(model.checkpoint).itemsize // model.arithmetic.dtype.itemsize
+    return batched(windows, elements // model.config.hidden_size)
 
 
 def _needs(model: Model, batches: list[Batch], stages: list[Stage], tokens: int) -> Needs:
@@ -177,22 +137,30 @@ def _remarks_on(sample: Sample, waiting: Sequence[Module], wanted: int) -> Itera
         yield Remark.note(f"{sample.text.name} has {sample.tokens:,} tokens. Up to {wanted:,} would be used.")
 
 
-def calibrate(job: Job, scratch: Scratch, advance: AdvanceShare) -> None:
-    """Round and save the stages that the scratch folder lacks. The streams must pass through the others too."""
-    model, batches, (*_, lm_head, mtp) = job.model, job.batches, job.stages
-    left = [stage.name for stage in job.stages if stage.projections and not scratch.has_finished(stage.name)]
-    if not left:
-        advance(1)
-        return
+def calibrate(job: Job, scratch: Scratch, bar: ShareBar) -> None:
+    """Round and save the stages that the scratch folder lacks."""
+    if left := [name for name in job.stage_names if not scratch.has_finished(name)]:
+        batches = _batches(job.model, job.sample.windows + job.own_text(scratch, bar))
+        with bar("Calibrating") as advance:
+            _round_stages(job, left, batches, scratch, advance)
+
+
+def _round_stages(job: Job, left: list[str], batches: list[Batch], scratch: Scratch, advance: AdvanceShare) -> None:
+    """The streams must pass through the finished stages too."""
+    model, (*_, lm_head, mtp) = job.model, job.stages
     advance = scaled(advance, 1 / ([stage.name for stage in job.stages].index(left[-1]) + 1))
 
-    with model.running(batches, smaller="`calibration_tokens`") as run, scratch.writing() as write:
+    with model.running(batches, smaller="`calibration_tokens`") as run, scratch.writing() as write_later:
+
+        def write(stage: Stage, results: Results) -> None:
+            write_later(stage.name, stage.headers, results.tally, results.pieces)
+
         original, rounded = (run.stream(STREAM_BYTES, scratch.root) for _ in range(2))
         for number in run.layers():
             name, projections = stage = job.stages[number]
             if name in left:
                 write(
-                    name, *_round_decoder_layer(model.layers[number], projections, batches, original, rounded, advance)
+                    stage, _round_decoder_layer(model.layers[number], projections, batches, original, rounded, advance)
                 )
             else:
                 for batch in range(len(batches)):
@@ -207,12 +175,14 @@ def calibrate(job: Job, scratch: Scratch, advance: AdvanceShare) -> None:
         original.require_separable_end()
         if lm_head.name in left:
             with model.weights.loaded(model.lm_head_names):
-                write(lm_head.name, *_round_lm_head(lm_head.projections[0], batches, original, rounded))
+                write(lm_head, _round_lm_head(lm_head.projections[0], batches, original, rounded))
         advance(1)
         if model.mtp_head and mtp.name in left:
             with model.mtp_head.weights.loaded(model.mtp_head.names):
-                draft, draft_original = (partial(_draft, job, stream) for stream in (rounded, original))
-                write(mtp.name, *_watch_and_round(mtp.projections, batches, draft, draft_original, advance))
+                draft, draft_original = (
+                    partial(_draft, model.mtp_head, batches, stream) for stream in (rounded, original)
+                )
+                write(mtp, _watch_and_round(mtp.projections, batches, draft, draft_original, advance))
 
 
 def _round_decoder_layer(
@@ -246,9 +216,8 @@ def _round_lm_head(projection: Projection, batches: list[Batch], original: Strea
     return results
 
 
-def _draft(job: Job, stream: Stream, batch: int) -> None:
-    assert job.model.mtp_head
-    for _ in job.model.mtp_head.states(stream, batch, job.batches[batch].ids, stream.lm_head_input(batch), _DRAFTS):
+def _draft(mtp_head: MtpHead, batches: list[Batch], stream: Stream, batch: int) -> None:
+    for _ in mtp_head.states(stream, batch, batches[batch].ids, stream.lm_head_input(batch), _DRAFTS):
         pass
 
 
@@ -281,4 +250,8 @@ def _put_saved(stage: Stage, model: Model, scratch: Scratch) -> None:
         complete = module.with_parts(**parts)
         coded.append(complete.scheme.codec.coded(complete) or complete.weight)
     views = [member.weight(model.weights) for projection in stage.projections for member in projection.members]
-    Fetched(coded, Reader((), pinned=model.arithmetic.on_gpu)).decode_into(views)
+    reader = Reader((), pinned=model.arithmetic.on_gpu)
+    stacks = [stack_of([weight], reader) for weight in coded]
+    reader.read()
+    for stack, view in zip(stacks, views, strict=True):
+        stack.decode_into(view[None])

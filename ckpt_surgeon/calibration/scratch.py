@@ -1,31 +1,29 @@
-"""The hidden folder `.OUT.layers` that keeps calibrated layers until the output is complete, and their report.
+"""The hidden folder `.OUT.layers` that keeps the work of calibration and tuning until the output is complete.
 
-A stage's file holds its tensors one after the other, and then its `Tally` as JSON. The key in its receipt covers the
-program's version, so no other version ever reads it.
+Each stage is a safetensors file, with its notes as JSON in the metadata. The key in its receipt covers the program's
+version, so no other version ever reads it.
 """
 
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from hashlib import sha256
+from itertools import chain
 from math import sqrt
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 
-from ckpt_surgeon import system
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.tensor import Stored, Tensor, as_bytes
+from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import jsonfile
-from ckpt_surgeon.storage.manifest import Digest
+from ckpt_surgeon.storage.read.header import build_header, read_shard
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.write import destination, stream
 from ckpt_surgeon.storage.write.plan import Plan
@@ -33,7 +31,8 @@ from ckpt_surgeon.storage.write.staging import WorkFolder
 from ckpt_surgeon.units import counted
 from ckpt_surgeon.version import VERSION
 
-_OWN_NAME = re.compile(r"layer-[0-9]+|lm-head|mtp|\.DS_Store")
+_OWN_NAME = re.compile(r"(layer|round|text)-[0-9-]+|lm-head|mtp|tuned|\.DS_Store")
+Notes = TypeVar("Notes")
 Pieces = dict[str, list[Array]]  # the bytes of each tensor of a stage
 
 
@@ -57,12 +56,12 @@ class Tally(msgspec.Struct):
 
 
 class Scratch(WorkFolder):
-    def __init__(self, output: Path, plan: Plan, headers: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """`headers` has the tensors of each stage, which are those that the plan's shards wait for."""
+    def __init__(self, output: Path, plan: Plan) -> None:
         super().__init__(output, "layers")
-        self._plan, self._headers = plan, headers
-        key = [VERSION, plan.calibration, plan.checkpoint.config, [shard.fingerprint() for shard in plan.shards]]
-        self._key = sha256(jsonfile.dump({"key": key})).hexdigest()
+        self._plan = plan
+        stamps = [shard.file.stamp for each in plan.sources for shard in each.shards.values()] if plan.tuning else []
+        key = [VERSION, plan.calibration, plan.tuning, stamps, plan.checkpoint.config]
+        self._key = sha256(jsonfile.dump({"key": key + [shard.fingerprint() for shard in plan.shards]})).hexdigest()
 
     def preflight(self) -> list[Remark]:
         """Refuse a folder that cannot be used, and say what an earlier run has left there."""
@@ -71,13 +70,11 @@ class Scratch(WorkFolder):
             for folder in (folder for folder in (self.new, self.done) if folder.exists()):
                 if not folder.is_dir() or not all(_OWN_NAME.fullmatch(entry.name) for entry in folder.iterdir()):
                     raise SurgeonError(f"{folder} is not what a calibration left there. Move it away.")
-            if done := sum(self.receipt(stage, self._key) is not None for stage in self._headers):
-                return [Remark.note(f"Resuming: an earlier run calibrated {done} of {len(self._headers)} layers.")]
+            if done := [stage for stage in self.finished_names() if self.receipt(stage, self._key)]:
+                return [Remark.note(f"Resuming: an earlier run finished {_in_words(done)}.")]
             if self.finished_names():
-                text = f"{self.root} holds layers from a run with other inputs, settings or threads. This run replaces"
-                return [
-                    Remark.warning(f"{text} them one by one. To keep them, stop it and repeat the earlier command.")
-                ]
+                text = f"{self.root} holds work from a run with other inputs, settings or threads. This run replaces"
+                return [Remark.warning(f"{text} it step by step. To keep it, stop it and repeat the earlier command.")]
         return []
 
     def remove(self) -> None:
@@ -90,62 +87,63 @@ class Scratch(WorkFolder):
         return receipt is not None and stream.hash_file(self._file(stage), lambda count: None) == receipt
 
     @contextmanager
-    def writing(self) -> Iterator[Callable[[str, Pieces, Tally], None]]:
-        """Yield a function to save a stage in the background. A failure is raised at its next call, or at the end."""
+    def writing(self) -> Iterator[Callable[..., None]]:
+        """Yield a `write` that works in the background. A failure is raised at its next call, or at the end."""
         last: list[Future[None]] = []
 
-        def write_later(stage: str, pieces: Pieces, tally: Tally) -> None:
+        def write_later(*arguments: Any) -> None:
             if last:
                 last.pop().result()
-            last.append(writer.submit(self.write, stage, pieces, tally))
+            last.append(writer.submit(self.write, *arguments))
 
         with ThreadPoolExecutor(1) as writer:
             yield write_later
         if last:
             last.pop().result()
 
-    def write(self, stage: str, pieces: Pieces, tally: Tally) -> None:
+    def write(
+        self, stage: str, tensors: Mapping[str, Tensor], notes: object = None, pieces: Pieces | None = None
+    ) -> None:
+        """With `pieces`, the tensors give only their headers."""
+        self.discard(stage)
         for folder in (self.done, self.new):
             folder.mkdir(exist_ok=True)
+        entries = ((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
+        header = build_header(entries, {"notes": msgspec.json.encode(notes).decode()})
+        content = chain.from_iterable(pieces[name] if pieces else tensor.pieces() for name, tensor in tensors.items())
+        self.write_receipt(stage, self._key, stream.write_pieces(self.new / stage, header, content, lambda count: None))
+
+    def discard(self, stage: str) -> None:
+        for folder in (self.done, self.new):
             (folder / stage).unlink(missing_ok=True)
-        content = [piece for name in self._headers[stage] for piece in pieces[name]]
-        digest, size = sha256(), 0
-        with stream.created(self.new / stage) as descriptor:
-            for data in map(as_bytes, [*content, np.frombuffer(msgspec.json.encode(tally), np.uint8)]):
-                digest.update(data.data)
-                system.write_all(descriptor, data, size)
-                size += len(data)
-        self.write_receipt(stage, self._key, Digest(digest.hexdigest(), size))
 
-    def read(self, stage: str) -> dict[str, Tensor]:
-        file, offset, tensors = self._file(stage), 0, {}
-        for name, header in self._headers[stage].items():
-            tensors[name] = Tensor(header.dtype, header.shape, Stored(file, offset))
-            offset += header.nbytes
-        return tensors
+    def read(self, *stages: str) -> dict[str, Tensor]:
+        return {name: tensor for stage in stages for name, tensor in read_shard(self._file(stage)).tensors.items()}
 
-    def completed_plan(self) -> tuple[Plan, list[Remark]]:
-        """Once all stages are finished: the plan with their tensors and their report, and remarks on that."""
-        tensors = {name: tensor for stage in self._headers for name, tensor in self.read(stage).items()}
-        shards = [
-            replace(shard, tensors=[(name, tensors.get(name, tensor)) for name, tensor in shard.tensors])
-            for shard in self._plan.shards
-        ]
-        report = _report([self._tally(stage) for stage in self._headers])
-        accounts = self._plan.accounts | {"calibration": report}
-        return replace(self._plan, shards=shards, accounts=accounts, scratch_bytes_to_write=0), list(
-            _remarks_on(report)
-        )
-
-    def _tally(self, stage: str) -> Tally:
-        file, offset = self._file(stage), sum(header.nbytes for header in self._headers[stage].values())
-        return msgspec.json.decode(file.read(offset, file.size - offset).tobytes(), type=Tally)
+    def notes(self, stage: str, kind: type[Notes]) -> Notes:
+        return msgspec.json.decode(read_shard(self._file(stage)).metadata["notes"], type=kind)
 
     def _file(self, stage: str) -> LocalFile:
         return LocalFile.in_folder(self.new, stage)
 
 
-def _report(by_stage: list[Tally]) -> dict[str, Any]:
+def _in_words(stages: Sequence[str]) -> str:
+    layers = sum(not stage.startswith(("text", "round", "tuned")) for stage in stages)
+    done = {
+        "the model's own text": any(stage.startswith("text") for stage in stages),
+        f"the calibration of {counted(layers, 'layer')}": layers,
+        "part of the tuning": any(stage.startswith(("round", "tuned")) for stage in stages),
+    }
+    return " and ".join(text for text, is_done in done.items() if is_done)
+
+
+def report(scratch: Scratch, stages: Sequence[str]) -> tuple[dict[str, Any], list[Remark]]:
+    """What a finished calibration learned: for the manifest, and in words."""
+    facts = _summed([scratch.notes(stage, Tally) for stage in stages])
+    return facts, list(_remarks_on(facts))
+
+
+def _summed(by_stage: list[Tally]) -> dict[str, Any]:
     """The tallies together. A role's error is the mean over its layers, since outputs grow with depth."""
     errors: dict[str, list[float]] = {}
     for tally in by_stage:

@@ -1,12 +1,13 @@
 """Rounding with error feedback, for a batch of matrices of one shape.
 
 Let x be a matrix's inputs in the model that is rounded so far, and r the same inputs in the original model. The aim
-is a rounded Q that makes Q x close to W r. That takes three steps:
+is a rounded Q that makes Q x close to W r. The steps are:
 
 1. W is moved towards the least-squares answer, so that it makes up for the errors of earlier layers (as in GPTAQ).
    For a layer's last matrix, the aim is the original model's hidden states after the layer.
 2. Each group gets its scale. That happens before the columns are ordered, so no g_idx is needed.
 3. The columns are rounded by falling input energy, and each error is passed on to the columns that are left (GPTQ).
+4. Below 4 bits, each group's scale and levels are then improved given all others, by coordinate descent.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,16 +33,19 @@ _DRIFT_CORRECTION = 0.35
 _LAST_CORRECTION = 0.7  # the same for a layer's last matrix, which sees what the others have corrected
 METHOD = {
     "method": "error feedback",
-    "method_version": 1,
+    "method_version": 2,
     "damping": _DAMPING,
     "drift_correction": _DRIFT_CORRECTION,
     "last_correction": _LAST_CORRECTION,
 }
+# Refining doubles the solver's time, and lowers a layer's error by about 6%. That pays where errors are large.
+_WIDEST_REFINED, _SWEEPS = 3, 1
+OLD_COSTS = False
 _SYMMETRIC_BLOCK = {"cpu": 192, "cuda": 4096}
 # The errors of this many columns are passed on in one product.
 _BLOCK = 64
 # A CPU searches fastest in what fits its cache, and a GPU with few launches.
-_SEARCHED_AT_A_TIME = {"cpu": 1 << 18, "cuda": 1 << 26}
+_SEARCHED_AT_A_TIME = {"cpu": 1 << 19, "cuda": 1 << 27}
 
 
 class Format(NamedTuple):
@@ -68,27 +72,36 @@ class Format(NamedTuple):
 
     def packed(self, levels: torch.Tensor) -> torch.Tensor:
         """The codes of these levels as bytes, lowest bits first."""
-        rising = _rising(self.grid.levels)
+        rising, bits = sorted(set(self.grid.levels)), self.grid.bits
         step = min(level for level in rising if level > 0)
-        table = torch.zeros(round((rising[-1] - rising[0]) / step) + 1, dtype=torch.uint8)
+        table = torch.zeros(round((rising[-1] - rising[0]) / step) + 1, dtype=torch.int64)
         for level in rising:
             table[round((level - rising[0]) / step)] = self.grid.levels.index(level)
         positions = (levels - rising[0]).div_(step).int().flatten()
-        codes = table.to(levels.device).index_select(0, positions).view(levels.shape)
-        return codes if len(self.grid.levels) > 16 else codes[..., 0::2] | codes[..., 1::2] << 4
+        codes = table.to(levels.device).index_select(0, positions).view(*levels.shape[:-1], -1, 8)
+        codes <<= torch.arange(0, 8 * bits, bits, device=levels.device)
+        return codes.sum(-1, keepdim=True).view(torch.uint8)[..., :bits].flatten(-2).contiguous()
+
+    @property
+    def magnitudes(self) -> tuple[float, ...]:
+        """The levels of a float format from 0 upwards. Empty for integers, of which only the bounds matter."""
+        levels = sorted(set(self.grid.levels))
+        return () if levels[-1] - levels[0] == len(levels) - 1 else tuple(levels[len(levels) // 2 :])
+
+    def bounds(self, rows: int, device: torch.device) -> torch.Tensor:
+        """The lowest and the highest level, for each of so many rows."""
+        return _on_device((min(self.grid.levels), max(self.grid.levels)), device)[:, None].expand(2, rows)
 
 
 @cache
-def _rising(levels: tuple[float, ...]) -> tuple[float, ...]:
-    return tuple(sorted(set(levels)))
+def _on_device(numbers: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """Cached, since a copy to a GPU waits for all work before it."""
+    return torch.tensor(numbers, dtype=torch.float32, device=device)
 
 
-def _nearest(values: torch.Tensor, grid: Grid) -> torch.Tensor:
-    """Round to the levels, in place."""
-    levels = _rising(grid.levels)
-    if levels[-1] - levels[0] == len(levels) - 1:
-        return values.round_().clamp_(levels[0], levels[-1])
-    return nearest(values, levels[len(levels) // 2 :])
+def _nearest(values: torch.Tensor, magnitudes: tuple[float, ...], bounds: torch.Tensor) -> torch.Tensor:
+    """Round to the levels, in place. The last dimension counts the rows."""
+    return nearest(values, magnitudes) if magnitudes else values.round_().clamp_(bounds[0], bounds[1])
 
 
 class HessianSum:
@@ -170,8 +183,13 @@ class Solver:
         columns_per_token = columns / hessians.tokens.clamp(min=1)
         ordered = _columns(_rows(hessian, self._order), self._order).div_(self._unit)
         self._factor = _damped_factor(ordered, _DAMPING + _DAMPING_FOR_FEW_TOKENS * columns_per_token)
-        self._costs = ordered.diagonal(dim1=1, dim2=2).gather(1, self._places)  # of an error, by column
+        self._hessian = ordered
+        # What an error in a column costs, once the columns that are rounded after it have made up for it.
+        self._costs = self._factor.diagonal(dim1=1, dim2=2).square().gather(1, self._places)
+        if OLD_COSTS:
+            self._costs = ordered.diagonal(dim1=1, dim2=2).gather(1, self._places)
         self._drift, self._trust = hessians.drift, 1 / (1 + columns_per_token)
+        self._has_drift = bool(self._drift.any())
 
     def solve(
         self,
@@ -179,6 +197,7 @@ class Solver:
         formats: Sequence[Format],
         peaks: torch.Tensor,
         shortfall: torch.Tensor | None = None,
+        refines: bool = True,
     ) -> list[Solution]:
         """Round `weights`, as [matrix, row, column], to each format. `peaks` has each matrix's largest magnitude.
 
@@ -187,22 +206,27 @@ class Solver:
         weights = weights.float()
         if shortfall is not None:
             targets = self._corrected(weights, _LAST_CORRECTION * shortfall)
-        elif self._drift.any():
+        elif self._has_drift:
             targets = self._corrected(weights, _DRIFT_CORRECTION * weights @ self._drift)
         else:
             targets = _rows(weights.mT, self._order)
-        solutions = {}
-        # Formats that differ only in their groups go through the columns side by side, which saves launches.
-        for grid in dict.fromkeys(format.grid for format in formats):
-            alike = [format for format in formats if format.grid == grid]
+        solutions, in_place = {}, _rows(targets, self._places)
+        # All integer formats go through the columns side by side, which saves launches.
+        for magnitudes in dict.fromkeys(format.magnitudes for format in formats):
+            alike = [format for format in formats if format.magnitudes == magnitudes]
             global_scales, group = alike[0].global_scales(peaks), gcd(*(format.group for format in alike))
-            scales = [_searched_scales(_rows(targets, self._places), self._costs, f, global_scales) for f in alike]
+            scales = [_searched_scales(in_place, self._costs, format, global_scales) for format in alike]
             steps = [each.repeat_interleave(f.group // group, 1) for each, f in zip(scales, alike, strict=True)]
             all_steps = torch.cat(steps, 2) / global_scales[:, None, None]
-            levels = self._round_columns(torch.cat([targets] * len(alike), 2), all_steps, grid, group)
+            bounds = torch.cat([format.bounds(weights.shape[1], weights.device) for format in alike], 1)
+            levels = self._round_columns(torch.cat([targets] * len(alike), 2), all_steps, magnitudes, bounds, group)
             for format, own, own_scales in zip(alike, levels.chunk(len(alike), 2), scales, strict=True):
-                in_order = _rows(own, self._places).mT.contiguous()
-                solutions[format] = Solution(in_order, own_scales.mT.contiguous(), global_scales)
+                own = _rows(own, self._places)
+                if refines and format.grid.bits <= _WIDEST_REFINED and format.group <= 2 * _BLOCK:
+                    _refine(
+                        _columns(_rows(self._hessian, self._places), self._places), in_place, own, own_scales, format
+                    )
+                solutions[format] = Solution(own.mT.contiguous(), own_scales.mT.contiguous(), global_scales)
         return [solutions[format] for format in formats]
 
     def _corrected(self, weights: torch.Tensor, shortfall: torch.Tensor) -> torch.Tensor:
@@ -212,7 +236,14 @@ class Solver:
         shift = torch.linalg.solve_triangular(self._factor.mT, halfway, upper=True)
         return _rows(weights.mT, self._order).addcmul_(shift, self._trust[:, None, None])
 
-    def _round_columns(self, targets: torch.Tensor, steps: torch.Tensor, grid: Grid, group: int) -> torch.Tensor:
+    def _round_columns(
+        self,
+        targets: torch.Tensor,
+        steps: torch.Tensor,
+        magnitudes: tuple[float, ...],
+        bounds: torch.Tensor,
+        group: int,
+    ) -> torch.Tensor:
         """The levels, in the layout of `targets`. `steps` is [matrix, group, row]."""
         pivots = self._factor.diagonal(dim1=1, dim2=2)
         # Each column of `targets` becomes its error, and each of `levels` is its adjusted target until it is rounded.
@@ -224,20 +255,54 @@ class Solver:
             shares = feedback[:, :, :width].contiguous()
             block_steps = _rows(steps, self._order[:, start:stop] // group)
             changed = levels[:, start:stop], errors[:, start:stop]
-            run_in_place(_round_block, grid, (shares, block_steps), changed)
+            run_in_place(_round_block, magnitudes, (bounds, shares, block_steps), changed)
         return levels
 
 
 def _round_block(
-    grid: Grid, shares: torch.Tensor, steps: torch.Tensor, levels: torch.Tensor, targets: torch.Tensor
+    magnitudes: tuple[float, ...],
+    bounds: torch.Tensor,
+    shares: torch.Tensor,
+    steps: torch.Tensor,
+    levels: torch.Tensor,
+    targets: torch.Tensor,
 ) -> None:
     """From the last column to the first. `levels` come in as the adjusted targets, and `targets` end as the errors."""
     errors = torch.zeros_like(targets)
     columns = zip(*(torch.split(array, 1, dim=1) for array in (shares, steps, levels, targets, errors)), strict=True)
     for share, step, level, target, error in reversed(list(columns)):
         torch.div(torch.baddbmm(level, share, errors), step, out=level)
-        torch.addcmul(target, _nearest(level, grid), step, value=-1, out=error)
+        torch.addcmul(target, _nearest(level, magnitudes, bounds), step, value=-1, out=error)
     targets.copy_(errors)
+
+
+def _refine(
+    hessian: torch.Tensor, targets: torch.Tensor, levels: torch.Tensor, scales: torch.Tensor, format: Format
+) -> None:
+    """Improve integer levels and their scales in place, one group at a time, given all others.
+
+    The arrays are [matrix, column, row], or [matrix, group, row].
+    """
+    size, bounds = format.group, format.bounds(levels.shape[2], levels.device)
+    errors = targets - levels * scales.repeat_interleave(size, 1)
+    for start, stop in list(spans(targets.shape[1], size)) * _SWEEPS:
+        own, scale, block = levels[:, start:stop], scales[:, start // size, None], hessian[:, start:stop, start:stop]
+        pivots = block.diagonal(dim1=1, dim2=2)[..., None]
+        # Half the loss's gradient, as it would be if this group were zero.
+        pull = hessian[:, start:stop] @ errors + block @ (own * scale)
+        _refit(scale, own, block, pull, format)
+        values = own * scale
+        adjusted = values + (pull - block @ values) / pivots
+        run_in_place(_round_block, (), (bounds, block / pivots, scale.expand_as(own)), (adjusted, values))
+        own.copy_(adjusted)
+        _refit(scale, own, block, pull, format)
+        errors[:, start:stop] = targets[:, start:stop] - own * scale
+
+
+def _refit(scale: torch.Tensor, levels: torch.Tensor, block: torch.Tensor, pull: torch.Tensor, format: Format) -> None:
+    """Give a group the least-squares scale for its levels, unless they are all zero."""
+    best = (levels * pull).sum(1, keepdim=True) / (levels * (block @ levels)).sum(1, keepdim=True)
+    scale.copy_(torch.where(best.isfinite() & (best != 0), format.stored(best), scale))
 
 
 def _rows(matrices: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
@@ -274,7 +339,7 @@ def _searched_scales(
     groups = weights.view(-1, format.group, rows)
     costs = costs.view(-1, 1, format.group)
     factors = global_scales.repeat_interleave(columns // format.group)[:, None, None]
-    at_a_time = max(1, _SEARCHED_AT_A_TIME[weights.device.type] // (format.group * rows))
+    at_a_time = max(1, _SEARCHED_AT_A_TIME[weights.device.type] // (len(format.grid.peak_levels) * format.group * rows))
     parts = zip(*(torch.split(array, at_a_time) for array in (groups, costs, factors)), strict=True)
     scales = [_best_scales(some_groups, cost, factor, format) for some_groups, cost, factor in parts]
     return torch.cat(scales).view(count, -1, rows)
@@ -285,11 +350,9 @@ def _best_scales(groups: torch.Tensor, costs: torch.Tensor, factors: torch.Tenso
     highest, lowest = groups.amax(1, keepdim=True), groups.amin(1, keepdim=True)
     peaks = torch.where(highest > -lowest, highest, lowest)
     peaks = peaks if peak_levels[0] < 0 else peaks.abs()
-    trials = format.stored(torch.stack([peaks * factors / level for level in peak_levels]))
-    errors = []
-    for scales in trials:
-        exact = groups / (scales / factors)
-        squares = exact.sub_(_nearest(exact.clone(), format.grid)).square_()
-        # Relative to the first trial's scale, since the square of a scale can leave the range of float32.
-        errors.append((costs @ squares) * (scales / trials[0]).square())
-    return trials.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]
+    trials = format.stored(peaks * factors / _on_device(peak_levels, peaks.device)[:, None, None, None])
+    exact = groups / (trials / factors)
+    squares = exact.sub_(_nearest(exact.clone(), format.magnitudes, format.bounds(1, groups.device))).square_()
+    # Relative to the first trial's scale, since the square of a scale can leave the range of float32.
+    errors = (costs @ squares) * (trials / trials[0]).square()
+    return trials.gather(0, errors.min(0, keepdim=True).indices)[0]

@@ -2,6 +2,8 @@
 
 import re
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +17,25 @@ from ckpt_surgeon.cli.options import (
     calibration_options,
     different_model_option,
     text_option,
+    tune_option,
     writing_options,
 )
 from ckpt_surgeon.storage.paths import real_path
 
+_INTEGERS = ["int2", "int3", "int4", "int5", "int6", "int8"]
+_ROUND_WITH_DATA = (
+    "Round with data, which is slower, far more exact, and needs the eval extra. With self, the model writes the text. "
+    "That is the default below 4 bits and with --tune, where none rounds without data."
+)
 _KEEP = click.Choice(["fp8", "keep"])
 
 
 @click.command("hybrid", short_help="Build INT4 experts + FP8 dense layers + MTP, for stock engines.")
 @click.option("--int4", "--gptq-dir", "base", type=SRC, help="The INT4 checkpoint: the base.")
 @click.option("--bf16", type=SRC, help="A 16-bit model, in place of --int4. Its experts are quantized here.")
+@click.option(
+    "--experts", type=click.Choice(_INTEGERS), default="int4", show_default=True, help="Their scheme, with --bf16."
+)
 @click.option("--fp8", "--fp8-repo", "donor", type=SRC, help="The FP8 or 16-bit release of the same model: the donor.")
 @click.option(
     "--attention",
@@ -58,19 +69,21 @@ _KEEP = click.Choice(["fp8", "keep"])
     show_default=True,
     help="patched-vllm is for the community's patched image only.",
 )
-@calibration_options
+@calibration_options(_ROUND_WITH_DATA)
+@tune_option
 @different_model_option
 @writing_options("The folder to write. [default: ./<model>-int4fp8]")
-def hybrid_command(base: str | None, bf16: str | None, donor: str | None, **options: Any) -> None:
+def hybrid_command(base: str | None, bf16: str | None, donor: str | None, tune: bool, **options: Any) -> None:
     """Build a hybrid: the base's INT4 experts, with FP8 attention, shared experts and LM head, and an MTP head.
 
     Without a donor, the layers that the base holds in 16 bits are quantized here. With --bf16, the experts are
-    too: give --calibration, which makes them far more exact.
+    too: give --calibration self, or a text, which makes them far more exact.
 
     \b
     Examples:
       ckpt-surgeon hybrid --int4 ./model-int4 --fp8 Qwen/Qwen3.5-35B-A3B-FP8
       ckpt-surgeon hybrid --bf16 ./finetune --calibration chats.jsonl
+      ckpt-surgeon hybrid --bf16 ./model --experts int3 --tune
       ckpt-surgeon hybrid --int4 ./model-int4 --fp8 ./model-fp8 --tp 4 --gpu hopper --dry-run
     """
     from ckpt_surgeon.cli.report import build_and_report
@@ -81,16 +94,38 @@ def hybrid_command(base: str | None, bf16: str | None, donor: str | None, **opti
     source = bf16 if base is None else base
     if source is None or (base is not None and bf16 is not None):
         raise click.UsageError("Give either --int4 with a 4-bit release, or --bf16 with a 16-bit model.")
+    if base is not None and options["experts"] != "int4":
+        raise click.UsageError("--experts goes with --bf16. The experts of --int4 keep their codes.")
+    if tune and bf16 is None and donor is None:
+        raise click.UsageError("--tune needs the original: give the FP8 or 16-bit release as --fp8.")
+    tuning = _tuning(options, can_calibrate=bf16 is not None or options["lm_head"] == "int4") if tune else None
     checkpoint = writing.with_target(open_checkpoint(source))
     opened_donor = None if donor is None else open_checkpoint(donor)
     result = hybrid(checkpoint, opened_donor, quantize_experts=bf16 is not None, **options)
-    build_and_report(result, writing._replace(output=writing.output or default_output(checkpoint.base.source.name)))
+    if tuning:
+        original = opened_donor if opened_donor and bf16 is None else checkpoint
+        result = tuning(result, original, allow_different_model=options["allow_different_model"])
+    output = writing.output or default_output(checkpoint.base.source.name, options["experts"])
+    build_and_report(result, writing._replace(output=output))
 
 
-def default_output(source_name: str) -> Path:
+def _tuning(options: dict[str, Any], can_calibrate: bool) -> Callable[..., Any]:
+    """The pass for --tune, with the options' text. Rounding keeps that text only if it can use one."""
+    from ckpt_surgeon.core.text import NO_TEXT, OWN_TEXT
+    from ckpt_surgeon.passes.tune import tune
+
+    settings = {key: options.pop(key) for key in ("calibration", "calibration_tokens", "device")}
+    rounds_without_data = settings["calibration"] == (NO_TEXT,)
+    if rounds_without_data or not settings["calibration"]:
+        settings["calibration"] = OWN_TEXT
+    options |= settings if can_calibrate and not rounds_without_data else {"calibration": NO_TEXT}
+    return partial(tune, **settings)
+
+
+def default_output(source_name: str, experts: str = "int4") -> Path:
     name = source_name.rpartition("/")[2].removesuffix(".safetensors")
     model = re.sub(r"([-_.](int4|4bit|w4a16|nvfp4|auto-?round|gptq|awq|bf16))+$", "", name, flags=re.IGNORECASE)
-    return Path(f"{model}-int4fp8")
+    return Path(f"{model}-{experts}fp8")
 
 
 @click.command("quantize", short_help="Quantize chosen layers, with or without calibration, or decode them.")
@@ -98,21 +133,20 @@ def default_output(source_name: str) -> Path:
 @click.option("--select", multiple=True, required=True, metavar="SELECTOR", help="Repeat it, or join with commas.")
 @click.option(
     "--scheme",
-    type=click.Choice(["fp8-block", "fp8-channel", "int4", "int8", "nvfp4", "bf16"]),
+    type=click.Choice(["fp8-block", "fp8-channel", *_INTEGERS, "nvfp4", "bf16"]),
     required=True,
     help="bf16 decodes.",
 )
-@click.option(
-    "--group-size", type=int, default=128, show_default=True, help="For int4 and int8; -1 is one group a row."
-)
+@click.option("--group-size", type=int, default=128, show_default=True, help="For integers; -1 is one group a row.")
 @click.option("--untie", is_flag=True, help="Store a tied LM head on its own, so that it can be quantized.")
-@calibration_options
+@calibration_options(_ROUND_WITH_DATA)
+@tune_option
 @click.option("--weights-only", is_flag=True, help="Leave the activations of calibrated NVFP4 in 16 bits.")
 @writing_options(required=True)
-def quantize_command(source: str, **options: Any) -> None:
-    """Round linear layers to FP8, INT4, INT8 or NVFP4, or decode them to BF16. Reports the error per role.
+def quantize_command(source: str, tune: bool, **options: Any) -> None:
+    """Round linear layers to FP8, integers of 2 to 8 bits or NVFP4, or decode them to BF16. Reports the error per role.
 
-    INT4, INT8 and NVFP4 can be calibrated on a text. A run that was stopped resumes when it is started again.
+    Integers and NVFP4 can be calibrated on a text. A run that was stopped resumes when it is started again.
 
     Roles are those that 'inspect' shows, such as routed-experts, attention, mlp and lm-head. They mean the trunk;
     'mtp' and 'mtp:ROLE' select in the MTP head. A selector can also be a glob on names, a range such as
@@ -131,7 +165,36 @@ def quantize_command(source: str, **options: Any) -> None:
 
     writing = Writing.popped_from(options)
     checkpoint = writing.with_target(open_checkpoint(source))
-    build_and_report(quantize(checkpoint, **options), writing)
+    tuning = _tuning(options, can_calibrate=options["scheme"] in (*_INTEGERS, "nvfp4")) if tune else None
+    result = quantize(checkpoint, **options)
+    build_and_report(tuning(result, checkpoint) if tuning else result, writing)
+
+
+@click.command("tune", short_help="Win back part of what quantization lost. Size, format and speed stay.")
+@click.argument("source", type=SRC, metavar="SRC")
+@click.option("--from", "original", type=SRC, required=True, help="The 16-bit or FP8 model that SRC was made from.")
+@calibration_options("What to train on. The default is self, which the model writes.", "262,144 on a GPU, else 32,768")
+@different_model_option
+@writing_options(required=True)
+def tune_command(source: str, original: str, calibration: tuple[str, ...] | None, **options: Any) -> None:
+    """Train the scales, norms and routers of a quantized checkpoint, so that it predicts more like its original.
+
+    No code changes. SRC must fit in memory, and the original need not. If held-out text gains nothing, the output has
+    the values of SRC. A run that was stopped resumes when it is started again. This needs the 'eval' extra.
+
+    \b
+    Example:
+      ckpt-surgeon tune ./model-int4 --from ./model -o ./model-int4-tuned
+    """
+    from ckpt_surgeon.cli.report import build_and_report
+    from ckpt_surgeon.core.text import OWN_TEXT
+    from ckpt_surgeon.passes.tune import tune
+    from ckpt_surgeon.storage.read.opening import open_checkpoint
+
+    writing = Writing.popped_from(options)
+    checkpoint = writing.with_target(open_checkpoint(source))
+    result = tune(checkpoint, open_checkpoint(original), calibration=calibration or OWN_TEXT, **options)
+    build_and_report(result, writing)
 
 
 @click.command("add-mtp", short_help="Graft a multi-token-prediction head onto a checkpoint.")
@@ -264,7 +327,7 @@ def run_command(path: Path, **options: Any) -> None:
       select = ["attention", "shared-experts"]
 
     Passes: hybrid, int4_experts, fp8_dense, fp8_lm_head, graft_mtp, drop_mtp, rescale_conv1d, quantize,
-    quantize_ngram_table, take, drop, rename, merge_lora, text_only, set_config, trim_drafter and fit.
+    quantize_ngram_table, take, drop, rename, merge_lora, text_only, set_config, trim_drafter, fit and tune.
     """
     from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.recipe import read_recipe

@@ -1,6 +1,8 @@
 """`eval`, and its report as text within 80 columns."""
 
+import math
 import textwrap
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +33,13 @@ _SCORES = {
     "perplexity": ("perplexity", ",.2f"),
     "perplexity_change": ("change", "+.2%"),
     "kl": ("KL", "#.3g"),
+    "kl_p99": ("KL p99", "#.3g"),
     "top1": ("top-1", ".1%"),
 }
 _HEADINGS = [heading for heading, _ in _SCORES.values()]
 _COMPARING = ("perplexity_change", "kl", "top1")
 _LONGEST_NUMBER = 10
+_PROMPT_CHARACTERS, _COLUMNS = 200, 3
 Report = dict[str, Any]
 
 
@@ -43,6 +47,19 @@ Report = dict[str, Any]
 @click.argument("reference", type=SRC)
 @click.argument("candidates", metavar="CANDIDATE...", nargs=-1, type=SRC)
 @text_option("--text", "What to predict, in place of prose, code and chats made from Python's own library.")
+@click.option(
+    "--score",
+    type=click.Choice(["replies", "all"]),
+    help="Which tokens of a chat count: the assistant's, or also the prompts and the template.  [default: replies]",
+)
+@click.option("--max-kl", metavar="X", type=float, help="Exit with status 1 if a candidate's mean KL is above X.")
+@click.option(
+    "--samples",
+    metavar="N",
+    type=int,
+    default=0,
+    help="Show each model's answers to N prompts. Each must fit in memory.",
+)
 @click.option(
     "--context",
     metavar="N",
@@ -75,6 +92,7 @@ def eval_command(
     drafts: int | None,
     by_layer: bool,
     plot: Path | None,
+    max_kl: float | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -87,6 +105,7 @@ def eval_command(
     \b
     Examples:
       ckpt-surgeon eval ./bf16 ./int4 ./hybrid --text chats.jsonl
+      ckpt-surgeon eval ./bf16 ./tuned --max-kl 0.05 --samples 3
       ckpt-surgeon eval ./grafted --drafts 2
       ckpt-surgeon eval ./bf16 --save-reference bf16.ref
       ckpt-surgeon eval bf16.ref ./hybrid --by-layer --plot layers.png
@@ -94,8 +113,12 @@ def eval_command(
     save_reference = options["save_reference"]
     if not candidates and not (drafts or save_reference):
         raise click.UsageError("Missing argument 'CANDIDATE...'.", click.get_current_context())
-    if not candidates and (by_layer or plot):
-        raise click.UsageError("--by-layer and --plot need a CANDIDATE to compare.", click.get_current_context())
+    if max_kl is not None and not 0 <= max_kl < math.inf:
+        raise click.UsageError("--max-kl must be a number of at least 0.", click.get_current_context())
+    if not candidates and (by_layer or plot or max_kl is not None):
+        raise click.UsageError(
+            "--by-layer, --plot and --max-kl need a CANDIDATE to compare.", click.get_current_context()
+        )
     other_files = [real_path(path) for path in (reference, *(options["text"] or ()), save_reference) if path]
     if plot and real_path(plot) in other_files:
         raise SurgeonError(f"{plot} is given for two purposes. Choose another name for `plot`.")
@@ -112,6 +135,8 @@ def eval_command(
             plots.check_place(plot, [inventory for each in checkpoints for inventory in each.sources], None)
         report = compare(base, others, settings, share_done)
     report["warnings"] = [with_flags(warning) for warning in report["warnings"]]
+    failed = [result for result in report["candidates"] if max_kl is not None and result["kl"] > max_kl]
+    report |= {"max_kl": max_kl, "above_max_kl": [result["source"] for result in failed]}
 
     if as_json:
         say_json(report)
@@ -121,6 +146,7 @@ def eval_command(
             show_positions(report)
         if by_layer:
             show_layers(report)
+        show_samples(report)
     for warning in report["warnings"]:
         note(f"warning: {warning}")
     if save_reference:
@@ -129,6 +155,10 @@ def eval_command(
         with libraries_hushed():
             plots.draw_eval(report, plot)
         note(f"Saved the plot in {plot}.")
+    for result in failed:
+        note(f"{result['source']} fails: its KL of {result['kl']:#.3g} is above {max_kl:g}.")
+    if failed:
+        click.get_current_context().exit(1)
 
 
 def show_summary(report: Report) -> None:
@@ -153,7 +183,7 @@ def show_summary(report: Report) -> None:
 
 
 def _reference_scores(result: Report) -> list[str]:
-    return [_score(result, "perplexity"), "reference", "", ""]
+    return [_score(result, "perplexity"), "reference", "", "", ""]
 
 
 def _show_against_first(result: Report, first: Report) -> None:
@@ -171,10 +201,13 @@ def _show_method(report: Report) -> None:
     reference = report["reference"]
     sentences = [
         f"The text is {report['text']}, read as {report['text_read_as']}.",
-        f"{report['tokens']:,} of its {counted(report['text_tokens'], 'token')} were predicted,",
+        f"{report['tokens']:,} of its {counted(report['text_tokens'], 'token')} were scored,",
         f"in {counted(report['windows'], 'window')} of up to {report['context']:,}, in {report['dtype']}.",
         "'per token' is the weights read for one token, 'change' is that of the perplexity, and KL is in nats.",
+        "One token in a hundred has a KL above 'KL p99'.",
     ]
+    if report["score"] == "replies":
+        sentences.insert(3, "Of chats, only the assistant's replies count.")
     if reference["saved_from"]:
         sentences.insert(0, f"{reference['source']} was saved from {reference['saved_from']}.")
     _paragraph(" ".join(sentences))
@@ -225,6 +258,24 @@ def show_layers(report: Report) -> None:
             bar = "#" * round(_BAR_WIDTH * row["error"] / worst)
             rows.append([str(row["layer"]), _number(row["increase"], "+.2%"), _number(row["error"], ".2%"), bar])
         table(rows, "<>><")
+
+
+def show_samples(report: Report) -> None:
+    """The answers side by side, in rows of up to three."""
+    for number, sample in enumerate(report["samples"], 1):
+        say()
+        _paragraph(f"Prompt {number}: ...{' '.join(sample['prompt'].split())[-_PROMPT_CHARACTERS:]}")
+        for start in range(0, len(sample["answers"]), _COLUMNS):
+            answers = sample["answers"][start : start + _COLUMNS]
+            width = WIDTH // len(answers) - 2
+            columns = [
+                [*_wrapped(each["source"], width), "-" * width, *_wrapped(each["text"], width)] for each in answers
+            ]
+            table([list(row) for row in zip_longest(*columns, fillvalue="")], "<" * len(columns))
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    return [part for line in text.strip().splitlines() for part in textwrap.wrap(printable(line.expandtabs(4)), width)]
 
 
 def _stage_name(layer: int | str) -> str:

@@ -15,9 +15,10 @@ from ckpt_surgeon.cli.options import (
     PATH,
     SRC,
     Writing,
+    calibration_options,
     different_model_option,
     memory_options,
-    text_option,
+    tune_option,
     writing_options,
 )
 from ckpt_surgeon.core.names import ranges
@@ -51,14 +52,8 @@ _SMALL_KL = 1e-3
     help="A quantized release to take modules from. Repeatable.",
 )
 @click.option("--keep", multiple=True, metavar="SELECTOR", help="Modules to leave as they are. Repeatable.")
-@text_option("--calibration", "Text to measure, round and score on.", required=True)
-@click.option(
-    "--calibration-tokens",
-    type=click.IntRange(2),
-    metavar="N",
-    help="How many tokens of it to round on. [default: 4,096 to 262,144, by the model's shapes]",
-)
-@click.option("--device", default="auto", show_default=True, metavar="DEVICE", help="To run on: cpu, cuda or cuda:N.")
+@calibration_options("What to measure, round and score on. The default is self, which the model writes.")
+@tune_option
 @click.option(
     "--measurements",
     type=PATH,
@@ -72,9 +67,10 @@ def fit_command(
     source: str,
     releases: tuple[str, ...],
     keep: tuple[str, ...],
-    calibration: tuple[str, ...],
+    calibration: tuple[str, ...] | None,
     calibration_tokens: int | None,
     device: str,
+    tune: bool,
     measurements: Path | None,
     plot: Path | None,
     allow_different_model: bool,
@@ -82,40 +78,42 @@ def fit_command(
 ) -> None:
     """Build the checkpoint that is closest to SRC within a budget. This needs the 'eval' extra.
 
-    Each fused group, each layer's experts and the LM head may become INT4, NVFP4, INT8 or FP8, come from a release, or
-    stay. What each choice costs is measured once and kept, so another budget is planned in seconds. A dry run writes
-    only those measurements and the plot. The output has a recipe that 'run' rebuilds, and is scored on a part of the
-    text that was held out.
+    Each fused group, each layer's experts and the LM head may become integers of 2 to 8 bits, NVFP4 or FP8, come from
+    a release, or stay. What each choice costs is measured once and kept, so another budget is planned in seconds. A dry
+    run writes only those measurements and the plot. The output has a recipe that 'run' rebuilds, and is scored on a
+    part of the text that was held out.
 
     \b
     Examples:
-      ckpt-surgeon fit ./model --size 21GB --calibration chats.jsonl --dry-run --plot sizes.png
+      ckpt-surgeon fit ./model --size 21GB --dry-run --plot sizes.png
       ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 110GB --context 131072 \\
           --gpu spark --calibration chats.jsonl -o ./fitted
     """
     from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
-    from ckpt_surgeon.core.text import Calibration
+    from ckpt_surgeon.core.text import OWN_TEXT
     from ckpt_surgeon.engines.serve import Load, context_cautions
     from ckpt_surgeon.fitting.budget import budget_of
     from ckpt_surgeon.fitting.fit import choose
     from ckpt_surgeon.fitting.solver import comparisons
+    from ckpt_surgeon.passes.quantize import calibration_of
     from ckpt_surgeon.storage.read.opening import open_checkpoint
-    from ckpt_surgeon.texts.files import locations_of
 
     writing = Writing.popped_from(options)
     if not writing.output and not writing.dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.", click.get_current_context())
     checkpoint = writing.with_target(open_checkpoint(source))
     budget = budget_of(checkpoint, **options)
-    donors, texts = [open_checkpoint(release) for release in releases], locations_of(calibration)
-    _require_places([checkpoint, *donors], writing, texts, measurements, plot)
+    donors = [open_checkpoint(release) for release in releases]
+    data = calibration_of(calibration or OWN_TEXT, calibration_tokens, device)
+    _require_places([checkpoint, *donors], writing, data.paths if data else [], measurements, plot)
     for caution in context_cautions(checkpoint, options["context"]):
         note(Remark.warning(caution))
-    data = Calibration(texts, calibration_tokens, device)
     with libraries_hushed():
-        fitted = choose(checkpoint, donors, listed(keep), budget, data, measurements, allow_different_model, share_done)
+        fitted = choose(
+            checkpoint, donors, listed(keep), budget, data, measurements, allow_different_model, tune, share_done
+        )
     report = fitted.report | comparisons(fitted.menu, budget.limits.step, checkpoint, donors) | {"held_out": None}
 
     if not writing.as_json:
@@ -147,7 +145,7 @@ def fit_command(
 def _require_places(
     checkpoints: Sequence[Checkpoint],
     writing: Writing,
-    texts: Sequence[Path | str],
+    texts: Sequence[Path],
     measurements: Path | None,
     plot: Path | None,
 ) -> None:
@@ -161,7 +159,7 @@ def _require_places(
         raise SurgeonError("`calibration`, `measurements` and `plot` must be different files.")
     for path in filter(None, (output, measurements, plot)):
         for text in texts:
-            destination.protect_file(Path(text), path)
+            destination.protect_file(text, path)
     if plot:
         from ckpt_surgeon.cli.plots import check_place
 
@@ -184,13 +182,13 @@ def _score(
 
     assert writing.output
     try:
-        with share_done("Scoring") as advance, libraries_hushed():
-            report = report | {"held_out": score_held_out(source, writing.output, fitted.held_out, device, advance)}
+        with libraries_hushed():
+            report = report | {"held_out": score_held_out(source, writing.output, fitted.samples, device, share_done)}
     except SurgeonError as error:
         plan.remarks.append(Remark.warning(f"The output was not scored. {error}"))
         note(plan.remarks[-1])
         return {}
-    if len(fitted.held_out) < _WINDOWS_FOR_A_SCORE:
+    if len(fitted.samples.held_out.planned) < _WINDOWS_FOR_A_SCORE:
         text = "The held-out score is rough, since it is from few tokens. 'eval' on a longer text gives a closer one."
         plan.remarks.append(Remark.note(text))
         note(plan.remarks[-1])

@@ -27,7 +27,7 @@ from ckpt_surgeon.storage.hub import invalid_setting
 from ckpt_surgeon.version import VERSION
 
 JOBS = {
-    "Make a model smaller or faster": ("hybrid", "fit", "quantize", "add-mtp", "trim-drafter", "run"),
+    "Make a model smaller or faster": ("hybrid", "fit", "quantize", "tune", "add-mtp", "trim-drafter", "run"),
     "Make a fine-tune or a faulty model servable": ("check", "repair", "merge-lora", "audit-sigma"),
     "Look and measure": ("inspect", "diff", "eval", "bench"),
     "Publish": ("seal", "verify"),
@@ -35,7 +35,7 @@ JOBS = {
 COMMANDS = tuple(name for names in JOBS.values() for name in names)
 # The file of each command that has none of its own name.
 _FILES = {
-    **dict.fromkeys(("hybrid", "quantize", "add_mtp", "merge_lora", "trim_drafter", "run"), "building"),
+    **dict.fromkeys(("hybrid", "quantize", "tune", "add_mtp", "merge_lora", "trim_drafter", "run"), "building"),
     **dict.fromkeys(("check", "repair"), "diagnosis"),
     **dict.fromkeys(("seal", "verify"), "publishing"),
     "diff": "inspect",

@@ -121,25 +121,22 @@ def text_option(flag: str, purpose: str, required: bool = False) -> Callable[[F]
     )
 
 
-def calibration_options(command: F) -> F:
+def calibration_options(purpose: str, tokens: str = "4,096 to 262,144, by the model's shapes") -> Callable[[F], F]:
     """The command gets `calibration`, `calibration_tokens` and `device`."""
     options = [
-        text_option("--calibration", "Round with data, which is slower, far more exact, and needs the eval extra."),
+        text_option("--calibration", purpose),
         click.option(
             "--calibration-tokens",
             type=click.IntRange(2),
             metavar="N",
-            help="How many tokens of it to use. [default: 4,096 to 262,144, by the model's shapes]",
+            help=f"How many tokens of it to use. [default: {tokens}]",
         ),
-        click.option(
-            "--device",
-            default="auto",
-            show_default=True,
-            metavar="DEVICE",
-            help="To calibrate on: cpu, cuda or cuda:N.",
-        ),
+        click.option("--device", default="auto", show_default=True, metavar="DEVICE", help="cpu, cuda or cuda:N."),
     ]
-    return _with_options(command, options)
+    return lambda command: _with_options(command, options)
+
+
+tune_option = click.option("--tune", is_flag=True, help="Also train the scales towards the source, as 'tune' does.")
 
 
 class Writing(NamedTuple):

@@ -52,7 +52,7 @@ def build_and_report(
         facts.update(show_plan(plan, output, writing) | (extra or {}))
         started = time.monotonic()
 
-    with libraries_hushed() if checkpoint.calibration else nullcontext():
+    with libraries_hushed() if checkpoint.calibration or checkpoint.tuning else nullcontext():
         plan, remarks = build(
             writing.with_target(checkpoint),
             output,
@@ -66,8 +66,8 @@ def build_and_report(
             byte_bar=progress,
             before_commit=ignore_signals,
         )
-    if report := plan.accounts.get("calibration"):
-        facts["calibration"] = facts["calibration"] | report
+    for job in plan.accounts.keys() & {"calibration", "tuning"}:
+        facts[job] = facts[job] | plan.accounts[job]
     if after_writing and not writing.dry_run:
         facts |= after_writing(plan)
     conclude(plan, output, writing, facts, remarks, started, load)
@@ -99,9 +99,11 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         lines.append(["Read per token", f"{size(per_token['before'])} -> {size(per_token['after'])} of weights"])
         lines.append(["Engine", f"{needs.engine} {needs.min_version} or later, {needs.reason}"])
         lines.append(["Tensor parallel", tp_sizes_in_words(needs)])
-        if plan.calibration:
-            run = "{text_read_as}; {tokens:,} tokens on {device}".format(**plan.calibration)
-            lines.append(["Calibration", f"{run}, with {size(plan.scratch_bytes)} of scratch space"])
+        for title, settings in (("Calibration", plan.calibration), ("Tuning", plan.tuning)):
+            if settings:
+                lines.append([title, "{text_read_as}; {tokens:,} tokens on {device}".format(**settings)])
+        if plan.scratch_bytes:
+            lines.append(["Scratch space", size(plan.scratch_bytes)])
         for account in plan.accounts["tensors"]:
             fates = ", ".join(f"{number:,} {fate}" for fate, number in account.items() if isinstance(number, int))
             lines.append(["Tensors", f"{account['source']}: {fates}"])
@@ -122,6 +124,7 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         "passes": manifest.passes(result),
         "inputs": plan.accounts["tensors"],
         "calibration": plan.calibration,
+        "tuning": plan.tuning,
     }
 
 

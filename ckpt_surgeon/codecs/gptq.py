@@ -51,7 +51,7 @@ class GptqCodec(IntegerCodec):
 
     def stored_rows(self, columns: int, bits: int) -> int:
         """The rows of `qweight` that hold this many inputs."""
-        return columns * bits // 32
+        return ceil_div(columns * bits, 32)
 
     def words(self, module: Module) -> Tensor:
         """The codes, with one column for each output."""
@@ -159,7 +159,7 @@ class GptqCodec(IntegerCodec):
         if fault.cause == "unclear":
             return None
         if fault.cause in ("convention", "damaged"):
-            return module.with_parts(qzeros=rewritten(qzeros, Fill(_byte_of(_symmetric_zero(scheme), scheme.bits))))
+            return module.with_parts(qzeros=rewritten(qzeros, Fill(_symmetric_zero(scheme), scheme.bits)))
         if fault.step:
             qzeros = rewritten(qzeros, ShiftZeros(scheme.bits, scheme.borrows, fault.step))
         return module.with_parts(qzeros=qzeros)._replace(scheme=scheme._replace(symmetric=False))
@@ -187,7 +187,7 @@ def stored_bits(parts: Headers, declared: Scheme) -> int | None:
     rows, words = parts["scales"].shape[1], parts["qzeros"].shape[1]
     if parts["qweight"].shape[1] not in (rows, words):
         return None
-    return next((bits for bits in (declared.bits, 4, 8, 2, 3) if ceil_div(rows * bits, 32) == words), None)
+    return next((bits for bits in (declared.bits, 4, 8, *integer.WIDTHS) if ceil_div(rows * bits, 32) == words), None)
 
 
 @lru_cache(maxsize=256)
@@ -235,15 +235,17 @@ def _require_symmetric(name: str, qzeros: Tensor, bits: int) -> None:
         )
 
 
-def _byte_of(code: int, bits: int) -> bytes:
-    return bytes([code * 0x11 if bits == 4 else code])
+@lru_cache(maxsize=64)
+def _row_of(code: int, bits: int, words: int) -> Array:
+    """So many words, with this code in every field."""
+    return pack(np.full(32 * words, code), bits)[:words]
 
 
 def _constant_zero(qzeros: Tensor, bits: int) -> int | None:
     """The stored zero point, if it is the symmetric one throughout. Tools store it as it is, or minus 1."""
     data, middle = qzeros.rows().tobytes(), middle_code(bits)
     for zero in (middle - 1, middle):
-        if data == _byte_of(zero, bits) * len(data):
+        if data == _row_of(zero, bits, qzeros.width).tobytes() * qzeros.height:
             return zero
     return None
 
@@ -263,20 +265,21 @@ class ShiftZeros(Op):
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
         words = inputs[0].rows(start, stop)
-        if self.borrows:
-            shifted: Array = words + self.step * int.from_bytes(_byte_of(1, self.bits) * 4, "little")
+        if self.borrows and 32 % self.bits == 0:
+            shifted: Array = words + self.step * _row_of(1, self.bits, 1)
             return shifted
         return pack((unpack(words, self.bits).astype(np.int16) + self.step) % (1 << self.bits), self.bits)
 
 
 @dataclass(frozen=True)
 class Fill(Op):
-    """Words in the shape of the input, with every byte the same."""
+    """Words in the shape of the input, with the same code in every field."""
 
-    byte: bytes
+    code: int
+    bits: int
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        return np.full((stop - start, inputs[0].width * 4), self.byte[0], np.uint8).view("<i4")
+        return np.tile(_row_of(self.code, self.bits, inputs[0].width), (stop - start, 1))
 
 
 @dataclass(frozen=True)
@@ -298,6 +301,7 @@ GPTQ = GptqCodec()
 
 class AwqCodec(GptqCodec):
     usual_packing = "awq"
+    widths = tuple(_ORDER)
 
     def recognises(self, parts: Headers, declared: Scheme, role: str) -> bool:
         """The width of `qweight` tells it from GPTQ. Where the shapes are damaged, the config does."""

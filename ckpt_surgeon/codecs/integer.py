@@ -24,6 +24,9 @@ _TEXTS = {
     "unclear": "its zero points (qzeros) do not fit its codes",
 }
 _JUDGED_ROWS = 512
+WIDTHS = (2, 3, 4, 5, 6, 7, 8)
+# Tuned INT4 releases have an error of about 0.17. Tuning and calibration both move weights away from their values.
+_USUAL_ERRORS = {2: 0.85, 3: 0.5, 4: 0.27, 5: 0.15, 6: 0.09, 7: 0.05}
 
 
 class ZeroPointFault(NamedTuple):
@@ -62,6 +65,7 @@ def judge(codes: Array, zeros: Array, scheme: Scheme) -> ZeroPointFault | None:
 class IntegerCodec(Codec):
     is_integer = True
     is_packed = True
+    widths: ClassVar[tuple[int, ...]] = WIDTHS
     zero_part: ClassVar[str]
     group_part: ClassVar[str]  # each column's group, for act-order
 
@@ -69,17 +73,18 @@ class IntegerCodec(Codec):
         return f"INT{bits} {block_label(block)}"
 
     def can_decode(self, module: Module) -> bool:
-        return module.scheme.bits in (4, 8)
+        return module.scheme.bits in self.widths
 
     def require_decodable(self, module: Module) -> None:
         if not self.can_decode(module):
-            raise SurgeonError(f"{module.name} has {module.scheme.bits}-bit weights; only 4 and 8 bits are supported.")
+            widths = ", ".join(map(str, self.widths))
+            raise SurgeonError(f"{module.name} has {module.scheme.bits}-bit weights. Its format is read at {widths}.")
 
     def coded(self, module: Module) -> CodedWeight:
         raise NotImplementedError
 
     def usual_error(self, bits: int) -> float:
-        return 0.27 if bits == 4 else 0.03  # Tuned INT4 releases have an error of about 0.17.
+        return _USUAL_ERRORS.get(bits, 0.03)
 
     def confirm(self, module: Module) -> None:
         if self.group_part in module.parts:
@@ -114,10 +119,10 @@ class UnpackDownwards(Op):
     bits: int
 
     def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        per_word = 32 // self.bits
-        first = start // per_word
-        fields = unpack(inputs[0].rows(first, ceil_div(stop, per_word)).T, self.bits).T
-        return fields[start - first * per_word : stop - first * per_word]
+        # Every 32 fields begin with a new word.
+        words, first = inputs[0], start - start % 32
+        fields = unpack(words.rows(first * self.bits // 32, ceil_div(stop * self.bits, 32)).T, self.bits).T
+        return fields[start - first : stop - first]
 
 
 def unpacked_zeros(words: Tensor, module: Module) -> Tensor:

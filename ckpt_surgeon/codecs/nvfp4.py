@@ -107,11 +107,9 @@ class Nvfp4Codec(Codec):
         return Reading(scheme, shape, flaw or misshapen(parts, {"weight_scale": scheme.grid(shape), **expected}))
 
     def coded(self, module: Module) -> CodedWeight:
-        names, block_scales = _CONVENTIONS[module.scheme.packing], module.parts["weight_scale"]
-        inputs = (block_scales, module.parts[names.global_scale])
-        origin = Computed(ApplyGlobalScale(names.divides), inputs, band_rows(block_scales.width))
-        scales = Tensor("F32", block_scales.shape, origin)
-        return CodedWeight(module.shape, module.parts[names.codes], 4, scales, (1, GROUP), LEVELS)
+        names, parts = _CONVENTIONS[module.scheme.packing], module.parts
+        coded = CodedWeight(module.shape, parts[names.codes], 4, parts["weight_scale"], (1, GROUP), LEVELS)
+        return coded._replace(global_scale=parts[names.global_scale], divides=names.divides)
 
     def input_rounding(self, module: Module) -> InputRounding | None:
         names = _CONVENTIONS[module.scheme.packing]
@@ -229,16 +227,6 @@ class Nvfp4Codec(Codec):
         settings = number_settings(scheme) | grain
         inputs = settings | {"dynamic": "local"} if scheme.activations else None
         return {"weights": settings | {"dynamic": False}, "input_activations": inputs}
-
-
-@dataclass(frozen=True)
-class ApplyGlobalScale(Op):
-    divides: bool
-
-    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        scales, global_scale = inputs[0].floats(start, stop), inputs[1].floats()[0, 0]
-        result: Array = scales / global_scale if self.divides else scales * global_scale
-        return result
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""compressed-tensors' packed integers, of 4 or 8 bits."""
+"""compressed-tensors' packed integers, of 2 to 8 bits."""
 
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import gcd, lcm
 
 import numpy as np
 
@@ -36,9 +37,23 @@ from ckpt_surgeon.units import ceil_div
 USUAL_GROUP = 128
 # With a scale of either sign, a group's largest weight can take the level -8, which has no positive counterpart.
 # Levels further out would lower the error of the weights, but they cut off the largest, and raise the model's KL.
-_PEAK_LEVELS = {4: (-8.0, -7.6, -7.8, -8.2, -8.4), 8: (127.5, 126.5, 125.5)}
+_PEAK_LEVELS = {
+    2: (-2.0, -2.3, -2.6, -2.9, -3.2),
+    3: (-4.0, -3.7, -4.3, -4.6, -4.9),
+    4: (-8.0, -7.6, -7.8, -8.2, -8.4),
+    5: (-16.0, -15.4, -15.7, -16.2, -16.4),
+    6: (-32.0, -31.1, -31.4, -31.7, -32.3),
+    8: (127.5, 126.5, 125.5),
+}
 # With data, it is known which weights may be cut off, and error feedback makes up for part of the cut.
-_CALIBRATED_PEAK_LEVELS = {4: tuple(-7 - step / 3 for step in range(11)), 8: (127.5, 126.5, 125.5, 129.0, 132.0)}
+_CALIBRATED_PEAK_LEVELS = {
+    2: (*(-1.6 - step / 4 for step in range(11)), *(1.1 + step / 4 for step in range(7))),
+    3: tuple(-3.4 - step / 3 for step in range(11)),
+    4: tuple(-7 - step / 3 for step in range(11)),
+    5: tuple(-14.5 - step / 2.5 for step in range(11)),
+    6: tuple(-30 - step / 2 for step in range(11)),
+    8: (127.5, 126.5, 125.5, 129.0, 132.0),
+}
 
 
 class PackedIntCodec(IntegerCodec):
@@ -70,6 +85,9 @@ class PackedIntCodec(IntegerCodec):
 
         rows, columns = codes.shape[0], codes.shape[1] * 32 // scheme.bits
         if scales and len(scales.shape) == 2 and scales.shape[0] == rows:
+            # The last word of a row may be partly filled.
+            if ceil_div(scales.shape[1] * declared.block[1] * scheme.bits, 32) == codes.shape[1]:
+                columns = scales.shape[1] * declared.block[1]
             scheme = scheme._replace(block=(1, group_size(columns, scales.shape[1], declared)))
         groups = scheme.grid((rows, columns))[1]
         expected = {
@@ -105,7 +123,7 @@ class PackedIntCodec(IntegerCodec):
         return InputRounding(fp8.MAGNITUDES if inputs.get("type") == "float" else tuple(range(128)))
 
     def encodings(self) -> dict[str, Encoding]:
-        return {f"int{bits}": Encoding(self, bits, (1, USUAL_GROUP)) for bits in (4, 8)}
+        return {f"int{bits}": Encoding(self, bits, (1, USUAL_GROUP)) for bits in _PEAK_LEVELS}
 
     def encode(self, group: Sequence[Module], encoding: Encoding, dtype: str) -> list[Module]:
         """Symmetric, with scales in the model's dtype, which every kernel takes."""
@@ -113,13 +131,12 @@ class PackedIntCodec(IntegerCodec):
 
     def _encode(self, module: Module, encoding: Encoding, dtype: str) -> Module:
         (rows, columns), bits = module.shape, encoding.bits
-        # With one group a row, the codes must still fill whole words.
-        multiple = encoding.block[1] or 8
-        if columns % multiple:
+        # The codes of a row must fill whole words.
+        if columns % (multiple := lcm(encoding.block[1] or 8, 32 // gcd(32, bits))):
             fitting = [size for size in (128, 64, 32) if columns % size == 0]
             way_out = f"Try `group_size={fitting[0]}`." if fitting else "Select other modules."
             raise SurgeonError(
-                f"{module.name} has {columns} columns, which groups of {multiple} do not divide. {way_out}"
+                f"{module.name} has {columns} columns, and {encoding.label} needs a multiple of {multiple}. {way_out}"
             )
         rounder = IntegerRounder(module.name, encoding.block, middle_code(bits) - 0.5, dtype, bits)
         words, scales = rounder.tensors((module.scheme.codec.decode(module),), "I32", columns * bits // 32)
@@ -159,8 +176,7 @@ class PackedIntCodec(IntegerCodec):
         yield from super().value_findings(module, part, reordering_declared=True)
         if part == "weight_shape":
             rows, columns = module.parts[part].rows().ravel().tolist()
-            # The last word of a row may be partly filled.
-            if rows != module.shape[0] or not 0 <= module.shape[1] - columns < 32 // module.scheme.bits:
+            if rows != module.shape[0] or ceil_div(columns * module.scheme.bits, 32) != module.weight.width:
                 text = f"says {[rows, columns]}, unlike {list(module.shape)}"
                 yield Finding("error", "tensor-shape", text, (f"{module.name}.{part}",))
 

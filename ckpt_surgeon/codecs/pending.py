@@ -1,4 +1,4 @@
-"""Modules that wait for calibrated rounding. They have their final headers, and no values until they are saved."""
+"""Modules that wait for calibration or tuning. They have their final headers, and get their values when saved."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -21,6 +21,24 @@ class AwaitCalibration(Op):
             "Calibrated weights are computed when the checkpoint is saved. "
             "Put the calibrated pass last, or save the checkpoint and open the result."
         )
+
+
+@dataclass(frozen=True)
+class AwaitTuning(Op):
+    """Marks a tensor that tuning will replace. Until then it has the values of its input."""
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        return inputs[0].rows(start, stop)
+
+
+def awaiting_tuning(module: Module, part: str) -> Module:
+    tensor = module.parts[part]
+    return module.with_parts(**{part: tensor._replace(origin=Computed(AwaitTuning(), (tensor,), tensor.height))})
+
+
+def before_tuning(tensor: Tensor) -> Tensor:
+    origin = tensor.origin
+    return origin.inputs[0] if isinstance(origin, Computed) and isinstance(origin.op, AwaitTuning) else tensor
 
 
 def awaiting(encoded: Module, source: Tensor) -> Module:

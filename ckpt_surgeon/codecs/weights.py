@@ -28,6 +28,11 @@ def decodable(module: Module) -> bool:
     return not module.flaw and module.scheme.codec.can_decode(module)
 
 
+def usual_error(module: Module) -> float:
+    """The largest relative error that the module's format explains."""
+    return module.scheme.codec.usual_error(module.scheme.bits)
+
+
 def decode(module: Module) -> Tensor:
     """The weight as a lazy tensor whose `floats` are its values."""
     module.require_whole()

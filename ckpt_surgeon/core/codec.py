@@ -32,12 +32,18 @@ class Grid(NamedTuple):
     """What calibrated rounding needs to know of a format. A value is level * scale / global scale."""
 
     levels: tuple[float, ...]  # by code
-    peak_levels: tuple[float, ...]  # to try for each group's largest weight; if negative, its scale may be too
+    peak_levels: tuple[
+        float, ...
+    ]  # to try for each group's largest weight; if the first is negative, so may a scale be
     codes_part: str
     scale_part: str
     # These two bring the largest weight of a fused matrix, and its largest input, to the end of the format's range.
     global_scale_part: str = ""
     input_scale_part: str = ""
+
+    @property
+    def bits(self) -> int:
+        return (len(self.levels) - 1).bit_length()
 
     @property
     def parts(self) -> tuple[str, ...]:

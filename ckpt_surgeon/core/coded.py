@@ -26,13 +26,25 @@ class CodedWeight(NamedTuple):
     zeros: Tensor | int = 0  # U8, one for each block, or one number for all
     groups: Tensor | None = None  # each column's group, where columns are not grouped in order
     transposed: bool = False  # `codes` is stored with one column for each row of the weight
+    global_scale: Tensor | None = None  # one number that all scales are multiplied with
+    divides: bool = False  # or divided by
+
+    @property
+    def steps(self) -> Tensor:
+        """The scales, with the global scale applied."""
+        if self.global_scale is None:
+            return self.scales
+        origin = Computed(
+            ApplyGlobalScale(self.divides), (self.scales, self.global_scale), band_rows(self.scales.width)
+        )
+        return Tensor("F32", self.scales.shape, origin)
 
     @property
     def codes_by_row(self) -> Tensor:
         return transposed(self.codes) if self.transposed else self.codes
 
     def decoded(self) -> Tensor:
-        inputs = [self.codes_by_row, self.scales]
+        inputs = [self.codes_by_row, self.steps]
         if isinstance(self.zeros, Tensor):
             inputs.append(self.zeros)
         if self.groups:
@@ -44,7 +56,7 @@ class CodedWeight(NamedTuple):
     def has_weights_under_zero_scales(self) -> bool:
         """Whether a zero scale erases codes that are not zero."""
         # With 1 for each zero scale and 0 for all others, only the erased weights decode to anything.
-        values = self._replace(scales=rewritten(self.scales, MarkZeros())).decoded()
+        values = self._replace(scales=rewritten(self.steps, MarkZeros()), global_scale=None).decoded()
         return any(values.floats(start, stop).any() for start, stop in spans(values.height, band_rows(values.width)))
 
 
@@ -102,6 +114,16 @@ class Decode(Op):
                 f"but there are only {grid.width} groups."
             )
         operation(values, factors[:, groups], out=values)
+
+
+@dataclass(frozen=True)
+class ApplyGlobalScale(Op):
+    divides: bool
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        scales, global_scale = inputs[0].floats(start, stop), inputs[1].floats()[0, 0]
+        result: Array = scales / global_scale if self.divides else scales * global_scale
+        return result
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """The safetensors dtypes. numpy has no BF16 or FP8, so those are held as their bit patterns."""
 
 from functools import cache
+from math import gcd
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.units import ceil_div
 
 Array = NDArray[Any]
 
@@ -124,25 +126,64 @@ def _fp8_codes() -> Array:
     return np.concatenate([codes, codes | 128])
 
 
+# Codes are packed as one stream of bits for each row, lowest bits first, so a code may lie across two bytes or words.
+# Eight codes fill a whole number of bytes. They are moved together in pairs, then in fours, and then all eight.
+
+
 def unpack(words: Array, bits: int) -> Array:
+    """One byte for each code that the rows have room for."""
     data = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return data
-    pairs = data.astype("<u2")
-    pairs |= pairs << 4
-    pairs &= 0x0F0F
-    return pairs.view(np.uint8)
+    if bits == 4:
+        pairs = data.astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        return pairs.view(np.uint8)
+    whole = _padded(data, bits)
+    eights = _every(bits, np.append(whole, np.zeros(8, np.uint8))) & np.uint64((1 << 8 * bits) - 1)
+    for count in (4, 2, 1):
+        pairs = eights.view(f"<u{2 * count}")
+        pairs += _difference(pairs, count * bits, count, bits)
+    return eights.view(np.uint8).reshape(*data.shape[:-1], -1)[..., : data.shape[-1] * 8 // bits]
 
 
 def pack_bytes(codes: Array, bits: int) -> Array:
-    codes = np.ascontiguousarray(codes, np.uint8)
+    """The inverse of `unpack`. Each row must have a multiple of 8 codes, or of 2 at 4 bits."""
     if bits == 8:
-        return codes
-    pairs = codes.view("<u2")
-    packed: Array = (pairs | (pairs >> 4)).astype(np.uint8)
-    return packed
+        return np.ascontiguousarray(codes, np.uint8)
+    data = np.array(codes, np.uint8, order="C")
+    if bits == 4:
+        pairs = data.view("<u2")
+        packed: Array = (pairs | (pairs >> 4)).astype(np.uint8)
+        return packed
+    for count in (1, 2, 4):
+        pairs = data.view(f"<u{2 * count}")
+        pairs -= _difference(pairs, count * 8, count, bits)
+    packed = np.empty(data.size * bits // 8 + 8, np.uint8)
+    # numpy copies one dimension from front to back, so each number overwrites the zeros at the top of the one before.
+    _every(bits, packed)[:] = data.view("<u8").ravel()
+    return packed[:-8].reshape(*data.shape[:-1], -1)
+
+
+def _every(step: int, data: Array) -> Array:
+    """A view of the overlapping 8-byte numbers that begin every `step` bytes. `data` ends with 8 spare bytes."""
+    return np.ndarray(((len(data) - 8) // step,), "<u8", data, strides=(step,))
+
+
+def _difference(pairs: Array, position: int, count: int, bits: int) -> Array:
+    """By how much each number changes when its upper `count` codes, now at bit `position`, are packed or unpacked."""
+    upper = pairs >> position
+    upper *= pairs.dtype.type((1 << count * 8) - (1 << count * bits))
+    return upper
 
 
 def pack(codes: Array, bits: int) -> Array:
-    """The codes packed into 32-bit words."""
-    return pack_bytes(codes, bits).view("<i4")
+    """The codes in 32-bit words. The last word of a row is filled up with zeros."""
+    words = ceil_div(codes.shape[-1] * bits, 32)
+    return pack_bytes(_padded(codes, max(8, 32 // gcd(32, bits))), bits).view("<i4")[..., :words]
+
+
+def _padded(rows: Array, multiple: int) -> Array:
+    missing = -rows.shape[-1] % multiple
+    return np.pad(rows, [*[(0, 0)] * (rows.ndim - 1), (0, missing)]) if missing else rows

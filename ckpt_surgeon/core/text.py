@@ -10,6 +10,9 @@ from ckpt_surgeon.errors import SurgeonError
 # One or several files, folders or Hub dataset ids.
 Texts = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
+# In place of a text to calibrate on: one that the model writes, or none at all. A file of that name is ./self.
+OWN_TEXT, NO_TEXT = "self", "none"
+
 
 class Chat(NamedTuple):
     messages: list[dict[str, Any]]
@@ -42,14 +45,19 @@ class Text(NamedTuple):
 
 
 class Calibration(NamedTuple):
-    text: tuple[Path | str, ...]  # a string is a Hub dataset id
+    text: tuple[Path | str, ...]  # a string is a Hub dataset id, or OWN_TEXT
     tokens: int | None = None  # None leaves the number to the model's shapes
     device: str = "auto"
+    written: tuple[tuple[int, ...], ...] = ()  # the model's own windows, if `fit` has had them written already
+
+    @property
+    def paths(self) -> list[Path]:
+        return [each for each in self.text if isinstance(each, Path)]
 
 
 def combined(one: Calibration | None, other: Calibration | None) -> Calibration | None:
     """All calibrated modules of a checkpoint are rounded in one run, so they need the same settings."""
-    if one and other and one != other:
+    if one and other and one[:3] != other[:3]:
         raise SurgeonError(
             "Calibrated passes that are saved together need the same `calibration`, `calibration_tokens` and `device`."
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from ckpt_surgeon.codecs.integer import WIDTHS
 from ckpt_surgeon.codecs.ngram_table import with_table_formats
 from ckpt_surgeon.codecs.plain import FLOAT, with_recognised_formats
 from ckpt_surgeon.codecs.table import identify, split_name
@@ -165,7 +166,7 @@ def first_mtp_layer(names: Mapping[str, object], config: Config) -> int | None:
 
 
 def _with_true_bits(modules: dict[str, Module], config: Config) -> dict[str, Module]:
-    """Words do not show their bit width. It is wrong where every module is twice or half as wide as the model."""
+    """Words do not show their bit width. It is wrong where another would give every module the model's width."""
     family = family_of(config)
     if not family:
         return {}
@@ -180,7 +181,7 @@ def _with_true_bits(modules: dict[str, Module], config: Config) -> dict[str, Mod
     corrected: dict[str, Module] = {}
     for bits, group in by_bits.items():
         widths = {(m.shape[1], shape[1]) for m in group if (shape := expected.shape(m.place))}
-        for true_bits in {4, 8} - {bits}:
+        for true_bits in set(WIDTHS) - {bits}:
             if widths and all(found * bits == wanted * true_bits for found, wanted in widths):
                 corrected |= {
                     m.name: identify(m.name, m.parts, m.place, m.scheme._replace(bits=true_bits)) for m in group

@@ -125,8 +125,7 @@ def _most_exact(modules: list[Module], checkpoint: Checkpoint) -> list[Module]:
         if not is_taken or twin is None or twin.scheme.quantized or twin.flaw or twin.shape != module.shape:
             return modules
         pairs.append((module.stored_as(FLOAT, {"weight": twin.weight}), module))
-    scheme = modules[0].scheme
-    return [twin for twin, _ in pairs] if sampled_error(pairs) < scheme.codec.usual_error(scheme.bits) else modules
+    return [twin for twin, _ in pairs] if sampled_error(pairs) < weights.usual_error(modules[0]) else modules
 
 
 def _before_rounding(module: Module, dtype: str) -> Module | None:

@@ -183,6 +183,11 @@ class Cut(NamedTuple):
         return f"{side} do not split into {self.ranks} parts{multiples}"
 
 
+def needs_humming(module: Module) -> bool:
+    """Whether it has integers of a width that no other kernel computes."""
+    return module.scheme.codec.is_integer and module.scheme.bits not in (4, 8)
+
+
 def largest_group_size(widths: Collection[int]) -> int:
     """The largest that has kernels and divides all these widths. 0 if there is none, which means whole rows."""
     return next((size for size in KERNEL_GROUP_SIZES if all(width % size == 0 for width in widths)), 0)
@@ -225,4 +230,4 @@ def _fits(module: Module, size: int, deployment: Deployment) -> bool:
     if module.scheme.block[1] % size or not cut or cut.problem(size):
         return False
     # A slice of experts must hold more than one group, or Marlin misplaces their scales.
-    return module.role != roles.EXPERTS or cut.width > size
+    return module.role != roles.EXPERTS or cut.width > size or needs_humming(module)

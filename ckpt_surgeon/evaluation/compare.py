@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from ckpt_surgeon import limits
 from ckpt_surgeon.analysis.lineage import fingerprint
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
 from ckpt_surgeon.checkpoint import Checkpoint
@@ -20,6 +21,7 @@ from ckpt_surgeon.core.target import MOST_DRAFTS
 from ckpt_surgeon.core.text import Text, Texts
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.evaluation import reference as files
+from ckpt_surgeon.evaluation.answers import Answers
 from ckpt_surgeon.evaluation.prediction import (
     AnyModel,
     Prediction,
@@ -37,6 +39,7 @@ from ckpt_surgeon.evaluation.scores import (
     layer_errors,
     perplexity,
     position_spans,
+    scored_tokens,
     scores,
 )
 from ckpt_surgeon.runtime.device import Arithmetic, choose_device, dtype_name
@@ -70,6 +73,8 @@ class Settings:
     drafts: int = 0
     by_layer: bool = False
     save_reference: Path | None = None
+    score: str | None = None
+    samples: int = 0
 
     def __post_init__(self) -> None:
         for name in ("context", "max_tokens"):
@@ -77,6 +82,10 @@ class Settings:
                 raise SurgeonError(f"`{name}` must be a whole number of at least 2, not {count!r}.")
         if type(self.drafts) is not int or not 0 <= self.drafts <= MOST_DRAFTS:
             raise SurgeonError(f"`drafts` must be a whole number up to {MOST_DRAFTS}, not {self.drafts!r}.")
+        if type(self.samples) is not int or not 0 <= self.samples <= limits.SAMPLES:
+            raise SurgeonError(f"`samples` must be a whole number up to {limits.SAMPLES}, not {self.samples!r}.")
+        if self.score not in (None, "replies", "all"):
+            raise SurgeonError(f"`score` must be replies or all, not {self.score!r}.")
         if self.dtype is not None and self.dtype not in TORCH_NAMES.values():
             raise SurgeonError(f"`dtype` must be one of {', '.join(TORCH_NAMES.values())}, not {self.dtype!r}.")
 
@@ -103,12 +112,15 @@ def compare(
         warnings = []
     else:
         checkpoints, text = [base, *candidates], _read(locations, settings.max_tokens) or default_text()
-        windows = windows_of(base, candidates, text, settings.context, settings.max_tokens)
+        windows = windows_of(base, candidates, text, settings.context, settings.max_tokens, settings.score != "all")
         description = _description(base, text, windows, settings)
         warnings = [*windows.warnings, *_warnings_on_pairing(base, candidates)]
     arithmetic = Arithmetic(device, getattr(torch, description.dtype), not settings.weights_only)
     models = [model_for(checkpoint, arithmetic, settings.drafts) for checkpoint in checkpoints]
     _require_room(base, models, windows, settings)
+    if settings.samples and not models:
+        raise SurgeonError("`samples` needs a model, and a saved reference is none.")
+    answers = Answers(models, windows, settings.samples) if settings.samples else None
     if settings.save_reference and isinstance(base, Checkpoint):
         protect_inputs(settings.save_reference, [each for checkpoint in checkpoints for each in checkpoint.sources])
         for location in locations:
@@ -135,7 +147,8 @@ def compare(
         "text": text.name if text else description.text_name,
         "text_read_as": description.text_read_as,
         "max_tokens": description.max_tokens,
-        "tokens": sum(map(len, reference.loss)),
+        "score": description.score,
+        "tokens": scored_tokens(reference.loss),
         "text_tokens": windows.text_tokens,
         "windows": len(windows.tokens),
         "context": max(map(len, windows.tokens)),
@@ -145,6 +158,7 @@ def compare(
         "drafts": settings.drafts,
         "reference": _reference_result(base, reference, settings.drafts),
         "candidates": [result for result, _, _ in runs],
+        "samples": answers.write(bar) if answers else [],
     }
     if settings.drafts not in (0, description.drafts):
         how = f"with `drafts={description.drafts}`" if description.drafts else "without `drafts`"
@@ -172,6 +186,7 @@ def _description(base: Checkpoint, text: Text, windows: Windows, settings: Setti
         text_read_as=text.read_as,
         text_sha256=text.sha256,
         text_starts=list(text.starts),
+        score="replies" if windows.scored else "all",
         text_tokens=windows.text_tokens,
         context=windows.context,
         max_tokens=settings.max_tokens,
@@ -185,7 +200,9 @@ def _run_reference(
     model: AnyModel, description: Description, windows: Windows, settings: Settings, advance: AdvanceShare
 ) -> Reference:
     by_layer = settings.by_layer or bool(settings.save_reference)
-    prediction, tokens = predict_and_score(model, windows.tokens, None, settings.drafts, by_layer, advance)
+    prediction, tokens = predict_and_score(
+        model, windows.tokens, None, settings.drafts, by_layer, advance, windows.scored
+    )
     description = replace(
         description,
         rounds_activations=prediction.rounds_activations,
@@ -202,7 +219,9 @@ def _run_candidate(
 ) -> tuple[dict[str, Any], TokenScores, list[str]]:
     """Run a candidate. Returns its part of the report, its scores for each token, and its warnings."""
     drafts, by_layer = settings.drafts, settings.by_layer
-    prediction, tokens = predict_and_score(model, windows.tokens, reference.prediction, drafts, by_layer, advance)
+    prediction, tokens = predict_and_score(
+        model, windows.tokens, reference.prediction, drafts, by_layer, advance, windows.scored
+    )
     with closing(prediction):
         layers = layer_errors(reference.prediction.samples, prediction.samples) if by_layer else {}
     if layers is None:
@@ -248,7 +267,7 @@ def _require_saved_settings(saved: SavedReference, settings: Settings) -> None:
     description = saved.description
     if settings.save_reference:
         raise SurgeonError(f"{saved.label} is a saved reference already. Leave out `save_reference`.")
-    for name in ("context", "max_tokens", "dtype"):
+    for name in ("context", "max_tokens", "dtype", "score"):
         given, stored = getattr(settings, name), getattr(description, name)
         if given is not None and given != stored:
             how = f"without `{name}`" if stored is None else f"with `{name}={stored}`"

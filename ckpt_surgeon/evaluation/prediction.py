@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from math import prod
+from math import nan, prod
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from ckpt_surgeon.core.config import quantization_of
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.dialects.layout import dialect_of
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.evaluation.scores import PerToken, Sampler
+from ckpt_surgeon.evaluation.scores import UNSCORED, PerToken, Sampler
 from ckpt_surgeon.runtime.device import Arithmetic, fast_products
 from ckpt_surgeon.runtime.internals import require_quantizer
 from ckpt_surgeon.runtime.lm_head import LmHead, intercepted
@@ -140,18 +140,30 @@ def predict_and_score(
     drafts: int = 0,
     by_layer: bool = False,
     advance: AdvanceShare = lambda share: None,
+    scored: Sequence[torch.Tensor] = (),
 ) -> tuple[Prediction, TokenScores]:
-    gc.collect()  # Hooks put the last model's weights in reference cycles.
-    prediction = _predict(model, batches_for(model, windows), drafts, by_layer, scaled(advance, _LAYERS_SHARE))
+    """`scored` is that of `Windows`."""
+    prediction = predict(model, windows, drafts, by_layer, scaled(advance, _LAYERS_SHARE))
     with explained(model.name, "score it"), torch.no_grad(), fast_products(model.arithmetic):
         tokens = _score_tokens(model, prediction, reference, windows, scaled(advance, 1 - _LAYERS_SHARE))
+    for number, counts in enumerate(scored):
+        tokens.choices[number] = tokens.choices[number].where(counts, UNSCORED)
+        for values in filter(None, (tokens.loss, tokens.kl, tokens.agreement)):
+            values[number][~counts.numpy()] = nan
     for inventory in model.checkpoint.sources:
         inventory.source.confirm_unchanged()
     return prediction, tokens
 
 
-def _predict(model: AnyModel, batches: list[Batch], drafts: int, by_layer: bool, advance: AdvanceShare) -> Prediction:
-    warnings: list[str] = []
+def predict(
+    model: AnyModel,
+    windows: Sequence[torch.Tensor],
+    drafts: int = 0,
+    by_layer: bool = False,
+    advance: AdvanceShare = lambda share: None,
+) -> Prediction:
+    gc.collect()  # Hooks put the last model's weights in reference cycles.
+    batches, warnings = batches_for(model, windows), list[str]()
     if isinstance(model, WholeModel):
         why_no_drafts = "its format is not decoded here"
         with explained(model.name, "run it"), torch.no_grad(), fast_products(model.arithmetic):

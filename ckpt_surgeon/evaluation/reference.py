@@ -46,7 +46,7 @@ from ckpt_surgeon.storage.read.header import build_header, read_shard
 from ckpt_surgeon.storage.read.local import LocalFile
 from ckpt_surgeon.storage.write.stream import write_whole
 
-VERSION = 1
+VERSION = 2  # Version 1 differs only in that it scored every token.
 _KEY = "ckpt_surgeon_reference"
 _CHECKSUMS_KEY = "crc32"
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -70,6 +70,7 @@ class Description(msgspec.Struct, frozen=True):
     drafts: int
     fingerprint: str = ""  # of the model
     text_starts: list[str] = []
+    score: str = "all"  # With "replies", the loss is NaN for the other tokens of chats.
     # These are known only after the run.
     rounds_activations: bool = False
     acceptance: dict[str, Any] = {}
@@ -107,7 +108,7 @@ def require_replaceable(path: Path, new: Description, windows: Windows) -> None:
         raise SurgeonError(f"{path} exists and is no saved reference, so it is not replaced.")
     old_tokens = torch.cat(SavedReference(path).windows.tokens)
     is_covered = torch.equal(old_tokens, torch.cat(windows.tokens)[: len(old_tokens)]) and old.drafts in (0, new.drafts)
-    deciding = ("fingerprint", "context", "dtype", "rounding_skipped")
+    deciding = ("fingerprint", "context", "dtype", "rounding_skipped", "score")
     if not is_covered or any(getattr(old, name) != getattr(new, name) for name in deciding):
         raise SurgeonError(
             f"{path} holds another reference ({old.source} on {old.text_name}), which differs in its weights or "
@@ -158,6 +159,8 @@ class SavedReference:
             windows = list(torch.split(tokens, self._lengths))
             self.windows = Windows(windows, known.text_tokens, known.context, known.vocabulary_sha256)
             self._check_shapes(tokens)
+            if (unscored := self._read("loss").isnan()).any():
+                self.windows = self.windows._replace(scored=torch.split(~unscored, [n - 1 for n in self._lengths]))
         except (Unreadable, msgspec.MsgspecError, KeyError, ValueError, TypeError, RuntimeError) as error:
             raise SurgeonError(f"{path} is neither a model's folder nor a whole reference file ({error}).") from None
 
@@ -213,8 +216,10 @@ class SavedReference:
         if _KEY not in metadata:
             raise SurgeonError(f"{self.label} is one file of a model. Give the folder, with its config and tokenizer.")
         version = msgspec.json.decode(metadata[_KEY], type=dict)["version"]
-        if version != VERSION:
-            raise SurgeonError(f"{self.label} has format version {version}, not {VERSION}. Upgrade ckpt-surgeon.")
+        if version not in (1, VERSION):
+            raise SurgeonError(
+                f"{self.label} has format version {version}, and the newest known is {VERSION}. Upgrade ckpt-surgeon."
+            )
 
     def _check_shapes(self, tokens: torch.Tensor) -> None:
         vocabulary, width = self._tensors["head.weight"].shape

@@ -13,8 +13,9 @@ from ckpt_surgeon.analysis.intervals import Estimate, clustered_mean
 from ckpt_surgeon.runtime.stream import States
 from ckpt_surgeon.runtime.windows import Batch
 
-# One array a window. Index i is about the token that follows i + 1 tokens of context.
+# One array a window. Index i is about the token that follows i + 1 tokens of context. NaN is not scored.
 PerToken = list[NDArray[np.float32]]
+UNSCORED = -1  # among the most likely tokens
 NO_ACCEPTANCE: dict[str, Any] = dict.fromkeys(
     ("mtp_acceptance", "mtp_acceptance_interval", "mtp_acceptance_by_position", "mtp_tokens_per_step")
 )
@@ -23,8 +24,17 @@ SAMPLED_POSITIONS = 512
 _NO_DIFFERENCE = 1e-5
 
 
+def _scored(windows: PerToken, span: slice = slice(None)) -> PerToken:
+    parts = (window[span][~np.isnan(window[span])] for window in windows)
+    return [part for part in parts if len(part)]
+
+
+def scored_tokens(windows: PerToken, span: slice = slice(None)) -> int:
+    return sum(map(len, _scored(windows, span)))
+
+
 def _mean(windows: PerToken, span: slice = slice(None)) -> Estimate:
-    parts = [window[span] for window in windows if len(window[span])]
+    parts = _scored(windows, span)
     return clustered_mean([float(part.sum(dtype=np.float64)) for part in parts], [len(part) for part in parts])
 
 
@@ -51,6 +61,7 @@ def scores(
     return {
         "kl": divergence.mean,
         "kl_interval": divergence.bounds(0),
+        "kl_p99": float(np.percentile(np.concatenate(_scored(kl, span)), 99)),
         "top1": top1.mean,
         "top1_interval": top1.bounds(0, 1),
         **perplexity(loss, span),
@@ -70,8 +81,9 @@ def position_spans(windows: PerToken) -> list[tuple[dict[str, int], slice]]:
     first = min(256, 1 << max(0, longest.bit_length() - 3))
     edges = [0, *(edge for power in range(32) if (edge := first << power) < longest), longest]
     return [
-        ({"first": start + 1, "last": stop, "tokens": sum(len(w[start:stop]) for w in windows)}, slice(start, stop))
+        ({"first": start + 1, "last": stop, "tokens": tokens}, slice(start, stop))
         for start, stop in pairwise(edges)
+        if (tokens := scored_tokens(windows, slice(start, stop)))
     ]
 
 
@@ -84,10 +96,12 @@ def accepted_in_steps(drafts: torch.Tensor, choices: torch.Tensor) -> Iterator[i
     starts = max(0, len(choices) - count)
     matches = torch.stack([drafts[k, :starts] == choices[k + 1 : k + 1 + starts] for k in range(count)])
     accepted = matches.cumprod(0).sum(0).tolist()
-    position = 0
+    is_scored, position = (choices != UNSCORED).tolist(), 0
     while position < starts:
-        yield accepted[position]
-        position += accepted[position] + 1
+        if is_scored[position] and is_scored[position + 1]:
+            yield accepted[position]
+            position += accepted[position]
+        position += 1
 
 
 def acceptance(drafts: Sequence[torch.Tensor], choices: Sequence[torch.Tensor]) -> dict[str, Any]:

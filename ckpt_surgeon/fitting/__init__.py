@@ -7,7 +7,7 @@ The folder is not called `fit`, because that is the name of the public function.
     budget         the limits on those bytes
     samples        which windows of the text serve for rounding, for measuring, and for the final score
     measurements   the file that keeps what each choice costs
-    sensitivity    the run that measures that, with its `trials` of the choices and its `gradients`
+    sensitivity    the run that measures that, with its `trials` of the choices, its `gradients` and its `noise`
     solver         the cheapest choices within the limits
     recipe         the passes that build them
 """

@@ -96,6 +96,7 @@ class Menu(NamedTuple):
     lacks_slow_schemes: bool = False  # that only the target's GPU rules out
     partial_donors: Collection[int] = ()  # those with modules that the target rules out
     why_not_smaller: str = ""  # says why much of the model has no smaller choice, if that is so
+    noise_curve: Sequence[tuple[float, float]] = ()  # of `Noise`: second-order estimates of KL, each with the true KL
 
     def pinning(self, names: Collection[str]) -> "Menu":
         """The menu in which the units of these names can only stay as they are."""
@@ -259,8 +260,8 @@ class _Pricing:
                 if encoding.label != group[0].scheme.label and self._is_allowed(encoded):
                     stored = sum(module.nbytes for module in encoded) * (len(modules) // len(examples))
                     yield Choice(encoding.label, self._bytes(group[0], stored), scheme, encoding, example=encoded[0])
-                    # At 8 bits the error is too small for smaller groups to be worth their scales.
-                    if encoding.bits == 8 and encoding.block[1]:
+                    # Above 4 bits, smaller groups are not worth their scales. An MTP head's trials take long.
+                    if encoding.block[1] and (encoding.bits > 4 or (encoding.bits < 4 and group[0].place.mtp)):
                         break
 
     def _is_allowed(self, group: list[Module]) -> bool:
@@ -276,7 +277,7 @@ class _Pricing:
 
 
 def _encodings(modules: list[Module]) -> Iterator[tuple[str, list[Encoding]]]:
-    """The encodings to offer by scheme, with the fewest scales first. Whole rows are too coarse for 4 bits."""
+    """The encodings to offer by scheme, with the fewest scales first. Whole rows are too coarse below 8 bits."""
     for scheme, encoding in ENCODINGS.items():
         if encoding.codec.is_integer:
             sizes = (0, *KERNEL_GROUP_SIZES) if encoding.bits == 8 else KERNEL_GROUP_SIZES

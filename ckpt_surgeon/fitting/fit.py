@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +15,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import selectors
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.text import Calibration, Texts
+from ckpt_surgeon.core.text import OWN_TEXT, Calibration, Texts
 from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting import recipe
@@ -30,16 +31,18 @@ from ckpt_surgeon.fitting.choices import (
     unit_key,
 )
 from ckpt_surgeon.fitting.measurements import Measurements, open_measurements, usual_path, write_measurements
-from ckpt_surgeon.fitting.solver import allocate, assumed_losses, cost_of, require_scipy
+from ckpt_surgeon.fitting.solver import allocate, assumed_losses, cost_of, predicted_kl, require_scipy
 from ckpt_surgeon.passes.adapt import adapt, require_runnable
 from ckpt_surgeon.passes.quantize import calibration_of
+from ckpt_surgeon.passes.tune import tune as tuned
 from ckpt_surgeon.runtime import require_libraries
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.write import destination
-from ckpt_surgeon.workers import AdvanceShare, ShareBar, no_bar, scaled
+from ckpt_surgeon.workers import ShareBar, no_bar, scaled
 
 if TYPE_CHECKING:
-    import torch
+    from ckpt_surgeon.fitting.samples import Samples
+
 
 _ATTEMPTS = 4
 
@@ -48,13 +51,13 @@ class Fitted(NamedTuple):
     checkpoint: Checkpoint  # ready to be saved
     report: dict[str, Any]
     menu: Menu  # with the cost of each choice
-    held_out: list[torch.Tensor]  # windows that were neither rounded nor measured on
+    samples: Samples
 
 
 def fit(
     checkpoint: Checkpoint,
     *,
-    calibration: Texts,
+    calibration: Texts = OWN_TEXT,
     size: int | str | None = None,
     memory: int | str | None = None,
     per_token: int | str | None = None,
@@ -68,6 +71,7 @@ def fit(
     device: str = "auto",
     measurements: str | os.PathLike[str] | None = None,
     allow_different_model: bool = False,
+    tune: bool = False,
     tp: int | None = None,
     gpu: str | None = None,
     engine: str | None = None,
@@ -78,14 +82,12 @@ def fit(
     the file of `measurements` has the costs already. Name the target here, since the choices depend on it.
     """
     data = calibration_of(calibration, calibration_tokens, device)
-    if data is None:
-        raise SurgeonError("fit needs a `calibration` text.")
     if isinstance(releases, Checkpoint | str) or not all(isinstance(each, Checkpoint) for each in releases):
         raise SurgeonError("`releases` takes a list of opened checkpoints.")
     source = checkpoint.for_target(tp, gpu, engine)
     budget = budget_of(source, size, memory, per_token, context, streams, drafts, allowance)
     path = None if measurements is None else user_path(measurements)
-    fitted = choose(source, releases, selectors.listed(keep), budget, data, path, allow_different_model)
+    fitted = choose(source, releases, selectors.listed(keep), budget, data, path, allow_different_model, tune)
     prediction = Remark.note(f"fit predicts a KL of {fitted.report['predicted']['kl']:.3g}. 'eval' measures it.")
     return fitted.checkpoint.with_remarks(prediction)
 
@@ -95,12 +97,15 @@ def choose(
     donors: Sequence[Checkpoint],
     keep: Sequence[str],
     budget: Budget,
-    calibration: Calibration,
+    calibration: Calibration | None,
     measurements: Path | None,
     allow_different_model: bool,
+    tune: bool,
     bar: ShareBar = no_bar,
 ) -> Fitted:
     """All of `fit` up to the build, for Python and the command line. Whatever can be refused early is."""
+    if calibration is None:
+        raise SurgeonError("fit needs a text. Leave out `calibration`, and the model writes one.")
     # What each unit may become.
     menu = list_units(source, donors, budget.drafts, allow_different_model)
     kept, on_selection = selected_units(menu, source, keep)
@@ -123,30 +128,38 @@ def choose(
     if missing := known.missing(menu.units, releases):
         if measurements:
             destination.require_creatable(path, extra_name_bytes=0)
-        known.add(missing, releases, *measure(source, menu.variants, missing, samples, device, bar))
+        samples.write(bar, samples.rounding, samples.probes, samples.held_out)
+        rounding, probes = (samples.windows(part, bar) for part in (samples.rounding, samples.probes))
+        known.add(missing, releases, *measure(source, menu.variants, missing, rounding, probes, device, bar))
         on_file += write_measurements(path, known)
     menu, on_gaps = _priced(menu, kept, known, releases, budget)
 
     # The cheapest choices, and the passes that build them.
-    calibration = calibration._replace(tokens=samples.tokens)
-    allocation, passes, result, used = _solve(menu, budget, source, donors, calibration, allow_different_model)
+    rounding_data = calibration._replace(tokens=samples.tokens)
+    allocation, passes, result, used = _solve(menu, budget, source, donors, rounding_data, allow_different_model)
+    if result.calibration:
+        written = tuple(tuple(window.tolist()) for window in samples.own_windows(samples.rounding))
+        result = result.changed(calibration=result.calibration._replace(written=written))
     report = {
         "budget": budget.as_json(),
         "predicted": {
-            "kl": cost_of(allocation),
+            "kl": predicted_kl(menu, allocation),
             "mtp_acceptance_lost": None if known.acceptance is None else cost_of(allocation, mtp=True),
         },
         "bytes": used.stored,
         "bytes_per_step": used.step,
         "memory": budget.serving._replace(weights=used.stored).as_json() if budget.serving else None,
         "choices": list(_choices_as_json(allocation, donors, known)),
-        "text_read_as": samples.text.read_as,
+        "text_read_as": samples.rounding.text.read_as,
         "measurements": str(path),
         "measured_now": bool(missing),
     }
     result = result.edit("fit", parameters={key: report[key] for key in ("budget", "predicted", "choices")})
-    result = result.with_input_files(path, *map(Path, calibration.text))
+    result = result.with_input_files(path, *calibration.paths)
     result = result.with_remarks(*menu.remarks, *on_selection, *on_file, *samples.warnings, *on_gaps)
+    if passes and tune:
+        passes.append(recipe.tuning_pass(calibration))
+        result = tuned(result, source, **passes[-1].settings)
     if not passes:
         result = result.with_remarks(
             Remark.note(f"{source.label} is within the budget as it is, so nothing is quantized.")
@@ -155,8 +168,10 @@ def choose(
         result = result.with_remarks(Remark.note("The output has no recipe, since other passes came before fit."))
     else:
         inputs = list(zip((source, *donors), (model, *releases), strict=True))
-        result = result.changed(recipe=lambda: recipe.recipe_text(passes, inputs, samples.text.sha256, calibration))
-    return Fitted(result, report, menu, samples.held_out)
+        result = result.changed(
+            recipe=partial(recipe.recipe_text, passes, inputs, samples.rounding.text.sha256, calibration)
+        )
+    return Fitted(result, report, menu, samples)
 
 
 def _priced(
@@ -177,7 +192,7 @@ def _priced(
         except SurgeonError as error:
             raise SurgeonError(f"{error} {warnings[-1]}") from None
     units = [unit.with_costs(known.costs(unit, releases) or assumed_losses(unit)) for unit in menu.units]
-    return menu._replace(units=units), list(map(Remark.warning, warnings))
+    return menu._replace(units=units, noise_curve=known.noise_curve), list(map(Remark.warning, warnings))
 
 
 def _solve(
@@ -234,20 +249,19 @@ def _choices_as_json(allocation: Allocation, donors: Sequence[Checkpoint], known
         }
 
 
-def score_held_out(
-    source: Checkpoint, output: Path, windows: list[torch.Tensor], device: str, advance: AdvanceShare
-) -> dict[str, Any]:
+def score_held_out(source: Checkpoint, output: Path, samples: Samples, device: str, bar: ShareBar) -> dict[str, Any]:
     """The scores of a candidate in `eval`. Acceptance is that of the first draft, as it is in the measurements."""
     from ckpt_surgeon.evaluation.prediction import model_for, predict_and_score
     from ckpt_surgeon.evaluation.scores import acceptance, scores
     from ckpt_surgeon.runtime.device import Arithmetic, choose_device
     from ckpt_surgeon.runtime.source import dtype_of, open_runnable
 
-    if not windows:
+    if not (windows := samples.windows(samples.held_out, bar)):
         raise SurgeonError("The `calibration` text is too short, or repeats itself, so none of it was held out.")
-    arithmetic, advance = Arithmetic(choose_device(device), dtype_of(source)), scaled(advance, 1 / 2)
+    arithmetic = Arithmetic(choose_device(device), dtype_of(source))
     models = [model_for(each, arithmetic, drafts=1) for each in (source, open_runnable(output))]
     with ExitStack() as stack:
+        advance = scaled(stack.enter_context(bar("Scoring")), 1 / 2)
         reference, before = predict_and_score(models[0], windows, None, drafts=1, advance=advance)
         stack.enter_context(closing(reference))
         prediction, after = predict_and_score(models[1], windows, reference, drafts=1, advance=advance)

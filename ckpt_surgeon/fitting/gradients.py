@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ckpt_surgeon.runtime.internals import is_grouped_product
-from ckpt_surgeon.runtime.lm_head import LmHead
+from ckpt_surgeon.runtime.lm_head import LmHead, drawn
 from ckpt_surgeon.runtime.model import Model
 from ckpt_surgeon.runtime.stream import Call, States, Stream, hidden_of
 
@@ -101,6 +101,11 @@ class Backward:
             yield from products
         self._states["gradient", batch] = torch.autograd.grad(hidden, last, torch.cat(gradients))[0]
 
+    def gradient(self, batch: int) -> torch.Tensor:
+        """The gradient at the output of the layer that the batch goes back through next."""
+        gradient: torch.Tensor = self._states["gradient", batch]
+        return gradient
+
     def layer(self, layer: int, batch: int, names: Sequence[str]) -> list[Product]:
         """Run a filled layer again and go back through it. Gives the products with the parameters of these names."""
         weights = {name: self._model.network.get_parameter(name) for name in names}
@@ -110,7 +115,7 @@ class Backward:
             call = _with_hidden(call, start.clone())
             output = hidden_of(self._model.layers[layer](*call.arguments, **call.keywords))
         products: list[Product]
-        gradient, products = watch.gradients(output, self._states["gradient", batch], start)
+        gradient, products = watch.gradients(output, self.gradient(batch), start)
         self._states["gradient", batch] = gradient
         return products
 
@@ -122,12 +127,7 @@ def _with_hidden(call: Call, hidden: torch.Tensor) -> Call:
 
 
 def _loss_gradient(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """The gradient of the cross-entropy with drawn labels.
-
-    The random numbers come from the CPU, so that all devices draw alike.
-    """
+    """The gradient of the cross-entropy with drawn labels."""
     probabilities = logits.softmax(-1, dtype=torch.float32)
-    sums = probabilities.cumsum(-1)
-    draws = torch.rand(len(logits), 1, generator=generator).to(sums.device) * sums[:, -1:]
-    labels = torch.searchsorted(sums, draws).clamp_(max=logits.shape[-1] - 1)
-    return probabilities.scatter_add_(1, labels, -torch.ones_like(draws)).to(logits.dtype)
+    labels = drawn(probabilities, torch.rand(len(logits), 1, generator=generator))
+    return probabilities.scatter_add_(1, labels, probabilities.new_full(labels.shape, -1)).to(logits.dtype)

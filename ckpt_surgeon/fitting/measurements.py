@@ -23,6 +23,7 @@ VERSION = 1
 _LARGEST_FILE = 64 << 20
 _SAMPLED_ELEMENTS = 256  # or one row, if that is longer
 
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 _Costs = dict[str, dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e30)]]]  # by unit, then by choice
 
 
@@ -41,6 +42,7 @@ class Measurements(msgspec.Struct):
     unmeasurable: list[str] = []  # units whose inputs transformers' code does not show
     # Of the first draft, with the source's MTP head.
     acceptance: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    noise_curve: list[tuple[_Positive, _Positive]] = []
 
     def costs(self, unit: Unit, releases: Sequence[str]) -> list[float] | None:
         """The cost of each choice, or None if the unit cannot be measured. `releases` are the donors' fingerprints."""
@@ -60,7 +62,12 @@ class Measurements(msgspec.Struct):
         return found
 
     def add(
-        self, units: Sequence[Unit], releases: Sequence[str], costs: dict[str, list[float]], acceptance: float | None
+        self,
+        units: Sequence[Unit],
+        releases: Sequence[str],
+        costs: dict[str, list[float]],
+        acceptance: float | None,
+        noise_curve: list[tuple[float, float]],
     ) -> None:
         """Add what a run found for the units from `missing`."""
         for unit in units:
@@ -71,6 +78,7 @@ class Measurements(msgspec.Struct):
                 self.unmeasurable.append(unit.name)
         if acceptance is not None:
             self.acceptance = acceptance
+        self.noise_curve = self.noise_curve or noise_curve
 
     def _of(self, unit: Unit) -> _Costs:
         return self.acceptance_lost if unit.place.mtp else self.kl

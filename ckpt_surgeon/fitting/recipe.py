@@ -17,7 +17,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import ranges
 from ckpt_surgeon.core.roles import LAYER
-from ckpt_surgeon.core.text import Calibration
+from ckpt_surgeon.core.text import OWN_TEXT, Calibration
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.choices import Allocation, Choice, Unit, groups_by_key, unit_key
 from ckpt_surgeon.fitting.measurements import cache_folder
@@ -33,10 +33,9 @@ _HEADING = """\
 
 
 class PlannedPass(NamedTuple):
-    """`take` from the donor with this number, or else `quantize`."""
-
-    donor: int | None
+    name: str
     settings: dict[str, Any]
+    donor: int = 0  # that `take` draws on
 
 
 def passes_for(
@@ -52,7 +51,9 @@ def passes_for(
             groups = groups_by_key(donor)
             settings: dict[str, Any] = {"select": _selectors(groups[unit_key(unit.modules[0])] for unit in units)}
             steps.append(
-                PlannedPass(number, settings | ({"allow_different_model": True} if allow_different_model else {}))
+                PlannedPass(
+                    "take", settings | ({"allow_different_model": True} if allow_different_model else {}), number
+                )
             )
     by_label: dict[str, list[Unit]] = {}
     for unit, choice in allocation.items():
@@ -65,7 +66,7 @@ def passes_for(
         }
         if source.is_tied and any(unit.modules[0].is_lm_head for unit in units):
             settings["untie"] = True
-        steps.append(PlannedPass(None, settings))
+        steps.append(PlannedPass("quantize", settings))
     return steps
 
 
@@ -76,12 +77,21 @@ def _rounding(choice: Choice, calibration: Calibration) -> dict[str, Any]:
     if codec.is_integer:
         settings["group_size"] = block[1] or -1
     if grid := codec.grid(bits):
-        settings |= {"calibration": calibration.text, "calibration_tokens": calibration.tokens}
-        if calibration.device != "auto":
-            settings["device"] = calibration.device
+        settings |= _text_settings(calibration)
         if grid.input_scale_part:
             settings["weights_only"] = True  # Rounded activations would add error and save no bytes.
     return settings
+
+
+def tuning_pass(calibration: Calibration) -> PlannedPass:
+    return PlannedPass("tune", _text_settings(calibration))
+
+
+def _text_settings(calibration: Calibration) -> dict[str, Any]:
+    settings: dict[str, Any] = {"calibration": calibration.text}
+    if calibration.tokens:
+        settings["calibration_tokens"] = calibration.tokens
+    return settings if calibration.device == "auto" else settings | {"device": calibration.device}
 
 
 def _selectors(groups: Iterable[list[Module]]) -> list[str]:
@@ -101,8 +111,8 @@ def _selectors(groups: Iterable[list[Module]]) -> list[str]:
 
 def applied(steps: Sequence[PlannedPass], source: Checkpoint, donors: Sequence[Checkpoint]) -> Checkpoint:
     result = source
-    for donor, settings in steps:
-        result = quantize(result, **settings) if donor is None else take(result, donors[donor], **settings)
+    for name, settings, donor in steps:
+        result = take(result, donors[donor], **settings) if name == "take" else quantize(result, **settings)
     # A donor that gave nothing is still an input, and is protected as one.
     for unused in donors:
         result = result.with_source(unused)
@@ -114,13 +124,16 @@ def recipe_text(
 ) -> str:
     """The recipe file for these passes. `inputs` are the source and then the donors, each with its fingerprint."""
     model, *releases = (_name_of_model(checkpoint, fingerprint) for checkpoint, fingerprint in inputs)
-    text, target = _remembered("text", text_sha256, calibration.text), inputs[0][0].target.settings
-    keys = {step.donor: f"release{step.donor + 1}" for step in steps if step.donor is not None}
+    given, target = [each for each in calibration.text if each != OWN_TEXT], inputs[0][0].target.settings
+    texts = [_remembered("text", text_sha256, given)] if given else []
+    texts += [OWN_TEXT] if OWN_TEXT in calibration.text else []
+    keys = {step.donor: f"release{step.donor + 1}" for step in steps if step.name == "take"}
     sources = {"model": model} | {key: releases[number] for number, key in keys.items()}
     lines = [_HEADING, *_assignments({"version": 1, **target}), "", "[sources]", *_assignments(sources)]
-    for donor, settings in steps:
-        first = {"name": "quantize"} if donor is None else {"name": "take", "source": keys[donor]}
-        private = {"calibration": text} if "calibration" in settings else {}
+    for name, settings, donor in steps:
+        first = {"name": name, "source": keys[donor]} if name == "take" else {"name": name}
+        first |= {"original": "model"} if name == "tune" else {}
+        private = {"calibration": texts if len(texts) > 1 else texts[0]} if "calibration" in settings else {}
         lines += ["", "[[pass]]", *_assignments(first | settings | private)]
     return "\n".join(lines) + "\n"
 

@@ -2,37 +2,65 @@
 
 from collections.abc import Sequence
 from random import Random
-from typing import NamedTuple
 
 import torch
 
-from ckpt_surgeon.calibration.run import sample_of, wanted_tokens
-from ckpt_surgeon.calibration.solver import METHOD
+from ckpt_surgeon.calibration.own_text import Writer
+from ckpt_surgeon.calibration.sample import Sample, sample_of, wanted_tokens
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.finding import Remark
-from ckpt_surgeon.core.text import Calibration, Text
+from ckpt_surgeon.core.text import Calibration
 from ckpt_surgeon.fitting.choices import Unit
+from ckpt_surgeon.runtime.device import choose_device
 from ckpt_surgeon.runtime.source import open_runnable
 from ckpt_surgeon.runtime.windows import digest
+from ckpt_surgeon.units import ceil_div
+from ckpt_surgeon.workers import ShareBar
 
 _MOST_TOKENS_TO_SCORE = 8192  # of the probes, and again of the held-out windows
 _FEWEST_TOKENS_TO_SCORE = 1024
 
 
-class Samples(NamedTuple):
-    """The three parts. Error feedback fits its own windows best, so the probes must be other ones."""
+# As it stands in the digest of every file of measurements. Changes to the solver since then move costs only a little.
+_METHOD = {
+    "method": "error feedback",
+    "method_version": 1,
+    "damping": 0.02,
+    "drift_correction": 0.35,
+    "last_correction": 0.7,
+}
 
-    tokens: int  # with this as `calibration_tokens`, a build rounds on the windows in `rounding`
-    rounding: list[torch.Tensor]
-    probes: list[torch.Tensor]
-    held_out: list[torch.Tensor]  # empty if the text has no window to spare
-    text: Text
+
+class Samples:
+    """The three parts. Error feedback fits its own windows best, so the probes must be other ones.
+
+    The model writes its own windows only when they are first needed, which they are not to plan another budget.
+    """
+
+    def __init__(self, source: Checkpoint, tokens: int, device: str, *parts: Sample) -> None:
+        self.tokens = tokens  # With this as `calibration_tokens`, a build rounds on the windows of `rounding`.
+        self.rounding, self.probes, self.held_out = parts  # The last is empty if the text has no window to spare.
+        self._written: dict[range, list[torch.Tensor]] = {range(0): []}
+        most = max(len(part.own) for part in parts)
+        self._writer = Writer(source, choose_device(device), most) if most else None
+
+    def write(self, bar: ShareBar, *parts: Sample) -> None:
+        if self._writer and (missing := [part.own for part in parts if part.own not in self._written]):
+            self._written.update(zip(missing, self._writer.write(missing, bar), strict=True))
+
+    def own_windows(self, part: Sample) -> list[torch.Tensor]:
+        """Those that have been written so far."""
+        return self._written.get(part.own, [])
+
+    def windows(self, part: Sample, bar: ShareBar) -> list[torch.Tensor]:
+        self.write(bar, part)
+        return part.windows + self.own_windows(part)
 
     @property
     def warnings(self) -> list[Remark]:
-        texts = list(self.text.warnings)
-        if any(window is self.probes[0] for window in self.rounding):
+        texts = list(self.rounding.text.warnings)
+        if any(window is probe for probe in self.probes.windows[:1] for window in self.rounding.windows):
             texts.append(
                 "The `calibration` text is too short, or repeats itself, so the schemes were measured on the part that "
                 "they were rounded on. The predicted KL is too low, and the choice may be poor. Give a longer text."
@@ -42,7 +70,7 @@ class Samples(NamedTuple):
     @property
     def digest(self) -> str:
         """A digest of all that a measurement depends on, beside the model."""
-        return digest([METHOD, *([window.tolist() for window in part] for part in (self.rounding, self.probes))])
+        return digest([_METHOD, self.rounding.identity, self.probes.identity])
 
 
 def divide_text(source: Checkpoint, units: Sequence[Unit], calibration: Calibration) -> Samples:
@@ -52,6 +80,10 @@ def divide_text(source: Checkpoint, units: Sequence[Unit], calibration: Calibrat
     tokens = calibration.tokens or wanted_tokens(modules or units[0].modules, source.settings)
     to_score = min(_MOST_TOKENS_TO_SCORE, max(_FEWEST_TOKENS_TO_SCORE, tokens // 2))
     sample = sample_of(source, calibration, tokens)
+    if sample.own and sum(map(len, sample.unused)) < 2 * to_score:
+        first, count = sample.own.stop, ceil_div(to_score, sample.own_context)
+        others = (sample._replace(windows=[], own=range(start, start + count)) for start in (first, first + count))
+        return Samples(source, tokens, calibration.device, sample, *others)
     total = sample.tokens + sum(map(len, sample.unused))
     most = max(total - 2 * to_score, total // 2)
     if most < tokens and len(sample.windows) + len(sample.unused) > 1:
@@ -63,8 +95,9 @@ def divide_text(source: Checkpoint, units: Sequence[Unit], calibration: Calibrat
         distinct.pop(tuple(window.tolist()), None)
     spare = list(distinct.values())
     Random(0).shuffle(spare)
-    probes = _first_windows(spare[1::2] or sample.windows, to_score)
-    return Samples(tokens, sample.windows, probes, _first_windows(spare[::2], to_score), sample.text)
+    parts = (_first_windows(windows, to_score) for windows in (spare[1::2] or sample.windows, spare[::2]))
+    others = (sample._replace(windows=windows, own=range(0)) for windows in parts)
+    return Samples(source, tokens, calibration.device, sample, *others)
 
 
 def _first_windows(windows: list[torch.Tensor], tokens: int) -> list[torch.Tensor]:

@@ -22,7 +22,7 @@ from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.fitting.choices import Unit
 from ckpt_surgeon.fitting.gradients import Backward, Product
-from ckpt_surgeon.fitting.samples import Samples
+from ckpt_surgeon.fitting.noise import Noise
 from ckpt_surgeon.fitting.trials import donor_weight, lost_acceptance, trial_values
 from ckpt_surgeon.runtime.activations import rounded
 from ckpt_surgeon.runtime.device import Arithmetic, fastest_dtype
@@ -60,11 +60,12 @@ def measure(
     source: Checkpoint,
     variants: Sequence[Checkpoint],
     units: Sequence[Unit],
-    samples: Samples,
+    rounding: list[torch.Tensor],
+    probe_windows: list[torch.Tensor],
     device: torch.device,
     bar: ShareBar,
-) -> tuple[dict[str, list[float]], float | None]:
-    """Run the model. Returns the cost of each choice by unit, and the acceptance of the source's MTP head.
+) -> tuple[dict[str, list[float]], float | None, list[tuple[float, float]]]:
+    """Run the model. Returns the cost of each choice by unit, the source's MTP acceptance, and `Noise.curve`.
 
     For a unit of the MTP head, the cost is the acceptance that is lost. A unit that cannot be measured is left out.
     `variants` are the source with the modules of each donor.
@@ -76,8 +77,8 @@ def measure(
     model, *donors = (Model(open_runnable(each), arithmetic, has_mtp) for each in (source, *variants))
     # The backward pass keeps all of a layer's temporary arrays, so its batches are smaller than those of `eval`.
     tokens_in_batch = arithmetic.batch_elements // model.config.hidden_size // 2
-    probes = batched(samples.probes, tokens_in_batch)
-    batches = probes + (batched(samples.rounding, tokens_in_batch) if any(unit.encodings for unit in units) else [])
+    probes = batched(probe_windows, tokens_in_batch)
+    batches = probes + (batched(rounding, tokens_in_batch) if any(unit.encodings for unit in units) else [])
     modules = {module.name: module for unit in units for module in unit.modules}
     *projections, in_lm_head = (
         find_projections(model.weights, names, modules) for names in (*model.layer_names, model.lm_head_names)
@@ -90,10 +91,11 @@ def measure(
         # What the backward pass needs of every layer goes to disk, so that memory does not grow with depth.
         stream, kept = run.stream(STREAM_BYTES), run.states(memory_bytes=0)
         backward, costs = Backward(model, stream, kept), _Costs(model, donors, units, probes, kept)
+        noise = Noise(run, probes)
         for number in run.layers():
             for batch in range(len(probes)):
                 backward.remember(number, batch)
-                stream.step(batch)
+                noise.forward(number, batch, *stream.step(batch))
             for batch in range(len(probes), len(batches)):
                 watch(projections[number], batches[batch].used, partial(stream.step, batch))
             require_finite(stream.last_output(0), f"layer {number}")
@@ -102,6 +104,7 @@ def measure(
 
         with run.lm_head(stream) as lm_head:
             lm_head.require_same_logits(*intercepted(model.lm_head, partial(stream.run_rest, 0)))
+            noise.measure(stream, lm_head)
             for projection in in_lm_head:
                 for batch in range(len(probes), len(batches)):
                     hidden = stream.lm_head_input(batch)
@@ -112,12 +115,14 @@ def measure(
                 acceptance, losses = lost_acceptance(model, donors, units, stream, lm_head, batches, len(probes))
 
         for number in run.layers(backwards=True):
+            for batch in range(len(probes)):
+                noise.backward(number, batch, backward.gradient(batch))
             costs.add(projections[number], partial(backward.layer, number))
             advance((1 - _FORWARD_SHARE) / len(projections))
         by_unit = costs.means() | losses
     for inventory in (inventory for each in (source, *variants) for inventory in each.sources):
         inventory.source.confirm_unchanged()
-    return by_unit, acceptance
+    return by_unit, acceptance, noise.curve()
 
 
 def _with_single_experts(source: Checkpoint, units: Sequence[Unit]) -> tuple[Checkpoint, list[Unit]]:

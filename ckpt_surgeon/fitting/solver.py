@@ -31,6 +31,7 @@ _ATTENTION = dict.fromkeys((roles.ATTENTION, roles.LINEAR_ATTENTION), _FP8)
 _INT4: dict[str, tuple[str, ...]] = dict.fromkeys(roles.PROJECTIONS, ("int4",))
 # By recipe and role, the schemes in the order of preference. A role that is not listed stays as it is.
 _RECIPES: dict[str, dict[str, tuple[str, ...]]] = {
+    "INT3": dict.fromkeys(roles.PROJECTIONS, ("int3",)),
     "INT4": _INT4,
     "INT4, FP8 attention": {**_INT4, **_ATTENTION},
     "hybrid": {**_INT4, **_ATTENTION, roles.SHARED: _FP8, roles.LM_HEAD: _FP8},
@@ -74,6 +75,15 @@ def assumed_losses(unit: Unit) -> list[float]:
 
 def cost_of(allocation: Allocation, mtp: bool = False) -> float:
     return sum(choice.cost for unit, choice in allocation.items() if unit.place.mtp == mtp)
+
+
+def predicted_kl(menu: Menu, allocation: Allocation) -> float:
+    """The sum of the costs, corrected by how far such a sum was off for noise of the same cost."""
+    estimate = cost_of(allocation)
+    if not estimate or not menu.noise_curve:
+        return estimate
+    estimated, measured = np.log(menu.noise_curve).T
+    return estimate * float(np.exp(np.interp(np.log(estimate), estimated, measured - estimated)))
 
 
 def _part(menu: Menu, units: list[Unit], others: Allocation) -> Menu:
@@ -169,7 +179,7 @@ def comparisons(menu: Menu, step_limit: int, source: Checkpoint, donors: Sequenc
 
 def _point(menu: Menu, allocation: Allocation) -> dict[str, Any]:
     used = total(menu, allocation)
-    return {"bytes": used.stored, "bytes_per_step": used.step, "kl": cost_of(allocation)}
+    return {"bytes": used.stored, "bytes_per_step": used.step, "kl": predicted_kl(menu, allocation)}
 
 
 def _curve(menu: Menu, step_limit: int) -> list[dict[str, Any]]:

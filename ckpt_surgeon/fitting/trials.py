@@ -32,7 +32,7 @@ def trial_values(matrix: Matrix, rows: torch.Tensor, encodings: Sequence[Encodin
     peaks, values = rows.abs().amax((1, 2)).float(), dict[Encoding, list[torch.Tensor]]()
     at_a_time = WEIGHTS_AT_A_TIME[rows.device.type] // rows[:, 0].numel() // len(encodings)
     for band in torch.split(rows, max(1, at_a_time), dim=1) if solved else ():
-        for encoding, solution in zip(solved, matrix.solver.solve(band, formats, peaks), strict=True):
+        for encoding, solution in zip(solved, matrix.solver.solve(band, formats, peaks, refines=False), strict=True):
             values.setdefault(encoding, []).append(solution.values())
     return [torch.cat(values.pop(each), 1) if each in solved else fp8_values(rows, each.block) for each in encodings]
 

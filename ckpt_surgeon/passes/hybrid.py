@@ -14,17 +14,18 @@ from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.text import Calibration, Texts
+from ckpt_surgeon.core.text import NO_TEXT, Calibration, Texts
 from ckpt_surgeon.dialects.integer import require_auto_round
 from ckpt_surgeon.dialects.layout import dialect_of, to_compressed, unify
 from ckpt_surgeon.engines.advice import objection_to, objections_to
 from ckpt_surgeon.engines.rule import largest_group_size
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, why_mtp_head_is_unusable
-from ckpt_surgeon.passes.quantize import Encoded, calibration_of, quantize
+from ckpt_surgeon.passes.quantize import Encoded, calibration_of, quantize, text_for
 from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
 from ckpt_surgeon.passes.vetting import counterpart, vetted
 
+ExpertScheme = Literal["int2", "int3", "int4", "int5", "int6", "int8"]
 DenseChoice = Literal["fp8", "keep"]
 LmHeadChoice = Literal["fp8", "int4", "keep"]
 MtpChoice = Literal["auto", "fp8", "none"]
@@ -43,16 +44,18 @@ def hybrid(
     layout: Layout = "compressed-tensors",
     allow_different_model: bool = False,
     quantize_experts: bool = False,
+    experts: ExpertScheme = "int4",
     calibration: Texts | None = None,
     calibration_tokens: int | None = None,
     device: str = "auto",
 ) -> Checkpoint:
     """What `ckpt-surgeon hybrid` builds from an INT4 checkpoint and, optionally, an FP8 or 16-bit donor.
 
-    With `quantize_experts`, the checkpoint is a 16-bit model whose experts are made INT4 here. A `calibration` text
-    implies that for such a model, and serves for all that is rounded to INT4.
+    With `quantize_experts`, the checkpoint is a 16-bit model whose experts are rounded here, to the scheme `experts`.
+    Another scheme than int4 implies that, as does a `calibration` text, which serves for all integers.
     """
     for value, kind in (
+        (experts, ExpertScheme),
         (attention, DenseChoice),
         (shared_experts, DenseChoice),
         (lm_head, LmHeadChoice),
@@ -63,13 +66,13 @@ def hybrid(
             raise SurgeonError(f"'{value}' is not one of {', '.join(known)}.{suggestion(str(value), known)}")
     if not checkpoint.config:
         raise SurgeonError(f"{checkpoint.label} has no {checkpoint.base.config_name}, which a hybrid needs.")
-    data = calibration_of(calibration, calibration_tokens, device)
+    data = calibration_of(text_for(experts, calibration), calibration_tokens, device)
     patched = layout == "patched-vllm"
-    rounds_experts = _rounds_experts(checkpoint, quantize_experts, data, patched)
+    rounds_experts = _rounds_experts(checkpoint, quantize_experts or experts != "int4", data, patched)
     result = vetted(checkpoint, donor, allow_different_model) if donor else checkpoint
     result, mtp_source = _choose_mtp_head(result.changed(must_be_whole=True), donor, mtp)
     if rounds_experts:
-        result = _with_rounded_experts(result, data)
+        result = _with_rounded_experts(result, experts, data)
         if donor:
             # A donor's layers would be no more exact than the model's own, and would undo a light fine-tune.
             result = result.with_remarks(Remark.note("A 16-bit model takes nothing from a donor but an MTP head."))
@@ -81,7 +84,7 @@ def hybrid(
         result = quantized_lm_head(result, donor, lm_head, bool(mtp_source or result.mtp_modules), calibration=data)
     if data and not result.calibration:
         raise SurgeonError(
-            f"Nothing is left for `calibration`: the experts of {checkpoint.label} are 4-bit already, "
+            f"Nothing is left for `calibration`: the experts of {checkpoint.label} are quantized already, "
             "and no LM head is rounded to INT4 here."
         )
     if mtp_source or (result.mtp_modules and result.family and result.family.has_mtp):
@@ -108,24 +111,26 @@ def _rounds_experts(checkpoint: Checkpoint, asked: bool, data: Calibration | Non
     return True
 
 
-def _with_rounded_experts(checkpoint: Checkpoint, data: Calibration | None) -> Checkpoint:
+def _with_rounded_experts(checkpoint: Checkpoint, scheme: ExpertScheme, data: Calibration | None) -> Checkpoint:
     experts = experts_or_mlp(checkpoint)
     group_size = largest_group_size({module.shape[-1] for module in stacks.split(experts) if module.shape}) or -1
-    text, tokens, device = data or (None, None, "auto")
+    text, tokens, device, _ = data or Calibration((NO_TEXT,))
     result = quantize(
         checkpoint,
         experts[0].role,
-        "int4",
+        scheme,
         group_size=group_size,
         calibration=text,
         calibration_tokens=tokens,
         device=device,
     )
-    if data:
+    if data or ENCODINGS[scheme].bits != 4:  # Below 4 bits `quantize` has warned, and above them little is lost.
         return result
     layers = "experts" if experts[0].role == roles.EXPERTS else f"{experts[0].role} layers"
     return result.with_remarks(
-        Remark.warning(f"The {layers} are rounded without data. `calibration` is far more exact.")
+        Remark.warning(
+            f"The {layers} are rounded without data. `calibration=self` needs no text, and is far more exact."
+        )
     )
 
 

@@ -15,7 +15,7 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.scheme import CHANNEL, has_whole_blocks
-from ckpt_surgeon.core.text import Calibration, Texts
+from ckpt_surgeon.core.text import NO_TEXT, OWN_TEXT, Calibration, Texts
 from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.engines.advice import objections_to
 from ckpt_surgeon.errors import SurgeonError, suggestion
@@ -23,7 +23,9 @@ from ckpt_surgeon.passes.modules import selected_groups, with_stacked_experts
 from ckpt_surgeon.passes.quantize_ngram_table import with_selected_table
 from ckpt_surgeon.texts.files import locations_of
 
-SchemeName = Literal["fp8-block", "fp8-channel", "int4", "int8", "nvfp4", "bf16"]
+SchemeName = Literal["fp8-block", "fp8-channel", "int2", "int3", "int4", "int5", "int6", "int8", "nvfp4", "bf16"]
+# Below this, rounding without data ruins a model.
+FEWEST_BITS_WITHOUT_DATA = 4
 
 
 def quantize(
@@ -44,10 +46,11 @@ def quantize(
     tied LM head only with `untie`. A `group_size` of -1 is one group a row.
 
     With a `calibration` text, the layers are rounded with error feedback when the checkpoint is saved, and NVFP4
-    gets scales for 4-bit activations unless `weights_only`.
+    gets scales for 4-bit activations unless `weights_only`. Below 4 bits that text is by default the model's own, and
+    "none" rounds without data.
     """
     wanted = _encoding(scheme, group_size)
-    data = calibration_of(calibration, calibration_tokens, device)
+    data = calibration_of(text_for(scheme, calibration), calibration_tokens, device)
     if data and not (wanted and wanted.codec.grid(wanted.bits)):
         names = [name for name, encoding in ENCODINGS.items() if encoding.codec.grid(encoding.bits)]
         raise SurgeonError(f"`calibration` goes with {', '.join(names[:-1])} or {names[-1]}, not with {scheme}.")
@@ -83,6 +86,8 @@ def quantize(
         remarks.append(Remark.note("The LM head is FP8 per channel, since vLLM cannot load one in blocks."))
     if any(module.scheme.activations == "static" for encoded in encodings for module in encoded.modules):
         remarks.append(Remark.note("Activations get scales for 4 bits too. `weights_only` leaves them in 16 bits."))
+    if not data and wanted.bits < FEWEST_BITS_WITHOUT_DATA:
+        remarks.append(Remark.warning(f"{wanted.label} without data ruins most models. Score the result with 'eval'."))
     if again := [module.name for module in eligible if module.scheme.quantized]:
         remarks.append(Remark.warning(f"{some(again, 2)}: quantized a second time, which adds to the first error."))
     edited = checkpoint.with_calibration(data).edit(
@@ -104,9 +109,11 @@ def _encoding(scheme: str, group_size: int) -> Encoding | None:
         raise SurgeonError(f"'{scheme}' is no scheme.{suggestion(str(scheme), known)} Choose from {', '.join(known)}.")
     encoding = ENCODINGS.get(scheme)
     if encoding and encoding.codec.is_integer:
+        if group_size % 16 and group_size > 0 and encoding.bits not in (4, 8):
+            raise SurgeonError(f"vLLM runs {scheme} only in groups that are a multiple of 16, and not of {group_size}.")
         return encoding._replace(block=(1, max(0, group_size)))
     if group_size != 128:
-        raise SurgeonError(f"A group size goes with int4 or int8, not with {scheme}.")
+        raise SurgeonError(f"A group size goes with the integer schemes, not with {scheme}.")
     return encoding
 
 
@@ -202,15 +209,24 @@ class Encoded:
         return {"relative_error": self.errors} if self.errors else {}
 
 
+def text_for(scheme: str, given: Texts | None) -> Texts | None:
+    """The `calibration` that is given, or else the default for this scheme."""
+    needs_data = scheme in ENCODINGS and ENCODINGS[scheme].bits < FEWEST_BITS_WITHOUT_DATA
+    return OWN_TEXT if given is None and needs_data else given
+
+
 def calibration_of(text: Texts | None, tokens: int | None, device: str) -> Calibration | None:
     """From the parameters of a pass."""
-    if text is None:
+    locations = (NO_TEXT,) if text is None else tuple(dict.fromkeys(locations_of(text)))
+    if NO_TEXT in locations:
+        if len(locations) > 1:
+            raise SurgeonError(f"`calibration={NO_TEXT}` does not go with a text.")
         if tokens is not None or device != "auto":
             raise SurgeonError(f"`{'device' if tokens is None else 'calibration_tokens'}` goes with `calibration`.")
         return None
     if tokens is not None and (type(tokens) is not int or tokens < 2):
         raise SurgeonError(f"`calibration_tokens` must be a whole number of at least 2, not {tokens!r}.")
-    return Calibration(locations_of(text), tokens, device)
+    return Calibration(locations, tokens, device)
 
 
 def per_channel(encoding: Encoding) -> Encoding:

@@ -39,6 +39,7 @@ from ckpt_surgeon.passes.config import SHARED_KEYS, with_renamed_targets
 from ckpt_surgeon.passes.mends import shifted_back
 from ckpt_surgeon.passes.modules import renamed
 from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
+from ckpt_surgeon.passes.quantize import FEWEST_BITS_WITHOUT_DATA
 
 _EDGE_VALUES = 16
 
@@ -454,7 +455,8 @@ def _in_scheme_of(damaged: Module, twin: Module, checkpoint: Checkpoint) -> Modu
         return twin
     plain = weights.as_floats(twin, dtype)
     encoding = Encoding(scheme.codec, scheme.bits, scheme.block)
-    if encoding not in ENCODINGS.values() or scheme.codec.shared_scale_part(damaged) or len(plain.shape) != 2:
+    is_writable = encoding in ENCODINGS.values() and scheme.bits >= FEWEST_BITS_WITHOUT_DATA
+    if not is_writable or scheme.codec.shared_scale_part(damaged) or len(plain.shape) != 2:
         return plain
     encoded = dialect_of(checkpoint).adopt(weights.encode(stacks.split([plain]), encoding, dtype)[0], dtype)
     return encoded if encoded.scheme == scheme else plain

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from ckpt_surgeon.analysis import lineage
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
@@ -47,6 +48,24 @@ def vetted_for_combining(
     _require_same_layout(checkpoint, other)
     problem = _why_not_the_same(lineage.compare(checkpoint, other), f"{other.label} and {checkpoint.label}")
     return _admitted(checkpoint, other, problem, allow_different_model)
+
+
+def vetted_for_tuning(checkpoint: Checkpoint, original: Checkpoint, allow_different_model: bool) -> Checkpoint:
+    """The checkpoint with its original as a source. Only predictions are compared, so scales may have been moved."""
+    names, problem = f"{original.label} and {checkpoint.label}", None
+    if conflict := lineage.shape_conflict(checkpoint, original, ()):
+        raise SurgeonError(f"{names} are different models: {conflict}.")
+    if changes := sorted(checkpoint.changes_to_model - original.changes_to_model - {"rename", "drop", "set_config"}):
+        problem = f"{original.label} has not been through {changes[0]}, which tuning towards it would undo."
+    elif original.base is not checkpoint.base and original.base not in checkpoint.same_model_sources:
+        comparison = lineage.compare(checkpoint.original if checkpoint.calibration else checkpoint, original)
+        # Calibration and tuning move the linear layers, norms and routers. A fine-tune moves the rest too.
+        moved = [each.name for each in comparison.differing if each.role in (roles.EMBEDDING, roles.RECURRENT_STATE)]
+        if comparison.unrelated or comparison.unrelated_samples:
+            problem = _why_not_the_same(comparison, names)
+        elif moved:
+            problem = f"{names} look like a fine-tune and its base, since {moved[0]} differs. Tuning would undo that."
+    return _admitted(checkpoint, original, problem, allow_different_model)
 
 
 def _require_same_shapes(checkpoint: Checkpoint, donor: Checkpoint, taken: Sequence[Module]) -> None:

@@ -1,4 +1,4 @@
-"""Running a model, one layer at a time. `evaluation`, `calibration` and `fitting` are loops over `Model.running`.
+"""Running a model, one layer at a time. `evaluation`, `calibration`, `tuning` and `fitting` build on this.
 
 From the files upwards:
 
@@ -10,6 +10,7 @@ From the files upwards:
     stream               the hidden states of all batches, between two layers
     lm_head, mtp_head    from the last states to logits and to drafts
     model                all of these together
+    resident, generation a model that stays in memory, and writing text with it
 """
 
 from importlib.util import find_spec

@@ -4,20 +4,22 @@ Every format is `(level - zero) * scale`, and its codec says where those lie.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from tempfile import gettempdir
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from ckpt_surgeon.core.coded import CodedWeight
 from ckpt_surgeon.core.dtypes import Array
-from ckpt_surgeon.core.inventory import Source
+from ckpt_surgeon.core.inventory import Inventory
+from ckpt_surgeon.core.scheme import grid
 from ckpt_surgeon.core.tensor import Stored, Tensor, spans
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.device import TORCH_DTYPES
+from ckpt_surgeon.storage.write.stream import fetching
 from ckpt_surgeon.workers import Advance, in_parallel
 
 _BYTES_PER_TASK = 32 << 20
@@ -39,7 +41,7 @@ class _Copy(NamedTuple):
 class Reader:
     """Hands out empty arrays for lazy tensors, and fills them all in `read`."""
 
-    def __init__(self, sources: Sequence[Source], pinned: bool = False) -> None:
+    def __init__(self, sources: Sequence[Inventory], pinned: bool = False) -> None:
         self._sources, self._pinned = sources, pinned
         self._copies: list[_Copy] = []
 
@@ -70,10 +72,7 @@ class Reader:
         in_parallel(self._run, tasks)
 
     def _run(self, task: list[_Copy], advance: Advance) -> None:
-        with ExitStack() as stack:
-            for source in self._sources:
-                leaves = (leaf for copy in task for leaf in copy.tensor.leaves())
-                stack.enter_context(source.fetching(leaves, Path(gettempdir())))
+        with fetching(self._sources, [copy.tensor for copy in task], Path(gettempdir())):
             for tensor, destination in task:
                 filled = 0
                 for chunk in tensor.chunks():
@@ -92,130 +91,134 @@ def _in_parts(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor.sliced(start, stop)
 
 
-class _PlainStack(NamedTuple):
+class PlainStack(NamedTuple):
+    """Weights of one shape that are stored as their values. The first dimension counts them."""
+
     values: torch.Tensor
 
-    def decode_into(self, destinations: Sequence[torch.Tensor]) -> None:
-        for destination, values in zip(destinations, self.values, strict=True):
-            destination.copy_(values, non_blocking=True)
+    def to(self, device: torch.device) -> "PlainStack":
+        return PlainStack(self.values.to(device))
+
+    def decode_into(self, destination: torch.Tensor) -> None:
+        destination.copy_(self.values, non_blocking=True)
 
 
-class _CodedStack(NamedTuple):
+class CodedStack(NamedTuple):
     """Weights that are coded alike, such as a layer's experts. The first dimension of each array counts them."""
 
     layout: CodedWeight
     codes: torch.Tensor
     scales: torch.Tensor
-    zeros: torch.Tensor | int
-    groups: torch.Tensor | None
+    zeros: torch.Tensor | None = None
+    groups: torch.Tensor | None = None
+    global_scale: torch.Tensor | None = None
 
-    def decode_into(self, destinations: Sequence[torch.Tensor]) -> None:
-        device = destinations[0].device
+    def to(self, device: torch.device, which: slice = slice(None)) -> "CodedStack":
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        moved = {name: each[which].to(device, non_blocking=True) for name, each in arrays.items() if each is not None}
+        return CodedStack(self.layout, **moved)
+
+    def decode_into(self, destination: torch.Tensor) -> None:
         rows, columns = self.layout.shape
         if self.groups is not None and not 0 <= self.groups.min() <= self.groups.max() < self.scales.shape[-1]:
             raise SurgeonError(
                 "a g_idx tensor names a group that has no scale. Run 'ckpt-surgeon check --values' on it."
             )
-        at_a_time = _ELEMENTS_AT_A_TIME[device.type]
-        for first, last in spans(len(destinations), max(1, at_a_time // (rows * columns))):
-            members = self._members(slice(first, last), device)
+        at_a_time = _ELEMENTS_AT_A_TIME[destination.device.type]
+        for first, last in spans(len(destination), max(1, at_a_time // (rows * columns))):
+            members = self.to(destination.device, slice(first, last))
             for start, stop in spans(rows, max(1, at_a_time // columns)):
-                for destination, values in zip(destinations[first:last], members._values(start, stop), strict=True):
-                    destination[start:stop] = values
+                members._decode_rows(start, stop, destination[first:last, start:stop])
 
-    def _members(self, which: slice, device: torch.device) -> "_CodedStack":
-        """Some of the weights on the device, with a row of codes for each row of the weight."""
-
-        def moved(array: torch.Tensor) -> torch.Tensor:
-            return array[which].to(device, non_blocking=True)
-
-        codes = moved(self.codes)
-        return _CodedStack(
-            self.layout,
-            codes.transpose(1, 2) if self.layout.transposed else codes,
-            moved(self.scales),
-            self.zeros if isinstance(self.zeros, int) else moved(self.zeros),
-            None if self.groups is None else moved(self.groups),
-        )
-
-    def _values(self, start: int, stop: int) -> torch.Tensor:
-        """A range of rows of each weight, in float32."""
-        rows, columns = self.layout.shape
-        block_rows = self.layout.block[0] or rows
-        block_columns = self.layout.block[1] or columns
-        values = _levels(self.codes[:, start:stop], self.layout)[..., :columns]
-        count, device = len(values), values.device
-        row_blocks = torch.arange(start, stop, device=device) // block_rows
-
-        if self.groups is None and columns % block_columns == 0:
-            column_blocks = None
-            values = torch.unflatten(values, 2, (-1, block_columns))
-        elif self.groups is None:
-            column_blocks = (torch.arange(columns, device=device) // block_columns).expand_as(values)
+    def sums_by_scale(self, values: torch.Tensor) -> torch.Tensor:
+        """For each scale, the float32 sum over its block of an array that has the weights' shape."""
+        (count, rows, _), (height, width) = values.shape, grid(self.layout.block, self.layout.shape)
+        if (column_blocks := self._column_blocks(values)) is None:
+            sums = torch.unflatten(values, 2, (width, -1)).sum(3, dtype=torch.float32)
         else:
-            column_blocks = self.groups.long().view(count, 1, columns).expand_as(values)
+            sums = values.new_zeros(count, rows, width, dtype=torch.float32)
+            sums.scatter_add_(2, column_blocks, values.float())
+        if height < rows:
+            sums = sums.new_zeros(count, height, width).index_add_(1, self._row_blocks(0, rows, values.device), sums)
+        return sums
 
-        def for_each_value(of_blocks: torch.Tensor) -> torch.Tensor:
-            grid = of_blocks.view(count, len(range(0, rows, block_rows)), -1)
-            of_rows = grid[:, row_blocks].float()
+    def _decode_rows(self, start: int, stop: int, destination: torch.Tensor) -> None:
+        """Each value is computed in float32, and rounded once to the destination's dtype."""
+        codes = self.codes.mT if self.layout.transposed else self.codes
+        levels = _levels(codes[:, start:stop], self.layout)[..., : self.layout.shape[1]]
+        column_blocks = self._column_blocks(levels)
+
+        def for_each_level(of_blocks: torch.Tensor) -> torch.Tensor:
+            if self.layout.block[0] == 1:
+                of_rows = of_blocks[:, start:stop].float()
+            else:
+                of_rows = of_blocks.float()[:, self._row_blocks(start, stop, of_blocks.device)]
             return of_rows[..., None] if column_blocks is None else of_rows.gather(2, column_blocks)
 
-        if not isinstance(self.zeros, int):
-            values -= for_each_value(self.zeros)
-        elif self.zeros:
-            values -= self.zeros
-        values *= for_each_value(self.scales)
-        return values.flatten(2)
+        steps = for_each_level(self.scales)
+        if self.global_scale is not None:
+            factors = self.global_scale.float().view(-1, *[1] * (steps.ndim - 1))
+            steps = steps / factors if self.layout.divides else steps * factors
+        if column_blocks is None:
+            levels, destination = (torch.unflatten(each, 2, (steps.shape[2], -1)) for each in (levels, destination))
+        if self.zeros is not None:
+            levels = levels - for_each_level(self.zeros)
+        torch.mul(levels, steps, out=destination)
+
+    def _row_blocks(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
+        return torch.arange(start, stop, device=device) // (self.layout.block[0] or self.layout.shape[0])
+
+    def _column_blocks(self, values: torch.Tensor) -> torch.Tensor | None:
+        """The block of each value's column. None if the blocks are in order and equally wide, which is faster."""
+        columns = self.layout.shape[1]
+        width = self.layout.block[1] or columns
+        if self.groups is not None:
+            return self.groups.to(values.device).long().view(-1, 1, columns).expand_as(values)
+        return (torch.arange(columns, device=values.device) // width).expand_as(values) if columns % width else None
+
+
+Stack = PlainStack | CodedStack
+_ARRAYS = ("codes", "scales", "zeros", "groups", "global_scale")
 
 
 def _levels(codes: torch.Tensor, layout: CodedWeight) -> torch.Tensor:
-    packed = codes.contiguous().view(-1).view(torch.uint8).view(*codes.shape[:2], -1)
-    table = _levels_by_byte(layout.bits, layout.levels, packed.device)
-    return table.index_select(0, packed.flatten().int()).view(torch.float32).view(*packed.shape[:2], -1)
+    """The level of each code less the common zero point, in BF16, which holds all of them exactly."""
+    data, bits = codes.contiguous().view(-1).view(torch.uint8).view(*codes.shape[:2], -1), layout.bits
+    together = 4 if bits < 4 else 2 if bits < 8 else 1  # codes that are looked up at once
+    if together * bits == 8:
+        keys = data.int()
+    else:
+        eights = pad(torch.unflatten(pad(data, (0, -data.shape[2] % bits)), 2, (-1, bits)), (0, 8 - bits))
+        keys = eights.view(torch.int64) >> torch.arange(0, 8 * bits, together * bits, device=data.device)
+        keys &= (1 << together * bits) - 1
+    zero = layout.zeros if isinstance(layout.zeros, int) else 0
+    table = _table(bits, together, layout.levels, zero, data.device)
+    return table.index_select(0, keys.flatten()).view(torch.bfloat16).view(*data.shape[:2], -1)
 
 
 @cache
-def _levels_by_byte(bits: int, levels: tuple[float, ...] | None, device: torch.device) -> torch.Tensor:
-    """For each of the 256 bytes, the float32 levels of its codes as one integer, which is faster to look up."""
-    codes = (torch.arange(256)[:, None] >> torch.arange(0, 8, bits)) % (1 << bits)
-    table = codes.float() if levels is None else torch.tensor(levels, dtype=torch.float32)[codes]
-    return table.view({4: torch.int64, 8: torch.int32}[bits]).flatten().to(device)
+def _table(bits: int, together: int, levels: tuple[float, ...] | None, zero: int, device: torch.device) -> torch.Tensor:
+    """For each run of codes, their levels as one integer, which is faster to look up."""
+    codes = (torch.arange(1 << together * bits)[:, None] >> torch.arange(0, together * bits, bits)) % (1 << bits)
+    table = (codes if levels is None else torch.tensor(levels)[codes]) - zero
+    return table.bfloat16().view({1: torch.int16, 2: torch.int32, 4: torch.int64}[together]).flatten().to(device)
 
 
-class Fetched:
-    """Weights in main memory, as they are stored. Reading needs no device, so it can run beside a computation."""
-
-    def __init__(self, weights: Sequence[StoredWeight], reader: Reader) -> None:
-        alike: dict[Hashable, list[int]] = {}
-        for index, weight in enumerate(weights):
-            alike.setdefault(_layout_key(weight), []).append(index)
-        self._stacks = [(indices, _stack([weights[i] for i in indices], reader)) for indices in alike.values()]
-        reader.read()
-
-    def decode_into(self, destinations: Sequence[torch.Tensor]) -> None:
-        """Each destination has its weight's shape. The stored bytes are let go on the way."""
-        while self._stacks:
-            indices, stack = self._stacks.pop()
-            stack.decode_into([destinations[index] for index in indices])
+def _stored_tensors(weight: CodedWeight) -> dict[str, Tensor]:
+    return {name: tensor for name in _ARRAYS if isinstance(tensor := getattr(weight, name), Tensor)}
 
 
-def stored_tensors(weight: StoredWeight) -> Iterator[Tensor]:
-    parts = [weight] if isinstance(weight, Tensor) else [weight.codes, weight.scales, weight.zeros, weight.groups]
-    return (part for part in parts if isinstance(part, Tensor))
-
-
-def _layout_key(weight: StoredWeight) -> Hashable:
-    headers = tuple((tensor.dtype, tensor.shape) for tensor in stored_tensors(weight))
+def layout_key(weight: StoredWeight) -> Hashable:
+    """A key that is equal for weights that can share a stack."""
     if isinstance(weight, Tensor):
-        return headers
-    common_zero = weight.zeros if isinstance(weight.zeros, int) else None
-    return headers, weight.shape, weight.bits, weight.levels, weight.block, weight.transposed, common_zero
+        return weight.dtype, weight.shape
+    return tuple((each.dtype, each.shape) if isinstance(each, Tensor) else each for each in weight)
 
 
-def _stack(weights: Sequence[StoredWeight], reader: Reader) -> _PlainStack | _CodedStack:
-    arrays = [reader.stack(tensors) for tensors in zip(*map(stored_tensors, weights), strict=True)]
-    layout = weights[0]
-    if isinstance(layout, Tensor):
-        return _PlainStack(arrays[0])
-    zeros = layout.zeros if isinstance(layout.zeros, int) else arrays[2]
-    return _CodedStack(layout, arrays[0], arrays[1], zeros, None if layout.groups is None else arrays[-1])
+def stack_of(weights: Sequence[StoredWeight], reader: Reader) -> Stack:
+    """The stack for weights with one `layout_key`. It has its content once the reader has read."""
+    coded = [weight for weight in weights if isinstance(weight, CodedWeight)]
+    if not coded:
+        return PlainStack(reader.stack([weight for weight in weights if isinstance(weight, Tensor)]))
+    names = _stored_tensors(coded[0])
+    return CodedStack(coded[0], **{name: reader.stack([getattr(each, name) for each in coded]) for name in names})

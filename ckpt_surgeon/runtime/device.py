@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch.overrides import TorchFunctionMode
 
 from ckpt_surgeon.core.tensor import spans
@@ -67,6 +68,18 @@ def in_main_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def run_facts(arithmetic: Arithmetic) -> dict[str, Any]:
+    """All of the machine and its libraries that can change the last bits of a result."""
+    device = arithmetic.device
+    return {
+        **({"gpu": torch.cuda.get_device_name(device)} if arithmetic.on_gpu else {"threads": torch.get_num_threads()}),
+        "dtype": dtype_name(arithmetic.dtype),
+        "device": device.type,
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+    }
 
 
 def fast_products(arithmetic: Arithmetic) -> AbstractContextManager[object]:

@@ -7,12 +7,14 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 import transformers
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping as loading_rules
 from transformers.pytorch_utils import Conv1D
@@ -25,6 +27,15 @@ __all__ = ["loading", "loading_rules", "pytree"]
 
 def has_bf16_instructions() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function in a form that keeps only its arguments for a backward pass, and runs again in it."""
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return checkpoint(partial(function, **keywords), *arguments, use_reentrant=False, preserve_rng_state=False)
+
+    return call
 
 
 def is_grouped_product(function: Callable[..., Any]) -> bool:
@@ -57,6 +68,15 @@ def empty_network(model_class: Any, config: Any, dtype: torch.dtype, device: tor
         setattr(network.get_submodule(path), leaf, torch.empty_like(buffer, device=device))
     network.initialize_weights()
     return network.eval()
+
+
+def set_tensor(owner: Any, leaf: str, tensor: torch.Tensor) -> None:
+    """Replace a parameter or a buffer. One that was computed with gradients keeps them, which `setattr` refuses."""
+    if leaf in owner._buffers:
+        owner._buffers[leaf] = tensor
+    else:
+        is_plain = tensor.grad_fn is None and not isinstance(tensor, torch.nn.Parameter)
+        owner._parameters[leaf] = torch.nn.Parameter(tensor, requires_grad=False) if is_plain else tensor
 
 
 def is_ignored_on_loading(network: Any, tensor_name: str) -> bool:

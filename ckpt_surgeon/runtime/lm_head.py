@@ -68,6 +68,12 @@ class LmHead:
             raise _unknown_head()
 
 
+def drawn(probabilities: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+    """A token for each row, given a column of numbers from 0 to 1. Those can come from the CPU on any device."""
+    sums = probabilities.cumsum(-1)
+    return torch.searchsorted(sums, draws.to(sums.device) * sums[:, -1:]).clamp_(max=sums.shape[-1] - 1)
+
+
 def intercepted(layer: torch.nn.Module, run_model: Callable[[], Any]) -> tuple[torch.Tensor, torch.Tensor]:
     """The hidden states that reach the head, and the model's own logits for the last few of them."""
     inputs: list[torch.Tensor] = []

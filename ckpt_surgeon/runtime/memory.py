@@ -1,6 +1,7 @@
 """The memory and disk space that a run needs, estimated from the headers and checked before it starts."""
 
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,6 +74,16 @@ def require_space(folder: Path, nbytes: int, purpose: str, advice: str) -> None:
     free = shutil.disk_usage(folder).free
     if nbytes > free:
         raise SurgeonError(f"{purpose} about {size(nbytes)} in {folder}, and {size(free)} is free. {advice}")
+
+
+def free_memory(device: torch.device) -> dict[torch.device, int]:
+    """The free bytes on this device, and for a GPU with memory of its own then on the other GPUs and in main memory."""
+    main = {torch.device("cpu"): free_main_memory() or sys.maxsize}
+    if device.type != "cuda":
+        return main
+    gpus = [device, *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+    free = {gpu: _free_gpu_memory(gpu) for gpu in dict.fromkeys(gpus)}
+    return free if torch.cuda.get_device_properties(device).is_integrated else free | main
 
 
 def _free_gpu_memory(device: torch.device) -> int:

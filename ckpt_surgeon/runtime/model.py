@@ -76,7 +76,8 @@ class Model:
         refuse_faults(self.name, faults)
         # A model takes its device from its first parameter, which may be one of a tower that is never filled.
         for name in dict(self.network.named_parameters()).keys() - needed:
-            self.weights.put(name, torch.empty(0, dtype=arithmetic.dtype, device=arithmetic.device))
+            nothing = torch.empty(0, dtype=arithmetic.dtype, device=arithmetic.device)
+            internals.set_tensor(*self.weights.owner(name), nothing)
 
         self.mtp_head: MtpHead | None = None
         self.why_no_drafts = ""
@@ -100,15 +101,19 @@ class Model:
         return running_needs(self.config, self.arithmetic, batches, stored, decoded)
 
     @contextmanager
-    def running(self, batches: Sequence[Batch], smaller: str = "`context`") -> Iterator["Run"]:
-        """Fill what lies outside the layers, and explain failures. `smaller` is the setting that saves memory."""
+    def running(self, batches: Sequence[Batch] | None, smaller: str = "`context`") -> Iterator["Run"]:
+        """Fill what lies outside the layers, and explain failures. `smaller` is the setting that saves memory.
+
+        Without batches, the model is ready for any token.
+        """
+        ids = torch.cat([batch.ids.flatten() for batch in batches]) if batches else torch.arange(self.config.vocab_size)
         with explained(self.name, "run it", smaller), ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             stack.enter_context(fast_products(self.arithmetic))
             stack.enter_context(cuda_graphs(self.arithmetic.device))
             stack.enter_context(self.weights.loaded(self.outer_names))
-            self.weights.hold_embeddings(torch.cat([batch.ids.flatten() for batch in batches]))
-            yield Run(self, batches, stack)
+            self.weights.hold_embeddings(ids)
+            yield Run(self, batches or (), stack)
 
 
 class Run:

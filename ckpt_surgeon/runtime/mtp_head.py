@@ -20,7 +20,7 @@ from ckpt_surgeon.runtime.device import Arithmetic
 from ckpt_surgeon.runtime.internals import use_attention
 from ckpt_surgeon.runtime.lm_head import LmHead
 from ckpt_surgeon.runtime.placement import Placement, describe_faults
-from ckpt_surgeon.runtime.stream import Stream, hidden_of
+from ckpt_surgeon.runtime.stream import Call, Stream, hidden_of
 from ckpt_surgeon.runtime.weights import Weights
 
 NewNorm = Callable[[int], torch.nn.Module]
@@ -141,7 +141,7 @@ class MtpHead:
 
         attempts = []
         for template in _distinct_layers(trunk_layers):
-            self._template, self._head = template, self._build(layout, template)
+            self.template, self._head = template, self._build(layout, template)
             placement = Placement(self._head, {self._name_in_head(module): module for module in first_step})
             missing = [name for name in placement.parameters if name not in placement]
             faults = {"missing": missing, "unexpected": placement.unexpected, "misshapen": sorted(placement.misshapen)}
@@ -167,20 +167,28 @@ class MtpHead:
         self, stream: Stream, batch: int, ids: torch.Tensor, normed: torch.Tensor, count: int
     ) -> Iterator[torch.Tensor]:
         """For each draft, what the LM head is given."""
-        layout, ids = self._head, ids.to(self._arithmetic.device)
-        states = normed if layout.takes_normed_states else stream.last_output(batch)
-        memory = DraftMemory()
-        for step in range(count):
-            positions = torch.arange(step, step + ids.shape[1], device=ids.device).expand_as(ids)
-            call = stream.call_of(self._template, batch, position_ids=positions)
-            embeddings = self._network.get_input_embeddings()(ids.roll(-step - 1, 1))
-            joined = layout.join(embeddings, states, step)
-            hidden = hidden_of(
-                layout.get_submodule("layer")(joined, *call.arguments[1:], **call.keywords, draft_memory=memory)
-            )
-            finished = layout.finish(hidden)
-            states = finished if layout.takes_normed_states else hidden
+        ids, memory = ids.to(self._arithmetic.device), DraftMemory()
+        states = self.first_states(normed, stream.last_output(batch))
+        for number in range(count):
+            positions = torch.arange(number, number + ids.shape[1], device=ids.device).expand_as(ids)
+            call = stream.call_of(self.template, batch, position_ids=positions)
+            finished, states = self.step(call, ids, states, number, memory)
             yield finished
+
+    def first_states(self, normed: torch.Tensor, last_output: torch.Tensor) -> torch.Tensor:
+        """Which of the trunk's last states the first draft starts from."""
+        return normed if self._head.takes_normed_states else last_output
+
+    def step(
+        self, call: Call, ids: torch.Tensor, states: torch.Tensor, number: int, memory: "DraftMemory"
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """One draft: what the LM head is given, and the states for the next. `call` is that of the `template` layer."""
+        layout, embeddings = self._head, self._network.get_input_embeddings()(ids.roll(-number - 1, 1))
+        joined = layout.join(embeddings, states, number)
+        layer = layout.get_submodule("layer")
+        hidden = hidden_of(layer(joined, *call.arguments[1:], **call.keywords, draft_memory=memory))
+        finished = layout.finish(hidden)
+        return finished, finished if layout.takes_normed_states else hidden
 
     def _build(self, layout: type[_HeadLayout], template: Any) -> _HeadLayout:
         decoder = self._network.get_decoder()

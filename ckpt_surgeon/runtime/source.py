@@ -6,6 +6,7 @@ No code that comes with a checkpoint is run.
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,6 +18,7 @@ from ckpt_surgeon.checkpoint import Checkpoint, is_known_drafter
 from ckpt_surgeon.core.config import with_quantization
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.errors import SurgeonError, TransientError
+from ckpt_surgeon.folder import files as small_files
 from ckpt_surgeon.runtime.device import TORCH_DTYPES
 from ckpt_surgeon.runtime.internals import parsed_config
 from ckpt_surgeon.storage.paths import user_path
@@ -34,6 +36,7 @@ def open_runnable(source: str | os.PathLike[str] | Checkpoint) -> Checkpoint:
             "A saved reference goes first, and a text is given as `text`."
         )
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
+    checkpoint.require_not_tuned()
     name, model_type = checkpoint.label, checkpoint.config.get("model_type")
     if is_known_drafter(checkpoint):
         raise SurgeonError(
@@ -58,6 +61,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
         return parsed_config(with_quantization(checkpoint.config, None))
 
 
+@lru_cache(maxsize=4)
 def text_config(checkpoint: Checkpoint) -> Any:
     """The part of `read_config` that is about the language model."""
     return read_config(checkpoint).get_text_config()
@@ -96,6 +100,13 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
         if tokenizer.get_vocab().keys() <= {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}:
             raise SurgeonError(f"{checkpoint.label} has no tokenizer files. Copy them from the model it was made of.")
     return tokenizer
+
+
+def end_tokens(checkpoint: Checkpoint, tokenizer: Any) -> set[int]:
+    """The tokens with which the model ends a text or a reply."""
+    settings = small_files.settings(checkpoint, small_files.GENERATION)
+    stated = [tokenizer.eos_token_id, checkpoint.settings.get("eos_token_id"), settings.get("eos_token_id")]
+    return {token for each in stated for token in (each if isinstance(each, list) else [each]) if type(token) is int}
 
 
 def first_words(error: Exception) -> str:

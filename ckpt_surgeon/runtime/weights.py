@@ -1,6 +1,6 @@
 """Filling the parameters of a model that was built without them, and emptying them again."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from math import prod
 from typing import Any, NamedTuple
@@ -15,25 +15,46 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.runtime import internals
 from ckpt_surgeon.runtime.activations import round_inputs_of, shared_rounding
-from ckpt_surgeon.runtime.decoding import Fetched, Reader, StoredWeight
+from ckpt_surgeon.runtime.decoding import Reader, Stack, StoredWeight, layout_key, stack_of
 from ckpt_surgeon.runtime.device import Arithmetic
-from ckpt_surgeon.runtime.placement import Conversion, Placement, Value
+from ckpt_surgeon.runtime.placement import Conversion, Piece, Placement, Value
 
 # Rows that lie this close are read together, with those between them.
 _GAP_BYTES = 64 << 10
 _BYTES_AT_A_TIME = 64 << 20
 
 
+class Part(NamedTuple):
+    """Stored weights that are alike, with their place: one piece of a parameter, or the same rows of all experts."""
+
+    parameter: str
+    pieces: list[Piece]
+    stack: Stack
+
+    def region(self, parameter: torch.Tensor) -> torch.Tensor:
+        """A view with one weight for each piece."""
+        first = self.pieces[0]
+        if len(self.pieces) == 1:
+            return first.region(parameter)[None]
+        return (parameter.mT if first.is_transposed else parameter)[:, first.rows]
+
+
 class Prepared(NamedTuple):
-    """What `Weights.read` has put in main memory for some parameters."""
+    """What `Weights.read` has put in memory for some parameters, as it is stored."""
 
     names: Sequence[str]
-    fetched: Fetched
+    parts: list[Part]
+    conversions: dict[Conversion, list[Stack]]  # a stack of one for each value
     roundings: dict[str, InputRounding]  # by parameter
 
     @property
     def first_rounding(self) -> InputRounding | None:
         return next(iter(self.roundings.values()), None)
+
+    def to(self, device: torch.device) -> "Prepared":
+        parts = [part._replace(stack=part.stack.to(device)) for part in self.parts]
+        conversions = {key: [stack.to(device) for stack in stacks] for key, stacks in self.conversions.items()}
+        return self._replace(parts=parts, conversions=conversions)
 
 
 class Sizes(NamedTuple):
@@ -51,26 +72,54 @@ class Weights:
         self._tables: dict[str, Table] = {}
         self.rounded: set[str] = set()  # modules whose inputs have been rounded
         self.unrounded: set[str] = set()  # modules that declare a rounding that could not be applied
-        self._sources = [inventory.source for inventory in checkpoint.sources]
+        self._sources = checkpoint.sources
 
     def read(self, names: Sequence[str]) -> Prepared:
         """Read the stored bytes of these parameters. This leaves the model alone, so another thread may do it."""
-        direct, conversions = self._direct(names), self._conversions(names)
-        values = [value for name in direct for value in self.placement.values_of(name)]
-        values += [value for conversion in conversions for _, value in conversion.values]
         reader = Reader(self._sources, pinned=self.arithmetic.on_gpu)
-        return Prepared(names, Fetched([_stored(value) for value in values], reader), self._roundings(names))
+        parts = [part for name in self._direct(names) for part in self._parts(name, reader)]
+        conversions = {
+            conversion: [stack_of([_stored(value)], reader) for _, value in conversion.values]
+            for conversion in self._conversions(names)
+        }
+        reader.read()
+        return Prepared(names, parts, conversions, self._roundings(names))
+
+    def decoded(self, prepared: Prepared) -> dict[str, torch.Tensor]:
+        """The parameters on the device, by name."""
+        device, parameters = self.arithmetic.device, self.placement.parameters
+        tensors = {name: torch.empty_like(parameters[name], device=device) for name in self._direct(prepared.names)}
+        for part in prepared.parts:
+            part.stack.decode_into(part.region(tensors[part.parameter]))
+        for conversion, stacks in prepared.conversions.items():
+            dtype = parameters[conversion.first_target].dtype
+            inputs = [torch.empty(value.shape, dtype=dtype, device=device) for _, value in conversion.values]
+            for stack, destination in zip(stacks, inputs, strict=True):
+                stack.decode_into(destination[None])
+            tensors |= {name: each.contiguous() for name, each in conversion.apply(inputs, self.network).items()}
+        return tensors
+
+    @contextmanager
+    def holding(self, tensors: Mapping[str, torch.Tensor], roundings: Mapping[str, InputRounding]) -> Iterator[None]:
+        """Give the model these parameters for the length of a block."""
+        with ExitStack() as undo:
+            for name, tensor in tensors.items():
+                owner, leaf = self.owner(name)
+                undo.callback(internals.set_tensor, owner, leaf, getattr(owner, leaf))
+                internals.set_tensor(owner, leaf, tensor)
+            for name, rounding in roundings.items():
+                round_inputs_of(*self.owner(name), rounding, undo)
+            yield
 
     @contextmanager
     def filled(self, prepared: Prepared) -> Iterator[None]:
+        """Decode and hold the parameters. The stored bytes are let go."""
         with ExitStack() as undo:
-            for name in prepared.names:
-                undo.callback(self.put, name, self.placement.parameters[name])
-                if self._is_table(name):
-                    self._open_table(name, undo)
-            self._decode(prepared)
-            for name, rounding in prepared.roundings.items():
-                round_inputs_of(*self.owner(name), rounding, undo)
+            for name in filter(self._is_table, prepared.names):
+                self._open_table(name, undo)
+            undo.enter_context(self.holding(self.decoded(prepared), prepared.roundings))
+            prepared.parts.clear()
+            prepared.conversions.clear()
             yield
 
     def loaded(self, names: Sequence[str]) -> AbstractContextManager[None]:
@@ -105,35 +154,21 @@ class Weights:
         by_name = self.placement.conversions
         return list(dict.fromkeys(by_name[name] for name in names if name in by_name))
 
-    def _decode(self, prepared: Prepared) -> None:
-        """The destinations are in the order in which `read` lists the values."""
-        device, parameters = self.arithmetic.device, self.placement.parameters
-        destinations = []
-        for name in self._direct(prepared.names):
-            parameter = torch.empty_like(parameters[name], device=device)
-            destinations += [piece.region(parameter) for piece in self.placement.pieces[name]]
-            self.put(name, parameter)
-        inputs = {}
-        for conversion in self._conversions(prepared.names):
-            dtype = parameters[conversion.first_target].dtype
-            inputs[conversion] = [
-                torch.empty(value.shape, dtype=dtype, device=device) for _, value in conversion.values
-            ]
-            destinations += inputs[conversion]
-        prepared.fetched.decode_into(destinations)
-        for conversion, tensors in inputs.items():
-            for name, result in conversion.apply(tensors, self.network).items():
-                self.put(name, result.contiguous())
+    def _parts(self, name: str, reader: Reader) -> Iterator[Part]:
+        alike: dict[object, list[tuple[Piece, StoredWeight]]] = {}
+        for piece in sorted(self.placement.pieces[name], key=lambda piece: piece.expert or 0):
+            stored = _stored(piece.value)
+            key = piece.rows.start, piece.value.module.scheme, layout_key(stored)
+            alike.setdefault(key, []).append((piece, stored))
+        for pairs in alike.values():
+            has_all_experts = len(pairs) > 1 and len(pairs) == len(self.placement.parameters[name])
+            for run in [pairs] if has_all_experts else [[pair] for pair in pairs]:
+                yield Part(name, [piece for piece, _ in run], stack_of([stored for _, stored in run], reader))
 
     def owner(self, name: str) -> tuple[Any, str]:
         """The module that holds a parameter, and the attribute under which it does."""
         path, _, leaf = name.rpartition(".")
         return self.network.get_submodule(path), leaf
-
-    def put(self, name: str, tensor: torch.Tensor) -> None:
-        owner, leaf = self.owner(name)
-        is_parameter = isinstance(getattr(owner, leaf), torch.nn.Parameter)
-        setattr(owner, leaf, torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
     def _is_table(self, name: str) -> bool:
         """Other subclasses of Embedding, such as learned positions, may take something else than ids."""
@@ -144,6 +179,7 @@ class Weights:
 
     def _open_table(self, name: str, undo: ExitStack) -> None:
         embedding, _ = self.owner(name)
+        undo.callback(internals.set_tensor, embedding, "weight", embedding.weight)
         shards = [decode(value.module) for value in self.placement.values_of(name)]
         table = self._tables[name] = Table(embedding, shards, lambda: Reader(self._sources), self.arithmetic)
         undo.callback(self._tables.pop, name)

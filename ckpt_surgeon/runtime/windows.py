@@ -7,14 +7,16 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice, takewhile
+from math import inf
+from operator import eq
 from typing import Any, NamedTuple
 
 import torch
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.tensor import spans
-from ckpt_surgeon.core.text import Chat, Text
+from ckpt_surgeon.core.text import Chat, Document, Text
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.source import first_words, read_tokenizer, text_config
 from ckpt_surgeon.units import ceil_div, counted
@@ -35,6 +37,7 @@ class Windows(NamedTuple):
     context: int
     vocabulary_sha256: str
     warnings: Sequence[str] = ()
+    scored: Sequence[torch.Tensor] = ()  # for each token but a window's first, whether it counts. Empty if all do.
 
 
 class Batch(NamedTuple):
@@ -75,10 +78,48 @@ def _rendered_chat(chat: Chat, text: Text, tokenizer: Any) -> str:
     return result.removeprefix(tokenizer.bos_token) if start_tokens(tokenizer) else result
 
 
-def _through_template(chat: Chat, tokenizer: Any) -> str:
+def _through_template(chat: Chat, tokenizer: Any, **options: Any) -> str:
     """A chat as the template writes it. transformers renders templates in Jinja's sandbox."""
     template = _with_fixed_date(tokenizer.get_chat_template(tools=chat.tools))
-    return str(tokenizer.apply_chat_template(chat.messages, tools=chat.tools, chat_template=template, tokenize=False))
+    return str(
+        tokenizer.apply_chat_template(
+            chat.messages, tools=chat.tools, chat_template=template, tokenize=False, **options
+        )
+    )
+
+
+def prompt_tokens(request: str, tokenizer: Any) -> list[int]:
+    """A user's message up to where the reply begins. Empty if the model has no template that takes it."""
+    with suppress(Exception):
+        chat = Chat([{"role": "user", "content": request}])
+        return _ids(_through_template(chat, tokenizer, add_generation_prompt=True), tokenizer)
+    return []
+
+
+def _in_replies(document: Document, tokens: Sequence[int], text: Text, tokenizer: Any) -> list[int]:
+    """For each token, whether the model would write it. A reply is what the chat loses when that is emptied."""
+    if isinstance(document, str):
+        return [1] * len(tokens)
+    marks = [0] * len(tokens)
+    for index, message in enumerate(document.messages):
+        if message["role"] != "assistant":
+            continue
+        messages = [*document.messages[:index], {"role": "assistant", "content": ""}, *document.messages[index + 1 :]]
+        plain = document.as_plain_text and document.as_plain_text.removesuffix(str(message["content"]))
+        with suppress(SurgeonError):
+            emptied = _rendered_chat(document._replace(messages=messages, as_plain_text=plain), text, tokenizer)
+            (others,) = encoded([emptied], tokenizer)
+            start = _common_length(tokens, others)
+            after = _common_length(tokens[start:][::-1], others[start:][::-1])
+            # The token that ends a reply is the model's too.
+            stop = min(len(tokens), len(tokens) - after + 1) if len(others) < len(tokens) else start
+            marks[start:stop] = [1] * (stop - start)
+    return marks
+
+
+def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many tokens at the start are the same."""
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 def left_out_by_template(text: Text, tokenizer: Any) -> Iterator[str]:
@@ -189,39 +230,64 @@ def digest(value: Any) -> str:
 
 
 def windows_of(
-    base: Checkpoint, others: Sequence[Checkpoint], text: Text, context: int | None, max_tokens: int | None
+    base: Checkpoint,
+    others: Sequence[Checkpoint],
+    text: Text,
+    context: int | None,
+    max_tokens: int | None,
+    only_replies: bool = False,
 ) -> Windows:
     """The windows as `base` reads the text. Refuses any of the `others` that would read it differently."""
-    tokenizer, vocabulary_size = read_tokenizer(base), text_config(base).vocab_size
-    vocabulary, documents = tokenizer.get_vocab(), rendered(text, tokenizer)
+    tokenizer = read_tokenizer(base)
+    documents = rendered(text, tokenizer)
     tokens = encoded(documents, tokenizer)
     warnings = [*text.warnings, *left_out_by_template(text, tokenizer)]
     for other in others:
         theirs = read_tokenizer(other)
         if theirs.chat_template != tokenizer.chat_template and text.has_chats:
             warnings.append(f"{other.label} lacks the reference's chat template, with which it is scored here.")
-        if differing := {token for token, _ in vocabulary.items() ^ theirs.get_vocab().items()}:
-            difference = f"its tokenizer differs in {counted(len(differing), 'token')}, such as {min(differing)!r}"
-            raise incomparable(other, base.label, difference)
+        _require_same_tokens(other, theirs, base, tokenizer)
         if encoded(documents, theirs) != tokens:
             raise incomparable(other, base.label, "its tokenizer splits the text differently")
-        require_vocabulary_size(other, base.label, vocabulary_size)
-    context = context or min([DEFAULT_CONTEXT, *filter(None, map(_longest_window, [base, *others]))])
+        require_vocabulary_size(other, base.label, text_config(base).vocab_size)
+    context = context or min([DEFAULT_CONTEXT, *filter(None, map(longest_window, [base, *others]))])
     require_context([base, *others], context)
     windows = cut(tokens, start_tokens(tokenizer), context, max_tokens, text.name)
-    if (largest := max(int(window.max()) for window in windows)) >= vocabulary_size:
+    if (largest := max(int(window.max()) for window in windows)) >= text_config(base).vocab_size:
         raise SurgeonError(f"{base.label}: its tokenizer gives token {largest:,}, which its embedding does not have.")
-    return Windows(windows, sum(map(len, tokens)), context, digest(vocabulary), warnings)
+    scored = []
+    if only_replies and text.has_chats:
+        starts = accumulate(map(len, tokens), initial=0)
+        used = (each for each in zip(text.documents, tokens, starts, strict=False) if each[2] < (max_tokens or inf))
+        marks = [_in_replies(document, own, text, tokenizer) for document, own, _ in used]
+        scored = [each[1:].bool() for each in cut(marks, start_tokens(tokenizer), context, max_tokens, text.name)]
+        if not any(each.any() for each in scored):
+            scored, warnings = (
+                [],
+                [*warnings, f"The part of {text.name} that is used has no replies, so all of it is scored."],
+            )
+    return Windows(windows, sum(map(len, tokens)), context, digest(tokenizer.get_vocab()), warnings, scored)
 
 
-def _longest_window(checkpoint: Checkpoint) -> int | None:
+def require_same_vocabulary(checkpoint: Checkpoint, reference: Checkpoint) -> None:
+    _require_same_tokens(checkpoint, read_tokenizer(checkpoint), reference, read_tokenizer(reference))
+    require_vocabulary_size(checkpoint, reference.label, text_config(reference).vocab_size)
+
+
+def _require_same_tokens(checkpoint: Checkpoint, tokenizer: Any, reference: Checkpoint, wanted: Any) -> None:
+    if differing := {token for token, _ in wanted.get_vocab().items() ^ tokenizer.get_vocab().items()}:
+        difference = f"its tokenizer differs in {counted(len(differing), 'token')}, such as {min(differing)!r}"
+        raise incomparable(checkpoint, reference.label, difference)
+
+
+def longest_window(checkpoint: Checkpoint) -> int | None:
     limit = getattr(text_config(checkpoint), "max_position_embeddings", None)
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
 def require_context(checkpoints: Sequence[Checkpoint], context: int) -> None:
     for checkpoint in checkpoints:
-        if (limit := _longest_window(checkpoint)) and context > limit:
+        if (limit := longest_window(checkpoint)) and context > limit:
             raise SurgeonError(f"{checkpoint.label} takes {limit:,} tokens at most. Lower `context`.")
 
 

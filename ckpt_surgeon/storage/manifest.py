@@ -260,11 +260,11 @@ def history(manifest: Manifest) -> list[dict[str, Any]]:
 
 
 def calibrations(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    """The recorded settings of every calibration that led to the checkpoint, its donors' included."""
+    """The recorded settings of every calibration and tuning that led to the checkpoint, its donors' included."""
     builds = [build for each in checkpoint.sources if each.manifest for build in history(each.manifest)]
     builds += donor_history(checkpoint)
     builds += [donor for build in builds for donor in _objects(build.get("donor_history"))]
-    return parameters_of("calibrate", builds)
+    return parameters_of("calibrate", builds) + parameters_of("tune", builds)
 
 
 def parameters_of(name: str, builds: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.names import natural, some
-from ckpt_surgeon.core.text import Texts
+from ckpt_surgeon.core.text import NO_TEXT, OWN_TEXT, Texts
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import all_entries, user_path
 from ckpt_surgeon.texts.records import is_field, is_turn, quoted
@@ -59,18 +59,22 @@ def locations_of(texts: Texts, folder: Path = Path()) -> tuple[Location, ...]:
     if not (isinstance(given, list | tuple) and given and all(isinstance(e, str | os.PathLike) and e for e in given)):
         raise SurgeonError("A text must be a file, a folder or a Hub dataset id, or a list of these.")
     return tuple(
-        each if isinstance(each, str) and _is_hub_id(each, folder) else folder / user_path(each) for each in given
+        each if isinstance(each, str) and _is_name(each, folder) else folder / user_path(each) for each in given
     )
 
 
-def _is_hub_id(text: str, folder: Path) -> bool:
-    """A mistyped path must not be sent to the Hub."""
+def _is_name(text: str, folder: Path) -> bool:
+    """Whether it is no path. A mistyped path must not be sent to the Hub."""
+    if text in (OWN_TEXT, NO_TEXT):
+        return True
     is_file_name = _suffix(text) in (*_FORMATS, *_OTHER_STRUCTURES)
     return bool(_HUB_ID.fullmatch(text)) and not is_file_name and not (folder / text).parent.exists()
 
 
 def files_of(location: Location, warnings: list[str]) -> list[Location]:
     """Paths, or addresses on the Hub."""
+    if location in (OWN_TEXT, NO_TEXT):
+        raise SurgeonError(f"'{location}' goes only with `calibration`. Give a file of that name as ./{location}.")
     if isinstance(location, str):
         return list(_hub_files(location))
     if not location.exists():

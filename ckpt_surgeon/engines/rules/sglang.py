@@ -7,7 +7,7 @@ from ckpt_surgeon.core.target import SGLANG
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.engine_names import CLASS_TARGET, as_fused, in_drafter
 from ckpt_surgeon.engines import remedies
-from ckpt_surgeon.engines.rule import Deployment, Rule, Workaround, no_drafts, saying
+from ckpt_surgeon.engines.rule import Deployment, Rule, Workaround, needs_humming, no_drafts, saying
 from ckpt_surgeon.families.deepseek import DeepSeek, Glm
 from ckpt_surgeon.families.others import Llama
 from ckpt_surgeon.families.qwen import Qwen3Next
@@ -55,6 +55,13 @@ def _shared_experts_differ(module: Module, deployment: Deployment) -> str:
 
 
 RULES = (
+    Rule(
+        code="scheme-unsupported",
+        engines=(SGLANG,),
+        dialects=(COMPRESSED,),
+        module_test=saying("SGLang has integers of 4 and 8 bits only, and cannot load {label}", needs_humming),
+        evidence="Read 1.0.1, WNA16_SUPPORTED_TYPES_MAP.",
+    ),
     Rule(
         code="scheme-unsupported",
         engines=(SGLANG,),

@@ -1,6 +1,6 @@
 """Rows, groups and blocks that do not suit a kernel, or the slices of tensor parallelism."""
 
-from math import gcd
+from math import gcd, lcm
 
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count, expert_count
@@ -17,10 +17,12 @@ from ckpt_surgeon.engines.rule import (
     Workaround,
     cut_of,
     cut_of_inputs,
+    needs_humming,
 )
 from ckpt_surgeon.families.deepseek import MistralNative
 
 _GPTQ_LIKE = (AutoRound.name, GptqDialect.name, AwqDialect.name)
+_HUMMING_FIRST = (0, 32)  # From this release on, Hopper runs all integer experts on Humming.
 _FOLLOWED_WHEN_FUSED = ("q_proj", "k_proj", "gate_proj", "in_proj_qkv")
 _HEAD_COUNTS = (
     "num_attention_heads",
@@ -65,7 +67,9 @@ def _does_not_divide(module: Module, deployment: Deployment) -> str:
 
 def _groups_are_cut(module: Module, deployment: Deployment) -> str:
     cut, (rows, columns) = cut_of_inputs(module, deployment), module.scheme.block
-    return cut.problem(columns) if cut and rows == 1 and columns and not cut.problem(1) else ""
+    # Codes of an odd width end with a word only after 32 of them.
+    unit = lcm(columns or 1, 32) if needs_humming(module) else columns
+    return cut.problem(unit) if cut and rows == 1 and unit and not cut.problem(1) else ""
 
 
 def _ragged_blocks(module: Module, deployment: Deployment) -> str:
@@ -102,7 +106,9 @@ def _slice_is_one_group(module: Module, deployment: Deployment) -> str:
     if module.role != roles.EXPERTS or not scheme.codec.is_integer or not cut or cut.by_inputs or cut.problem(1):
         return ""
     size, hidden = scheme.block[1], module.shape[-1]
-    runs_on_marlin = size in KERNEL_GROUP_SIZES and hidden % 128 == 0
+    target = deployment.target
+    prefers_humming = (target.engine, target.gpu) == (VLLM, "hopper") and deployment.version >= _HUMMING_FIRST
+    runs_on_marlin = size in KERNEL_GROUP_SIZES and hidden % 128 == 0 and not (needs_humming(module) or prefers_humming)
     # A matrix with one group in all does have the layout that Marlin picks.
     if not runs_on_marlin or cut.width != size or hidden == size:
         return ""
@@ -115,7 +121,7 @@ def _slice_is_one_group(module: Module, deployment: Deployment) -> str:
 def _has_no_kernel(module: Module, deployment: Deployment) -> str:
     scheme = module.scheme
     size = scheme.block[1]
-    if not scheme.codec.is_integer or size == 0 or size in KERNEL_GROUP_SIZES:
+    if not scheme.codec.is_integer or size == 0 or size in KERNEL_GROUP_SIZES or (size == 16 and needs_humming(module)):
         return ""
     kernel = "only a slow kernel" if (scheme.bits, size) == (4, 256) else "no standard kernel"
     return f"{deployment.engine_name} has {kernel} for groups of {size}; the usual ones take 32, 64, 128 or whole rows"
@@ -225,10 +231,21 @@ RULES = (
     ),
     Rule(
         code="scheme-unsupported",
-        since=(0, 32),
+        dialects=(COMPRESSED,),
+        module_test=lambda module, deployment: (
+            _has_rows_for_humming(module, deployment) if needs_humming(module) else ""
+        ),
+        remedy=remedies.smaller_groups,
+        evidence="Read 0.35, the assertion in CompressedTensorsWNA16MoEMethod. Marlin has only 4 and 8 bits.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        since=_HUMMING_FIRST,
         gpus=("hopper",),
         dialects=(COMPRESSED,),
-        module_test=_has_rows_for_humming,
+        module_test=lambda module, deployment: (
+            "" if needs_humming(module) else _has_rows_for_humming(module, deployment)
+        ),
         remedy=remedies.smaller_groups,
         workaround=lambda *_: Workaround(("--moe-backend", "marlin")),
         evidence="Read 0.31 to 0.35: prioritize_humming, and the assertion in CompressedTensorsWNA16MoEMethod.",

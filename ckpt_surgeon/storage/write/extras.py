@@ -155,7 +155,7 @@ def _is_input(file: File, checkpoint: Checkpoint) -> bool:
     """Whether the build reads this file, or its subfolder, as a text or a recipe."""
     if not isinstance(file, LocalFile):
         return False
-    inputs = (*checkpoint.input_files, *(checkpoint.calibration.text if checkpoint.calibration else ()))
+    inputs = (*checkpoint.input_files, *(checkpoint.calibration.paths if checkpoint.calibration else ()))
     places = (file.path, file.path.parent) if "/" in file.name else (file.path,)
     return not set(map(real_path, inputs)).isdisjoint(map(real_path, places))
 

@@ -224,7 +224,8 @@ class Plan:
     accounts: dict[str, Any]  # for the manifest: what became of each input tensor and file
     remarks: list[Remark]
     calibration: dict[str, Any] | None = None  # the settings of the run that computes some of the tensors
-    scratch_bytes: int = 0  # that this run needs beside the output
+    tuning: dict[str, Any] | None = None  # and of the run that changes some
+    scratch_bytes: int = 0  # that these runs need beside the output
     scratch_bytes_to_write: int = 0  # the part of them that no earlier run has written
 
     @property
@@ -256,7 +257,7 @@ class Plan:
 
     def suits_processes(self) -> bool:
         """Processes cannot share a Hub source's connections, the state of a user's function, or a GPU."""
-        if self.checkpoint.calibration or not all(inventory.source.path for inventory in self.sources):
+        if self.calibration or self.tuning or not all(inventory.source.path for inventory in self.sources):
             return False
         computed = [tensor for shard in self.shards for tensor in shard.content if isinstance(tensor.origin, Computed)]
         if len(computed) < _COMPUTED_TENSORS_FOR_PROCESSES:

@@ -89,7 +89,11 @@ def write_small(path: Path, data: bytes) -> None:
 
 
 def write_stream(path: Path, header: bytes, tensors: Iterable[Tensor], advance: Advance) -> Digest:
-    pieces = chain([np.frombuffer(header, np.uint8)], chain.from_iterable(map(Tensor.pieces, tensors)))
+    return write_pieces(path, header, chain.from_iterable(map(Tensor.pieces, tensors)), advance)
+
+
+def write_pieces(path: Path, header: bytes, pieces: Iterable[Array], advance: Advance) -> Digest:
+    pieces = chain([np.frombuffer(header, np.uint8)], pieces)
     digest = sha256()
     with created(path) as descriptor:
         system.set_direct(descriptor, True)
