@@ -1,10 +1,13 @@
-"""Hold calibrated INT4 against llm-compressor's GPTQ and auto-round: KL, time and peak memory, in one run.
+"""Hold calibrated integers against llm-compressor's GPTQ and auto-round: KL, time and peak memory, in one run.
 
-python scripts/rounding_against_peers.py WORK [--model MODEL --experts] [--peers-python PYTHON]
+python scripts/rounding_against_peers.py WORK [--model MODEL --experts] [--bits 3] [--tune] [--peers-python PYTHON]
 
-All get the same tokens, and round attention and MLP, or only the experts, to symmetric INT4. PYTHON has llmcompressor
-and auto-round. The texts come from Python's library, and stay in WORK with each finished result. Each method runs on
-the CPU in a process of its own, and OMP_NUM_THREADS sets the threads of all.
+All get the same tokens, and round attention and MLP, or only the experts, to symmetric integers. PYTHON has
+llmcompressor and auto-round. The texts come from Python's library, and stay in WORK with each finished result. Each
+method runs in a process of its own, and OMP_NUM_THREADS sets the threads of all.
+
+With --tune, the tokens are the model's own writing, ours is also tuned, and the peers read them in windows of 2,048.
+With --tokens 262144, those are auto-round's default settings.
 """
 
 import argparse
@@ -27,22 +30,33 @@ def write_texts(work: Path) -> None:
     (work / "code.txt").write_text(inspect.getsource(argparse), encoding="utf-8")
 
 
-def write_windows(model: str, work: Path, tokens: int) -> None:
+def write_windows(arguments: argparse.Namespace) -> None:
     """The windows that ckpt-surgeon takes from the text, for the peers."""
+    import torch
+
+    from ckpt_surgeon.calibration.own_text import Writer
     from ckpt_surgeon.calibration.sample import sample_of
     from ckpt_surgeon.core.text import Calibration
+    from ckpt_surgeon.runtime.device import choose_device
     from ckpt_surgeon.runtime.source import open_runnable
+    from ckpt_surgeon.workers import no_bar
 
-    sample = sample_of(open_runnable(model), Calibration((work / "calibration.txt",)), tokens)
-    (work / "windows.json").write_text(json.dumps([window.tolist() for window in sample.windows]))
+    source, work = open_runnable(arguments.model), arguments.work
+    sample = sample_of(source, Calibration(("self" if arguments.tune else work / "calibration.txt",)), arguments.tokens)
+    windows = sample.windows
+    if arguments.tune:
+        (own,) = Writer(source, choose_device(arguments.device), len(sample.own)).write([sample.own], no_bar)
+        windows = torch.cat(own).split(2048)
+    (work / "windows.json").write_text(json.dumps([window.tolist() for window in windows]))
 
 
-def loaded(model: str):
+def loaded(arguments: argparse.Namespace):
     """In float32 where the CPU has no fast BF16, as ckpt-surgeon does."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    model = arguments.model
+    dtype = torch.bfloat16 if arguments.device != "cpu" or torch.cpu._is_avx512_bf16_supported() else torch.float32
     return AutoModelForCausalLM.from_pretrained(model, dtype=dtype), AutoTokenizer.from_pretrained(model)
 
 
@@ -51,8 +65,14 @@ def llm_compressor(arguments: argparse.Namespace, windows: list[list[int]], outp
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
 
-    model, tokenizer = loaded(arguments.model)
-    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": arguments.group_size}
+    model, tokenizer = loaded(arguments)
+    weights = {
+        "num_bits": arguments.bits,
+        "type": "int",
+        "symmetric": True,
+        "strategy": "group",
+        "group_size": arguments.group_size,
+    }
     ignore = ["lm_head", "re:.*router.*", *(["re:.*self_attn.*"] if arguments.experts else [])]
     recipe = GPTQModifier(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=ignore)
     rows = Dataset.from_list([{"input_ids": window, "attention_mask": [1] * len(window)} for window in windows])
@@ -65,11 +85,19 @@ def auto_round(arguments: argparse.Namespace, windows: list[list[int]], output: 
     import torch
     from auto_round import AutoRound
 
-    model, tokenizer = loaded(arguments.model)
+    model, tokenizer = loaded(arguments)
     data = {"dataset": [torch.tensor([window]) for window in windows], "nsamples": len(windows)}
     data |= {"seqlen": len(windows[0]), "batch_size": arguments.auto_round_batch, "amp": model.dtype != torch.float32}
     data |= {"iters": arguments.auto_round_steps, "ignore_layers": "self_attn" if arguments.experts else ""}
-    quantizer = AutoRound(model, tokenizer, bits=4, sym=True, group_size=arguments.group_size, device_map="cpu", **data)
+    quantizer = AutoRound(
+        model,
+        tokenizer,
+        bits=arguments.bits,
+        sym=True,
+        group_size=arguments.group_size,
+        device_map=arguments.device,
+        **data,
+    )
     exported = arguments.work / "exported"
     quantizer.quantize_and_save(str(exported), format="auto_round")
     # It chooses the name of a subfolder itself.
@@ -79,10 +107,10 @@ def auto_round(arguments: argparse.Namespace, windows: list[list[int]], output: 
 PEERS = {"llm-compressor": llm_compressor, "auto-round": auto_round}
 
 
-def measured(command: list[object], log: Path) -> dict[str, float]:
+def measured(command: list[object], log: Path, device: str) -> dict[str, float]:
     began = time.perf_counter()
     with log.open("w") as stream:
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
         child = subprocess.Popen(list(map(str, command)), stdout=stream, stderr=stream, env=environment)
         _, status, usage = os.wait4(child.pid, 0)
     if status:
@@ -99,13 +127,17 @@ def compare(arguments: argparse.Namespace) -> None:
     work.mkdir(parents=True, exist_ok=True)
     write_texts(work)
     # In another process, since a child's peak memory starts at that of its parent.
-    common = [__file__, work, "--model", model, "--tokens", str(arguments.tokens)]
+    common = [__file__, work, "--model", model, "--tokens", str(arguments.tokens), "--device", arguments.device]
+    common += ["--bits", str(arguments.bits), *(["--tune"] if arguments.tune else [])]
     subprocess.run([sys.executable, *common, "--only", "windows"], check=True)
 
-    ours = [sys.executable, "-m", "ckpt_surgeon", "quantize", model, "--scheme", "int4", "--force"]
+    ours = [sys.executable, "-m", "ckpt_surgeon", "quantize", model, "--scheme", f"int{arguments.bits}", "--force"]
     ours += ["--select", "experts" if arguments.experts else "attention,mlp", "--group-size", arguments.group_size]
-    data = ["--calibration", work / "calibration.txt", "--calibration-tokens", arguments.tokens]
-    commands = {"calibrated": [*ours, *data, "-o", work / "calibrated"], "no-data": [*ours, "-o", work / "no-data"]}
+    text = "self" if arguments.tune else work / "calibration.txt"
+    data = ["--calibration", text, "--calibration-tokens", arguments.tokens]
+    options = {"tuned": [*data, "--tune"]} if arguments.tune else {}
+    options |= {"calibrated": data, "no-data": ["--calibration", "none"]}
+    commands = {name: [*ours, *own, "-o", work / name] for name, own in options.items()}
     for peer in PEERS:
         commands[peer] = [arguments.peers_python, *common, "--only", peer]
         commands[peer] += ["--group-size", arguments.group_size, *(["--experts"] if arguments.experts else [])]
@@ -113,7 +145,7 @@ def compare(arguments: argparse.Namespace) -> None:
         commands[peer] += ["--auto-round-steps", arguments.auto_round_steps]
     for name, command in commands.items():
         if not (work / f"{name}.json").exists():
-            (work / f"{name}.json").write_text(json.dumps(measured(command, work / f"{name}.log")))
+            (work / f"{name}.json").write_text(json.dumps(measured(command, work / f"{name}.log", arguments.device)))
 
     import ckpt_surgeon as cs
 
@@ -132,13 +164,16 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--peers-python", default=sys.executable)
     parser.add_argument("--experts", action="store_true", help="round only the routed experts")
+    parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--auto-round-steps", type=int, default=200, help="for each layer")
     parser.add_argument("--auto-round-batch", type=int, default=8, help="windows in each step")
     parser.add_argument("--only", choices=["windows", *PEERS], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.only == "windows":
-        write_windows(arguments.model, arguments.work, arguments.tokens)
+        write_windows(arguments)
     elif arguments.only:
         windows = json.loads((arguments.work / "windows.json").read_text())
         PEERS[arguments.only](arguments, windows, arguments.work / arguments.only)

@@ -176,7 +176,7 @@ def quantize_command(source: str, tune: bool, **options: Any) -> None:
 @calibration_options("What to train on. The default is self, which the model writes.", "262,144 on a GPU, else 32,768")
 @different_model_option
 @writing_options(required=True)
-def tune_command(source: str, original: str, calibration: tuple[str, ...] | None, **options: Any) -> None:
+def tune_command(source: str, original: str, **options: Any) -> None:
     """Train the scales, norms and routers of a quantized checkpoint, so that it predicts more like its original.
 
     No code changes. SRC must fit in memory, and the original need not. If held-out text gains nothing, the output has
@@ -187,13 +187,12 @@ def tune_command(source: str, original: str, calibration: tuple[str, ...] | None
       ckpt-surgeon tune ./model-int4 --from ./model -o ./model-int4-tuned
     """
     from ckpt_surgeon.cli.report import build_and_report
-    from ckpt_surgeon.core.text import OWN_TEXT
     from ckpt_surgeon.passes.tune import tune
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     writing = Writing.popped_from(options)
     checkpoint = writing.with_target(open_checkpoint(source))
-    result = tune(checkpoint, open_checkpoint(original), calibration=calibration or OWN_TEXT, **options)
+    result = tune(checkpoint, open_checkpoint(original), **options)
     build_and_report(result, writing)
 
 

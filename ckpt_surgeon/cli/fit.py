@@ -92,12 +92,11 @@ def fit_command(
     from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
-    from ckpt_surgeon.core.text import OWN_TEXT
     from ckpt_surgeon.engines.serve import Load, context_cautions
     from ckpt_surgeon.fitting.budget import budget_of
     from ckpt_surgeon.fitting.fit import choose
     from ckpt_surgeon.fitting.solver import comparisons
-    from ckpt_surgeon.passes.quantize import calibration_of
+    from ckpt_surgeon.passes.quantize import required_calibration
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     writing = Writing.popped_from(options)
@@ -106,8 +105,8 @@ def fit_command(
     checkpoint = writing.with_target(open_checkpoint(source))
     budget = budget_of(checkpoint, **options)
     donors = [open_checkpoint(release) for release in releases]
-    data = calibration_of(calibration or OWN_TEXT, calibration_tokens, device)
-    _require_places([checkpoint, *donors], writing, data.paths if data else [], measurements, plot)
+    data = required_calibration("fit", calibration, calibration_tokens, device)
+    _require_places([checkpoint, *donors], writing, data.paths, measurements, plot)
     for caution in context_cautions(checkpoint, options["context"]):
         note(Remark.warning(caution))
     with libraries_hushed():

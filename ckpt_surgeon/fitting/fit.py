@@ -15,7 +15,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import selectors
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.text import OWN_TEXT, Calibration, Texts
+from ckpt_surgeon.core.text import Calibration, Texts
 from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting import recipe
@@ -33,7 +33,7 @@ from ckpt_surgeon.fitting.choices import (
 from ckpt_surgeon.fitting.measurements import Measurements, open_measurements, usual_path, write_measurements
 from ckpt_surgeon.fitting.solver import allocate, assumed_losses, cost_of, predicted_kl, require_scipy
 from ckpt_surgeon.passes.adapt import adapt, require_runnable
-from ckpt_surgeon.passes.quantize import calibration_of
+from ckpt_surgeon.passes.quantize import required_calibration
 from ckpt_surgeon.passes.tune import tune as tuned
 from ckpt_surgeon.runtime import require_libraries
 from ckpt_surgeon.storage.paths import user_path
@@ -57,7 +57,7 @@ class Fitted(NamedTuple):
 def fit(
     checkpoint: Checkpoint,
     *,
-    calibration: Texts = OWN_TEXT,
+    calibration: Texts | None = None,
     size: int | str | None = None,
     memory: int | str | None = None,
     per_token: int | str | None = None,
@@ -81,7 +81,7 @@ def fit(
     Each part is rounded here, or taken from one of the `releases`. The model is run on the `calibration` text, unless
     the file of `measurements` has the costs already. Name the target here, since the choices depend on it.
     """
-    data = calibration_of(calibration, calibration_tokens, device)
+    data = required_calibration("fit", calibration, calibration_tokens, device)
     if isinstance(releases, Checkpoint | str) or not all(isinstance(each, Checkpoint) for each in releases):
         raise SurgeonError("`releases` takes a list of opened checkpoints.")
     source = checkpoint.for_target(tp, gpu, engine)
@@ -97,15 +97,13 @@ def choose(
     donors: Sequence[Checkpoint],
     keep: Sequence[str],
     budget: Budget,
-    calibration: Calibration | None,
+    calibration: Calibration,
     measurements: Path | None,
     allow_different_model: bool,
     tune: bool,
     bar: ShareBar = no_bar,
 ) -> Fitted:
     """All of `fit` up to the build, for Python and the command line. Whatever can be refused early is."""
-    if calibration is None:
-        raise SurgeonError("fit needs a text. Leave out `calibration`, and the model writes one.")
     # What each unit may become.
     menu = list_units(source, donors, budget.drafts, allow_different_model)
     kept, on_selection = selected_units(menu, source, keep)

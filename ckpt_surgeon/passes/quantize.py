@@ -229,6 +229,14 @@ def calibration_of(text: Texts | None, tokens: int | None, device: str) -> Calib
     return Calibration(locations, tokens, device)
 
 
+def required_calibration(job: str, text: Texts | None, tokens: int | None, device: str) -> Calibration:
+    """For a job that needs a text, which by default is the model's own."""
+    text = OWN_TEXT if text is None else text
+    if NO_TEXT in locations_of(text) or not (data := calibration_of(text, tokens, device)):
+        raise SurgeonError(f"{job} needs a text. Leave out `calibration`, and the model writes one.")
+    return data
+
+
 def per_channel(encoding: Encoding) -> Encoding:
     """What stands in where blocks of several rows cannot be used. Any other encoding stays."""
     return encoding._replace(block=CHANNEL) if encoding.block[0] > 1 else encoding

@@ -1,9 +1,9 @@
 """Asking for a quantized checkpoint to be tuned towards its original, which happens when it is saved."""
 
 from ckpt_surgeon.checkpoint import Checkpoint, Tuning
-from ckpt_surgeon.core.text import OWN_TEXT, Texts
+from ckpt_surgeon.core.text import Texts
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.passes.quantize import calibration_of
+from ckpt_surgeon.passes.quantize import required_calibration
 from ckpt_surgeon.passes.vetting import vetted_for_tuning
 
 
@@ -11,7 +11,7 @@ def tune(
     checkpoint: Checkpoint,
     original: Checkpoint,
     *,
-    calibration: Texts = OWN_TEXT,
+    calibration: Texts | None = None,
     calibration_tokens: int | None = None,
     device: str = "auto",
     allow_different_model: bool = False,
@@ -21,9 +21,7 @@ def tune(
     No code, format or size changes. The training happens when the checkpoint is saved, so this must be the last pass.
     """
     checkpoint.require_not_tuned()
-    data = calibration_of(calibration, calibration_tokens, device)
-    if data is None:
-        raise SurgeonError("Tuning needs a text. Leave out `calibration`, and the model writes one.")
+    data = required_calibration("Tuning", calibration, calibration_tokens, device)
     if not checkpoint.is_quantized:
         raise SurgeonError(
             f"{checkpoint.label} is not quantized, so there is nothing to tune. The original comes second."

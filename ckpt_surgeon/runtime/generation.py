@@ -17,7 +17,7 @@ from ckpt_surgeon.workers import AdvanceShare
 
 # For the caches of a batch. Each step decodes the whole model, so larger batches write more in the same time.
 _CACHE_BYTES = {"cpu": 2 << 30, "cuda": 14 << 30}
-_CACHE_KEYS = ("past_key_values", "cache_params", "state")
+_CACHE_KEYS = ("cache", "past_key_values", "cache_params", "state")  # by the model and the version of transformers
 _WORKING_BYTES = 1 << 30
 # The prompts of one window. It reads the first, and the next one whenever the model has ended a text.
 Prompts = Iterator[list[int]]
@@ -87,7 +87,7 @@ class Generator:
             output = self.model.network(
                 input_ids=ids[:, position - 1 if cache else 0 : position], use_cache=True, **cache
             )
-            cache, logits = {key: output[key] for key in _CACHE_KEYS if key in output}, output.logits[:, -1]
+            cache, logits = {key: value for key, value in output.items() if key in _CACHE_KEYS}, output.logits[:, -1]
             require_finite(logits.amax(-1), self.model.name)
             if draws is None:
                 tokens = logits.argmax(-1).tolist()

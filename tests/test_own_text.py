@@ -1,0 +1,79 @@
+"""Text that a model writes, against transformers without a cache."""
+
+import pytest
+import scoring
+import tiny
+import torch
+import transformers
+
+import ckpt_surgeon as cs
+from ckpt_surgeon.calibration import own_text
+from ckpt_surgeon.calibration.sample import sample_of
+from ckpt_surgeon.core.text import Calibration
+from ckpt_surgeon.runtime import resident
+from ckpt_surgeon.runtime.device import Arithmetic
+from ckpt_surgeon.runtime.generation import Generator
+from ckpt_surgeon.runtime.model import Model
+from ckpt_surgeon.workers import no_bar
+
+CPU = torch.device("cpu")
+TEMPLATE = "{% for m in messages %}u {{ m.content }} {% endfor %}{% if add_generation_prompt %}a b{% endif %}"
+
+
+def written(folder, prompts, ends=(), draws=None, length=10):
+    generator = Generator(Model(cs.open(folder), Arithmetic(CPU, torch.float32)), "It", len(prompts), length)
+    with generator.loaded(lambda share: None):
+        return generator.write([iter(each) for each in prompts], ends, draws, lambda share: None)
+
+
+@pytest.mark.parametrize("small_run_bytes", [0, 1 << 30], ids=["packed", "decoded"])
+@pytest.mark.parametrize("family", ["moe", "nemotron"])
+def test_greedy_text_is_that_of_transformers(tmp_path, monkeypatch, family, small_run_bytes):
+    monkeypatch.setitem(resident._SMALL_RUN_BYTES, "cpu", small_run_bytes)
+    quantized = tiny.make("auto-round", family)
+    twin = scoring.load(scoring.twin(quantized).write(tmp_path / "twin"))
+    prompts = [[5, 9, 3], [7]]
+    windows = written(scoring.write_tiny(tmp_path / "in", quantized), [[each] for each in prompts])
+    for prompt, window in zip(prompts, windows, strict=True):
+        likeliest = twin(input_ids=window[None], use_cache=False).logits[0].argmax(-1)
+        assert window.tolist() == prompt + likeliest[len(prompt) - 1 : -1].tolist()
+
+
+def test_tokens_are_drawn_from_the_models_distribution_and_a_new_prompt_follows_an_end(tmp_path):
+    folder = scoring.write_model(tmp_path / "in")
+    wanted = scoring.load(folder)(torch.tensor([[5]])).logits[0, 0].softmax(-1)
+    end, draws = int(wanted.argmax()), torch.linspace(0, 1, 500)[:, None].repeat(1, 4)
+    windows = torch.stack(written(folder, [[[5], [8, 9]]] * 500, {end}, draws, length=4))
+    assert (torch.bincount(windows[:, 1], minlength=64) / 500 - wanted).abs().max() < 0.005
+    assert windows[windows[:, 1] == end, 2:].unique(dim=0).tolist() == [[8, 9]]
+
+
+def test_windows_are_seeded_varied_and_half_of_them_chats(tmp_path):
+    folder = scoring.write_tokenizer(
+        scoring.write_model(tmp_path / "in", max_position_embeddings=48), template=TEMPLATE
+    )
+    first, again, others = own_text.Writer(cs.open(folder), CPU, 8).write([range(8), range(8), range(8, 16)], no_bar)
+    assert all(map(torch.equal, first, again))
+    assert len({tuple(window.tolist()) for window in first + others}) == 16
+    texts = transformers.AutoTokenizer.from_pretrained(folder).batch_decode(first)
+    assert [text.startswith("u ") and " a b " in text for text in texts] == [False, True] * 4
+
+
+def test_a_large_model_writes_in_fewer_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(own_text, "_UNPACKED_BYTES", 0)
+    monkeypatch.setattr(own_text, "_CONTEXT", 4)
+    writer = own_text.Writer(cs.open(scoring.write_tiny(tmp_path / "in", tiny.make("bf16", "moe"))), CPU, 2)
+    assert {module.label for module in writer._generator.model.checkpoint.select("routed-experts")} == {"INT4 g64"}
+    assert [len(window) for window in writer.write([range(2)], no_bar)[0]] == [4, 4]
+
+
+def test_own_text_fills_up_what_the_users_lacks(tmp_path):
+    source = cs.open(scoring.write_model(tmp_path / "in"))
+    (tmp_path / "text.txt").write_text(scoring.TEXT)
+    sample = sample_of(source, Calibration((tmp_path / "text.txt", "self")), 1024)
+    assert (sum(map(len, sample.windows)), len(sample.own)) == (len(scoring.TOKENS), 4)
+
+
+def test_self_is_no_text_to_score_on(cli, tmp_path):
+    folder = scoring.write_model(tmp_path / "in")
+    assert "only with" in cli("eval", folder, folder, "--text", "self").error
