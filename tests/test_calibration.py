@@ -284,7 +284,7 @@ def test_a_run_that_is_stopped_after_each_layer_gives_the_same_bytes(
         assert calibrate(family=family, select="*", status=None).status != 0
         assert written and not out.exists() and len(list(tmp_path.glob(".out.layers/done/*"))) == done + 1
     written = stop_after(monkeypatch, 1)
-    assert f"calibrated {stages - 1} of {stages}" in calibrate(family=family, select="*").err
+    assert f"the calibration of {stages - 1} layers" in calibrate(family=family, select="*").err
     assert contents(out) == contents(tmp_path / "unbroken")
     assert not list(tmp_path.glob(".*"))
 
@@ -303,7 +303,7 @@ def test_layers_that_no_longer_hold_are_not_reused(calibrate, model, text, out, 
         layer = tmp_path / ".out.layers/new/layer-0"
         layer.write_bytes(layer.read_bytes()[::-1])
     written = stop_after(monkeypatch, 99)
-    assert ("replaces them" in calibrate(source=source).err) == (change != "damaged layer")
+    assert ("replaces it" in calibrate(source=source).err) == (change != "damaged layer")
     assert written == ["layer-0", "layer-1"]
 
 

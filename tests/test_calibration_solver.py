@@ -16,7 +16,7 @@ from ckpt_surgeon.runtime.device import cuda_graphs
 from ckpt_surgeon.texts.reading import spread
 
 ROWS, COLUMNS = 24, 160
-SCHEMES = ["int4", "int8", "nvfp4"]
+SCHEMES = ["int4", "int6", "int8", "nvfp4"]
 
 
 def format_of(scheme):
@@ -78,6 +78,28 @@ def test_a_batch_gives_what_each_matrix_gives_alone(scheme):
         alone = solve(scheme, [weights[index]], [inputs[index]])
         assert torch.equal(alone.scales[0], together.scales[index])
         assert (alone.levels[0] == together.levels[index]).all(1).sum() >= ROWS - 2
+
+
+@pytest.mark.parametrize("scheme", ["int2", "int3"])
+def test_refining_lowers_the_error_of_the_outputs(scheme):
+    (weights, inputs), total = problem(0), HessianSum(COLUMNS, torch.device("cpu"))
+    total.add(inputs, inputs)
+    solver, peaks = Solver(Hessians.stacked([total])), weights.abs().max()[None]
+    plain, refined = (
+        solver.solve(weights[None], [format_of(scheme)], peaks, refines=each)[0] for each in (False, True)
+    )
+    assert ((refined.values()[0] - weights) @ inputs.T).norm() < 0.99 * (
+        (plain.values()[0] - weights) @ inputs.T
+    ).norm()
+
+
+def test_widths_that_are_solved_side_by_side_equal_those_solved_alone():
+    (weights, inputs), total = problem(0), HessianSum(COLUMNS, torch.device("cpu"))
+    total.add(inputs, inputs)
+    solver, peaks = Solver(Hessians.stacked([total])), weights.abs().max()[None]
+    formats = [format_of(scheme) for scheme in ("int2", "nvfp4", "int5", "int3")]
+    for format, together in zip(formats, solver.solve(weights[None], formats, peaks), strict=True):
+        assert (together.levels == solver.solve(weights[None], [format], peaks)[0].levels).all(2).sum() >= ROWS - 2
 
 
 def test_errors_of_earlier_layers_are_made_up_for():

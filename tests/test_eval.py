@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -66,7 +67,7 @@ def run(cli, tmp_path, text):
 @pytest.fixture
 def no_weights(monkeypatch):
     """Fails the test if a run begins."""
-    monkeypatch.delattr(prediction, "_predict")
+    monkeypatch.delattr(prediction, "predict")
 
 
 @pytest.mark.slow
@@ -156,28 +157,33 @@ def test_every_window_gets_the_start_token(run, tmp_path):
 
 def test_one_layer_has_weights_at_a_time(run, tmp_path, monkeypatch):
     pair = [write_model(tmp_path / name, num_hidden_layers=5) for name in "ab"]
-    decode, filled = weights.Weights._decode, []
+    fill, filled = weights.Weights.filled, []
 
+    @contextmanager
     def watched(self, prepared):
-        decode(self, prepared)
-        layers = enumerate(self.network.model.layers)
-        filled.append([index for index, layer in layers if not all(p.is_meta for p in layer.parameters())])
+        with fill(self, prepared):
+            layers = enumerate(self.network.model.layers)
+            filled.append([index for index, layer in layers if not all(p.is_meta for p in layer.parameters())])
+            yield
 
-    monkeypatch.setattr(weights.Weights, "_decode", watched)
+    monkeypatch.setattr(weights.Weights, "filled", watched)
     run(*pair, "--context", 16)
     assert filled == 2 * [[], [0], [1], [2], [3], [4], []]
 
 
 def test_no_tensor_of_a_layer_waits_for_the_garbage_collector(tmp_path, text, monkeypatch):
     model = write_model(tmp_path / "model", num_hidden_layers=4)
-    decode, alive = weights.Weights._decode, []
+    fill, alive = weights.Weights.filled, []
 
+    @contextmanager
     def watched(self, prepared):
-        decode(self, prepared)
-        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
-        alive.append(sum(tensor.nbytes for tensor in tensors if not tensor.is_meta))
+        with fill(self, prepared):
+            tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+            alive.append(sum(tensor.nbytes for tensor in tensors if not tensor.is_meta))
+            del tensors
+            yield
 
-    monkeypatch.setattr(weights.Weights, "_decode", watched)
+    monkeypatch.setattr(weights.Weights, "filled", watched)
     gc.disable()
     try:
         surgeon.evaluate(model, text=text, context=32, device="cpu")
@@ -303,7 +309,7 @@ def test_the_table_shows_the_reports_figures(run, pair, tmp_path):
     models = pair[0], write_model(tmp_path / "far", 0.1), pair[1]
     far, near = run(*models, "--context", 15)["candidates"]
     output = " ".join(run(*models, "--context", 15, as_json=False).split())
-    assert f"{near['perplexity_change']:+.2%} {near['kl']:#.3g} {near['top1']:.1%}" in output
+    assert f"{near['perplexity_change']:+.2%} {near['kl']:#.3g} {near['kl_p99']:#.3g} {near['top1']:.1%}" in output
     assert "{:#.3g} to {:#.3g}".format(*far["kl_interval"]) in output
     assert f"KL {1 - near['kl'] / far['kl']:.0%} lower than" in output
 

@@ -5,9 +5,11 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
-from scoring import TEXT, TOKENS, WORDS, assert_scores, evaluate, exact, write_model, write_tiny, write_tokenizer
+import torch
+from scoring import TEXT, TOKENS, WORDS, assert_scores, evaluate, exact, load, write_model, write_tiny, write_tokenizer
 from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
@@ -43,8 +45,8 @@ def lines(tmp_path, *records, name="text.jsonl"):
 def test_each_record_begins_a_window_and_chats_go_through_the_template(run, pair, tmp_path, name):
     text = lines(tmp_path, {"text": "d e f", "id": 1}, "", CHAT, {"text": ""}, {"text": TEXT}, name=name)
     windows = [[1, 5, 6, 7], [1, 2, 7, 8, 3, 9], [1, *TOKENS[:99]], [1, *TOKENS[99:]]]
-    assert_scores(run(*pair, "--context", 100, text=text)["candidates"][0], exact(*pair, windows))
-    assert run(*pair, "--max-tokens", 5, text=text)["tokens"] == 5
+    assert_scores(run(*pair, "--context", 100, "--score", "all", text=text)["candidates"][0], exact(*pair, windows))
+    assert run(*pair, "--max-tokens", 5, "--score", "all", text=text)["tokens"] == 5
 
 
 @pytest.mark.slow
@@ -58,7 +60,9 @@ def test_each_record_begins_a_window_and_chats_go_through_the_template(run, pair
     ],
 )
 def test_training_data_in_other_layouts_is_read_as_chats(run, pair, tmp_path, record):
-    assert_scores(run(*pair, text=lines(tmp_path, record))["candidates"][0], exact(*pair, [[1, 2, 7, 8, 3, 9]]))
+    assert_scores(
+        run(*pair, "--score", "all", text=lines(tmp_path, record))["candidates"][0], exact(*pair, [[1, 2, 7, 8, 3, 9]])
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,7 +196,7 @@ def test_a_file_that_is_no_whole_reference_is_refused(run, pair, tmp_path):
         (whole[:-10_000] + bytes(10_000), "has been damaged"),
         (whole.replace(b'logit_scale\\":1', b'logit_scale\\":2'), "has been damaged"),
         (b"", "nor a whole reference file"),
-        (whole.replace(b'version\\":1', b'version\\":2'), "format version 2"),
+        (whole.replace(b'version\\":2', b'version\\":3'), "format version 3"),
         ((pair[0] / "model.safetensors").read_bytes(), "one file of a model"),
     ]:
         saved.write_bytes(content)
@@ -227,7 +231,7 @@ def test_saving_loses_nothing_of_an_earlier_reference(run, pair, tmp_path):
 
 def test_several_texts_are_read_as_one(run, pair, tmp_path):
     first, second = lines(tmp_path, CHAT, name="a.jsonl"), lines(tmp_path, {"text": "d e f"}, name="b.jsonl")
-    report = run(*pair, "--text", first, "--text", second, text=None)
+    report = run(*pair, "--text", first, "--text", second, "--score", "all", text=None)
     assert_scores(report["candidates"][0], exact(*pair, [[1, 2, 7, 8, 3, 9], [1, 5, 6, 7]]))
 
 
@@ -242,7 +246,7 @@ def test_what_a_template_leaves_out_is_named(run, pair, tmp_path):
 
 def test_a_completion_needs_no_template(run, pair, tmp_path):
     (pair[0] / "chat_template.jinja").unlink()
-    report = run(*pair, text=lines(tmp_path, {"prompt": "d e", "completion": " f"}))
+    report = run(*pair, "--score", "all", text=lines(tmp_path, {"prompt": "d e", "completion": " f"}))
     assert_scores(report["candidates"][0], exact(*pair, [[1, 5, 6, 7]]))
 
 
@@ -263,6 +267,49 @@ def test_a_released_reference_file_opens(run):
     assert report["tokens"] == 147 and result["kl"] < 1e-9 and len(result["by_layer"]) == 3
     assert result["perplexity"] == pytest.approx(report["reference"]["perplexity"], rel=1e-5)
     assert result["first_difference"] is None
+
+
+def test_a_released_reference_of_replies_opens(run):
+    report = run(RELEASED.with_name("reference-v2.safetensors"), RELEASED / "model")
+    assert (report["score"], report["tokens"]) == ("replies", 5) and report["candidates"][0]["kl"] < 1e-9
+
+
+def test_of_a_chat_only_the_replies_count_and_the_tokens_that_end_them(run, pair, tmp_path):
+    template = TEMPLATE.replace("{{ m.content }}", "{{ m.content }} z")
+    pair = [write_tokenizer(folder, start=True, template=template) for folder in pair]
+    later = [{"role": "user", "content": "h"}, {"role": "assistant", "content": "h f"}]
+    text = lines(tmp_path, {"messages": CHAT["messages"] + later}, {"text": "d e"})
+    chat, plain = exact(*pair, [[1, 2, 7, 8, 27, 3, 9, 27, 2, 9, 27, 3, 9, 7, 27], [1, 5, 6]])
+    wanted = [chat[:, [5, 6, 11, 12, 13]], plain]
+    report = run(*pair, "--save-reference", tmp_path / "saved", text=text)
+    for each in (report, run(tmp_path / "saved", pair[1], text=None)):
+        assert (each["score"], each["tokens"]) == ("replies", 7)
+        assert_scores(each["candidates"][0], wanted)
+        assert each["candidates"][0]["kl_p99"] == pytest.approx(np.percentile(np.hstack(wanted)[1], 99), rel=1e-3)
+    assert "--score replies" in run(tmp_path / "saved", pair[1], "--score", "all", text=None, status=2)
+
+
+def test_prompts_without_replies_are_scored_whole(run, pair, tmp_path):
+    report = run(*pair, text=lines(tmp_path, {"messages": CHAT["messages"][:1]}))
+    assert report["score"] == "all" and any("no replies" in warning for warning in report["warnings"])
+
+
+def test_max_kl_is_a_gate(cli, run, pair, tmp_path):
+    kl = run(*pair)["candidates"][0]["kl"]
+    for limit, status in ((1.01 * kl, 0), (0.99 * kl, 1), ("nan", 2)):
+        result = cli("eval", *pair, "--text", tmp_path / "text.txt", "--max-kl", limit, "--json", status=status)
+        assert status == 2 or result.json["above_max_kl"] == [str(pair[1])] * status
+
+
+def test_samples_are_each_models_greedy_answers(run, pair, tmp_path):
+    text = lines(tmp_path, {"text": "d e f"}, CHAT)
+    (sample,) = run(*pair, "--samples", 1, text=text)["samples"]
+    assert sample["prompt"] == "a f g b"
+    for folder, answer in zip(pair, sample["answers"], strict=True):
+        wanted = load(folder).generate(torch.tensor([[1, 2, 7, 8, 3]]), max_new_tokens=96, do_sample=False)[0, 5:]
+        wanted = wanted[:-1] if wanted[-1] == 2 else wanted
+        assert answer == {"source": str(folder), "text": PreTrainedTokenizerFast.from_pretrained(folder).decode(wanted)}
+    assert "Prompt 1: ...a f g b" in run(*pair, "--samples", 1, text=text, as_json=False)
 
 
 def test_max_tokens_bounds_how_much_is_read(run, pair, tmp_path, monkeypatch):

@@ -92,7 +92,7 @@ def test_a_dry_run_names_a_release_that_nothing_is_taken_from(fit, cli, home):
 def test_each_units_estimate_is_the_kl_that_transformers_gives(fit, home, tmp_path):
     fit("--size", "1MB", "--with", home / "release", "--measurements", tmp_path / "m.json", "--dry-run")
     costs = json.loads((tmp_path / "m.json").read_text())["kl"]
-    windows = [window.tolist() for window in samples_of(home / "model", home / "text.txt").probes]
+    windows = [window.tolist() for window in samples_of(home / "model", home / "text.txt").probes.windows]
     reference, release = scoring.load(home / "model"), cs.open(home / "release")
     for unit, members in {
         "model.layers.0.qkv_proj": "layers.0.self_attn.[qkv]_proj",
@@ -117,7 +117,7 @@ def test_a_build_is_scored_beats_the_fixed_recipe_and_is_rebuilt_by_its_recipe(f
     assert 0.97 * fixed.nbytes < stored_bytes(tmp_path / "out") == report["bytes"] <= fixed.nbytes
     assert "INT4, FP8 attention" in (tmp_path / "plot.svg").read_text()
 
-    reference, windows = scoring.load(home / "model"), samples_of(home / "model", home / "text.txt").held_out
+    reference, windows = scoring.load(home / "model"), samples_of(home / "model", home / "text.txt").held_out.windows
 
     def kl(folder):
         model = scoring.load(home / "model")
@@ -171,7 +171,7 @@ def test_a_tied_head_is_stored_again_only_to_save_reads(fit, tmp_path, out):
     step = smallest(fit("--per-token", 1, "--dry-run", source=source, status=2))
     assert smallest(fit("--per-token", step, "--size", size, "--dry-run", source=source, status=2)) > step
     assert fit("--per-token", step, "-o", out, source=source)["bytes"] > size
-    assert bytes_per_token(cs.open(out)) <= step and cs.open(out).modules["lm_head"].label in ("INT4 g64", "NVFP4")
+    assert bytes_per_token(cs.open(out)) <= step and cs.open(out).modules["lm_head"].label == "INT2 g64"
 
 
 def test_python_and_recipes_take_modules_of_a_release_unchanged(cli, home, tmp_path):
@@ -214,10 +214,12 @@ def test_no_held_out_window_is_rounded_or_measured_on(home, tmp_path, words):
     text = write_text(tmp_path / "text.txt", words)
     samples = samples_of(home / "model", text)
     of_build = sample_of(cs.open(home / "model"), Calibration((text,)), samples.tokens).windows
-    assert list(map(torch.Tensor.tolist, of_build)) == list(map(torch.Tensor.tolist, samples.rounding))
-    assert bool(samples.warnings) == any(samples.probes[0].equal(window) for window in of_build)
-    seen = " ".join(str(window.tolist())[1:-1] for window in (*of_build, *samples.probes))
-    assert samples.held_out and not any(str(window.tolist()[:8])[1:-1] in seen for window in samples.held_out)
+    assert list(map(torch.Tensor.tolist, of_build)) == list(map(torch.Tensor.tolist, samples.rounding.windows))
+    assert bool(samples.warnings) == any(samples.probes.windows[0].equal(window) for window in of_build)
+    seen = " ".join(str(window.tolist())[1:-1] for window in (*of_build, *samples.probes.windows))
+    assert samples.held_out.windows and not any(
+        str(window.tolist()[:8])[1:-1] in seen for window in samples.held_out.windows
+    )
 
 
 def test_a_text_that_repeats_itself_gives_no_score(cli, home, tmp_path, out):
@@ -305,7 +307,7 @@ def test_a_change_to_the_last_byte_of_an_expert_or_a_norm_is_another_model(tmp_p
     ],
 )
 def test_the_serve_command_keeps_to_the_load_that_was_counted(cli, tmp_path, out, monkeypatch, engine, drafts, wanted):
-    monkeypatch.setattr(sensitivity, "measure", lambda *_: ({}, None))
+    monkeypatch.setattr(sensitivity, "measure", lambda *_: ({}, None, []))
     source = scoring.write_tiny(tmp_path / "source", tiny.make("bf16", "moe"))
     text = ["--calibration", write_text(tmp_path / "text.txt", 1200), "--measurements", tmp_path / "m.json"]
     load = ["--memory", "10GB", "--context", 48, "--drafts", drafts, "--engine", engine]
@@ -316,7 +318,7 @@ def test_the_serve_command_keeps_to_the_load_that_was_counted(cli, tmp_path, out
 
 @pytest.mark.parametrize(("context", "is_too_long"), [(64, False), (65, True)])
 def test_a_context_beyond_the_models_is_warned_of(cli, tmp_path, out, monkeypatch, context, is_too_long):
-    monkeypatch.setattr(sensitivity, "measure", lambda *_: ({}, None))
+    monkeypatch.setattr(sensitivity, "measure", lambda *_: ({}, None, []))
     source = scoring.write_tiny(tmp_path / "source", tiny.make("bf16", "llama"))
     config = json.loads((source / "config.json").read_text()) | {"max_position_embeddings": 64}
     (source / "config.json").write_text(json.dumps(config))

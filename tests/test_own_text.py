@@ -74,6 +74,17 @@ def test_own_text_fills_up_what_the_users_lacks(tmp_path):
     assert (sum(map(len, sample.windows)), len(sample.own)) == (len(scoring.TOKENS), 4)
 
 
+def test_some_windows_of_a_plain_text_are_read_as_replies(tmp_path):
+    folder = scoring.write_model(tmp_path / "in", max_position_embeddings=16)
+    (tmp_path / "text.txt").write_text(scoring.TEXT)
+    sample = sample_of(
+        cs.open(scoring.write_tokenizer(folder, template=TEMPLATE)), Calibration((tmp_path / "text.txt",)), 150
+    )
+    texts = transformers.AutoTokenizer.from_pretrained(folder).batch_decode(sample.with_chats)
+    assert [number for number, text in enumerate(texts) if text.startswith("u <unk> <unk> <unk> a b")] == [1]
+    assert list(map(len, sample.with_chats)) == list(map(len, sample.windows))
+
+
 def test_self_is_no_text_to_score_on(cli, tmp_path):
     folder = scoring.write_model(tmp_path / "in")
     assert "only with" in cli("eval", folder, folder, "--text", "self").error

@@ -29,7 +29,8 @@ WEIGHTS_AT_A_TIME = {"cpu": 1 << 24, "cuda": 1 << 27}
 TOKENS_PER_COLUMN = 2
 _BORROWED_WEIGHT = 0.25
 _TOKENS_AT_A_TIME = 1 << 15
-POWER = 1
+# An expert's error enters the output squared. A lower power keeps a few tokens from deciding its Hessian.
+_SHARE_POWER = 1.5
 
 
 class Member(NamedTuple):
@@ -232,7 +233,7 @@ class _Routing:
         order = order[: sum(self.counts)]  # A higher number stands for no expert.
         self._tokens = torch.split(order // experts.shape[1], self.counts)
         # A token counts by the share that the router gives this expert.
-        shares = shares.flatten().float().abs() ** POWER
+        shares = shares.flatten().float().abs() ** _SHARE_POWER
         self._weights = torch.split((shares / shares.mean().clamp(min=1e-30))[order], self.counts)
 
     def hessian(self, expert: int, columns: int, convert: Callable[..., tuple[torch.Tensor, ...]]) -> HessianSum:

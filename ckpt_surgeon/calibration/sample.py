@@ -1,6 +1,6 @@
 """The windows that a run learns from: taken from all over the user's text, written by the model, or both."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, Config, count
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import from_array
 from ckpt_surgeon.core.text import OWN_TEXT, Calibration, Text
-from ckpt_surgeon.runtime.windows import digest, windows_of
+from ckpt_surgeon.runtime.source import read_tokenizer
+from ckpt_surgeon.runtime.windows import digest, prompt_tokens, windows_of
 from ckpt_surgeon.texts.reading import characters_for, read_spread, spread
 from ckpt_surgeon.units import ceil_div
 from ckpt_surgeon.workers import ShareBar
@@ -22,6 +23,7 @@ from ckpt_surgeon.workers import ShareBar
 _FEWEST_TOKENS, _MOST_TOKENS = 4_096, 262_144  # by default
 _TOKEN_STEP = 2_048
 _WANTED_TOKENS_PER_COLUMN = 4
+_ONE_CHAT_IN = 8
 _OWN = "the model's own writing"
 
 
@@ -31,6 +33,18 @@ class Sample(NamedTuple):
     text: Text  # without its documents
     own: range  # the numbers of the windows that the model is to write
     own_context: int
+    chat_opening: Sequence[int] = ()  # the template up to a reply, if the model has one and the text has no chats
+
+    @property
+    def with_chats(self) -> list[torch.Tensor]:
+        """The user's windows, some of them as replies. Every chat begins with tokens that plain text never shows."""
+        opening = torch.tensor(self.chat_opening, dtype=torch.long)
+        return [
+            torch.cat([opening, window])[: len(window)]
+            if number % _ONE_CHAT_IN == 1 and len(window) >= 2 * len(opening)
+            else window
+            for number, window in enumerate(self.windows)
+        ]
 
     @property
     def planned(self) -> list[torch.Tensor]:
@@ -61,7 +75,9 @@ def wanted_tokens(modules: Iterable[Module], settings: Config) -> int:
     experts = 1 + max(module.place.expert or 0 for module in modules)
     share = experts / max(1, min(experts, count(settings, *ACTIVE_EXPERT_KEYS)))
     widest = max(module.shape[1] * (1 if module.place.expert is None else share) for module in modules)
-    tokens = ceil(_WANTED_TOKENS_PER_COLUMN * widest / _TOKEN_STEP) * _TOKEN_STEP
+    # Error feedback fits its text more closely at fewer bits, so it needs more of it.
+    per_column = _WANTED_TOKENS_PER_COLUMN * (2 if any(module.scheme.bits < 4 for module in modules) else 1)
+    tokens = ceil(per_column * widest / _TOKEN_STEP) * _TOKEN_STEP
     return min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)
 
 
@@ -82,7 +98,9 @@ def sample_of(source: Checkpoint, calibration: Calibration, tokens: int) -> Samp
     unused = [cut.tokens[index] for index in sorted(set(range(len(cut.tokens))) - set(chosen))]
     own = range(ceil_div(tokens - sum(map(len, windows)), context) if has_own else 0)
     read_as = f"{text.read_as}, and {_OWN}" if own else text.read_as
-    return Sample(windows, unused, text._replace(documents=[], warnings=cut.warnings, read_as=read_as), own, context)
+    opening = [] if text.has_chats or own else prompt_tokens("Continue the text.", read_tokenizer(source))
+    text = text._replace(documents=[], warnings=cut.warnings, read_as=read_as)
+    return Sample(windows, unused, text, own, context, opening)
 
 
 def own_windows(writer: Writer, numbers: range, scratch: Scratch, bar: ShareBar) -> list[torch.Tensor]:

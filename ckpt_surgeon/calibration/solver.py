@@ -25,7 +25,7 @@ from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.runtime.activations import nearest
 from ckpt_surgeon.runtime.device import TORCH_DTYPES, run_in_place
 
-_DAMPING = 0.02  # as a share of the mean input energy
+_DAMPING = 0.06  # as a share of the mean input energy. With less, text of another kind fares worse.
 _DAMPING_FOR_FEW_TOKENS = 0.2  # more, for each column per token
 # The share of the way to the least-squares answer. Matrices that follow each other within a layer all see the same
 # drift, and each corrects it, so a share over a half overshoots.
@@ -39,8 +39,7 @@ METHOD = {
     "last_correction": _LAST_CORRECTION,
 }
 # Refining doubles the solver's time, and lowers a layer's error by about 6%. That pays where errors are large.
-_WIDEST_REFINED, _SWEEPS = 3, 1
-OLD_COSTS = False
+_WIDEST_REFINED = 3
 _SYMMETRIC_BLOCK = {"cpu": 192, "cuda": 4096}
 # The errors of this many columns are passed on in one product.
 _BLOCK = 64
@@ -186,8 +185,6 @@ class Solver:
         self._hessian = ordered
         # What an error in a column costs, once the columns that are rounded after it have made up for it.
         self._costs = self._factor.diagonal(dim1=1, dim2=2).square().gather(1, self._places)
-        if OLD_COSTS:
-            self._costs = ordered.diagonal(dim1=1, dim2=2).gather(1, self._places)
         self._drift, self._trust = hessians.drift, 1 / (1 + columns_per_token)
         self._has_drift = bool(self._drift.any())
 
@@ -285,7 +282,7 @@ def _refine(
     """
     size, bounds = format.group, format.bounds(levels.shape[2], levels.device)
     errors = targets - levels * scales.repeat_interleave(size, 1)
-    for start, stop in list(spans(targets.shape[1], size)) * _SWEEPS:
+    for start, stop in spans(targets.shape[1], size):
         own, scale, block = levels[:, start:stop], scales[:, start // size, None], hessian[:, start:stop, start:stop]
         pivots = block.diagonal(dim1=1, dim2=2)[..., None]
         # Half the loss's gradient, as it would be if this group were zero.

@@ -233,8 +233,9 @@ def _on_other_gpus(deployment: Deployment) -> Iterator[Violation]:
             on_gpu = deployment.on(deployment.target._replace(gpu=gpu))
             for violation in violations([rule], on_gpu):
                 advice = f"; build it with `gpu={gpu}`" if rule.remedy else ""
-                if violation.workaround and violation.workaround.environment:
+                if violation.workaround and (violation.workaround.environment or not rule.remedy):
                     advice = ", and the command has it if `gpu` names such a GPU"
+                    advice = f"; {in_words(violation.workaround)}" if violation.workaround.flags else advice
                 gpus.setdefault(violation.text + advice, {})[_GPU_NAMES.get(gpu, gpu.title())] = violation
     for text, by_gpu in gpus.items():
         yield next(iter(by_gpu.values()))._replace(text=f"On {' or '.join(by_gpu)}, {text}.", workaround=None)

@@ -260,8 +260,8 @@ class _Pricing:
                 if encoding.label != group[0].scheme.label and self._is_allowed(encoded):
                     stored = sum(module.nbytes for module in encoded) * (len(modules) // len(examples))
                     yield Choice(encoding.label, self._bytes(group[0], stored), scheme, encoding, example=encoded[0])
-                    # Above 4 bits, smaller groups are not worth their scales. An MTP head's trials take long.
-                    if encoding.block[1] and (encoding.bits > 4 or (encoding.bits < 4 and group[0].place.mtp)):
+                    # Above 4 bits, smaller groups are not worth their scales.
+                    if encoding.block[1] and (encoding.bits > 4 or group[0].place.mtp):
                         break
 
     def _is_allowed(self, group: list[Module]) -> bool:
@@ -279,6 +279,8 @@ class _Pricing:
 def _encodings(modules: list[Module]) -> Iterator[tuple[str, list[Encoding]]]:
     """The encodings to offer by scheme, with the fewest scales first. Whole rows are too coarse below 8 bits."""
     for scheme, encoding in ENCODINGS.items():
+        if modules[0].place.mtp and encoding.bits in (5, 6):
+            continue  # An MTP head gets fewer choices, since all of it is rounded to try each.
         if encoding.codec.is_integer:
             sizes = (0, *KERNEL_GROUP_SIZES) if encoding.bits == 8 else KERNEL_GROUP_SIZES
             yield scheme, [encoding._replace(block=(1, size)) for size in sizes]

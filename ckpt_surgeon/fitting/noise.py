@@ -1,6 +1,6 @@
 """How far the second-order estimate of KL is off in this model, at errors of several sizes.
 
-That estimate is blind to tokens that are routed to other experts, and too high where predictions are ruined anyway. So
+That estimate is blind to tokens that are routed to other experts, and to the rounding of 16-bit arithmetic. So
 noise is added to the hidden states after every layer, and its KL is both estimated and measured.
 """
 
@@ -14,8 +14,8 @@ from ckpt_surgeon.runtime.model import Run
 from ckpt_surgeon.runtime.stream import Stream, hidden_of
 from ckpt_surgeon.runtime.windows import Batch
 
-# Beside what a layer adds to the hidden states. These are about the errors of 8, 5, 4 and 2 bits.
-_STRENGTHS = (0.01, 0.04, 0.12, 0.35)
+# Beside what a layer adds to the hidden states. These are about the errors of 8, 5 and 3 bits.
+_STRENGTHS = (0.01, 0.04, 0.12)
 _FEWEST_TOKENS = 1536
 
 

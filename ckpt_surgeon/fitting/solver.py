@@ -83,7 +83,9 @@ def predicted_kl(menu: Menu, allocation: Allocation) -> float:
     if not estimate or not menu.noise_curve:
         return estimate
     estimated, measured = np.log(menu.noise_curve).T
-    return estimate * float(np.exp(np.interp(np.log(estimate), estimated, measured - estimated)))
+    # Large noise also compounds from layer to layer. Calibration makes up for that, so the factor never rises again.
+    factors = np.minimum.accumulate(measured - estimated)
+    return estimate * float(np.exp(np.interp(np.log(estimate), estimated, factors)))
 
 
 def _part(menu: Menu, units: list[Unit], others: Allocation) -> Menu:

@@ -20,9 +20,8 @@ from ckpt_surgeon.runtime.placement import Value
 from ckpt_surgeon.runtime.weights import Part, Prepared, Weights
 
 # The largest change of a logarithm in one step, as a share of the format's relative error.
-RATES = {"scale": 0.01, roles.NORM: 0.005, roles.ROUTER: 0.005}
+RATES = {"scale": 0.008, roles.NORM: 0.004, roles.ROUTER: 0.002}
 _MEMORY = 0.95  # of the mean square of the gradients, from one step to the next
-MOMENTUM = 0.0
 BYTES_PER_GAIN = 8  # a logarithm, its best value so far, a mean square and the stored number
 
 
@@ -48,7 +47,6 @@ class Gains:
     def __init__(self, part: Part, checkpoint: Checkpoint, model_error: float, device: torch.device) -> None:
         """`model_error` is the largest relative error of any format in the model."""
         self.part, module = part, part.pieces[0].value.module
-        self.name = module.name
         if isinstance(part.stack, CodedStack):
             self._stored, self._offset = part.stack.scales.to(device), 0
             # Kernels may rely on scales that are all powers of two.
@@ -59,12 +57,10 @@ class Gains:
             self._offset = int(bool(checkpoint.family and checkpoint.family.stores_offset(module)))
         self.logarithms = torch.zeros_like(self._stored, dtype=torch.float16)
         self._squares, self._steps = torch.zeros_like(self._stored, dtype=torch.bfloat16), 0
-        self._m = torch.zeros_like(self._squares)
 
     def start_from(self, logarithms: torch.Tensor) -> None:
         self.logarithms.copy_(logarithms)
         self._squares.zero_()
-        self._m.zero_()
         self._steps = 0
 
     def values(self) -> torch.Tensor:
@@ -91,9 +87,6 @@ class Gains:
         self._steps += 1
         squares = self._squares.float().lerp_(gradient.square(), max(1 - _MEMORY, 1 / self._steps))
         self._squares.copy_(squares)
-        if MOMENTUM:
-            gradient = self._m.float().lerp_(gradient, max(1 - MOMENTUM, 1 / self._steps))
-            self._m.copy_(gradient)
         self.logarithms -= gradient.div_(squares.sqrt_().clamp_(min=1e-18)).clamp_(-5, 5).mul_(rate * self._rate)
 
     def stored_tensors(self) -> Iterator[tuple[Module, str, torch.Tensor]]:

@@ -31,8 +31,7 @@ from ckpt_surgeon.workers import AdvanceShare, ShareBar, scaled
 STAGE = "tuned"
 _TOKENS = {"cpu": 32_768, "cuda": 262_144}  # by default
 _TOKENS_IN_STEP = (512, 4096)
-_STEPS = 128
-_EPOCHS = 1
+_STEPS = 64  # if the tokens in a step allow it
 _ROUNDS = 4
 _MOST_HELD_OUT = 8192  # tokens
 _FEWEST_WINDOWS = 4
@@ -146,7 +145,7 @@ def tune(job: Job, checkpoint: Checkpoint, scratch: Scratch, bar: ShareBar) -> N
     """Save the tuned tensors in the scratch folder, unless it has them. `checkpoint` has all its values by now."""
     if scratch.has_finished(STAGE):
         return
-    arithmetic, windows = job.teacher.arithmetic, job.sample.windows
+    arithmetic, windows = job.teacher.arithmetic, job.sample.with_chats
     if job.sample.own:
         writer = Writer(job.teacher.checkpoint, arithmetic.device, len(job.sample.own), checkpoint)
         windows = windows + own_windows(writer, job.sample.own, scratch, bar)
@@ -160,7 +159,7 @@ def tune(job: Job, checkpoint: Checkpoint, scratch: Scratch, bar: ShareBar) -> N
     )
     with closing(teacher), bar("Tuning") as advance, model.running(None, smaller="`calibration_tokens`"):
         student = Student(model, room, scaled(advance, _LOADING_SHARE))
-        progress = _train(student, teacher, training * _EPOCHS, held_out, scratch, scaled(advance, 1 - _LOADING_SHARE))
+        progress = _train(student, teacher, training, held_out, scratch, scaled(advance, 1 - _LOADING_SHARE))
         tuned = {
             module.tensor_name(part): from_array(values, module.name)
             for each in student.gains
@@ -208,16 +207,11 @@ def _train(
         if _is_better(found := score(), progress):
             progress.after, progress.rounds_kept = found, progress.rounds_kept + 1
             best = [each.logarithms.clone() for each in student.gains]
-        if LOG:
-            print(found)
         tensors = {str(number): from_array(logarithms, "gains") for number, logarithms in enumerate(best)}
         progress.rounds += 1
         scratch.write(stages[progress.rounds - 1], tensors, progress)
         if progress.rounds > 1:
             scratch.discard(stages[progress.rounds - 2])
-
-
-LOG = 0
 
 
 def _is_better(found: Score, progress: Progress) -> bool:

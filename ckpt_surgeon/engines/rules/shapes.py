@@ -13,6 +13,7 @@ from ckpt_surgeon.engines.rule import (
     KERNEL_GROUP_SIZES,
     SERVING_ENGINES,
     Deployment,
+    ModuleTest,
     Rule,
     Workaround,
     cut_of,
@@ -132,6 +133,18 @@ def _has_rows_for_humming(module: Module, deployment: Deployment) -> str:
     return "vLLM runs integer experts on Humming, which needs groups and not one scale a row" if is_by_rows else ""
 
 
+def _weighs_inputs(module: Module, deployment: Deployment) -> str:
+    is_llama4 = str(deployment.checkpoint.settings.get("model_type")).startswith("llama4")
+    if is_llama4 and module.role == roles.EXPERTS and module.scheme.codec.is_integer:
+        return f"vLLM runs {module.label} experts on Humming, which cannot weigh their inputs as Llama 4 does"
+    return ""
+
+
+def _only_for_humming(test: ModuleTest, wanted: bool) -> ModuleTest:
+    """The test for the widths that only Humming computes, or else for those that Marlin computes too."""
+    return lambda module, deployment: test(module, deployment) if needs_humming(module) == wanted else ""
+
+
 def _whole_experts(module: Module, deployment: Deployment) -> Workaround | None:
     """Expert parallelism gives each rank whole experts, in place of a slice of each."""
     ranks, experts = deployment.target.ranks, expert_count(deployment.checkpoint.settings)
@@ -147,6 +160,10 @@ def _whole_experts(module: Module, deployment: Deployment) -> Workaround | None:
 def _triton_kernel(module: Module, deployment: Deployment) -> Workaround | None:
     triton = Workaround(("--moe-backend", "triton"), since=(0, 27) if module.scheme.symmetric else (0, 29))
     return triton if triton.since <= deployment.version else _whole_experts(module, deployment)
+
+
+def _marlin(module: Module, deployment: Deployment) -> Workaround:
+    return Workaround(("--moe-backend", "marlin"))
 
 
 def _whole_experts_or_humming(module: Module, deployment: Deployment) -> Workaround | None:
@@ -232,9 +249,7 @@ RULES = (
     Rule(
         code="scheme-unsupported",
         dialects=(COMPRESSED,),
-        module_test=lambda module, deployment: (
-            _has_rows_for_humming(module, deployment) if needs_humming(module) else ""
-        ),
+        module_test=_only_for_humming(_has_rows_for_humming, True),
         remedy=remedies.smaller_groups,
         evidence="Read 0.35, the assertion in CompressedTensorsWNA16MoEMethod. Marlin has only 4 and 8 bits.",
     ),
@@ -243,12 +258,24 @@ RULES = (
         since=_HUMMING_FIRST,
         gpus=("hopper",),
         dialects=(COMPRESSED,),
-        module_test=lambda module, deployment: (
-            "" if needs_humming(module) else _has_rows_for_humming(module, deployment)
-        ),
+        module_test=_only_for_humming(_has_rows_for_humming, False),
         remedy=remedies.smaller_groups,
-        workaround=lambda *_: Workaround(("--moe-backend", "marlin")),
+        workaround=_marlin,
         evidence="Read 0.31 to 0.35: prioritize_humming, and the assertion in CompressedTensorsWNA16MoEMethod.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        module_test=_only_for_humming(_weighs_inputs, True),
+        remedy=remedies.sixteen_bits,
+        evidence="Ran 0.35 on Hopper: fused_humming_moe.py asserts not apply_router_weight_on_input.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        since=_HUMMING_FIRST,
+        gpus=("hopper",),
+        module_test=_only_for_humming(_weighs_inputs, False),
+        workaround=_marlin,
+        evidence="The same. Ran with the flag.",
     ),
     Rule(
         code="group-size",
