@@ -27,9 +27,6 @@ from ckpt_surgeon.families.table import family_of
 
 Value = TypeVar("Value")
 _NOTABLE_SHARE = 0.05
-_CHANGE_THE_MODEL = {
-    *("merge_lora", "map_weights", "combine_weights", "put_tensors", "rescale_conv1d", "rename", "drop", "set_config"),
-}
 _ANY_DRAFTER_CLASS = re.compile(r"Eagle|DFlash|DSpark|Draft|Medusa|Speculator|Assistant|MTP", re.IGNORECASE)
 _ANY_DRAFTER_KEYS = (VOCABULARY_KEY, "dflash_config", "eagle_config", "speculators_model_type", "speculators_config")
 
@@ -155,11 +152,6 @@ class Checkpoint:
             raise SurgeonError(
                 f"{self.label} is tuned when it is saved. Put tune last, or save the checkpoint and open the result."
             )
-
-    @property
-    def changes_to_model(self) -> set[str]:
-        """The passes so far that may have made it another model, and not only another form of the same."""
-        return {step.name for step in self.steps} & _CHANGE_THE_MODEL
 
     def without_dialect(self) -> Checkpoint:
         return self.changed(config=with_quantization(self.config, None), dialect_dropped=True)

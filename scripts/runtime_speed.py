@@ -70,7 +70,7 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
     prepare(folder, arguments.size, arguments.layers)
-    budget = sum(path.stat().st_size for path in folder.glob("hybrid/*.safetensors")) * 11 // 10
+    budget = sum(path.stat().st_size for path in folder.glob("bf16/*.safetensors")) // 3
     commands = {
         "eval": f"int4 hybrid --text text.txt --max-tokens {_EVAL_TOKENS}",
         "hybrid": "--bf16 bf16 --calibration text.txt -o calibrated",

@@ -270,7 +270,7 @@ def test_a_released_reference_file_opens(run):
 
 
 def test_a_released_reference_of_replies_opens(run):
-    report = run(RELEASED.with_name("reference-v2.safetensors"), RELEASED / "model")
+    report = run(RELEASED.with_name("reference-v2.safetensors"), RELEASED / "model", text=None)
     assert (report["score"], report["tokens"]) == ("replies", 5) and report["candidates"][0]["kl"] < 1e-9
 
 

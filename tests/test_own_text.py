@@ -1,5 +1,7 @@
 """Text that a model writes, against transformers without a cache."""
 
+import shutil
+
 import pytest
 import scoring
 import tiny
@@ -65,6 +67,20 @@ def test_a_large_model_writes_in_fewer_bits(tmp_path, monkeypatch):
     writer = own_text.Writer(cs.open(scoring.write_tiny(tmp_path / "in", tiny.make("bf16", "moe"))), CPU, 2)
     assert {module.label for module in writer._generator.model.checkpoint.select("routed-experts")} == {"INT4 g64"}
     assert [len(window) for window in writer.write([range(2)], no_bar)[0]] == [4, 4]
+
+
+def test_little_memory_gives_smaller_batches(tmp_path, monkeypatch):
+    model = Model(cs.open(scoring.write_model(tmp_path / "in")), Arithmetic(CPU, torch.float32))
+    monkeypatch.setattr(resident, "free_memory", lambda device: {device: (1 << 30) + 10**6})
+    assert 1 < Generator(model, "It", 1000, 256)._batch < 16
+
+
+def test_a_repaired_model_writes_and_not_the_damaged_one(tmp_path, out):
+    whole = scoring.write_model(tmp_path / "whole", hidden_size=32, max_position_embeddings=8)
+    damaged = shutil.copytree(whole, tmp_path / "damaged", ignore=shutil.ignore_patterns("tokenizer*"))
+    repaired = cs.repair(damaged, original=whole)
+    notes = cs.save(cs.quantize(repaired, "mlp", "int3", group_size=32, calibration_tokens=64), out)
+    assert any("Calibrated: mlp" in note for note in notes)
 
 
 def test_own_text_fills_up_what_the_users_lacks(tmp_path):

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 import numpy as np
 import oracles
 import pytest
+import releases
 import scoring
 import tiny
 import torch
 from oracles import contents
 
 import ckpt_surgeon as cs
+from ckpt_surgeon.evaluation import prediction
 from ckpt_surgeon.evaluation.prediction import predict
 from ckpt_surgeon.runtime import resident
 from ckpt_surgeon.runtime.device import Arithmetic
@@ -129,6 +131,26 @@ def test_the_sums_by_scale_are_the_gradients_at_the_scales(tmp_path, dialect):
     assert float(stack.sums_by_scale(whole * gradient)[0, -1, 0]) == pytest.approx(
         float((one_block * gradient).sum()), rel=1e-3
     )
+
+
+@pytest.mark.slow
+def test_a_table_inside_a_layer_is_read_while_writing_and_tuning(tmp_path, out, monkeypatch):
+    monkeypatch.setitem(resident._SMALL_RUN_BYTES, "cpu", 0)
+    monkeypatch.setattr("ckpt_surgeon.calibration.own_text._CONTEXT", 8)
+    original = cs.open(scoring.write_tiny(tmp_path / "in", releases.plain("flash_next")))
+    quantized = cs.quantize(original, "routed-experts", "int3", group_size=32, calibration_tokens=256)
+    assert any("Tuning" in note for note in cs.save(cs.tune(quantized, original, calibration_tokens=256), out))
+
+
+@pytest.mark.slow
+def test_fit_does_not_score_on_text_that_tuning_learns_from(cli, home, tmp_path, out, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    scored, score = [], prediction.predict_and_score
+    monkeypatch.setattr(prediction, "predict_and_score", lambda *a, **k: scored.extend(a[1]) or score(*a, **k))
+    options = ["--size", cs.open(home / "int3").nbytes, "--calibration", home / "text.txt", "--device", "cpu"]
+    cli("fit", home / "model", *options, "--tune", "-o", out, status=0)
+    text, words = (home / "text.txt").read_text(), ["", "", *scoring.WORDS, "", ""]
+    assert scored and not any(" ".join(words[token] for token in window[:8]) in text for window in scored)
 
 
 def test_training_that_only_harms_leaves_the_values_as_they_were(tune, home, out, monkeypatch):

@@ -102,9 +102,17 @@ def plan_job(checkpoint: Checkpoint, calibration: Calibration, waiting: Sequence
     if calibration.written or not sample.own:
         written = list(map(torch.tensor, calibration.written))
         return Job(model, sample, lambda *_: written, stages, unreachable, scratch_bytes, remarks)
-    # The model as it was opened, so that the text does not depend on which layers were rounded before.
-    writer = Writer(source if source.changes_to_model else source.original, device, len(sample.own))
+    # After `fit`'s passes the source writes, as it does in `fit` itself. So a recipe rounds on the same text.
+    is_only_rounded = all(step.name in ("quantize", "take", "fit") for step in source.steps)
+    writer = Writer(source.original if is_only_rounded else source, device, len(sample.own))
     return Job(model, sample, partial(own_windows, writer, sample.own), stages, unreachable, scratch_bytes, remarks)
+
+
+SHORT = 0
+
+
+def _short(windows):
+    return [p for n, w in enumerate(windows) for p in (torch.split(w, 32) if SHORT and n % SHORT == SHORT - 1 else [w])]
 
 
 def _batches(model: Model, windows: Sequence[torch.Tensor]) -> list[Batch]:
@@ -140,7 +148,7 @@ def _remarks_on(sample: Sample, waiting: Sequence[Module], wanted: int) -> Itera
 def calibrate(job: Job, scratch: Scratch, bar: ShareBar) -> None:
     """Round and save the stages that the scratch folder lacks."""
     if left := [name for name in job.stage_names if not scratch.has_finished(name)]:
-        batches = _batches(job.model, job.sample.with_chats + job.own_text(scratch, bar))
+        batches = _batches(job.model, _short(job.sample.with_chats + job.own_text(scratch, bar)))
         with bar("Calibrating") as advance:
             _round_stages(job, left, batches, scratch, advance)
 

@@ -40,6 +40,7 @@ METHOD = {
 }
 # Refining doubles the solver's time, and lowers a layer's error by about 6%. That pays where errors are large.
 _WIDEST_REFINED = 3
+_REGROWTH = 1.0
 _SYMMETRIC_BLOCK = {"cpu": 192, "cuda": 4096}
 # The errors of this many columns are passed on in one product.
 _BLOCK = 64
@@ -182,7 +183,7 @@ class Solver:
         columns_per_token = columns / hessians.tokens.clamp(min=1)
         ordered = _columns(_rows(hessian, self._order), self._order).div_(self._unit)
         self._factor = _damped_factor(ordered, _DAMPING + _DAMPING_FOR_FEW_TOKENS * columns_per_token)
-        self._hessian = ordered
+        self._hessian, self._damped_energy = hessian, ordered.diagonal(dim1=1, dim2=2).gather(1, self._places)
         # What an error in a column costs, once the columns that are rounded after it have made up for it.
         self._costs = self._factor.diagonal(dim1=1, dim2=2).square().gather(1, self._places)
         self._drift, self._trust = hessians.drift, 1 / (1 + columns_per_token)
@@ -220,11 +221,13 @@ class Solver:
             for format, own, own_scales in zip(alike, levels.chunk(len(alike), 2), scales, strict=True):
                 own = _rows(own, self._places)
                 if refines and format.grid.bits <= _WIDEST_REFINED and format.group <= 2 * _BLOCK:
-                    _refine(
-                        _columns(_rows(self._hessian, self._places), self._places), in_place, own, own_scales, format
-                    )
+                    _refine(self._damped_hessian(), in_place, own, own_scales, format)
                 solutions[format] = Solution(own.mT.contiguous(), own_scales.mT.contiguous(), global_scales)
         return [solutions[format] for format in formats]
+
+    def _damped_hessian(self) -> torch.Tensor:
+        """With the columns in their places."""
+        return torch.diagonal_scatter(self._hessian / self._unit, self._damped_energy, dim1=1, dim2=2)
 
     def _corrected(self, weights: torch.Tensor, shortfall: torch.Tensor) -> torch.Tensor:
         """The weights with the shortfall made up for, as [matrix, column in rounding order, row]."""
@@ -294,6 +297,10 @@ def _refine(
         own.copy_(adjusted)
         _refit(scale, own, block, pull, format)
         errors[:, start:stop] = targets[:, start:stop] - own * scale
+    # Least squares shrinks each row. Unlike the rest of the error, that adds up from layer to layer, so it is undone.
+    energy = hessian @ targets
+    shrunk = 1 - (energy * errors).sum(1, keepdim=True) / (energy * targets).sum(1, keepdim=True)
+    scales.copy_(format.stored(scales / shrunk.nan_to_num_(1).clamp_(0.7, 1) ** _REGROWTH))
 
 
 def _refit(scale: torch.Tensor, levels: torch.Tensor, block: torch.Tensor, pull: torch.Tensor, format: Format) -> None:

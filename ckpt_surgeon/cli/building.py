@@ -2,8 +2,6 @@
 
 import re
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +86,7 @@ def hybrid_command(base: str | None, bf16: str | None, donor: str | None, tune: 
     """
     from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.passes.hybrid import hybrid
+    from ckpt_surgeon.passes.tune import tune as tuned
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     writing = Writing.popped_from(options)
@@ -98,28 +97,30 @@ def hybrid_command(base: str | None, bf16: str | None, donor: str | None, tune: 
         raise click.UsageError("--experts goes with --bf16. The experts of --int4 keep their codes.")
     if tune and bf16 is None and donor is None:
         raise click.UsageError("--tune needs the original: give the FP8 or 16-bit release as --fp8.")
-    tuning = _tuning(options, can_calibrate=bf16 is not None or options["lm_head"] == "int4") if tune else None
+    if tune:
+        can_calibrate = bf16 is not None or bool(options["lm_head"] == "int4" and options["calibration"])
+        options, tuning = _with_tuning(options, can_calibrate)
     checkpoint = writing.with_target(open_checkpoint(source))
     opened_donor = None if donor is None else open_checkpoint(donor)
     result = hybrid(checkpoint, opened_donor, quantize_experts=bf16 is not None, **options)
-    if tuning:
+    if tune:
         original = opened_donor if opened_donor and bf16 is None else checkpoint
-        result = tuning(result, original, allow_different_model=options["allow_different_model"])
+        result = tuned(result, original, allow_different_model=options["allow_different_model"], **tuning)
     output = writing.output or default_output(checkpoint.base.source.name, options["experts"])
     build_and_report(result, writing._replace(output=output))
 
 
-def _tuning(options: dict[str, Any], can_calibrate: bool) -> Callable[..., Any]:
-    """The pass for --tune, with the options' text. Rounding keeps that text only if it can use one."""
+def _with_tuning(options: dict[str, Any], can_calibrate: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For --tune: the options for rounding, and those for tuning. Both use the text, which by default is self."""
     from ckpt_surgeon.core.text import NO_TEXT, OWN_TEXT
-    from ckpt_surgeon.passes.tune import tune
 
-    settings = {key: options.pop(key) for key in ("calibration", "calibration_tokens", "device")}
-    rounds_without_data = settings["calibration"] == (NO_TEXT,)
-    if rounds_without_data or not settings["calibration"]:
-        settings["calibration"] = OWN_TEXT
-    options |= settings if can_calibrate and not rounds_without_data else {"calibration": NO_TEXT}
-    return partial(tune, **settings)
+    rounds_without_data = options["calibration"] == (NO_TEXT,)
+    tuning = {key: options[key] for key in ("calibration", "calibration_tokens", "device")}
+    if rounds_without_data or not options["calibration"]:
+        tuning["calibration"] = OWN_TEXT
+    if can_calibrate and not rounds_without_data:
+        return options | tuning, tuning
+    return options | {"calibration": NO_TEXT, "calibration_tokens": None, "device": "auto"}, tuning
 
 
 def default_output(source_name: str, experts: str = "int4") -> Path:
@@ -161,13 +162,15 @@ def quantize_command(source: str, tune: bool, **options: Any) -> None:
     """
     from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.passes.quantize import quantize
+    from ckpt_surgeon.passes.tune import tune as tuned
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
     writing = Writing.popped_from(options)
     checkpoint = writing.with_target(open_checkpoint(source))
-    tuning = _tuning(options, can_calibrate=options["scheme"] in (*_INTEGERS, "nvfp4")) if tune else None
+    if tune:
+        options, tuning = _with_tuning(options, can_calibrate=options["scheme"] in (*_INTEGERS, "nvfp4"))
     result = quantize(checkpoint, **options)
-    build_and_report(tuning(result, checkpoint) if tuning else result, writing)
+    build_and_report(tuned(result, checkpoint, **tuning) if tune else result, writing)
 
 
 @click.command("tune", short_help="Win back part of what quantization lost. Size, format and speed stay.")

@@ -158,8 +158,12 @@ def compare(
         "drafts": settings.drafts,
         "reference": _reference_result(base, reference, settings.drafts),
         "candidates": [result for result, _, _ in runs],
-        "samples": answers.write(bar) if answers else [],
+        "samples": [],
     }
+    try:
+        report["samples"] = answers.write(bar) if answers else []
+    except SurgeonError as error:
+        warnings.append(f"There are no samples. {error}")
     if settings.drafts not in (0, description.drafts):
         how = f"with `drafts={description.drafts}`" if description.drafts else "without `drafts`"
         warnings.append(f"{base.label} was saved {how}, so it has no acceptance to show for {settings.drafts}.")

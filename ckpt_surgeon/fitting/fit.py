@@ -119,6 +119,8 @@ def choose(
 
     # What each choice costs. Kept units are measured too, so that another `keep` needs no new run.
     samples = divide_text(source, menu.units, calibration)
+    if tune:
+        samples.hold_out_own_text()
     model, *releases = (fingerprint(each) for each in (source, *donors))
     path = measurements or usual_path(model, samples.digest)
     destination.protect_inputs(path, [inventory for each in (source, *donors) for inventory in each.sources])

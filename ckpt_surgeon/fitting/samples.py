@@ -22,8 +22,9 @@ _MOST_TOKENS_TO_SCORE = 8192  # of the probes, and again of the held-out windows
 _FEWEST_TOKENS_TO_SCORE = 1024
 
 
-# As it stands in the digest of every file of measurements. Changes to the solver since then move costs only a little.
-_METHOD = {
+# Part of the digest in every file of measurements, and so no copy of the solver's settings. Changing it makes all such
+# files stale, which only a solver with much smaller errors would justify.
+_MEASURED_WITH = {
     "method": "error feedback",
     "method_version": 1,
     "damping": 0.02,
@@ -42,12 +43,18 @@ class Samples:
         self.tokens = tokens  # With this as `calibration_tokens`, a build rounds on the windows of `rounding`.
         self.rounding, self.probes, self.held_out = parts  # The last is empty if the text has no window to spare.
         self._written: dict[range, list[torch.Tensor]] = {range(0): []}
-        most = max(len(part.own) for part in parts)
-        self._writer = Writer(source, choose_device(device), most) if most else None
+        self._source, self._device = source, device
 
     def write(self, bar: ShareBar, *parts: Sample) -> None:
-        if self._writer and (missing := [part.own for part in parts if part.own not in self._written]):
-            self._written.update(zip(missing, self._writer.write(missing, bar), strict=True))
+        if missing := [part.own for part in parts if part.own not in self._written]:
+            writer = Writer(self._source, choose_device(self._device), max(map(len, missing)))
+            self._written.update(zip(missing, writer.write(missing, bar), strict=True))
+
+    def hold_out_own_text(self) -> None:
+        """Score on windows that the model writes, for a build that may learn from all of the user's."""
+        if self.held_out.windows:
+            first, count = self.rounding.own.stop, ceil_div(self.held_out.tokens, self.held_out.own_context)
+            self.held_out = self.held_out._replace(windows=[], own=range(first, first + count))
 
     def own_windows(self, part: Sample) -> list[torch.Tensor]:
         """Those that have been written so far."""
@@ -70,7 +77,7 @@ class Samples:
     @property
     def digest(self) -> str:
         """A digest of all that a measurement depends on, beside the model."""
-        return digest([_METHOD, self.rounding.identity, self.probes.identity])
+        return digest([_MEASURED_WITH, self.rounding.identity, self.probes.identity])
 
 
 def divide_text(source: Checkpoint, units: Sequence[Unit], calibration: Calibration) -> Samples:

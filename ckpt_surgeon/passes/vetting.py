@@ -5,10 +5,13 @@ from contextlib import suppress
 
 from ckpt_surgeon.analysis import lineage
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.codecs.weights import MapRows
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
+
+_CHANGE_THE_MODEL = ("merge_lora", "put_tensors", "rescale_conv1d")
 
 
 def vetted(
@@ -55,7 +58,7 @@ def vetted_for_tuning(checkpoint: Checkpoint, original: Checkpoint, allow_differ
     names, problem = f"{original.label} and {checkpoint.label}", None
     if conflict := lineage.shape_conflict(checkpoint, original, ()):
         raise SurgeonError(f"{names} are different models: {conflict}.")
-    if changes := sorted(checkpoint.changes_to_model - original.changes_to_model - {"rename", "drop", "set_config"}):
+    if changes := sorted(_changes_to_model(checkpoint) - _changes_to_model(original)):
         problem = f"{original.label} has not been through {changes[0]}, which tuning towards it would undo."
     elif original.base is not checkpoint.base and original.base not in checkpoint.same_model_sources:
         comparison = lineage.compare(checkpoint.original if checkpoint.calibration else checkpoint, original)
@@ -66,6 +69,13 @@ def vetted_for_tuning(checkpoint: Checkpoint, original: Checkpoint, allow_differ
         elif moved:
             problem = f"{names} look like a fine-tune and its base, since {moved[0]} differs. Tuning would undo that."
     return _admitted(checkpoint, original, problem, allow_different_model)
+
+
+def _changes_to_model(checkpoint: Checkpoint) -> set[str]:
+    """The passes that have made it another model, and not only another form of the one that was opened."""
+    changes = {step.name for step in checkpoint.steps if step.name in _CHANGE_THE_MODEL}
+    operations = (operation for module in checkpoint.modules.values() for operation in module.weight.operations())
+    return changes | ({"a function of yours"} if any(isinstance(each, MapRows) for each in operations) else set())
 
 
 def _require_same_shapes(checkpoint: Checkpoint, donor: Checkpoint, taken: Sequence[Module]) -> None:

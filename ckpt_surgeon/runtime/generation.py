@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ckpt_surgeon.core.tensor import spans
+from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime.lm_head import drawn
 from ckpt_surgeon.runtime.model import Model
 from ckpt_surgeon.runtime.resident import called_through, find_room, read_layers
@@ -34,7 +35,14 @@ class Generator:
         per_window = cache + 12 * config.vocab_size
         self.model, self._length = model, length
         self._batch = max(1, min(count, _CACHE_BYTES[arithmetic.device.type] // per_window))
-        self._room = find_room(model, purpose, self._batch * per_window + _WORKING_BYTES)
+        while True:
+            try:
+                self._room = find_room(model, purpose, self._batch * per_window + _WORKING_BYTES)
+                return
+            except SurgeonError:
+                if self._batch == 1:
+                    raise
+                self._batch //= 2
 
     @contextmanager
     def loaded(self, advance: AdvanceShare) -> Iterator[None]:
@@ -63,11 +71,10 @@ class Generator:
         """
         windows: list[torch.Tensor] = []
         batches = ceil_div(len(prompts), self._batch)
-        for start, stop in spans(len(prompts), max(1, ceil_div(len(prompts), max(1, batches)))):
+        for start, stop in spans(len(prompts), ceil_div(len(prompts), batches)):
             own_draws = None if draws is None else draws[start:stop].to(self.model.arithmetic.device)
-            steps = self._steps(prompts[start:stop], ends, own_draws)
             columns = []
-            for column in steps:
+            for column in self._steps(prompts[start:stop], ends, own_draws):
                 columns.append(column)
                 advance(1 / (batches * self._length))
             windows += torch.tensor(columns).T.contiguous().unbind()

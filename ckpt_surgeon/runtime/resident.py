@@ -40,14 +40,13 @@ def find_room(model: Model, purpose: str, working: int, working_by_layer: int = 
         outside.append(model.mtp_head.weights.memory(model.mtp_head.names))
     embedding = model.config.vocab_size * model.config.hidden_size * model.arithmetic.dtype.itemsize
     decoded = [each.decoded + working_by_layer for each in sizes]
-    is_small = sum(decoded) <= _SMALL_RUN_BYTES[device.type]
-    working += embedding + sum(map(sum, outside)) + (sum(decoded) if is_small else max(decoded))
-
-    free, homes = free_memory(device), []
-    stored = sum(each.stored for each in sizes)
-    refusal = f"{purpose} needs about {size(working + stored)} of memory, and {size(sum(free.values()))} is free."
+    working += embedding + sum(map(sum, outside))
+    free, stored, homes = free_memory(device), sum(each.stored for each in sizes), []
+    is_small = sum(decoded) <= min(_SMALL_RUN_BYTES[device.type], free[device] - working - stored)
+    working += sum(decoded) if is_small else max(decoded)
     if working > free[device]:
         raise SurgeonError(f"{purpose} needs about {size(working)} on {device}, and {size(free[device])} is free.")
+    refusal = f"{purpose} needs about {size(working + stored)} of memory, and {size(sum(free.values()))} is free."
     free[device] -= working
     for each in sizes:
         home = next((home for home, room in free.items() if room >= each.stored), None)
@@ -61,7 +60,8 @@ def find_room(model: Model, purpose: str, working: int, working_by_layer: int = 
 def read_layers(model: Model, room: Room, advance: AdvanceShare) -> list[Prepared]:
     layers = []
     for names, home in zip(model.layer_names, room.homes, strict=True):
-        layers.append(model.weights.read(names).to(home))
+        # Pinned memory is taken in powers of two, which is too much for what stays there.
+        layers.append(model.weights.read(names, may_pin=home.type != "cpu").to(home))
         advance(1 / len(room.homes))
     return layers
 
@@ -70,6 +70,7 @@ def read_layers(model: Model, room: Room, advance: AdvanceShare) -> list[Prepare
 def called_through(model: Model, layers: Sequence[Any], call: Callable[..., Any]) -> Iterator[None]:
     """Replace each decoder layer with `call(its item of layers, its own forward, the arguments)`."""
     with ExitStack() as undo:
+        undo.enter_context(model.weights.tables([name for names in model.layer_names for name in names]))
         for layer, weights in zip(model.layers, layers, strict=True):
             undo.enter_context(replaced_forward(layer, partial(call, weights, layer.forward)))
         yield

@@ -6,7 +6,6 @@ No code that comes with a checkpoint is run.
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -61,7 +60,6 @@ def read_config(checkpoint: Checkpoint) -> Any:
         return parsed_config(with_quantization(checkpoint.config, None))
 
 
-@lru_cache(maxsize=4)
 def text_config(checkpoint: Checkpoint) -> Any:
     """The part of `read_config` that is about the language model."""
     return read_config(checkpoint).get_text_config()

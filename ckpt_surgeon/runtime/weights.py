@@ -74,9 +74,9 @@ class Weights:
         self.unrounded: set[str] = set()  # modules that declare a rounding that could not be applied
         self._sources = checkpoint.sources
 
-    def read(self, names: Sequence[str]) -> Prepared:
+    def read(self, names: Sequence[str], may_pin: bool = True) -> Prepared:
         """Read the stored bytes of these parameters. This leaves the model alone, so another thread may do it."""
-        reader = Reader(self._sources, pinned=self.arithmetic.on_gpu)
+        reader = Reader(self._sources, pinned=may_pin and self.arithmetic.on_gpu)
         parts = [part for name in self._direct(names) for part in self._parts(name, reader)]
         conversions = {
             conversion: [stack_of([_stored(value)], reader) for _, value in conversion.values]
@@ -114,12 +114,17 @@ class Weights:
     @contextmanager
     def filled(self, prepared: Prepared) -> Iterator[None]:
         """Decode and hold the parameters. The stored bytes are let go."""
-        with ExitStack() as undo:
-            for name in filter(self._is_table, prepared.names):
-                self._open_table(name, undo)
-            undo.enter_context(self.holding(self.decoded(prepared), prepared.roundings))
+        with self.tables(prepared.names), self.holding(self.decoded(prepared), prepared.roundings):
             prepared.parts.clear()
             prepared.conversions.clear()
+            yield
+
+    @contextmanager
+    def tables(self, names: Sequence[str]) -> Iterator[None]:
+        """Let the embeddings among these parameters read their rows when they are asked for them."""
+        with ExitStack() as undo:
+            for name in filter(self._is_table, names):
+                self._open_table(name, undo)
             yield
 
     def loaded(self, names: Sequence[str]) -> AbstractContextManager[None]:

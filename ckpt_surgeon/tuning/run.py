@@ -78,7 +78,7 @@ def plan_job(checkpoint: Checkpoint, tuning: Tuning) -> Job:
     require_same_vocabulary(source, original)
     sample = sample_of(original, tuning.data, tuning.data.tokens or _TOKENS[device.type])
     sample = sample._replace(own=range(_FIRST_OWN_WINDOW, _FIRST_OWN_WINDOW + len(sample.own)))
-    training, _ = _divided(sample.planned)
+    training, _ = _divided(sample)
 
     parts = dict(_tuned_parts(model))
     gain_count = sum(prod(source.modules[name].parts[part].shape) for name, part in parts.items())
@@ -117,19 +117,17 @@ def _find_room(model: Model, batches: Sequence[Batch], gain_count: int) -> Room:
     return find_room(model, f"Tuning {model.name}", working, working_bytes(config, batches))
 
 
-def _divided(windows: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
+def _divided(sample: Sample) -> tuple[list[int], list[int]]:
     """The numbers of the windows to train on, and of those that are held out. A repeated window is used once."""
-    is_planned = [not window.any() for window in windows]
-    distinct = {n if is_planned[n] else tuple(w.tolist()): n for n, w in enumerate(windows) if len(w) > 1}
-    numbers = sorted(distinct.values())
+    distinct = {tuple(window.tolist()): number for number, window in enumerate(sample.windows) if len(window) > 1}
+    numbers = [*distinct.values(), *range(len(sample.windows), len(sample.windows) + len(sample.own))]
     if len(numbers) < _FEWEST_WINDOWS:
         raise SurgeonError(
             f"Tuning needs at least {_FEWEST_WINDOWS} windows of text, to hold one out, and has {len(numbers)}. "
             "Give more `calibration_tokens`, or `calibration=self`."
         )
     Random(0).shuffle(numbers)
-    tokens = sum(len(windows[number]) for number in numbers)
-    held = max(1, min(len(numbers) // 8, len(numbers) * _MOST_HELD_OUT // tokens))
+    held = max(1, min(len(numbers) // 8, len(numbers) * _MOST_HELD_OUT // sample.tokens))
     return numbers[held:], numbers[:held]
 
 
@@ -149,7 +147,7 @@ def tune(job: Job, checkpoint: Checkpoint, scratch: Scratch, bar: ShareBar) -> N
     if job.sample.own:
         writer = Writer(job.teacher.checkpoint, arithmetic.device, len(job.sample.own), checkpoint)
         windows = windows + own_windows(writer, job.sample.own, scratch, bar)
-    training, held_out = (_batches(windows, numbers) for numbers in _divided(windows))
+    training, held_out = (_batches(windows, numbers) for numbers in _divided(job.sample))
     with bar("Running the original") as advance:
         teacher = predict(job.teacher, windows, advance=advance)
 
@@ -182,7 +180,8 @@ def _train(
         return torch.cat([teacher.hidden[window] for window in batch.windows])
 
     score = partial(student.score, held_out, teacher.lm_head, wanted)
-    stages = [f"round-{number}" for number in range(_ROUNDS)]
+    rounds = min(_ROUNDS, len(training))
+    stages = [f"round-{number}" for number in range(rounds)]
     if saved := next(filter(scratch.has_finished, reversed(stages)), None):
         progress = scratch.notes(saved, Progress)
         best = [tensor.torch() for tensor in scratch.read(saved).values()]
@@ -190,16 +189,16 @@ def _train(
         before = score()
         require_finite(torch.tensor(before.kl), "The original or the quantized model")
         progress, best = Progress(before, before), [each.logarithms.clone() for each in student.gains]
-    advance(progress.rounds / _ROUNDS)
+    advance(progress.rounds / rounds)
 
     while True:
         for each, logarithms in zip(student.gains, best, strict=True):
             each.start_from(logarithms)
         failures = progress.rounds - progress.rounds_kept
-        if progress.rounds == _ROUNDS or failures == _ROUNDS - 1:
-            advance(1 - progress.rounds / _ROUNDS)
+        if progress.rounds == rounds or failures == _ROUNDS - 1:
+            advance(1 - progress.rounds / rounds)
             return progress
-        first, last = (len(training) * number // _ROUNDS for number in (progress.rounds, progress.rounds + 1))
+        first, last = (len(training) * number // rounds for number in (progress.rounds, progress.rounds + 1))
         for step in range(first, last):
             rate = (1 - step / len(training)) / 2**failures
             student.step(training[step], teacher.lm_head, wanted(training[step]), rate)
