@@ -108,13 +108,6 @@ def plan_job(checkpoint: Checkpoint, calibration: Calibration, waiting: Sequence
     return Job(model, sample, partial(own_windows, writer, sample.own), stages, unreachable, scratch_bytes, remarks)
 
 
-SHORT = 0
-
-
-def _short(windows):
-    return [p for n, w in enumerate(windows) for p in (torch.split(w, 32) if SHORT and n % SHORT == SHORT - 1 else [w])]
-
-
 def _batches(model: Model, windows: Sequence[torch.Tensor]) -> list[Batch]:
     """A batch keeps its size in bytes, since a larger one no longer fits a CPU's cache."""
     elements = model.arithmetic.batch_elements * dtype_of(model.checkpoint).itemsize // model.arithmetic.dtype.itemsize
@@ -148,7 +141,9 @@ def _remarks_on(sample: Sample, waiting: Sequence[Module], wanted: int) -> Itera
 def calibrate(job: Job, scratch: Scratch, bar: ShareBar) -> None:
     """Round and save the stages that the scratch folder lacks."""
     if left := [name for name in job.stage_names if not scratch.has_finished(name)]:
-        batches = _batches(job.model, _short(job.sample.with_chats + job.own_text(scratch, bar)))
+        batches = _batches(
+            job.model, job.sample.with_more_beginnings(job.sample.with_chats + job.own_text(scratch, bar))
+        )
         with bar("Calibrating") as advance:
             _round_stages(job, left, batches, scratch, advance)
 

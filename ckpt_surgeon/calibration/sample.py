@@ -15,7 +15,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import from_array
 from ckpt_surgeon.core.text import OWN_TEXT, Calibration, Text
 from ckpt_surgeon.runtime.source import read_tokenizer
-from ckpt_surgeon.runtime.windows import digest, prompt_tokens, windows_of
+from ckpt_surgeon.runtime.windows import digest, prompt_tokens, start_tokens, windows_of
 from ckpt_surgeon.texts.reading import characters_for, read_spread, spread
 from ckpt_surgeon.units import ceil_div
 from ckpt_surgeon.workers import ShareBar
@@ -24,6 +24,7 @@ _FEWEST_TOKENS, _MOST_TOKENS = 4_096, 262_144  # by default
 _TOKEN_STEP = 2_048
 _WANTED_TOKENS_PER_COLUMN = 4
 _ONE_CHAT_IN = 8
+_ONE_SPLIT_IN, _SHORT_WINDOW = 8, 32
 _OWN = "the model's own writing"
 
 
@@ -33,6 +34,7 @@ class Sample(NamedTuple):
     text: Text  # without its documents
     own: range  # the numbers of the windows that the model is to write
     own_context: int
+    start: Sequence[int]  # the start token, if the model has one
     chat_opening: Sequence[int] = ()  # the template up to a reply, if the model has one and the text has no chats
 
     @property
@@ -45,6 +47,17 @@ class Sample(NamedTuple):
             else window
             for number, window in enumerate(self.windows)
         ]
+
+    def with_more_beginnings(self, windows: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Some windows cut into short ones. All later tokens attend to the first, so its errors cost most."""
+        start, result = torch.tensor(self.start, dtype=torch.long), []
+        for number, window in enumerate(windows, 1):
+            if number % _ONE_SPLIT_IN or len(window) % _SHORT_WINDOW:
+                result.append(window)
+                continue
+            first, *others = torch.split(window, _SHORT_WINDOW)
+            result += [first, *(torch.cat([start, piece])[:_SHORT_WINDOW] for piece in others)]
+        return result
 
     @property
     def planned(self) -> list[torch.Tensor]:
@@ -84,8 +97,10 @@ def wanted_tokens(modules: Iterable[Module], settings: Config) -> int:
 def sample_of(source: Checkpoint, calibration: Calibration, tokens: int) -> Sample:
     """Beside the model's own text, the user's gives up to half of the tokens."""
     context, given = own_text.context_of(source), [each for each in calibration.text if each != OWN_TEXT]
+    tokenizer = read_tokenizer(source)
+    start = start_tokens(tokenizer)
     if not given:
-        return Sample([], [], Text(_OWN, [], _OWN), range(ceil_div(tokens, context)), context)
+        return Sample([], [], Text(_OWN, [], _OWN), range(ceil_div(tokens, context)), context, start)
     has_own = OWN_TEXT in calibration.text
     left = ceil_div(tokens, 2) if has_own else tokens
     # Windows as `eval` cuts them. Files are often sorted by topic, so they are taken from all over the text.
@@ -98,9 +113,11 @@ def sample_of(source: Checkpoint, calibration: Calibration, tokens: int) -> Samp
     unused = [cut.tokens[index] for index in sorted(set(range(len(cut.tokens))) - set(chosen))]
     own = range(ceil_div(tokens - sum(map(len, windows)), context) if has_own else 0)
     read_as = f"{text.read_as}, and {_OWN}" if own else text.read_as
-    opening = [] if text.has_chats or own else prompt_tokens("Continue the text.", read_tokenizer(source))
+    opening = [] if text.has_chats or own else prompt_tokens("Continue the text.", tokenizer)
+    if max(opening, default=0) >= count(source.settings, "vocab_size"):  # A plain text needs no working template.
+        opening = []
     text = text._replace(documents=[], warnings=cut.warnings, read_as=read_as)
-    return Sample(windows, unused, text, own, context, opening)
+    return Sample(windows, unused, text, own, context, start, opening)
 
 
 def own_windows(writer: Writer, numbers: range, scratch: Scratch, bar: ShareBar) -> list[torch.Tensor]:

@@ -40,7 +40,9 @@ METHOD = {
 }
 # Refining doubles the solver's time, and lowers a layer's error by about 6%. That pays where errors are large.
 _WIDEST_REFINED = 3
-_REGROWTH = 1.0
+# The share of a row's shrinking that is undone. At 2 bits a half lowers an MoE's KL by about half, and raises that of
+# a small dense model by 4%.
+_REGROWTH = 0.5
 _SYMMETRIC_BLOCK = {"cpu": 192, "cuda": 4096}
 # The errors of this many columns are passed on in one product.
 _BLOCK = 64
@@ -297,7 +299,7 @@ def _refine(
         own.copy_(adjusted)
         _refit(scale, own, block, pull, format)
         errors[:, start:stop] = targets[:, start:stop] - own * scale
-    # Least squares shrinks each row. Unlike the rest of the error, that adds up from layer to layer, so it is undone.
+    # Least squares shrinks each row. Unlike the rest of the error, that adds up from layer to layer.
     energy = hessian @ targets
     shrunk = 1 - (energy * errors).sum(1, keepdim=True) / (energy * targets).sum(1, keepdim=True)
     scales.copy_(format.stored(scales / shrunk.nan_to_num_(1).clamp_(0.7, 1) ** _REGROWTH))
