@@ -98,7 +98,7 @@ def test_the_example_of_ones_own_pass(cli, made, out):
 
 
 @pytest.mark.parametrize(
-    "recipe", sorted(p.name for p in EXAMPLES.glob("*.toml") if not re.search("mistral|flash-next", p.name))
+    "recipe", sorted(p.name for p in EXAMPLES.glob("*.toml") if not re.search("mistral|spark", p.name))
 )
 def test_example_recipes_run(cli, made, tmp_path, out, recipe):
     family = "dense" if "27b" in recipe else "moe"
@@ -113,6 +113,16 @@ def test_example_recipes_run(cli, made, tmp_path, out, recipe):
     (tmp_path / recipe).write_text(text)
     assert "speculative-config" in cli("run", tmp_path / recipe, "-o", out, status=0).out
     assert oracles.kl(oracles.loaded(made("bf16", family)), oracles.loaded(out)) < 0.02
+
+
+@pytest.mark.parametrize(
+    "recipe, labels", [("qwen3.5-122b-spark-64gb.toml", {"INT2", "INT3"}), ("glm-5.3-flash-spark.toml", {"INT2"})]
+)
+def test_example_recipes_below_four_bits_run(cli, made, tmp_path, out, recipe, labels):
+    text = re.sub(r'^(bf16|model) = ".*"', rf'\1 = "{made("bf16")}"', (EXAMPLES / recipe).read_text(), flags=re.M)
+    (tmp_path / recipe).write_text(text.replace("calibration.jsonl", "none"))
+    cli("run", tmp_path / recipe, "-o", out, status=0)
+    assert {module.label[:4] for module in surgeon.open(out).select("routed-experts")} == labels
 
 
 @pytest.fixture

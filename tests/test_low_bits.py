@@ -123,14 +123,14 @@ def test_experts_with_one_scale_a_row_get_groups_on_every_gpu(made, out):
     assert {module.label for module in cs.open(out).select("routed-experts")} == {"INT6 g128"}
 
 
-def test_llama_4_keeps_its_experts_off_humming(tmp_path):
+def test_llama_4_keeps_its_experts_off_humming_and_marlin(tmp_path):
     options = {"num_local_experts": 2, "hidden_size": 64, "intermediate_size": 128, "intermediate_size_mlp": 64}
     source = cs.open(scoring.write_model(tmp_path / "in", kind="llama4_text", dtype=torch.bfloat16, **options))
-    with pytest.raises(cs.SurgeonError, match="cannot weigh their inputs"):
+    with pytest.raises(cs.SurgeonError, match="weighs the inputs"):
         cs.quantize(source, "routed-experts", "int5", group_size=32)
     int4 = cs.quantize(source, "routed-experts", "int4", group_size=32)
-    assert "--moe-backend marlin" in cs.inspect(int4, serve=True, gpu="hopper")["serve"]["command"]
-    assert any("--moe-backend marlin" in caution for caution in cs.inspect(int4, serve=True)["serve"]["cautions"])
+    for gpu in (None, "hopper", "spark"):
+        assert "--moe-backend triton" in cs.inspect(int4, serve=True, gpu=gpu)["serve"]["command"]
 
 
 def test_repair_does_not_round_a_lost_layer_to_three_bits_without_data(made, tmp_path, out):

@@ -10,7 +10,7 @@ import transformers
 
 import ckpt_surgeon as cs
 from ckpt_surgeon.calibration import own_text
-from ckpt_surgeon.calibration.sample import sample_of
+from ckpt_surgeon.calibration.sample import Sample, sample_of
 from ckpt_surgeon.core.text import Calibration
 from ckpt_surgeon.runtime import resident
 from ckpt_surgeon.runtime.device import Arithmetic
@@ -99,6 +99,24 @@ def test_some_windows_of_a_plain_text_are_read_as_replies(tmp_path):
     texts = transformers.AutoTokenizer.from_pretrained(folder).batch_decode(sample.with_chats)
     assert [number for number, text in enumerate(texts) if text.startswith("u <unk> <unk> <unk> a b")] == [1]
     assert list(map(len, sample.with_chats)) == list(map(len, sample.windows))
+
+
+def test_short_windows_keep_the_start_token():
+    sample = Sample([], [], None, range(0), 0, start=[999])
+    windows = sample.with_more_beginnings([torch.arange(64)] * 8)
+    assert [window.tolist() for window in windows] == [list(range(64))] * 7 + [list(range(32)), [999, *range(32, 63)]]
+
+
+def test_a_template_outside_the_vocabulary_is_not_used_for_plain_text(tmp_path):
+    folder = scoring.write_tokenizer(scoring.write_model(tmp_path / "in"), template=TEMPLATE)
+    (tmp_path / "text.txt").write_text(scoring.TEXT)
+    source, calibration = cs.open(folder), Calibration((tmp_path / "text.txt",))
+    opening = sample_of(source, calibration, 150).chat_opening
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([f"<extra{number}>" for number in range(source.config["vocab_size"])])
+    tokenizer.chat_template = f"<extra{source.config['vocab_size'] - 1}>" + TEMPLATE
+    tokenizer.save_pretrained(folder)
+    assert opening and not sample_of(cs.open(folder), calibration, 150).chat_opening
 
 
 def test_self_is_no_text_to_score_on(cli, tmp_path):

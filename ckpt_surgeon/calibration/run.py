@@ -141,9 +141,8 @@ def _remarks_on(sample: Sample, waiting: Sequence[Module], wanted: int) -> Itera
 def calibrate(job: Job, scratch: Scratch, bar: ShareBar) -> None:
     """Round and save the stages that the scratch folder lacks."""
     if left := [name for name in job.stage_names if not scratch.has_finished(name)]:
-        batches = _batches(
-            job.model, job.sample.with_more_beginnings(job.sample.with_chats + job.own_text(scratch, bar))
-        )
+        windows = job.sample.with_chats + job.own_text(scratch, bar)
+        batches = _batches(job.model, job.sample.with_more_beginnings(windows))
         with bar("Calibrating") as advance:
             _round_stages(job, left, batches, scratch, advance)
 

@@ -23,7 +23,7 @@ from ckpt_surgeon.storage.paths import real_path
 _INTEGERS = ["int2", "int3", "int4", "int5", "int6", "int8"]
 _ROUND_WITH_DATA = (
     "Round with data, which is slower, far more exact, and needs the eval extra. With self, the model writes the text. "
-    "That is the default below 4 bits and with --tune, where none rounds without data."
+    "That is the default below 4 bits and with --tune. The value 'none' rounds without data."
 )
 _KEEP = click.Choice(["fp8", "keep"])
 
@@ -70,7 +70,7 @@ _KEEP = click.Choice(["fp8", "keep"])
 @calibration_options(_ROUND_WITH_DATA)
 @tune_option
 @different_model_option
-@writing_options("The folder to write. [default: ./<model>-int4fp8]")
+@writing_options("The folder to write. [default: ./<model>-int4fp8, or as --experts says]")
 def hybrid_command(base: str | None, bf16: str | None, donor: str | None, tune: bool, **options: Any) -> None:
     """Build a hybrid: the base's INT4 experts, with FP8 attention, shared experts and LM head, and an MTP head.
 
@@ -182,8 +182,8 @@ def quantize_command(source: str, tune: bool, **options: Any) -> None:
 def tune_command(source: str, original: str, **options: Any) -> None:
     """Train the scales, norms and routers of a quantized checkpoint, so that it predicts more like its original.
 
-    No code changes. SRC must fit in memory, and the original need not. If held-out text gains nothing, the output has
-    the values of SRC. A run that was stopped resumes when it is started again. This needs the 'eval' extra.
+    Size and format stay. SRC must fit in memory, and the original need not. If held-out text gains nothing, the output
+    has the values of SRC. A run that was stopped resumes when it is started again. This needs the 'eval' extra.
 
     \b
     Example:

@@ -191,7 +191,8 @@ def beyond_repair(code: str) -> str:
         return fix
     if code in _ENGINE_CODES:
         return (
-            "No change to the checkpoint helps. Serve it as the finding says, if it names a way, or on another target."
+            "'repair' cannot mend this. Serve it as the finding says, if it names a way, or on another target. "
+            "Or build it again from its original, for this target."
         )
     if code == "experts-rearranged":
         return f"Export it again in the original's layout, or let the original show how to read them: {RESTORE}"

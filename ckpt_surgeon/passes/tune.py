@@ -18,13 +18,14 @@ def tune(
 ) -> Checkpoint:
     """Train the scales, norms and routers until the checkpoint predicts more like its 16-bit or FP8 `original`.
 
-    No code, format or size changes. The training happens when the checkpoint is saved, so this must be the last pass.
+    Formats and sizes stay. The training happens when the checkpoint is saved, so this must be the last pass.
     """
     checkpoint.require_not_tuned()
     data = required_calibration("Tuning", calibration, calibration_tokens, device)
     if not checkpoint.is_quantized:
         raise SurgeonError(
-            f"{checkpoint.label} is not quantized, so there is nothing to tune. The original comes second."
+            f"{checkpoint.label} is not quantized, so there is nothing to tune. "
+            "Give the quantized model first, and its source second."
         )
     if checkpoint.nbytes >= original.nbytes and original.is_quantized:
         raise SurgeonError(

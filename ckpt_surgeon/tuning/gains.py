@@ -1,7 +1,7 @@
 """The numbers that tuning trains: a factor for each stored scale, and for each element of a norm or a router.
 
-No code changes, so no gradient has to pass through a decoder. If a block of weights W is multiplied by exp(g), the
-gradient at g is the sum of W times the gradient at W.
+The quantized values stay, so no gradient has to pass through a decoder. If a block of weights W is multiplied by
+exp(g), the gradient at g is the sum of W times the gradient at W.
 """
 
 from collections.abc import Iterator

@@ -90,6 +90,9 @@ def plan_job(checkpoint: Checkpoint, tuning: Tuning) -> Job:
     if sample.own:
         Writer(original, device, len(sample.own), source)  # only for its refusals
     remarks = list(map(Remark.warning, sample.text.warnings))
+    if rounded := [m for m in original.modules.values() if m.scheme.codec.is_integer and m.scheme.bits < 8]:
+        text = f"The original, {original.label}, has {rounded[0].label} layers itself, and tuning learns their errors."
+        remarks.append(Remark.warning(f"{text} Give the 16-bit or FP8 model, if there is one."))
     if source.mtp_modules and not model.mtp_head:
         remarks.append(Remark.note(f"The MTP head is not tuned, because {model.why_no_drafts}."))
     return Job(teacher, sample, parts, needs.scratch + gains.BYTES_PER_GAIN * gain_count, remarks)

@@ -136,7 +136,8 @@ def _has_rows_for_humming(module: Module, deployment: Deployment) -> str:
 def _weighs_inputs(module: Module, deployment: Deployment) -> str:
     is_llama4 = str(deployment.checkpoint.settings.get("model_type")).startswith("llama4")
     if is_llama4 and module.role == roles.EXPERTS and module.scheme.codec.is_integer:
-        return f"vLLM runs {module.label} experts on Humming, which cannot weigh their inputs as Llama 4 does"
+        kernel = "Humming refuses that" if needs_humming(module) else "Marlin does it twice, and Humming refuses it"
+        return f"Llama 4 weighs the inputs of its experts, and for {module.label} in vLLM, {kernel}"
     return ""
 
 
@@ -271,11 +272,10 @@ RULES = (
     ),
     Rule(
         code="scheme-unsupported",
-        since=_HUMMING_FIRST,
-        gpus=("hopper",),
         module_test=_only_for_humming(_weighs_inputs, False),
-        workaround=_marlin,
-        evidence="The same. Ran with the flag.",
+        workaround=lambda module, deployment: Workaround(("--moe-backend", "triton"), since=(0, 27)),
+        evidence="Ran 0.35 with Marlin, which was wrong: no_dp_ep.py and marlin_moe.py both apply the weights. "
+        "Read triton_moe.py, which does not.",
     ),
     Rule(
         code="group-size",
