@@ -273,3 +273,9 @@ def test_the_manifest_has_no_trace_of_the_text(tune, home, out):
     assert "text.txt" not in manifest and str(home) not in manifest and json.loads(manifest)
     warnings = cs.evaluate(home / "model", out, text=home / "text.txt", max_tokens=200)["warnings"]
     assert any("scores are too good" in warning for warning in warnings)
+
+
+def test_an_original_that_is_itself_rounded_gets_a_warning(tune, home, tmp_path):
+    cs.save(cs.quantize(cs.open(home / "model"), "attention,mlp", "int6", group_size=32), tmp_path / "int6")
+    assert "learns their errors" in tune("--dry-run", original=tmp_path / "int6").out
+    assert "learns their errors" not in tune("--dry-run").out
