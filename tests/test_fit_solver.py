@@ -59,14 +59,5 @@ def test_the_mtp_head_gets_bytes_for_its_acceptance_first_and_what_is_left_last(
     assert list(map(sizes, (110, 120, 410, 420, 440))) == [[100, 10], [100, 20], [100, 40], [400, 20], [400, 40]]
 
 
-def test_the_mtp_head_gets_under_four_bits_only_if_nothing_else_fits(monkeypatch):
-    monkeypatch.setattr(Module, "parameters", 40)
-    trunk = unit_of("model.layers.0.mlp.down_proj", [Bytes(400, 0), Bytes(100, 0)], [0, 0.1])
-    head = unit_of("mtp.layers.0.mlp.down_proj", [Bytes(80, 0), Bytes(20, 0), Bytes(10, 0)], [0, 0, 0])
-    menu = Menu([trunk, head], Bytes(0, 0), [], [])
-    assert allocate(menu, Bytes(410, UNLIMITED))[trunk].nbytes.stored == 100
-    assert allocate(menu, Bytes(110, UNLIMITED))[head].nbytes.stored == 10
-
-
 def test_layers_are_joined_into_ranges():
     assert ranges([5, 0, 2, 1, 9, 10]) == ["0-2", "5", "9-10"]

@@ -22,7 +22,6 @@ Price = Callable[[Choice], float]
 UNLIMITED = 1 << 62
 # A unit of the MTP head may lose this share of accepted drafts before it gets bytes at the trunk's expense.
 ACCEPTANCE_TOLERANCE = 0.005
-_RESERVED_BITS = 4  # for each of its weights. It gets fewer only if the budget cannot be met otherwise.
 _OPTIMALITY_GAP = 1e-3
 # A limit on work, not on time, so that the result does not depend on the machine.
 _MOST_NODES = 20_000
@@ -56,9 +55,8 @@ def allocate(menu: Menu, limits: Bytes) -> Allocation | None:
     mtp_head = [unit for unit in menu.units if unit.place.mtp]
     reserved = {}
     for unit in mtp_head:
-        fewest_bytes = sum(module.parameters for module in unit.modules) * _RESERVED_BITS / 8
-        good = [c for c in unit.choices if c.cost <= ACCEPTANCE_TOLERANCE and c.nbytes.stored >= fewest_bytes]
-        reserved[unit] = min(good, key=lambda choice: choice.nbytes, default=unit.choices[0])
+        good = [choice for choice in unit.choices if choice.cost <= ACCEPTANCE_TOLERANCE]
+        reserved[unit] = min(good, key=lambda choice: choice.nbytes)
     chosen = cheapest(_part(menu, trunk, reserved), limits)
     if chosen is None:
         smallest_head = {unit: unit.smallest for unit in mtp_head}
