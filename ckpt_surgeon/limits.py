@@ -24,6 +24,4 @@ PATTERN_REPEATS = 10_000
 PATTERN_SECONDS = 1.0
 ALL_PATTERNS_SECONDS = 20.0
 JOBS = 256
-
-
 SAMPLES = 64  # prompts that `eval` shows answers to

@@ -46,6 +46,15 @@ def write_model(folder, noise=0.0, start=False, **options):
     return write_tokenizer(folder, start=start)
 
 
+def write_model_with_small_projections(folder, **options):
+    model = build(**options)
+    for name, parameter in model.named_parameters():
+        if "proj" in name:
+            parameter.data *= 0.3
+    model.save_pretrained(folder)
+    return write_tokenizer(folder)
+
+
 def write_tiny(folder, model):
     """A model from `tiny`, with a tokenizer."""
     return write_tokenizer(model.write(folder))

@@ -44,12 +44,7 @@ def write_prose(path):
 def home(tmp_path_factory):
     """A float32 model, so that no rounding in its arithmetic hides a small KL, and a release of it."""
     home = tmp_path_factory.mktemp("fit")
-    model = scoring.build(**SHAPE)
-    for name, parameter in model.named_parameters():
-        if "proj" in name:
-            parameter.data *= 0.3
-    model.save_pretrained(home / "model")
-    scoring.write_tokenizer(home / "model")
+    scoring.write_model_with_small_projections(home / "model", **SHAPE)
     cs.save(cs.quantize(cs.open(home / "model"), "attention,mlp", "int8", group_size=-1), home / "release")
     write_text(home / "text.txt", 4000)
     return home

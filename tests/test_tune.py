@@ -31,12 +31,7 @@ EXACT = Arithmetic(torch.device("cpu"), torch.float32, rounds_activations=False)
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("tune")
-    model = scoring.build(**SHAPE)
-    for name, parameter in model.named_parameters():
-        if "proj" in name:
-            parameter.data *= 0.3
-    model.save_pretrained(home / "model")
-    scoring.write_tokenizer(home / "model")
+    scoring.write_model_with_small_projections(home / "model", **SHAPE)
     cs.save(
         cs.quantize(cs.open(home / "model"), "attention,mlp", "int3", group_size=32, calibration="none"), home / "int3"
     )

@@ -32,9 +32,8 @@ class Grid(NamedTuple):
     """What calibrated rounding needs to know of a format. A value is level * scale / global scale."""
 
     levels: tuple[float, ...]  # by code
-    peak_levels: tuple[
-        float, ...
-    ]  # to try for each group's largest weight; if the first is negative, so may a scale be
+    # To try for each group's largest weight. If the first is negative, a scale may be too.
+    peak_levels: tuple[float, ...]
     codes_part: str
     scale_part: str
     # These two bring the largest weight of a fused matrix, and its largest input, to the end of the format's range.

@@ -1,7 +1,6 @@
 """What each model answers to a few prompts from the text, for a person to compare."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 from ckpt_surgeon.errors import SurgeonError
@@ -45,7 +44,8 @@ class Answers:
                     )
                 for sample, prompt, window in zip(samples, self._prompts, windows, strict=True):
                     answer = window[len(prompt) :][:_ANSWER_TOKENS].tolist()
-                    text = tokenizer.decode(list(takewhile(lambda token, ends=ends: token not in ends, answer)))  # type: ignore[misc]
+                    length = next((index for index, token in enumerate(answer) if token in ends), len(answer))
+                    text = tokenizer.decode(answer[:length])
                     sample["answers"].append({"source": generator.model.name, "text": text})
         return samples
 

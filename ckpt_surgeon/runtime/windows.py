@@ -262,10 +262,8 @@ def windows_of(
         marks = [_in_replies(document, own, text, tokenizer) for document, own, _ in used]
         scored = [each[1:].bool() for each in cut(marks, start_tokens(tokenizer), context, max_tokens, text.name)]
         if not any(each.any() for each in scored):
-            scored, warnings = (
-                [],
-                [*warnings, f"The part of {text.name} that is used has no replies, so all of it is scored."],
-            )
+            scored = []
+            warnings.append(f"The part of {text.name} that is used has no replies, so all of it is scored.")
     return Windows(windows, sum(map(len, tokens)), context, digest(tokenizer.get_vocab()), warnings, scored)
 
 
