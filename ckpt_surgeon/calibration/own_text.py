@@ -14,7 +14,7 @@ from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.module import fused_groups
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.runtime.device import Arithmetic, fastest_dtype
+from ckpt_surgeon.runtime.device import fastest_arithmetic
 from ckpt_surgeon.runtime.generation import Generator, Prompts
 from ckpt_surgeon.runtime.model import Model
 from ckpt_surgeon.runtime.source import dtype_of, end_tokens, open_runnable, read_tokenizer
@@ -61,7 +61,7 @@ class Writer:
         """It is to write up to `count` windows at a time. `packed` is the original quantized, if that exists."""
         self._tokenizer, self._context = read_tokenizer(original), context_of(original)
         self._ends = end_tokens(original, self._tokenizer)
-        arithmetic = Arithmetic(device, fastest_dtype(device, dtype_of(original)), rounds_activations=False)
+        arithmetic = fastest_arithmetic(device, dtype_of(original))
 
         def generator(source: Checkpoint) -> Generator:
             purpose = f"Writing a text for `calibration=self` with {source.label}"

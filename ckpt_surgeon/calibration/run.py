@@ -23,7 +23,7 @@ from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.core.text import Calibration
 from ckpt_surgeon.runtime.decoding import Reader, stack_of
-from ckpt_surgeon.runtime.device import Arithmetic, choose_device, fastest_dtype, run_facts
+from ckpt_surgeon.runtime.device import choose_device, fastest_arithmetic, run_facts
 from ckpt_surgeon.runtime.memory import Needs, require_memory, state_bytes, store_needs, total, working_bytes
 from ckpt_surgeon.runtime.model import Model
 from ckpt_surgeon.runtime.mtp_head import MtpHead
@@ -80,7 +80,7 @@ def plan_job(checkpoint: Checkpoint, calibration: Calibration, waiting: Sequence
     unrounded = {module.name: weights.unrounded(module, checkpoint.dtype) for module in waiting}
     source = open_runnable(checkpoint.changed(modules={**checkpoint.modules, **unrounded}))
     device = choose_device(calibration.device)
-    arithmetic = Arithmetic(device, fastest_dtype(device, dtype_of(source)), rounds_activations=False)
+    arithmetic = fastest_arithmetic(device, dtype_of(source))
     wanted = calibration.tokens or wanted_tokens(waiting, checkpoint.settings)
     sample = sample_of(source, calibration, wanted)
     model = Model(source, arithmetic, with_mtp_head=any(module.place.mtp for module in waiting))

@@ -25,7 +25,7 @@ from ckpt_surgeon.fitting.gradients import Backward, Product
 from ckpt_surgeon.fitting.noise import Noise
 from ckpt_surgeon.fitting.trials import donor_weight, lost_acceptance, trial_values
 from ckpt_surgeon.runtime.activations import rounded
-from ckpt_surgeon.runtime.device import Arithmetic, fastest_dtype
+from ckpt_surgeon.runtime.device import fastest_arithmetic
 from ckpt_surgeon.runtime.lm_head import intercepted
 from ckpt_surgeon.runtime.memory import (
     Needs,
@@ -73,7 +73,7 @@ def measure(
     source, units = _with_single_experts(source, units)
     has_mtp = any(unit.place.mtp for unit in units)
     # Rounding has no gradient, so the source's own activations stay as they are.
-    arithmetic = Arithmetic(device, fastest_dtype(device, dtype_of(source)), rounds_activations=False)
+    arithmetic = fastest_arithmetic(device, dtype_of(source))
     model, *donors = (Model(open_runnable(each), arithmetic, has_mtp) for each in (source, *variants))
     # The backward pass keeps all of a layer's temporary arrays, so its batches are smaller than those of `eval`.
     tokens_in_batch = arithmetic.batch_elements // model.config.hidden_size // 2

@@ -86,9 +86,9 @@ def fast_products(arithmetic: Arithmetic) -> AbstractContextManager[object]:
     return nullcontext() if has_fast_products(arithmetic.device, arithmetic.dtype) else _InFloat32()
 
 
-def fastest_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+def fastest_arithmetic(device: torch.device, dtype: torch.dtype) -> Arithmetic:
     """`dtype`, or float32 where that is faster. It suits a run that need not compute as the model would."""
-    return dtype if has_fast_products(device, dtype) else torch.float32
+    return Arithmetic(device, dtype if has_fast_products(device, dtype) else torch.float32, rounds_activations=False)
 
 
 def has_fast_products(device: torch.device, dtype: torch.dtype) -> bool:

@@ -18,7 +18,7 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.operations import from_array
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.evaluation.prediction import AnyModel, Prediction, batches_for, model_for, predict
-from ckpt_surgeon.runtime.device import Arithmetic, choose_device, fastest_dtype, run_facts
+from ckpt_surgeon.runtime.device import choose_device, fastest_arithmetic, run_facts
 from ckpt_surgeon.runtime.memory import require_memory, state_bytes, store_needs, total, working_bytes
 from ckpt_surgeon.runtime.model import Model
 from ckpt_surgeon.runtime.resident import Room, find_room
@@ -71,7 +71,7 @@ def plan_job(checkpoint: Checkpoint, tuning: Tuning) -> Job:
     """Read the text and the headers, and refuse whatever they show to be wrong or too large."""
     source, original = open_runnable(checkpoint), open_runnable(tuning.original)
     device = choose_device(tuning.data.device)
-    arithmetic = Arithmetic(device, fastest_dtype(device, dtype_of(original)), rounds_activations=False)
+    arithmetic = fastest_arithmetic(device, dtype_of(original))
     model, teacher = model_for(source, arithmetic, drafts=1), model_for(original, arithmetic, drafts=0)
     if not isinstance(model, Model):
         raise SurgeonError(f"{source.label} has a format that is not decoded here, so it cannot be tuned.")
