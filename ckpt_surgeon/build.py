@@ -94,10 +94,10 @@ def build(
     result, remarks = checked(
         checkpoint.changed(tuning=None) if checkpoint.tuning else checkpoint, warn_of_input_faults
     )
-    job = _plan_calibration(result)
+    job = _plan_calibration(result, bool(checkpoint.tuning))
     if job and job.unreachable:
         result, remarks = checked(_rounded_without_data(result, job.unreachable), warn_of_input_faults)
-        job = _plan_calibration(result)
+        job = _plan_calibration(result, bool(checkpoint.tuning))
     tuning = _plan_tuning(result, checkpoint.tuning) if checkpoint.tuning else None
     if checkpoint.recipe:
         result = small_files.changed(result, {extras.RECIPE: checkpoint.recipe().encode(errors="backslashreplace")})
@@ -152,7 +152,7 @@ def _plan_tuning(checkpoint: Checkpoint, tuning: Tuning) -> TuningJob:
     return plan_job(checkpoint, tuning)
 
 
-def _plan_calibration(checkpoint: Checkpoint) -> Job | None:
+def _plan_calibration(checkpoint: Checkpoint, is_tuned: bool) -> Job | None:
     """The run that rounds the modules which wait for calibration, if there are any."""
     if not checkpoint.calibration:
         return None
@@ -163,7 +163,7 @@ def _plan_calibration(checkpoint: Checkpoint) -> Job | None:
     require_libraries()
     from ckpt_surgeon.calibration.run import plan_job
 
-    return plan_job(checkpoint, checkpoint.calibration, waiting)
+    return plan_job(checkpoint, checkpoint.calibration, waiting, is_tuned)
 
 
 def _rounded_without_data(checkpoint: Checkpoint, modules: list[Module]) -> Checkpoint:

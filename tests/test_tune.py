@@ -206,6 +206,12 @@ def test_fit_tunes_and_its_recipe_does_too(cli, home, tmp_path, out, monkeypatch
     assert cs.diff(out, tmp_path / "again")["identical"]
 
 
+def test_a_run_that_is_tuned_also_rounds_on_more_text(cli, home, out):
+    flags = ["--select", "mlp", "--scheme", "int3", "--group-size", 32, "--device", "cpu", "-o", out, "--dry-run"]
+    plain, tuned = (cli("quantize", home / "model", *flags, *more, "--json").json for more in ([], ["--tune"]))
+    assert (plain["calibration"]["tokens"], tuned["calibration"]["tokens"]) == (4096, 32768)
+
+
 def test_refusals_come_before_any_work(tune, home, tmp_path, out, monkeypatch):
     monkeypatch.setattr(run, "tune", None)
     assert "nothing to tune" in tune(source=home / "model", original=home / "int3", status=2).error

@@ -75,13 +75,13 @@ class Job(NamedTuple):
         return [stage.name for stage in self.stages if stage.projections]
 
 
-def plan_job(checkpoint: Checkpoint, calibration: Calibration, waiting: Sequence[Module]) -> Job:
+def plan_job(checkpoint: Checkpoint, calibration: Calibration, waiting: Sequence[Module], is_tuned: bool) -> Job:
     """Read the text and the headers, and refuse whatever they show to be wrong or too large."""
     unrounded = {module.name: weights.unrounded(module, checkpoint.dtype) for module in waiting}
     source = open_runnable(checkpoint.changed(modules={**checkpoint.modules, **unrounded}))
     device = choose_device(calibration.device)
     arithmetic = fastest_arithmetic(device, dtype_of(source))
-    wanted = calibration.tokens or wanted_tokens(waiting, checkpoint.settings)
+    wanted = calibration.tokens or wanted_tokens(waiting, checkpoint.settings, is_tuned or arithmetic.on_gpu)
     sample = sample_of(source, calibration, wanted)
     model = Model(source, arithmetic, with_mtp_head=any(module.place.mtp for module in waiting))
 

@@ -21,6 +21,8 @@ from ckpt_surgeon.units import ceil_div
 from ckpt_surgeon.workers import ShareBar
 
 _FEWEST_TOKENS, _MOST_TOKENS = 4_096, 262_144  # by default
+# Even a small model loses a quarter less with this many tokens. They are the default where their time hardly counts.
+_FEWEST_WITH_TIME = 32_768
 _TOKEN_STEP = 2_048
 _WANTED_TOKENS_PER_COLUMN = 4
 _ONE_CHAT_IN = 8
@@ -82,7 +84,7 @@ class Sample(NamedTuple):
         return {**self.text.facts, "tokens_sha256": digest(self.identity), **sizes}
 
 
-def wanted_tokens(modules: Iterable[Module], settings: Config) -> int:
+def wanted_tokens(modules: Iterable[Module], settings: Config, has_time: bool = False) -> int:
     """The default number of tokens: enough to give each matrix several for each of its columns, within limits."""
     modules = list(modules)
     experts = 1 + max(module.place.expert or 0 for module in modules)
@@ -91,7 +93,7 @@ def wanted_tokens(modules: Iterable[Module], settings: Config) -> int:
     # Error feedback fits its text more closely at fewer bits, so it needs more of it.
     per_column = _WANTED_TOKENS_PER_COLUMN * (2 if any(module.scheme.bits < 4 for module in modules) else 1)
     tokens = ceil(per_column * widest / _TOKEN_STEP) * _TOKEN_STEP
-    return min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)
+    return min(max(tokens, _FEWEST_WITH_TIME if has_time else _FEWEST_TOKENS), _MOST_TOKENS)
 
 
 def sample_of(source: Checkpoint, calibration: Calibration, tokens: int) -> Sample:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Literal, get_args
 
 from ckpt_surgeon.checkpoint import Checkpoint
@@ -224,6 +225,8 @@ def calibration_of(text: Texts | None, tokens: int | None, device: str) -> Calib
         if tokens is not None or device != "auto":
             raise SurgeonError(f"`{'device' if tokens is None else 'calibration_tokens'}` goes with `calibration`.")
         return None
+    if absent := [each for each in locations if isinstance(each, Path) and not each.exists()]:
+        raise SurgeonError(f"{absent[0]}: no such file or folder. With `calibration={OWN_TEXT}`, the model writes a text.")
     if tokens is not None and (type(tokens) is not int or tokens < 2):
         raise SurgeonError(f"`calibration_tokens` must be a whole number of at least 2, not {tokens!r}.")
     return Calibration(locations, tokens, device)
