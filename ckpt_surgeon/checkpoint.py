@@ -16,7 +16,8 @@ from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.module import Module, tensor_name
-from ckpt_surgeon.core.roles import EMBEDDING, LM_HEAD, UNKNOWN
+from ckpt_surgeon.core.names import grouped
+from ckpt_surgeon.core.roles import EMBEDDING, LM_HEAD, UNKNOWN, Section
 from ckpt_surgeon.core.target import ANY_TARGET, Target
 from ckpt_surgeon.core.tensor import File, Tensor
 from ckpt_surgeon.core.text import Calibration, combined
@@ -178,6 +179,12 @@ class Checkpoint:
     def with_remarks(self, *remarks: Remark) -> Checkpoint:
         return self.changed(remarks=tuple(dict.fromkeys((*self.remarks, *remarks)))) if remarks else self
 
+    def with_note(self, text: str) -> Checkpoint:
+        return self.with_remarks(Remark.note(text))
+
+    def with_warning(self, text: str) -> Checkpoint:
+        return self.with_remarks(Remark.warning(text))
+
     def with_source(self, other: Checkpoint) -> Checkpoint:
         """Make another checkpoint an input, which protects its files and puts its history into the manifest."""
         other.require_not_tuned()
@@ -243,10 +250,11 @@ class Checkpoint:
     @cached_property
     def by_place(self) -> dict[object, list[Module]]:
         """A place has several modules only where the checkpoint has several submodels."""
-        places: dict[object, list[Module]] = {}
-        for module in self.modules.values():
-            places.setdefault(module.place.key, []).append(module)
-        return places
+        return grouped(self.modules.values(), lambda module: module.place.key)
+
+    @cached_property
+    def by_section(self) -> dict[Section, list[Module]]:
+        return grouped(self.modules.values(), lambda module: module.place.section)
 
     @cached_property
     def submodels(self) -> dict[str, str]:
@@ -269,9 +277,12 @@ class Checkpoint:
         return [module for module in self.modules.values() if module.place.mtp]
 
     @cached_property
+    def trunk_modules(self) -> list[Module]:
+        return [module for module in self.modules.values() if not module.place.mtp]
+
+    @cached_property
     def _outside_layers(self) -> dict[str, Module]:
-        trunk = (module for module in self.modules.values() if not module.place.mtp)
-        return {module.role: module for module in trunk if module.place.layer is None}
+        return {module.role: module for module in self.trunk_modules if module.place.layer is None}
 
     @property
     def embedding(self) -> Module | None:
@@ -333,7 +344,7 @@ def is_unknown_drafter(checkpoint: Checkpoint) -> bool:
 
 
 def is_any_drafter(checkpoint: Checkpoint) -> bool:
-    """A model for speculative decoding, which borrows the embedding or other parts from its target."""
+    """A model for speculative decoding, which may borrow the embedding and more from the one that it drafts for."""
     config = checkpoint.config
     if is_known_drafter(checkpoint) or any(key in config for key in _ANY_DRAFTER_KEYS):
         return True
@@ -341,5 +352,5 @@ def is_any_drafter(checkpoint: Checkpoint) -> bool:
     # NVIDIA's Eagle vision models share the name.
     if _ANY_DRAFTER_CLASS.search(classes) and "ConditionalGeneration" not in classes:
         return True
-    # The first EAGLE drafters carry their target's config, so only the projection shows what they are.
+    # The first EAGLE drafters carry the config of the model that they draft for, so only the projection shows them.
     return checkpoint.family is not None and not checkpoint.modules.keys().isdisjoint(PROJECTION_NAMES)

@@ -1,6 +1,6 @@
 """The exceptions that callers are meant to catch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -16,3 +16,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that offers the nearest known name. Empty if none is near."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def require_choice(value: object, known: Sequence[str]) -> None:
+    if value not in known:
+        raise SurgeonError(f"'{value}' is not one of {', '.join(known)}.{suggestion(str(value), known)}")

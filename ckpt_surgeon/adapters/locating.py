@@ -152,9 +152,9 @@ class Modules:
         plain = weights.as_floats(stack, "F32")
         plain = plain._replace(parts={"weight": plain.weight})
         if stack.place.layout.is_transposed and len(stack.shape) == 3:
-            height, matrices = stack.shape[1], []
+            matrices = []
             for number in range(stack.shape[0]):
-                parts = {"weight": plain.weight.sliced(number * height, (number + 1) * height)}
+                parts = {"weight": plain.weight.nth_slice(number, stack.shape[0])}
                 place = stack.place._replace(expert=number)
                 matrices.append(Module(f"{stack.name}.{number}", parts, plain.scheme, stack.shape[1:], place))
         else:

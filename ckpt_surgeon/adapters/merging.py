@@ -11,7 +11,8 @@ import numpy as np
 
 from ckpt_surgeon.core.codec import Shape
 from ckpt_surgeon.core.dtypes import CARRIERS, Array, cast, from_float
-from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans, width
+from ckpt_surgeon.core.operations import reshaped
+from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.folder import adapter
 from ckpt_surgeon.folder.adapter import AdapterSettings
@@ -174,24 +175,6 @@ class ReplaceRows(Op):
         return result
 
 
-def in_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The same elements in the same order, such as a convolution's as a matrix."""
-    if shape == tensor.shape:
-        return tensor
-    return Tensor(tensor.dtype, shape, Computed(Reshape(width(shape)), (tensor,), band_rows(width(shape))))
-
-
-@dataclass(frozen=True)
-class Reshape(Op):
-    width: int
-
-    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        (tensor,) = inputs
-        first, skipped = divmod(start * self.width, tensor.width)
-        elements = tensor.rows(first, ceil_div(stop * self.width, tensor.width)).ravel()
-        return elements[skipped : skipped + (stop - start) * self.width].reshape(-1, self.width)
-
-
 def _kept(key: object, compute: Callable[[], Array]) -> Array:
     """A result that this thread computed lately, or else a new one. The least recently used go first."""
     kept: dict[object, Array] = _thread.__dict__.setdefault("kept", {})
@@ -247,7 +230,7 @@ def checked_factors(
             f"The adapter's factors for {module} cannot be multiplied: {list(b.shape)} by {list(a.shape)}."
         )
     if not has_expert_axis:  # A convolution's factors have further axes.
-        a, b = (in_shape(factor, (factor.shape[0], prod(factor.shape[1:]))) for factor in (a, b))
+        a, b = (reshaped(factor, (factor.shape[0], prod(factor.shape[1:]))) for factor in (a, b))
     return Factors(module, a, b, is_embedding, magnitudes, bias)
 
 
@@ -257,7 +240,7 @@ def update_of(factors: Factors, scaling: float, by_input: bool) -> Update:
     if magnitudes and magnitudes.size != b.height:
         raise SurgeonError(f"The adapter has {magnitudes.size} magnitudes for {b.height} outputs of {factors.module}.")
     left, right = (transposed_factor(a), transposed_factor(b)) if by_input else (b, a)
-    return Update(left, right, scaling, magnitudes and in_shape(magnitudes, (b.height,)), by_input)
+    return Update(left, right, scaling, magnitudes and reshaped(magnitudes, (b.height,)), by_input)
 
 
 def fits_stack(factors: Factors, experts: int, shape: Shape) -> set[bool]:
@@ -277,9 +260,9 @@ def factors_of_experts(
         raise SurgeonError(f"The adapter's {factors.module} has DoRA or a bias, which stacked experts cannot take.")
     if len(factors.a.shape) == 3:
         return [factors._replace(a=_matrix(factors.a, n), b=_matrix(factors.b, n)) for n in range(experts)]
-    rank, is_grouped, result = factors.a.height // experts, settings.is_grouped_by_expert(leaf), []
+    is_grouped, result = settings.is_grouped_by_expert(leaf), []
     for expert in range(experts):
-        a = factors.a.sliced(expert * rank, (expert + 1) * rank)
+        a = factors.a.nth_slice(expert, experts)
         b = expert_columns(factors.b, expert, experts, is_grouped)
         if is_swapped:
             a, b = transposed_factor(b), transposed_factor(a)
@@ -288,6 +271,5 @@ def factors_of_experts(
 
 
 def _matrix(factor: Tensor, expert: int) -> Tensor:
-    """An axis of length 1 holds one matrix for all experts."""
-    first = expert % factor.shape[0] * factor.shape[1]
-    return factor.sliced(first, first + factor.shape[1])
+    """One expert's matrix of a 3-D factor. If the first axis has length 1, all experts share the one matrix."""
+    return factor.nth_slice(expert % factor.shape[0], factor.shape[0])

@@ -10,7 +10,6 @@ from ckpt_surgeon.adapters.merging import (
     checked_factors,
     factors_of_experts,
     fits_stack,
-    in_shape,
     spread,
     transposed_factor,
     update_of,
@@ -25,9 +24,8 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.codec import Shape
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.dtypes import FLOATS
-from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import BIAS_PARTS, Module
-from ckpt_surgeon.core.operations import casted, finite, integers
+from ckpt_surgeon.core.operations import casted, finite, integers, reshaped
 from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.core.stacks import DOWN, GATE, GATE_UP, UP
 from ckpt_surgeon.core.tensor import Tensor
@@ -159,8 +157,8 @@ class Merger(Modules):
             # A vector is one column, so this adds the adapter's bias times the scaling.
             as_product = Update(added_bias, integers(1), update.scaling)
             module = module.with_parts(bias=_finite(updated(bias, as_product, bias.dtype), module))
-        matrix = in_shape(weights.decode(module), (update.left.height, update.right.width))
-        self._put_weight(module, in_shape(updated(matrix, update, self._dtype(module)), module.shape))
+        matrix = reshaped(weights.decode(module), (update.left.height, update.right.width))
+        self._put_weight(module, reshaped(updated(matrix, update, self._dtype(module)), module.shape))
 
     def _add_to_experts(self, name: str, all_factors: list[Factors], experts: list[str], named_leaf: str) -> None:
         """PEFT's names do not say which of a layer's stacks a pair of factors is for, so config and shapes decide."""
@@ -275,8 +273,8 @@ class Tying:
         if not self.embedding:
             return self.base
         if not self.stays_tied and not self.is_tied_by_peft:
-            remark = Remark.note("The adapter parts the LM head from the embedding, so they are no longer tied.")
-            return self.base.changed(config=untied(self.base.config)).with_remarks(remark)
+            note = "The adapter parts the LM head from the embedding, so they are no longer tied."
+            return self.base.changed(config=untied(self.base.config)).with_note(note)
         embedding = merger.by_name[self.embedding.name]
         if not self.base.lm_head:
             del merger.by_name[self.head_name]

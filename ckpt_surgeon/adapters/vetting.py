@@ -12,7 +12,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some, starred
-from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
+from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import adapter
@@ -90,8 +90,7 @@ def _absent(listed: Iterable[str], in_base: list[str], in_adapter: list[str]) ->
 
 
 def _is_zero(tensor: Tensor) -> bool:
-    bands = spans(tensor.height, band_rows(tensor.width))
-    return tensor.dtype in FLOATS and not any(tensor.floats(start, stop).any() for start, stop in bands)
+    return tensor.dtype in FLOATS and not any(band.any() for band in tensor.float_bands())
 
 
 def open_named_base(adapter: Checkpoint) -> Checkpoint:

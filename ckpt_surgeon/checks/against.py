@@ -153,7 +153,7 @@ class Comparison:
     @property
     def absent_files(self) -> list[str]:
         """The original's small files of other kinds than those that have a finding of their own."""
-        absent = files.names(self.original) - files.names(self.checkpoint) - tokenizer_files(self.original)
+        absent = self.original.files.keys() - self.checkpoint.files.keys() - tokenizer_files(self.original)
         absent -= {files.GENERATION, *files.PROCESSOR_FILES, *(t.file for t in templates.templates_of(self.original))}
         return sorted(name for name in absent if _OTHER_FILE.fullmatch(name))
 
@@ -188,7 +188,7 @@ class Comparison:
     def lost_processor_files(self) -> list[str]:
         if not vision_modules(self.checkpoint) and not self.lost_tower:
             return []
-        absent = files.names(self.original) - files.names(self.checkpoint)
+        absent = self.original.files.keys() - self.checkpoint.files.keys()
         # transformers 5 saves all three in one file.
         combined = files.settings(self.checkpoint, files.PROCESSOR)
         has_equal = {
@@ -200,7 +200,7 @@ class Comparison:
 
     @property
     def lost_tokenizer_files(self) -> list[str]:
-        absent = tokenizer_files(self.original) - files.names(self.checkpoint)
+        absent = tokenizer_files(self.original) - self.checkpoint.files.keys()
         if not vocabulary_files(self.checkpoint):
             return sorted(absent)
         # Beside a vocabulary of its own, the original's further files could undo the user's changes.
@@ -219,7 +219,7 @@ class Comparison:
 
     @property
     def has_lost_generation_config(self) -> bool:
-        return files.GENERATION in files.names(self.original) - files.names(self.checkpoint)
+        return files.GENERATION in self.original.files.keys() - self.checkpoint.files.keys()
 
     @property
     def lost_templates(self) -> list[Template]:

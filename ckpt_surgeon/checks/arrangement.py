@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.checks.twins import RELATED_COSINE, Twins, by_section, cosine, single_experts
+from ckpt_surgeon.checks.twins import RELATED_COSINE, Twins, cosine, single_experts
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.plain import FLOAT
 from ckpt_surgeon.core import roles
@@ -20,12 +20,12 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module, is_joined
 from ckpt_surgeon.core.operations import gathered, integers, transposed
-from ckpt_surgeon.core.roles import Layout
+from ckpt_surgeon.core.roles import Layout, Section
 from ckpt_surgeon.core.stacks import DOWN, GATE, GATE_UP, UP, USUAL_FORM, StackForm
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import MissingDimension, Shapes
-from ckpt_surgeon.families.layers import Section, expect
+from ckpt_surgeon.families.layers import expect
 from ckpt_surgeon.families.naming import required_stack_form
 
 # What trainers and engines call an expert's matrices. The first match wins.
@@ -211,7 +211,7 @@ def _by_family(checkpoint: Checkpoint) -> Iterator[tuple[Experts, bool]]:
     assert family
     with suppress(MissingDimension):
         expected = expect(family, checkpoint.config, family.mtp_depth(checkpoint.mtp_modules))
-        for section, modules in by_section(checkpoint).items() if expected.experts else ():
+        for section, modules in checkpoint.by_section.items() if expected.experts else ():
             parts = {path: shape for path, shape in expected.sections.get(section, {}).items() if "*" in path and shape}
             if not parts or not (held := list(filter(holds_experts, modules))):
                 continue
@@ -236,13 +236,13 @@ def _has_other_name(module: Module, checkpoint: Checkpoint) -> bool:
 
 
 def _by_original(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[tuple[Experts, bool]]:
-    layers = (list(filter(holds_experts, modules)) for modules in by_section(original).values())
+    layers = (list(filter(holds_experts, modules)) for modules in original.by_section.values())
     model = next(filter(None, layers), [])
     singles = single_experts(model)
     first = [module for module in singles if module.place.expert == singles[0].place.expert]
     is_turned = _shows_transposition(first, original)
     number, required = expert_count(checkpoint.settings), required_stack_form(checkpoint.config)
-    for section, modules in by_section(checkpoint).items() if first and number else ():
+    for section, modules in checkpoint.by_section.items() if first and number else ():
         if held := list(filter(holds_experts, modules)):
             tails = {module.place.leaf: _tail(module).replace(f".{module.place.expert}.", ".*.") for module in first}
             stem = held[0].name.removesuffix(_tail(held[0]))

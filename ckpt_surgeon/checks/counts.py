@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.checks.twins import by_section
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, expert_count
 from ckpt_surgeon.core.finding import Finding
@@ -55,7 +54,7 @@ def _differs_by_layer(settings: Config) -> bool:
 
 
 def _is_clear_stack(module: Module) -> bool:
-    return module.is_stack and stacks.splittable(module)
+    return stacks.is_clear_stack(module)
 
 
 def _routed_experts(layer: list[Module]) -> int:
@@ -82,7 +81,7 @@ def _absent_shared_experts(layers: Mapping[str, list[Module]]) -> Iterator[Findi
 def corrected_counts(checkpoint: Checkpoint) -> Config:
     """The numbers of experts and of tokens that the tensors have, where all of them contradict the config."""
     settings, changes = checkpoint.settings, Config()
-    routed = (modules for modules in by_section(checkpoint).values() if any(m.role == roles.EXPERTS for m in modules))
+    routed = (modules for modules in checkpoint.by_section.values() if any(m.role == roles.EXPERTS for m in modules))
     experts = set(map(_routed_experts, routed))
     if len(experts) == 1 and 0 < min(experts) < expert_count(settings) and not _differs_by_layer(settings):
         changes = {key: min(experts) for key in EXPERT_COUNT_KEYS if count(settings, key)}

@@ -20,8 +20,9 @@ from ckpt_surgeon.core.config import (
 )
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.roles import Section
 from ckpt_surgeon.families.family import Family, MissingDimension
-from ckpt_surgeon.families.layers import Expected, Section, expect
+from ckpt_surgeon.families.layers import Expected, expect
 
 _MOST_EXPERTS = 1 << 16
 _PER_LAYER_KEYS = ("layer_types", "layers_block_type", "mlp_layer_types", "hybrid_override_pattern")

@@ -8,7 +8,7 @@ from math import prod
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.arrangement import holds_experts
-from ckpt_surgeon.checks.twins import by_section, depth_of, in_layer, with_own_prefix
+from ckpt_surgeon.checks.twins import depth_of, in_layer, with_own_prefix
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import DROP, RESTORE
 from ckpt_surgeon.core.config import GENERATING_CLASS
@@ -16,7 +16,7 @@ from ckpt_surgeon.core.dtypes import BITS, FLOATS
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import starred
-from ckpt_surgeon.families.layers import Section
+from ckpt_surgeon.core.roles import Section
 
 # Loaders compute these, so only some versions of transformers save them.
 _COMPUTED = re.compile(r"\.(?:masked_bias|position_ids|causal_mask|att(?:n|ention)\.bias)$")
@@ -189,5 +189,5 @@ def _by_kind(checkpoint: Checkpoint) -> dict[Section, dict[str, Module]]:
 
     return {
         section: {kind(module): module for module in modules if module.role == roles.EXPERTS or is_compared(module)}
-        for section, modules in by_section(checkpoint).items()
+        for section, modules in checkpoint.by_section.items()
     }

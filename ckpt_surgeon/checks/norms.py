@@ -78,7 +78,7 @@ def _stands_apart(norm: Module, twin: Module, amount: int) -> bool:
 
 
 def shifted_trunk_norms(checkpoint: Checkpoint) -> list[Module]:
-    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    trunk = checkpoint.trunk_modules
     first = _means(checkpoint, (m for m in trunk if m.place.layer is not None and m.place.layer < _FIRST_LAYERS))
     if not first or median(mean for _, mean in first) < _LOWEST_GAIN:
         return []

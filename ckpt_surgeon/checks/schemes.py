@@ -198,7 +198,7 @@ def absent_cache_scale_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     scheme = declared.get("kv_cache_scheme")
     if declared.get("quant_method") != COMPRESSED or not isinstance(scheme, dict) or scheme.get("dynamic"):
         return
-    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    trunk = checkpoint.trunk_modules
     stored = {(module.place.layer, module.place.leaf) for module in trunk if module.name.endswith(_CACHE_SCALES)}
     for module in trunk:
         layer = module.place.layer

@@ -8,15 +8,15 @@ from ckpt_surgeon.checks.arrangement import expert_layers, rearranged_finding
 from ckpt_surgeon.checks.counts import corrected_counts
 from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
 from ckpt_surgeon.checks.peers import peer_findings
-from ckpt_surgeon.checks.twins import by_section, in_layer
+from ckpt_surgeon.checks.twins import in_layer
 from ckpt_surgeon.checks.vision import vision_findings
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, Config, count, expert_count, with_settings
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.roles import Place
+from ckpt_surgeon.core.roles import Place, Section
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES, Family, MissingDimension
-from ckpt_surgeon.families.layers import DimensionsTooLarge, Section, expect
+from ckpt_surgeon.families.layers import DimensionsTooLarge, expect
 from ckpt_surgeon.families.naming import locate, without_wrappers
 
 _REQUIRED_SIZES = ("hidden_size", "vocab_size", "num_hidden_layers", "num_attention_heads")
@@ -252,7 +252,7 @@ def _gap_renames(checkpoint: Checkpoint) -> dict[str, str]:
     """If layers were pruned and the others kept their numbers: what the modules of those should be called."""
     if checkpoint.is_quantized or len(checkpoint.submodels) != 1:  # Its config may name layers by their old numbers.
         return {}
-    layers = {n: modules for (mtp, n), modules in by_section(checkpoint).items() if n is not None and not mtp}
+    layers = {n: modules for (mtp, n), modules in checkpoint.by_section.items() if n is not None and not mtp}
     moved = [(old, new) for new, old in enumerate(sorted(layers)) if old != new]
     if not moved or len(layers) != count(checkpoint.settings, "num_hidden_layers"):
         return {}

@@ -97,7 +97,7 @@ def _lost_stop_token(tokenizer: Tokenizer) -> Iterator[Finding]:
     if token is None or (token_id := tokenizer.ids.get(token)) is None:
         return
     start = f"ends a turn in the chat template, but its id {token_id} is not"
-    has_generation_config = files.GENERATION in files.names(tokenizer.checkpoint)
+    has_generation_config = files.GENERATION in tokenizer.checkpoint.files
     listing = f"in eos_token_id of {files.GENERATION if has_generation_config else 'config.json'}"
     if token_id not in tokenizer.engine_stops:
         yield Finding("warning", "stop-token-lost", f"{start} the tokenizer's eos_token, nor {listing}", (token,))

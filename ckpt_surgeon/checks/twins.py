@@ -13,20 +13,13 @@ from ckpt_surgeon.core.config import count, expert_count
 from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import concatenated, transposed
+from ckpt_surgeon.core.roles import Section
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.layers import Section
 
 RELATED_COSINE = 0.5
 # An expert is recognised if the nearest of the original's is this much nearer than the next.
 _CLEARLY_NEARER = 0.7
-
-
-def by_section(checkpoint: Checkpoint) -> dict[Section, list[Module]]:
-    sections: dict[Section, list[Module]] = {}
-    for module in checkpoint.modules.values():
-        sections.setdefault((module.place.mtp, module.place.layer), []).append(module)
-    return sections
 
 
 def depth_of(checkpoint: Checkpoint) -> int:
@@ -71,7 +64,7 @@ class Twins:
 
     def __init__(self, checkpoint: Checkpoint, original: Checkpoint, damaged: Iterable[str] = ()) -> None:
         self.checkpoint, self.original, self.damaged = checkpoint, original, set(damaged)
-        self._own, self._theirs = by_section(checkpoint), by_section(original)
+        self._own, self._theirs = checkpoint.by_section, original.by_section
 
     def modules(self, section: Section) -> list[Module]:
         """The original's sound modules for a section of the checkpoint. Their experts keep the original's numbers."""

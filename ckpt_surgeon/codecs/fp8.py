@@ -26,7 +26,7 @@ from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS, FP8_MAX, Array, from_float, to_float
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Flaw, Module
-from ckpt_surgeon.core.operations import casted, reshaped, squeezed
+from ckpt_surgeon.core.operations import casted, reshaped
 from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, COMPRESSED, MODELOPT, WHOLE, Block, Scheme, block_label, grid
 from ckpt_surgeon.core.tensor import Tensor
 
@@ -104,10 +104,10 @@ class Fp8Codec(Codec):
         return CodedWeight(module.shape, module.weight, 8, self._scales(module), module.scheme.block, LEVELS)
 
     def _scales(self, module: Module) -> Tensor:
-        scales, shape = module.parts[self.scale_part(list(module.parts)) or ""], module.scheme.grid(module.shape)
+        scales = module.parts[self.scale_part(module.parts) or ""]
         if scales.dtype == _EXPONENTS:
             scales = casted(scales, "F32")
-        return squeezed(scales, shape) if len(scales.shape) > 2 else reshaped(scales, shape)
+        return reshaped(scales, module.scheme.grid(module.shape))
 
     def input_rounding(self, module: Module) -> InputRounding | None:
         scheme = module.scheme
@@ -145,7 +145,7 @@ class Fp8Codec(Codec):
     def scale_fault(self, module: Module, peaks: Peaks) -> Finding | None:
         """Divided by its scale, the largest weight has a code near 448. Undivided, it is near 448 times the scale."""
         largest_code = peaks.get("weight", 0)
-        largest_weight = FP8_MAX * peaks.get(self.scale_part(list(module.parts)) or "", 0)
+        largest_weight = FP8_MAX * peaks.get(self.scale_part(module.parts) or "", 0)
         # The lower bound spares dead experts, whose scales are held at a minimum.
         if 0.01 < largest_code < FP8_MAX / 16 and largest_weight / 8 < largest_code < largest_weight * 8:
             text = "cast to FP8 without being divided by its scales, so that it decodes to nearly zero"

@@ -82,7 +82,7 @@ class Mxfp4Codec(Codec):
         return concatenated(matrices, module.shape)
 
     def _exponents(self, module: Module) -> Tensor:
-        return module.parts[self.scale_part(list(module.parts)) or ""]._replace(dtype=_EXPONENTS)
+        return module.parts[self.scale_part(module.parts) or ""]._replace(dtype=_EXPONENTS)
 
     def usual_error(self, bits: int) -> float:
         return 0.2
@@ -92,7 +92,7 @@ class Mxfp4Codec(Codec):
         return _EXPONENTS if part in self.scale_parts and dtype == "U8" else dtype
 
     def weight_bound(self, module: Module, peaks: Peaks) -> float:
-        return MAGNITUDES[-1] * peaks.get(self.scale_part(list(module.parts)) or "", 0)
+        return MAGNITUDES[-1] * peaks.get(self.scale_part(module.parts) or "", 0)
 
 
 MXFP4 = Mxfp4Codec()

@@ -34,7 +34,7 @@ from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module, fused_matrices
 from ckpt_surgeon.core.operations import Reciprocal, Scale, casted, reshaped, rewritten
 from ckpt_surgeon.core.scheme import COMPRESSED, MODELOPT, Block, Scheme
-from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans
+from ckpt_surgeon.core.tensor import Computed, Op, Tensor
 from ckpt_surgeon.errors import SurgeonError
 
 GROUP = 16
@@ -259,8 +259,7 @@ class FindGlobalScale(Op):
 @lru_cache(maxsize=256)
 def _largest_magnitude(source: Tensor) -> float:
     """Cached, since every band of every fused module asks for it."""
-    bands = spans(source.height, band_rows(source.width))
-    return float(np.max([np.abs(source.floats(start, stop)).max() for start, stop in bands]))
+    return float(np.max([np.abs(band).max() for band in source.float_bands()]))
 
 
 @dataclass(frozen=True)

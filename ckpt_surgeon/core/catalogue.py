@@ -13,18 +13,6 @@ _REPLACE = f"Download or export the checkpoint again, or take the original's mod
 _GRAFT = "ckpt-surgeon add-mtp --target {source} --source ORIGINAL"
 DROP = "Remove it with a 'drop' pass, or if it belongs to the model, 'rename' it: ckpt-surgeon run RECIPE"
 _NOTHING = "Nothing to do."
-_ENGINE_CODES = (
-    "tensor-parallel",
-    "marlin-scales",
-    "lm-head-unsupported",
-    "rope-rows",
-    "scheme-unsupported",
-    "sglang-config",
-    "drafter-config",
-    "ngram-table-format",
-    "expert-dtype",
-    "scales-rounded",
-)
 
 # code: (the symptom that a user sees, the fix)
 CATALOGUE = {
@@ -173,6 +161,11 @@ CATALOGUE = {
     "hash-mismatch": ("Anything: the file is not what was written.", _DOWNLOAD),
     "checks-skipped": ("None.", _NOTHING),
 }
+# The codes whose fault lies in how an engine takes the checkpoint.
+_ENGINE_CODES = (
+    *("tensor-parallel", "marlin-scales", "lm-head-unsupported", "rope-rows", "scheme-unsupported"),
+    *("sglang-config", "drafter-config", "ngram-table-format", "expert-dtype", "scales-rounded"),
+)
 _MOST_SUBJECTS = 20
 
 
@@ -191,8 +184,8 @@ def beyond_repair(code: str) -> str:
         return fix
     if code in _ENGINE_CODES:
         return (
-            "'repair' cannot mend this. Serve it as the finding says, if it names a way, or on another target. "
-            "Or build it again from its original, for this target."
+            "'repair' cannot mend this. Serve it as the finding says, if it names a way, or on another engine or GPU. "
+            "Or build it again from its original, for this engine and GPU."
         )
     if code == "experts-rearranged":
         return f"Export it again in the original's layout, or let the original show how to read them: {RESTORE}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -164,7 +164,7 @@ class Codec:
     def parts(self) -> frozenset[str]:
         return frozenset(self.weight_parts + self.scale_parts + self.other_scale_parts + self.other_parts)
 
-    def scale_part(self, parts: Headers | Sequence[str]) -> str | None:
+    def scale_part(self, parts: Container[str]) -> str | None:
         return next((part for part in self.scale_parts if part in parts), None)
 
     # Detecting
@@ -242,7 +242,7 @@ class Codec:
 
     def rescaled(self, module: Module, factor: float) -> Module:
         """The weight times `factor`."""
-        part = self.scale_part(list(module.parts))
+        part = self.scale_part(module.parts)
         if part is None or module.parts[part].dtype not in FLOATS or _are_powers_of_two(module.parts[part]):
             raise SurgeonError(f"{module.name} has no scales that can be multiplied: they are absent or powers of two.")
         return module.with_parts(**{part: rewritten(module.parts[part], Scale(factor))})
@@ -276,7 +276,7 @@ class Codec:
         if not self.quantized:
             return peaks.get(module.weight_part, 0)
         largest_code = 2.0**module.scheme.bits if self.is_integer else peaks.get(module.weight_part, 0)
-        return largest_code * peaks.get(self.scale_part(list(module.parts)) or "scales", 0)
+        return largest_code * peaks.get(self.scale_part(module.parts) or "scales", 0)
 
     def scale_fault(self, module: Module, peaks: Peaks) -> Finding | None:
         """A known way of misusing this format's scales, if the magnitudes show it."""

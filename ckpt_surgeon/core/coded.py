@@ -9,7 +9,7 @@ import numpy as np
 from ckpt_surgeon.core.dtypes import Array, from_float, unpack
 from ckpt_surgeon.core.operations import rewritten, transposed
 from ckpt_surgeon.core.scheme import Block
-from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows, spans
+from ckpt_surgeon.core.tensor import Computed, Op, Tensor, band_rows
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import ceil_div
 
@@ -34,10 +34,8 @@ class CodedWeight(NamedTuple):
         """The scales, with the global scale applied."""
         if self.global_scale is None:
             return self.scales
-        origin = Computed(
-            ApplyGlobalScale(self.divides), (self.scales, self.global_scale), band_rows(self.scales.width)
-        )
-        return Tensor("F32", self.scales.shape, origin)
+        op, inputs = ApplyGlobalScale(self.divides), (self.scales, self.global_scale)
+        return Tensor("F32", self.scales.shape, Computed(op, inputs, band_rows(self.scales.width)))
 
     @property
     def codes_by_row(self) -> Tensor:
@@ -57,7 +55,7 @@ class CodedWeight(NamedTuple):
         """Whether a zero scale erases codes that are not zero."""
         # With 1 for each zero scale and 0 for all others, only the erased weights decode to anything.
         values = self._replace(scales=rewritten(self.steps, MarkZeros()), global_scale=None).decoded()
-        return any(values.floats(start, stop).any() for start, stop in spans(values.height, band_rows(values.width)))
+        return any(band.any() for band in values.float_bands())
 
 
 class InputRounding(NamedTuple):

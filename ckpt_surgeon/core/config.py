@@ -93,6 +93,12 @@ def count(settings: Config, *keys: str) -> int:
     return next((settings[key] for key in keys if type(settings.get(key)) is int and settings[key] > 0), 0)
 
 
+def class_of(config: Config) -> str:
+    """The first class that `architectures` names, or ""."""
+    classes = config.get("architectures")
+    return classes[0] if isinstance(classes, list) and classes and isinstance(classes[0], str) else ""
+
+
 def expert_count(settings: Config) -> int:
     """The routed experts of a layer. 0 for a dense model."""
     return count(settings, *EXPERT_COUNT_KEYS)

@@ -70,6 +70,11 @@ class Inventory:
         return all(name in listed and any(name in tensors for tensors in loaded) for name in names)
 
     @property
+    def has_lost_files(self) -> bool:
+        """Whether a file of weights is missing or unreadable."""
+        return any(finding.code.startswith("file-") for finding in self.findings)
+
+    @property
     def config_name(self) -> str:
         return "params.json" if self.native else "config.json"
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.names import grouped
 from ckpt_surgeon.core.roles import EXPERTS, LM_HEAD, NGRAM_TABLE, PROJECTIONS, Place
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
@@ -106,7 +107,7 @@ class Module(NamedTuple):
 
     @property
     def is_integer_buffer(self) -> bool:
-        """Numbers that are no weights, such as DeepSeek-V4's experts for each token. Decoding leaves them alone."""
+        """Whether it holds integers that are no weights, such as DeepSeek-V4's experts for each token."""
         return self.parts.keys() == {""} and self.weight.dtype in ("I64", "I32") and self.role not in PROJECTIONS
 
     @property
@@ -121,12 +122,12 @@ class Module(NamedTuple):
 
     @property
     def is_lm_head(self) -> bool:
-        """The trunk's, and not a copy in an MTP head."""
+        """Whether it is the trunk's LM head, and not a copy in an MTP head."""
         return self.role == LM_HEAD and not self.place.mtp
 
     @property
     def is_stack(self) -> bool:
-        """All experts of a layer in one 3-D tensor."""
+        """Whether it holds all experts of a layer in one 3-D tensor."""
         return self.place.role == EXPERTS and self.place.expert is None
 
     @property
@@ -177,24 +178,14 @@ class Module(NamedTuple):
 
 
 def fused_groups(modules: Iterable[Module]) -> list[list[Module]]:
-    groups: dict[object, list[Module]] = {}
-    for module in modules:
-        groups.setdefault(module.group, []).append(module)
-    return list(groups.values())
+    return list(grouped(modules, lambda module: module.group).values())
 
 
 def kinds_of(modules: Iterable[Module], by_layer: bool = False) -> list[list[Module]]:
     """The modules, grouped by `Module.kind`. A model can have 100,000 experts, and few kinds."""
-    kinds: dict[Hashable, list[Module]] = {}
-    for module in modules:
-        layer = (module.place.prefix, module.place.layer) if by_layer else None
-        kinds.setdefault((module.kind, layer), []).append(module)
-    return list(kinds.values())
+    return list(grouped(modules, lambda m: (m.kind, m.place.prefix, m.place.layer) if by_layer else m.kind).values())
 
 
 def fused_matrices(group: Iterable[Module]) -> list[list[Module]]:
     """The members of a fused group that engines join into one matrix. Each expert has two: gate with up, and down."""
-    matrices: dict[object, list[Module]] = {}
-    for module in group:
-        matrices.setdefault((module.place.expert, module.place.is_output), []).append(module)
-    return list(matrices.values())
+    return list(grouped(group, lambda module: (module.place.expert, module.place.is_output)).values())

@@ -1,11 +1,22 @@
-"""Sorting, matching and abbreviating the names of modules and tensors."""
+"""Sorting, grouping, matching and abbreviating the names of modules and tensors."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import translate
+from typing import TypeVar
 
 _NUMBER = re.compile(r"\.[0-9]+(?=\.|$)")
+T = TypeVar("T")
+K = TypeVar("K")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """The items by their keys. Both the keys and the items keep their order."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def starred(name: str) -> str:
@@ -15,11 +26,8 @@ def starred(name: str) -> str:
 
 def patterns(names: Iterable[str]) -> dict[str, int]:
     """The names as globs with counts. Where a glob would cover only one or two names, those are listed instead."""
-    peers: dict[str, list[str]] = {}
-    for name in names:
-        peers.setdefault(starred(name), []).append(name)
     counts: Counter[str] = Counter()
-    for glob, group in peers.items():
+    for glob, group in grouped(names, starred).items():
         counts.update(group if len(group) <= 2 else {glob: len(group)})
     return dict(sorted(counts.items()))
 

@@ -125,37 +125,27 @@ def repeated(matrix: Tensor, times: tuple[int, int], shape: tuple[int, int]) -> 
     return Tensor(matrix.dtype, shape, Computed(Repeat(times, shape[1]), (matrix,), band))
 
 
+@dataclass(frozen=True)
+class Reshape(Op):
+    width: int
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        (tensor,) = inputs
+        first, skipped = divmod(start * self.width, tensor.width)
+        elements = tensor.rows(first, ceil_div(stop * self.width, tensor.width)).ravel()
+        return elements[skipped : skipped + (stop - start) * self.width].reshape(-1, self.width)
+
+
 def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The tensor in another shape that has the same rows: (), (1,) and (1, 1), or (n,) and (n, 1)."""
-    return tensor._replace(shape=shape)
-
-
-@dataclass(frozen=True)
-class JoinRows(Op):
-    """Each row of the result is `count` rows of the input."""
-
-    count: int
-
-    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        return inputs[0].rows(start * self.count, stop * self.count).reshape(stop - start, -1)
-
-
-def squeezed(tensor: Tensor, shape: tuple[int, int]) -> Tensor:
-    """A tensor whose last axis has size 1, as a matrix of the same elements."""
-    return Tensor(tensor.dtype, shape, Computed(JoinRows(shape[1]), (tensor,), band_rows(shape[1])))
-
-
-@dataclass(frozen=True)
-class Integers(Op):
-    values: tuple[int, ...]
-
-    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        return np.array(self.values[start:stop], "<i8").reshape(-1, 1)
+    """The same elements in the same order. Where the rows keep their length, nothing has to be computed."""
+    if width(shape) == tensor.width:
+        return tensor._replace(shape=shape)
+    return Tensor(tensor.dtype, shape, Computed(Reshape(width(shape)), (tensor,), band_rows(width(shape))))
 
 
 @lru_cache(maxsize=1024)
 def integers(*values: int) -> Tensor:
-    return Tensor("I64", (len(values),), Computed(Integers(values), (), len(values)))
+    return _constant(np.array(values, "<i8").tobytes(), "I64", (len(values),))
 
 
 @dataclass(frozen=True)
@@ -255,7 +245,7 @@ class RequireFinite(Op):
 
 def finite(tensor: Tensor, refusal: str) -> Tensor:
     """The same tensor, refused when NaN or infinity is read. It comes after rounding, which can overflow."""
-    return tensor._replace(origin=Computed(RequireFinite(refusal), (tensor,), band_rows(tensor.width)))
+    return rewritten(tensor, RequireFinite(refusal))
 
 
 def from_array(array: Any, name: str) -> Tensor:

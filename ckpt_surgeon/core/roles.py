@@ -22,7 +22,7 @@ EMBEDDING = "embedding"
 POSITIONS = "position-embedding"
 LM_HEAD = "lm-head"
 MTP_PROJECTION = "mtp-projection"
-DRAFT_PROJECTION = "draft-projection"  # `fc`, through which a separate drafter reads its target
+DRAFT_PROJECTION = "draft-projection"  # `fc`, through which a drafter reads the model that it drafts for
 PLE = "ple"
 MIXING = "hyper-connection"
 BUFFER = "buffer"
@@ -46,10 +46,10 @@ LAYER = re.compile(r"((?:[^.]*\.)*?)layers\.([0-9]{1,9})\.(.+)", re.DOTALL)
 ONLY_LAYER = "midlayer."  # what most EAGLE3 drafters call `layers.0.`
 # The pieces of a prefix that vary between exports of one model.
 _WRAPPER_NAMES = frozenset({"model", "language_model", "backbone", "module", "base_model", "_orig_mod", "mtp"})
-
-
 # The name of a fused group that is inferred from structure. Engines may well run its members in different schemes.
 GUESSED_GROUP = "input_projections"
+
+Section = tuple[bool, int | None]  # whether it is in the MTP head, and the layer; None is all outside the layers
 
 
 class Layout(Enum):
@@ -84,6 +84,10 @@ class Place(NamedTuple):
     def key(self) -> tuple[bool, int | None, str, int | None]:
         """A key that is equal for the same module in two checkpoints of one model, and in two submodels of one."""
         return self.mtp, self.layer, self.path, self.expert
+
+    @property
+    def section(self) -> Section:
+        return self.mtp, self.layer
 
     @property
     def submodel(self) -> str:

@@ -40,12 +40,16 @@ def members(stack: Module) -> dict[str, tuple[int, int]]:
     return {f"{parent}.*.{each}": (rows // len(leaves), columns) for each in leaves}
 
 
+def is_clear_stack(module: Module) -> bool:
+    """Whether it is a 16-bit stack of a known layout, which can therefore be cut into its experts."""
+    if not module.is_stack or module.scheme.quantized or module.flaw or module.place.layout == Layout.UNCLEAR:
+        return False
+    return len(module.shape) == 3 and module.parts.keys() <= {"", "weight", "_bias"}
+
+
 def splittable(module: Module) -> bool:
-    """Whether `split` changes this module: a 16-bit stack of a known layout, or a transposed matrix."""
-    if not module.is_stack:
-        return module.place.layout.is_transposed
-    is_plain = not module.scheme.quantized and not module.flaw and module.parts.keys() <= {"", "weight", "_bias"}
-    return is_plain and len(module.shape) == 3 and module.place.layout != Layout.UNCLEAR
+    """Whether `split` changes this module: a clear stack, or a transposed matrix."""
+    return is_clear_stack(module) if module.is_stack else module.place.layout.is_transposed
 
 
 def split(modules: Iterable[Module]) -> list[Module]:
@@ -66,22 +70,19 @@ def turned(matrix: Module, layout: Layout) -> Module:
 
 
 def _experts_of(stack: Module) -> list[Module]:
-    if not splittable(stack):
-        is_unclear = stack.place.layout == Layout.UNCLEAR
-        why = (
-            ": neither its name nor its shape shows how their matrices lie in it, or another stack is lost"
-            if is_unclear
-            else ""
-        )
-        raise SurgeonError(f"{stack.name} ({stack.label} {list(stack.shape)}) cannot be split into experts{why}.")
+    layout = stack.place.layout
+    if not is_clear_stack(stack):
+        refusal = f"{stack.name} ({stack.label} {list(stack.shape)}) cannot be split into experts"
+        if layout == Layout.UNCLEAR:
+            refusal += ": neither its name nor its shape shows how their matrices lie in it, or another stack is lost"
+        raise SurgeonError(f"{refusal}.")
     parent = stack.name.rpartition(".")[0].removesuffix(".experts") + ".experts"
-    layout, height, experts = stack.place.layout, stack.shape[1], []
+    names, experts = _member_names(stack), []
     for number in range(stack.shape[0]):
-        matrix = stack.weight.sliced(number * height, (number + 1) * height)
+        matrix = stack.weight.nth_slice(number, stack.shape[0])
         joined = {"weight": transposed(matrix) if layout.is_transposed else matrix}
         if stack.bias:
             joined["bias"] = reshaped(transposed(stack.bias.sliced(number, number + 1)), stack.bias.shape[1:])
-        names = _member_names(stack)
         rows = joined["weight"].height // len(names)
         for index, (leaf, name) in enumerate(names.items()):
             parts = {part: tensor.sliced(index * rows, (index + 1) * rows) for part, tensor in joined.items()}
@@ -92,7 +93,7 @@ def _experts_of(stack: Module) -> list[Module]:
 
 
 def _member_names(stack: Module) -> dict[str, str]:
-    """The modules of one expert: by the usual last piece of its path, the one that it is stored under."""
+    """The names under which one expert's matrices are stored, by the usual last piece of their paths."""
     leaf = stack.place.leaf
     if stack.place.layout == Layout.INTERLEAVED:
         return {leaf: INTERLEAVED_NAMES[leaf]}

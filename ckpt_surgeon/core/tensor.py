@@ -94,6 +94,10 @@ class Tensor(NamedTuple):
     def floats(self, start: int = 0, stop: int | None = None) -> Array:
         return to_float(self.rows(start, stop), self.dtype)
 
+    def float_bands(self) -> Iterator[Array]:
+        """All values as float32, a few rows at a time."""
+        return (self.floats(start, stop) for start, stop in spans(self.height, band_rows(self.width)))
+
     def numpy(self) -> Array:
         """The whole tensor as a new array. BF16 and FP8, which numpy lacks, become float32 with the same values."""
         return to_numpy(self._bytes(), self.dtype).reshape(self.shape)
@@ -138,6 +142,11 @@ class Tensor(NamedTuple):
             offset = origin.offset + start * self.width * BITS[self.dtype] // 8
             return Tensor(self.dtype, shape, Stored(origin.file, offset))
         return Tensor(self.dtype, shape, Computed(SkipRows(start), (self,), origin.band))
+
+    def nth_slice(self, number: int, count: int) -> Tensor:
+        """One of `count` equal ranges of rows, such as one expert's matrix in a stack."""
+        rows = self.height // count
+        return self.sliced(number * rows, (number + 1) * rows)
 
     def leaves(self) -> list[Tensor]:
         """The stored tensors that this one is made from."""

@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.core.config import Config, text_settings
-from ckpt_surgeon.core.roles import Place
+from ckpt_surgeon.core.roles import Place, Section
 from ckpt_surgeon.families.family import Dimensions, Family, MissingDimension, Parts
-
-Section = tuple[bool, int | None]  # in the MTP head or not, and the layer
 
 
 def norms(sizes: Dimensions, *paths: str) -> Parts:
@@ -77,7 +75,7 @@ class Expected(NamedTuple):
     keys: frozenset[str]  # the config's keys from which these shapes were worked out
 
     def shape(self, place: Place) -> tuple[int, ...] | None:
-        return self.sections.get((place.mtp, place.layer), {}).get(place.path)
+        return self.sections.get(place.section, {}).get(place.path)
 
 
 def expect(family: Family, config: Config, mtp_depth: int) -> Expected:

@@ -48,12 +48,12 @@ def differences(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[Differ
         own, theirs = files.settings(checkpoint, name), files.settings(original, name)
         if own.get("do_sample") is False:
             theirs = {key: value for key, value in theirs.items() if key not in _SAMPLING_KEYS}
-        if name in files.names(checkpoint):
+        if name in checkpoint.files:
             yield from _compare(name, (), own, theirs)
         if name == files.GENERATION:
             added = (key for key in _SERVING_KEYS if own.get(key) is not None and key not in theirs)
             yield from (Difference(name, (key,), None, own[key], is_added=True) for key in added)
-    if SETTINGS in files.names(checkpoint):
+    if SETTINGS in checkpoint.files:
         own, theirs = (tokenizer.settings | tokenizer.named for tokenizer in map(Tokenizer, (checkpoint, original)))
         if "vision_config" not in checkpoint.config:
             theirs.pop("processor_class", None)

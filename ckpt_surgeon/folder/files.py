@@ -16,10 +16,6 @@ PROCESSOR = "processor_config.json"
 PROCESSOR_FILES = (IMAGE_PROCESSOR, VIDEO_PROCESSOR, PROCESSOR)
 
 
-def names(checkpoint: Checkpoint) -> set[str]:
-    return set(checkpoint.files)
-
-
 def read(checkpoint: Checkpoint, name: str) -> bytes | None:
     """A small file's content, or None if it is absent. Raises Unreadable if it is past the size limit."""
     file = checkpoint.files.get(name)
@@ -52,4 +48,4 @@ def has_image_processor(checkpoint: Checkpoint) -> bool:
 
     transformers 5 stores them inside the processor's file, and earlier versions in a file of their own.
     """
-    return IMAGE_PROCESSOR in names(checkpoint) or "image_processor" in settings(checkpoint, PROCESSOR)
+    return IMAGE_PROCESSOR in checkpoint.files or "image_processor" in settings(checkpoint, PROCESSOR)

@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 def templates_of(checkpoint: Checkpoint) -> list[Template]:
     """All chat templates of a folder. Of several with one name, the tokenizer uses the first."""
     found = []
-    for file in sorted(files.names(checkpoint), key=lambda name: (name != MAIN, name)):
+    for file in sorted(checkpoint.files, key=lambda name: (name != MAIN, name)):
         further = _FURTHER.fullmatch(file)
         if file == MAIN or further:
             text = (files.read(checkpoint, file) or b"").decode(errors="surrogateescape")

@@ -8,7 +8,6 @@ import msgspec
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.config import Config
-from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.folder import files
 from ckpt_surgeon.storage import jsonfile
 from ckpt_surgeon.storage.jsonfile import Unreadable
@@ -48,11 +47,11 @@ class MainFile(msgspec.Struct):
 
 
 def vocabulary_files(checkpoint: Checkpoint) -> set[str]:
-    return set(filter(_VOCABULARY_FILE.fullmatch, files.names(checkpoint)))
+    return set(filter(_VOCABULARY_FILE.fullmatch, checkpoint.files.keys()))
 
 
 def tokenizer_files(checkpoint: Checkpoint) -> set[str]:
-    return vocabulary_files(checkpoint) | (files.names(checkpoint) & {SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS})
+    return vocabulary_files(checkpoint) | (checkpoint.files.keys() & {SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS})
 
 
 def stop_ids(settings: Config) -> list[int]:
@@ -106,7 +105,7 @@ class Tokenizer:
     def generation_stops(self) -> list[int]:
         """Where transformers' `generate` stops. It reads config.json only if there is no generation config."""
         checkpoint = self.checkpoint
-        if files.GENERATION in files.names(checkpoint):
+        if files.GENERATION in checkpoint.files:
             return stop_ids(files.settings(checkpoint, files.GENERATION))
         return stop_ids(checkpoint.config) or stop_ids(checkpoint.settings)
 
@@ -122,15 +121,15 @@ def with_stop_ids(checkpoint: Checkpoint, token_ids: list[int]) -> Checkpoint:
 
     That is created if there is none.
     """
-    if files.GENERATION in files.names(checkpoint):
+    if files.GENERATION in checkpoint.files:
         generation = files.settings(checkpoint, files.GENERATION)
     else:
         stated = checkpoint.settings | checkpoint.config
         generation = {key: stated[key] for key in ("bos_token_id", "pad_token_id") if stated.get(key) is not None}
     before = Tokenizer(checkpoint).generation_stops
     stops = list(dict.fromkeys([*token_ids, *before]))
-    remark = Remark.note(f"{files.GENERATION}: eos_token_id changes from {before} to {stops}.")
-    return files.with_settings(checkpoint, files.GENERATION, generation | {"eos_token_id": stops}).with_remarks(remark)
+    note = f"{files.GENERATION}: eos_token_id changes from {before} to {stops}."
+    return files.with_settings(checkpoint, files.GENERATION, generation | {"eos_token_id": stops}).with_note(note)
 
 
 def _token_text(entry: object) -> str | None:

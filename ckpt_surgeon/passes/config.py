@@ -10,7 +10,6 @@ from typing import Any
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import SPECULATORS_KEY, Config, quantization_of, with_quantization
-from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
@@ -64,7 +63,7 @@ def set_config(
     if not is_config and file not in editable:
         raise SurgeonError(f"`file` must be config.json or one of {', '.join(editable)}, not '{file:.60}'.")
     content = deepcopy(checkpoint.config) if is_config else files.settings(checkpoint, file)
-    if not content and file in files.names(checkpoint) and (files.read(checkpoint, file) or b"").strip() != b"{}":
+    if not content and file in checkpoint.files and (files.read(checkpoint, file) or b"").strip() != b"{}":
         raise SurgeonError(f"{checkpoint.label}: {file} cannot be read. See 'ckpt-surgeon check'.")
     for key in removed:
         _remove(content, key, file)
@@ -74,11 +73,11 @@ def set_config(
     parameters = {"file": file, "values": values, "remove": removed}
     result = checkpoint.edit("set_config", config=content if is_config else None, parameters=parameters)
     if new_keys:
-        result = result.with_remarks(Remark.note(f"New in {file}: {', '.join(new_keys)}."))
+        result = result.with_note(f"New in {file}: {', '.join(new_keys)}.")
     for key in new_keys:
         last_key = key.rpartition(".")[2][:100]
         if last_key not in known_keys and (similar := get_close_matches(last_key, known_keys, n=1, cutoff=0.9)):
-            result = result.with_remarks(Remark.warning(f"'{last_key}' is a new key. Did you mean '{similar[0]}'?"))
+            result = result.with_warning(f"'{last_key}' is a new key. Did you mean '{similar[0]}'?")
     return result if is_config else files.with_settings(result, file, content)
 
 
@@ -214,7 +213,7 @@ def with_renamed_targets(config: Config, old: str, new: str) -> Config:
 
 def _without_processor(checkpoint: Checkpoint) -> Checkpoint:
     template = templates.default_template(checkpoint)
-    removed = sorted(files.names(checkpoint) & {*files.PROCESSOR_FILES, templates.LEGACY})
+    removed = sorted(checkpoint.files.keys() & {*files.PROCESSOR_FILES, templates.LEGACY})
     result = files.changed(checkpoint, dict.fromkeys(removed))
     if template and template.file in removed:
         result = templates.with_template(result, templates.as_own_file(template))

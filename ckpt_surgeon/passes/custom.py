@@ -93,13 +93,13 @@ class _Partners:
 
     def __init__(self, checkpoint: Checkpoint, other: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        splittable = [module for module in other.modules.values() if module.is_stack and stacks.splittable(module)]
+        splittable = [module for module in other.modules.values() if stacks.is_clear_stack(module)]
         experts = {expert.name: expert for expert in stacks.split(splittable)}
         self.other = other.changed(modules={**experts, **other.modules})
 
     def find(self, module: Module) -> Module:
         partner = self.other.counterpart(module, self.checkpoint)
-        if partner is None and module.is_stack and stacks.splittable(module):
+        if partner is None and stacks.is_clear_stack(module):
             experts = [weights.as_floats(self.find(expert), "F32") for expert in stacks.split([module])]
             return stacks.restacked(module, [each.with_parts(weight=casted(each.weight, "F32")) for each in experts])
         if partner is None and module.role == roles.LM_HEAD and self.other.is_tied:

@@ -75,7 +75,7 @@ def hybrid(
         result = _with_rounded_experts(result, experts, data)
         if donor:
             # A donor's layers would be no more exact than the model's own, and would undo a light fine-tune.
-            result = result.with_remarks(Remark.note("A 16-bit model takes nothing from a donor but an MTP head."))
+            result = result.with_note("A 16-bit model takes nothing from a donor but an MTP head.")
             donor = None
     else:
         result = _in_patched_layout(result) if patched else int4_experts(result)
@@ -93,9 +93,9 @@ def hybrid(
     if mtp == "fp8" and result.mtp_modules and mtp_is_16_bit and not patched:
         result = quantize(result, "mtp", "fp8-block")
     elif mtp == "fp8" and result.mtp_modules and not mtp_source:
-        result = result.with_remarks(Remark.note("There is no donor's MTP head, so the base's stays."))
+        result = result.with_note("There is no donor's MTP head, so the base's stays.")
     if fix_sigma and not any(module.role == roles.CONV1D for module in result.modules.values()):
-        return result.with_remarks(Remark.note("This model has no conv1d weights, so there is no sigma to fix."))
+        return result.with_note("This model has no conv1d weights, so there is no sigma to fix.")
     return rescale_conv1d(result) if fix_sigma else result
 
 
@@ -127,10 +127,8 @@ def _with_rounded_experts(checkpoint: Checkpoint, scheme: ExpertScheme, data: Ca
     if data or ENCODINGS[scheme].bits != 4:  # Below 4 bits `quantize` has warned, and above them little is lost.
         return result
     layers = "experts" if experts[0].role == roles.EXPERTS else f"{experts[0].role} layers"
-    return result.with_remarks(
-        Remark.warning(
-            f"The {layers} are rounded without data. `calibration=self` needs no text, and is far more exact."
-        )
+    return result.with_warning(
+        f"The {layers} are rounded without data. `calibration=self` needs no text, and is far more exact."
     )
 
 
@@ -150,15 +148,15 @@ def _choose_mtp_head(
     ):
         if problem:
             text = f"The base's MTP head is unusable ({problem}), so the donor's is taken."
-            base = base.with_remarks(Remark.warning(text))
+            base = base.with_warning(text)
         return drop_mtp(base) if base.mtp_modules else base, donor
     if problem:
         raise SurgeonError(
             f"The MTP head of {base.label} is unusable: {problem}. Give a donor that has one, or `mtp=none`."
         )
     if not base.mtp_modules and (without := drop_mtp(base)) is not base:
-        remark = Remark.warning("No source has an MTP head, so the config no longer declares one. See 'add-mtp'.")
-        return without.with_remarks(remark), None
+        warning = "No source has an MTP head, so the config no longer declares one. See 'add-mtp'."
+        return without.with_warning(warning), None
     return base, None
 
 
@@ -176,7 +174,7 @@ def _in_patched_layout(checkpoint: Checkpoint) -> Checkpoint:
 
 def experts_or_mlp(checkpoint: Checkpoint) -> list[Module]:
     """The trunk's routed experts, or the MLP of a dense model. A model like Mamba has only its recurrent blocks."""
-    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    trunk = checkpoint.trunk_modules
     unplaced = checkpoint.unplaced_bytes
     for role in (roles.EXPERTS, roles.MLP, roles.LINEAR_ATTENTION):
         modules = [module for module in trunk if module.role == role]
@@ -227,7 +225,7 @@ def fp8_dense(
         # `hybrid` takes "keep" for these, which would count as true here.
         raise SurgeonError("fp8_dense takes True or False for attention and shared_experts.")
     wanted = {roles.ATTENTION: attention, roles.LINEAR_ATTENTION: attention, roles.SHARED: shared_experts}
-    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    trunk = checkpoint.trunk_modules
     dense = [module for module in trunk if wanted.get(module.role) and (module.is_matrix or module.flaw)]
     gates = [module for module in trunk if module.role == roles.RECURRENT_GATE]
     if donor:
@@ -248,7 +246,7 @@ def fp8_dense(
         plain = _in_16_bits(dense)
         packed = [module for module in dense if module.scheme.codec.is_packed and checkpoint.original.is_quantized]
         for text in sorted({f"{m.role} stays {m.label}" for m in packed}):
-            checkpoint = checkpoint.with_remarks(Remark.note(f"{text}, since there is no `donor` to take FP8 from."))
+            checkpoint = checkpoint.with_note(f"{text}, since there is no `donor` to take FP8 from.")
     taken += [m for m in without_blocks if m.group in against_rows and m is not checkpoint.modules[m.name]]
     for gate in gates:
         twin = counterpart(gate, donor) if donor and attention else gate
@@ -256,8 +254,8 @@ def fp8_dense(
             taken.append(weights.as_floats(twin, checkpoint.dtype))
     encoded = Encoded(stacks.split(plain), FP8_BLOCK, checkpoint.dtype)
     if ragged := [m.name for m in taken if m.scheme.in_blocks and m.shape[1] % m.scheme.block[1]]:
-        checkpoint = checkpoint.with_remarks(
-            Remark.warning(f"{some(ragged, 2)}: the donor's blocks are ragged, which engines may refuse.")
+        checkpoint = checkpoint.with_warning(
+            f"{some(ragged, 2)}: the donor's blocks are ragged, which engines may refuse."
         )
     parameters = {"donor": donor and donor.base.source.name, "attention": attention, "shared_experts": shared_experts}
     put = taken + encoded.modules + by_rows.modules
@@ -319,10 +317,10 @@ def quantized_lm_head(
     head = checkpoint.lm_head
     if checkpoint.is_tied or head is None:
         why = "is tied to the embedding" if checkpoint.is_tied else "was not found"
-        return checkpoint.with_remarks(Remark.note(f"The LM head {why}, and is left alone."))
+        return checkpoint.with_note(f"The LM head {why}, and is left alone.")
     encoding = FP8_CHANNEL if kind == "fp8" else _int4_for(head)
     if objection := objection_to([head], encoding, checkpoint, drafts, unless_verified=not head.scheme.quantized):
-        return checkpoint.with_remarks(Remark.note(f"The LM head stays {head.label}: {objection}."))
+        return checkpoint.with_note(f"The LM head stays {head.label}: {objection}.")
 
     parameters: dict[str, object] = {"donor": None}
     if donor and _has_better_lm_head(donor, head, encoding):
@@ -332,7 +330,7 @@ def quantized_lm_head(
         return checkpoint
     elif _is_no_larger(head, encoding):
         text = f"The LM head stays {head.label}: {encoding.label} would save no bytes and add no precision."
-        return checkpoint.with_remarks(Remark.note(text))
+        return checkpoint.with_note(text)
     if head.scheme.label != encoding.label:
         calibration = calibration if kind == "int4" else None
         encoded = Encoded([head], encoding, checkpoint.dtype, calibrated=bool(calibration))

@@ -15,7 +15,7 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import split_name
 from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.dtypes import Array, from_float
-from ckpt_surgeon.core.finding import Finding, Remark
+from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import Reciprocal, rewritten
 from ckpt_surgeon.core.tensor import Op, Tensor
@@ -63,8 +63,8 @@ def _mend_templates(checkpoint: Checkpoint, original: Checkpoint | None) -> Chec
                 parameters = {"file": broken.file, "source": owner.base.source.name, "from_file": replacement.file}
                 text = f"{broken.file}: {broken.title} is replaced with the one in {replacement.file} of {owner.label}."
                 advice = "If the model was trained on yours, correct that by hand instead."
-                remark = Remark.warning(f"{text} {advice}")
-                result = result.edit("mend_template", parameters=parameters).with_remarks(remark)
+                warning = f"{text} {advice}"
+                result = result.edit("mend_template", parameters=parameters).with_warning(warning)
                 break
     return result
 
@@ -147,10 +147,8 @@ def _mend_unshared_scales(checkpoint: Checkpoint, names: list[str]) -> Checkpoin
     changed = [module for module in shared if module is not checkpoint.modules[module.name]]
     if not changed:
         return checkpoint
-    remark = Remark.note(
-        "To share a global scale, FP8 scales are rounded again, which moves those weights by about 3%."
-    )
-    return checkpoint.edit("mend_unshared_scales", put=changed).with_remarks(remark)
+    note = "To share a global scale, FP8 scales are rounded again, which moves those weights by about 3%."
+    return checkpoint.edit("mend_unshared_scales", put=changed).with_note(note)
 
 
 def _mend_zero_points(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
@@ -190,7 +188,7 @@ def mend_adapter(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpo
             f"The base layers of {checkpoint.label} seem to hold the adapter already, as after merge_adapter(). "
             "Its base shows whether they do: name that with --from."
         )
-    return bare.with_remarks(Remark.note("The base layers hold the adapter already, so its factors are dropped."))
+    return bare.with_note("The base layers hold the adapter already, so its factors are dropped.")
 
 
 def _holds_product(bare: Checkpoint, merged: Checkpoint, original: Checkpoint | None) -> bool:

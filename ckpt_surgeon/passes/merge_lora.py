@@ -73,7 +73,7 @@ def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint, *, allow_different_m
     inherited = {finding.code for finding in check_small_files(checkpoint)}
     for finding in check_small_files(merged):
         if finding.severity != "note" and finding.code not in inherited:
-            merged = merged.with_remarks(Remark.warning(f"In the output, {finding.message} See 'check'."))
+            merged = merged.with_warning(f"In the output, {finding.message} See 'check'.")
     return merged
 
 
@@ -97,7 +97,7 @@ def _cautions(base: Checkpoint, adapter: Checkpoint, merged: Checkpoint) -> Iter
                 f"The adapter's tokenizer adds {some(added)}, but the adapter leaves the embedding as it is, so their "
                 "rows are untrained. PEFT trains them with modules_to_save or trainable_token_indices."
             )
-    if card.NAME in files.names(adapter):
+    if card.NAME in adapter.files:
         yield Remark.note(f"The adapter's {card.NAME} is not carried over, since it describes an adapter.")
 
 
@@ -194,23 +194,21 @@ def _with_vocabulary_size(base: Checkpoint, merger: Merger) -> Checkpoint:
     for copy in (table for table in tables if table.place.mtp):
         source = in_trunk.get(copy.role, resized[0])
         merger.put(source._replace(name=copy.name, place=copy.place))
-    remark = Remark.note(f"vocab_size changes from {count(base.settings, 'vocab_size')} to {rows}, as in the adapter.")
-    return base.changed(config=with_setting(base.config, "vocab_size", rows)).with_remarks(remark)
+    note = f"vocab_size changes from {count(base.settings, 'vocab_size')} to {rows}, as in the adapter."
+    return base.changed(config=with_setting(base.config, "vocab_size", rows)).with_note(note)
 
 
 def _with_new_card(merged: Checkpoint) -> Checkpoint:
     result = files.changed(merged, {card.NAME: card.of_fine_tune(merged)})
-    remark = Remark.note(
-        f"The base's {card.NAME} describes another model, so the output has a new one, with its licence."
-    )
-    return result.with_remarks(remark) if card.NAME in merged.files else result
+    note = f"The base's {card.NAME} describes another model, so the output has a new one, with its licence."
+    return result.with_note(note) if card.NAME in merged.files else result
 
 
 def _with_files_of(adapter: Checkpoint, merged: Checkpoint) -> Checkpoint:
     """The tokenizer and the templates beside an adapter are those that it was trained with."""
     wanted = templates.in_use(merged) | templates.in_use(adapter)
     taken = {template.file for template in templates.templates_of(adapter)}
-    taken |= files.names(adapter) & {files.GENERATION, *files.PROCESSOR_FILES}
+    taken |= adapter.files.keys() & {files.GENERATION, *files.PROCESSOR_FILES}
     outdated: set[str] = set()
     if vocabulary_files(adapter):
         taken |= tokenizer_files(adapter)

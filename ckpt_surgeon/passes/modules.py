@@ -105,7 +105,7 @@ def with_tied_lm_head(checkpoint: Checkpoint) -> list[Module]:
 def selected_groups(checkpoint: Checkpoint, selectors: Selectors) -> tuple[list[Module], list[Remark]]:
     """A tied head can be selected although it is not stored, and a stack by the names of its experts."""
     modules = with_tied_lm_head(checkpoint)
-    experts = stacks.split(module for module in modules if module.is_stack and stacks.splittable(module))
+    experts = stacks.split(module for module in modules if stacks.is_clear_stack(module))
     return widened(select(modules + experts, selectors), modules)
 
 

@@ -39,7 +39,7 @@ def graft_mtp(
         head = _own_mtp_head(checkpoint, replace)
         if source:
             text = f"{checkpoint.label} has a head of its own, which stays. `replace` takes the source's."
-            checkpoint = checkpoint.with_source(source).with_remarks(Remark.note(text))
+            checkpoint = checkpoint.with_source(source).with_note(text)
     else:
         head, source_name = _mtp_head_of(source, checkpoint), source.base.source.name
         checkpoint = vetted_for_mtp(checkpoint, source, allow_different_model)
@@ -179,7 +179,7 @@ def _in_words(fault: Discrepancy, census: ModuleCensus, prefix: str) -> str:
 def _fitted(head: list[Module], checkpoint: Checkpoint, is_own: bool) -> list[Module]:
     """The head in a form that the checkpoint's dialect can declare and its engines can load."""
     dialect, dtype = dialect_of(checkpoint), checkpoint.dtype
-    trunk = [module for module in checkpoint.modules.values() if not module.place.mtp]
+    trunk = checkpoint.trunk_modules
     if not is_own and not any(module.is_stack for module in trunk):
         head = stacks.split(head)
 

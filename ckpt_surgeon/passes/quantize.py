@@ -65,7 +65,7 @@ def quantize(
     chosen, remarks = selected_groups(checkpoint, select)
     if (with_table := with_selected_table(checkpoint, chosen, scheme)) is not checkpoint:
         if data:
-            with_table = with_table.with_remarks(Remark.note("`calibration` does not apply to the n-gram table."))
+            with_table = with_table.with_note("`calibration` does not apply to the n-gram table.")
         checkpoint, chosen = with_table, [module for module in chosen if not module.place.is_ple_table]
         if not any(_would_change(module, wanted) for module in chosen):
             return checkpoint

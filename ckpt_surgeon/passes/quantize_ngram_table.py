@@ -45,7 +45,7 @@ def quantize_ngram_table(checkpoint: Checkpoint, scheme: TableScheme, *, largest
     if not shards:
         raise SurgeonError(f"{checkpoint.label} has no n-gram table. Only Qwen3.8 Flash-Next has one.")
     if all(shard.scheme == wanted for shard in shards):
-        return checkpoint.with_remarks(Remark.note(f"The n-gram table is {shards[0].label} already."))
+        return checkpoint.with_note(f"The n-gram table is {shards[0].label} already.")
     _require_readable(old)
     if wanted == FLOAT:
         decoded = [weights.as_floats(shard, "BF16") for shard in shards]

@@ -5,7 +5,6 @@ from ckpt_surgeon.checks.arrangement import Experts, Reading, expert_layers
 from ckpt_surgeon.checks.losses import TensorComparison
 from ckpt_surgeon.checks.twins import Twins, are_alike, turned_back
 from ckpt_surgeon.core import stacks
-from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.roles import Layout
@@ -52,17 +51,17 @@ def rearrange_as_original(checkpoint: Checkpoint, original: Checkpoint) -> Check
     comparison, twins, names = TensorComparison(checkpoint, original), Twins(checkpoint, original), {}
     for stray in comparison.added:
         section = stray.place.mtp, stray.place.layer
-        lost = [m for m in comparison.lost if (m.place.mtp, m.place.layer) == section and m.shape == stray.shape]
+        lost = [m for m in comparison.lost if m.place.section == section and m.shape == stray.shape]
         alike = {twin.name for twin in twins.modules(section) if are_alike(stray, twin)} if lost else set()
         if len(meant := alike & {module.name for module in lost}) == 1:
             names[stray.name] = meant.pop()
     if names and len(set(names.values())) == len(names):
-        remark = Remark.note(f"Renamed, with your values: {some([f'{old} to {new}' for old, new in names.items()])}.")
-        checkpoint = renamed(checkpoint, names, "mend_names", {}).with_remarks(remark)
+        note = f"Renamed, with your values: {some([f'{old} to {new}' for old, new in names.items()])}."
+        checkpoint = renamed(checkpoint, names, "mend_names", {}).with_note(note)
     if misnamed := TensorComparison(checkpoint, original).misnamed:
         put = [own._replace(parts={twin.weight_part: own.weight}) for own, twin in misnamed]
         checkpoint = read_again(checkpoint.edit("mend_names", put=put))
     if turned := turned_back(checkpoint, original):
-        remark = Remark.note(f"Transposed, with your values: {some([module.name for module in turned])}.")
-        checkpoint = checkpoint.edit("mend_axes", put=turned).with_remarks(remark)
+        note = f"Transposed, with your values: {some([module.name for module in turned])}."
+        checkpoint = checkpoint.edit("mend_axes", put=turned).with_note(note)
     return checkpoint

@@ -27,13 +27,12 @@ from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.catalogue import REPAIR, REPAIR_VALUES, RESTORE, beyond_repair, usual_fix
 from ckpt_surgeon.core.config import Config, quantization_of, untied, with_dtype, with_quantization, with_settings
-from ckpt_surgeon.core.finding import Finding, Remark, merged
+from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import VOCABULARY_KEY
 from ckpt_surgeon.families.family import Family, MissingDimension
-from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.adapter import CONFIG_FILE
 from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
@@ -186,7 +185,7 @@ def _restorable_files(findings: list[Finding], checkpoint: Checkpoint, original:
     """The findings on JSON files that are absent or do not parse, where the original has the file."""
     if not original:
         return []
-    available = files.names(original) - checkpoint.base.quantization_copies.keys()
+    available = original.files.keys() - checkpoint.base.quantization_copies.keys()
     if checkpoint.config:
         available.discard(checkpoint.base.config_name)
     return [finding for finding in _errors(findings, *_SETTINGS_LOST) if available >= set(finding.subjects)]
@@ -214,7 +213,7 @@ def _with_restored_values(
 def _mend_model(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
     """Names first, since the config can be judged only by the right ones, and schemes last."""
     if any(other_kinds.unmerged_findings(checkpoint)):
-        if CONFIG_FILE not in files.names(checkpoint):
+        if CONFIG_FILE not in checkpoint.files:
             return checkpoint
         checkpoint = mend_adapter(checkpoint, original)
     if other_kinds.is_mlx(checkpoint):
@@ -241,7 +240,7 @@ def _subjects(checkpoint: Checkpoint, *codes: str) -> list[str]:
 def _mend_unpruned_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.mtp_modules or not _subjects(checkpoint, "mtp-unpruned"):
         return checkpoint
-    return drop_mtp(checkpoint).with_remarks(Remark.warning("The MTP head is dropped, since it was not pruned."))
+    return drop_mtp(checkpoint).with_warning("The MTP head is dropped, since it was not pruned.")
 
 
 def _mend_method(checkpoint: Checkpoint) -> Checkpoint:

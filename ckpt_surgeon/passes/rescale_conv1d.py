@@ -52,7 +52,7 @@ def rescale(
     else:
         chosen = [entry for entry in numbered if entry.layer in layers]
     if not chosen:
-        return checkpoint.with_remarks(Remark.note("No sigma is an outlier, so nothing is rescaled."))
+        return checkpoint.with_note("No sigma is an outlier, so nothing is rescaled.")
     modules, factors = [], {}
     remarks = [remark for remark in audit.remarks if remark.severity == "warning"]
     for entry in chosen:

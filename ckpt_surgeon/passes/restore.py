@@ -25,12 +25,12 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.operations import casted, concatenated
+from ckpt_surgeon.core.roles import Section
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.assembly import locator
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
-from ckpt_surgeon.families.layers import Section
 from ckpt_surgeon.families.naming import required_stack_form
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.comparing import with_key
@@ -70,7 +70,7 @@ def with_files_of(checkpoint: Checkpoint, original: Checkpoint, names: list[str]
 
 
 def _file_remarks(checkpoint: Checkpoint, original: Checkpoint, names: list[str]) -> Iterator[Remark]:
-    if replaced := [name for name in names if name in files.names(checkpoint)]:
+    if replaced := [name for name in names if name in checkpoint.files]:
         yield Remark.warning(f"{some(replaced)}: unreadable, and now the original's. Any change of yours is lost.")
     own_size, original_size = (count(model.settings, "vocab_size") for model in (checkpoint, original))
     if own_size and original_size and own_size != original_size and not vocabulary_files(original).isdisjoint(names):
@@ -107,11 +107,11 @@ def _restore_tower(comparison: Comparison) -> Checkpoint:
     _compare_with_origin(checkpoint, original)
     checkpoint = checkpoint.with_source(original)
     if "text_config" in original.config and "text_config" not in checkpoint.config:
-        remark = Remark.note("To hold the vision tower, the tensors and the config get a multimodal model's names.")
-        checkpoint = _as_multimodal(checkpoint, original).with_remarks(remark)
+        note = "To hold the vision tower, the tensors and the config get a multimodal model's names."
+        checkpoint = _as_multimodal(checkpoint, original).with_note(note)
     if token := comparison.unplaced_image_token:
         text = f"Your chat template stays, and has no {token:.100}. For images, copy that part of the original's."
-        checkpoint = checkpoint.with_remarks(Remark.warning(text))
+        checkpoint = checkpoint.with_warning(text)
     tower = [weights.as_floats(module, checkpoint.dtype) for module in tower]
     return declare(checkpoint.edit("restore_vision", put=tower, parameters=_parameters(original)), tower)
 
@@ -191,7 +191,7 @@ def _restore_mtp_head(comparison: Comparison) -> Checkpoint:
     _compare_with_origin(checkpoint, original)
     if not (misfit := comparison.mtp_misfit):
         return graft_mtp(checkpoint, original)
-    return drop_mtp(checkpoint).with_remarks(Remark.warning(f"The original's MTP head is left out: {misfit}."))
+    return drop_mtp(checkpoint).with_warning(f"The original's MTP head is left out: {misfit}.")
 
 
 def restore_tensors(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
@@ -249,7 +249,7 @@ def _restore_lost_modules(comparison: Comparison) -> Checkpoint:
     except SurgeonError as error:
         if any(finding.severity == "error" for finding in check_model(checkpoint)):
             raise
-        return checkpoint.with_remarks(Remark.warning(str(error)))
+        return checkpoint.with_warning(str(error))
     return restored.changed(config=untied(restored.config)) if restored.lm_head and not checkpoint.lm_head else restored
 
 
@@ -258,15 +258,15 @@ def _drop_extra_heads(comparison: Comparison) -> Checkpoint:
     heads = [module for module in comparison.tensors.surplus if is_extra_head(module)]
     if not heads or comparison.tensors.lost:
         return checkpoint
-    remark = Remark.warning(f"{some([module.name for module in heads])}: dropped, since no loader has a place for it.")
-    return checkpoint.edit("drop_surplus", drop=heads).with_remarks(remark)
+    warning = f"{some([module.name for module in heads])}: dropped, since no loader has a place for it."
+    return checkpoint.edit("drop_surplus", drop=heads).with_warning(warning)
 
 
 def prune_routers(checkpoint: Checkpoint, original: Checkpoint, names: list[str]) -> Checkpoint:
     """Of parts of a router that pruning left whole, keep the rows of the experts that remain."""
     twins, put = Twins(checkpoint, original, damaged=names), []
     for module in (checkpoint.modules[name] for name in names):
-        if order := twins.expert_order((module.place.mtp, module.place.layer)):
+        if order := twins.expert_order(module.place.section):
             put += with_experts_in_order([module], order, expert_count(original.settings))
     return checkpoint.edit("prune_routers", put=put) if put else checkpoint
 
@@ -310,11 +310,11 @@ def restore_modules(
             "as AWQ and SmoothQuant do, so the original's modules do not fit its norms."
         )
     put = dict(_with_sound_values(modules.get(name), twin, damaged, checkpoint.dtype) for name, twin in taken.items())
-    remark = Remark.warning(f"{some(list(put))}: now the original's. Whatever training changed there is lost.")
+    warning = f"{some(list(put))}: now the original's. Whatever training changed there is lost."
     edited = checkpoint.with_source(original).edit(
         "restore_modules", put=put.values(), parameters=_parameters(original)
     )
-    return edited.with_remarks(remark), found
+    return edited.with_warning(warning), found
 
 
 def _with_sound_values(own: Module | None, twin: Module, subjects: Container[str], dtype: str) -> tuple[str, Module]:
@@ -442,7 +442,7 @@ def _in_form(modules: list[Module], is_stacked: bool, checkpoint: Checkpoint) ->
         old = [module for module in modules if module.place.expert is not None and weights.decodable(module)]
         new = stacks.stacked([weights.as_floats(expert, checkpoint.dtype) for expert in old], form) if old else []
     else:
-        old = [module for module in modules if module.is_stack and stacks.splittable(module)]
+        old = [module for module in modules if stacks.is_clear_stack(module)]
         new = stacks.split(old)
     converted = {module.name for module in old}
     return [module for module in modules if module.name not in converted] + new

@@ -7,7 +7,6 @@ from ckpt_surgeon.analysis import lineage
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.weights import MapRows
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
 
@@ -33,12 +32,10 @@ def vetted(
     problem = _why_not_the_same(comparison, names)
     result = _admitted(checkpoint, donor, problem, allow_different_model)
     if comparison.differing and not problem:
-        result = result.with_remarks(
-            Remark.warning(
-                f"{names} look like a fine-tune and its base: {len(comparison.differing)} of "
-                f"{len(comparison.samples)} sampled modules differ, such as {comparison.differing[0].name}. "
-                "The swap undoes part of the tuning."
-            )
+        result = result.with_warning(
+            f"{names} look like a fine-tune and its base: {len(comparison.differing)} of "
+            f"{len(comparison.samples)} sampled modules differ, such as {comparison.differing[0].name}. "
+            "The swap undoes part of the tuning."
         )
     return result.changed(same_model_sources=(*checkpoint.same_model_sources, donor.base))
 
@@ -135,10 +132,8 @@ def vetted_for_mtp(checkpoint: Checkpoint, source: Checkpoint, allow_different_m
         with suppress(SurgeonError):
             comparison = lineage.compare(checkpoint, source.open_parent_folder())
     if comparison.cosine is None:
-        remark = Remark.note(
-            f"{source.label} has no trunk to compare, so only the shapes show that its head belongs here."
-        )
-        return checkpoint.with_source(source).with_remarks(remark)
+        note = f"{source.label} has no trunk to compare, so only the shapes show that its head belongs here."
+        return checkpoint.with_source(source).with_note(note)
     problem = None
     if comparison.unrelated:
         problem = (
@@ -152,7 +147,7 @@ def _admitted(checkpoint: Checkpoint, donor: Checkpoint, problem: str | None, al
     if problem and not allowed:
         raise SurgeonError(f"{problem} `allow_different_model` overrides this.")
     result = checkpoint.with_source(donor)
-    return result.with_remarks(Remark.warning(problem)) if problem else result
+    return result.with_warning(problem) if problem else result
 
 
 def counterpart(module: Module, donor: Checkpoint) -> Module:
