@@ -164,6 +164,15 @@ def test_a_template_that_cannot_place_images_is_named(original, tmp_path, cli, c
     assert "cannot hold images" in compare(out)["changed"]
 
 
+@pytest.mark.parametrize("damage", [None, 7, [["mtp"]]])
+def test_a_damaged_record_of_a_drop_excuses_no_loss(original, compare, out, damage):
+    surgeon.save(surgeon.drop(surgeon.open(original), "mtp"), out)
+    assert "lost-mtp" not in compare(out)
+    with editing(out / "provenance.json") as record:
+        record["predicate"]["buildDefinition"]["externalParameters"]["passes"][0]["modules"] = damage
+    assert "lost-mtp" in compare(out)
+
+
 def test_set_config_questions_a_key_that_looks_misspelt(original):
     edited = surgeon.set_config(surgeon.open(original), {"max_postion_embedings": 5, "mine": 1})
     (warning,) = (remark.text for remark in edited.remarks if remark.severity == "warning")

@@ -79,54 +79,45 @@ class Comparison:
     def __init__(self, checkpoint: Checkpoint, original: Checkpoint) -> None:
         if not original.config:
             raise SurgeonError(f"{original.label} has no {original.base.config_name}, so it cannot be the original.")
+        refusal = f"{checkpoint.label} was not made from {original.label}"
         sizes = checkpoint.hidden_size, original.hidden_size
-        families = checkpoint.family, original.family
-        problem = None
         if all(sizes) and sizes[0] != sizes[1]:
-            problem = f"their hidden sizes are {sizes[0]} and {sizes[1]}"
-        elif families[0] and families[1] and families[0] != families[1]:
-            problem = f"the one is a {families[0].name} model, and the other a {families[1].name} model"
-        if problem:
-            raise SurgeonError(f"{checkpoint.label} was not made from {original.label}: {problem}.")
+            raise SurgeonError(f"{refusal}: their hidden sizes are {sizes[0]} and {sizes[1]}.")
+        own, theirs = checkpoint.family, original.family
+        if own and theirs and own != theirs:
+            raise SurgeonError(f"{refusal}: the one is a {own.name} model, and the other a {theirs.name} model.")
         self.checkpoint, self.original = checkpoint, original
         self.own_tokenizer, self.original_tokenizer = Tokenizer(checkpoint), Tokenizer(original)
+        self._absent = original.files.keys() - checkpoint.files.keys()
+        self._builds = manifest.history(checkpoint.base.manifest)
 
     # What the manifest shows to have been removed on purpose is not lost.
 
     @cached_property
-    def _passes(self) -> list[dict[str, Any]]:
-        record = self.checkpoint.base.manifest
-        return [step for build in manifest.history(record) for step in build["passes"]] if record else []
+    def _dropped(self) -> set[str]:
+        """The names and globs of the modules that `drop` passes removed."""
+        listed = (step.get("modules") for step in manifest.passes_named("drop", self._builds))
+        return {name for names in listed if isinstance(names, dict) for name in names}
 
-    def _was_dropped(self, own_pass: str, word: str) -> bool:
-        return any(
-            step["name"] == own_pass or (step["name"] == "drop" and word in str(step.get("modules")))
-            for step in self._passes
-        )
+    def _is_lost(self, own: list[Module], own_pass: str, word: str) -> bool:
+        """Whether a part has no modules, although neither its own pass nor a `drop` of names with `word` ran."""
+        was_dropped = manifest.passes_named(own_pass, self._builds) or any(word in name for name in self._dropped)
+        return not (own or was_dropped or self.checkpoint.base.has_lost_files)
 
     def _was_removed(self, difference: Difference) -> bool:
-        for step in self._passes:
-            parameters = step.get("parameters")
-            if (
-                step["name"] == "set_config"
-                and isinstance(parameters, dict)
-                and parameters.get("file") == difference.file
-            ):
-                spellings = (difference.key, difference.key.removeprefix("text_config."))
-                if any(json.dumps(spelling) in json.dumps(parameters.get("remove")) for spelling in spellings):
-                    return True
-        return False
+        spellings = (difference.key, difference.key.removeprefix("text_config."))
+        return any(
+            json.dumps(spelling) in json.dumps(parameters.get("remove"))
+            for parameters in manifest.parameters_of("set_config", self._builds)
+            if parameters.get("file") == difference.file
+            for spelling in spellings
+        )
 
     # What is lost
 
-    @cached_property
-    def _has_unreadable_shards(self) -> bool:
-        return any(finding.code.startswith("file-") for finding in self.checkpoint.base.findings)
-
     @property
     def lost_mtp_head(self) -> list[Module]:
-        is_kept = self.checkpoint.mtp_modules or self._has_unreadable_shards
-        return [] if is_kept or self._was_dropped("drop_mtp", "mtp") else self.original.mtp_modules
+        return self.original.mtp_modules if self._is_lost(self.checkpoint.mtp_modules, "drop_mtp", "mtp") else []
 
     @property
     def mtp_misfit(self) -> str | None:
@@ -142,24 +133,23 @@ class Comparison:
 
     @property
     def lost_tower(self) -> list[Module]:
-        is_kept = vision_modules(self.checkpoint) or self._has_unreadable_shards
-        return [] if is_kept or self._was_dropped("text_only", "vis") else vision_modules(self.original)
+        is_lost = self._is_lost(vision_modules(self.checkpoint), "text_only", "vis")
+        return vision_modules(self.original) if is_lost else []
 
     @cached_property
     def tensors(self) -> TensorComparison:
-        dropped = {name for step in self._passes if step["name"] == "drop" for name in step.get("modules", ())}
-        return TensorComparison(self.checkpoint, self.original, dropped)
+        return TensorComparison(self.checkpoint, self.original, self._dropped)
 
     @property
     def absent_files(self) -> list[str]:
-        """The original's small files of other kinds than those that have a finding of their own."""
-        absent = self.original.files.keys() - self.checkpoint.files.keys() - tokenizer_files(self.original)
+        """The original's small files that are absent here, and that no other finding covers."""
+        absent = self._absent - tokenizer_files(self.original)
         absent -= {files.GENERATION, *files.PROCESSOR_FILES, *(t.file for t in templates.templates_of(self.original))}
         return sorted(name for name in absent if _OTHER_FILE.fullmatch(name))
 
     @property
     def lost_code_files(self) -> list[str]:
-        """One file of code may import any other, so all are needed once a setting names one."""
+        """The original's absent code. Any file of it may import another, so auto_map needs them all."""
         named = (files.settings(self.checkpoint, name) for name in (SETTINGS, *files.PROCESSOR_FILES))
         needs_code = any("auto_map" in settings for settings in (self.checkpoint.config, *named))
         return [name for name in self.absent_files if needs_code and name.endswith(".py")]
@@ -188,7 +178,6 @@ class Comparison:
     def lost_processor_files(self) -> list[str]:
         if not vision_modules(self.checkpoint) and not self.lost_tower:
             return []
-        absent = self.original.files.keys() - self.checkpoint.files.keys()
         # transformers 5 saves all three in one file.
         combined = files.settings(self.checkpoint, files.PROCESSOR)
         has_equal = {
@@ -196,11 +185,11 @@ class Comparison:
             files.VIDEO_PROCESSOR: "video_processor" in combined,
             files.PROCESSOR: files.has_image_processor(self.checkpoint),
         }
-        return [name for name in files.PROCESSOR_FILES if name in absent and not has_equal[name]]
+        return [name for name in files.PROCESSOR_FILES if name in self._absent and not has_equal[name]]
 
     @property
     def lost_tokenizer_files(self) -> list[str]:
-        absent = tokenizer_files(self.original) - self.checkpoint.files.keys()
+        absent = tokenizer_files(self.original) & self._absent
         if not vocabulary_files(self.checkpoint):
             return sorted(absent)
         # Beside a vocabulary of its own, the original's further files could undo the user's changes.
@@ -219,7 +208,7 @@ class Comparison:
 
     @property
     def has_lost_generation_config(self) -> bool:
-        return files.GENERATION in self.original.files.keys() - self.checkpoint.files.keys()
+        return files.GENERATION in self._absent
 
     @property
     def lost_templates(self) -> list[Template]:
@@ -259,19 +248,14 @@ class Comparison:
     # Findings
 
     def findings(self) -> Iterator[Finding]:
-        for code, what, modules in (
-            ("lost-mtp", "MTP head", self.lost_mtp_head),
-            ("lost-vision", "vision tower", self.lost_tower),
-        ):
-            if modules:
-                text = f"The original's {what} is lost: {counted(len(modules), 'module')}, such as {modules[0].name}"
-                if code == "lost-mtp" and (misfit := self.mtp_misfit):
-                    text += f". It would not fit: {misfit}"
-                    # Then all that can be mended is a config that still declares it.
-                    if self.checkpoint.with_true_mtp_key() is self.checkpoint:
-                        yield Finding("note", "changed", text)
-                        continue
-                yield Finding("warning", code, text)
+        if head := self.lost_mtp_head:
+            misfit = self.mtp_misfit
+            text = _loss_in_words("MTP head", head) + (f". It would not fit: {misfit}" if misfit else "")
+            # If it would not fit, all that can be mended is a config that still declares it.
+            can_be_mended = not misfit or self.checkpoint.with_true_mtp_key() is not self.checkpoint
+            yield Finding("warning", "lost-mtp", text) if can_be_mended else Finding("note", "changed", text)
+        if tower := self.lost_tower:
+            yield Finding("warning", "lost-vision", _loss_in_words("vision tower", tower))
         yield from self._file_findings()
         yield from self._token_findings()
         for lost in self.lost_settings:
@@ -291,17 +275,14 @@ class Comparison:
                 yield Finding("error", "norms-shifted", text, (norm.name,), RESTORE)
 
     def expert_findings(self, values: bool) -> Iterator[Finding]:
-        twins, family, fix = Twins(self.checkpoint, self.original), self.checkpoint.family, RESTORE
+        twins = Twins(self.checkpoint, self.original)
         for experts, are_right in expert_layers(self.checkpoint, self.original):
-            if not are_right and not family:
+            reading = experts.reading_by_original(twins) if are_right and values else None
+            if reading and reading != experts.usual_reading:
+                yield rearranged_finding(experts, reading)._replace(fix=RESTORE)
+            elif not are_right and not self.checkpoint.family:
                 # Loaders may take several layouts of an architecture, and only the original's is known to work.
-                yield rearranged_finding(experts)._replace(severity="warning", fix=fix)
-            elif (
-                are_right
-                and values
-                and (reading := experts.reading_by_original(twins)) not in (None, experts.usual_reading)
-            ):
-                yield rearranged_finding(experts, reading)._replace(fix=fix)
+                yield rearranged_finding(experts)._replace(severity="warning", fix=RESTORE)
 
     def _file_findings(self) -> Iterator[Finding]:
         for name in self.absent_files:
@@ -332,12 +313,8 @@ class Comparison:
                 text = "a stop token of the original (eos_token_id), and no longer one here"
                 if number in own.engine_stops:
                     text += " for transformers' generate, although vLLM still stops there"
-                yield Finding(
-                    "warning",
-                    "lost-stop-token",
-                    text,
-                    (own.text_of(number) or theirs.text_of(number) or f"id {number}",),
-                )
+                token = own.text_of(number) or theirs.text_of(number) or f"id {number}"
+                yield Finding("warning", "lost-stop-token", text, (token,))
         if not vocabulary_files(self.checkpoint) or not own.ids or not theirs.ids:
             return
         if added := [token[:100] for token in own.ids if token not in theirs.ids]:
@@ -353,3 +330,7 @@ class Comparison:
             for stage in PIPELINE:
                 if getattr(own.main, stage) != getattr(theirs.main, stage):
                     yield Finding("note", "changed", f"its {stage} differs from the original's", (MAIN,))
+
+
+def _loss_in_words(what: str, modules: list[Module]) -> str:
+    return f"The original's {what} is lost: {counted(len(modules), 'module')}, such as {modules[0].name}"

@@ -24,7 +24,7 @@ from ckpt_surgeon.core.roles import Layout, Section
 from ckpt_surgeon.core.stacks import DOWN, GATE, GATE_UP, UP, USUAL_FORM, StackForm
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.family import MissingDimension, Shapes
+from ckpt_surgeon.families.family import Family, MissingDimension, Shapes
 from ckpt_surgeon.families.layers import expect
 from ckpt_surgeon.families.naming import required_stack_form
 
@@ -46,7 +46,7 @@ Matrices = dict[tuple[int, str], Module]
 
 
 class Reading(NamedTuple):
-    """What neither the names nor the shapes of a layer's experts show."""
+    """One way to read a layer's experts, in the respects that neither their names nor their shapes show."""
 
     squares_transposed: bool = False
     halves: str = "in order"  # gate and up; or "swapped", or "interleaved"
@@ -101,9 +101,8 @@ class Experts(NamedTuple):
             if module.scheme.quantized or len(module.parts) > 1:
                 return {}
             numbers = [int(numbered[1])] if numbered else range(self.number)
-            height = module.weight.height // len(numbers)
             for position, number in enumerate(numbers):
-                matrix = module.weight.sliced(position * height, (position + 1) * height)
+                matrix = module.weight.nth_slice(position, len(numbers))
                 if matrix.shape != shape or is_turned:
                     matrix = transposed(matrix)
                 if matrix.shape != shape:
@@ -118,7 +117,7 @@ class Experts(NamedTuple):
         return found if found.keys() == set(product(range(self.number), self.shapes)) else {}
 
     def reading_by_original(self, twins: Twins) -> Reading | None:
-        """The one under which the first expert is like one of the original's."""
+        """The reading under which the first expert resembles one of the original's, if there is one."""
         try:
             singles = single_experts(twins.modules(self.section))
         except SurgeonError:
@@ -140,7 +139,7 @@ class Experts(NamedTuple):
         return None
 
     def _readings(self) -> Iterator[Reading]:
-        """The usual one first."""
+        """All readings that the shapes allow, with the usual one first."""
         usual = self.usual_reading.squares_transposed
         for is_transposed in (usual, not usual) if self._has_squares else (usual,):
             yield from (Reading(is_transposed, halves) for halves in ("in order", "swapped", "interleaved"))
@@ -159,7 +158,7 @@ class Experts(NamedTuple):
         return usual
 
     def _coupling(self, reading: Reading) -> float:
-        """Training gives a neuron with long weights into it long ones out of it. Misread matrices lack that link."""
+        """How well the lengths of each neuron's input and output weights agree. Only a right reading shows that."""
         matrices = self.matrices(reading)
         if not matrices or not all(map(weights.decodable, matrices.values())):
             return 0
@@ -180,12 +179,12 @@ def _leaf(module: Module) -> str:
 
 
 def _halves(matrix: Tensor, reading: Reading) -> Iterator[tuple[str, Tensor]]:
-    rows = matrix.height // 2
+    """The gate and the up projection in a fused matrix."""
     for position, leaf in enumerate((GATE, UP)):
         if reading.halves == "interleaved":
-            yield leaf, gathered(matrix, integers(*range(position, 2 * rows, 2)))
+            yield leaf, gathered(matrix, integers(*range(position, matrix.height, 2)))
         else:
-            yield leaf, matrix.sliced(position * rows, (position + 1) * rows)
+            yield leaf, matrix.nth_slice(position, 2)
 
 
 def holds_experts(module: Module) -> bool:
@@ -202,13 +201,13 @@ def expert_layers(checkpoint: Checkpoint, original: Checkpoint | None = None) ->
 
     What is right follows from the family, or else from the original, or else from the checkpoint's own first layer.
     """
-    layers = _by_family(checkpoint) if checkpoint.family else _by_original(checkpoint, original or checkpoint)
+    family = checkpoint.family
+    layers = _by_family(checkpoint, family) if family else _by_original(checkpoint, original or checkpoint)
     return ((experts, are_right and not experts.has_gaps) for experts, are_right in layers if experts.are_all_there)
 
 
-def _by_family(checkpoint: Checkpoint) -> Iterator[tuple[Experts, bool]]:
-    family, settings = checkpoint.family, checkpoint.settings
-    assert family
+def _by_family(checkpoint: Checkpoint, family: Family) -> Iterator[tuple[Experts, bool]]:
+    settings = checkpoint.settings
     with suppress(MissingDimension):
         expected = expect(family, checkpoint.config, family.mtp_depth(checkpoint.mtp_modules))
         for section, modules in checkpoint.by_section.items() if expected.experts else ():
@@ -220,15 +219,14 @@ def _by_family(checkpoint: Checkpoint) -> Iterator[tuple[Experts, bool]]:
             shapes = {path.rpartition(".")[2]: shape for path, shape in parts.items()}
             kinds = {(m.place.path, m.shape, m.name.rpartition(".")[2]): m for m in held}.values()
             are_right = all(family.parts_in(m, settings).items() <= parts.items() for m in kinds)
-            are_right = are_right and not any(_has_other_name(module, checkpoint) for module in kinds)
+            are_right = are_right and not any(_has_other_name(module, checkpoint, family) for module in kinds)
             form = required_stack_form(checkpoint.config) or (USUAL_FORM if family.stacks and not section[0] else None)
             yield Experts(section, held, expected.experts, shapes, names, form), are_right
 
 
-def _has_other_name(module: Module, checkpoint: Checkpoint) -> bool:
-    """Whether a known family's loaders miss it, although its place is clear."""
-    assert checkpoint.family
-    leaf = checkpoint.family.usual_name(module.name, checkpoint.settings).rpartition(".")[2]
+def _has_other_name(module: Module, checkpoint: Checkpoint, family: Family) -> bool:
+    """Whether the family's loaders do not find the module under its name, although its place is clear."""
+    leaf = family.usual_name(module.name, checkpoint.settings).rpartition(".")[2]
     if module.is_stack:
         is_half = leaf == GATE or "weight" in module.parts
         return not module.scheme.quantized and (is_half or leaf not in _SPELLINGS)
@@ -279,7 +277,7 @@ def _headers(modules: list[Module]) -> set[tuple[str, tuple[int, ...]]]:
 
 
 def rearranged_finding(experts: Experts, reading: Reading | None = None) -> Finding:
-    """`reading` is for experts whose names and shapes are right."""
+    """The finding on a layer's experts. A `reading` is given where their names and shapes are right."""
     is_transposed = reading.squares_transposed if reading else experts.are_transposed
     if is_transposed != experts.usual_reading.squares_transposed:
         how = "transposed"

@@ -11,17 +11,11 @@ from ckpt_surgeon.checks.norms import trunk_norm_findings
 from ckpt_surgeon.checks.other_kinds import vocabulary_findings, with_true_lm_head_rows
 from ckpt_surgeon.checks.schemes import absent_cache_scale_findings, scheme_findings
 from ckpt_surgeon.checks.settings import misread_findings
-from ckpt_surgeon.checks.structure import (
-    has_text_only_names,
-    plain_renames,
-    structure_findings,
-    surplus_prefixes,
-    wrapper_renames,
-)
+from ckpt_surgeon.checks.structure import has_text_only_names, plain_renames, structure_findings, surplus_prefixes
 from ckpt_surgeon.checks.tokenizer import tokenizer_findings
 from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.codecs.table import split_name
-from ckpt_surgeon.core.config import quantization_of
+from ckpt_surgeon.core.config import class_of, quantization_of
 from ckpt_surgeon.core.finding import Finding, Severity, merged
 from ckpt_surgeon.core.inventory import Inventory
 from ckpt_surgeon.core.tensor import File
@@ -34,15 +28,8 @@ from ckpt_surgeon.folder import files, templates, tokenizer
 from ckpt_surgeon.storage import jsonfile
 
 _LOADER_FILES = (
-    files.GENERATION,
-    tokenizer.SETTINGS,
-    tokenizer.SPECIAL_TOKENS,
-    files.IMAGE_PROCESSOR,
-    files.VIDEO_PROCESSOR,
-    files.PROCESSOR,
-    templates.LEGACY,
-    tokenizer.MAIN,
-    tokenizer.VOCABULARY,
+    *(files.GENERATION, tokenizer.SETTINGS, tokenizer.SPECIAL_TOKENS, *files.PROCESSOR_FILES),
+    *(templates.LEGACY, tokenizer.MAIN, tokenizer.VOCABULARY),
 )
 _LARGE_JSON_BYTES = 2_000_000
 _MULTIMODAL, _TEXT_ONLY = "ForConditionalGeneration", "ForCausalLM"
@@ -76,7 +63,7 @@ def check(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> list[Finding]:
-    """The modules and the config of any checkpoint, a planned one too. Modules in `excused` places may be absent."""
+    """The findings on the modules and config, also of an unsaved checkpoint. `excused` places may be empty."""
     # In these two cases, the other checks would only report consequences.
     if unmerged := merged(other_kinds.unmerged_findings(checkpoint)):
         return unmerged
@@ -84,16 +71,15 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
         return merged(other_kinds.mlx_findings(checkpoint))
 
     findings = list(_flaw_findings(checkpoint, excused))
-    has_unknown_layers = is_unknown_drafter(checkpoint)
-    renames = wrapper_renames(checkpoint) if has_unknown_layers else surplus_prefixes(checkpoint)
-    if renames:
+    if renames := surplus_prefixes(checkpoint):
         old, new = next(iter(renames.items()))
         text = f"named with a surplus or wrong prefix ({old} should be {new})"
         findings.append(Finding("error", "surplus-prefix", text, tuple(renames)))
     if not checkpoint.config:
         return merged(findings)
-    if has_unknown_layers:
-        findings.append(other_kinds.unknown_drafter_finding())
+    if is_unknown_drafter(checkpoint):
+        text = "This is a draft model. It borrows from the model that it drafts for, so its layers were not checked"
+        findings.append(Finding("note", "other-format", text))
     else:
         checkpoint = _without_wrappers(checkpoint)
         if is_known_drafter(checkpoint):
@@ -111,7 +97,7 @@ def check_model(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> l
 
 
 def check_small_files(checkpoint: Checkpoint) -> list[Finding]:
-    """The tokenizer, templates and processor of any checkpoint. A drafter uses those of its target."""
+    """The findings on the tokenizer, templates and processor. A drafter needs none of its own."""
     return [] if is_any_drafter(checkpoint) else merged(tokenizer_findings(checkpoint))
 
 
@@ -166,12 +152,12 @@ def _loader_file_findings(inventory: Inventory) -> Iterator[Finding]:
         if file := inventory.source.files.get(name):
             if problem := _json_problem(file):
                 yield Finding("error", "config-unreadable", problem, (name,))
-            elif not jsonfile.is_plain_utf8(file.read(0, min(4, file.size)).tobytes()):
+            elif not jsonfile.is_plain_utf8(jsonfile.start_of(file)):
                 yield Finding("error", "config-encoding", jsonfile.NOT_PLAIN, (name,))
 
 
 def _json_problem(file: File) -> str | None:
-    """A large file is judged by its two ends, which is where a failed download shows."""
+    """Why the file is not valid JSON, if it is not. Of a large one only the ends are read, which a cut damages."""
     if file.size >= _LARGE_JSON_BYTES:
         start, end = file.read(0, 64).tobytes(), file.read(file.size - 16, 16).tobytes()
         is_whole = start.removeprefix(BOM_UTF8).lstrip().startswith(b"{") and b"}" in end
@@ -184,7 +170,7 @@ def _json_problem(file: File) -> str | None:
 
 
 def copy_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """A second quantization config matters only where it differs in bits, group size or symmetry."""
+    """Findings on further quantization configs. Only other bits, groups or symmetry are worth a warning."""
     main = quantization_of(checkpoint.config)
     copies = dict(checkpoint.base.quantization_copies)
     if nested := checkpoint.settings.get("quantization_config"):
@@ -192,9 +178,8 @@ def copy_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     dialect = dialect_of(checkpoint)
     ours = dialect.default
     for name, copy in copies.items():
-        is_the_one_in_use = copy == main or (not main and dialect.has_own_file)
-        if is_the_one_in_use:
-            continue
+        if copy == main or (not main and dialect.has_own_file):
+            continue  # This is the one that engines use.
         try:
             theirs = read_dialect(_with_method(name, copy, main)).default
         except BadConfig as error:
@@ -208,7 +193,7 @@ def copy_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _with_method(name: str, copy: object, main: object) -> object:
-    """A copy that names no method is read as being in the main config's. ModelOpt's file has a form of its own."""
+    """The copy, with the main config's method if it names none. ModelOpt's file has a form of its own."""
     if not isinstance(copy, dict):
         return copy
     if isinstance(main, dict) and "quant_method" in main and name != modelopt.FILE:
@@ -218,7 +203,7 @@ def _with_method(name: str, copy: object, main: object) -> object:
 
 def architecture_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     if right := true_class(checkpoint):
-        stated, model_type = checkpoint.config["architectures"][0], checkpoint.config.get("model_type")
+        stated, model_type = class_of(checkpoint.config), checkpoint.config.get("model_type")
         # transformers does load the text model of a multimodal checkpoint, and a class not known here may fit.
         is_text_class = stated.replace(_TEXT_ONLY, _MULTIMODAL) == right
         is_unknown = stated not in _KNOWN_CLASSES and stated.endswith(_TEXT_ONLY) and _STOCK_CLASS.fullmatch(stated)
@@ -230,10 +215,8 @@ def architecture_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
 def true_class(checkpoint: Checkpoint) -> str | None:
     """The class that the config should name, if it plainly names a wrong one."""
     config, family = checkpoint.config, checkpoint.family
-    classes, model_type = config.get("architectures"), str(config.get("model_type"))
-    if not isinstance(classes, list) or not classes or not isinstance(classes[0], str):
-        return None
-    stated, right = classes[0], family.classes.get(model_type) if family else None
+    stated, model_type = class_of(config), str(config.get("model_type"))
+    right = family.classes.get(model_type) if family else None
     if _WRAPPER_CLASS.fullmatch(stated):
         return (stated.startswith("FSDP") and stated.removeprefix("FSDP")) or right
     if "auto_map" in config or stated == right or (family and family.true_model_type(config, checkpoint.modules)):

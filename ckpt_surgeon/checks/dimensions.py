@@ -1,5 +1,6 @@
 """Shapes, layers, experts and the router's groups against the config's dimensions, and which dimension is to blame."""
 
+from collections import Counter
 from collections.abc import Iterator, Set
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -44,15 +45,11 @@ class Discrepancy(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """What changing the config in one way leaves of the discrepancies."""
+    """One way to change the config, and the discrepancies that it leaves."""
 
     changes: Config
     remaining: set[Discrepancy]
-    is_implausible: bool
-
-    @property
-    def cost(self) -> tuple[int, bool]:
-        return len(self.remaining), self.is_implausible
+    cost: tuple[int, bool]  # the number of those, and whether the changed config is implausible
 
 
 class ModuleCensus:
@@ -71,7 +68,7 @@ class ModuleCensus:
             place = module.place
             if place.role == roles.VISION:
                 continue
-            section = (place.mtp, place.layer)
+            section = place.section
             for path, shape in family.parts_in(module, settings).items():
                 if place.expert is not None:
                     self.experts.setdefault((section, path), set()).add(place.expert)
@@ -122,10 +119,9 @@ class ModuleCensus:
 
     @cached_property
     def _needs_lm_head(self) -> bool:
-        if self.family.never_ties:
-            return True
         architecture = str(self.checkpoint.config.get("architectures") or "CausalLM")
-        return not self.checkpoint.is_tied and ("CausalLM" in architecture or "ConditionalGeneration" in architecture)
+        generates = "CausalLM" in architecture or "ConditionalGeneration" in architecture
+        return self.family.never_ties or (generates and not self.checkpoint.is_tied)
 
     def corrections(self) -> Config:
         """The settings that all tensors contradict in the same way, with the values that the tensors show.
@@ -143,7 +139,10 @@ class ModuleCensus:
                 except MissingDimension:
                     continue
                 if remaining < faults:
-                    outcomes.append(_Outcome(candidate, remaining, _implausible(with_settings(config, candidate))))
+                    # In all releases, keys are as wide as values. That decides where the tensors cannot.
+                    settings = text_settings(with_settings(config, candidate))
+                    is_implausible = settings.get("linear_key_head_dim") != settings.get("linear_value_head_dim")
+                    outcomes.append(_Outcome(candidate, remaining, (len(remaining), is_implausible)))
             if not outcomes:
                 break
             best, *others = sorted(outcomes, key=lambda outcome: outcome.cost)
@@ -153,18 +152,16 @@ class ModuleCensus:
         return changes
 
     def _telling(self, config: Config) -> set[Discrepancy]:
+        """The discrepancies that say something about the config. Those of an unpruned MTP head do not."""
         return {fault for fault in self.discrepancies(config) if not (fault.in_mtp and self.has_unpruned_mtp_head)}
 
-    def experts_in(self, section: Section) -> int:
-        """The number of experts that are stored, if they are numbered from 0 without a gap, and otherwise 0."""
-        return self._expert_counts.get(section, 0)
-
     @cached_property
-    def _expert_counts(self) -> dict[Section, int]:
+    def expert_counts(self) -> Counter[Section]:
+        """The number of experts that each section stores. It is 0 unless they are numbered from 0 without a gap."""
         numbers: dict[Section, set[int]] = {}
         for (section, _), stored in self.experts.items():
             numbers.setdefault(section, set()).update(stored)
-        return {section: len(stored) for section, stored in numbers.items() if stored == set(range(len(stored)))}
+        return Counter({section: len(own) for section, own in numbers.items() if own == set(range(len(own)))})
 
     @cached_property
     def has_unpruned_mtp_head(self) -> bool:
@@ -201,7 +198,8 @@ class ModuleCensus:
         if not stated or (stated > self.layers and not self._is_layer_count_confirmed(settings)):
             return
         candidate: Config = {"num_hidden_layers": self.layers} if stated != self.layers else {}
-        kinds = [self._attention_kind(layer) for layer in range(min(self.layers, 10_000))]
+        layers = (self.modules.get((False, layer), ()) for layer in range(min(self.layers, 10_000)))
+        kinds = ["linear_attention" if any("linear_attn." in p for p in own) else "full_attention" for own in layers]
         if "layer_types" in settings and "linear_attention" in kinds and kinds != settings["layer_types"]:
             candidate["layer_types"] = kinds
         yield candidate
@@ -212,16 +210,6 @@ class ModuleCensus:
         if any(isinstance(listed, list | str) and len(listed) == self.layers for listed in per_layer):
             return True
         return self.family.trailing_mtp and (True, self.layers) in self.modules
-
-    def _attention_kind(self, layer: int) -> str:
-        is_linear = any("linear_attn." in path for path in self.modules.get((False, layer), ()))
-        return "linear_attention" if is_linear else "full_attention"
-
-
-def _implausible(config: Config) -> bool:
-    """Decides between two changes that the tensors cannot tell apart: in all releases, keys are as wide as values."""
-    settings = text_settings(config)
-    return bool(settings.get("linear_key_head_dim") != settings.get("linear_value_head_dim"))
 
 
 def routing_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -234,7 +222,7 @@ def routing_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _group_problem(checkpoint: Checkpoint) -> str | None:
-    """A grouped router keeps the best `topk_group` of its equal groups, and chooses among their experts."""
+    """Why the router cannot choose as the config says. It takes experts from its best `topk_group` groups."""
     settings = checkpoint.settings
     experts, active = expert_count(settings), count(settings, *ACTIVE_EXPERT_KEYS)
     groups, kept = count(settings, "n_group", "num_expert_group"), count(settings, "topk_group")
@@ -257,7 +245,7 @@ def _group_problem(checkpoint: Checkpoint) -> str | None:
 
 
 def table_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Reads the tables that give each token its experts."""
+    """Findings on the values of the tables that give each token its experts."""
     experts = expert_count(checkpoint.settings)
     for table in _tables(checkpoint):
         if not experts or len(table.shape) != 2 or not table.weight.size:

@@ -9,6 +9,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.arrangement import holds_experts
 from ckpt_surgeon.checks.twins import depth_of, in_layer, with_own_prefix
+from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import DROP, RESTORE
 from ckpt_surgeon.core.config import GENERATING_CLASS
@@ -25,7 +26,7 @@ _CONTAINER = re.compile(r"(?<![^.])(?:transformer|vision_model)\.")
 
 
 class TensorComparison:
-    """`dropped` has the names and globs of the modules that were removed on purpose."""
+    """Compares a checkpoint's modules with its original's. `dropped` names those removed on purpose."""
 
     def __init__(self, checkpoint: Checkpoint, original: Checkpoint, dropped: Set[str] = frozenset()) -> None:
         self.checkpoint, self.original, self.dropped = checkpoint, original, dropped
@@ -35,8 +36,7 @@ class TensorComparison:
         """For each layer and for what lies outside the layers: the checkpoint's modules and the original's, by kind."""
         checkpoint, original = self.checkpoint, self.original
         has_other_names = other_kinds.is_mlx(checkpoint) or any(other_kinds.unmerged_findings(checkpoint))
-        has_lost_files = any(finding.code.startswith("file-") for finding in checkpoint.base.findings)
-        if has_other_names or has_lost_files or checkpoint.base.native != original.base.native:
+        if has_other_names or checkpoint.base.has_lost_files or checkpoint.base.native != original.base.native:
             return []
         own, theirs = _by_kind(checkpoint), _by_kind(original)
         is_as_deep, pairs = depth_of(checkpoint) == depth_of(original), []
@@ -58,8 +58,8 @@ class TensorComparison:
 
     @cached_property
     def lost(self) -> list[Module]:
-        """Under the checkpoint's names. A whole tower or MTP head is left to the findings on those."""
-        has_tower = any(module.role == roles.VISION for module in self.checkpoint.modules.values())
+        """The original's modules that are absent, under the checkpoint's names. No whole tower or MTP head."""
+        has_tower = bool(vision_modules(self.checkpoint))
         # A classifier has no LM head, and a tied one is only a copy.
         needs_head = self._generates and not self.original.is_tied
         return [
@@ -72,7 +72,7 @@ class TensorComparison:
 
     @property
     def lost_biases(self) -> list[Module]:
-        if self._differs_in("bias"):
+        if self._differs_in_biases:
             return []
         return [own for own, twin in self.pairs if twin.bias and not own.bias and not own.flaw]
 
@@ -99,14 +99,19 @@ class TensorComparison:
     @cached_property
     def surplus(self) -> list[Module]:
         """Those of the added modules for which the original's model has no place."""
-        config = self.checkpoint.config
-        if "auto_map" in config or not self._generates or self._differs_in("experts", only_presence=True):
+        sides = (self.checkpoint.settings, self.original.settings)
+        is_moe, was_moe = (any(value for key, value in settings.items() if "experts" in key) for settings in sides)
+        if "auto_map" in self.checkpoint.config or not self._generates or is_moe != was_moe:
             return []
         parts = {(module.place.mtp, module.role == roles.VISION) for module in self.original.modules.values()}
         return [m for m in self.added if (m.place.mtp, m.role == roles.VISION) in parts and m.role != roles.LM_HEAD]
 
     def narrowed(self, only_chosen: bool) -> Iterator[tuple[Module, str, str]]:
-        """Modules and parts, with the original's wider dtype. `only_chosen`: where that is not its usual dtype."""
+        """Each module and part that is stored in fewer bits than in the original, with the original's dtype.
+
+        With `only_chosen`, these are the parts for which the original chose more bits than its usual dtype has. Without
+        it, they are all the others.
+        """
         for own, twin in self.pairs:
             if own.scheme.quantized or twin.scheme.quantized:
                 continue
@@ -122,20 +127,18 @@ class TensorComparison:
     def _generates(self) -> bool:
         return bool(GENERATING_CLASS.search(str(self.checkpoint.config.get("architectures") or "CausalLM")))
 
-    def _differs_in(self, word: str, only_presence: bool = False) -> bool:
-        """Whether the configs differ in a switch with this word in its key, which would explain other tensors."""
-        own, theirs = self.checkpoint.settings, self.original.settings
-        if only_presence:
-            return any(v for k, v in own.items() if word in k) != any(v for k, v in theirs.items() if word in k)
-        return any(word in key and key in theirs and theirs[key] != value for key, value in own.items())
+    @property
+    def _differs_in_biases(self) -> bool:
+        """Whether the configs differ in a setting on biases, which would explain that the tensors do."""
+        theirs = self.original.settings
+        return any("bias" in key and theirs.get(key, value) != value for key, value in self.checkpoint.settings.items())
 
     def findings(self) -> Iterator[Finding]:
         for module in self.lost:
+            text = "in the original, and in no file here"
             if module.is_lm_head and self.checkpoint.is_tied:
                 text = "the original's LM head is lost, and tie_word_embeddings puts the embedding in its place"
-                yield Finding("warning", "lost-tensor", text, (module.name,))
-            else:
-                yield Finding("warning", "lost-tensor", "in the original, and in no file here", (module.name,))
+            yield Finding("warning", "lost-tensor", text, (module.name,))
         for module in self.lost_biases:
             yield Finding("warning", "lost-tensor", "lacks the bias that it has in the original", (module.name,))
         for module, twin in self.misnamed:
@@ -154,13 +157,12 @@ class TensorComparison:
                 yield Finding(severity, "surplus-module", text, (module.name,), "" if is_extra_head(module) else fix)
         for own, twin in self.pairs:
             if own.bias and not twin.bias:
-                # Older GPTQ tools give each layer a bias of zeros, which vLLM skips.
-                is_explained = own.scheme.quantized or self._differs_in("bias")
                 text = "has a bias, which the original's lacks"
-                code = "changed" if is_explained else "surplus-module"
-                yield Finding(
-                    "note" if is_explained else "warning", code, text, (own.name,), "" if is_explained else DROP
-                )
+                # Older GPTQ tools give each layer a bias of zeros, which vLLM skips.
+                if own.scheme.quantized or self._differs_in_biases:
+                    yield Finding("note", "changed", text, (own.name,))
+                else:
+                    yield Finding("warning", "surplus-module", text, (own.name,), DROP)
         for module, part, dtype in self.narrowed(only_chosen=True):
             text = f"rounded to {module.parts[part].dtype}, where the original keeps {dtype}"
             yield Finding("warning", "lost-precision", text, (module.tensor_name(part),))
@@ -175,19 +177,12 @@ def is_extra_head(module: Module) -> bool:
 
 
 def _by_kind(checkpoint: Checkpoint) -> dict[Section, dict[str, Module]]:
-    """A layer's experts are one kind, since they may be stored stacked or one by one."""
-
-    def is_compared(module: Module) -> bool:
-        return module.role != roles.BUFFER and not all(map(_COMPUTED.search, module.tensors))
-
-    def kind(module: Module) -> str:
-        return (
-            roles.EXPERTS
-            if module.role == roles.EXPERTS or holds_experts(module)
-            else _CONTAINER.sub("", module.place.path)
-        )
-
-    return {
-        section: {kind(module): module for module in modules if module.role == roles.EXPERTS or is_compared(module)}
-        for section, modules in checkpoint.by_section.items()
-    }
+    """Each section's modules by their paths. Its experts count as one, since they may be stacked or single."""
+    kinds: dict[Section, dict[str, Module]] = {section: {} for section in checkpoint.by_section}
+    for module in checkpoint.modules.values():
+        if module.role == roles.EXPERTS:
+            kinds[module.place.section][roles.EXPERTS] = module
+        elif module.role != roles.BUFFER and not all(map(_COMPUTED.search, module.tensors)):
+            kind = roles.EXPERTS if holds_experts(module) else _CONTAINER.sub("", module.place.path)
+            kinds[module.place.section][kind] = module
+    return kinds

@@ -12,26 +12,19 @@ from ckpt_surgeon.core.codec import LARGEST_WEIGHT, Peaks
 from ckpt_surgeon.core.dtypes import BITS, Array
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module, fused_groups, fused_matrices
-from ckpt_surgeon.core.tensor import Stored, Tensor, band_rows, spans
+from ckpt_surgeon.core.tensor import Stored, Tensor
 
-_MATRICES = roles.PROJECTIONS | {
-    roles.EMBEDDING,
-    roles.LM_HEAD,
-    roles.ROUTER,
-    roles.RECURRENT_GATE,
-    roles.MTP_PROJECTION,
-}
+_TRAINED = roles.PROJECTIONS | {roles.EMBEDDING, roles.LM_HEAD, roles.ROUTER, roles.CONV1D, roles.MTP_PROJECTION}
 # Norms, biases and the weights of unknown architectures reach the thousands in sound releases.
 _LARGEST_OTHER = 1e6
-_LARGEST_BY_ROLE = dict.fromkeys((*_MATRICES, roles.CONV1D), LARGEST_WEIGHT) | {roles.NORM: 5 * LARGEST_WEIGHT}
+_LARGEST_BY_ROLE = dict.fromkeys((*_TRAINED, roles.RECURRENT_GATE), LARGEST_WEIGHT) | {roles.NORM: 5 * LARGEST_WEIGHT}
 _LARGEST_INPUT = 2e4
 _PAGE = 4096
 _WORD = 8
-_TRAINED = roles.PROJECTIONS | {roles.EMBEDDING, roles.LM_HEAD, roles.ROUTER, roles.CONV1D, roles.MTP_PROJECTION}
 
 
 def magnitude_findings(checkpoint: Checkpoint, peaks: Mapping[str, Peaks]) -> Iterator[Finding]:
-    """`peaks` is by module. A tensor that holds NaN or infinity has no entry there."""
+    """Findings on huge weights and misused scales. `peaks` is by module, and leaves out NaN and infinity."""
     modules = [module for name, module in checkpoint.modules.items() if name in peaks and not module.flaw]
     misscaled = set()
     for module in modules:
@@ -64,7 +57,9 @@ def _huge_values(module: Module, peaks: Peaks) -> Iterator[Finding]:
     largest = module.scheme.codec.weight_bound(module, peaks)
     # The bound comes from the scales alone, and a block of zeros may have any scale.
     if largest > limit and module.scheme.quantized:
-        largest = _largest_decoded(module) if weights.decodable(module) else 0
+        bands = weights.decode(module).float_bands() if weights.decodable(module) else ()
+        with np.errstate(all="ignore"):
+            largest = max((float(np.nan_to_num(np.abs(band)).max()) for band in bands), default=0)
     if largest > limit:
         cause = "has a scale that gives" if module.scheme.quantized else "holds"
         text = f"{cause} weights as large as {largest:.0e}, which no training produces"
@@ -74,15 +69,8 @@ def _huge_values(module: Module, peaks: Peaks) -> Iterator[Finding]:
         yield Finding("error", "weight-huge", text, (module.name,))
 
 
-def _largest_decoded(module: Module) -> float:
-    values = weights.decode(module)
-    with np.errstate(all="ignore"):
-        bands = (values.floats(start, stop) for start, stop in spans(values.height, band_rows(values.width)))
-        return max(float(np.nan_to_num(np.abs(band)).max()) for band in bands)
-
-
 def _inverted_input_scales(modules: list[Module], peaks: Mapping[str, Peaks]) -> Iterator[Finding]:
-    """One layer's inputs may well be huge, so only the median over the model tells."""
+    """Report inverted input scales. One layer's inputs may well be huge, so the model's median decides."""
     ranges = {}
     for module in modules:
         if found := module.scheme.codec.input_range(module, peaks[module.name]):
@@ -117,7 +105,7 @@ class ZeroRuns:
             self._runs.append((start, stop))
 
     def findings(self, name: str, tensor: Tensor, module: Module) -> Iterator[Finding]:
-        """Padding and dead neurons are whole rows. A stretch that was never written starts and ends anywhere."""
+        """Tell padding and dead neurons, which are whole rows, from a stretch that was never written."""
         runs = [(start, stop) for start, stop in self._runs if stop - start >= _PAGE]
         if not runs:
             return
@@ -131,9 +119,7 @@ class ZeroRuns:
         if are_whole_rows and (are_few or is_padding):
             yield Finding("note", "zero-rows", "has rows of zeros", (name,))
             return
-        is_certain = (module.role in _TRAINED and share >= 1 / 4) or (
-            not are_whole_rows and module.role != roles.UNKNOWN
-        )
+        is_certain = (module.role in _TRAINED and share >= 1 / 4) if are_whole_rows else module.role != roles.UNKNOWN
         severity: Severity = "error" if is_certain else "warning"
         where = f" in {tensor.origin.file.name}" if isinstance(tensor.origin, Stored) else ""
         yield Finding(severity, "zero-stretch", f"has a long stretch of zero bytes{where}", (name,))
@@ -154,11 +140,9 @@ def tied_lm_head_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def have_same_values(first: Tensor, second: Tensor) -> bool:
-    """Exactly, or as nearly as a cast allows where the dtypes differ. It stops reading at the first difference."""
+    """Whether the values are equal, or as near as a cast allows. Reading stops at the first difference."""
     if first.shape != second.shape:
         return False
     relative, absolute = (0.0, 0.0) if first.dtype == second.dtype else (2.0**-7, 2.0**-23)
-    return all(
-        np.allclose(first.floats(start, stop), second.floats(start, stop), relative, absolute, equal_nan=True)
-        for start, stop in spans(first.height, band_rows(first.width))
-    )
+    bands = zip(first.float_bands(), second.float_bands(), strict=True)
+    return all(np.allclose(one, other, relative, absolute, equal_nan=True) for one, other in bands)

@@ -15,6 +15,7 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import grouped
 
 # Trained norms grow with depth, and the last ones pass 1 in sound releases. The first layers' stay near 0.
 _FIRST_LAYERS = 4
@@ -58,10 +59,9 @@ def _finding(severity: Severity, code: str, shift: Shift) -> Finding:
 def shift_from_original(pairs: list[tuple[Module, Module]], original: Checkpoint) -> Shift | None:
     """The norms that stand 1 above or below the original's, in any family. `pairs` has each module with its twin."""
     norms = [(own, twin) for own, twin in pairs if own.role == roles.NORM and own.shape == twin.shape]
-    kinds: dict[tuple[bool, str], list[tuple[Module, Module]]] = {}
-    for own, twin in norms:
-        if weights.decodable(own) and weights.decodable(twin) and own.parameters and own.weight_part != "bias":
-            kinds.setdefault((own.place.mtp, own.place.path), []).append((own, twin))
+    readable = (pair for pair in norms if all(map(weights.decodable, pair)))
+    with_weight = ((own, twin) for own, twin in readable if own.parameters and own.weight_part != "bias")
+    kinds = grouped(with_weight, lambda pair: (pair[0].place.mtp, pair[0].place.path))
     # A converter shifts norms by name, so one of each kind tells whether to read the others.
     for amount in (1, -1):
         suspects = (pair for kind in kinds.values() if _stands_apart(*kind[0], amount) for pair in kind)
@@ -72,7 +72,7 @@ def shift_from_original(pairs: list[tuple[Module, Module]], original: Checkpoint
 
 
 def _stands_apart(norm: Module, twin: Module, amount: int) -> bool:
-    """Training and smoothing move each element on its own, so they give no difference that is the same for most."""
+    """Whether most elements differ by `amount`. Training and smoothing move each element on its own."""
     with np.errstate(all="ignore"):
         return bool(np.median(np.abs(weights.sample(norm) - weights.sample(twin) - amount)) < _TRAINED_DRIFT)
 
@@ -87,9 +87,7 @@ def shifted_trunk_norms(checkpoint: Checkpoint) -> list[Module]:
     if checkpoint.is_quantized and min(unscaled, default=0) < _LOWEST_GAIN:
         return []
     # A converter shifts norms by name, and may have missed a kind.
-    by_path: dict[str, Means] = {}
-    for module, mean in _means(checkpoint, trunk):
-        by_path.setdefault(module.place.path, []).append((module, mean))
+    by_path = grouped(_means(checkpoint, trunk), lambda pair: pair[0].place.path)
     shifted_kinds = [kind for kind in by_path.values() if median(mean for _, mean in kind) >= _LOWEST_GAIN]
     return [module for kind in shifted_kinds for module, _ in kind]
 
@@ -108,7 +106,7 @@ def mtp_shift(checkpoint: Checkpoint, head: Iterable[Module]) -> Shift | None:
 
 
 def _raised_in_mtp_head(checkpoint: Checkpoint, inputs: Means, others: Means) -> list[Module]:
-    """Converters have added 1 to all of a head's norms, and also to only some."""
+    """The norms of an MTP head that hold 1 + w. Converters have added 1 to all of them, and also to only some."""
     lowest_input, lowest_other = min(mean for _, mean in inputs), min(mean for _, mean in others)
     if lowest_input >= _LOWEST_INPUT_GAIN and lowest_other >= _LOWEST_GAIN:
         return [module for module, _ in (*inputs, *others)]
@@ -122,7 +120,7 @@ def _raised_in_mtp_head(checkpoint: Checkpoint, inputs: Means, others: Means) ->
 
 
 def _highest_in_trunk(checkpoint: Checkpoint, norm: Module) -> float:
-    peers = (m for m in checkpoint.modules.values() if m.place.path == norm.place.path and not m.place.mtp)
+    peers = (module for module in checkpoint.trunk_modules if module.place.path == norm.place.path)
     return max((mean for _, mean in _means(checkpoint, peers)), default=float("inf"))
 
 

@@ -24,7 +24,7 @@ from ckpt_surgeon.folder.adapter import CONFIG_FILE
 
 
 def is_mlx(checkpoint: Checkpoint) -> bool:
-    """A 16-bit conversion counts only where its layout is MLX's own. That of a Llama, say, is the usual one."""
+    """Whether it is an MLX conversion. One in 16 bits counts only if its layout differs from the usual one."""
     modules = checkpoint.modules.values()
     if mlx_settings(checkpoint.config) and any(module.weight.dtype == "U32" for module in modules):
         return True
@@ -35,7 +35,7 @@ def is_mlx(checkpoint: Checkpoint) -> bool:
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
-    """An adapter without its base."""
+    """Whether it is a PEFT adapter without its base."""
     shards = checkpoint.base.shards
     if shards and all(name.startswith("adapter_model") for name in shards):
         return True
@@ -71,11 +71,6 @@ def mlx_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
             yield Finding("error", "tensor-missing", "lacks its scales", (module.name,))
 
 
-def unknown_drafter_finding() -> Finding:
-    text = "This is a draft model for speculative decoding. It borrows from its target, so its layers were not checked"
-    return Finding("note", "other-format", text)
-
-
 def true_lm_head_rows(checkpoint: Checkpoint) -> int | None:
     """The number of rows on which the head and d2t agree, if the config states another."""
     head, offsets = checkpoint.lm_head, checkpoint.modules.get(D2T)
@@ -95,6 +90,7 @@ def token_ids(offsets: Module) -> Array:
 
 
 def vocabulary_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Findings on a drafter's reduced vocabulary."""
     if rows := true_lm_head_rows(checkpoint):
         stated = f"{checkpoint.settings.get(VOCABULARY_KEY, 'absent')!s:.30}"
         text = f"{VOCABULARY_KEY} is {stated}, but the head and d2t have {rows} rows"
@@ -103,24 +99,23 @@ def vocabulary_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     size = count(checkpoint.settings, "vocab_size")
     if not offsets or not 0 < size <= limits.VOCABULARY:
         return
-    rows = rows or lm_head_rows(checkpoint.settings)
-    if offsets.shape != (rows,):
-        text = f"has the shape {list(offsets.shape)}, but needs one entry for each of the head's {rows:,} rows"
-        yield Finding("error", "draft-vocabulary", text, (D2T,))
-        return
-    if rows > size:
-        yield Finding("error", "draft-vocabulary", f"has {rows:,} entries, but there are {size:,} tokens", (D2T,))
-        return
-    if offsets.weight.dtype not in ("I64", "I32"):
-        yield Finding("error", "draft-vocabulary", f"is {offsets.weight.dtype}, where offsets are integers", (D2T,))
-        return
-    ids = token_ids(offsets)
-    if outside := np.count_nonzero((ids < 0) | (ids >= size)):
-        text = f"maps {outside:,} rows to no token of the {size:,}; each entry must be a token's id less its row"
-        yield Finding("error", "draft-vocabulary", text, (D2T,))
-    elif repeated := len(ids) - len(np.unique(ids)):
-        yield Finding("error", "draft-vocabulary", f"maps {repeated:,} rows to the token of another row", (D2T,))
+    if problem := _problem_with_offsets(offsets, rows or lm_head_rows(checkpoint.settings), size):
+        yield Finding("error", "draft-vocabulary", problem, (D2T,))
     elif flags and flags.shape == (size,) and flags.weight.dtype == "BOOL":
         flagged = np.flatnonzero(flags.weight.numpy())
-        if not np.array_equal(flagged, np.sort(ids)):
+        if not np.array_equal(flagged, np.sort(token_ids(offsets))):
             yield Finding("warning", "draft-vocabulary", "name different tokens, and engines go by d2t", (D2T, T2D))
+
+
+def _problem_with_offsets(offsets: Module, rows: int, size: int) -> str | None:
+    if offsets.shape != (rows,):
+        return f"has the shape {list(offsets.shape)}, but needs one entry for each of the head's {rows:,} rows"
+    if rows > size:
+        return f"has {rows:,} entries, but there are {size:,} tokens"
+    if offsets.weight.dtype not in ("I64", "I32"):
+        return f"is {offsets.weight.dtype}, where offsets are integers"
+    ids = token_ids(offsets)
+    if outside := np.count_nonzero((ids < 0) | (ids >= size)):
+        return f"maps {outside:,} rows to no token of the {size:,}; each entry must be a token's id less its row"
+    repeated = len(ids) - len(np.unique(ids))
+    return f"maps {repeated:,} rows to the token of another row" if repeated else None

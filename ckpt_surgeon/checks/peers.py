@@ -1,4 +1,4 @@
-"""Faults in a family whose shapes are not known, found by holding each layer against its peers.
+"""Faults in a family whose shapes are not known, found by comparing each layer with the others, its peers.
 
 Layers also differ by design. So a difference counts only if it is of a kind that no design explains, or if one layer
 stands alone and the config does not set it apart.
@@ -6,18 +6,20 @@ stands alone and the config does not set it apart.
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.checks.counts import IN_NO_FILE, expert_findings, outside_findings
-from ckpt_surgeon.core import roles
+from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.catalogue import DROP
-from ckpt_surgeon.core.config import GENERATING_CLASS, Config, count
+from ckpt_surgeon.core.config import EXPERT_COUNT_KEYS, GENERATING_CLASS, Config, count, expert_count
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import BIAS_PARTS, Module
+from ckpt_surgeon.core.names import grouped
 
+_IN_NO_FILE = "in no file, although the layer's peers have it"
+REQUIRED = "required by the config, but in no file"
 _BIAS = ".bias"
 # No block works without one of these, if its peers have it.
 _ESSENTIAL = roles.PROJECTIONS | {roles.ROUTER, roles.CONV1D, roles.RECURRENT_GATE}
@@ -70,9 +72,9 @@ def peer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
         if len(lists) == 1:
             later = [_layer(stem, n, stored[n], settings) for n in sorted(stored) if n >= depth > 0]
             yield from _unread_layers(later, layers, checkpoint)
-            yield from expert_findings({layer.stem: stored[layer.number] for layer in layers}, settings)
+            yield from _expert_findings({layer.stem: stored[layer.number] for layer in layers}, settings)
     if len(lists) == 1 and GENERATING_CLASS.search(str(checkpoint.config.get("architectures"))):
-        yield from outside_findings(checkpoint)
+        yield from _outside_findings(checkpoint)
 
 
 def _layer(stem: str, number: int, modules: list[Module], settings: Config) -> _Layer:
@@ -89,7 +91,7 @@ def _layer(stem: str, number: int, modules: list[Module], settings: Config) -> _
 
 
 def _kind(number: int, settings: Config) -> str:
-    """Lists have either an entry for each layer, or the numbers of some layers."""
+    """What the config's lists say of a layer. Each has an entry for every layer, or the numbers of some layers."""
     depth, facts = count(settings, "num_hidden_layers"), []
     nested = (item for value in settings.values() if isinstance(value, dict) for item in value.items())
     for key, value in (*settings.items(), *nested):
@@ -116,14 +118,12 @@ def _absent_layers(stem: str, layers: list[_Layer], depth: int, settings: Config
     for number in set(range(stored if is_counted_otherwise else max(depth, stored))) - numbers:
         # A pruned model may keep the number of a layer that does nothing.
         if "'no_op': True" not in _kind(number, settings):
-            text = (
-                "in no file, although later layers are" if number < stored else "required by the config, but in no file"
-            )
+            text = "in no file, although later layers are" if number < stored else REQUIRED
             yield Finding("error", "module-missing", text, (f"{stem}.{number}",))
 
 
 def _unread_layers(later: list[_Layer], layers: list[_Layer], checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Layers past the stated depth that are built like the others, as no MTP head is, and that no setting counts."""
+    """Report layers past the stated depth, unless a setting counts them or they are built like an MTP head."""
     numbers = (len(later), len(layers) + len(later))
     is_counted = any(value in numbers and _COUNTS_LAYERS.fullmatch(key) for key, value in checkpoint.settings.items())
     if later and not is_counted and _by_build(later).keys() <= _by_build(layers).keys():
@@ -137,13 +137,13 @@ def _layer_findings(layers: list[_Layer], settings: Config) -> Iterator[Finding]
     paths = {path.removesuffix(_BIAS) for layer in layers for path in layer.items}
     blocks = sorted({path.partition(".")[0] + "." for path in paths if "." in path})
     is_gated = any(path.endswith("gate_proj") and "att" not in path for path in paths)
-    missing = dict.fromkeys(_lacking_norms(layers), IN_NO_FILE)
+    missing = dict.fromkeys(_lacking_norms(layers), _IN_NO_FILE)
     for block in ("", *blocks):
         builds = _by_build(layer.within(block) for layer in layers)
         for own, alike in builds.items():
             fuller = min((other for other in builds if other > own), key=len, default=None)
             if fuller and _is_accident(alike, builds[fuller], shares_keys):
-                lacking, text = set(fuller - own), IN_NO_FILE
+                lacking, text = set(fuller - own), _IN_NO_FILE
             else:
                 optional = {"v_proj": shares_keys or fuller, "gate_proj": not is_gated}
                 lacking = {block + leaf for leaf in _lacking_by_name(alike[0], block) if not optional.get(leaf)}
@@ -158,15 +158,12 @@ def _layer_findings(layers: list[_Layer], settings: Config) -> Iterator[Finding]
 
 
 def _by_build(layers: Iterable[_Layer]) -> dict[frozenset[str], list[_Layer]]:
-    builds: dict[frozenset[str], list[_Layer]] = {}
-    for layer in layers:
-        if layer.items:
-            builds.setdefault(frozenset(layer.items), []).append(layer)
-    return builds
+    """The layers, grouped by the paths of their items."""
+    return grouped((layer for layer in layers if layer.items), lambda layer: frozenset(layer.items))
 
 
 def _lacking_norms(layers: list[_Layer]) -> Iterator[str]:
-    """A usual norm between blocks that one layer lacks, even if its blocks are not those of the others."""
+    """The names of the usual norms that only one layer lacks, even if its blocks differ from the others'."""
     norms = [{p for p, m in layer.items.items() if m.role == roles.NORM and "." not in p} for layer in layers]
     blocks = {len({p.partition(".")[0] for p, m in layer.items.items() if len(m.shape) > 1}) for layer in layers}
     usual = max(norms, key=len, default=set())
@@ -223,11 +220,9 @@ def _shape(layer: _Layer, path: str) -> tuple[int, ...]:
 
 
 def _misshapen(alike: list[_Layer]) -> Iterator[Finding]:
-    """Another width changes at least two modules of a block: the one that leads into it, and the one that leads out."""
+    """Report a module whose shape alone differs from its peers'. A layer of another width would differ in two."""
     paths = [path for path in alike[0].items if all(layer.items[path].has_known_shape for layer in alike)]
-    forms: dict[tuple[tuple[int, ...], ...], list[_Layer]] = {}
-    for layer in alike:
-        forms.setdefault(tuple(_shape(layer, path) for path in paths), []).append(layer)
+    forms = grouped(alike, lambda layer: tuple(_shape(layer, path) for path in paths))
     for layer, *others in forms.values():
         for peers in forms.values() if not others else ():
             differing = [path for path in paths if _shape(layer, path) != _shape(peers[0], path)]
@@ -240,7 +235,7 @@ def _misshapen(alike: list[_Layer]) -> Iterator[Finding]:
 
 
 def _surplus(layers: list[_Layer]) -> Iterator[Finding]:
-    """One module that only one layer has. The first and the last layer often have a norm or a bias of their own."""
+    """Report a module that only one layer has. The first and the last layer may have a norm or bias of their own."""
     builds, holders = _by_build(layers), Counter(path for layer in layers for path in layer.items)
     for layer, *others in builds.values():
         own = {path for path in layer.items if holders[path] == 1}
@@ -251,3 +246,113 @@ def _surplus(layers: list[_Layer]) -> Iterator[Finding]:
             may_be_own = is_at_end and (len(module.shape) < 2 or "bias" in module.name)
             if not may_be_own and any(peer.kind == layer.kind for peer in peers):
                 yield Finding("warning", "surplus-module", "in no other layer", (module.name,), DROP)
+
+
+# What the config alone requires: the experts, the embedding, the LM head and the final norm
+
+
+def _expert_findings(layers: Mapping[str, list[Module]], settings: Config) -> Iterator[Finding]:
+    """Findings on missing and misshapen experts. `layers` has each layer's modules, by how their names start."""
+    differs_by_layer = _differs_by_layer(settings)
+    stated = 0 if differs_by_layer else expert_count(settings)
+    if not differs_by_layer:
+        yield from _absent_shared_experts(layers)
+    for stem, modules in layers.items():
+        if (number := _routed_experts(modules)) and number < stated:
+            text = f"has {number} experts and a router for them, as if pruned, but the config gives {stated}"
+            yield Finding("error", "experts-pruned", text, (stem.rstrip("."),))
+            continue
+        for stack in filter(stacks.is_clear_stack, modules):
+            if stack.shape[0] < stated:
+                text = f"holds {stack.shape[0]} experts, while the config gives {stated}"
+                yield Finding("error", "tensor-shape", text, (stack.name,))
+        singles = [module for module in modules if module.place.expert is not None]
+        stored = {module.place.expert or 0 for module in singles}
+        number = min(max(stated, 1 + max(stored, default=0)), limits.TENSORS)
+        for experts in grouped(singles, lambda module: module.place.path).values():
+            parent, _, leaf = experts[0].name.rpartition(f".{experts[0].place.expert}.")
+            absent = set(range(number)) - {module.place.expert for module in experts}
+            if names := tuple(f"{parent}.{n}.{leaf}" if n in stored else f"{parent}.{n}" for n in absent):
+                yield Finding("error", "module-missing", "in no file, although other experts are", names)
+            shapes = Counter(module.shape for module in experts if module.has_known_shape)
+            # A layer may have two sets of experts, such as for text and for images.
+            for module in (m for m in experts if len(shapes) > 1 and m.has_known_shape and shapes[m.shape] == 1):
+                text = f"has shape {list(module.shape)}, while other experts have {list(shapes.most_common(1)[0][0])}"
+                yield Finding("error", "tensor-shape", text, (module.name,))
+            if any(module.bias for module in experts) and (names := tuple(m.name for m in experts if not m.bias)):
+                yield Finding("error", "tensor-missing", "lacks its bias", names)
+
+
+def _differs_by_layer(settings: Config) -> bool:
+    return any(re.search("experts|shared_expert", key) and isinstance(value, list) for key, value in settings.items())
+
+
+def _routed_experts(layer: list[Module]) -> int:
+    """The number of experts on which a layer's tensors and its router agree, or 0."""
+    numbers = {module.place.expert for module in layer if module.place.expert is not None}
+    counts = {stack.shape[0] for stack in filter(stacks.is_clear_stack, layer)}
+    if numbers == set(range(len(numbers))):
+        counts |= {len(numbers)} - {0}
+    rows = {module.shape[0] for module in layer if module.role == roles.ROUTER and len(module.shape) == 2}
+    return min(counts) if len(counts) == 1 and counts <= rows else 0
+
+
+def _absent_shared_experts(layers: Mapping[str, list[Module]]) -> Iterator[Finding]:
+    shared = {
+        stem: [module.name.removeprefix(stem) for module in modules if module.role == roles.SHARED]
+        for stem, modules in layers.items()
+        if any(module.role == roles.EXPERTS for module in modules)
+    }
+    paths = max(shared.values(), key=len, default=[])
+    if names := tuple(stem + path for stem, own in shared.items() if not own for path in paths):
+        yield Finding("error", "module-missing", _IN_NO_FILE, names)
+
+
+def corrected_counts(checkpoint: Checkpoint) -> Config:
+    """The numbers of experts and of tokens that the tensors have, where all of them contradict the config."""
+    settings, changes = checkpoint.settings, Config()
+    routed = (modules for modules in checkpoint.by_section.values() if any(m.role == roles.EXPERTS for m in modules))
+    experts = set(map(_routed_experts, routed))
+    if len(experts) == 1 and 0 < min(experts) < expert_count(settings) and not _differs_by_layer(settings):
+        changes = {key: min(experts) for key in EXPERT_COUNT_KEYS if count(settings, key)}
+
+    tables = [table for table in (checkpoint.embedding, checkpoint.lm_head) if table]
+    rows = {table.shape[0] if table.has_known_shape and table.is_matrix else 0 for table in tables}
+    # Another setting on the vocabulary, or a model's own code, may add rows to it.
+    keys = {key for key in (*settings, *checkpoint.config) if "vocab" in key or key == "auto_map"}
+    stated = {count(config, "vocab_size") for config in (settings, checkpoint.config)}
+    if keys == {"vocab_size"} and count(settings, "vocab_size") and len(rows) == 1 and rows.isdisjoint({0, *stated}):
+        changes["vocab_size"] = min(rows)
+    return changes
+
+
+def _outside_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Findings on the embedding, the LM head and the final norm, whatever they are called."""
+    vocabulary, prefix = count(checkpoint.settings, "vocab_size"), checkpoint.trunk_prefix
+    trunk = [module for module in checkpoint.trunk_modules if module.role != roles.VISION]
+    outside = [module for module in trunk if module.place.layer is None]
+    tables = [module for module in checkpoint.modules.values() if _may_be_table(module, vocabulary)]
+    is_untied = (checkpoint.settings | checkpoint.config).get("tie_word_embeddings") is False
+    is_untied = is_untied and checkpoint.settings.get("tie_word_embeddings") is not True
+    if vocabulary and all(module.role == roles.LM_HEAD for module in tables):
+        yield Finding("error", "module-missing", "the embedding is in no file", (f"{prefix}embed_tokens",))
+    elif vocabulary and is_untied and not checkpoint.lm_head and len(tables) == 1:
+        yield Finding("error", "module-missing", "the LM head is in no file, and is not declared tied", ("lm_head",))
+    in_layers = [module for module in trunk if module.role == roles.NORM and module.place.layer is not None]
+    norms = [module for module in outside if module.role == roles.NORM or len(module.shape) == 1]
+    # Older models norm each layer's output instead, with a LayerNorm.
+    needs_norm = any(not module.bias or module.place.leaf == "input_layernorm" for module in in_layers)
+    if needs_norm and not norms:
+        yield Finding("error", "module-missing", "the final norm is in no file", (f"{prefix}norm",))
+    for norm in (module for module in norms if module.role == roles.NORM):
+        if norm.bias and len(norm.parts) == 1:
+            yield Finding("error", "tensor-missing", "lacks its weight", (norm.name,))
+        elif not norm.bias and in_layers and all(module.bias for module in in_layers):
+            yield Finding("error", "tensor-missing", "lacks its bias", (norm.name,))
+
+
+def _may_be_table(module: Module, vocabulary: int) -> bool:
+    if module.place.layer is not None or module.place.mtp or len(module.shape) < 2:
+        return False
+    is_named_so = module.role == roles.UNKNOWN and ("embed" in module.name or not module.has_known_shape)
+    return module.role in (roles.EMBEDDING, roles.LM_HEAD) or vocabulary in module.shape or is_named_so

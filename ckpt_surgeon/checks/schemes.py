@@ -81,7 +81,11 @@ def scheme_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     for module in checkpoint.mtp_modules:
         if module.role == roles.MTP_PROJECTION and module.scheme.quantized:
             yield Finding("warning", "mtp-projection-quantized", "quantized, where 16 bits are safe", (module.name,))
-    yield from _router_findings(checkpoint)
+    for module in quantized_routers(checkpoint):
+        # vLLM loads the integer routers of some AutoRound releases, and any router of a few families.
+        may_load = not checkpoint.family or checkpoint.family.takes_quantized_router or module.scheme.codec.is_integer
+        text = f"a router that is stored as {module.label}, where most engines build a 16-bit one"
+        yield Finding("warning" if may_load else "error", "router-quantized", text, (module.name,))
     yield from _cache_scale_findings(checkpoint, dialect)
     yield from dialect.findings(checkpoint)
 
@@ -99,16 +103,6 @@ def _describe_mixed(group: list[Module]) -> Finding:
     return Finding("error", "fused-mixed", text, tuple(module.name for module in group))
 
 
-def _router_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    family = checkpoint.family
-    for module in quantized_routers(checkpoint):
-        # vLLM loads the integer routers of some AutoRound releases, and any router of a few families.
-        may_load = not family or family.takes_quantized_router or module.scheme.codec.is_integer
-        severity: Severity = "warning" if may_load else "error"
-        text = f"a router that is stored as {module.label}, where most engines build a 16-bit one"
-        yield Finding(severity, "router-quantized", text, (module.name,))
-
-
 def _cache_scale_findings(checkpoint: Checkpoint, dialect: Dialect) -> Iterator[Finding]:
     """Findings on the scales of the KV cache.
 
@@ -120,7 +114,7 @@ def _cache_scale_findings(checkpoint: Checkpoint, dialect: Dialect) -> Iterator[
     is_per_head = isinstance(cache_scheme, dict) and cache_scheme.get("strategy") == "attn_head"
     heads = count(checkpoint.settings, "num_key_value_heads", "num_attention_heads")
     for name, module in checkpoint.modules.items():
-        if module.role != roles.BUFFER or not name.endswith((".k_scale", ".v_scale", ".kv_scale")):
+        if module.role != roles.BUFFER or not name.endswith(_CACHE_SCALES):
             continue
         size = module.weight.size
         if size != 1 and not (is_per_head and heads in (size, 0)):
@@ -138,9 +132,12 @@ def _mismatches(checkpoint: Checkpoint, dialect: Dialect) -> Iterator[Finding]:
             stored, said = (_in_full(scheme) for scheme in (module.scheme, declared))
         text = f"stored as {stored}, while the config declares {said}"
         is_whole_kind_plain = bool(quantized_paths) and module.place.path not in quantized_paths
+        # Under some dialects, vLLM reads from the headers that a linear layer is 16-bit, so their tools do not say.
+        is_single_expert = module.role == roles.EXPERTS and not module.is_stack
+        is_inferred = is_whole_kind_plain and not is_single_expert and dialect.is_inferred_plain(module)
         # Whether an engine quantizes the tower of an unknown architecture cannot be told.
         is_unknown_tower = module.role == roles.VISION and not checkpoint.family and not module.scheme.quantized
-        if is_unknown_tower or (is_whole_kind_plain and _vllm_infers(dialect, module)):
+        if is_unknown_tower or is_inferred:
             yield Finding("warning", "scheme-undeclared", text, (module.name,))
         else:
             yield Finding("error", "scheme-mismatch", text, (module.name,))
@@ -149,16 +146,6 @@ def _mismatches(checkpoint: Checkpoint, dialect: Dialect) -> Iterator[Finding]:
 def _in_full(scheme: Scheme) -> str:
     activations = f" and {scheme.activations:.20} activations" if scheme.activations else ""
     return f"{scheme.label} with {scheme.packing} tensors{activations}"
-
-
-def _vllm_infers(dialect: Dialect, module: Module) -> bool:
-    """Whether vLLM reads from the headers that a linear layer is 16-bit.
-
-    It does for some dialects, so their tools do not say.
-    """
-    if module.scheme.quantized or (module.role == roles.EXPERTS and not module.is_stack):
-        return False
-    return dialect.is_inferred_plain(module)
 
 
 def is_input_scale(module: Module, part: str) -> bool:

@@ -58,7 +58,7 @@ def misreadings(checkpoint: Checkpoint) -> Iterator[Misreading]:
 
 
 def _at_the_top_level(config: Config) -> Iterator[Misreading]:
-    """A copy of what text_config says does no harm, and earlier versions of transformers wrote such copies."""
+    """Settings of the language model at the top level. A mere copy of text_config's value does no harm."""
     inner = text_settings(config)
     in_force = inner | rope_of(inner)
     for key in _TEXT_ONLY_KEYS:
@@ -148,7 +148,7 @@ def _mask_token(drafter: Checkpoint) -> int | None:
 
 
 def drafter_misfits(drafter: Checkpoint, model: Checkpoint) -> Iterator[str]:
-    """Sentences on the settings of a drafter that differ from its target's, although its shapes fit."""
+    """Sentences on the settings in which a drafter differs from the model that it drafts for."""
     own, theirs = rope_of(drafter.settings), rope_of(model.settings)
     for key, default in (("rope_theta", 10_000), ("factor", 1)):  # transformers' defaults
         if (wanted := theirs.get(key, default)) and (found := own.get(key, default)) != wanted:

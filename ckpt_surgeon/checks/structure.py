@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Set
 
-from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint, is_unknown_drafter
 from ckpt_surgeon.checks.arrangement import expert_layers, rearranged_finding
-from ckpt_surgeon.checks.counts import corrected_counts
 from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
-from ckpt_surgeon.checks.peers import peer_findings
+from ckpt_surgeon.checks.peers import REQUIRED, corrected_counts, peer_findings
 from ckpt_surgeon.checks.twins import in_layer
 from ckpt_surgeon.checks.vision import vision_findings
 from ckpt_surgeon.core import roles
@@ -20,21 +19,13 @@ from ckpt_surgeon.families.layers import DimensionsTooLarge, expect
 from ckpt_surgeon.families.naming import locate, without_wrappers
 
 _REQUIRED_SIZES = ("hidden_size", "vocab_size", "num_hidden_layers", "num_attention_heads")
-# These may be null or 0.
-_OPTIONAL_SIZES = (
-    "num_key_value_heads",
-    "head_dim",
-    "intermediate_size",
-    "moe_intermediate_size",
-    "num_experts_per_tok",
-    *EXPERT_COUNT_KEYS,
-)
+# These may be null or 0, and so may the number of experts.
+_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "intermediate_size", "moe_intermediate_size")
 _SKIPPED = "skipped the checks of shapes, layers, experts and MTP against the config"
-_ABSENT = "required by the config, but in no file"
 
 
 def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset()) -> Iterator[Finding]:
-    """`excused` holds the `Place.key` of each module whose file is already reported."""
+    """Compare the modules with the config. `excused` has the `Place.key` of those in files that are unreadable."""
     family = checkpoint.family
     rearranged = [experts for experts, are_right in expert_layers(checkpoint) if not are_right]
     for experts in rearranged:
@@ -42,12 +33,9 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
         is_readable = family is None and experts.held[0].is_stack
         yield rearranged_finding(experts)._replace(severity="warning" if is_readable else "error")
     if family is None:
-        name = str(checkpoint.config.get("model_type", "none stated"))[:60]
-        yield Finding(
-            "note",
-            "checks-skipped",
-            f"Unknown architecture ({name}): its layers were compared only with each other",
-        )
+        name = str(checkpoint.config.get("model_type", "none stated"))
+        text = f"Unknown architecture ({name:.60}): its layers were compared only with each other"
+        yield Finding("note", "checks-skipped", text)
         if not excused and not any(experts.has_gaps for experts in rearranged):
             changes = corrected_counts(checkpoint)
             yield from _wrong_settings(checkpoint, changes)
@@ -60,8 +48,8 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
         yield from _missing_biases(checkpoint, family)
         yield from vision_findings(checkpoint)
     is_head_excused = any(key[0] for key in excused if isinstance(key, tuple))
-    if not is_head_excused:
-        yield from _mtp_declaration(checkpoint)
+    if family.mtp_key and not is_head_excused:
+        yield from _mtp_declaration(checkpoint, family.mtp_key, family.mtp_depth(checkpoint.mtp_modules))
     for key in malformed_sizes(checkpoint.settings):
         text = f"{key} is {checkpoint.settings[key]!r:.30}, which is no valid size for this model"
         yield Finding("error", "config-dimension", text, (checkpoint.base.config_name,))
@@ -70,7 +58,7 @@ def structure_findings(checkpoint: Checkpoint, excused: Set[object] = frozenset(
 
 
 def _against_dimensions(census: ModuleCensus, excused: Set[object]) -> Iterator[Finding]:
-    """A wrong setting is reported once, and the modules are then held against the corrected config."""
+    """Report each wrong setting once, and then compare the modules with the corrected config."""
     checkpoint = census.checkpoint
     subject = (checkpoint.base.config_name,)
     try:
@@ -106,7 +94,7 @@ def _wrong_settings(checkpoint: Checkpoint, changes: Config, example: str = "") 
 
 def _pruned(census: ModuleCensus, section: Section) -> Finding | None:
     """The finding for a layer whose numbers of experts disagree as they do after pruning, and not as after a loss."""
-    stored, stated, name = census.experts_in(section), census.expected.experts, _stem(census, section).rstrip(".")
+    stored, stated, name = census.expert_counts[section], census.expected.experts, _stem(census, section).rstrip(".")
     if section[0] and census.has_unpruned_mtp_head and stored > stated:
         text = f"the MTP head has {stored} experts, and the trunk was pruned to {stated}"
         return Finding("error", "mtp-unpruned", text, (name,))
@@ -130,8 +118,9 @@ def _by_expert(census: ModuleCensus, section: Section) -> Iterator[Module]:
 
 
 def _is_by_expert(fault: Discrepancy, census: ModuleCensus) -> bool:
+    """Whether a layer's other number of experts explains the fault."""
     if fault.kind != "shape":
-        return "*" in fault.path and census.experts_in(fault.section) != census.expected.experts
+        return "*" in fault.path and census.expert_counts[fault.section] != census.expected.experts
     return any(m.place.path == fault.path and m.role == roles.ROUTER for m in _by_expert(census, fault.section))
 
 
@@ -141,7 +130,7 @@ def _example(faults: set[Discrepancy], census: ModuleCensus) -> str:
 
 
 def _model_type(checkpoint: Checkpoint, family: Family) -> Iterator[Finding]:
-    """The top-level key chooses the loader's class, whatever text_config says."""
+    """Check the top-level `model_type`, which chooses the loader's class whatever text_config says."""
     stated, subject = checkpoint.config.get("model_type"), (checkpoint.base.config_name,)
     inner = checkpoint.settings.get("model_type")
     if inner and not stated and "text_config" in checkpoint.config:
@@ -153,7 +142,8 @@ def _model_type(checkpoint: Checkpoint, family: Family) -> Iterator[Finding]:
 def malformed_sizes(settings: Config) -> list[str]:
     """Keys whose value is no size, such as "256" in quotes, or more active experts than there are."""
     keys = [key for key in _REQUIRED_SIZES if key in settings and not count(settings, key)]
-    keys += [key for key in _OPTIONAL_SIZES if settings.get(key) is not None and type(settings[key]) is not int]
+    optional = (*_OPTIONAL_SIZES, "num_experts_per_tok", *EXPERT_COUNT_KEYS)
+    keys += [key for key in optional if settings.get(key) is not None and type(settings[key]) is not int]
     if count(settings, "num_experts_per_tok") > expert_count(settings) > 0:
         keys.append("num_experts_per_tok")
     return keys
@@ -174,31 +164,26 @@ def _describe(fault: Discrepancy, census: ModuleCensus, excused: Set[object]) ->
         yield Finding("error", "config-dimension", text, (name,))
     elif missing := list(_missing_names(fault, census, stem, excused)):
         names = tuple(census.family.release_name(name, census.checkpoint.settings) for name in missing)
-        yield Finding("error", "mtp-incomplete" if fault.in_mtp else "module-missing", _ABSENT, names)
+        yield Finding("error", "mtp-incomplete" if fault.in_mtp else "module-missing", REQUIRED, names)
 
 
 def _missing_names(fault: Discrepancy, census: ModuleCensus, stem: str, excused: Set[object]) -> Iterator[str]:
-    """A whole layer or a whole expert is named once, and not by each of its modules."""
+    """The names of what is missing. A whole layer or a whole expert is named once, and not by its modules."""
     section, path, expected_paths = fault.section, fault.path, census.expected.sections[fault.section]
+    parent, is_expert, _ = path.partition("*")
 
-    def is_excused(path: str, expert: int | None = None) -> bool:
-        return (*section, path, expert) in excused
+    def is_excused(*paths: str) -> bool:
+        return any((*section, each, None) in excused for each in paths)
 
-    if not path:
-        if not any(map(is_excused, expected_paths)):
-            yield stem.rstrip(".")
-        return
-    if "*" not in path:
-        if not is_excused(path):
-            yield "lm_head" if path == "lm_head" else stem + path
-        return
-    parent = path.partition("*")[0]
-    if is_excused(f"{parent}gate_up_proj") or is_excused(f"{parent}down_proj"):
-        return
-    partly_stored = set().union(*(census.experts.get((section, other), ()) for other in expected_paths))
-    for expert in set(range(census.expected.experts)) - census.experts.get((section, path), set()):
-        if not is_excused(path, expert):
-            yield stem + (path.replace("*", str(expert)) if expert in partly_stored else f"{parent}{expert}")
+    if not path and not is_excused(*expected_paths):
+        yield stem.rstrip(".")
+    elif path and not is_expert and not is_excused(path):
+        yield "lm_head" if path == "lm_head" else stem + path
+    elif is_expert and not is_excused(f"{parent}gate_up_proj", f"{parent}down_proj"):
+        partly_stored = set().union(*(census.experts.get((section, other), ()) for other in expected_paths))
+        for expert in set(range(census.expected.experts)) - census.experts.get((section, path), set()):
+            if (*section, path, expert) not in excused:
+                yield stem + (path.replace("*", str(expert)) if expert in partly_stored else f"{parent}{expert}")
 
 
 def _stem(census: ModuleCensus, section: Section) -> str:
@@ -208,12 +193,9 @@ def _stem(census: ModuleCensus, section: Section) -> str:
     return prefix if layer is None else f"{prefix}layers.{layer}."
 
 
-def _mtp_declaration(checkpoint: Checkpoint) -> Iterator[Finding]:
-    family = checkpoint.family
-    if not family or not (key := family.mtp_key):
-        return
-    stated, stored = count(checkpoint.settings, key), family.mtp_depth(checkpoint.mtp_modules)
-    subject = (checkpoint.base.config_name,)
+def _mtp_declaration(checkpoint: Checkpoint, key: str, stored: int) -> Iterator[Finding]:
+    """Compare the depth of the MTP head that the config states under `key` with the stored one."""
+    stated, subject = count(checkpoint.settings, key), (checkpoint.base.config_name,)
     if stated and not stored:
         text = f"declares an MTP head ({key} is {stated}), but no file holds one"
         yield Finding("warning", "mtp-absent", text, subject)
@@ -224,7 +206,7 @@ def _mtp_declaration(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _missing_biases(checkpoint: Checkpoint, family: Family) -> Iterator[Finding]:
-    """A module needs a bias if the config says so, or if at least half of its peers in other layers have one."""
+    """Report the modules without a bias that the config, or at least half of their peers, lead one to expect."""
     kinds = roles.PROJECTIONS | {roles.CONV1D}
     stated = family.biased_paths(checkpoint.settings)
     single = (module for module in checkpoint.modules.values() if module.place.expert is None)
@@ -236,7 +218,7 @@ def _missing_biases(checkpoint: Checkpoint, family: Family) -> Iterator[Finding]
             yield Finding("error", "tensor-missing", "lacks its bias", (module.name,))
 
 
-def wrapper_renames(checkpoint: Checkpoint) -> dict[str, str]:
+def _wrapper_renames(checkpoint: Checkpoint) -> dict[str, str]:
     """Module names with a training wrapper's piece in them, and what they should be."""
     # The first test is only there for speed: a model can have 100,000 modules.
     likely = (name for name in checkpoint.modules if "._" in name or name.startswith(("_", "module.", "base_model.")))
@@ -244,8 +226,8 @@ def wrapper_renames(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def plain_renames(checkpoint: Checkpoint) -> dict[str, str]:
-    """The wrong names that show without a family."""
-    return wrapper_renames(checkpoint) or _gap_renames(checkpoint)
+    """The right names of modules that have a wrapper's piece in them, or whose layers' numbers have gaps."""
+    return _wrapper_renames(checkpoint) or _gap_renames(checkpoint)
 
 
 def _gap_renames(checkpoint: Checkpoint) -> dict[str, str]:
@@ -264,6 +246,8 @@ def _gap_renames(checkpoint: Checkpoint) -> dict[str, str]:
 
 def surplus_prefixes(checkpoint: Checkpoint) -> dict[str, str]:
     """Module names that no loader knows, and what they should be."""
+    if is_unknown_drafter(checkpoint):
+        return _wrapper_renames(checkpoint)
     renames = plain_renames(checkpoint)
     if checkpoint.family is None or checkpoint.base.native:
         return renames
@@ -293,7 +277,7 @@ def _right_prefix(place: Place, trunk: str) -> str:
 
 
 def _trunk_prefix(checkpoint: Checkpoint) -> str:
-    """The commonest of those that this family's loaders take."""
+    """The prefix that most layers have, among those that this family's loaders take."""
     assert checkpoint.family
     known = checkpoint.family.trunk_prefixes(checkpoint.config)
     counts = Counter(m.place.prefix for m in checkpoint.modules.values() if m.place.layer is not None)
@@ -307,7 +291,7 @@ def has_text_only_names(checkpoint: Checkpoint) -> bool:
 
 
 def multimodal_names(checkpoint: Checkpoint) -> dict[str, str]:
-    """What the modules of such a trunk should be called."""
+    """The names that the modules of a text-only trunk have in a multimodal model."""
     trunk = (m for m in checkpoint.modules.values() if m.place.prefix == "model." and m.role != roles.VISION)
     known = (module for module in trunk if module.role != roles.UNKNOWN or module.place.layer is not None)
     return {module.name: module.under(MULTIMODAL_PREFIXES[0]).name for module in known}

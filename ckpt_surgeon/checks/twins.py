@@ -14,7 +14,6 @@ from ckpt_surgeon.core.dtypes import Array
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.operations import concatenated, transposed
 from ckpt_surgeon.core.roles import Section
-from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
 
 RELATED_COSINE = 0.5
@@ -23,7 +22,7 @@ _CLEARLY_NEARER = 0.7
 
 
 def depth_of(checkpoint: Checkpoint) -> int:
-    stored = (m.place.layer for m in checkpoint.modules.values() if m.place.layer is not None and not m.place.mtp)
+    stored = (layer for in_mtp, layer in checkpoint.by_section if layer is not None and not in_mtp)
     return count(checkpoint.settings, "num_hidden_layers") or 1 + max(stored, default=-1)
 
 
@@ -60,7 +59,7 @@ def single_experts(modules: Iterable[Module]) -> list[Module]:
 
 
 class Twins:
-    """`damaged` names the modules of the checkpoint whose values prove nothing."""
+    """Finds the original's modules that a checkpoint's came from. The values of `damaged` ones prove nothing."""
 
     def __init__(self, checkpoint: Checkpoint, original: Checkpoint, damaged: Iterable[str] = ()) -> None:
         self.checkpoint, self.original, self.damaged = checkpoint, original, set(damaged)
@@ -79,6 +78,7 @@ class Twins:
     # Layers
 
     def _layer(self, mtp: bool, layer: int) -> int:
+        """The number that this layer had in the original."""
         shift = self._shift(mtp, layer)
         if shift is None and mtp:
             is_trailing = any(module.place.in_trailing_mtp for module in self.original.mtp_modules)
@@ -171,7 +171,7 @@ def _nearest(own: dict[int, Array], theirs: dict[int, Array]) -> dict[int, int]:
 
 
 def with_experts_in_order(modules: Iterable[Module], order: list[int], experts: int) -> list[Module]:
-    """Of a layer with so many `experts`: those in `order`, numbered from 0, and their rows of stacks and the router."""
+    """A layer of so many `experts`, pruned to those in `order`. They are numbered from 0, in the router too."""
     result = []
     for module in modules:
         old = module.place.expert
@@ -184,19 +184,15 @@ def with_experts_in_order(modules: Iterable[Module], order: list[int], experts: 
             ]
         elif module.role in (roles.EXPERTS, roles.ROUTER) and module.shape[:1] == (experts,):
             plain = module if module.is_stack else weights.as_floats(module, "BF16")
-            parts = {part: _rows(tensor, order, experts) for part, tensor in plain.parts.items()}
-            result.append(plain._replace(parts=parts, shape=(len(order), *module.shape[1:])))
+            parts = {
+                part: concatenated([tensor.nth_slice(n, experts) for n in order], (len(order), *tensor.shape[1:]))
+                for part, tensor in plain.parts.items()
+                if tensor.shape[:1] == (experts,)
+            }
+            result.append(plain.with_parts(**parts)._replace(shape=(len(order), *module.shape[1:])))
         elif module.place.leaf != "tid2eid":
             result.append(module)
     return result
-
-
-def _rows(tensor: Tensor, order: list[int], experts: int) -> Tensor:
-    if tensor.shape[:1] != (experts,):
-        return tensor
-    height = tensor.height // experts
-    pieces = [tensor.sliced(number * height, (number + 1) * height) for number in order]
-    return concatenated(pieces, (len(order), *tensor.shape[1:]))
 
 
 def are_alike(module: Module, twin: Module) -> bool:
@@ -208,7 +204,7 @@ def are_alike(module: Module, twin: Module) -> bool:
 
 
 def turned_back(checkpoint: Checkpoint, original: Checkpoint, with_squares: bool = True) -> list[Module]:
-    """The modules whose last two axes are swapped next to the original's, as they should be."""
+    """The modules whose last two axes are swapped next to the original's, each with its axes swapped back."""
     pairs = ((module, original.counterpart(module, checkpoint)) for module in checkpoint.modules.values())
     turned = (_turned_like(module, twin, with_squares) for module, twin in pairs if twin)
     return [module for module in turned if module]
@@ -226,8 +222,6 @@ def _turned_like(module: Module, twin: Module, with_squares: bool) -> Module | N
         return None
     weight, height = module.weight, module.shape[-2]
     matrices = [transposed(weight.sliced(start, start + height)) for start in range(0, weight.height, height)]
-    parts = {**module.parts, module.weight_part: concatenated(matrices, twin.shape)}
-    turned = module._replace(
-        parts=parts, shape=twin.shape, place=module.place._replace(layout=twin.place.layout), flaw=None
-    )
+    turned = module.with_parts(**{module.weight_part: concatenated(matrices, twin.shape)})
+    turned = turned._replace(shape=twin.shape, place=module.place._replace(layout=twin.place.layout), flaw=None)
     return turned if are_alike(turned, twin) else None

@@ -40,7 +40,7 @@ _ONLY_NAN = {"F8_E8M0": 0xFF, "F8_E4M3FNUZ": 0x80, "F8_E5M2FNUZ": 0x80}
 
 def files_to_read(inventory: Inventory) -> list[File]:
     """The shards, and every other file whose hash is known. Large ones go first, so that threads end together."""
-    listed = manifest.subjects(inventory.manifest) if inventory.manifest else {}
+    listed = manifest.subjects(inventory.manifest)
     files = inventory.source.files.values()
     with_known_hash = [f for f in files if f.name in listed or (isinstance(f, LocalFile) and f.blob)]
     chosen = {*with_known_hash, *(shard.file for shard in inventory.shards.values())}
@@ -102,23 +102,18 @@ class _HashingReader:
 class _Examiner:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.listed = manifest.subjects(checkpoint.base.manifest) if checkpoint.base.manifest else {}
+        self.listed = manifest.subjects(checkpoint.base.manifest)
         self.reordering_declared = dialect_of(checkpoint).reorders_groups
         self.is_modelopt = isinstance(dialect_of(checkpoint), ModelOpt)
         self.norms_hold_gains = checkpoint.family is not None and not checkpoint.family.offset_norms
         self.peaks: dict[str, dict[str, float]] = {}  # by module and part: the largest magnitude
 
     def examine_file(self, file: File, advance: Advance) -> list[Finding]:
-        reader, shard = (
-            _HashingReader(file, self.listed.get(file.name), advance),
-            self.checkpoint.base.shards.get(file.name),
-        )
-        if not shard:
-            reader.only_hash(whole_file(file))
-            return list(reader.findings())
-        findings: list[Finding] = []
-        reader.only_hash(whole_file(file).sliced(0, file.size - shard.nbytes))
-        for name, tensor in shard.tensors.items():
+        reader = _HashingReader(file, self.listed.get(file.name), advance)
+        shard, findings = self.checkpoint.base.shards.get(file.name), list[Finding]()
+        # First all that is no tensor: the header of a shard, or the whole of any other file.
+        reader.only_hash(whole_file(file).sliced(0, file.size - (shard.nbytes if shard else 0)))
+        for name, tensor in shard.tensors.items() if shard else ():
             module_name, part = split_name(name)
             module = self.checkpoint.modules.get(module_name)
             if module and module.parts.get(part) is tensor:
@@ -186,7 +181,7 @@ def _has_zero(chunk: Array, dtype: str) -> bool:
 
 
 def _loses_weights(module: Module, part: str) -> bool:
-    """A zero scale over a block of zeros loses nothing."""
+    """Whether a zero in this part erases weights. A zero scale over a block of zeros does not."""
     codec = module.scheme.codec
     is_table_scale = module.place.is_ple_table and not module.holds_ngram_rows
     if module.flaw or is_table_scale or (codec.quantized and part not in codec.scale_parts):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.checks.peers import REQUIRED
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
@@ -31,7 +32,7 @@ def vision_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
         module = tower.get(f"visual.{path}")
         if module is None:
             name = f"{prefix}visual.{path}"
-            yield Finding("error", "module-missing", "required by the config, but in no file", (name,))
+            yield Finding("error", "module-missing", REQUIRED, (name,))
         elif module.parts.keys() == {"bias"} or ("bias" not in module.parts and path != "pos_embed"):
             yield Finding("error", "tensor-missing", "lacks its weight or its bias", (module.name,))
         elif module.shape != shape and module.has_known_shape:

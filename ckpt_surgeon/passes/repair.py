@@ -9,19 +9,13 @@ from ckpt_surgeon.checkpoint import Checkpoint, is_unknown_drafter
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.against import with_comparison
 from ckpt_surgeon.checks.check import check, check_model, check_small_files, true_class
-from ckpt_surgeon.checks.counts import corrected_counts
 from ckpt_surgeon.checks.dimensions import ModuleCensus
 from ckpt_surgeon.checks.norms import mtp_norm_findings
 from ckpt_surgeon.checks.other_kinds import true_lm_head_rows
+from ckpt_surgeon.checks.peers import corrected_counts
 from ckpt_surgeon.checks.schemes import misdeclared, mixed_groups, quantized_routers, scheme_findings, surplus_experts
 from ckpt_surgeon.checks.settings import misreadings
-from ckpt_surgeon.checks.structure import (
-    has_text_only_names,
-    malformed_sizes,
-    multimodal_names,
-    surplus_prefixes,
-    wrapper_renames,
-)
+from ckpt_surgeon.checks.structure import has_text_only_names, malformed_sizes, multimodal_names, surplus_prefixes
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
@@ -260,7 +254,7 @@ def _mend_misread_settings(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _mend_prefixes(checkpoint: Checkpoint) -> Checkpoint:
-    names = wrapper_renames(checkpoint) if is_unknown_drafter(checkpoint) else surplus_prefixes(checkpoint)
+    names = surplus_prefixes(checkpoint)
     final_names = {names.get(name, name) for name in checkpoint.modules}
     # Where two modules would get one name, neither can be called the right one.
     if not names or len(final_names) < len(checkpoint.modules):

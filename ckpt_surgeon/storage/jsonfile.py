@@ -27,6 +27,11 @@ def content(file: File, limit: int = limits.JSON_BYTES) -> bytes:
     return file.read(0, file.size).tobytes()
 
 
+def start_of(file: File, count: int = 4) -> bytes:
+    """The first bytes of a file, as far as it has any. Four show a text's encoding."""
+    return file.read(0, min(count, file.size)).tobytes()
+
+
 def parse(data: bytes, strict: bool = False) -> dict[str, Any]:
     """Parse one JSON object. `strict` is for safetensors headers: plain UTF-8, no repeated key, no NaN."""
     if data.count(b"{") + data.count(b"[") > limits.JSON_CONTAINERS or data.count(b",") > limits.JSON_VALUES:

@@ -237,8 +237,10 @@ def _look_up(value: object, *keys: str) -> object:
     return value
 
 
-def subjects(manifest: Manifest) -> dict[str, Digest]:
-    return {s["name"]: Digest(s["digest"]["sha256"], s["annotations"]["size"]) for s in manifest["subject"]}
+def subjects(manifest: Manifest | None) -> dict[str, Digest]:
+    """The files that the manifest lists, with their digests."""
+    listed = manifest["subject"] if manifest else ()
+    return {entry["name"]: Digest(entry["digest"]["sha256"], entry["annotations"]["size"]) for entry in listed}
 
 
 def holds_original_files(manifest: Manifest) -> bool:
@@ -246,8 +248,10 @@ def holds_original_files(manifest: Manifest) -> bool:
     return bool(history(manifest)[-1].get("holds_original_files"))
 
 
-def history(manifest: Manifest) -> list[dict[str, Any]]:
+def history(manifest: Manifest | None) -> list[dict[str, Any]]:
     """Every build that led to this checkpoint, oldest first."""
+    if not manifest:
+        return []
     definition = manifest["predicate"]["buildDefinition"]
     internal = dict(definition["internalParameters"])
     earlier = internal.pop("history")
@@ -267,10 +271,13 @@ def calibrations(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     return parameters_of("calibrate", builds) + parameters_of("tune", builds)
 
 
+def passes_named(name: str, builds: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [step for build in builds for step in _objects(build.get("passes")) if step.get("name") == name]
+
+
 def parameters_of(name: str, builds: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The recorded parameters of each pass of this name."""
-    steps = [step for build in builds for step in _objects(build.get("passes")) if step.get("name") == name]
-    return _objects([step.get("parameters") for step in steps])
+    return _objects([step.get("parameters") for step in passes_named(name, builds)])
 
 
 def keys_set_on_purpose(earlier: Manifest | None, steps: Iterable[Step] = ()) -> set[str]:
