@@ -39,6 +39,9 @@ PASSES: dict[str, Callable[..., Checkpoint]] = {
 }
 _COMMAND_NAMES = {"add_mtp": "graft_mtp", "audit_sigma": "rescale_conv1d"}
 _TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
+_Kind = Literal["source", "sources", "texts", "file"]
+_KINDS: dict[object, _Kind] = {Checkpoint: "source", Sequence[Checkpoint]: "sources", os.PathLike[str]: "file"}
+_WRITTEN_AS = {"source": str, "sources": Sequence[str], "texts": str | Sequence[str], "file": str}
 
 
 class _RecipeFile(msgspec.Struct, rename={"passes": "pass"}):
@@ -70,7 +73,7 @@ class Recipe:
     target: Target
 
     def open_source(self, name: str) -> Checkpoint:
-        """Paths are relative to the recipe. A location of the form org/model that does not exist is a Hub id."""
+        """Open a path, which is relative to the recipe, or else a Hub id of the form org/model."""
         location = recalled(self.sources[name])[0]
         path = self.path.parent / user_path(location)
         is_path = path.exists() or location.count("/") != 1 or location.startswith((".", "~", "/"))
@@ -79,12 +82,16 @@ class Recipe:
     def apply(self) -> Checkpoint:
         opened = {name: self.open_source(name) for name in self.sources}
         checkpoint = replace(opened[self.base], target=self.target)
+        resolvers: dict[_Kind | None, Callable[[Any], object]] = {
+            "source": opened.__getitem__,
+            "sources": lambda names: [opened[name] for name in names],
+            "texts": lambda texts: texts_of(texts, self.path.parent),
+            "file": lambda file: self.path.parent / user_path(file),
+            None: lambda value: value,
+        }
         for number, (name, settings) in enumerate(self.passes, 1):
             hints = get_type_hints(PASSES[name])
-            arguments = {key: opened[value] if _is_source(hints[key]) else value for key, value in settings.items()}
-            arguments |= {key: [opened[each] for each in settings[key]] for key in settings if _is_sources(hints[key])}
-            arguments |= {key: self.path.parent / user_path(settings[key]) for key in settings if _is_file(hints[key])}
-            arguments |= {key: texts_of(settings[key], self.path.parent) for key in settings if _is_texts(hints[key])}
+            arguments = {key: resolvers[_kind(hints[key])](value) for key, value in settings.items()}
             try:
                 checkpoint = PASSES[name](checkpoint, **arguments)
             except SurgeonError as error:
@@ -157,16 +164,10 @@ def _validated_pass(entry: dict[str, Any], sources: dict[str, str]) -> tuple[str
         if key not in settings:
             if parameter.default is parameter.empty:
                 raise SurgeonError(f"{name} needs the key '{key}'.")
-        elif _is_source(hint):
-            _require_type(key, settings[key], str)
-            _require_known([settings[key]], sources, "source")
-        elif _is_sources(hint):
-            _require_type(key, settings[key], Sequence[str])
-            _require_known(settings[key], sources, "source")
-        elif _is_texts(hint):
-            _require_type(key, settings[key], str | Sequence[str])
-        elif _is_file(hint):
-            _require_type(key, settings[key], str)
+        elif kind := _kind(hint):
+            _require_type(key, settings[key], _WRITTEN_AS[kind])
+            if kind in ("source", "sources"):
+                _require_known([settings[key]] if kind == "source" else settings[key], sources, "source")
         elif get_origin(hint) is Literal:
             _require_known([str(settings[key])], get_args(hint), f"value of {key}")
         else:
@@ -175,7 +176,7 @@ def _validated_pass(entry: dict[str, Any], sources: dict[str, str]) -> tuple[str
 
 
 def _require_known(words: Iterable[str], known: Iterable[str], what: str) -> None:
-    """msgspec would refuse these too, but it suggests no other spelling."""
+    """Refuse an unknown word, and suggest another spelling, which msgspec would not."""
     known = list(known)
     for word in words:
         if word not in known:
@@ -203,20 +204,12 @@ def _alternatives(hint: Any) -> list[Any]:
     return [member for member in get_args(hint) if member is not type(None)]
 
 
-def _is_source(hint: Any) -> bool:
-    return Checkpoint in _alternatives(hint)
-
-
-def _is_sources(hint: Any) -> bool:
-    return Sequence[Checkpoint] in _alternatives(hint)
-
-
-def _is_texts(hint: Any) -> bool:
-    return _alternatives(hint) == _alternatives(Texts)
-
-
-def _is_file(hint: Any) -> bool:
-    return os.PathLike[str] in _alternatives(hint) and not _is_texts(hint)
+def _kind(hint: Any) -> _Kind | None:
+    """What a parameter's value stands for, if a recipe gives it by a name or a path."""
+    alternatives = _alternatives(hint)
+    if alternatives == _alternatives(Texts):
+        return "texts"
+    return next((kind for member, kind in _KINDS.items() if member in alternatives), None)
 
 
 def _in_words(hint: Any) -> str:

@@ -260,7 +260,7 @@ def test_trim_refuses_what_it_cannot_do(cli, model, made, drafter, text, tmp_pat
 
     folder, own = drafter("dflash"), drafters.write(drafters.make("eagle3"), tmp_path / "own")
     assert "no reduced vocabulary for an MTP head" in refusal(made())
-    assert "no head of its own. Name its target as --model" in refusal(folder)
+    assert "no head of its own. Name the model that it drafts for as --model" in refusal(folder)
     assert "no tokenizer.json. Name the model" in refusal(own)
     assert "tokenizer.json cannot be read" in refusal(own, "--model", made("bf16", "llama"))
     assert "special tokens alone are 4" in refusal(own, "--model", model, "--tokens", 3)

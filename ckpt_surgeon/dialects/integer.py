@@ -225,11 +225,6 @@ class AutoRound(Dialect):
         return module.role == VISION
 
 
-def require_auto_round(dialect: Dialect, label: str) -> None:
-    if not isinstance(dialect, AutoRound):
-        raise SurgeonError(f"The patched-vllm layout needs an AutoRound base; the config of {label} is {dialect.name}.")
-
-
 def adopt(modules: Sequence[Module], dtype: str) -> dict[str, Module]:
     """Quantized modules under the names that the patch reads."""
     for module in modules:

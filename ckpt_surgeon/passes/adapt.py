@@ -1,4 +1,4 @@
-"""The last step of every build: changing what the target's engine would refuse or get wrong."""
+"""The last step of every build: changing what the chosen engine would refuse or get wrong."""
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core.finding import merged
@@ -41,7 +41,7 @@ def _for_every_tp(deployment: Deployment) -> Checkpoint:
 
 def _mendable(deployment: Deployment) -> dict[object, Violation]:
     """The violations that have a remedy, with one for each rule, role and scheme."""
-    # The output may later be served by vLLM, so the remedies that change no value apply for any target.
+    # The output may later be served by vLLM, so the remedies that change no value apply for any engine.
     on_default_engine = deployment.on(Target(tp=deployment.target.tp))
     found = advice.faults(deployment)
     if deployment.target != on_default_engine.target:
@@ -60,7 +60,7 @@ def _mendable(deployment: Deployment) -> dict[object, Violation]:
 
 
 def require_runnable(checkpoint: Checkpoint, in_place: bool) -> None:
-    """Refuse a result that cannot run on a target which the user has named.
+    """Refuse a result that cannot run with the engine, GPU and `tp` that the user has named.
 
     One that is written `in_place` has not been adapted, so it is refused only if no later repair would help.
     """

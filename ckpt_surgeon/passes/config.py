@@ -24,16 +24,11 @@ _TOP_LEVEL_KEY = re.compile(
     r"|(mm|draft|eagle|target)_\w+|\w*(image|video|vision|audio|projector|speculators)\w*"
 )
 _LANGUAGE_KEY = re.compile(r"rope|rotary|window|position|attention|attn|hidden|layer|head|expert|moe|vocab|norm|logit")
+_ROPE_HOLDERS = ("rope_scaling", "rope_parameters")
 # A multimodal config may state these for its language model at the top level.
-SHARED_KEYS = (
-    "bos_token_id",
-    "dtype",
-    "eos_token_id",
-    "pad_token_id",
-    "quantization_config",
-    "tie_word_embeddings",
-    "torch_dtype",
-    "transformers_version",
+_SHARED_KEYS = (
+    *("bos_token_id", "dtype", "eos_token_id", "pad_token_id", "quantization_config", "tie_word_embeddings"),
+    *("torch_dtype", "transformers_version"),
 )
 
 
@@ -118,25 +113,27 @@ def _as_named_in(content: Config, key: str, value: object) -> str:
         return key
     if name in ("dtype", "torch_dtype"):
         return nest + next((known for known in ("dtype", "torch_dtype") if known in level), name)
-    holder = next((known for known in ("rope_scaling", "rope_parameters") if level.get(known)), None)
+    holder = next((known for known in _ROPE_HOLDERS if level.get(known)), None)
     if not holder or not isinstance(rope := level[holder], dict):
         return key
     if name in ("rope_theta", "partial_rotary_factor") and (name in rope or holder == "rope_parameters"):
-        rest = f".{name}"
-    elif name not in ("rope_scaling", "rope_parameters") or not rest:
+        inner_key = name
+    elif name in _ROPE_HOLDERS and rest:
+        inner_key = rest.removeprefix(".")
+    else:
         return key
     kinds = [kind for kind, inner in rope.items() if isinstance(inner, dict)]
-    if kinds and rest.count(".") == 1:
-        raise SurgeonError(f"{holder} has settings for each kind of layer. Name one, as in {holder}.{kinds[-1]}{rest}.")
-    if rest == ".type" and "rope_type" in rope:
-        rest = ".rope_type"
-    return nest + (
-        rest[1:] if rest[1:] in level and rest[1:] not in rope and holder == "rope_scaling" else holder + rest
-    )
+    if kinds and "." not in inner_key:
+        example = f"{holder}.{kinds[-1]}.{inner_key}"
+        raise SurgeonError(f"{holder} has settings for each kind of layer. Name one, as in {example}.")
+    if inner_key == "type" and "rope_type" in rope:
+        inner_key = "rope_type"
+    stands_beside_holder = holder == "rope_scaling" and inner_key in level and inner_key not in rope
+    return nest + (inner_key if stands_beside_holder else f"{holder}.{inner_key}")
 
 
 def _set(content: Config, key: str, value: object) -> bool:
-    """Says whether the key was there before."""
+    """Set the key, and return whether it was there before."""
     path, was_there = key.split("."), False
     for level in _levels(content, path[0]):
         for parent in path[:-1]:
@@ -169,14 +166,14 @@ def text_only(checkpoint: Checkpoint) -> Checkpoint:
         raise SurgeonError(
             f"{checkpoint.label} has no text_config, so it is text-only already or of an unknown layout."
         )
-    family = family_of(settings)
-    model_type = str(settings.get("model_type"))
+    family, model_type = family_of(settings), str(settings.get("model_type"))
     model_class = family.classes.get(model_type) if family else None
     classes = [model_class] if model_class else settings.get("architectures")
     if not classes:
         raise SurgeonError(f"{checkpoint.label}: the class of a text-only '{model_type:.60}' model is not known.")
-    new_config = settings | {key: config[key] for key in SHARED_KEYS if config.get(key) is not None}
-    new_config |= {"architectures": classes, "tie_word_embeddings": checkpoint.is_tied}
+    new_config = (
+        settings | shared_settings(config) | {"architectures": classes, "tie_word_embeddings": checkpoint.is_tied}
+    )
     for prefix in MULTIMODAL_PREFIXES:
         new_config = with_renamed_targets(new_config, prefix, "model.")
     new_config = with_renamed_targets(new_config, "language_model.lm_head", "lm_head")
@@ -186,6 +183,10 @@ def text_only(checkpoint: Checkpoint) -> Checkpoint:
     names = {module.name for module in kept}
     gone = [module for name, module in checkpoint.modules.items() if name not in names]
     return _without_processor(checkpoint.edit("text_only", put=moved, drop=gone, config=new_config))
+
+
+def shared_settings(config: Config) -> Config:
+    return {key: config[key] for key in _SHARED_KEYS if config.get(key) is not None}
 
 
 def _under_text_only_name(module: Module) -> Module:

@@ -1,6 +1,6 @@
 """Passes that bring in a user's own values: a function of one checkpoint or of two, or ready arrays."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -73,8 +73,9 @@ def combine_weights(
         remarks.append(Remark.warning(f"Not combined, since they are stored as integers: {some(buffers)}."))
     chosen = [module for module in selection.modules if not _holds_plain_integers(module)]
     checkpoint = vetted_for_combining(checkpoint, other, allow_different_model, chosen)
-    partners = _Partners(checkpoint, other)
-    combined = [_combined(module, partners, function, checkpoint.dtype) for module in chosen]
+    experts = stacks.split(filter(stacks.is_clear_stack, other.modules.values()))
+    with_experts = other.changed(modules={**{expert.name: expert for expert in experts}, **other.modules})
+    combined = [_combined(m, _partner(m, checkpoint, with_experts), function, checkpoint.dtype) for m in chosen]
 
     modules, widening = with_decoded_groups(checkpoint, combined)
     dropped: list[Module] = []
@@ -88,38 +89,29 @@ def _holds_plain_integers(module: Module) -> bool:
     return not module.scheme.codec.understood and len(module.parts) == 1 and not module.weight.dtype.startswith("F")
 
 
-class _Partners:
-    """Finds a module's values in the other checkpoint, whether or not the two stack their experts alike."""
-
-    def __init__(self, checkpoint: Checkpoint, other: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        splittable = [module for module in other.modules.values() if stacks.is_clear_stack(module)]
-        experts = {expert.name: expert for expert in stacks.split(splittable)}
-        self.other = other.changed(modules={**experts, **other.modules})
-
-    def find(self, module: Module) -> Module:
-        partner = self.other.counterpart(module, self.checkpoint)
-        if partner is None and stacks.is_clear_stack(module):
-            experts = [weights.as_floats(self.find(expert), "F32") for expert in stacks.split([module])]
-            return stacks.restacked(module, [each.with_parts(weight=casted(each.weight, "F32")) for each in experts])
-        if partner is None and module.role == roles.LM_HEAD and self.other.is_tied:
-            partner = self.other.embedding
-        if partner is None:
-            example = "mtp" if module.place.mtp else module.name
-            raise SurgeonError(f"{self.other.label} has no {module.name}. The selector '!{example}' leaves it out.")
-        if partner.flaw:
-            raise SurgeonError(f"{self.other.label}: {partner.name} {partner.flaw.text}.")
-        partner = lineage.oriented_like(partner, module)
-        if partner.shape != module.shape:
-            raise SurgeonError(
-                f"{module.name} has shape {list(module.shape)} in {self.checkpoint.label} "
-                f"and {list(partner.shape)} in {self.other.label}, so the two cannot be combined."
-            )
-        return partner
+def _partner(module: Module, checkpoint: Checkpoint, other: Checkpoint) -> Module:
+    """A module's values in the other checkpoint, which must list the experts of its stacks one by one too."""
+    partner = other.counterpart(module, checkpoint)
+    if partner is None and stacks.is_clear_stack(module):
+        experts = [weights.as_floats(_partner(expert, checkpoint, other), "F32") for expert in stacks.split([module])]
+        return stacks.restacked(module, [each.with_parts(weight=casted(each.weight, "F32")) for each in experts])
+    if partner is None and module.role == roles.LM_HEAD and other.is_tied:
+        partner = other.embedding
+    if partner is None:
+        example = "mtp" if module.place.mtp else module.name
+        raise SurgeonError(f"{other.label} has no {module.name}. The selector '!{example}' leaves it out.")
+    if partner.flaw:
+        raise SurgeonError(f"{other.label}: {partner.name} {partner.flaw.text}.")
+    partner = lineage.oriented_like(partner, module)
+    if partner.shape != module.shape:
+        raise SurgeonError(
+            f"{module.name} has shape {list(module.shape)} in {checkpoint.label} "
+            f"and {list(partner.shape)} in {other.label}, so the two cannot be combined."
+        )
+    return partner
 
 
-def _combined(module: Module, partners: _Partners, function: Callable[[Array, Array], Array], dtype: str) -> Module:
-    partner = partners.find(module)
+def _combined(module: Module, partner: Module, function: Callable[[Array, Array], Array], dtype: str) -> Module:
     result = _mapped(module, function, dtype, partner)
     ours, theirs = module.bias, partner.bias
     if module.weight_part in BIAS_PARTS or not (ours or theirs):
@@ -149,7 +141,8 @@ def put_tensors(
         tensor = from_array(array, key)
         digests[key] = sha256(tensor.rows().data).hexdigest() if tensor.size else sha256().hexdigest()
         module_name, part = (key, "") if key in checkpoint.modules else split_name(key)
-        _require_numbers(key, tensor, locate(module_name).role)
+        if _has_invalid_values(tensor, locate(module_name).role):
+            raise SurgeonError(f"{key}: the array holds NaN or infinity.")
         if module := changed.get(module_name) or checkpoint.modules.get(module_name):
             changed[module_name] = _with_tensor(module, part, tensor, dtype, checkpoint.dtype)
         else:
@@ -161,7 +154,10 @@ def put_tensors(
         if module.flaw:
             raise SurgeonError(f"With these arrays, {module.name} would be broken: {module.flaw.text}.")
     modules, remarks = with_decoded_groups(checkpoint, put)
-    remarks += _likely_mistakes(checkpoint, put)
+    # An unknown tensor may be meant, as a new buffer, but is more often misspelt.
+    if unknown := [m.name for m in put if m.role == roles.UNKNOWN and m.name not in checkpoint.modules]:
+        hint = suggestion(unknown[0], checkpoint.modules)
+        remarks.append(Remark.warning(f"{some(unknown)}: added with no known role, in place of nothing.{hint}"))
     config = None
     if checkpoint.is_tied and any(module.is_lm_head for module in put):
         config = untied(checkpoint.config)
@@ -172,23 +168,16 @@ def put_tensors(
     return edited.with_remarks(*remarks)
 
 
-def _require_numbers(key: str, tensor: Tensor, role: str) -> None:
-    """Refuse NaN and infinity. Only a tensor that is no known weight may hold infinity, as a mask does."""
-    if tensor.size and tensor.dtype.startswith(("F", "BF")) and tensor.dtype not in UNDECODABLE:
-        values = tensor.numpy()
-        if (np.isnan(values) if role == roles.UNKNOWN else ~np.isfinite(values)).any():
-            raise SurgeonError(f"{key}: the array holds NaN or infinity.")
-
-
-def _likely_mistakes(checkpoint: Checkpoint, put: list[Module]) -> Iterator[Remark]:
-    """An unknown tensor may be meant, as a new buffer, but is more often misspelt."""
-    if unknown := [m.name for m in put if m.role == roles.UNKNOWN and m.name not in checkpoint.modules]:
-        hint = suggestion(unknown[0], checkpoint.modules)
-        yield Remark.warning(f"{some(unknown)}: added with no known role, in place of nothing.{hint}")
+def _has_invalid_values(tensor: Tensor, role: str) -> bool:
+    """Whether it holds NaN or infinity. Only a tensor that is no known weight may hold infinity, as a mask does."""
+    if not tensor.size or not tensor.dtype.startswith(("F", "BF")) or tensor.dtype in UNDECODABLE:
+        return False
+    values = tensor.numpy()
+    return bool((np.isnan(values) if role == roles.UNKNOWN else ~np.isfinite(values)).any())
 
 
 def _with_tensor(module: Module, part: str, tensor: Tensor, dtype: str | None, model_dtype: str) -> Module:
-    """An empty `part` stands for the module's weight as values."""
+    """The module with this tensor as one of its parts. An empty `part` stands for its weight as values."""
     key = module.tensor_name(part)
     is_coded = module.scheme.quantized and len(module.parts.keys() - {"bias"}) > 1
     if is_coded and part in ("", "weight") and (dtype or tensor.dtype) in FLOATS:

@@ -1,6 +1,5 @@
 """The hybrid and its steps: INT4 experts, FP8 dense layers and a quantized LM head. `mtp.py` has the MTP head."""
 
-from collections.abc import Iterator
 from itertools import accumulate
 from typing import Literal, get_args
 
@@ -15,12 +14,12 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.text import NO_TEXT, Calibration, Texts
-from ckpt_surgeon.dialects.integer import require_auto_round
+from ckpt_surgeon.dialects.integer import AutoRound
 from ckpt_surgeon.dialects.layout import dialect_of, to_compressed, unify
 from ckpt_surgeon.engines.advice import objection_to, objections_to
 from ckpt_surgeon.engines.rule import largest_group_size
-from ckpt_surgeon.errors import SurgeonError, suggestion
-from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp, why_mtp_head_is_unusable
+from ckpt_surgeon.errors import SurgeonError, require_choice
+from ckpt_surgeon.passes.mtp import can_graft, drop_mtp, graft_mtp, why_mtp_head_is_unusable
 from ckpt_surgeon.passes.quantize import Encoded, calibration_of, quantize, text_for
 from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
 from ckpt_surgeon.passes.vetting import counterpart, vetted
@@ -54,16 +53,12 @@ def hybrid(
     With `quantize_experts`, the checkpoint is a 16-bit model whose experts are rounded here, to the scheme `experts`.
     Another scheme than int4 implies that, as does a `calibration` text, which serves for all integers.
     """
-    for value, kind in (
-        (experts, ExpertScheme),
-        (attention, DenseChoice),
-        (shared_experts, DenseChoice),
-        (lm_head, LmHeadChoice),
-        (mtp, MtpChoice),
-        (layout, Layout),
-    ):
-        if value not in (known := get_args(kind)):
-            raise SurgeonError(f"'{value}' is not one of {', '.join(known)}.{suggestion(str(value), known)}")
+    require_choice(experts, get_args(ExpertScheme))
+    require_choice(attention, get_args(DenseChoice))
+    require_choice(shared_experts, get_args(DenseChoice))
+    require_choice(lm_head, get_args(LmHeadChoice))
+    require_choice(mtp, get_args(MtpChoice))
+    require_choice(layout, get_args(Layout))
     if not checkpoint.config:
         raise SurgeonError(f"{checkpoint.label} has no {checkpoint.base.config_name}, which a hybrid needs.")
     data = calibration_of(text_for(experts, calibration), calibration_tokens, device)
@@ -87,7 +82,7 @@ def hybrid(
             f"Nothing is left for `calibration`: the experts of {checkpoint.label} are quantized already, "
             "and no LM head is rounded to INT4 here."
         )
-    if mtp_source or (result.mtp_modules and result.family and result.family.has_mtp):
+    if mtp_source or (result.mtp_modules and can_graft(result)):
         result = graft_mtp(result, mtp_source)
     mtp_is_16_bit = not mtp_source.is_quantized if mtp_source else rounds_experts and not checkpoint.is_quantized
     if mtp == "fp8" and result.mtp_modules and mtp_is_16_bit and not patched:
@@ -100,6 +95,7 @@ def hybrid(
 
 
 def _rounds_experts(checkpoint: Checkpoint, asked: bool, data: Calibration | None, patched: bool) -> bool:
+    """Whether the experts are to be rounded here. Refuses options that do not fit the way they are stored."""
     done = [module for module in experts_or_mlp(checkpoint) if module.scheme.quantized]
     if asked and done:
         raise SurgeonError(f"{checkpoint.label} is no 16-bit model: {done[0].name} is {done[0].label} already.")
@@ -115,18 +111,13 @@ def _with_rounded_experts(checkpoint: Checkpoint, scheme: ExpertScheme, data: Ca
     experts = experts_or_mlp(checkpoint)
     group_size = largest_group_size({module.shape[-1] for module in stacks.split(experts) if module.shape}) or -1
     text, tokens, device, _ = data or Calibration((NO_TEXT,))
+    role = experts[0].role
     result = quantize(
-        checkpoint,
-        experts[0].role,
-        scheme,
-        group_size=group_size,
-        calibration=text,
-        calibration_tokens=tokens,
-        device=device,
+        checkpoint, role, scheme, group_size=group_size, calibration=text, calibration_tokens=tokens, device=device
     )
     if data or ENCODINGS[scheme].bits != 4:  # Below 4 bits `quantize` has warned, and above them little is lost.
         return result
-    layers = "experts" if experts[0].role == roles.EXPERTS else f"{experts[0].role} layers"
+    layers = "experts" if role == roles.EXPERTS else f"{role} layers"
     return result.with_warning(
         f"The {layers} are rounded without data. `calibration=self` needs no text, and is far more exact."
     )
@@ -139,16 +130,10 @@ def _choose_mtp_head(
     if mtp == "none":
         return drop_mtp(base), None
     problem = why_mtp_head_is_unusable(base, base.mtp_modules) if base.mtp_modules else None
-    if (
-        donor
-        and donor.mtp_modules
-        and base.family
-        and base.family.has_mtp
-        and (mtp == "fp8" or problem or not base.mtp_modules)
-    ):
+    wants_another = mtp == "fp8" or problem or not base.mtp_modules
+    if wants_another and donor and donor.mtp_modules and can_graft(base):
         if problem:
-            text = f"The base's MTP head is unusable ({problem}), so the donor's is taken."
-            base = base.with_warning(text)
+            base = base.with_warning(f"The base's MTP head is unusable ({problem}), so the donor's is taken.")
         return drop_mtp(base) if base.mtp_modules else base, donor
     if problem:
         raise SurgeonError(
@@ -161,23 +146,22 @@ def _choose_mtp_head(
 
 
 def _in_patched_layout(checkpoint: Checkpoint) -> Checkpoint:
-    require_auto_round(dialect_of(checkpoint), checkpoint.label)
-    return (
-        checkpoint.edit("patched_vllm_layout")
-        .changed(patched_layout=True)
-        .with_remarks(
-            Remark.warning("This layout runs only on the community's patched vLLM. Stock engines cannot run it."),
-            Remark.note("The LM head stays as it is, since the patched image quantizes it at run time."),
+    if not isinstance(dialect := dialect_of(checkpoint), AutoRound):
+        raise SurgeonError(
+            f"The patched-vllm layout needs an AutoRound base; the config of {checkpoint.label} is {dialect.name}."
         )
+    patched = checkpoint.edit("patched_vllm_layout").changed(patched_layout=True)
+    return patched.with_remarks(
+        Remark.warning("This layout runs only on the community's patched vLLM. Stock engines cannot run it."),
+        Remark.note("The LM head stays as it is, since the patched image quantizes it at run time."),
     )
 
 
 def experts_or_mlp(checkpoint: Checkpoint) -> list[Module]:
     """The trunk's routed experts, or the MLP of a dense model. A model like Mamba has only its recurrent blocks."""
-    trunk = checkpoint.trunk_modules
     unplaced = checkpoint.unplaced_bytes
     for role in (roles.EXPERTS, roles.MLP, roles.LINEAR_ATTENTION):
-        modules = [module for module in trunk if module.role == role]
+        modules = [module for module in checkpoint.trunk_modules if module.role == role]
         if any(total > unplaced for total in accumulate(module.nbytes for module in modules)):
             return modules
     kind = checkpoint.config.get("model_type", "unknown")
@@ -187,7 +171,7 @@ def experts_or_mlp(checkpoint: Checkpoint) -> list[Module]:
 
 
 def quantized_experts(checkpoint: Checkpoint) -> list[Module]:
-    """Refuses a checkpoint in which they are not packed."""
+    """The quantized modules among the experts. Refuses a checkpoint in which none is packed."""
     experts = experts_or_mlp(checkpoint)
     if not any(module.scheme.codec.is_packed for module in experts):
         raise SurgeonError(
@@ -235,7 +219,9 @@ def fp8_dense(
     against_blocks = objections_to(to_replace, FP8_BLOCK, checkpoint, unless_verified=True)
     without_blocks = [_unrounded(module, donor, checkpoint) for module in dense if module.group in against_blocks]
     against_rows = objections_to(without_blocks, FP8_CHANNEL, checkpoint, unless_verified=True)
-    checkpoint = checkpoint.with_remarks(*_left_alone(without_blocks, against_rows))
+    if paths := list(dict.fromkeys(m.place.path for m in without_blocks if m.group in against_rows)):
+        reasons = "; ".join(dict.fromkeys(against_rows.values()))
+        checkpoint = checkpoint.with_note(f"Left in 16 bits: {some(paths, 4)}, since {reasons}.")
     in_rows = [module for module in without_blocks if module.group not in against_rows]
     by_rows = Encoded(stacks.split(in_rows), FP8_CHANNEL, checkpoint.dtype)
     dense, taken = [module for module in dense if module.group not in against_blocks], list[Module]()
@@ -254,9 +240,8 @@ def fp8_dense(
             taken.append(weights.as_floats(twin, checkpoint.dtype))
     encoded = Encoded(stacks.split(plain), FP8_BLOCK, checkpoint.dtype)
     if ragged := [m.name for m in taken if m.scheme.in_blocks and m.shape[1] % m.scheme.block[1]]:
-        checkpoint = checkpoint.with_warning(
-            f"{some(ragged, 2)}: the donor's blocks are ragged, which engines may refuse."
-        )
+        warning = f"{some(ragged, 2)}: the donor's blocks are ragged, which engines may refuse."
+        checkpoint = checkpoint.with_warning(warning)
     parameters = {"donor": donor and donor.base.source.name, "attention": attention, "shared_experts": shared_experts}
     put = taken + encoded.modules + by_rows.modules
     edited = checkpoint.edit("fp8_dense", put=put, parameters=parameters | by_rows.parameters | encoded.parameters)
@@ -264,16 +249,10 @@ def fp8_dense(
 
 
 def _unrounded(module: Module, donor: Checkpoint | None, checkpoint: Checkpoint) -> Module:
-    """The module in 16 bits. If it is quantized, the donor has the closer values."""
-    return (
-        weights.as_floats(counterpart(module, donor), checkpoint.dtype) if donor and module.scheme.quantized else module
-    )
-
-
-def _left_alone(modules: list[Module], objections: dict[object, str]) -> Iterator[Remark]:
-    if paths := list(dict.fromkeys(module.place.path for module in modules if module.group in objections)):
-        reasons = "; ".join(dict.fromkeys(objections.values()))
-        yield Remark.note(f"Left in 16 bits: {some(paths, 4)}, since {reasons}.")
+    """The module, or if it is quantized the donor's in 16 bits, which has the closer values."""
+    if donor and module.scheme.quantized:
+        return weights.as_floats(counterpart(module, donor), checkpoint.dtype)
+    return module
 
 
 def _from_donor(dense: list[Module], donor: Checkpoint) -> tuple[list[Module], list[Module], list[Remark]]:
@@ -300,7 +279,7 @@ def fp8_lm_head(
 ) -> Checkpoint:
     """Take the donor's FP8 head where it has one, or else quantize the checkpoint's.
 
-    A tied head is left alone, and so is one that the target's engine would not load.
+    A tied head is left alone, and so is one that the engine would not load.
     """
     return quantized_lm_head(checkpoint, donor, "fp8", bool(checkpoint.mtp_modules), allow_different_model)
 
@@ -313,12 +292,13 @@ def quantized_lm_head(
     allow_different_model: bool = False,
     calibration: Calibration | None = None,
 ) -> Checkpoint:
-    """`drafts` says whether the result will have an MTP head, since some drafters need the LM head in 16 bits."""
+    """Quantize the LM head, or take the donor's. `drafts` says whether the result will have an MTP head."""
     head = checkpoint.lm_head
     if checkpoint.is_tied or head is None:
         why = "is tied to the embedding" if checkpoint.is_tied else "was not found"
         return checkpoint.with_note(f"The LM head {why}, and is left alone.")
     encoding = FP8_CHANNEL if kind == "fp8" else _int4_for(head)
+    # Some MTP heads need the LM head in 16 bits.
     if objection := objection_to([head], encoding, checkpoint, drafts, unless_verified=not head.scheme.quantized):
         return checkpoint.with_note(f"The LM head stays {head.label}: {objection}.")
 
@@ -334,12 +314,10 @@ def quantized_lm_head(
     if head.scheme.label != encoding.label:
         calibration = calibration if kind == "int4" else None
         encoded = Encoded([head], encoding, checkpoint.dtype, calibrated=bool(calibration))
-        checkpoint = checkpoint.with_calibration(calibration)
-        checkpoint, head = checkpoint.with_remarks(*encoded.remarks), encoded.modules[0]
+        checkpoint, head = checkpoint.with_calibration(calibration).with_remarks(*encoded.remarks), encoded.modules[0]
         parameters |= encoded.parameters
-    return unify(
-        checkpoint.edit(f"{kind}_lm_head", put=[head], config=untied(checkpoint.config), parameters=parameters)
-    )
+    edited = checkpoint.edit(f"{kind}_lm_head", put=[head], config=untied(checkpoint.config), parameters=parameters)
+    return unify(edited)
 
 
 def _int4_for(head: Module) -> Encoding:
@@ -349,7 +327,7 @@ def _int4_for(head: Module) -> Encoding:
 
 
 def _has_better_lm_head(donor: Checkpoint, head: Module, encoding: Encoding) -> bool:
-    """One that is encoded already, or one in 16 bits where ours is not."""
+    """Whether the donor's LM head is in this encoding already, or is in 16 bits where ours is not."""
     offered = None if donor.is_tied else donor.lm_head
     if offered is None:
         return False
@@ -361,6 +339,6 @@ def _has_better_lm_head(donor: Checkpoint, head: Module, encoding: Encoding) -> 
 
 
 def _is_no_larger(head: Module, encoding: Encoding) -> bool:
-    """FP8 in blocks or per tensor does not count, since it is rounded again to the form that engines run."""
+    """Whether the head is as small already. FP8 is rounded again all the same, to the form that engines run."""
     scheme = head.scheme
     return scheme.quantized and scheme.codec != FP8_CHANNEL.codec and scheme.bits <= encoding.bits

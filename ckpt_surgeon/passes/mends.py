@@ -46,26 +46,24 @@ def _fault_codes(checkpoint: Checkpoint) -> set[str]:
 
 
 def _mend_templates(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
-    """A broken template gives way to a working one of its name: first the folder's own, then the original's."""
-    tokenizer = Tokenizer(checkpoint)
-    own = templates.templates_of(checkpoint)[: limits.TEMPLATES]
-    candidates = [(checkpoint, template) for template in own]
-    if original:
-        candidates += [(original, template) for template in templates.templates_of(original)[: limits.TEMPLATES]]
-    working = [pair for pair in candidates if not templates.trial(pair[1], tokenizer).syntax_error]
-    result = checkpoint
-    for broken in own:
-        if not templates.trial(broken, tokenizer).syntax_error:
-            continue
-        for owner, replacement in working:
-            if replacement.name == broken.name:
-                result = templates.with_template(result, broken._replace(text=replacement.text)).with_source(owner)
-                parameters = {"file": broken.file, "source": owner.base.source.name, "from_file": replacement.file}
-                text = f"{broken.file}: {broken.title} is replaced with the one in {replacement.file} of {owner.label}."
-                advice = "If the model was trained on yours, correct that by hand instead."
-                warning = f"{text} {advice}"
-                result = result.edit("mend_template", parameters=parameters).with_warning(warning)
-                break
+    """Replace each broken template with a working one of its name: the folder's own, or else the original's."""
+    tokenizer, result = Tokenizer(checkpoint), checkpoint
+    working: dict[str, tuple[Checkpoint, templates.Template]] = {}
+    broken = []
+    for owner in filter(None, (checkpoint, original)):
+        for template in templates.templates_of(owner)[: limits.TEMPLATES]:
+            if not templates.trial(template, tokenizer).syntax_error:
+                working.setdefault(template.name, (owner, template))
+            elif owner is checkpoint:
+                broken.append(template)
+    for old in (template for template in broken if template.name in working):
+        owner, new = working[old.name]
+        result = templates.with_template(result, old._replace(text=new.text)).with_source(owner)
+        parameters = {"file": old.file, "source": owner.base.source.name, "from_file": new.file}
+        result = result.edit("mend_template", parameters=parameters).with_warning(
+            f"{old.file}: {old.title} is replaced with the one in {new.file} of {owner.label}. "
+            "If the model was trained on yours, correct that by hand instead."
+        )
     return result
 
 
@@ -125,9 +123,8 @@ def _mend_tied_lm_head(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
         )
     if head[1] != names[0]:
         checkpoint = renamed(checkpoint, {names[0]: head[1]}, "mend_names", {})
-    return checkpoint.edit(
-        "mend_config", config=untied(checkpoint.config), parameters={"findings": ["tied-head-differs"]}
-    )
+    parameters = {"findings": ["tied-head-differs"]}
+    return checkpoint.edit("mend_config", config=untied(checkpoint.config), parameters=parameters)
 
 
 def _mend_inverted_scales(checkpoint: Checkpoint, tensor_names: list[str]) -> Checkpoint:
@@ -141,10 +138,8 @@ def _mend_inverted_scales(checkpoint: Checkpoint, tensor_names: list[str]) -> Ch
 
 def _mend_unshared_scales(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
     chosen = [module for name in names if not (module := checkpoint.modules[name]).flaw]
-    shared = [
-        module for matrix in fused_scale_sharers(chosen) for module in matrix[0].scheme.codec.with_shared_scale(matrix)
-    ]
-    changed = [module for module in shared if module is not checkpoint.modules[module.name]]
+    shared = (matrix[0].scheme.codec.with_shared_scale(matrix) for matrix in fused_scale_sharers(chosen))
+    changed = [module for matrix in shared for module in matrix if module is not checkpoint.modules[module.name]]
     if not changed:
         return checkpoint
     note = "To share a global scale, FP8 scales are rounded again, which moves those weights by about 3%."
@@ -175,7 +170,7 @@ _MENDS: dict[str, Callable[[Checkpoint, list[str]], Checkpoint | None]] = {
 
 
 def mend_adapter(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
-    """Merges the factors, unless merge_adapter() has added their product to the base layers already."""
+    """Merge the factors, unless merge_adapter() has added their product to the base layers already."""
     factors = [module for name, module in checkpoint.modules.items() if peft.parse(name).kind in peft.FACTORS]
     merged = merge_own_adapter(checkpoint)
     if not factors:
@@ -192,9 +187,10 @@ def mend_adapter(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpo
 
 
 def _holds_product(bare: Checkpoint, merged: Checkpoint, original: Checkpoint | None) -> bool:
-    """Projects the base layers, less the original's, onto what merging adds. Without an original, noise may hide it."""
+    """Whether the base layers hold the factors' product already. Without an original, noise may hide that."""
     pairs = ((module, merged.modules.get(name, module)) for name, module in bare.modules.items())
     adapted = [(old, new) for old, new in pairs if new.weight.operations() and weights.decodable(old)]
+    # The base layers, less the original's, are projected onto what merging adds.
     overlap = squares = variance = 0.0
     for old, new in adapted[:_SAMPLED_MODULES]:
         base = weights.sample(old).astype(np.float64)

@@ -67,9 +67,8 @@ def merge_lora(checkpoint: Checkpoint, adapter: Checkpoint, *, allow_different_m
     remarks.append(vetting.remark_on_base(checkpoint, settings, allow_different_model))
     merged = _merged(checkpoint.with_source(adapter), whole, factors, settings, {"adapter": adapter.base.source.name})
     remarks += vetting.untrained_parts(checkpoint, whole, factors, settings)
-    merged = _with_new_card(_with_files_of(adapter, merged)).with_remarks(
-        *remarks, *_cautions(checkpoint, adapter, merged)
-    )
+    remarks += _cautions(checkpoint, adapter, merged)
+    merged = _with_new_card(_with_files_of(adapter, merged)).with_remarks(*remarks)
     inherited = {finding.code for finding in check_small_files(checkpoint)}
     for finding in check_small_files(merged):
         if finding.severity != "note" and finding.code not in inherited:
@@ -84,9 +83,8 @@ def _cautions(base: Checkpoint, adapter: Checkpoint, merged: Checkpoint) -> Iter
             f"{base.label} is an {dialect.name} checkpoint, whose weights are usually rescaled. The result is right "
             "only if the adapter was trained on it. If it was trained on the 16-bit model, merge it into that."
         )
-    builds = manifest.history(base.base.manifest) if base.base.manifest else []
-    earlier = manifest.parameters_of("merge_lora", [*builds, {"passes": manifest.passes(base)}])
-    if any(parameters.get("adapter") == name for parameters in earlier):
+    builds = [*manifest.history(base.base.manifest), {"passes": manifest.passes(base)}]
+    if any(parameters.get("adapter") == name for parameters in manifest.parameters_of("merge_lora", builds)):
         yield Remark.warning(
             f"An adapter called {name} is already merged into {base.label}. If it is this one, it now counts twice."
         )
@@ -112,7 +110,7 @@ def merge_own_adapter(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _only_the_adapter(adapter: Checkpoint) -> Checkpoint:
-    """A trainer may have saved a whole model into the same folder."""
+    """The adapter's own file as a checkpoint, since a trainer may have saved a whole model beside it."""
     source = adapter.base.source
     if WEIGHTS_FILE not in source.files or WEIGHTS_FILE in adapter.base.shards:
         return adapter
@@ -155,8 +153,7 @@ def _merged(
     tying.after_replacing()
     merger.add_factors(factors | tying.shared_rows())
     merger.restack()
-    base = tying.settle()
-    base = _with_vocabulary_size(base, merger)
+    base = _with_vocabulary_size(tying.settle(), merger)
 
     touched = [module for name, module in merger.by_name.items() if module is not base.modules.get(name)]
     if not touched:
@@ -205,7 +202,7 @@ def _with_new_card(merged: Checkpoint) -> Checkpoint:
 
 
 def _with_files_of(adapter: Checkpoint, merged: Checkpoint) -> Checkpoint:
-    """The tokenizer and the templates beside an adapter are those that it was trained with."""
+    """Take the tokenizer and the templates that lie beside the adapter, since it was trained with those."""
     wanted = templates.in_use(merged) | templates.in_use(adapter)
     taken = {template.file for template in templates.templates_of(adapter)}
     taken |= adapter.files.keys() & {files.GENERATION, *files.PROCESSOR_FILES}
@@ -227,5 +224,4 @@ def _with_files_of(adapter: Checkpoint, merged: Checkpoint) -> Checkpoint:
     for name in wanted.keys() - {template.name for template in present}:
         result = templates.with_template(result, templates.as_own_file(wanted[name]))
     brought = sorted(name for name, content in changes.items() if content is not None)
-    remarks = [Remark.note(f"Taken from the adapter's folder: {', '.join(brought)}.")] if brought else []
-    return result.with_remarks(*remarks)
+    return result.with_note(f"Taken from the adapter's folder: {', '.join(brought)}.") if brought else result

@@ -11,7 +11,7 @@ from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.core.selectors import Selection, Selectors, select
-from ckpt_surgeon.dialects.assembly import locator
+from ckpt_surgeon.dialects.assembly import assemble, locator
 from ckpt_surgeon.dialects.layout import dialect_of, unify
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.families.naming import locate, required_stack_form
@@ -44,19 +44,19 @@ def take(
     return unify(edited.with_remarks(*remarks))
 
 
-def _prefix_for(module: Module, source: Checkpoint, target: Checkpoint) -> str:
-    """The prefix that a module of the source gets in the target."""
-    if counterpart := target.counterpart(module, source):
+def _prefix_for(module: Module, source: Checkpoint, checkpoint: Checkpoint) -> str:
+    """The prefix that a module of the source gets in the checkpoint."""
+    if counterpart := checkpoint.counterpart(module, source):
         return counterpart.place.prefix
-    place = module.place
+    place, head = module.place, checkpoint.mtp_modules
     if place.role == roles.VISION:
         return place.prefix
     if place.prefix not in source.submodels.values():
-        in_head = place.mtp and target.mtp_modules and place.submodel == target.mtp_modules[0].place.submodel
-        return target.mtp_modules[0].place.prefix if in_head else place.prefix
-    if len(source.submodels) > 1 or len(target.submodels) > 1:
-        return target.submodels.get(place.submodel, place.prefix)
-    return target.trunk_prefix
+        in_head = place.mtp and head and place.submodel == head[0].place.submodel
+        return head[0].place.prefix if in_head else place.prefix
+    if len(source.submodels) > 1 or len(checkpoint.submodels) > 1:
+        return checkpoint.submodels.get(place.submodel, place.prefix)
+    return checkpoint.trunk_prefix
 
 
 def drop(checkpoint: Checkpoint, select: str | Sequence[str]) -> Checkpoint:
@@ -92,6 +92,11 @@ def renamed(checkpoint: Checkpoint, names: dict[str, str], step: str, parameters
     return checkpoint.edit(step, put=moved, drop=[checkpoint.modules[old] for old in names], parameters=parameters)
 
 
+def read_again(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint as it would be opened now. With new names or a new config, its tensors may be read otherwise."""
+    return checkpoint.changed(modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint.quantization_copies))
+
+
 def with_tied_lm_head(checkpoint: Checkpoint) -> list[Module]:
     """The modules, with an LM head that has the embedding's tensor where the two are tied."""
     modules, embedding, head = list(checkpoint.modules.values()), checkpoint.embedding, checkpoint.lm_head
@@ -103,9 +108,9 @@ def with_tied_lm_head(checkpoint: Checkpoint) -> list[Module]:
 
 
 def selected_groups(checkpoint: Checkpoint, selectors: Selectors) -> tuple[list[Module], list[Remark]]:
-    """A tied head can be selected although it is not stored, and a stack by the names of its experts."""
+    """The whole fused groups that are selected. A tied LM head counts, and a stack by its experts' names."""
     modules = with_tied_lm_head(checkpoint)
-    experts = stacks.split(module for module in modules if stacks.is_clear_stack(module))
+    experts = stacks.split(filter(stacks.is_clear_stack, modules))
     return widened(select(modules + experts, selectors), modules)
 
 

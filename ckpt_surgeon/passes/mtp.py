@@ -1,15 +1,13 @@
 """Grafting and removing the multi-token-prediction head."""
 
-from collections.abc import Iterator
 from functools import cache
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.dimensions import Discrepancy, ModuleCensus
-from ckpt_surgeon.checks.norms import Shift, mtp_shift, shifted_trunk_norms
+from ckpt_surgeon.checks.norms import mtp_shift, shifted_trunk_norms
 from ckpt_surgeon.checks.other_kinds import is_mlx
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.core import roles, stacks
-from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.scheme import Scheme
@@ -33,52 +31,42 @@ def graft_mtp(
     The config keeps its dialect, and a scheme that this cannot declare is decoded to 16 bits. Norms that hold 1 + w or
     w - 1, in a family that stores w, are converted.
     """
-    _family_with_mtp_head(checkpoint)
-    own, source_name = checkpoint.mtp_modules, None
+    family, own, source_name = _family_with_mtp_head(checkpoint), checkpoint.mtp_modules, None
     if source is None or (own and not replace):
         head = _own_mtp_head(checkpoint, replace)
         if source:
             text = f"{checkpoint.label} has a head of its own, which stays. `replace` takes the source's."
             checkpoint = checkpoint.with_source(source).with_note(text)
     else:
-        head, source_name = _mtp_head_of(source, checkpoint), source.base.source.name
+        head, source_name = _mtp_head_of(source, checkpoint, family.trailing_mtp), source.base.source.name
         checkpoint = vetted_for_mtp(checkpoint, source, allow_different_model)
     parameters: dict[str, object] = {"source": source_name, "replace": replace}
 
-    shift = mtp_shift(checkpoint, head)
-    if shift:
+    if shift := mtp_shift(checkpoint, head):
         converted = {module.name: module for module in shifted_back(shift)}
         head = [converted.get(module.name, module) for module in head]
         parameters["norms_lowered_by_one" if shift.amount > 0 else "norms_raised_by_one"] = list(converted)
-    fitted = _fitted(head, checkpoint, is_own=source_name is None)
-    checkpoint = checkpoint.with_remarks(
-        *_norm_remarks(checkpoint, shift), *_decoding_remarks(checkpoint, head, fitted)
-    )
+        warning = f"The MTP head's norms held {shift.description}, while engines expect w."
+        checkpoint = checkpoint.with_warning(f"{warning} Converted: {some(list(converted))}.")
+    if shifted_trunk_norms(checkpoint):
+        warning = f"The trunk's norms in {checkpoint.label} hold 1 + w. 'repair --values' mends that."
+        checkpoint = checkpoint.with_warning(warning)
 
+    fitted, dialect = _fitted(head, checkpoint, is_own=source_name is None), dialect_of(checkpoint)
+    plain = {module.name for module in fitted if not module.scheme.quantized and module.role in roles.PROJECTIONS}
+    if labels := sorted({module.label for module in head if module.scheme.quantized and module.name in plain}):
+        reason = "the checkpoint is not quantized"
+        if dialect.is_present:
+            reason = f"the checkpoint's {dialect.name} config cannot declare it"
+        checkpoint = checkpoint.with_note(f"The MTP head is decoded from {' and '.join(labels)}: {reason}.")
     grafted = checkpoint.edit("graft_mtp", put=fitted, drop=own, parameters=parameters).with_true_mtp_key()
-    dialect = dialect_of(checkpoint)
     undeclared = [module for module in fitted if not agrees(module, dialect.declared(module.name, module.place))]
     return declare(grafted, undeclared) if undeclared else grafted
 
 
-def _norm_remarks(checkpoint: Checkpoint, shift: Shift | None) -> Iterator[Remark]:
-    if shift:
-        yield Remark.warning(
-            f"The MTP head's norms held {shift.description}, while engines expect w. "
-            f"Converted: {some([module.name for module in shift.norms])}."
-        )
-    if shifted_trunk_norms(checkpoint):
-        yield Remark.warning(f"The trunk's norms in {checkpoint.label} hold 1 + w. 'repair --values' mends that.")
-
-
-def _decoding_remarks(checkpoint: Checkpoint, head: list[Module], fitted: list[Module]) -> Iterator[Remark]:
-    plain = {module.name for module in fitted if not module.scheme.quantized and module.role in roles.PROJECTIONS}
-    if labels := sorted({module.label for module in head if module.scheme.quantized and module.name in plain}):
-        dialect = dialect_of(checkpoint)
-        reason = "the target is not quantized"
-        if dialect.is_present:
-            reason = f"the target's {dialect.name} config cannot declare it"
-        yield Remark.note(f"The MTP head is decoded from {' and '.join(labels)}: {reason}.")
+def can_graft(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint is of a family whose MTP head is known."""
+    return checkpoint.family is not None and checkpoint.family.has_mtp
 
 
 def changes_nothing(stored: Checkpoint, grafted: Checkpoint) -> bool:
@@ -120,17 +108,16 @@ def _family_with_mtp_head(checkpoint: Checkpoint) -> Family:
     return family
 
 
-def _mtp_head_of(source: Checkpoint, target: Checkpoint) -> list[Module]:
-    """The source's head under the target's names."""
+def _mtp_head_of(source: Checkpoint, checkpoint: Checkpoint, trailing: bool) -> list[Module]:
+    """The source's head under the checkpoint's names. A `trailing` head is stored as further layers of the trunk."""
     if not source.mtp_modules:
         raise SurgeonError(f"{source.label} holds no MTP tensors. The original BF16 or FP8 release usually does.")
-    trailing = _family_with_mtp_head(target).trailing_mtp
     if trailing != source.mtp_modules[0].place.in_trailing_mtp:
         raise SurgeonError(f"The MTP head of {source.label} ({source.mtp_modules[0].name}) is of another model family.")
-    prefix = target.trunk_prefix if trailing else "mtp."
+    prefix = checkpoint.trunk_prefix if trailing else "mtp."
     head = [module if module.name.startswith("mtp.") else module.under(prefix) for module in source.mtp_modules]
-    if problem := why_mtp_head_is_unusable(target, head):
-        raise SurgeonError(f"The MTP head of {source.label} does not fit {target.label}: {problem}.")
+    if problem := why_mtp_head_is_unusable(checkpoint, head):
+        raise SurgeonError(f"The MTP head of {source.label} does not fit {checkpoint.label}: {problem}.")
     if not source.config:
         # Without a config, symmetry is only assumed. A few modules' zero points show whether that is right.
         for module in [module for module in head if module.scheme.codec.is_integer][:4]:
@@ -178,8 +165,7 @@ def _in_words(fault: Discrepancy, census: ModuleCensus, prefix: str) -> str:
 
 def _fitted(head: list[Module], checkpoint: Checkpoint, is_own: bool) -> list[Module]:
     """The head in a form that the checkpoint's dialect can declare and its engines can load."""
-    dialect, dtype = dialect_of(checkpoint), checkpoint.dtype
-    trunk = checkpoint.trunk_modules
+    dialect, dtype, trunk = dialect_of(checkpoint), checkpoint.dtype, checkpoint.trunk_modules
     if not is_own and not any(module.is_stack for module in trunk):
         head = stacks.split(head)
 

@@ -79,26 +79,22 @@ def quantize(
     eligible, left = _eligible(chosen, checkpoint, wanted, untie, _named_modules(chosen, select))
     heads = [module for module in eligible if module.role == roles.LM_HEAD]
     linear = stacks.split([module for module in eligible if module.role != roles.LM_HEAD])
-    encodings = [
-        Encoded(linear, wanted, checkpoint.dtype, bool(data), not weights_only),
-        Encoded(heads, per_channel(wanted), checkpoint.dtype, bool(data), not weights_only),
-    ]
+    layers = Encoded(linear, wanted, checkpoint.dtype, bool(data), not weights_only)
+    head = Encoded(heads, per_channel(wanted), checkpoint.dtype, bool(data), not weights_only)
+    put = layers.modules + head.modules
     if heads and per_channel(wanted) != wanted:
         remarks.append(Remark.note("The LM head is FP8 per channel, since vLLM cannot load one in blocks."))
-    if any(module.scheme.activations == "static" for encoded in encodings for module in encoded.modules):
+    if any(module.scheme.activations == "static" for module in put):
         remarks.append(Remark.note("Activations get scales for 4 bits too. `weights_only` leaves them in 16 bits."))
     if not data and wanted.bits < FEWEST_BITS_WITHOUT_DATA:
         remarks.append(Remark.warning(f"{wanted.label} without data ruins most models. Score the result with 'eval'."))
     if again := [module.name for module in eligible if module.scheme.quantized]:
         remarks.append(Remark.warning(f"{some(again, 2)}: quantized a second time, which adds to the first error."))
-    edited = checkpoint.with_calibration(data).edit(
-        "quantize",
-        put=[module for encoded in encodings for module in encoded.modules],
-        drop=[module for module in eligible if module.is_stack],
-        config=untied(checkpoint.config) if heads else None,
-        parameters=parameters | {"relative_error": encodings[0].errors | encodings[1].errors},
-    )
-    return unify(edited.with_remarks(*left, *remarks, *encodings[0].remarks, *encodings[1].remarks))
+    parameters["relative_error"] = layers.errors | head.errors
+    drop, config = [module for module in eligible if module.is_stack], untied(checkpoint.config) if heads else None
+    checkpoint = checkpoint.with_calibration(data)
+    edited = checkpoint.edit("quantize", put=put, drop=drop, config=config, parameters=parameters)
+    return unify(edited.with_remarks(*left, *remarks, *layers.remarks, *head.remarks))
 
 
 def _encoding(scheme: str, group_size: int) -> Encoding | None:
@@ -142,9 +138,8 @@ def _eligible(
 ) -> tuple[list[Module], list[Remark]]:
     """The modules that may be quantized, and a note on the kinds that may not."""
     eligible, left_alone = [], []
-    objections = objections_to(
-        (m for m in chosen if m.role in roles.PROJECTIONS or m.name in named), wanted, checkpoint
-    )
+    linear = [module for module in chosen if module.role in roles.PROJECTIONS or module.name in named]
+    objections = objections_to(linear, wanted, checkpoint)
     objections |= objections_to((m for m in chosen if m.role == roles.LM_HEAD), per_channel(wanted), checkpoint)
     for module in chosen:
         if module.is_lm_head and checkpoint.is_tied and not untie:
@@ -171,7 +166,7 @@ def _eligible(
 
 
 class Encoded:
-    """The new modules, and what to tell the user and the manifest about them."""
+    """Encodes whole fused groups. It holds the new modules, and what to tell the user and the manifest about them."""
 
     def __init__(
         self,
@@ -196,14 +191,13 @@ class Encoded:
             self.modules += encoded
             by_role.setdefault(group[0].place.title, []).extend(zip(group, encoded, strict=True))
         self.errors = {role: sampled_error(pairs) for role, pairs in by_role.items()}
-        self.remarks = [
-            Remark.note(f"{role}: quantized here to {_labels(pairs)}, relative error {100 * self.errors[role]:#.3g}%.")
-            for role, pairs in by_role.items()
-        ]
+        notes = []
+        for role, pairs in by_role.items():
+            labels = " and ".join(sorted({new.label for _, new in pairs}))
+            notes.append(f"{role}: quantized here to {labels}, relative error {100 * self.errors[role]:#.3g}%.")
         if ragged:
-            self.remarks.append(
-                Remark.note(f"{some(ragged, 2)}: FP8 per channel, since the shape is no multiple of 128.")
-            )
+            notes.append(f"{some(ragged, 2)}: FP8 per channel, since the shape is no multiple of 128.")
+        self.remarks = list(map(Remark.note, notes))
 
     @property
     def parameters(self) -> dict[str, object]:
@@ -217,7 +211,7 @@ def text_for(scheme: str, given: Texts | None) -> Texts | None:
 
 
 def calibration_of(text: Texts | None, tokens: int | None, device: str) -> Calibration | None:
-    """From the parameters of a pass."""
+    """The request to calibrate that a pass's parameters make, or None if they give no text."""
     locations = (NO_TEXT,) if text is None else tuple(dict.fromkeys(locations_of(text)))
     if NO_TEXT in locations:
         if len(locations) > 1:
@@ -233,7 +227,7 @@ def calibration_of(text: Texts | None, tokens: int | None, device: str) -> Calib
 
 
 def required_calibration(job: str, text: Texts | None, tokens: int | None, device: str) -> Calibration:
-    """For a job that needs a text, which by default is the model's own."""
+    """The request to calibrate for a job that needs a text, which by default is the model's own."""
     text = OWN_TEXT if text is None else text
     if NO_TEXT in locations_of(text) or not (data := calibration_of(text, tokens, device)):
         raise SurgeonError(f"{job} needs a text. Leave out `calibration`, and the model writes one.")
@@ -241,9 +235,5 @@ def required_calibration(job: str, text: Texts | None, tokens: int | None, devic
 
 
 def per_channel(encoding: Encoding) -> Encoding:
-    """What stands in where blocks of several rows cannot be used. Any other encoding stays."""
+    """The encoding with one scale for each row, if it has blocks of several rows. Any other stays as it is."""
     return encoding._replace(block=CHANNEL) if encoding.block[0] > 1 else encoding
-
-
-def _labels(pairs: Sequence[tuple[Module, Module]]) -> str:
-    return " and ".join(sorted({new.label for _, new in pairs}))

@@ -15,9 +15,8 @@ from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import natural
 from ckpt_surgeon.core.roles import NGRAM_TABLE
-from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.core.tensor import band_rows, spans
-from ckpt_surgeon.errors import SurgeonError, suggestion
+from ckpt_surgeon.errors import SurgeonError, require_choice
 from ckpt_surgeon.families.flash_next import shard_number, table_shards
 from ckpt_surgeon.units import ceil_div
 
@@ -36,11 +35,13 @@ def quantize_ngram_table(checkpoint: Checkpoint, scheme: TableScheme, *, largest
     The table has one scale, which provides for values up to `largest`. By default that is 16 times the largest value
     of a sample. A value beyond the range stops the build, and is never clipped.
     """
-    if scheme not in (known := get_args(TableScheme)):
-        raise SurgeonError(f"'{scheme}' is not one of {', '.join(known)}.{suggestion(str(scheme), known)}")
-    if largest is not None and (isinstance(largest, bool) or not _is_usable(largest)):
+    require_choice(scheme, get_args(TableScheme))
+    is_number = isinstance(largest, int | float) and not isinstance(largest, bool)
+    if largest is not None and not (is_number and 1e-20 < largest < 1e20):
         raise SurgeonError(f"`largest` must be a number from 1e-20 to 1e20, not {largest!r:.40}.")
-    old, wanted = _table_modules(checkpoint), _SCHEMES[scheme]
+    # The shards and scales of all layers change together, since the config has one format for them all.
+    in_tables = (module for module in checkpoint.modules.values() if module.place.path.startswith(NGRAM_TABLE))
+    old, wanted = sorted(in_tables, key=lambda module: natural(module.name)), _SCHEMES[scheme]
     shards = [module for module in old if module.holds_ngram_rows]
     if not shards:
         raise SurgeonError(f"{checkpoint.label} has no n-gram table. Only Qwen3.8 Flash-Next has one.")
@@ -50,7 +51,7 @@ def quantize_ngram_table(checkpoint: Checkpoint, scheme: TableScheme, *, largest
     if wanted == FLOAT:
         decoded = [weights.as_floats(shard, "BF16") for shard in shards]
         return checkpoint.edit("quantize_ngram_table", put=decoded, drop=old, parameters={"scheme": scheme})
-    return _quantized(checkpoint, old, wanted, largest, {"scheme": scheme})
+    return _quantized(checkpoint, old, scheme, largest)
 
 
 def with_selected_table(checkpoint: Checkpoint, chosen: list[Module], scheme: str) -> Checkpoint:
@@ -59,16 +60,6 @@ def with_selected_table(checkpoint: Checkpoint, chosen: list[Module], scheme: st
     if form and any(module.holds_ngram_rows and module.scheme != _SCHEMES[form] for module in chosen):
         return quantize_ngram_table(checkpoint, form)
     return checkpoint
-
-
-def _is_usable(largest: object) -> bool:
-    return isinstance(largest, int | float) and 1e-20 < largest < 1e20
-
-
-def _table_modules(checkpoint: Checkpoint) -> list[Module]:
-    """The shards and scales of all layers, since the config has one format for them all."""
-    modules = (module for module in checkpoint.modules.values() if module.place.path.startswith(NGRAM_TABLE))
-    return sorted(modules, key=lambda module: natural(module.name))
 
 
 def _require_readable(modules: list[Module]) -> None:
@@ -89,11 +80,9 @@ def _require_readable(modules: list[Module]) -> None:
             raise SurgeonError(f"{plain[0].name} is {plain[0].label} beside a scale, so its meaning is unclear.")
 
 
-def _quantized(
-    checkpoint: Checkpoint, old: list[Module], wanted: Scheme, largest: float | None, parameters: dict[str, object]
-) -> Checkpoint:
+def _quantized(checkpoint: Checkpoint, old: list[Module], scheme: str, largest: float | None) -> Checkpoint:
     pairs: list[tuple[Module, Module]] = []
-    put, ranges = [], []
+    wanted, put, ranges = _SCHEMES[scheme], [], []
     for table in fused_groups(module for module in old if module.holds_ngram_rows):
         shards = [shard for module in table for shard in _in_shards(module, checkpoint)]
         ranges.append(largest or _range_of(table))
@@ -110,12 +99,12 @@ def _quantized(
             f"off by {typical:.0%} or more. A smaller `largest` avoids that, if no value is beyond it."
         )
         remarks.append(Remark.warning(f"{text} FP8 holds smaller rows." if wanted == NVFP4_TABLE else text))
-    parameters = parameters | {"largest": max(ranges), "relative_error": error}
+    parameters = {"scheme": scheme, "largest": max(ranges), "relative_error": error}
     return checkpoint.edit("quantize_ngram_table", put=put, drop=old, parameters=parameters).with_remarks(*remarks)
 
 
 def _error_of_typical_row(pairs: list[tuple[Module, Module]]) -> float:
-    """The median over sampled rows. A token reads single rows, and the error of the whole is that of the largest."""
+    """The median error of sampled rows. A token reads single rows, while the largest dominate the whole error."""
     errors = []
     for pair in pairs[:: ceil_div(len(pairs), _SAMPLED_SHARDS)]:
         stop = min(pair[0].shape[0], band_rows(pair[0].shape[1]))
@@ -139,7 +128,7 @@ def _in_shards(module: Module, checkpoint: Checkpoint) -> list[Module]:
 
 
 def _range_of(shards: list[Module]) -> float:
-    """A quantized table's scale gives a true bound. For any other, evenly spread bands of rows are read."""
+    """The largest value to provide for. A quantized table's scale gives it; any other table is sampled."""
     if all(shard.table_scale for shard in shards):
         largest = largest_possible(shards[0])
     else:

@@ -8,20 +8,11 @@ from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.roles import Layout
-from ckpt_surgeon.dialects.assembly import assemble
-from ckpt_surgeon.passes.modules import renamed
-
-
-def read_again(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint as it would be opened now.
-
-    After a change of names or config, the config may describe modules that it did not match before.
-    """
-    return checkpoint.changed(modules=assemble(checkpoint.tensors, checkpoint.config, checkpoint.quantization_copies))
+from ckpt_surgeon.passes.modules import read_again, renamed
 
 
 def rearrange_experts(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
-    """Layers whose experts cannot be read with certainty stay as they are."""
+    """Store each layer's experts as loaders read them. Those that cannot be read with certainty stay."""
     twins = Twins(checkpoint, original) if original else None
     put: list[Module] = []
     drop: list[Module] = []
@@ -50,7 +41,7 @@ def rearrange_as_original(checkpoint: Checkpoint, original: Checkpoint) -> Check
     """Renames and transposes the modules that are the original's under another name, or with swapped axes."""
     comparison, twins, names = TensorComparison(checkpoint, original), Twins(checkpoint, original), {}
     for stray in comparison.added:
-        section = stray.place.mtp, stray.place.layer
+        section = stray.place.section
         lost = [m for m in comparison.lost if m.place.section == section and m.shape == stray.shape]
         alike = {twin.name for twin in twins.modules(section) if are_alike(stray, twin)} if lost else set()
         if len(meant := alike & {module.name for module in lost}) == 1:

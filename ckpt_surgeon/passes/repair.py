@@ -32,32 +32,24 @@ from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
 from ckpt_surgeon.passes.mends import mend_adapter, mend_tokenizer, mend_values
 from ckpt_surgeon.passes.merge_lora import merge_lora
-from ckpt_surgeon.passes.modules import renamed
+from ckpt_surgeon.passes.modules import read_again, renamed
 from ckpt_surgeon.passes.mtp import drop_mtp
-from ckpt_surgeon.passes.rearrange import read_again, rearrange_as_original, rearrange_experts
+from ckpt_surgeon.passes.rearrange import rearrange_as_original, rearrange_experts
 from ckpt_surgeon.storage.read.opening import all_equal
 
 _FILE_LOST = ("file-missing", "file-unreadable", "index-outside")
 _SETTINGS_LOST = ("config-missing", "config-unreadable")
 # Any save mends these, since it writes a true index, clean JSON and only the model's tensors.
 _MENDED_BY_SAVING = {
-    "index-unreadable",
-    "index-missing",
-    "index-wrong-file",
-    "index-phantom",
-    "index-metadata",
-    "index-unlisted-file",
-    "index-unlisted-tensor",
-    "stray-weights",
-    "duplicate-tensor",
-    "stale-tensor",
-    "config-encoding",
-    "config-copies-disagree",
+    *("index-unreadable", "index-missing", "index-wrong-file", "index-phantom", "index-metadata"),
+    *("index-unlisted-file", "index-unlisted-tensor", "stray-weights", "duplicate-tensor", "stale-tensor"),
+    *("config-encoding", "config-copies-disagree"),
 }
 # Only the original can stand in for modules with these errors.
 _VALUES_LOST = ("not-finite", "zero-scale", "zero-stretch", "weight-huge", "fp8-unscaled", "routing-table")
 _MODULES_LOST = ("module-missing", "mtp-incomplete", "tensor-missing", "tensor-shape", "routing-table")
 _NOT_FROM_ORIGINAL = "The original cannot mend this. Download or export the checkpoint again."
+_AFTER_OTHERS = "'repair' mends this once the errors that it cannot mend are gone."
 _CONFIG_FAULTS = {"mtp-undeclared", "config-tied", "config-dtype", "config-status", "architecture-stale"}
 
 
@@ -68,7 +60,7 @@ class Repair(NamedTuple):
 
 
 def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoint | None = None) -> Repair:
-    """`in_values` is from `check_values`. With `original`, what the checkpoint lost comes back from there."""
+    """Mend what can be mended. `in_values` is from `check_values`. What was lost comes back from an `original`."""
     in_headers = _faults(check(checkpoint))
     found = _faults(with_comparison(in_headers, checkpoint, original, values=True)) if original else list(in_headers)
     found += _faults(in_values)
@@ -82,9 +74,8 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoin
 
     # The findings on files describe the folder as it was opened. All others can be made again from the result.
     repeatable = {*check_model(checkpoint), *check_small_files(checkpoint), *restorable}
-    checkpoint, in_files = _mend_files(
-        checkpoint, [finding for finding in in_headers if finding not in repeatable], found
-    )
+    in_files = [finding for finding in in_headers if finding not in repeatable]
+    checkpoint, in_files = _mend_files(checkpoint, in_files, found)
     shifted = _errors(in_headers, "norms-shifted")
     if shifted and not in_values:
         in_values = list(mtp_norm_findings(checkpoint))
@@ -135,20 +126,12 @@ def _with_tried_fix(
     try:
         remaining = repair(checkpoint, in_values, original).remaining
     except SurgeonError as error:
-        refusal = f"'repair' refuses it: {error}".replace("{", "{{").replace("}", "}}")
-        return [finding._replace(fix=refusal) if finding in advising else finding for finding in findings]
-    lasting, is_refused = {f.code for f in remaining}, any(f.severity == "error" for f in remaining)
-
-    def tried(finding: Finding) -> Finding:
-        if finding.code in lasting:
-            return finding._replace(fix=_NOT_FROM_ORIGINAL if original else beyond_repair(finding.code))
-        return (
-            finding._replace(fix="'repair' mends this once the errors that it cannot mend are gone.")
-            if is_refused
-            else finding
-        )
-
-    return [tried(finding) if finding in advising else finding for finding in findings]
+        fixes = dict.fromkeys(advising, f"'repair' refuses it: {error}".replace("{", "{{").replace("}", "}}"))
+    else:
+        is_refused, lasting = any(f.severity == "error" for f in remaining), {f.code for f in remaining}
+        fixes = dict.fromkeys(advising, _AFTER_OTHERS) if is_refused else {}
+        fixes |= {f: _NOT_FROM_ORIGINAL if original else beyond_repair(f.code) for f in advising if f.code in lasting}
+    return [finding._replace(fix=fixes.get(finding, finding.fix)) for finding in findings]
 
 
 def _faults(findings: Iterable[Finding]) -> list[Finding]:
@@ -162,7 +145,7 @@ def _errors(findings: Iterable[Finding], *codes: str) -> list[Finding]:
 def _mend_files(
     checkpoint: Checkpoint, in_files: list[Finding], found: list[Finding]
 ) -> tuple[Checkpoint, list[Finding]]:
-    """Records the faults that saving will mend, and returns the others."""
+    """Record the faults of files that saving will mend, and return the others."""
     inventory, mendable = checkpoint.base, set(_MENDED_BY_SAVING)
     undecided = inventory.undecided_duplicates()
     if not all(all_equal(inventory.tensors[name], inventory.duplicates[name]) for name in undecided):
@@ -205,7 +188,7 @@ def _with_restored_values(
 
 
 def _mend_model(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
-    """Names first, since the config can be judged only by the right ones, and schemes last."""
+    """Mend the modules and the config. Names come first, since the config can be judged only by the right ones."""
     if any(other_kinds.unmerged_findings(checkpoint)):
         if CONFIG_FILE not in checkpoint.files:
             return checkpoint
@@ -247,7 +230,7 @@ def _mend_method(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _mend_misread_settings(checkpoint: Checkpoint) -> Checkpoint:
-    """One at a time, since each correction is a whole config."""
+    """Correct the settings that loaders misread, one at a time, since each correction is a whole config."""
     while config := next((found.corrected for found in misreadings(checkpoint) if found.corrected), None):
         checkpoint = checkpoint.edit("mend_config", config=config, parameters={"findings": ["setting-misread"]})
     return checkpoint
@@ -263,13 +246,8 @@ def _mend_prefixes(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _mend_text_only_names(checkpoint: Checkpoint) -> Checkpoint:
-    if (
-        not has_text_only_names(checkpoint)
-        or surplus_prefixes(checkpoint)
-        or not (names := multimodal_names(checkpoint))
-    ):
-        return checkpoint
-    return read_again(renamed(checkpoint, names, "mend_prefixes", {}))
+    names = multimodal_names(checkpoint) if has_text_only_names(checkpoint) and not surplus_prefixes(checkpoint) else {}
+    return read_again(renamed(checkpoint, names, "mend_prefixes", {})) if names else checkpoint
 
 
 def _mend_stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
@@ -330,7 +308,7 @@ def _mend_routers(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _mend_fused_groups(checkpoint: Checkpoint) -> Checkpoint:
-    """Decoding is the one way to a common scheme that changes no value."""
+    """Decode the fused groups of mixed schemes. That is the one way to a common scheme that changes no value."""
     groups = [group for group in mixed_groups(checkpoint) if all(map(weights.decodable, group))]
     decoded = [weights.as_floats(m, checkpoint.dtype) for group in groups for m in group if m.scheme.quantized]
     return checkpoint.edit("mend_fused_groups", put=decoded) if decoded else checkpoint
@@ -345,7 +323,7 @@ def _mend_schemes(checkpoint: Checkpoint) -> Checkpoint:
     wrong = [module for name, module in checkpoint.modules.items() if name in names]
     put = [module.scheme.codec.with_loadable_scales(module, checkpoint.dtype) for module in wrong]
     to_split = []
-    has_single_experts = any(m.place.expert is not None and not m.place.mtp for m in checkpoint.modules.values())
+    has_single_experts = any(module.place.expert is not None for module in checkpoint.trunk_modules)
     if has_single_experts and dialect_of(checkpoint).needs_all_experts_unstacked:
         to_split = [module for module in put if stacks.splittable(module)]
     put = [module for module in put if module not in to_split] + stacks.split(to_split)

@@ -58,11 +58,8 @@ def rescale(
     for entry in chosen:
         module, factor, reached = _scaled_to(entry, target_sigma or entry.baseline)
         modules.append(module)
-        factors[entry.name] = {
-            "factor": factor,
-            "sigma_before": _seven_digits(entry.sigma),
-            "sigma_after": _seven_digits(reached),
-        }
+        before, after = _seven_digits(entry.sigma), _seven_digits(reached)
+        factors[entry.name] = {"factor": factor, "sigma_before": before, "sigma_after": after}
         remarks.append(Remark.note(f"{entry.name}: sigma {entry.sigma:.4g} -> {reached:.4g} (x {factor:.4f})."))
     parameters: dict[str, object] = {
         "threshold": audit.threshold,
@@ -75,9 +72,8 @@ def rescale(
         parameters["match"] = ",".join(selectors.listed(audit.match))
     if reference:
         checkpoint = checkpoint.with_source(reference)
-    return checkpoint.edit("rescale_conv1d", put=modules, parameters=parameters).with_remarks(
-        *remarks, Remark.note(sigma.DISPUTED)
-    )
+    edited = checkpoint.edit("rescale_conv1d", put=modules, parameters=parameters)
+    return edited.with_remarks(*remarks).with_note(sigma.DISPUTED)
 
 
 def _scaled_to(entry: sigma.Measurement, target: float) -> tuple[Module, float, float]:

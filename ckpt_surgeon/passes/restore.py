@@ -1,6 +1,6 @@
 """Bringing back from the original what a checkpoint lost. Nothing that is there and works is replaced."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from math import prod
 
 import numpy as np
@@ -19,14 +19,13 @@ from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import ENCODINGS, split_name
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.codec import LARGEST_WEIGHT, Encoding
-from ckpt_surgeon.core.config import count, expert_count, quantization_of, untied, with_quantization
+from ckpt_surgeon.core.config import Config, count, expert_count, quantization_of, untied, with_quantization
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
-from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.names import grouped, some
 from ckpt_surgeon.core.operations import casted, concatenated
 from ckpt_surgeon.core.roles import Section
-from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects.assembly import locator
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
@@ -35,17 +34,17 @@ from ckpt_surgeon.families.naming import required_stack_form
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.comparing import with_key
 from ckpt_surgeon.folder.tokenizer import Tokenizer, vocabulary_files, with_stop_ids
-from ckpt_surgeon.passes.config import SHARED_KEYS, with_renamed_targets
+from ckpt_surgeon.passes.config import shared_settings, with_renamed_targets
 from ckpt_surgeon.passes.mends import shifted_back
 from ckpt_surgeon.passes.modules import renamed
-from ckpt_surgeon.passes.mtp import drop_mtp, graft_mtp
+from ckpt_surgeon.passes.mtp import can_graft, drop_mtp, graft_mtp
 from ckpt_surgeon.passes.quantize import FEWEST_BITS_WITHOUT_DATA
 
 _EDGE_VALUES = 16
 
 
 def restore_lost(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
-    """The vision tower, the small files and their keys, and the MTP head. Each step sees the result of the last."""
+    """Restore the vision tower, the small files and their keys, and the MTP head, each on the last one's result."""
     for step in (_restore_tower, _restore_files, _restore_settings, _restore_stop_tokens, _restore_mtp_head):
         checkpoint = step(Comparison(checkpoint, original))
     return checkpoint
@@ -58,34 +57,39 @@ def with_config_of(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
     """
     own_quantization = next(iter(checkpoint.quantization_copies.values()), None)
     quantization = own_quantization or (quantization_of(original.config) if checkpoint.is_quantized else None)
-    config = with_quantization(original.config, quantization)
-    return checkpoint.with_source(original).edit("restore_config", config=config, parameters=_parameters(original))
+    return _restored(checkpoint, original, "config", config=with_quantization(original.config, quantization))
 
 
 def with_files_of(checkpoint: Checkpoint, original: Checkpoint, names: list[str]) -> Checkpoint:
     copies = {name: files.read(original, name) for name in names}
-    restored = files.changed(checkpoint.with_source(original), copies)
-    restored = restored.edit("restore_files", parameters=_parameters(original, files=names))
-    return restored.with_remarks(*_file_remarks(checkpoint, original, names))
-
-
-def _file_remarks(checkpoint: Checkpoint, original: Checkpoint, names: list[str]) -> Iterator[Remark]:
+    result = _restored(files.changed(checkpoint, copies), original, "files", files=names)
     if replaced := [name for name in names if name in checkpoint.files]:
-        yield Remark.warning(f"{some(replaced)}: unreadable, and now the original's. Any change of yours is lost.")
+        warning = f"{some(replaced)}: unreadable, and now the original's. Any change of yours is lost."
+        result = result.with_warning(warning)
     own_size, original_size = (count(model.settings, "vocab_size") for model in (checkpoint, original))
     if own_size and original_size and own_size != original_size and not vocabulary_files(original).isdisjoint(names):
-        yield Remark.warning(
+        return result.with_warning(
             f"The tokenizer is now the original's, but vocab_size is {own_size} here and {original_size} there. "
             "If you added tokens, save your own tokenizer into the output."
         )
+    return result
 
 
-def _parameters(original: Checkpoint, **details: object) -> dict[str, object]:
-    return {"source": original.base.source.name, **details}
+def _restored(
+    checkpoint: Checkpoint,
+    original: Checkpoint,
+    what: str,
+    put: Iterable[Module] = (),
+    config: Config | None = None,
+    **details: object,
+) -> Checkpoint:
+    """Make the edit, and record it as the pass `restore_WHAT` with the original as its source."""
+    parameters = {"source": original.base.source.name, **details}
+    return checkpoint.with_source(original).edit(f"restore_{what}", put=put, config=config, parameters=parameters)
 
 
 def _compare_with_origin(checkpoint: Checkpoint, original: Checkpoint) -> lineage.SampleComparison:
-    """Refuses an original whose weights are another model's."""
+    """Compare sampled weights, and refuse an original whose weights are another model's."""
     if depth_of(checkpoint) != depth_of(original):
         # Layers of the same number need not be the same layer.
         checkpoint = checkpoint.changed(modules={n: m for n, m in checkpoint.modules.items() if m.place.layer is None})
@@ -105,7 +109,6 @@ def _restore_tower(comparison: Comparison) -> Checkpoint:
     for module in tower:
         module.require_whole()
     _compare_with_origin(checkpoint, original)
-    checkpoint = checkpoint.with_source(original)
     if "text_config" in original.config and "text_config" not in checkpoint.config:
         note = "To hold the vision tower, the tensors and the config get a multimodal model's names."
         checkpoint = _as_multimodal(checkpoint, original).with_note(note)
@@ -113,7 +116,7 @@ def _restore_tower(comparison: Comparison) -> Checkpoint:
         text = f"Your chat template stays, and has no {token:.100}. For images, copy that part of the original's."
         checkpoint = checkpoint.with_warning(text)
     tower = [weights.as_floats(module, checkpoint.dtype) for module in tower]
-    return declare(checkpoint.edit("restore_vision", put=tower, parameters=_parameters(original)), tower)
+    return declare(_restored(checkpoint, original, "vision", tower), tower)
 
 
 def _as_multimodal(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
@@ -125,12 +128,9 @@ def _as_multimodal(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
     own = with_renamed_targets(checkpoint.config, "model.layers", f"{MULTIMODAL_PREFIXES[0]}layers")
     text_config = {key: value for key, value in own.items() if key not in ("architectures", "quantization_config")}
     text_config["model_type"] = original.settings.get("model_type")
-    config = with_quantization(original.config, None) | {
-        key: own[key] for key in SHARED_KEYS if own.get(key) is not None
-    }
-    checkpoint = checkpoint.changed(
-        config=config | {"text_config": text_config, "tie_word_embeddings": checkpoint.is_tied}
-    )
+    config = with_quantization(original.config, None) | shared_settings(own)
+    config |= {"text_config": text_config, "tie_word_embeddings": checkpoint.is_tied}
+    checkpoint = checkpoint.changed(config=config)
     return renamed(checkpoint, multimodal_names(checkpoint), "mend_prefixes", {})
 
 
@@ -154,10 +154,7 @@ def _restore_files(comparison: Comparison) -> Checkpoint:
     lost = Comparison(checkpoint, original).lost_templates
     for template in lost:
         checkpoint = templates.with_template(checkpoint, templates.as_own_file(template))
-    if not lost:
-        return checkpoint
-    parameters = _parameters(original, templates=[template.name for template in lost])
-    return checkpoint.with_source(original).edit("restore_templates", parameters=parameters)
+    return _restored(checkpoint, original, "templates", templates=[each.name for each in lost]) if lost else checkpoint
 
 
 def _restore_settings(comparison: Comparison) -> Checkpoint:
@@ -171,22 +168,18 @@ def _restore_settings(comparison: Comparison) -> Checkpoint:
         else:
             content = with_key(files.settings(checkpoint, key.file), key.path, key.original)
             checkpoint = files.with_settings(checkpoint, key.file, content)
-    parameters = _parameters(comparison.original, keys=[f"{key.file}: {key.key}" for key in lost])
-    return checkpoint.with_source(comparison.original).edit("restore_settings", config=config, parameters=parameters)
+    keys = [f"{key.file}: {key.key}" for key in lost]
+    return _restored(checkpoint, comparison.original, "settings", config=config, keys=keys)
 
 
 def _restore_stop_tokens(comparison: Comparison) -> Checkpoint:
     checkpoint, original, lost = comparison.checkpoint, comparison.original, comparison.lost_stop_ids
-    if not lost:
-        return checkpoint
-    restored = with_stop_ids(checkpoint.with_source(original), lost)
-    return restored.edit("restore_stop_tokens", parameters=_parameters(original, ids=lost))
+    return _restored(with_stop_ids(checkpoint, lost), original, "stop_tokens", ids=lost) if lost else checkpoint
 
 
 def _restore_mtp_head(comparison: Comparison) -> Checkpoint:
     checkpoint, original = comparison.checkpoint, comparison.original
-    can_graft = checkpoint.family is not None and checkpoint.family.has_mtp
-    if not comparison.lost_mtp_head or not can_graft:
+    if not comparison.lost_mtp_head or not can_graft(checkpoint):
         return checkpoint
     _compare_with_origin(checkpoint, original)
     if not (misfit := comparison.mtp_misfit):
@@ -195,7 +188,7 @@ def _restore_mtp_head(comparison: Comparison) -> Checkpoint:
 
 
 def restore_tensors(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
-    """What only the comparison shows: shifted norms, lost biases, bits and modules, and heads beside the model."""
+    """Mend what only the comparison shows: shifted norms, lost biases, bits and modules, and extra heads."""
     for step in (_shift_norms_back, _restore_parts, _restore_lost_modules, _drop_extra_heads):
         checkpoint = step(Comparison(checkpoint, original))
     return checkpoint
@@ -207,7 +200,7 @@ def _shift_norms_back(comparison: Comparison) -> Checkpoint:
 
 
 def _restore_parts(comparison: Comparison) -> Checkpoint:
-    """Single tensors of modules whose other tensors stay."""
+    """Restore lost biases, and the bits of rounded tensors. The other tensors of those modules stay."""
     checkpoint, original, tensors = comparison.checkpoint, comparison.original, comparison.tensors
     wanted = [(module, "bias") for module in tensors.lost_biases]
     wanted += [(module, part) for module, part, _ in tensors.narrowed(only_chosen=True)]
@@ -234,10 +227,7 @@ def _restore_parts(comparison: Comparison) -> Checkpoint:
         "trained in fewer bits, so it keeps your values, in the original's dtype.": trained,
     }
     remarks = [Remark.warning(f"{some(names)}: {text}") for text, names in texts.items() if names]
-    restored = checkpoint.with_source(original).edit(
-        "restore_tensors", put=put.values(), parameters=_parameters(original)
-    )
-    return restored.with_remarks(*remarks) if put else checkpoint
+    return _restored(checkpoint, original, "tensors", put.values()).with_remarks(*remarks) if put else checkpoint
 
 
 def _restore_lost_modules(comparison: Comparison) -> Checkpoint:
@@ -292,11 +282,9 @@ def restore_modules(
             twins = [_in_scheme_of(module, twin, checkpoint)] if twin else []
         else:
             # Findings name single experts, also where the checkpoint stacks them.
-            stacks_of = subject.partition(".experts.")[0] + ".experts." if ".experts." in subject else f"{subject}."
-            below = (
-                m for m in available.values() if f"{m.name}.".startswith(stacks_of if m.is_stack else f"{subject}.")
-            )
-            twins = [twin for twin in below if twin.name not in modules]
+            of_stacks = subject.partition(".experts.")[0] + ".experts" if ".experts." in subject else subject
+            absent = (twin for twin in available.values() if twin.name not in modules)
+            twins = [m for m in absent if f"{m.name}.".startswith(f"{of_stacks if m.is_stack else subject}.")]
         taken |= {twin.name: twin for twin in twins}
         if twins:
             found.add(subject)
@@ -311,14 +299,11 @@ def restore_modules(
         )
     put = dict(_with_sound_values(modules.get(name), twin, damaged, checkpoint.dtype) for name, twin in taken.items())
     warning = f"{some(list(put))}: now the original's. Whatever training changed there is lost."
-    edited = checkpoint.with_source(original).edit(
-        "restore_modules", put=put.values(), parameters=_parameters(original)
-    )
-    return edited.with_warning(warning), found
+    return _restored(checkpoint, original, "modules", put.values()).with_warning(warning), found
 
 
 def _with_sound_values(own: Module | None, twin: Module, subjects: Container[str], dtype: str) -> tuple[str, Module]:
-    """Names what is taken from the twin, and gives the module with only that replaced: experts, a tensor, or all."""
+    """The module with only its damaged experts or tensors taken from the twin, and a name for what is taken."""
     if not own or own.flaw or not own.weight.size:
         return twin.name, twin
     if not own.is_stack:
@@ -334,7 +319,7 @@ def _with_sound_values(own: Module | None, twin: Module, subjects: Container[str
     parts = {}
     for part, tensor in own.parts.items():
         theirs = casted(twin.parts[part], tensor.dtype)
-        slices = [_slice(theirs if number in numbers else tensor, number, experts) for number in range(experts)]
+        slices = [(theirs if number in numbers else tensor).nth_slice(number, experts) for number in range(experts)]
         parts[part] = concatenated(slices, tensor.shape)
     return f"{own.name} (expert {some(list(map(str, numbers)))})", own.with_parts(**parts)
 
@@ -343,8 +328,8 @@ def _damaged_experts(stack: Module) -> list[int]:
     """The experts of a stack that hold NaN, a huge value or part of a stretch of zeros."""
     numbers, experts, ends_in_zeros = set(), stack.shape[0] if weights.decodable(stack) else 0, False
     for number in range(experts):
-        values = [_slice(each, number, experts).floats() for each in (weights.decode(stack), stack.bias) if each]
-        stored, zeros = _slice(stack.weight, number, experts), ZeroRuns()
+        values = [each.nth_slice(number, experts).floats() for each in (weights.decode(stack), stack.bias) if each]
+        stored, zeros = stack.weight.nth_slice(number, experts), ZeroRuns()
         for chunk in stored.chunks():
             zeros.add(chunk)
         has_stretch = any(finding.severity == "error" for finding in zeros.findings(stack.name, stored, stack))
@@ -357,25 +342,15 @@ def _damaged_experts(stack: Module) -> list[int]:
     return sorted(numbers)
 
 
-def _slice(tensor: Tensor, number: int, experts: int) -> Tensor:
-    rows = tensor.height // experts
-    return tensor.sliced(number * rows, (number + 1) * rows)
-
-
 def _refuse_to_lose_training(comparison: Comparison, taken: list[Module]) -> None:
     """Refuses to take what may be there under another name or shape, or what has a row for other tokens."""
     checkpoint = comparison.checkpoint
     added = [module for module in comparison.tensors.added if module.role != roles.VISION]
-    misnamed = [
-        m
-        for experts, are_right in expert_layers(checkpoint, comparison.original)
-        if not are_right
-        for m in experts.held
-    ]
+    layers = expert_layers(checkpoint, comparison.original)
+    misnamed = [module for experts, are_right in layers if not are_right for module in experts.held]
     for twin in taken:
-        if (
-            twin.role in (roles.EMBEDDING, roles.LM_HEAD) or twin.place.leaf == "tid2eid"
-        ) and comparison.has_other_tokens:
+        has_token_rows = twin.role in (roles.EMBEDDING, roles.LM_HEAD) or twin.place.leaf == "tid2eid"
+        if has_token_rows and comparison.has_other_tokens:
             raise SurgeonError(f"{twin.name} is lost or damaged, and the original's is for another vocabulary.")
         own = checkpoint.modules.get(twin.name)
         if own and own.weight.size and own.has_known_shape and _sides(own) != _sides(twin):
@@ -415,14 +390,14 @@ def _under_own_names(
     place_of = locator(dict.fromkeys(checkpoint.modules), checkpoint.config, checkpoint.base.native)
     list_name = next((m.place.list_name for m in checkpoint.modules.values() if m.place.layer is not None), "layers")
     stacked_in = {module.place.mtp for module in checkpoint.modules.values() if module.is_stack}
-    by_section: dict[Section, set[str]] = {}
-    for name in names:
+
+    def section_of(name: str) -> Section:
         # The name may be a whole layer's, which has a place only with a module's after it.
         usual = f".{name}.norm".replace(f".{list_name}.", ".layers.", 1)[1:]
-        place = checkpoint.modules[name].place if name in checkpoint.modules else place_of(usual)
-        by_section.setdefault((place.mtp, place.layer), set()).add(name)
+        return (checkpoint.modules[name].place if name in checkpoint.modules else place_of(usual)).section
+
     result: list[Module] = []
-    for section, wanted in by_section.items():
+    for section, wanted in grouped(names, section_of).items():
         modules = twins.modules(section)
         routed = [module for module in modules if module.role in (roles.EXPERTS, roles.ROUTER)]
         starts = tuple(f"{name}." for name in wanted)

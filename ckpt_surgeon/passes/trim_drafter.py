@@ -48,8 +48,8 @@ def trim_drafter(
 ) -> Checkpoint:
     """Keep `tokens` rows of an EAGLE3 or DFlash drafter's head: the special tokens, and those most frequent in `text`.
 
-    `model` is the drafter's target. It gives the tokenizer, and the head if the drafter has none. The share of tokens
-    that the head still covers is measured on `held_out`, or else on a tenth of `text` that is not counted.
+    `model` is the model that it drafts for. It gives the tokenizer, and the head if the drafter has none. The share of
+    tokens that the head still covers is measured on `held_out`, or else on a tenth of `text` that is not counted.
     """
     _require_trimmable(checkpoint)
     if model:
@@ -77,16 +77,14 @@ def trim_drafter(
     earlier = f", against {before:.2%} before" if is_reduced(checkpoint.settings) else ""
     remarks = [Remark.warning(warning) for each in texts for warning in each.warnings]
     remarks.append(Remark.note(f"The text is read as {texts[0].read_as}."))
-    remarks.append(
-        Remark.note(
-            f"The head keeps {tokens:,} of {len(present):,} tokens, {is_special.sum():,} of them special. They cover "
-            f"{coverage:.2%} of {counted(len(held_out_ids), 'held-out token')} ({where}){earlier}."
-        )
-    )
+    kept_share = f"The head keeps {tokens:,} of {len(present):,} tokens, {is_special.sum():,} of them special."
+    covered_share = f"They cover {coverage:.2%} of {counted(len(held_out_ids), 'held-out token')} ({where}){earlier}."
+    remarks.append(Remark.note(f"{kept_share} {covered_share}"))
     trimmed = _with_rows(weights.as_floats(head, checkpoint.dtype), rows)
     remarks.append(Remark.note(f"Drafting reads a head of {size(trimmed.nbytes)} in place of {size(head.nbytes)}."))
     if not checkpoint.lm_head:
-        remarks.append(Remark.note("The earlier head was the target's, so the earlier bytes per token leave it out."))
+        note = "The drafter used the head of the model that it drafts for, so its earlier bytes per token leave it out."
+        remarks.append(Remark.note(note))
     if unseen := np.count_nonzero((counts[rows] == 0) & ~is_special[rows]):
         remarks.append(Remark.note(f"{unseen:,} of the kept tokens are not in the text, and were chosen by lowest id."))
     if lost := len(special) - is_special.sum():
@@ -101,7 +99,7 @@ def trim_drafter(
         "coverage": coverage,
         "coverage_before": before,
     }
-    given = [Path(each) for some in (text, held_out) if some is not None for each in locations_of(some)]
+    given = [Path(location) for each in (text, held_out) if each is not None for location in locations_of(each)]
     checkpoint = checkpoint.with_input_files(*given)
     edited = (checkpoint.with_source(model) if model else checkpoint).edit(
         "trim_drafter",
@@ -128,12 +126,13 @@ def _require_trimmable(checkpoint: Checkpoint) -> None:
 
 
 def _lm_head(drafter: Checkpoint, model: Checkpoint | None) -> Module:
-    """The drafter's own, or else the one that it borrows."""
+    """The drafter's own LM head, or else the one that it borrows from the model."""
     if drafter.lm_head:
         return drafter.lm_head
     if not model:
         raise SurgeonError(
-            f"{drafter.label} has no head of its own. Name its target as `model`, to trim a copy of that one's."
+            f"{drafter.label} has no head of its own. Name the model that it drafts for as `model`, "
+            "to trim a copy of that one's."
         )
     head = next((module for module in with_tied_lm_head(model) if module.place.key == locate("lm_head").key), None)
     shape = (count(drafter.settings, "vocab_size"), drafter.hidden_size)
@@ -151,7 +150,7 @@ def _tokenizer_owner(drafter: Checkpoint, model: Checkpoint | None) -> Checkpoin
 
 
 def _special_ids(owner: Checkpoint, vocabulary_size: int) -> list[int]:
-    """All added tokens count, since some that a reply needs, such as </think>, are not flagged as special."""
+    """The ids of all added and named tokens. Some that a reply needs, such as </think>, are not flagged special."""
     known = tokenizer.Tokenizer(owner)
     named = [known.ids[text] for text in known.named.values() if text in known.ids]
     stops = [*known.engine_stops, *tokenizer.stop_ids(owner.settings)]
@@ -224,7 +223,7 @@ def _library_tokenizer(model: Checkpoint) -> Any:
 
 
 def _pieces(text: Text) -> Iterator[str]:
-    """A long text is cut before a space, which is where tokenizers start a word."""
+    """The text to tokenize, in short pieces. Each is cut before a space, which is where tokenizers start a word."""
     for document in text.documents:
         for whole in _replies(document) if isinstance(document, Chat) else [document]:
             start = 0

@@ -94,7 +94,7 @@ def _require_same_layout(checkpoint: Checkpoint, donor: Checkpoint) -> None:
 
 
 def _require_same_submodels(checkpoint: Checkpoint, donor: Checkpoint, modules: Sequence[Module]) -> None:
-    """Where layer numbers occur twice, only the prefix says which layer is meant, so both sides must have it."""
+    """Refuse modules of a stack of layers that one side lacks. Where there are several, the prefix decides."""
     if len(checkpoint.submodels) <= 1 and len(donor.submodels) <= 1:
         return
     for module in modules:
@@ -134,16 +134,13 @@ def vetted_for_mtp(checkpoint: Checkpoint, source: Checkpoint, allow_different_m
     if comparison.cosine is None:
         note = f"{source.label} has no trunk to compare, so only the shapes show that its head belongs here."
         return checkpoint.with_source(source).with_note(note)
-    problem = None
-    if comparison.unrelated:
-        problem = (
-            f"{source.label} is unrelated to {checkpoint.label}: "
-            f"the cosine of their weights is {comparison.cosine:.2f}."
-        )
+    reason = f"the cosine of their weights is {comparison.cosine:.2f}"
+    problem = f"{source.label} is unrelated to {checkpoint.label}: {reason}." if comparison.unrelated else None
     return _admitted(checkpoint, source, problem, allow_different_model)
 
 
 def _admitted(checkpoint: Checkpoint, donor: Checkpoint, problem: str | None, allowed: bool) -> Checkpoint:
+    """The checkpoint with the donor as a source. A problem is refused, or if it is `allowed`, warned of."""
     if problem and not allowed:
         raise SurgeonError(f"{problem} `allow_different_model` overrides this.")
     result = checkpoint.with_source(donor)
