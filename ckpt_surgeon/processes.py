@@ -135,7 +135,7 @@ def _run(work: Callable[[T, Advance], R], item: T, sender: Connection) -> None:
 
 
 def _end_with_parent() -> None:
-    """A worker whose parent was killed must not go on writing."""
+    """End this worker when its parent ends, so that it does not go on writing after a kill."""
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()

@@ -49,7 +49,7 @@ def usable_cores() -> int:
 
 
 def can_fork() -> bool:
-    """macOS's libraries do not survive a fork, and a lock that another thread holds would stay locked in the copy."""
+    """Whether forking is safe. macOS's libraries do not survive it, and another thread's lock would stay locked."""
     may_have_children = not multiprocessing.current_process().daemon
     is_alone = threading.current_thread() is threading.main_thread() and threading.active_count() == 1
     return sys.platform == "linux" and is_alone and may_have_children
@@ -212,7 +212,7 @@ def copy_permissions(source: Path, path: Path) -> None:
 
 
 def _mount_id(path: Path) -> str | None:
-    """Linux numbers its mounts. The device number cannot tell a bind mount from the file system around it."""
+    """Linux's number for the mount. The device number cannot tell a bind mount from the file system around it."""
     if not hasattr(os, "O_PATH"):
         return None
     descriptor = os.open(path, os.O_PATH)
@@ -226,12 +226,12 @@ def _mount_id(path: Path) -> str | None:
 
 
 def on_same_mount(first: Path, second: Path) -> bool:
-    """Hard links work only within one mount."""
+    """Whether two paths lie on one mount, as hard links need."""
     return first.stat().st_dev == second.stat().st_dev and _mount_id(first) == _mount_id(second)
 
 
 def is_mount_point(path: Path) -> bool:
-    """A mount point cannot be renamed or replaced. In a container, a single file can be one too."""
+    """Whether the path is a mount point, which cannot be replaced. In a container, a single file can be one."""
     if path.is_symlink():
         return False
     return (path.is_dir() and path.is_mount()) or _mount_id(path) != _mount_id(path.parent)

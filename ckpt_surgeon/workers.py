@@ -36,7 +36,7 @@ class _Team:
 
 
 def thread_count(jobs: int | None) -> int:
-    """Refuses a wrong `jobs`. The default is more than the cores, since each thread also waits for the disk."""
+    """The number of threads for `jobs`. The default is more than the cores, since each also waits for the disk."""
     if jobs is None:
         return min(usable_cores() + 4, limits.JOBS)
     if not (isinstance(jobs, Integral) and 1 <= int(jobs) <= limits.JOBS):
@@ -45,7 +45,7 @@ def thread_count(jobs: int | None) -> int:
 
 
 def stop_if_cancelled() -> None:
-    """Ctrl-C reaches only the main thread, so long work calls this now and then."""
+    """Raise Cancelled if the work is to stop. Ctrl-C reaches only the main thread, so long work calls this."""
     team: _Team | None = getattr(_worker, "team", None)
     if team and team.stopped.is_set():
         raise Cancelled

@@ -4,11 +4,14 @@ import json
 import math
 import random
 import secrets
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from ckpt_surgeon.analysis.intervals import relative_change
 from ckpt_surgeon.errors import SurgeonError
@@ -43,6 +46,10 @@ _ACTIONS = ("counted", "ordered", "repaired", "returned", "labelled", "moved", "
 _THINGS = ("boxes", "lamps", "ledgers", "keys", "chairs", "tools", "letters", "samples", "tickets", "ropes", "maps")
 FORMAT = "ckpt-surgeon-bench/1"
 METRICS = ("ttft_s", "decode_tok_s", "total_tok_s")
+# The bounds are checked when a saved run is read.
+_Count = Annotated[int, Meta(ge=0)]
+_Positive = Annotated[int, Meta(ge=1)]
+_Samples = Annotated[list[Annotated[float, Meta(gt=0, lt=1e12)]], Meta(min_length=1)]
 
 
 def background(sentences: int) -> str:
@@ -70,18 +77,18 @@ class Case:
     """A kind of prompt, the tokens of background before its task, and the number of requests sent at once."""
 
     prompt: str
-    depth: int
-    concurrency: int
+    depth: _Count
+    concurrency: _Positive
 
 
 @dataclass(frozen=True)
 class Acceptance:
     """The counts of speculative decoding: steps (`drafts`), and the tokens that were drafted and accepted in them."""
 
-    drafts: int
-    drafted: int
-    accepted: int
-    accepted_by_position: list[int]
+    drafts: _Count
+    drafted: _Positive
+    accepted: _Count
+    accepted_by_position: list[_Count]
 
     def report(self) -> dict[str, Any]:
         return {
@@ -96,9 +103,9 @@ class Acceptance:
 class Result:
     """The figures of one case. `samples` has each metric's value in each repetition. Token counts are per request."""
 
-    samples: dict[str, list[float]]
-    prompt_tokens: int
-    completion_tokens: int
+    samples: dict[str, _Samples]
+    prompt_tokens: _Count
+    completion_tokens: _Count
     acceptance: Acceptance | None
 
     def report(self) -> dict[str, Any]:
@@ -120,7 +127,7 @@ class Run:
     model: str
     label: str
     date: str
-    max_tokens: int
+    max_tokens: Annotated[int, Meta(ge=2)]
     extra: dict[str, Any]
     results: dict[Case, Result]
     warnings: list[str]
@@ -137,47 +144,19 @@ def load_run(path: Path) -> Run:
             raise ValueError(f"its format is not {FORMAT}")
         if not saved["results"]:
             raise ValueError("it has no results")
-        return Run(
-            url=str(saved["url"]),
-            model=str(saved["model"]),
-            label=str(saved["label"]),
-            date=str(saved["date"]),
-            max_tokens=_whole_number(saved["max_tokens"], minimum=2),
-            extra=dict(saved["extra"]),
-            results=dict(map(_load_result, saved["results"])),
-            warnings=[str(warning) for warning in saved["warnings"]],
-        )
-    except (KeyError, ValueError, TypeError, OverflowError, RecursionError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        run = msgspec.convert(saved | {"results": {}}, Run)
+        return replace(run, results=dict(map(_load_result, saved["results"])))
+    except (KeyError, ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).replace("`", "")
         raise SurgeonError(f"{path} is not a run that 'bench' saved: {cause}.") from None
 
 
 def _load_result(saved: dict[str, Any]) -> tuple[Case, Result]:
     if saved["prompt"] not in TASKS:
         raise ValueError(f"{saved['prompt']!r} is not a kind of prompt")
-    samples = {metric: list(saved["samples"][metric]) for metric in METRICS}
-    for metric, values in samples.items():
-        if not values or not all(type(value) in (int, float) and 0 < value < 1e12 for value in values):
-            raise ValueError(f"the samples of {metric} are not positive numbers")
-    acceptance = None
-    if saved["acceptance"]:
-        counts = saved["acceptance"]["counts"]
-        acceptance = Acceptance(
-            _whole_number(counts["drafts"]),
-            _whole_number(counts["drafted"], minimum=1),
-            _whole_number(counts["accepted"]),
-            [_whole_number(count) for count in counts["accepted_by_position"]],
-        )
-    case = Case(saved["prompt"], _whole_number(saved["depth"]), _whole_number(saved["concurrency"], minimum=1))
-    return case, Result(
-        samples, _whole_number(saved["prompt_tokens"]), _whole_number(saved["completion_tokens"]), acceptance
-    )
-
-
-def _whole_number(value: Any, minimum: int = 0) -> int:
-    if type(value) not in (int, float) or value != int(value) or value < minimum:
-        raise ValueError(f"expected a whole number of at least {minimum}, found {value!r}")
-    return int(value)
+    samples = {metric: saved["samples"][metric] for metric in METRICS}
+    counts = saved["acceptance"]["counts"] if saved["acceptance"] else None
+    return msgspec.convert(saved, Case), msgspec.convert(saved | {"samples": samples, "acceptance": counts}, Result)
 
 
 def check_destination(path: Path, force: bool) -> None:

@@ -103,11 +103,8 @@ def bench(
 
 def speeds(burst: Sequence[Reply]) -> tuple[float, float, float]:
     """The METRICS of requests that were sent together. The first chunk ends the prefill and is no part of decoding."""
-    streamed = [
-        reply
-        for reply in burst
-        if reply.last_chunk_at > reply.first_chunk_at and reply.tokens > reply.tokens_in_first_chunk
-    ]
+    in_chunks = (reply for reply in burst if reply.last_chunk_at > reply.first_chunk_at)
+    streamed = [reply for reply in in_chunks if reply.tokens > reply.tokens_in_first_chunk]
     if not streamed:
         raise SurgeonError(
             "A reply came in one piece, so it has no decode speed. Either a proxy buffers the stream, or the model "
@@ -160,7 +157,7 @@ def _prompt_tokens(server: Server, body: dict[str, Any], sentences: int) -> int:
 
 
 def _tokens_per_sentence(server: Server, body: dict[str, Any], task_tokens: int, depth: int) -> float:
-    """Only the server knows its tokenizer, so it measures a sample that is safely shorter than `depth`."""
+    """The tokens in a sentence of background. The server counts them, in a sample shorter than `depth`."""
     sentences = min(256, 1 + depth // 80)
     background_tokens = _prompt_tokens(server, body, sentences) - task_tokens
     if background_tokens > 0:

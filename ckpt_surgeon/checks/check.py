@@ -28,8 +28,13 @@ from ckpt_surgeon.folder import files, templates, tokenizer
 from ckpt_surgeon.storage import jsonfile
 
 _LOADER_FILES = (
-    *(files.GENERATION, tokenizer.SETTINGS, tokenizer.SPECIAL_TOKENS, *files.PROCESSOR_FILES),
-    *(templates.LEGACY, tokenizer.MAIN, tokenizer.VOCABULARY),
+    files.GENERATION,
+    tokenizer.SETTINGS,
+    tokenizer.SPECIAL_TOKENS,
+    *files.PROCESSOR_FILES,
+    templates.LEGACY,
+    tokenizer.MAIN,
+    tokenizer.VOCABULARY,
 )
 _LARGE_JSON_BYTES = 2_000_000
 _MULTIMODAL, _TEXT_ONLY = "ForConditionalGeneration", "ForCausalLM"

@@ -163,8 +163,16 @@ CATALOGUE = {
 }
 # The codes whose fault lies in how an engine takes the checkpoint.
 _ENGINE_CODES = (
-    *("tensor-parallel", "marlin-scales", "lm-head-unsupported", "rope-rows", "scheme-unsupported"),
-    *("sglang-config", "drafter-config", "ngram-table-format", "expert-dtype", "scales-rounded"),
+    "tensor-parallel",
+    "marlin-scales",
+    "lm-head-unsupported",
+    "rope-rows",
+    "scheme-unsupported",
+    "sglang-config",
+    "drafter-config",
+    "ngram-table-format",
+    "expert-dtype",
+    "scales-rounded",
 )
 _MOST_SUBJECTS = 20
 

@@ -27,8 +27,14 @@ _LANGUAGE_KEY = re.compile(r"rope|rotary|window|position|attention|attn|hidden|l
 _ROPE_HOLDERS = ("rope_scaling", "rope_parameters")
 # A multimodal config may state these for its language model at the top level.
 _SHARED_KEYS = (
-    *("bos_token_id", "dtype", "eos_token_id", "pad_token_id", "quantization_config", "tie_word_embeddings"),
-    *("torch_dtype", "transformers_version"),
+    "bos_token_id",
+    "dtype",
+    "eos_token_id",
+    "pad_token_id",
+    "quantization_config",
+    "tie_word_embeddings",
+    "torch_dtype",
+    "transformers_version",
 )
 
 

@@ -41,9 +41,18 @@ _FILE_LOST = ("file-missing", "file-unreadable", "index-outside")
 _SETTINGS_LOST = ("config-missing", "config-unreadable")
 # Any save mends these, since it writes a true index, clean JSON and only the model's tensors.
 _MENDED_BY_SAVING = {
-    *("index-unreadable", "index-missing", "index-wrong-file", "index-phantom", "index-metadata"),
-    *("index-unlisted-file", "index-unlisted-tensor", "stray-weights", "duplicate-tensor", "stale-tensor"),
-    *("config-encoding", "config-copies-disagree"),
+    "index-unreadable",
+    "index-missing",
+    "index-wrong-file",
+    "index-phantom",
+    "index-metadata",
+    "index-unlisted-file",
+    "index-unlisted-tensor",
+    "stray-weights",
+    "duplicate-tensor",
+    "stale-tensor",
+    "config-encoding",
+    "config-copies-disagree",
 }
 # Only the original can stand in for modules with these errors.
 _VALUES_LOST = ("not-finite", "zero-scale", "zero-stretch", "weight-huge", "fp8-unscaled", "routing-table")

@@ -2,6 +2,7 @@
 
 import json
 from codecs import BOM_UTF8
+from collections import Counter
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
@@ -11,6 +12,8 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import size
 
 NOT_PLAIN = "starts with a byte order mark, or is not UTF-8"
+_TOO_DEEP = f"is nested deeper than the limit of {limits.JSON_DEPTH} levels"
+quote = encode_basestring_ascii
 
 
 class Unreadable(SurgeonError):
@@ -42,7 +45,7 @@ def parse(data: bytes, strict: bool = False) -> dict[str, Any]:
         if strict and type(value) is dict and data.count(b":") != _count_outer_keys(value):
             json.loads(data, object_pairs_hook=_refuse_repeated_keys)
     except RecursionError:
-        raise _too_deep() from None
+        raise TooLarge(_TOO_DEEP) from None
     except ValueError as error:
         raise Unreadable(f"is not valid JSON ({error})") from None
     if not isinstance(value, dict):
@@ -58,11 +61,7 @@ def parse_settings(data: bytes) -> dict[str, Any]:
         items = (item for held in level for item in (held.values() if isinstance(held, dict) else held))
         if not (level := [item for item in items if isinstance(item, dict | list)]):
             return value
-    raise _too_deep()
-
-
-def _too_deep() -> TooLarge:
-    return TooLarge(f"is nested deeper than the limit of {limits.JSON_DEPTH} levels")
+    raise TooLarge(_TOO_DEEP)
 
 
 def _count_outer_keys(value: dict[str, Any]) -> int:
@@ -71,13 +70,9 @@ def _count_outer_keys(value: dict[str, Any]) -> int:
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    value = dict(pairs)
-    if len(value) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise Unreadable(f"names '{key[:200]}' twice")
-            seen.add(key)
+    if len(value := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise Unreadable(f"names '{key[:200]}' twice")
     return value
 
 
@@ -92,10 +87,6 @@ def as_plain_utf8(data: bytes) -> bytes:
     if encoding.startswith("utf-8"):
         return data.removeprefix(BOM_UTF8)
     return data.decode(encoding, errors="replace").encode()
-
-
-def quote(text: str) -> str:
-    return encode_basestring_ascii(text)
 
 
 def dump(value: object) -> bytes:

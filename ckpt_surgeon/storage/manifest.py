@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, defstruct
 
 from ckpt_surgeon.checkpoint import Checkpoint, DonorSteps, Step
 from ckpt_surgeon.core.inventory import Inventory
@@ -21,87 +21,57 @@ BUILDER = "urn:ckpt-surgeon"
 Manifest = dict[str, Any]
 
 
-class Record(Struct, rename="camel"):
-    """In-toto and SLSA spell their keys in camel case."""
+# What `read` requires of a manifest. Further keys are allowed everywhere.
 
 
-class Named(Record):
+def _object(**fields: object) -> Any:
+    return defstruct("Object", fields.items())
+
+
+class _Named(Struct):
     """A pass or a source."""
 
     name: str
 
 
-class Sha256(Record):
+class _EarlierBuild(Struct):
+    sources: list[_Named]
+    passes: list[_Named]
+
+
+class _Digests(Struct):
     sha256: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
-class Annotations(Record):
+class _Annotations(Struct):
     size: Annotated[int, Meta(ge=0)]
 
 
-class Subject(Record):
+class _Subject(Struct):
     name: str
-    digest: Sha256
-    annotations: Annotations
+    digest: _Digests
+    annotations: _Annotations
 
     def __post_init__(self) -> None:
         if "\0" in self.name or any(piece in ("", ".", "..") for piece in self.name.split("/")):
             raise ValueError("Expected the name of a file inside the folder")
 
 
-class EarlierBuild(Record):
-    sources: list[Named]
-    passes: list[Named]
+class _Version(Struct, rename="kebab"):
+    ckpt_surgeon: str
 
 
-class ExternalParameters(Record):
-    passes: list[Named]
-
-
-class InternalParameters(Struct):
-    format_version: int
-    history: list[EarlierBuild]
-
-
-class BuildDefinition(Record):
-    external_parameters: ExternalParameters
-    internal_parameters: InternalParameters
-    resolved_dependencies: list[Named]
-
-
-class BuilderVersion(Record):
-    ckpt_surgeon: str = msgspec.field(name="ckpt-surgeon")
-
-
-class Builder(Record):
-    id: str
-    version: BuilderVersion
-
-
-class RunDetails(Record):
-    builder: Builder
-
-
-class Predicate(Record):
-    build_definition: BuildDefinition
-    run_details: RunDetails
-
-
-class Statement(Record):
-    subject: Annotated[list[Subject], Meta(min_length=1)]
-    predicate: Predicate
-
-    def __post_init__(self) -> None:
-        if len({subject.name for subject in self.subject}) < len(self.subject):
-            raise ValueError("Expected each file to be listed once")
-
-
-def validate(manifest: dict[str, Any]) -> None:
-    try:
-        msgspec.convert(manifest, Statement)
-    except msgspec.ValidationError as error:
-        # In our messages, backticks mark parameters.
-        raise Unreadable(f"is damaged ({str(error).replace('`', '')})") from None
+_STATEMENT = _object(
+    subject=Annotated[list[_Subject], Meta(min_length=1)],
+    predicate=_object(
+        buildDefinition=_object(
+            externalParameters=_object(passes=list[_Named]),
+            internalParameters=_object(format_version=int, history=list[_EarlierBuild]),
+            resolvedDependencies=list[_Named],
+        ),
+        runDetails=_object(builder=_object(id=str, version=_Version)),
+    ),
+)
 
 
 class Digest(NamedTuple):
@@ -114,45 +84,24 @@ def digest_of(data: bytes) -> Digest:
 
 
 def build(checkpoint: Checkpoint, accounts: dict[str, Any], files: dict[str, Digest]) -> bytes:
-    parent = checkpoint.base.manifest
-    definition: dict[str, Any] = {
-        "buildType": f"{BUILDER}:build",
-        "externalParameters": {"passes": passes(checkpoint)},
-        "internalParameters": {
-            "format_version": FORMAT_VERSION,
-            **accounts,
-            "history": history(parent) if parent else [],
-        },
-        "resolvedDependencies": [_describe(inventory) for inventory in checkpoint.sources],
-    }
+    internal = accounts | {"history": history(checkpoint.base.manifest)}
     if donor_builds := donor_history(checkpoint):
-        definition["internalParameters"]["donor_history"] = donor_builds
-    _hide_private_names(definition["internalParameters"])
-    return _statement(definition, files)
-
-
-def _hide_private_names(internal: dict[str, Any]) -> None:
-    """A file's name can tell a client, a host or a time. Earlier versions recorded every name."""
-    for entry in (internal, *internal["history"], *internal.get("donor_history", ())):
+        internal["donor_history"] = donor_builds
+    # A file's name can tell a client, a host or a time. Earlier versions recorded every name.
+    for entry in (internal, *internal["history"], *donor_builds):
         if isinstance(entry, dict) and isinstance(left := entry.get("files_left_behind"), dict):
             entry["files_left_behind"] = {privacy.public_name(name): reason for name, reason in left.items()}
+    return _statement(files, passes(checkpoint), internal, [_describe(inventory) for inventory in checkpoint.sources])
 
 
 def sealed(earlier: Manifest, name: str, edits: dict[str, list[str]], files: dict[str, Digest]) -> bytes:
     """The manifest of a folder whose user edited it. The earlier one becomes its history."""
-    own_files = {*sealed_files(earlier), *edits["changed"], *edits["added"]} & files.keys()
-    definition = {
-        "buildType": f"{BUILDER}:build",
-        "externalParameters": {"passes": [{"name": "seal", "parameters": edits, "modules": {}}]},
-        "internalParameters": {
-            "format_version": FORMAT_VERSION,
-            "sealed_files": sorted(own_files),
-            "holds_original_files": holds_original_files(earlier),
-            "history": history(earlier),
-        },
-        "resolvedDependencies": [{"name": name}],
+    internal = {
+        "sealed_files": sorted({*sealed_files(earlier), *edits["changed"], *edits["added"]} & files.keys()),
+        "holds_original_files": holds_original_files(earlier),
+        "history": history(earlier),
     }
-    return _statement(definition, files)
+    return _statement(files, [{"name": "seal", "parameters": edits, "modules": {}}], internal, [{"name": name}])
 
 
 def sealed_files(manifest: Manifest) -> list[str]:
@@ -161,32 +110,31 @@ def sealed_files(manifest: Manifest) -> list[str]:
     return [name for name in subjects(manifest) if name in names] if isinstance(names, list) else []
 
 
-def _statement(definition: dict[str, Any], files: dict[str, Digest]) -> bytes:
-    subjects = [
-        {"name": name, "digest": {"sha256": digest.sha256}, "annotations": {"size": digest.size}}
-        for name, digest in sorted(files.items())
-    ]
-    return jsonfile.dump(
-        {
-            "_type": "https://in-toto.io/Statement/v1",
-            "subject": subjects,
-            "predicateType": "https://slsa.dev/provenance/v1",
-            "predicate": {
-                "buildDefinition": definition,
-                "runDetails": {"builder": {"id": BUILDER, "version": {"ckpt-surgeon": VERSION}}},
+def _statement(files: dict[str, Digest], passes: object, internal: dict[str, Any], sources: object) -> bytes:
+    statement = {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [
+            {"name": name, "digest": {"sha256": digest.sha256}, "annotations": {"size": digest.size}}
+            for name, digest in sorted(files.items())
+        ],
+        "predicateType": "https://slsa.dev/provenance/v1",
+        "predicate": {
+            "buildDefinition": {
+                "buildType": f"{BUILDER}:build",
+                "externalParameters": {"passes": passes},
+                "internalParameters": {"format_version": FORMAT_VERSION, **internal},
+                "resolvedDependencies": sources,
             },
-        }
-    )
+            "runDetails": {"builder": {"id": BUILDER, "version": {"ckpt-surgeon": VERSION}}},
+        },
+    }
+    return jsonfile.dump(statement)
 
 
 def passes(checkpoint: Checkpoint | DonorSteps) -> list[dict[str, Any]]:
     return [
-        {
-            "name": step.name,
-            "parameters": privacy.public_settings(step.parameters)[0],
-            "modules": patterns(step.modules),
-        }
-        for step in checkpoint.steps
+        {"name": name, "parameters": privacy.public_settings(parameters)[0], "modules": patterns(modules)}
+        for name, parameters, modules in checkpoint.steps
     ]
 
 
@@ -197,7 +145,7 @@ def donor_history(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     """
     builds: list[dict[str, Any]] = []
     for inventory in checkpoint.sources[1:]:
-        for earlier in history(inventory.manifest) if inventory.manifest else ():
+        for earlier in history(inventory.manifest):
             own = {"donor": inventory.source.name} | earlier
             inherited = own.pop("donor_history", None)
             builds += [*inherited, own] if isinstance(inherited, list) else [own]
@@ -227,7 +175,13 @@ def read(file: File) -> Manifest:
     version = _look_up(manifest, "predicate", "buildDefinition", "internalParameters", "format_version")
     if version not in (None, FORMAT_VERSION):
         raise Unreadable(f"has format version {str(version)[:20]}; upgrade ckpt-surgeon to read it")
-    validate(manifest)
+    try:
+        msgspec.convert(manifest, _STATEMENT)
+    except msgspec.ValidationError as error:
+        # In our messages, backticks mark parameters.
+        raise Unreadable(f"is damaged ({str(error).replace('`', '')})") from None
+    if len(subjects(manifest)) < len(manifest["subject"]):
+        raise Unreadable("is damaged (Expected each file to be listed once)")
     return manifest
 
 
@@ -265,7 +219,7 @@ def history(manifest: Manifest | None) -> list[dict[str, Any]]:
 
 def calibrations(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     """The recorded settings of every calibration and tuning that led to the checkpoint, its donors' included."""
-    builds = [build for each in checkpoint.sources if each.manifest for build in history(each.manifest)]
+    builds = [build for each in checkpoint.sources for build in history(each.manifest)]
     builds += donor_history(checkpoint)
     builds += [donor for build in builds for donor in _objects(build.get("donor_history"))]
     return parameters_of("calibrate", builds) + parameters_of("tune", builds)
@@ -282,7 +236,7 @@ def parameters_of(name: str, builds: list[dict[str, Any]]) -> list[dict[str, Any
 
 def keys_set_on_purpose(earlier: Manifest | None, steps: Iterable[Step] = ()) -> set[str]:
     """The keys that `set_config` gave a private value, in these steps or before. A manifest has null for that."""
-    recorded = [each.get("values") for each in parameters_of("set_config", history(earlier) if earlier else [])]
+    recorded = [each.get("values") for each in parameters_of("set_config", history(earlier))]
     given = [step.parameters.get("values") for step in steps if step.name == "set_config"]
     keys = {key for values in _objects([*recorded, *given]) for key in privacy.public_settings(values)[1]}
     return keys | set(re.findall(r'([^".]+)": null', jsonfile.dump(recorded).decode()))

@@ -16,6 +16,7 @@ import numpy as np
 
 from ckpt_surgeon import system
 from ckpt_surgeon.core.dtypes import Array
+from ckpt_surgeon.core.names import grouped
 from ckpt_surgeon.core.tensor import spans
 from ckpt_surgeon.storage.hub.http import wait_until
 from ckpt_surgeon.system import aligned
@@ -48,7 +49,7 @@ def joined(parts: list[Array]) -> Array:
 
 
 class _RemoteWindow:
-    """Fetched by a daemon thread, so that a silent server holds up neither Ctrl-C nor the exit."""
+    """A range of a file. A daemon thread fetches it, so that a silent server delays neither Ctrl-C nor the exit."""
 
     def __init__(self, file: RemoteFile, start: int, stop: int, run: int) -> None:
         self.file, self.start, self.stop = file, start, stop
@@ -173,14 +174,16 @@ def _padded(count: int) -> int:
 
 
 class Spool:
-    """One thread reads, in any order. The threads that fetch are daemons, so a silent server cannot delay the exit."""
+    """Fetches pieces ahead into a temporary file, from which one thread reads in any order.
+
+    The threads that fetch are daemons, so that a silent server cannot delay the exit.
+    """
 
     def __init__(self, pieces: list[RequestedPiece], folder: Path) -> None:
         self.folder, self._pieces = folder, pieces
         self._file_offsets = [0, *accumulate(_padded(piece.stop - piece.start) for piece in pieces)]
-        self._by_file: dict[RemoteFile, list[int]] = {}
-        for number in sorted(range(len(pieces)), key=lambda number: pieces[number].start):
-            self._by_file.setdefault(pieces[number].file, []).append(number)
+        by_start = sorted(range(len(pieces)), key=lambda number: pieces[number].start)
+        self._by_file = grouped(by_start, lambda number: pieces[number].file)
         self._blocks: dict[tuple[int, int], Array] = {}
 
         self._changed = threading.Condition()

@@ -77,7 +77,7 @@ def _endpoint() -> httpx.URL:
 
 
 def _timeout_seconds() -> int | None:
-    """People set a huge or negative value to mean no timeout. A socket would refuse either."""
+    """The timeout, or None for a huge or negative one, by which people mean none and which sockets refuse."""
     seconds = constants.HF_HUB_DOWNLOAD_TIMEOUT
     return seconds if 0 < seconds <= _LONGEST_TIMEOUT_SECONDS else None
 
@@ -218,7 +218,7 @@ class Client:
             raise _TryFailed(f"the connection broke ({type(error).__name__})") from None
 
     def _failure(self, response: httpx.Response, is_final: bool) -> Exception:
-        """A refusal is final if it comes from the Hub itself. Elsewhere it means that a signature has expired."""
+        """The error for a refusal. It is final if it comes from the Hub; elsewhere a signature has expired."""
         host = self._endpoint.host
         status, code = response.status_code, response.headers.get("x-error-code")
         if code == "GatedRepo":
@@ -260,7 +260,7 @@ def _session() -> httpx.Client:
 
 
 def _request_headers(with_token: bool) -> dict[str, str]:
-    """Made for each request, since the library renews a token that expires during a build."""
+    """The headers of one request. They are made anew, since the library renews a token that expires."""
     try:
         headers = build_hf_headers(
             token=None if with_token else False, library_name="ckpt-surgeon", library_version=VERSION

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable
 from hashlib import sha256
-from json.encoder import encode_basestring_ascii
 from math import prod
 from typing import Any
 
@@ -11,7 +10,7 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.core.dtypes import BITS
 from ckpt_surgeon.core.inventory import Shard
 from ckpt_surgeon.core.tensor import File, Stored, Tensor
-from ckpt_surgeon.storage.jsonfile import TooLarge, Unreadable, parse
+from ckpt_surgeon.storage.jsonfile import TooLarge, Unreadable, parse, quote, start_of
 from ckpt_surgeon.units import round_up, size
 
 # How other kinds of file begin that are often found under the name of a shard.
@@ -26,7 +25,7 @@ _MAX_DIMENSIONS = 64
 
 
 def read_shard(file: File) -> Shard:
-    start = file.read(0, min(file.size, 64)).tobytes()
+    start = start_of(file, 64)
     length = int.from_bytes(start[:8], "little")
     if file.size < 8 or length > min(file.size - 8, limits.HEADER_BYTES):
         for signature, what in _OTHER_FORMATS:
@@ -45,9 +44,8 @@ def read_shard(file: File) -> Shard:
     metadata = entries.pop("__metadata__", None)
     if metadata is not None and not (isinstance(metadata, dict) and all(isinstance(v, str) for v in metadata.values())):
         raise Unreadable("has metadata that is not all text")
-    return Shard(
-        file, _tensors(entries, file, 8 + length), metadata or {}, sha256(data).hexdigest(), file.size - 8 - length
-    )
+    tensors = _tensors(entries, file, 8 + length)
+    return Shard(file, tensors, metadata or {}, sha256(data).hexdigest(), file.size - 8 - length)
 
 
 def _tensors(entries: dict[str, Any], file: File, base: int) -> dict[str, Tensor]:
@@ -92,8 +90,7 @@ def _validated(name: str, dtype: str, shape: tuple[int, ...]) -> tuple[str, tupl
         raise Unreadable(f"gives '{name[:200]}' the unknown dtype {str(dtype)[:40]!r}")
     if len(shape) > _MAX_DIMENSIONS or not all(type(side) is int and 0 <= side < 1 << 64 for side in shape):
         raise ValueError
-    bits = prod(shape) * BITS[dtype]
-    if bits % 8:
+    if (bits := prod(shape) * BITS[dtype]) % 8:
         raise ValueError
     return dtype, shape, bits // 8
 
@@ -107,7 +104,7 @@ def build_header(tensors: Iterable[tuple[str, str, tuple[int, ...]]], metadata: 
             text = f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]'
             kinds[dtype, shape] = text, prod(shape) * BITS[dtype] // 8
         text, nbytes = kinds[dtype, shape]
-        entries.append(f'{encode_basestring_ascii(name)}:{{{text},"data_offsets":[{position},{position + nbytes}]}}')
+        entries.append(f'{quote(name)}:{{{text},"data_offsets":[{position},{position + nbytes}]}}')
         position += nbytes
     header = ("{" + ",".join(entries) + "}").encode()
     header = header.ljust(round_up(len(header), 8))

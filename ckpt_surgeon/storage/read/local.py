@@ -133,7 +133,7 @@ class LocalFile:
 
 class LocalSource:
     def __init__(self, path: Path, label: str) -> None:
-        """A single file brings the other files of its folder along only if that folder has a config."""
+        """`path` is a folder, or a single file, which brings its folder's other files if that has a config."""
         self.label = label
         self.path: Path | None = path
         self.only = None if path.is_dir() else path.name  # the one weight file, if the source is no folder

@@ -40,9 +40,9 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     return checkpoint
 
 
-def refuse_fatal(inventory: Inventory, codes: tuple[str, ...] = FATAL) -> None:
+def refuse_fatal(inventory: Inventory) -> None:
     for finding in merged(inventory.findings):
-        if finding.severity == "error" and finding.code in codes:
+        if finding.severity == "error" and finding.code in FATAL:
             raise SurgeonError(f"{inventory.source.label}: {finding.message} 'ckpt-surgeon check' lists all damage.")
 
 
@@ -82,7 +82,7 @@ def _no_such_path(path: Path, label: str) -> str:
 
 
 def _hub_source(path: Path, label: str) -> Source:
-    """The label may as well be a mistyped path, so a failure says that there is no such path either."""
+    """Open a Hub id. It may as well be a mistyped path, so a failure says that there is no such path either."""
     if problem := invalid_setting():
         raise SurgeonError(f"{_no_such_path(path, label)} As a Hub id: {problem}")
     # Imported here, since huggingface_hub is slow to import, and fails to with an invalid setting.

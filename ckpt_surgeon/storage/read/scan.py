@@ -11,7 +11,7 @@ from ckpt_surgeon.core.codec import WEIGHT_PARTS
 from ckpt_surgeon.core.config import Config, count, quantization_of, text_settings
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.inventory import MANIFEST, Inventory, Shard, Source
-from ckpt_surgeon.core.names import natural
+from ckpt_surgeon.core.names import grouped, natural
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.dialects import modelopt
@@ -56,24 +56,23 @@ def _hint(source: Source) -> str:
         return f" Did you mean its subfolder '{PurePosixPath(max(below, key=natural)).parent}'?"
     if any(name.startswith("refs/") for name in source.files):
         return " In the Hub cache, name a folder under snapshots/, or give the Hub id."
-    pickled = any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in source.files)
-    if pickled:
+    if any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in source.files):
         return " Pickled and GGUF weights are never opened; convert them to safetensors first."
     return ""
 
 
 class Membership:
-    """Compares a tensor with those that the inventory holds so far."""
+    """Decides whether a tensor that no index lists belongs to the model, by those that the inventory holds so far."""
 
     def __init__(self, inventory: Inventory) -> None:
         self.inventory, self.family = inventory, family_of(inventory.config)
+        self._settings = text_settings(inventory.config)
+        self._depth = count(self._settings, "num_hidden_layers")
         # Any layer past the trunk may be a trailing MTP head.
-        self._depth = count(text_settings(inventory.config), "num_hidden_layers")
-        self._first_mtp = self._depth if self.family and self.family.trailing_mtp else None
+        self._first_mtp = self._depth if self._depth and self.family and self.family.trailing_mtp else None
 
     def place(self, name: str) -> Place:
-        settings = text_settings(self.inventory.config)
-        return locate_in(self.family, settings, split_name(name)[0], self._first_mtp or None, self.inventory.native)
+        return locate_in(self.family, self._settings, split_name(name)[0], self._first_mtp, self.inventory.native)
 
     @cached_property
     def _prefixes(self) -> dict[object, str]:
@@ -103,8 +102,10 @@ class Membership:
     def has_no_place(self, name: str) -> bool:
         """Whether an unlisted tensor in a listed file is left over, such as one of a layer that was pruned."""
         place = self.place(name)
-        if self.conflicts(name) or not self.family or place.mtp:
-            return self.conflicts(name)
+        if self.conflicts(name):
+            return True
+        if not self.family or place.mtp:
+            return False
         pruned = place.layer is not None and place.layer >= self._depth > 0 and place.layer not in self._layers
         return pruned or place.role == roles.UNKNOWN
 
@@ -120,9 +121,7 @@ class Membership:
         listed = inventory.index["weight_map"] if inventory.index else {}
         if re.sub("[0-9]+", "", name) in {re.sub("[0-9]+", "", loaded) for loaded in inventory.loaded}:
             return list(unseen)  # the file differs from a listed one only in its number
-        return [
-            tensor for tensor, place in unseen.items() if tensor in listed or place.mtp or place.role != roles.UNKNOWN
-        ]
+        return [each for each, place in unseen.items() if each in listed or place.mtp or place.role != roles.UNKNOWN]
 
 
 class _Scanner:
@@ -160,9 +159,8 @@ class _Scanner:
             data = jsonfile.content(self.files[name])
             settings = jsonfile.parse_settings(data)
         except Unreadable as error:
-            self.report(
-                severity, "config-unreadable" if severity == "error" else "config-copies-disagree", str(error), name
-            )
+            code = "config-unreadable" if severity == "error" else "config-copies-disagree"
+            self.report(severity, code, str(error), name)
             return None
         self._check_encoding(name, data, severity)
         return settings
@@ -195,6 +193,8 @@ class _Scanner:
     def _read_headers(
         self, names: list[str], severity: Severity = "error", code: str = "file-unreadable"
     ) -> dict[str, Shard]:
+        source = self.inventory.source
+
         def attempt(name: str) -> Shard | Unreadable:
             try:
                 shard = read_shard(self.files[name])
@@ -204,14 +204,11 @@ class _Scanner:
                 return Unreadable("cannot be read: permission denied")
             self.tensor_count += len(shard.tensors)
             if self.tensor_count > limits.TENSORS:
-                raise SurgeonError(
-                    f"{self.inventory.source.label} holds more than the limit of {limits.TENSORS:,} tensors."
-                )
+                raise SurgeonError(f"{source.label} holds more than the limit of {limits.TENSORS:,} tensors.")
             return shard
 
         # Threads hide the network's latency. On a disk they would only wait for the interpreter's lock.
-        remote = not self.inventory.source.path
-        results = in_parallel(lambda name, _: attempt(name), names, 8) if remote else [attempt(name) for name in names]
+        results = list(map(attempt, names)) if source.path else in_parallel(lambda name, _: attempt(name), names, 8)
         for name, result in zip(names, results, strict=True):
             if isinstance(result, Unreadable):
                 self.report(severity, code, str(result), name)
@@ -225,24 +222,19 @@ class _Scanner:
             for tensor_name, tensor in shard.tensors.items():
                 if inventory.tensors.setdefault(tensor_name, tensor) is not tensor:
                     inventory.duplicates.setdefault(tensor_name, []).append(tensor)
-        self.report(
-            "error", "duplicate-tensor", "stored in two files, and no index says which counts", *inventory.duplicates
-        )
+        text = "stored in two files, and no index says which counts"
+        self.report("error", "duplicate-tensor", text, *inventory.duplicates)
 
     def take_without_index(self, names: list[str]) -> None:
         inventory, single = self.inventory, f"{self.inventory.stem}{SUFFIX}"
         own = [name for name in names if not self._is_other_set(name)] or names
         main = [single] if single in own else own
-        for head, tail, total in {(m[1], m[3], m[4]) for name in main if (m := _NUMBERED.fullmatch(name))}:
-            numbers = {int(m[2]) for name in main if (m := _NUMBERED.fullmatch(name)) and m[3] == tail}
+        numbered = [match.groups() for name in main if (match := _NUMBERED.fullmatch(name))]
+        for head, tail, total in {(head, tail, total) for head, _, tail, total in numbered}:
+            numbers = {int(number) for _, number, own_tail, _ in numbered if own_tail == tail}
             first = 0 if 0 in numbers else 1
-            absent = set(range(first, first + int(total))) - numbers
-            self.report(
-                "error",
-                "file-missing",
-                "absent from a numbered set",
-                *(f"{head}{n:0{len(total)}}{tail}" for n in absent),
-            )
+            absent = (f"{head}{n:0{len(total)}}{tail}" for n in set(range(first, first + int(total))) - numbers)
+            self.report("error", "file-missing", "absent from a numbered set", *absent)
         is_adapter = all(name.startswith("adapter_model") for name in main)
         if main != [single] and not is_adapter and inventory.index_name not in self.files:
             self.report("error", "index-missing", f"is absent, and there is no {single}", inventory.index_name)
@@ -276,11 +268,9 @@ class _Scanner:
         self._consider_unlisted([name for name in names if name not in listed], indexed=True)
         self._check_single_file()
 
-        lost: dict[str, list[str]] = {}
         is_all_confirmed = len(confirmed) == len(weight_map)
-        for name in () if is_all_confirmed else weight_map:
-            if name not in inventory.tensors:
-                lost.setdefault(file_names[weight_map[name]], []).append(name)
+        absent = [] if is_all_confirmed else [name for name in weight_map if name not in inventory.tensors]
+        lost = grouped(absent, lambda name: file_names[weight_map[name]])
         for name in listed:
             if name in shards:
                 self.report("error", "index-phantom", "in the index, but in no file", *lost.get(name, ()))
@@ -291,16 +281,12 @@ class _Scanner:
             inventory.index["weight_map"] = confirmed
 
     def _check_single_file(self) -> None:
-        """Report files beside model.safetensors, since transformers then reads no other.
-
-        Only the MTP head may be elsewhere.
-        """
+        """Report any file beside model.safetensors but the MTP head's, since transformers reads no other."""
         shards, single = self.inventory.shards, f"model{SUFFIX}"
         hidden = (name for file, shard in shards.items() if file != single for name in shard.tensors)
         if single in shards and not all(self.membership.place(name).mtp for name in hidden):
-            self.report(
-                "error", "stray-weights", "holds part of the model, and transformers reads no other file", single
-            )
+            text = "holds part of the model, and transformers reads no other file"
+            self.report("error", "stray-weights", text, single)
 
     def _report_absent(self, file_name: str, lost: list[str]) -> None:
         outside = bool(_OUTSIDE.search(file_name))
@@ -320,9 +306,8 @@ class _Scanner:
             self.report("error", "index-wrong-file", f"stored in {file_name}, while the index names another file", name)
         elif self.membership.has_no_place(name):
             inventory.left_out.setdefault(file_name, []).append(name)
-            self.report(
-                "error", "stale-tensor", f"left in {file_name}, unlisted, from an earlier form of the model", name
-            )
+            text = f"left in {file_name}, unlisted, from an earlier form of the model"
+            self.report("error", "stale-tensor", text, name)
         else:
             inventory.tensors[name] = tensor
             self.report("warning", "index-unlisted-tensor", f"stored in {file_name}, but not in the index", name)

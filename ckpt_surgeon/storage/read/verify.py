@@ -26,6 +26,10 @@ class Verification:
         return not (self.changed or self.missing or self.surplus)
 
 
+def read_manifest(folder: Path) -> manifest.Manifest:
+    return manifest.read(LocalFile.in_folder(folder, MANIFEST))
+
+
 def listed_files(folder: Path) -> dict[str, manifest.Digest]:
     """The files that the folder's manifest lists, apart from those that a file manager rewrites whenever it likes."""
     path = folder / MANIFEST
@@ -34,7 +38,7 @@ def listed_files(folder: Path) -> dict[str, manifest.Digest]:
     if not path.is_file():
         raise SurgeonError(f"{folder} has no {MANIFEST}. For checkpoints from elsewhere, use 'check --values'.")
     try:
-        listed = manifest.subjects(manifest.read(LocalFile.in_folder(folder, MANIFEST)))
+        listed = manifest.subjects(read_manifest(folder))
     except Unreadable as error:
         raise SurgeonError(f"{path} {error}.") from None
     return {name: digest for name, digest in listed.items() if not is_system_clutter(name)}

@@ -16,14 +16,14 @@ from ckpt_surgeon.storage.file_kinds import is_system_clutter
 from ckpt_surgeon.storage.jsonfile import Unreadable
 from ckpt_surgeon.storage.paths import all_entries, real_path
 from ckpt_surgeon.storage.read.local import LocalFile
-from ckpt_surgeon.storage.read.verify import changed_files, listed_files
+from ckpt_surgeon.storage.read.verify import changed_files, listed_files, read_manifest
 from ckpt_surgeon.units import size
 
 SMALL_FILE_BYTES = 64_000_000  # enough for the largest tokenizers
 
 
 def is_within(inner: Path, outer: Path) -> bool:
-    """Compares folders by identity, since a bind mount or a case-insensitive file system gives one two names."""
+    """Whether a path is a folder or lies in it. Identity decides, since a bind mount gives a folder two names."""
     if not os.path.exists(outer):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         return False
     return any(os.path.exists(path) and path.samefile(outer) for path in (inner, *inner.parents))  # noqa: PTH110
@@ -101,7 +101,7 @@ def bytes_held(folder: Path) -> int:
 
 
 def require_replaceable(folder: Path, label: Path, force: bool) -> None:
-    """`folder` is a real path, and `label` is what the user called it."""
+    """Refuse to replace what is no earlier output. `folder` is a real path, and `label` the user's name for it."""
     if not os.path.lexists(folder):
         return
     if not folder.is_dir():
@@ -114,7 +114,7 @@ def require_replaceable(folder: Path, label: Path, force: bool) -> None:
     if all(is_system_clutter(entry.name) and entry.is_file() for entry in folder.iterdir()):
         return
     try:
-        record = manifest.read(LocalFile.in_folder(folder, MANIFEST)) if (folder / MANIFEST).is_file() else None
+        record = read_manifest(folder) if (folder / MANIFEST).is_file() else None
     except Unreadable:
         record = None
     if record is None:
@@ -137,10 +137,6 @@ def _holds_working_folder(folder: Path) -> bool:
         return False
 
 
-def _sealed_files(folder: Path) -> list[str]:
-    return manifest.sealed_files(manifest.read(LocalFile.in_folder(folder, MANIFEST)))
-
-
 def edited_files(folder: Path, hash_large_files: bool = True) -> list[str]:
     """The files of an earlier output that differ from its manifest, or that the user changed and sealed.
 
@@ -151,7 +147,7 @@ def edited_files(folder: Path, hash_large_files: bool = True) -> list[str]:
         return []
     built = (folder / MANIFEST).stat().st_mtime_ns
     suspects, edited = {}, []
-    sealed = _sealed_files(folder)
+    sealed = manifest.sealed_files(read_manifest(folder))
     for name, digest in listed_files(folder).items():
         if not (folder / name).is_file():
             continue
@@ -167,10 +163,9 @@ def edited_files(folder: Path, hash_large_files: bool = True) -> list[str]:
 def warn_of_edits(folder: Path, label: Path) -> list[Remark]:
     remarks = []
     for name in edited_files(folder):
-        if (folder / name).stat().st_size <= SMALL_FILE_BYTES or name in _sealed_files(folder):
+        fate = f"No copy is kept, since it is larger than {size(SMALL_FILE_BYTES)}."
+        if (folder / name).stat().st_size <= SMALL_FILE_BYTES or name in manifest.sealed_files(read_manifest(folder)):
             fate = "A copy is kept beside the output."
-        else:
-            fate = f"No copy is kept, since it is larger than {size(SMALL_FILE_BYTES)}."
         remarks.append(Remark.warning(f"{label / name} was changed after its build, and `force` replaces it. {fate}"))
     return remarks
 

@@ -139,13 +139,13 @@ def is_scanned(file: File) -> bool:
     """Whether this is a text file that may hold something private. A vocabulary's tokens can look like anything."""
     if file_kinds.is_vocabulary(file.name):
         return False
-    start = file.read(0, min(4096, file.size)).tobytes()
+    start = jsonfile.start_of(file, 4096)
     return b"\0" not in start or start.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
 
 
 def _as_carried(name: str, file: File) -> bytes | File:
-    """JSON that transformers could not read is converted to plain UTF-8. All else is copied."""
-    if name.endswith(".json") and not jsonfile.is_plain_utf8(file.read(0, min(4, file.size)).tobytes()):
+    """What to write for a file. JSON becomes plain UTF-8, as transformers needs; any text is read for the scan."""
+    if name.endswith(".json") and not jsonfile.is_plain_utf8(jsonfile.start_of(file)):
         return jsonfile.as_plain_utf8(jsonfile.content(file, limits.CARRIED_FILE_BYTES))
     is_read_now = isinstance(file, MemoryFile) or is_scanned(file)
     return jsonfile.content(file, limits.CARRIED_FILE_BYTES) if is_read_now else file
@@ -199,10 +199,7 @@ def _shown_in(model_card: bytes) -> set[str]:
 
 
 def _reason_to_leave(name: str, file: File, is_named: bool) -> str | None:
-    """Why a file is not carried over.
-
-    None for one that belongs to a model by its name, or that its code or card names.
-    """
+    """Why a file is not carried over. None if it is the model's by its name, or its code or card names it."""
     if name == RECIPE:
         return None if isinstance(file, MemoryFile) else "about the old weights"
     if name in COPIES:

@@ -1,4 +1,4 @@
-"""Adding an MTP head to its target folder: the only write into an input.
+"""Adding an MTP head to a checkpoint's own folder: the only write into an input.
 
 All new files are first written to a hidden subfolder, the stage. They are then renamed into place, in an order that
 leaves the folder loadable after every rename. A rerun finds the staged files and finishes the renames.
@@ -59,7 +59,7 @@ class _RenameOrder(IntEnum):
     MANIFEST = 50
 
 
-def target_folder(inventory: Inventory) -> Path:
+def _folder_of(inventory: Inventory) -> Path:
     source = inventory.source
     if not isinstance(source, LocalSource) or source.cache_root or source.only or not source.folder:
         kind = "a single file" if isinstance(source, LocalSource) and source.only else "on the Hub or in its cache"
@@ -73,10 +73,10 @@ def target_folder(inventory: Inventory) -> Path:
 
 def plan_addition(checkpoint: Checkpoint, remarks: list[Remark]) -> Plan:
     base = checkpoint.base
-    folder = target_folder(base)
+    folder = _folder_of(base)
     if lost := [name for name, tensor in base.tensors.items() if checkpoint.tensors.get(name) != tensor]:
         raise SurgeonError(
-            f"This would replace or remove the stored tensor {lost[0]}, and a target is only ever added to. "
+            f"This would replace or remove the stored tensor {lost[0]}, but in place, tensors are only added. "
             f"{_USE_OUTPUT}"
         )
     # A file outside the index that holds more than the model stays outside it, and its wanted tensors are copied.
@@ -94,7 +94,7 @@ def plan_addition(checkpoint: Checkpoint, remarks: list[Remark]) -> Plan:
     files[base.index_name] = extras.index_bytes(weight_map, checkpoint.nbytes)
     files[base.config_name] = extras.config_bytes(checkpoint)
 
-    recorded = _recorded_digests(base)
+    recorded = manifest.subjects(base.manifest)
     holds_original_files = (
         not base.manifest or manifest.holds_original_files(base.manifest) or not base.shards.keys() <= recorded.keys()
     )
@@ -111,25 +111,21 @@ def _users_files(base: Inventory, replaced: Iterable[str]) -> list[str]:
     """The sealed files, and edited ones that get a new hash. `force` would otherwise take them for our own work."""
     if not base.manifest:
         return []
-    recorded = _recorded_digests(base)
+    recorded = manifest.subjects(base.manifest)
     rehashed = {name: recorded[name] for name in replaced if name in recorded and name in base.source.files}
-    return sorted({*manifest.sealed_files(base.manifest), *changed_files(target_folder(base), rehashed)})
-
-
-def _recorded_digests(inventory: Inventory) -> dict[str, Digest]:
-    return manifest.subjects(inventory.manifest) if inventory.manifest else {}
+    return sorted({*manifest.sealed_files(base.manifest), *changed_files(_folder_of(base), rehashed)})
 
 
 def files_to_hash(plan: Plan) -> list[File]:
-    """The target's own files that the new manifest needs a hash for.
+    """The checkpoint's own files that the new manifest needs a hash for.
 
-    If the target has a manifest, these are only the shards that it lacks. Hashing more would hide earlier damage
+    If the folder has a manifest, these are only the shards that it lacks. Hashing more would hide earlier damage
     from `verify`, and would let `force` delete files that the user added.
     """
     base = plan.checkpoint.base
-    if recorded := _recorded_digests(base):
+    if recorded := manifest.subjects(base.manifest):
         return [shard.file for name, shard in base.shards.items() if name not in recorded]
-    folder, files = target_folder(base), dict(base.source.files)
+    folder, files = _folder_of(base), dict(base.source.files)
     for name in all_entries(folder):
         is_unlisted = name not in files and not name.startswith(".")
         if is_unlisted and (folder / name).is_file() and not is_own_log((folder / name).stat()):
@@ -139,7 +135,7 @@ def files_to_hash(plan: Plan) -> list[File]:
 
 def preflight(plan: Plan) -> None:
     """Make every refusal that is possible before the work starts. Nothing is written."""
-    folder = target_folder(plan.checkpoint.base)
+    folder = _folder_of(plan.checkpoint.base)
     destination.require_writable(folder)
     for path in (folder / name for name in (*plan.files, MANIFEST)):
         if path.exists() and (path.is_dir() or system.is_mount_point(path)):
@@ -157,7 +153,7 @@ def add(
 
     `before_commit` is called when only the renames are left.
     """
-    folder = target_folder(plan.checkpoint.base)
+    folder = _folder_of(plan.checkpoint.base)
     stage = folder / STAGE
     stage.mkdir(mode=0o700)  # private, since its files get their permissions last
     try:
@@ -187,7 +183,7 @@ def _staged_files(stage: Path) -> list[tuple[Path, str]]:
 
 
 def _stage_shards(plan: Plan, stage: Path, jobs: int | None, progress: Advance | None) -> dict[str, Digest]:
-    """Write the new shard, and meanwhile hash the target's files. Returns the digests of both."""
+    """Write the new shard, and meanwhile hash the checkpoint's files. Returns the digests of both."""
     base = plan.checkpoint.base
 
     def write_or_hash(item: PlannedShard | File, advance: Advance) -> Digest | None:
@@ -209,7 +205,8 @@ def _stage_shards(plan: Plan, stage: Path, jobs: int | None, progress: Advance |
 
     items: list[PlannedShard | File] = [*plan.shards, *files_to_hash(plan)]
     digests = in_parallel(write_or_hash, items, jobs, progress)
-    return _recorded_digests(base) | {item.name: digest for item, digest in zip(items, digests, strict=True) if digest}
+    hashed = {item.name: digest for item, digest in zip(items, digests, strict=True) if digest}
+    return manifest.subjects(base.manifest) | hashed
 
 
 def _stage_json_files(plan: Plan, stage: Path) -> dict[str, Digest]:

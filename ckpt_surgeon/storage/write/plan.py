@@ -90,14 +90,14 @@ def whole_file(file: File) -> Tensor:
 
 
 def survives(shard: Shard, checkpoint: Checkpoint) -> bool:
-    """Whether a shard can be kept. Engines load whole files, so every tensor in it must be."""
+    """Whether a shard can be kept as it is. Engines load whole files, so all of its tensors must be unchanged."""
     tensors = checkpoint.tensors
     same = all(tensors.get(name) is tensor or tensors.get(name) == tensor for name, tensor in shard.tensors.items())
     return same and bool(shard.tensors) and shard.metadata.get("format", "pt") == "pt"
 
 
 def _has_no_notes(shard: Shard) -> bool:
-    """A trainer may note paths and settings in a header. torchao describes its tensors there, so its headers stay."""
+    """Whether a header is free of a trainer's paths and settings. torchao's notes describe its tensors."""
     return shard.metadata.keys() <= {"format"} or "tensor_names" in shard.metadata
 
 
@@ -137,10 +137,7 @@ def plan_shards(checkpoint: Checkpoint) -> list[PlannedShard]:
 
 
 def _can_keep_names(same_names: list[PlannedShard], added: list[PlannedShard], stem: str) -> bool:
-    """Whether the files keep their names.
-
-    After a small change they do, unless model.safetensors would make loaders skip the rest.
-    """
+    """Whether the files keep their names, as after a small change. model.safetensors must be the only one."""
     names = [shard.name for shard in same_names]
     rewritten = [shard for shard in same_names if not shard.reused]
     return (
@@ -179,12 +176,8 @@ def in_source_order(tensors: list[NamedTensor]) -> dict[File | None, list[NamedT
 
 
 def aligned_order(tensors: list[NamedTensor]) -> list[NamedTensor]:
-    """Loaders map files and need each tensor aligned, so those of an odd length go last, widest dtype first."""
-    aligned: list[NamedTensor] = []
-    unaligned: list[NamedTensor] = []
-    for item in tensors:
-        (unaligned if item[1].nbytes % 8 else aligned).append(item)
-    return aligned + sorted(unaligned, key=lambda item: -BITS[item[1].dtype])
+    """The tensors with those of an odd length last, widest dtype first. Loaders need each one aligned."""
+    return sorted(tensors, key=lambda item: (1, -BITS[item[1].dtype]) if item[1].nbytes % 8 else (0, 0))
 
 
 def _cut(tensors: list[NamedTensor], later_bytes: int) -> Iterator[PlannedShard]:
@@ -316,7 +309,7 @@ def account(checkpoint: Checkpoint) -> list[dict[str, Any]]:
 
 
 def _fate_of_unread(name: str, checkpoint: Checkpoint, used: set[Stored]) -> str:
-    """A tensor such as weight_shape is not read when its module is decoded, and is converted with it all the same."""
+    """What became of a tensor that no output reads. One like weight_shape is converted with its module."""
     module = checkpoint.original.modules[split_name(name)[0]]
     if module.weight.origin in used:
         return "dropped" if module.flaw else "converted"

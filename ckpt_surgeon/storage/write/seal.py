@@ -11,7 +11,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage import jsonfile, manifest, privacy
 from ckpt_surgeon.storage.file_kinds import DOCUMENT, belongs_to_model, is_private
 from ckpt_surgeon.storage.read.local import LocalFile, LocalSource
-from ckpt_surgeon.storage.read.verify import Verification, listed_files, verify
+from ckpt_surgeon.storage.read.verify import Verification, listed_files, read_manifest, verify
 from ckpt_surgeon.storage.write import destination, extras, stream
 from ckpt_surgeon.storage.write.staging import locked
 from ckpt_surgeon.workers import Advance
@@ -23,7 +23,7 @@ _NEEDED = re.compile(r"(?!generation_config|chat_template).*\.(json|model.*|tikt
 def seal(
     folder: Path, errors: Callable[[], list[str]], jobs: int | None = None, progress: Advance | None = None
 ) -> Verification:
-    """Returns how the folder differed from its manifest. Refuses to vouch for damage, or for a private file.
+    """Write a new manifest, and return how the folder differed from the old one. Refuses damage and private files.
 
     `errors` checks the model, and is called if a file that loaders read was edited.
     """
@@ -44,7 +44,7 @@ def seal(
             )
         if others := [name for name in edits.surplus if not (folder / name).is_file()]:
             raise SurgeonError(f"{folder}: {some(others)} cannot be sealed, since only files have a hash.")
-        earlier = manifest.read(LocalFile.in_folder(folder, MANIFEST))
+        earlier = read_manifest(folder)
         _require_public(folder, edits, manifest.keys_set_on_purpose(earlier))
         if needed := [name for name in edits.missing if belongs_to_model(name) and _NEEDED.fullmatch(name)]:
             raise SurgeonError(f"{folder} has lost {some(needed)}, which the model needs. Put that back first.")

@@ -67,7 +67,7 @@ class WorkFolder:
 
     def recover(self) -> None:
         """Delete whatever a later run cannot use."""
-        self._keep_only({name for name in self.finished_names() if (self.new / name).exists()})
+        self.keep_only({name for name in self.finished_names() if (self.new / name).exists()})
         if not self.finished_names():
             self.remove()
 
@@ -89,7 +89,8 @@ class WorkFolder:
     def write_receipt(self, name: str, fingerprint: str, digest: Digest) -> None:
         write_small(self.done / name, json.dumps([fingerprint, *digest]).encode())
 
-    def _keep_only(self, names: set[str]) -> None:
+    def keep_only(self, names: set[str]) -> None:
+        """Delete all other files in `new`, and their receipts."""
         for folder in (self.done, self.new):
             for path in list(folder.iterdir()) if folder.exists() else ():
                 if path.name not in names:
@@ -137,12 +138,9 @@ class Staging(WorkFolder):
         """Clear away all that an earlier run left, except for these shards."""
         self.marker.unlink(missing_ok=True)
         _delete(self.old)
-        self._keep_only(kept_shards)
+        self.keep_only(kept_shards)
         self.new.mkdir(exist_ok=True)
         self.done.mkdir(exist_ok=True)
-
-    def discard_shards(self) -> None:
-        self._keep_only(set())
 
     def commit(self, plan_fingerprint: str) -> None:
         """Put the new output in place, with the permissions of the folder that it replaces."""

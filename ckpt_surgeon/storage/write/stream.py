@@ -148,7 +148,7 @@ def has_size(path: Path, size: int) -> bool:
 
 
 def confirm_readable(path: Path) -> None:
-    """A shard counts as written only if the safetensors library opens it."""
+    """Refuse a written shard that the safetensors library does not open."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -159,7 +159,7 @@ def confirm_readable(path: Path) -> None:
 
 
 def write_whole(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
-    """The file gets its name by a rename, once it is whole. So an earlier file that is a link is never written into."""
+    """Write a file under a temporary name and rename it, so that an earlier link is never written through."""
     temporary = path.with_name(f".ckpt-surgeon-file-{os.getpid()}")
     try:
         with created(temporary) as descriptor, os.fdopen(descriptor, "wb", closefd=False) as file:

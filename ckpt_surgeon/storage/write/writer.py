@@ -161,7 +161,7 @@ class _Build:
             plan.confirm_inputs_unchanged()
         except SurgeonError as error:
             if not isinstance(error, TransientError):
-                staging.discard_shards()
+                staging.keep_only(set())
             raise
         self.remarks += sorted({remark for written in results for remark in written.remarks})
         stream.write_small(staging.new / MANIFEST, manifest.build(plan.checkpoint, plan.accounts, digests))
@@ -187,10 +187,9 @@ class _Build:
         return kept
 
     def _write_shard(self, shard: PlannedShard, advance: Advance) -> _Written:
-        path, sources, source = self.staging.new / shard.name, self.plan.sources, shard.reused
-        remarks = []
+        path, source, remarks = self.staging.new / shard.name, shard.reused, []
         if isinstance(source, LocalFile) and self._link_or_reflink(source, path):
-            if digest := _recorded_digest(source, sources):
+            if digest := _recorded_digest(source, self._owner_of(source)):
                 advance(digest.size)
             else:
                 digest = stream.hash_file(source, advance)
@@ -199,7 +198,7 @@ class _Build:
                 reasons = "they are in the Hub cache, on another mount, or on a file system that refuses hard links"
                 remarks.append(Remark.note(f"`link` made copies of some shards, since {reasons}."))
             slot = self._fetch_slots if self.plan.remote_bytes[shard] else nullcontext()
-            with slot, stream.fetching(sources, shard.content, self.staging.root):
+            with slot, stream.fetching(self.plan.sources, shard.content, self.staging.root):
                 digest = stream.write_stream(path, shard.header, shard.content, advance)
         if source:
             remarks += self._compare_with_recorded_hashes(source, digest)
@@ -214,15 +213,15 @@ class _Build:
             return True
         return stream.reflink(source.path, path)
 
+    def _owner_of(self, file: File) -> Inventory:
+        return next(each for each in self.plan.sources if each.source.files.get(file.name) is file)
+
     def _compare_with_recorded_hashes(self, source: File, digest: Digest) -> list[Remark]:
         """A whole input file has just been hashed. Say so if the Hub or its manifest lists another hash."""
         if source.sha256 not in (None, digest.sha256) and not isinstance(source, LocalFile):
             raise TransientError(f"{source.name} arrived with another hash than the Hub lists. Run the command again.")
-        recorded = {source.sha256}
-        for inventory in self.plan.sources:
-            if inventory.manifest and inventory.source.files.get(source.name) is source:
-                recorded.add(manifest.subjects(inventory.manifest).get(source.name, digest).sha256)
-        if recorded - {None, digest.sha256}:
+        listed = manifest.subjects(self._owner_of(source).manifest).get(source.name, digest)
+        if {source.sha256, listed.sha256} - {None, digest.sha256}:
             return [Remark.warning(f"The input {source.name} does not have its recorded hash. See 'check --values'.")]
         return []
 
@@ -242,16 +241,12 @@ class _Build:
 
 
 def _can_link(file: File | None, folder: Path) -> bool:
-    """A blob of the Hub cache is never linked, since an edit of the output would then corrupt the cache."""
+    """Whether a hard link may stand for a copy. Never in the Hub cache, which an edit of the output would corrupt."""
     return isinstance(file, LocalFile) and not file.blob and system.on_same_mount(file.path, folder)
 
 
-def _recorded_digest(file: LocalFile, sources: tuple[Inventory, ...]) -> Digest | None:
+def _recorded_digest(file: LocalFile, owner: Inventory) -> Digest | None:
     """The digest in the source's manifest, unless the file has been modified since that was written."""
-    for inventory in sources:
-        files = inventory.source.files
-        if inventory.manifest and files.get(file.name) is file:
-            record, digest = files[MANIFEST], manifest.subjects(inventory.manifest).get(file.name)
-            is_untouched = isinstance(record, LocalFile) and file.modified <= record.modified
-            return digest if is_untouched and digest and digest.size == file.size else None
-    return None
+    record, digest = owner.source.files.get(MANIFEST), manifest.subjects(owner.manifest).get(file.name)
+    is_untouched = isinstance(record, LocalFile) and file.modified <= record.modified
+    return digest if is_untouched and digest and digest.size == file.size else None
