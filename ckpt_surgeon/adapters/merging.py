@@ -36,7 +36,7 @@ class Update(NamedTuple):
 
 
 def updated(matrix: Tensor, update: Update, dtype: str) -> Tensor:
-    """Computed in float32 and rounded once."""
+    """The matrix with the update added, computed in float32 and rounded once."""
     inputs = [matrix, update.left, update.right]
     if update.magnitudes:
         inputs.append(update.magnitudes)
@@ -76,7 +76,7 @@ class AddProduct(Op):
 
 
 def _lengths(squares: Array) -> Array:
-    """A vector of zeros stays zero."""
+    """The lengths to divide by. That of a vector of zeros is 1, so that it stays zero."""
     return np.where(squares > 0, np.sqrt(squares), 1)
 
 
@@ -88,7 +88,7 @@ def expert_columns(factor: Tensor, expert: int, experts: int, is_grouped: bool) 
 
 @dataclass(frozen=True)
 class ExpertColumns(Op):
-    """Neighbouring experts are gathered together, since gathering one takes a read of the whole factor."""
+    """One expert's columns. Its neighbours' are gathered with them, since each gathering reads the whole factor."""
 
     expert: int
     experts: int
@@ -116,7 +116,7 @@ class ExpertColumns(Op):
 
 
 def transposed_factor(factor: Tensor) -> Tensor:
-    """Unlike the general operation, it holds only a small block at a time. An embedding's factor can have 64 MB."""
+    """The factor transposed a small block at a time, unlike `transposed`. An embedding's can have 64 MB."""
     return Tensor(factor.dtype, factor.shape[::-1], Computed(TransposeFactor(), (factor,), band_rows(factor.height)))
 
 
@@ -207,7 +207,7 @@ class Factors(NamedTuple):
 def checked_factors(
     module: str, tensors: dict[tuple[str, str], Tensor], settings: AdapterSettings, is_on_experts: bool
 ) -> Factors:
-    """`tensors` is by kind and part, as `names.Entry` has them. Factors of experts may have an axis for those."""
+    """One module's factors, from its tensors by `Entry.kind` and part. Those of experts may have a third axis."""
     remaining = dict(tensors)
     is_embedding = any(kind in (adapter.EMBEDDING_A, adapter.EMBEDDING_B) for kind, _ in tensors)
     required = [adapter.EMBEDDING_A, adapter.EMBEDDING_B] if is_embedding else [adapter.A, adapter.B]

@@ -59,9 +59,8 @@ class Merger(Modules):
         if entry.part in BIAS_PARTS and entry.part not in module.parts:
             raise SurgeonError(f"The adapter's {entry.tensor_name} has no place: {module.name} has no bias.")
         shape = module.parts[entry.part].shape if entry.part in BIAS_PARTS else module.shape
-        is_table = module.role in (roles.EMBEDDING, roles.LM_HEAD) or shape[:1] == (
-            self.base.settings.get("vocab_size"),
-        )
+        vocabulary = self.base.settings.get("vocab_size")
+        is_table = module.role in (roles.EMBEDDING, roles.LM_HEAD) or shape[:1] == (vocabulary,)
         is_resized_table = is_table and len(tensor.shape) == len(shape) and tensor.shape[1:] == shape[1:]
         if tensor.shape != shape and not is_resized_table:
             raise SurgeonError(
@@ -161,7 +160,7 @@ class Merger(Modules):
         self._put_weight(module, reshaped(updated(matrix, update, self._dtype(module)), module.shape))
 
     def _add_to_experts(self, name: str, all_factors: list[Factors], experts: list[str], named_leaf: str) -> None:
-        """PEFT's names do not say which of a layer's stacks a pair of factors is for, so config and shapes decide."""
+        """Add factors to a layer's experts. Names do not say which stack a pair is for, so config and shapes do."""
         # In the order in which transformers declares them. Experts without a gate, as in Nemotron-H, have up_proj.
         shapes = {leaf: shape for leaf in (GATE_UP, GATE, UP, DOWN) if (shape := self._shape(f"{experts[0]}.{leaf}"))}
         listed = [leaf for leaf in shapes if self.settings.lists_parameter(f"{name}.{leaf}")]
@@ -208,10 +207,10 @@ class Merger(Modules):
 
 
 class Tying:
-    """Training can part a tied LM head from the embedding. The result then stores both, as they were in training."""
+    """Follows whether training has parted a tied LM head from the embedding. If so, the result stores both."""
 
     def __init__(self, merger: Merger, whole: Tensors, factors: Tensors) -> None:
-        """Gives the merger a head of its own, until `settle`."""
+        """Give the merger an LM head of its own, which `settle` removes again if it stays tied."""
         self.merger, self.base, self.settings = merger, merger.base, merger.settings
         self.embedding = self.base.embedding if self.base.is_tied else None
         self.head_name = self.base.lm_head.name if self.base.lm_head else "lm_head"
@@ -219,18 +218,17 @@ class Tying:
             merger.put(self._as_lm_head(self.embedding))
         self.has_saved_head = any(self._role(entry) == roles.LM_HEAD for entry in whole)
         adapted_roles = {self._role(entry) for entry in factors if entry.kind != adapter.TOKEN_ROWS}
-        self.stays_tied = adapted_roles.isdisjoint((roles.EMBEDDING, roles.LM_HEAD))
         self._rows = {self._role(e): (e, rows) for e, rows in factors.items() if e.kind == adapter.TOKEN_ROWS}
-        self.stays_tied = self.stays_tied and not self._has_own_rows()
+        has_own_rows = self._has_own_rows()
+        self.stays_tied = adapted_roles.isdisjoint((roles.EMBEDDING, roles.LM_HEAD)) and not has_own_rows
         # PEFT can tie the two modules' factors, but each keeps DoRA magnitudes of its own.
         has_own_magnitudes = self.settings.stored.use_dora and not self.stays_tied
         # PEFT may ignore the flag, so it counts only where the embedding holds what the head would be given.
         has_saved_embedding = any(self._role(entry) == roles.EMBEDDING for entry in whole)
         has_trained_head = self.has_saved_head or roles.LM_HEAD in adapted_roles
         can_tie = roles.EMBEDDING in adapted_roles or (has_saved_embedding and not has_trained_head)
-        self.is_tied_by_peft = (
-            self.settings.stored.ensure_weight_tying and can_tie and not (has_own_magnitudes or self._has_own_rows())
-        )
+        differs = has_own_magnitudes or has_own_rows
+        self.is_tied_by_peft = self.settings.stored.ensure_weight_tying and can_tie and not differs
 
     def _role(self, entry: Entry) -> str | None:
         module = None if "experts" in entry.module else self.merger.find(entry.module)
@@ -254,6 +252,7 @@ class Tying:
         return embedding._replace(name=self.head_name, place=locate(self.head_name))
 
     def after_replacing(self) -> None:
+        """Update the LM head once the tensors that were trained whole are in place."""
         merger = self.merger
         if not self.embedding:
             return

@@ -147,7 +147,7 @@ def remark_on_base(base: Checkpoint, settings: AdapterSettings, allow_different_
 
 
 def _has_another_name(base: Checkpoint, name: str) -> bool:
-    """A folder's name counts only if it starts like the named model's, as Qwen3-8B-Base does beside Qwen3-8B."""
+    """Whether the names show two models. A folder's counts only if it starts alike, as Qwen3-8B-Base does."""
 
     def words(text: str) -> list[str]:
         pieces = re.split(r"[-_ ]+", text.rstrip("/").rpartition("/")[2].lower())

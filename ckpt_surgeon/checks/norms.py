@@ -16,6 +16,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import grouped
+from ckpt_surgeon.core.operations import Subtract, rewritten
 
 # Trained norms grow with depth, and the last ones pass 1 in sound releases. The first layers' stay near 0.
 _FIRST_LAYERS = 4
@@ -38,6 +39,10 @@ class Shift(NamedTuple):
     @property
     def description(self) -> str:
         return "1 + w, as MLX stores them" if self.amount > 0 else "w - 1, as after a conversion that was done twice"
+
+    def undone(self) -> list[Module]:
+        """The norms with w in them again."""
+        return [m.with_parts(**{m.weight_part: rewritten(m.weight, Subtract(self.amount))}) for m in self.norms]
 
 
 def trunk_norm_findings(checkpoint: Checkpoint) -> Iterator[Finding]:

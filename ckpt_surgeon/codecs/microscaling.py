@@ -54,9 +54,8 @@ class Mxfp4Codec(Codec):
         if "_scales" not in parts:
             return Reading(STACK, stack_shape, Flaw("tensor-missing", "lacks its scales"))
         if parts["_scales"].dtype not in ("U8", _EXPONENTS):
-            return Reading(
-                STACK, stack_shape, Flaw("tensor-shape", f"its scales are {parts['_scales'].dtype}, expected U8")
-            )
+            text = f"its scales are {parts['_scales'].dtype}, expected U8"
+            return Reading(STACK, stack_shape, Flaw("tensor-shape", text))
         return Reading(STACK, stack_shape, misshapen(parts, {"_scales": blocks.shape[:3]}))
 
     def agrees(self, stored: Scheme, declared: Scheme) -> bool:

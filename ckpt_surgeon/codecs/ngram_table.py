@@ -67,9 +67,8 @@ _LARGEST = {FP8_TABLE: FP8_MAX, NVFP4_TABLE: FP8_MAX * FP4_MAGNITUDES[-1]}
 
 def _as_layer(shard: Module) -> Module:
     assert shard.table_scale
-    return shard._replace(scheme=_LINEAR[shard.scheme.bits]).with_parts(
-        **{SCALE_NAMES[shard.scheme]: shard.table_scale}
-    )
+    with_scale = shard.with_parts(**{SCALE_NAMES[shard.scheme]: shard.table_scale})
+    return with_scale._replace(scheme=_LINEAR[shard.scheme.bits])
 
 
 def table_name(shard: Module) -> str:

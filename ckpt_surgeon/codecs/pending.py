@@ -31,14 +31,19 @@ class AwaitTuning(Op):
         return inputs[0].rows(start, stop)
 
 
+def _awaited_input(tensor: Tensor, kind: type[Op]) -> Tensor | None:
+    """The input of a tensor that waits in this way, and None for any other."""
+    origin = tensor.origin
+    return origin.inputs[0] if isinstance(origin, Computed) and isinstance(origin.op, kind) else None
+
+
 def awaiting_tuning(module: Module, part: str) -> Module:
     tensor = module.parts[part]
     return module.with_parts(**{part: tensor._replace(origin=Computed(AwaitTuning(), (tensor,), tensor.height))})
 
 
 def before_tuning(tensor: Tensor) -> Tensor:
-    origin = tensor.origin
-    return origin.inputs[0] if isinstance(origin, Computed) and isinstance(origin.op, AwaitTuning) else tensor
+    return _awaited_input(tensor, AwaitTuning) or tensor
 
 
 def awaiting(encoded: Module, source: Tensor) -> Module:
@@ -56,16 +61,11 @@ def grid_of(module: Module) -> Grid:
 
 def source_of(module: Module) -> Tensor | None:
     """The weight that this module will be rounded from, if it waits for calibration."""
-    origin = module.weight.origin
-    return origin.inputs[0] if isinstance(origin, Computed) and isinstance(origin.op, AwaitCalibration) else None
+    return _awaited_input(module.weight, AwaitCalibration)
 
 
 def awaited_parts(module: Module) -> dict[str, Tensor]:
-    return {
-        part: tensor
-        for part, tensor in module.parts.items()
-        if isinstance(tensor.origin, Computed) and isinstance(tensor.origin.op, AwaitCalibration)
-    }
+    return {part: tensor for part, tensor in module.parts.items() if _awaited_input(tensor, AwaitCalibration)}
 
 
 def require_untouched(module: Module) -> None:

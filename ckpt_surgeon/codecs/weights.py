@@ -57,7 +57,7 @@ def as_floats(module: Module, dtype: str) -> Module:
 
 
 def _stored_as_values(module: Module, values: Tensor) -> Module:
-    """The name of a stack of experts does not end in `.weight`."""
+    """The module with these values as its weight. Of a stack of experts, the name does not end in `.weight`."""
     part = "" if module.weight_part == "_blocks" else "weight"
     return _as_architecture_stores_it(module.stored_as(FLOAT, {part: values}))
 
@@ -151,7 +151,7 @@ class MapRows(Op):
 def _sums_of_squares(
     reference: Module, other: Module, bands: Iterable[tuple[int, int]], tick: Callable[[], object]
 ) -> tuple[float, float]:
-    """That of the difference, and that of the reference. `tick` is called after each band."""
+    """The sums of squares of the difference and of the reference. `tick` is called after each band."""
     ours, theirs = decode(reference), decode(other)
     distance = size = 0.0
     with np.errstate(all="ignore"):

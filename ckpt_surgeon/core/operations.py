@@ -57,6 +57,14 @@ class Scale(Op):
 
 
 @dataclass(frozen=True)
+class Subtract(Op):
+    amount: int
+
+    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
+        return from_float(inputs[0].floats(start, stop) - np.float32(self.amount), inputs[0].dtype)
+
+
+@dataclass(frozen=True)
 class Reciprocal(Op):
     """The inverse of each value. 0 becomes infinity, which a reader that inverts it again turns back into 0."""
 

@@ -9,6 +9,7 @@ from ckpt_surgeon.codecs.plain import FLOAT, with_recognised_formats
 from ckpt_surgeon.codecs.table import identify, split_name
 from ckpt_surgeon.core.config import Config, count, is_native, quantization_of, text_settings
 from ckpt_surgeon.core.module import BIAS_PARTS, Module
+from ckpt_surgeon.core.names import grouped
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import COMPRESSED, Scheme
 from ckpt_surgeon.core.tensor import Tensor
@@ -34,7 +35,7 @@ def effective_quantization(config: Config, copies: dict[str, Config]) -> object:
 
 
 def from_copy(name: str, copy: Config) -> Config:
-    """Older tools left the method out of their stand-alone file, since its name says it."""
+    """A stand-alone config with its method. Older tools left that out, since the file's name says it."""
     method = {"quantize_config.json": "gptq", "quant_config.json": "awq"}.get(name)
     return copy if "quant_method" in copy or not method else {"quant_method": method} | copy
 
@@ -61,13 +62,13 @@ def read_dialect(quantization: object) -> Dialect:
         return GptqDialect(quantization)
     if floats.is_per_tensor(quantization):
         return floats.MistralFp8(quantization)
-    if method in ("fp8", COMPRESSED):
-        return Fp8Dialect(quantization) if method == "fp8" else Compressed(quantization)
-    return UnknownDialect(quantization, method or UNNAMED)
+    if method == "fp8":
+        return Fp8Dialect(quantization)
+    return Compressed(quantization) if method == COMPRESSED else UnknownDialect(quantization, method or UNNAMED)
 
 
 def assemble(tensors: Mapping[str, Tensor], config: Config, copies: dict[str, Config]) -> dict[str, Module]:
-    """Damaged modules come back with a flaw. A config that cannot be read raises BadConfig."""
+    """Group tensors into modules. Damaged ones get a flaw, and a config that cannot be read raises BadConfig."""
     grouped: dict[str, dict[str, Tensor]] = {}
     for tensor_name, tensor in tensors.items():
         name, part = split_name(tensor_name)
@@ -101,13 +102,10 @@ def _hint(dialect: Dialect, name: str, parts: Mapping[str, Tensor], place: Place
 
 
 def _with_true_groups(modules: dict[str, Module], dialect: Dialect) -> dict[str, Module]:
-    """A module with one group a row does not show its group size. If the config is wrong, wider modules show it."""
-    peers: dict[Scheme, list[Module]] = {}
-    for name, module in modules.items():
-        if module.scheme.codec.is_integer and not module.flaw:
-            peers.setdefault(_hint(dialect, name, module.parts, module.place), []).append(module)
+    """Correct the group size of modules with one group a row, which do not show it, by that of wider ones."""
+    integers = (module for module in modules.values() if module.scheme.codec.is_integer and not module.flaw)
     corrected: dict[str, Module] = {}
-    for declared, group in peers.items():
+    for declared, group in grouped(integers, lambda m: _hint(dialect, m.name, m.parts, m.place)).items():
         if all(module.scheme.block == declared.block for module in group):
             continue
         sizes = {m.scheme.block[1] for m in group if m.scheme.grid(m.shape)[1] > 1}
@@ -140,12 +138,11 @@ def locator(names: Mapping[str, object], config: Config, native: bool) -> Callab
 
 
 def _places_by_structure(modules: Mapping[str, Module], config: Config) -> dict[str, Place]:
-    """A listed family's names say all but the layout of its stacks. Without a config, only names count."""
-    family, settings = family_of(config), text_settings(config)
+    """The places that shapes decide: all of an unlisted family's, and a listed one's stacks."""
+    family, settings, first_mtp = family_of(config), text_settings(config), first_mtp_layer(modules, config)
     if family is None and "model_type" in config:
-        placed = structure.with_inferred_places(modules, config, first_mtp_layer(modules, config))
-        return {module.name: module.place for module in placed}
-    first_mtp, places = first_mtp_layer(modules, config), {}
+        return {module.name: module.place for module in structure.with_inferred_places(modules, config, first_mtp)}
+    places = {}
     for name, module in modules.items():
         if module.is_stack:
             place = locate_in(family, settings, name, first_mtp, is_native(config))
@@ -166,7 +163,7 @@ def first_mtp_layer(names: Mapping[str, object], config: Config) -> int | None:
 
 
 def _with_true_bits(modules: dict[str, Module], config: Config) -> dict[str, Module]:
-    """Words do not show their bit width. It is wrong where another would give every module the model's width."""
+    """Correct the bits of packed integers, where another number would give every module the model's width."""
     family = family_of(config)
     if not family:
         return {}
@@ -174,16 +171,12 @@ def _with_true_bits(modules: dict[str, Module], config: Config) -> dict[str, Mod
         expected = expect(family, config, 0)
     except MissingDimension:
         return {}
-    by_bits: dict[int, list[Module]] = {}
-    for module in modules.values():
-        if module.scheme.codec.is_integer and module.scheme.packing == COMPRESSED and len(module.shape) == 2:
-            by_bits.setdefault(module.scheme.bits, []).append(module)
+    packed = (m for m in modules.values() if m.scheme.codec.is_integer and m.scheme.packing == COMPRESSED)
     corrected: dict[str, Module] = {}
-    for bits, group in by_bits.items():
+    for bits, group in grouped((m for m in packed if len(m.shape) == 2), lambda module: module.scheme.bits).items():
         widths = {(m.shape[1], shape[1]) for m in group if (shape := expected.shape(m.place))}
         for true_bits in set(WIDTHS) - {bits}:
             if widths and all(found * bits == wanted * true_bits for found, wanted in widths):
-                corrected |= {
-                    m.name: identify(m.name, m.parts, m.place, m.scheme._replace(bits=true_bits)) for m in group
-                }
+                for m in group:
+                    corrected[m.name] = identify(m.name, m.parts, m.place, m.scheme._replace(bits=true_bits))
     return corrected

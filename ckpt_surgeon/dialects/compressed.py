@@ -15,11 +15,12 @@ from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module, kinds_of
+from ckpt_surgeon.core.names import grouped
 from ckpt_surgeon.core.operations import casted, reshaped
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import CHANNEL, COMPRESSED, WHOLE, Scheme
 from ckpt_surgeon.dialects import engine_names
-from ckpt_surgeon.dialects.dialect import Dialect, block_of, is_quantizable, strings, tables, value
+from ckpt_surgeon.dialects.dialect import Dialect, block_of, is_quantizable, plain_matrices, strings, tables, value
 from ckpt_surgeon.dialects.patterns import BadConfig, Patterns, covering, spellings
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import has_draft_projection
@@ -42,7 +43,6 @@ class _Names:
 
 class Compressed(Dialect):
     name = COMPRESSED
-    is_present = True
     mixes_group_sizes = True
     needs_stacked_plain_experts = True
 
@@ -73,7 +73,7 @@ class Compressed(Dialect):
         return scheme.packing == COMPRESSED
 
     def declaring(self, wrong: Sequence[Module], modules: Sequence[Module]) -> Config:
-        """Targets and exclusions are derived afresh; groups that still apply keep their other keys."""
+        """The config with its targets and exclusions derived afresh. Groups that still apply keep their other keys."""
         return self._derived(modules, for_sglang=engine_names.DRAFTER_HEAD in strings(self.config, "ignore"))
 
     def for_sglang(self, modules: Sequence[Module]) -> Config:
@@ -87,14 +87,12 @@ class Compressed(Dialect):
         # No pattern tells the experts of a layer apart, so one stands for all that are like it.
         experts = kinds_of((module for module in modules if module.role == roles.EXPERTS), by_layer=True)
         modules = [*(kind[0] for kind in experts), *(module for module in modules if module.role != roles.EXPERTS)]
-        by_scheme: dict[Scheme, list[Module]] = {}
         # transformers takes the experts' scheme from the first pattern that mentions them.
-        for module in sorted(modules, key=lambda m: (m.role != roles.EXPERTS, m.place.mtp, m.role == roles.LM_HEAD)):
-            if module.scheme.packing == COMPRESSED:
-                by_scheme.setdefault(self._scheme_to_declare(module), []).append(module)
+        ordered = sorted(modules, key=lambda m: (m.role != roles.EXPERTS, m.place.mtp, m.role == roles.LM_HEAD))
+        by_scheme = grouped((m for m in ordered if m.scheme.packing == COMPRESSED), self._scheme_to_declare)
         groups = {}
         for number, (scheme, chosen) in enumerate(by_scheme.items()):
-            group = self._groups_by_scheme.get(scheme) or _write_group(scheme)
+            group = self._groups_by_scheme.get(scheme) or unread_group(scheme) or scheme.codec.declaration(scheme)
             stored = group.get("format") or scheme.codec.compressed_format or self.config.get("format")
             targets = [f"re:{pattern}" for pattern in covering(chosen, modules)]
             # The targets come first in the file, and replace the old ones.
@@ -108,7 +106,7 @@ class Compressed(Dialect):
         return self.config | {"format": top, "config_groups": groups, "ignore": ignore}
 
     def _scheme_to_declare(self, module: Module) -> Scheme:
-        """Packed tensors that are not read here, such as stacks, keep what the config says of them."""
+        """The module's scheme. Packed tensors that are not read here, such as stacks, keep the declared one."""
         if module.scheme.codec.understood or unread_group(module.scheme):
             return module.scheme
         if not (declared := self.declared(module.name, module.place)).quantized:
@@ -132,7 +130,7 @@ class Compressed(Dialect):
 
     @property
     def rotates_activations(self) -> bool:
-        """A transform that is applied only to weights is part of them, and needs nothing of an engine."""
+        """Whether a transform applies to activations. One that applies only to weights is part of them."""
         locations = re.findall(r'"location": "(\w+)"', json.dumps(self.config.get("transform_config")))
         return super().rotates_activations and not (locations and set(locations) <= {"weight_input", "weight_output"})
 
@@ -160,7 +158,7 @@ class Compressed(Dialect):
             yield Finding("warning", "config-dtype", "has no top-level dtype", subject)
 
     def _vllm_targets_lm_head(self, config: Config) -> bool:
-        """vLLM's head is no `Linear`, and a multimodal model puts it under another name."""
+        """Whether a target matches the LM head by vLLM's name for it. vLLM's head is no `Linear`."""
         name = "language_model.lm_head" if "text_config" in config else "lm_head"
         return any(targets.match((name,)) for targets, _ in self._targets)
 
@@ -172,7 +170,7 @@ class Compressed(Dialect):
 
 
 def as_compressed(module: Module, dtype: str) -> Module:
-    """A module that cannot be converted comes back as it is."""
+    """The module as compressed-tensors stores it. One that cannot be converted comes back as it is."""
     scheme = module.scheme
     if not (scheme.quantized and scheme.codec.understood and weights.decodable(module)):
         return module
@@ -206,7 +204,7 @@ def with_own_cache_scales(modules: Mapping[str, Module]) -> dict[str, Module]:
 
 
 def _ignore(modules: Sequence[Module]) -> list[str]:
-    """Older engines insist that every linear layer is a target or is ignored."""
+    """The patterns for all 16-bit layers. Older engines insist that every linear layer is a target or is ignored."""
     towers: dict[str, bool] = {}
     for module in modules:
         if module.role == roles.VISION:
@@ -221,10 +219,8 @@ def _ignore(modules: Sequence[Module]) -> list[str]:
         whole.append(r"mtp\..*")
     plain = [
         module
-        for module in modules
-        if not module.scheme.quantized
-        and len(module.shape) > 1
-        and module.role != roles.EMBEDDING
+        for module in plain_matrices(modules)
+        if module.role != roles.EMBEDDING
         and not module.place.is_ple_table
         and not (module.role == roles.VISION and towers[module.place.path.partition(".")[0]])
         and not (plain_mtp and module.name.startswith("mtp."))
@@ -277,7 +273,3 @@ def _in_format_of(declared: Scheme, codec: Codec) -> Scheme:
     """What the group would declare if it named that codec's format."""
     scheme = _read_group(unread_group(declared) | {"format": codec.compressed_format}, {})
     return scheme if scheme.codec == codec else declared
-
-
-def _write_group(scheme: Scheme) -> Config:
-    return scheme.codec.declaration(scheme) if scheme.codec.understood else unread_group(scheme)

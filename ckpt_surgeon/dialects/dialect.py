@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
@@ -34,6 +34,7 @@ _TYPICAL_KEYS = {
 
 
 def value(config: Config, key: str, kind: type[T], default: T) -> T:
+    """A setting of this type, or the default if it is absent. One of another type is refused."""
     found = config.get(key)
     if found is None:
         return default
@@ -74,9 +75,20 @@ def integer_settings(scheme: Scheme) -> Config:
 
 
 def listed_names(modules: Sequence[Module]) -> list[str]:
-    """Exact names for a list of exclusions; engines ask about experts by their parent's."""
+    """The exact names for a list of exclusions. Engines ask about experts by the name of their parent."""
     parents = [experts_parent(name) for module in modules if module.role == EXPERTS for name in _names(module)]
     return list(dict.fromkeys([*parents, *(name for m in modules if not m.is_stack for name in _names(m))]))
+
+
+def plain_matrices(modules: Iterable[Module]) -> list[Module]:
+    """The modules that a list of exclusions has to name: the matrices and stacks that are not quantized."""
+    return [module for module in modules if not module.scheme.quantized and len(module.shape) > 1]
+
+
+def without_single_experts(names: list[str]) -> list[str]:
+    """The names, without those of experts whose parent is among them."""
+    parents = tuple(f"{name}." for name in names if name.endswith("experts"))
+    return [name for name in names if not name.startswith(parents)]
 
 
 def _names(module: Module) -> tuple[str, ...]:
@@ -112,7 +124,6 @@ class Dialect:
     name = "none"
     default = FLOAT  # of a quantized module that the config says nothing about
 
-    is_present: ClassVar[bool] = False
     is_understood: ClassVar[bool] = True
     is_convertible: ClassVar[bool] = True  # to compressed-tensors
     is_amendable: ClassVar[bool] = True  # if not, a module that it misdescribes moves all to compressed-tensors
@@ -127,6 +138,10 @@ class Dialect:
     def __init__(self, config: Config) -> None:
         self.config = config
         self._of_experts: dict[tuple[str, int | None, str], Scheme] = {}
+
+    @property
+    def is_present(self) -> bool:
+        return bool(self.config)
 
     def lookup(self, name: str, place: Place) -> Scheme:
         """The scheme that the config gives this module. Callers use `declared`, which is faster."""
@@ -243,7 +258,7 @@ class Dialect:
 
 
 def is_same_kind(scheme: Scheme, other: Scheme) -> bool:
-    """The same format, or two formats of integers."""
+    """Whether the two are in the same format, or are both integers."""
     return scheme.codec == other.codec or (scheme.codec.is_integer and other.codec.is_integer)
 
 
@@ -263,11 +278,12 @@ def is_quantizable(module: Module) -> bool:
 
 
 def is_safer_listed(module: Module) -> bool:
-    """An indexer's 16-bit layer that only some families and releases of vLLM would quantize if it were unlisted."""
+    """Whether it is a 16-bit layer of an indexer, which some releases of vLLM would quantize if it were unlisted."""
     return not module.scheme.quantized and module.place.path.endswith(("indexer.wq_b", "indexer.wk"))
 
 
 def agrees(module: Module, declared: Scheme) -> bool:
+    """Whether an engine that expects the `declared` scheme reads the module correctly."""
     stored = module.scheme
     if stored == declared:
         return True
@@ -280,7 +296,6 @@ def agrees(module: Module, declared: Scheme) -> bool:
 
 
 class UnknownDialect(Dialect):
-    is_present = True
     is_understood = False
     is_convertible = False
 
@@ -307,6 +322,5 @@ class UnknownDialect(Dialect):
         elif self.name == UNNAMED and all(codec.understood for codec in codecs):
             yield Finding("error", "config-method", "its quantization config has no quant_method", subject)
         else:
-            yield Finding(
-                "note", "checks-skipped", f"Unknown quantization method ({self.name:.60}): skipped its config"
-            )
+            text = f"Unknown quantization method ({self.name:.60}): skipped its config"
+            yield Finding("note", "checks-skipped", text)

@@ -14,8 +14,8 @@ CLASS_TARGET = "Linear"
 DRAFTER_HEAD = r"re:model\.shared_head\.head$"
 _DRAFTER_LAYER = "model.decoder."
 _FUSED_NAMES = {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"}
-# vLLM numbers a drafter's layers on from its target's last. Any depth serves to see whether a config allows for that.
-_TARGET_DEPTH = 10_000
+# vLLM numbers a drafter's layers on from the model's last. Any depth serves to see whether a config allows for that.
+_MODEL_DEPTH = 10_000
 
 
 def as_fused(module: Module) -> Module | None:
@@ -68,6 +68,6 @@ def as_running(module: Module) -> Module:
     """A linear layer, named as in the running engine."""
     if module.place.layer is None:
         return module.under("model.")
-    layer = _TARGET_DEPTH + module.place.layer
+    layer = _MODEL_DEPTH + module.place.layer
     place = module.place._replace(prefix="model.", layer=layer)
     return module._replace(name=f"model.layers.{layer}.{place.path.replace('*', '0')}", place=place)

@@ -11,7 +11,7 @@ from ckpt_surgeon.core.config import Config, with_dtype
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.roles import EXPERTS, LM_HEAD, PROJECTIONS, Place
 from ckpt_surgeon.core.scheme import MODELOPT, WHOLE, Scheme
-from ckpt_surgeon.dialects.dialect import Dialect, block_of, listed_names, strings, value
+from ckpt_surgeon.dialects.dialect import Dialect, block_of, listed_names, plain_matrices, strings, value
 from ckpt_surgeon.dialects.patterns import Patterns, spellings
 
 NEW_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -20,7 +20,6 @@ _NVFP4_EXPERT = Scheme(NVFP4, 4, MODELOPT, (1, GROUP), activations="static")
 
 class Fp8Dialect(Dialect):
     name = "fp8"
-    is_present = True
     takes_quantized_head = False
     has_refinable_blocks = True
 
@@ -90,25 +89,20 @@ class Fp8Dialect(Dialect):
             config["weight_block_size"] = None if scheme.block == WHOLE else list(scheme.block)
             config["activation_scheme"] = "static" if scheme.activations == "static" else "dynamic"
         harmful = {entry for m in wrong if m.scheme.quantized for entry in self._excluding(m.name, m.place)}
-        also_excluded = [
-            module for module in modules if harmful and harmful & self._excluding(module.name, module.place)
-        ]
-        plain = [module for module in (*wrong, *also_excluded) if not module.scheme.quantized and len(module.shape) > 1]
+        also_excluded = [m for m in modules if harmful and harmful & self._excluding(m.name, m.place)]
         kept = [entry for entry in self.excluded if entry.strip(".") not in harmful]
-        excluded = list(dict.fromkeys(kept + listed_names(plain)))
-        return config | {
-            key: excluded for key in ("ignored_layers", "modules_to_not_convert") if key == self.key or config.get(key)
-        }
+        excluded = list(dict.fromkeys(kept + listed_names(plain_matrices([*wrong, *also_excluded]))))
+        keys = (key for key in ("ignored_layers", "modules_to_not_convert") if key == self.key or config.get(key))
+        return config | dict.fromkeys(keys, excluded)
 
 
 def is_per_tensor(config: Config) -> bool:
-    """The form in blocks leaves some layers in 16 bits without naming them, so it is not read."""
+    """Whether it is Mistral's FP8 per tensor. Its form in blocks is not read: that names no 16-bit layers."""
     return config.get("qformat_weight") == "fp8_e4m3" and config.get("qscheme_weight") in (None, "TENSOR")
 
 
 class MistralFp8(Dialect):
     name = "mistral-fp8"
-    is_present = True
     is_amendable = False
     takes_quantized_head = False
 
@@ -131,7 +125,6 @@ class Mxfp4Dialect(Dialect):
     """
 
     name = "mxfp4"
-    is_present = True
     is_convertible = False
     takes_quantized_head = False
 
@@ -142,5 +135,5 @@ class Mxfp4Dialect(Dialect):
         return scheme == STACK
 
     def is_exempt(self, module: Module) -> bool:
-        """Other families use this method's name for layouts of their own, which are only copied."""
+        """Whether it is in another family's layout under this method's name. Those are only copied."""
         return not module.scheme.codec.understood or module.place.expert is not None

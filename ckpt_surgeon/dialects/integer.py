@@ -16,11 +16,13 @@ from ckpt_surgeon.dialects.dialect import (
     integer_scheme,
     integer_settings,
     listed_names,
+    plain_matrices,
     strings,
     tables,
     value,
+    without_single_experts,
 )
-from ckpt_surgeon.dialects.patterns import Patterns, covering, experts_parent, spellings
+from ckpt_surgeon.dialects.patterns import Patterns, covering, experts_parent, parent_names, spellings
 from ckpt_surgeon.errors import SurgeonError
 
 _PACKINGS = {
@@ -34,7 +36,6 @@ _PATTERN_CHARACTERS = frozenset("*+?^$()[]{}|\\")
 
 class GptqDialect(Dialect):
     name = "gptq"
-    is_present = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -53,12 +54,10 @@ class GptqDialect(Dialect):
     def lookup(self, name: str, place: Place) -> Scheme:
         if place.role == VISION or (place.role == LM_HEAD and not self.config.get("lm_head")):
             return FLOAT
-        names = spellings(name, place)
-        if place.role == EXPERTS:
-            names += tuple(map(experts_parent, names))
-        elif self.only and place.role != LM_HEAD and name not in self._only and not any(p in name for p in self.only):
+        must_be_listed = self.only and place.role not in (EXPERTS, LM_HEAD)
+        if must_be_listed and name not in self._only and not any(entry in name for entry in self.only):
             return FLOAT
-        position = self._rules.first(names)
+        position = self._rules.first(spellings(name, place) + parent_names(name, place))
         scheme = self.default if position is None else self._schemes[position]
         return scheme if scheme.bits < 16 else FLOAT
 
@@ -69,10 +68,8 @@ class GptqDialect(Dialect):
         config = self.config | integer_settings(self.usual_scheme(modules))
         if any(module.is_lm_head for module in wrong):
             config["lm_head"] = any(module.role == LM_HEAD and module.scheme.codec.is_integer for module in modules)
-        if self.only:
-            added = [module.name for module in wrong if module.scheme.codec.is_integer and module.role != EXPERTS]
-            if added:
-                config["modules_in_block_to_quantize"] = [*self.config["modules_in_block_to_quantize"], added]
+        if self.only and (added := [m.name for m in wrong if m.scheme.codec.is_integer and m.role != EXPERTS]):
+            config["modules_in_block_to_quantize"] = [*self.config["modules_in_block_to_quantize"], added]
         amended, names = GptqDialect(config), {module.name for module in wrong}
         by_scheme: dict[Scheme, list[Module]] = {}
         for module in modules:
@@ -97,7 +94,6 @@ class GptqDialect(Dialect):
 
 class AwqDialect(Dialect):
     name = "awq"
-    is_present = True
     rescales_inputs = True
 
     def __init__(self, config: Config) -> None:
@@ -110,11 +106,8 @@ class AwqDialect(Dialect):
     def lookup(self, name: str, place: Place) -> Scheme:
         if place.role == LM_HEAD and not self.config.get("lm_head"):
             return FLOAT
-        return (
-            FLOAT
-            if any(entry in n for n in _names_in_engines(name, place) for entry in self.excluded)
-            else self.default
-        )
+        is_excluded = any(entry in each for each in _names_in_engines(name, place) for entry in self.excluded)
+        return FLOAT if is_excluded else self.default
 
     def can_declare(self, scheme: Scheme, modules: Sequence[Module]) -> bool:
         return scheme.codec == AWQ and scheme == self.usual_scheme(modules)
@@ -129,11 +122,8 @@ class AwqDialect(Dialect):
         quantized = {name for m in wrong if m.scheme.quantized for name in _names_in_engines(m.name, m.place)}
         kept = [entry for entry in self.excluded if not any(entry in name for name in quantized)]
         # vLLM works out the exclusions only while the list is empty, so a new or cut list must be complete.
-        candidates = wrong if self.excluded and kept == self.excluded else modules
-        plain = [module for module in candidates if not module.scheme.quantized and len(module.shape) > 1]
-        added = [name for name in listed_names(plain) if not any(entry in name for entry in kept)]
-        parents = tuple(f"{name}." for name in added if name.endswith("experts"))
-        added = [name for name in added if not name.startswith(parents)]
+        plain = listed_names(plain_matrices(wrong if self.excluded and kept == self.excluded else modules))
+        added = without_single_experts([name for name in plain if not any(entry in name for entry in kept)])
         # "mlp.gate" would also exclude a quantized mlp.gate_proj; engines never quantize routers anyway.
         beginnings = {module.name.removesuffix("_proj") for module in modules if module.scheme.quantized}
         return config | {"modules_to_not_convert": kept + [name for name in added if name not in beginnings]}
@@ -143,8 +133,7 @@ class AwqDialect(Dialect):
 
 
 def _names_in_engines(name: str, place: Place) -> tuple[str, ...]:
-    names = spellings(name, place)
-    return tuple(map(experts_parent, names)) if place.role == EXPERTS else names
+    return parent_names(name, place) or spellings(name, place)
 
 
 def is_integer(config: Config) -> bool:
@@ -154,7 +143,6 @@ def is_integer(config: Config) -> bool:
 
 class AutoRound(Dialect):
     name = "auto-round"
-    is_present = True
     needs_all_experts_unstacked = True
 
     def __init__(self, config: Config) -> None:
@@ -164,12 +152,9 @@ class AutoRound(Dialect):
         self.blocks = tuple(strings(config, "block_name_to_quantize") or strings(config, "to_quant_block_names"))
         self.entries = tables(config, "extra_config")
         self._schemes = {key: integer_scheme(entry, self.default) for key, entry in self.entries.items()}
-        self._rules = Patterns(
-            [key for key in self.entries if _PATTERN_CHARACTERS & set(key)], search=True, lenient=True
-        )
-        self._has_partial_names = any(
-            not key.startswith(("model.", "mtp.")) for key in self.entries.keys() - self._rules.patterns
-        )
+        patterns = [key for key in self.entries if _PATTERN_CHARACTERS & set(key)]
+        self._rules = Patterns(patterns, search=True, lenient=True)
+        self._has_partial_names = any(not key.startswith(("model.", "mtp.")) for key in self.entries.keys() - patterns)
 
     def lookup(self, name: str, place: Place) -> Scheme:
         names = spellings(name, place)
@@ -218,7 +203,7 @@ class AutoRound(Dialect):
         return config | {"extra_config": self.entries | entries} if entries else config
 
     def is_exempt(self, module: Module) -> bool:
-        """auto-round 0.12 quantizes mtp.fc outside its declared blocks."""
+        """Whether it is mtp.fc in integers, which auto-round 0.12 quantizes outside its declared blocks."""
         return module.role == MTP_PROJECTION and module.scheme.codec.is_integer
 
     def is_inferred_plain(self, module: Module) -> bool:

@@ -3,14 +3,13 @@
 Passes call `unify` at once, so that saving between passes changes no tensor. `declare` runs once, before saving.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.fp8 import BLOCK_SCHEME
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import Config, with_dtype, with_quantization
-from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.scheme import COMPRESSED
@@ -88,18 +87,14 @@ def to_compressed(checkpoint: Checkpoint) -> Checkpoint:
         cache = {"kv_cache_scheme": compressed.FP8_CACHE} if dialect.has_fp8_cache(checkpoint) else {}
         config = with_quantization(config, compressed.NEW_CONFIG | cache)
         converted = compressed.with_own_cache_scales(converted)
-    return checkpoint.changed(modules=converted, config=config).with_remarks(*_unused_scales(checkpoint, converted))
-
-
-def _unused_scales(checkpoint: Checkpoint, converted: dict[str, Module]) -> Iterator[Remark]:
-    """A note on the input scales of weight-only layers, which the conversion has dropped."""
+    result = checkpoint.changed(modules=converted, config=config)
     unused = [m for m in checkpoint.modules.values() if "input_scale" in m.parts and not m.scheme.activations]
-    names = [module.name for module in unused if len(converted[module.name].parts) < len(module.parts)]
-    if names:
-        yield Remark.note(
+    if names := [module.name for module in unused if len(converted[module.name].parts) < len(module.parts)]:
+        return result.with_note(
             f"{some(names, 2)}: input_scale is left out. The config quantizes only their weights, so engines ignore "
             "that scale, and compressed-tensors has no place for it."
         )
+    return result
 
 
 def declare(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> Checkpoint:
@@ -130,9 +125,9 @@ def declare(checkpoint: Checkpoint, doubted: Sequence[Module] | None = None) -> 
     if isinstance(dialect, Compressed):
         modules += allow_list.under_vllm_names(list(modules), checkpoint.config)
     config = with_quantization(checkpoint.config, dialect.declaring(wrong, modules))
-    return checkpoint.changed(
-        config=with_dtype(config, checkpoint.dtype) if isinstance(dialect, Compressed) else config
-    )
+    if isinstance(dialect, Compressed):
+        config = with_dtype(config, checkpoint.dtype)
+    return checkpoint.changed(config=config)
 
 
 def _needs_amending(module: Module, dialect: Dialect) -> bool:

@@ -11,10 +11,18 @@ from ckpt_surgeon.codecs.nvfp4 import NVFP4
 from ckpt_surgeon.codecs.plain import FLOAT, OTHER
 from ckpt_surgeon.core.config import Config
 from ckpt_surgeon.core.module import Module, Recognised
-from ckpt_surgeon.core.roles import EXPERTS, MTP_PROJECTION, Place
+from ckpt_surgeon.core.roles import MTP_PROJECTION, Place
 from ckpt_surgeon.core.scheme import BLOCK, CHANNEL, MODELOPT, WHOLE, Scheme
-from ckpt_surgeon.dialects.dialect import Dialect, listed_names, strings, tables, value
-from ckpt_surgeon.dialects.patterns import Patterns, experts_parent, spellings
+from ckpt_surgeon.dialects.dialect import (
+    Dialect,
+    listed_names,
+    plain_matrices,
+    strings,
+    tables,
+    value,
+    without_single_experts,
+)
+from ckpt_surgeon.dialects.patterns import Patterns, experts_parent, parent_names, spellings
 from ckpt_surgeon.errors import SurgeonError
 
 FILE = "hf_quant_config.json"
@@ -63,11 +71,10 @@ def _cache_format(config: Config) -> str:
 
 class ModelOpt(Dialect):
     name = MODELOPT
-    is_present = True
     has_own_file = True
 
     def __init__(self, config: Config) -> None:
-        """The stand-alone file nests its settings, and has another name for the exclusions."""
+        """Reads config.json's form, and the stand-alone file's, which nests the settings and renames one."""
         super().__init__(config)
         self.nested = "quantization" in config
         self.settings: Config = value(config, "quantization", dict, config)
@@ -92,9 +99,9 @@ class ModelOpt(Dialect):
             self.default = self.default._replace(activations="")
 
     def lookup(self, name: str, place: Place) -> Scheme:
-        names = spellings(name, place)
-        parents = tuple(map(experts_parent, names)) if place.role == EXPERTS else ()
-        if self._rules.first(parents or names) is not None or not self._plain_experts.isdisjoint(parents):
+        parents = parent_names(name, place)
+        is_excluded = self._rules.first(parents or spellings(name, place)) is not None
+        if is_excluded or not self._plain_experts.isdisjoint(parents):
             return FLOAT
         # vLLM knows that NVFP4 releases leave mtp.fc unquantized and unlisted.
         if place.role == MTP_PROJECTION and self.default.codec == NVFP4:
@@ -104,9 +111,8 @@ class ModelOpt(Dialect):
 
     def _entry(self, name: str, place: Place) -> str | None:
         """The key of `quantized_layers` that vLLM goes by. For experts it falls back on any layer beside them."""
-        names = spellings(name, place)
-        parents = tuple(map(experts_parent, names)) if place.role == EXPERTS else ()
-        listed = [name for name in (*names, *parents) if name in self.layers]
+        parents = parent_names(name, place)
+        listed = [each for each in (*spellings(name, place), *parents) if each in self.layers]
         around = (*parents, *(parent.rpartition(".")[0] for parent in parents))
         listed += [self._first_below[parent] for parent in around if parent in self._first_below]
         return listed[0] if listed else None
@@ -167,10 +173,8 @@ class ModelOpt(Dialect):
         # All plain modules of an MTP head are listed with it, since not every engine knows that mtp.fc is one.
         if any(module.place.mtp for module in changed):
             changed = [*changed, *(module for module in modules if module.role == MTP_PROJECTION)]
-        plain = listed_names([module for module in changed if not module.scheme.quantized and len(module.shape) > 1])
-        parents = tuple(f"{name}." for name in plain if name.endswith("experts"))
-        excluded = kept + [name for name in plain if not name.startswith(parents)]
-        amended: Config = self.settings | {self.key: list(dict.fromkeys(excluded))}
+        plain = listed_names(plain_matrices(changed))
+        amended: Config = self.settings | {self.key: list(dict.fromkeys(kept + without_single_experts(plain)))}
         if self.mixed:
             amended["quantized_layers"] = self._layers_with(quantized, plain)
         elif (sole := self._sole_scheme(modules)) != self.default and sole in _NAMES:

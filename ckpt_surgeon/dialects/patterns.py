@@ -15,6 +15,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
 
 _EXPERTS = "experts"
+_TRUNK_PREFIXES = (*MULTIMODAL_PREFIXES, "model.")
 _USUAL_EXPERTS, _ANY_EXPERTS = r"(\w+\.)?experts", r"(\w+\.)*(?!share)\w*experts"
 _NUMBERED_MTP = re.compile(r"^mtp\.[0-9]+\.")  # DeepSeek-V4's head, which vLLM names as a further layer
 
@@ -35,17 +36,18 @@ def spellings(name: str, place: Place) -> tuple[str, ...]:
     if not prefix:
         path = place.path.replace("*", str(place.expert))
         return name, f"model.layers.{place.layer}.{path}"
-    return (name, *[other + name[len(prefix) :] for other in _other_prefixes(prefix)])
-
-
-def _other_prefixes(prefix: str) -> tuple[str, ...]:
-    wrapped = (*MULTIMODAL_PREFIXES, "model.")
-    return tuple(other for other in wrapped if other != prefix and (other == "model." or prefix in wrapped))
+    others = _TRUNK_PREFIXES if prefix in _TRUNK_PREFIXES else ("model.",)
+    return (name, *[other + name[len(prefix) :] for other in others if other != prefix])
 
 
 def experts_parent(name: str) -> str:
     """The name of the one module in which engines hold all experts of a layer."""
     return name[: name.rfind("experts.") + len("experts")]
+
+
+def parent_names(name: str, place: Place) -> tuple[str, ...]:
+    """For an expert: each spelling of its parent's name. Empty for any other module."""
+    return tuple(map(experts_parent, spellings(name, place))) if place.role == EXPERTS else ()
 
 
 class Patterns:

@@ -23,7 +23,7 @@ from ckpt_surgeon.families.family import (
     key_cache,
     state_bytes,
 )
-from ckpt_surgeon.families.layers import attention, joining_layers, mlp, norms, routed_experts, stream_mixers
+from ckpt_surgeon.families.layers import attention, below, joining_layers, mlp, norms, routed_experts, stream_mixers
 
 _JOINED_INPUTS = tuple(f"self_attn.{part}_proj" for part in ("q", "k", "v", "b", "f_a", "g_a"))
 # Where transformers' own names differ from the release's.
@@ -33,7 +33,6 @@ _MIXER = re.compile(r"(?<=\.)(attn|ffn)_hc\.(fn|base|scale)$")
 
 class DeepSeek(Family):
     name = "DeepSeek-V3"
-    model_types: ClassVar[tuple[str, ...]] = ("deepseek_v3", "deepseek_v32")
     classes: ClassVar[Mapping[str, str]] = {
         "deepseek_v3": "DeepseekV3ForCausalLM",
         "deepseek_v32": "DeepseekV32ForCausalLM",
@@ -110,7 +109,6 @@ def latent_attention(sizes: Dimensions) -> Parts:
 
 class Glm(DeepSeek):
     name = "GLM"
-    model_types = ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa")
     classes: ClassVar[Mapping[str, str]] = {
         "glm4_moe": "Glm4MoeForCausalLM",
         "glm4_moe_lite": "Glm4MoeLiteForCausalLM",
@@ -121,7 +119,6 @@ class Glm(DeepSeek):
 
 class MistralNative(DeepSeek):
     name = "Mistral (native layout)"
-    model_types = ()
     has_mtp = False
     mtp_key = None
     trailing_mtp = False
@@ -135,7 +132,6 @@ class Glm5Flash(DeepSeek):
     """
 
     name = "GLM-5.3-Flash"
-    model_types = ("glm5_next", "glm5_next_text")
     classes: ClassVar[Mapping[str, str]] = {
         "glm5_next": "Glm5NextForConditionalGeneration",
         "glm5_next_text": "Glm5NextForCausalLM",
@@ -219,7 +215,7 @@ def _linear_attention(sizes: Dimensions) -> Parts:
         parts |= {f"{part}_proj": (inner, hidden), f"{part}_conv1d": (inner, 1, kernel)}
     for gate in "fg":
         parts |= {f"{gate}_a_proj": (size, hidden), f"{gate}_b_proj": (inner, size)}
-    return {f"self_attn.{path}": shape for path, shape in parts.items()}
+    return below("self_attn", parts)
 
 
 def _sparse_attention(sizes: Dimensions, index: int) -> Parts:
@@ -236,4 +232,4 @@ def _sparse_attention(sizes: Dimensions, index: int) -> Parts:
         "index_kpool_compress_ape": (sizes["index_kpool"], size),
         "index_kpool_compress_gate": (size, hidden),
     }
-    return latent_attention(sizes) | {f"self_attn.indexer.{path}": shape for path, shape in indexer.items()}
+    return latent_attention(sizes) | below("self_attn.indexer", indexer)

@@ -24,7 +24,7 @@ from ckpt_surgeon.families.family import (
     Parts,
     Shapes,
 )
-from ckpt_surgeon.families.layers import mlp, norms, stream_mixers
+from ckpt_surgeon.families.layers import below, mlp, norms, stream_mixers
 from ckpt_surgeon.units import ceil_div
 
 _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
@@ -59,7 +59,6 @@ _DSPARK_KEY = "dspark_target_layer_ids"
 
 class DeepSeekV4(Family):
     name = "DeepSeek-V4"
-    model_types = ("deepseek_v4",)
     classes: ClassVar[Mapping[str, str]] = {"deepseek_v4": "DeepseekV4ForCausalLM"}
     interchangeable_classes = ("DeepseekV4ForCausalLM", "DeepseekV4ForConditionalGeneration")
     names = (
@@ -211,5 +210,4 @@ def _compressor(sizes: Dimensions, parent: str, size: int, ratio: int) -> Parts:
     # The short windows overlap, so each token contributes to two keys.
     width = 2 * size if ratio == _RATIOS["compressed_sparse_attention"] else size
     projection = (width, sizes["hidden_size"])
-    parts = {"wkv": projection, "wgate": projection, "ape": (ratio, width), "norm": (size,)}
-    return {f"{parent}.{path}": shape for path, shape in parts.items()}
+    return below(parent, {"wkv": projection, "wgate": projection, "ape": (ratio, width), "norm": (size,)})

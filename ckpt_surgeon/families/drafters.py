@@ -1,4 +1,4 @@
-"""EAGLE3 and DFlash: small models that draft tokens from the hidden states of another, their target.
+"""EAGLE3 and DFlash: small models that draft tokens from the hidden states of the model that they draft for.
 
 Each comes with its authors' flat config or with that of the speculators library, which nests the dimensions.
 
@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.config import Config, count, text_settings
+from ckpt_surgeon.core.config import Config, class_of, count, text_settings
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.families.family import Dimensions, Family, NameRule, Parts
 from ckpt_surgeon.families.layers import attention, mlp, norms
@@ -19,7 +19,7 @@ from ckpt_surgeon.families.layers import attention, mlp, norms
 # Row i of a reduced head is the token i + d2t[i]. t2d has a flag for each token, and engines skip it.
 D2T, T2D = "d2t", "t2d"
 VOCABULARY_KEY = "draft_vocab_size"
-# The linear layer through which a drafter reads its target's states.
+# The linear layer through which a drafter reads that model's states.
 PROJECTION_NAMES = ("fc", "model.fc")
 _EAGLE3_CLASSES = (
     *("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM", "Eagle3MiniMaxM2ForCausalLM"),
@@ -45,7 +45,7 @@ def is_reduced(settings: Config) -> bool:
 
 
 def states_read(config: Config) -> Any:
-    """The target's hidden states that it reads, with 0 for the embedding's output. A malformed list stays as it is."""
+    """The model's hidden states that it reads, with 0 for the embedding's output. A malformed list stays as it is."""
     settings = draft_settings(config)
     if states := settings.get("eagle_aux_hidden_state_layer_ids") or settings.get("aux_hidden_state_layer_ids"):
         return states
@@ -85,7 +85,7 @@ class Drafter(Family):
         return parts | {"fc": (hidden, (states or self.usual_states(sizes)) * width)}
 
     def may_lack(self, settings: Config) -> tuple[str, ...]:
-        """What it may borrow from its target: the embedding, and the LM head unless its vocabulary is reduced."""
+        """What it may borrow from the model: the embedding, and the LM head unless its vocabulary is reduced."""
         return ("embed_tokens", T2D) if is_reduced(settings) else ("embed_tokens", T2D, D2T, "lm_head")
 
     def trunk_prefixes(self, config: Config) -> tuple[str, ...]:
@@ -104,11 +104,11 @@ class Eagle3(Drafter):
         if "speculators_model_type" in settings:
             is_qwen = settings.get("model_type") == "qwen3"
         else:
-            is_qwen = _class_of(settings) == "Eagle3Qwen3ForCausalLM"
+            is_qwen = class_of(settings) == "Eagle3Qwen3ForCausalLM"
         parts = norms(sizes) | attention(sizes, normed=is_qwen) | mlp(sizes, "mlp", sizes["intermediate_size"])
         if index > 0:
             return parts
-        # The first layer attends over the token's embedding and the target's state, side by side.
+        # The first layer attends over the token's embedding and the model's state, side by side.
         for path, shape in parts.items():
             if shape and path.endswith(("q_proj", "k_proj", "v_proj")):
                 parts[path] = (shape[0], 2 * shape[1])
@@ -138,14 +138,11 @@ EAGLE3, DFLASH, DFLASH2 = Eagle3(), DFlash(), DFlash2()
 
 
 def drafter_of(config: Config) -> Drafter | None:
-    """The drafter's family.
-
-    None for a model, and for a drafter with other layers, such as DeepSeek's EAGLE3 or a DSpark.
-    """
+    """The drafter's family. None for a model, and for a drafter with other layers, such as a DSpark."""
     if kind := config.get("speculators_model_type"):
         return {"eagle3": EAGLE3, "dflash": DFLASH, "dflash2": DFLASH2}.get(str(kind))
-    stated = _class_of(config)
-    # The first EAGLE3 releases name their target's class.
+    stated = class_of(config)
+    # The first EAGLE3 releases name the class of the model that they draft for.
     if stated in _EAGLE3_CLASSES or (stated == "LlamaForCausalLM" and VOCABULARY_KEY in config):
         return EAGLE3
     if "dflash_config" in config or "block_size" in config:
@@ -154,7 +151,7 @@ def drafter_of(config: Config) -> Drafter | None:
 
 
 def has_draft_projection(modules: Iterable[Module]) -> bool:
-    """The test for a dialect, which sees the modules and not the model's config."""
+    """Whether these are a drafter's modules. This serves a dialect, which does not see the model's config."""
     return any(module.role == roles.DRAFT_PROJECTION for module in modules)
 
 
@@ -166,8 +163,3 @@ def method_of(config: Config) -> str | None:
     if "dspark" not in names and (config.get("dflash_config") is not None or "dflash" in names):
         return DFLASH.method
     return EAGLE3.method if "eagle3" in names else None
-
-
-def _class_of(config: Config) -> str:
-    classes = config.get("architectures")
-    return str(classes[0]) if isinstance(classes, list) and classes else ""

@@ -127,8 +127,7 @@ class Draft(NamedTuple):
 
 class Family:
     name: ClassVar[str]
-    model_types: ClassVar[tuple[str, ...]] = ()
-    # By model type: the class that `architectures` names.
+    # The family's model types, each with the class that `architectures` names.
     classes: ClassVar[Mapping[str, str]] = {}
     interchangeable_classes: ClassVar[tuple[str, ...]] = ()  # releases name one of these for another's model type
     # Its module names, beyond the common ones in `naming`. They apply to any checkpoint, since a config may be absent.

@@ -23,9 +23,9 @@ from ckpt_surgeon.families.family import (
     Parts,
     Shapes,
 )
-from ckpt_surgeon.families.layers import qwen_feed_forward
+from ckpt_surgeon.families.layers import below, qwen_feed_forward
 from ckpt_surgeon.families.qwen import Qwen35
-from ckpt_surgeon.units import ceil_div
+from ckpt_surgeon.units import ceil_div, round_up
 
 _USUAL_SHARDS = 512
 # Far above any release, and low enough for a quick search for primes.
@@ -34,7 +34,6 @@ _MOST_SHARDS, _MOST_HEADS, _MOST_ROWS_PER_HEAD = 4096, 256, 1 << 30
 
 class FlashNext(Qwen35):
     name = "Qwen3.8 Flash-Next"
-    model_types = ("qwen4_exp", "qwen4_exp_text")
     classes: ClassVar[Mapping[str, str]] = {
         "qwen4_exp": "Qwen4ExpForConditionalGeneration",
         "qwen4_exp_text": "Qwen4ExpForCausalLM",
@@ -96,7 +95,7 @@ class FlashNext(Qwen35):
 
 
 def _layers_with_table(settings: Config) -> list[int]:
-    """The config counts them from 1, and loaders sort its list."""
+    """The numbers of the layers that have an n-gram table. The config counts from 1, and loaders sort them."""
     stated = settings.get("ple_layer_ids")
     numbers = stated[: limits.LAYERS] if isinstance(stated, list) else []
     return sorted({number - 1 for number in numbers if type(number) is int})
@@ -136,18 +135,18 @@ def _hyper_connection(sizes: Dimensions, parent: str, injects: bool) -> Parts:
     parts: Parts = {"hc_norm": (wide,), "input_mix_weight_down": (rank, wide), "input_mix_weight_up": (wide, rank)}
     if injects:
         parts["block_inject_weight"] = (streams, wide)
-    return {f"{parent}.{path}": shape for path, shape in parts.items()}
+    return below(parent, parts)
 
 
 def _ple(sizes: Dimensions, number: int) -> Parts:
-    """`number` counts the layers that have a table."""
+    """The shapes of a layer's n-gram table and its projections. `number` is its place among the tables."""
     hidden, width = sizes["hidden_size"], sizes.get("ple_embed_dim") or sizes["hidden_size"]
     wide, heads = sizes["hc_count"] * hidden, (sizes["ngram_size"] - 1) * sizes["heads_per_ngram"]
     base, multiple = sizes["ngram_vocab_size_base"], sizes["make_ngram_vocab_size_divisible_by"]
     if not 0 < (number + 1) * heads <= _MOST_HEADS or base > _MOST_ROWS_PER_HEAD:
         raise MissingDimension("a usable size of the n-gram table")
     # Each head has a prime number of rows: the next that no earlier head has.
-    rows = ceil_div(sum(_primes_from(base, (number + 1) * heads)[-heads:]), multiple) * multiple
+    rows = round_up(sum(_primes_from(base, (number + 1) * heads)[-heads:]), multiple)
     parts: Parts = {
         "ple.key_proj": (wide, width),
         "ple.value_proj": (hidden, width),

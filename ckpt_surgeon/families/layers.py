@@ -8,6 +8,10 @@ from ckpt_surgeon.core.roles import Place, Section
 from ckpt_surgeon.families.family import Dimensions, Family, MissingDimension, Parts
 
 
+def below(parent: str, parts: Parts) -> Parts:
+    return {f"{parent}.{path}": shape for path, shape in parts.items()}
+
+
 def norms(sizes: Dimensions, *paths: str) -> Parts:
     """Norms as wide as the hidden state. Without paths, the usual two of a layer."""
     return dict.fromkeys(paths or ("input_layernorm", "post_attention_layernorm"), (sizes["hidden_size"],))
@@ -32,9 +36,8 @@ def attention(sizes: Dimensions, parent: str = "self_attn", gated: bool = False,
 
 
 def routed_experts(sizes: Dimensions) -> Parts:
-    return mlp(sizes, "mlp.experts.*", sizes["moe_intermediate_size"]) | {
-        "mlp.gate": (sizes.experts, sizes["hidden_size"])
-    }
+    router: Parts = {"mlp.gate": (sizes.experts, sizes["hidden_size"])}
+    return mlp(sizes, "mlp.experts.*", sizes["moe_intermediate_size"]) | router
 
 
 def qwen_feed_forward(sizes: Dimensions, index: int | None) -> Parts:
@@ -43,13 +46,10 @@ def qwen_feed_forward(sizes: Dimensions, index: int | None) -> Parts:
     is_skipped = index is not None and (index + 1) % (sizes.get("decoder_sparse_step") or 1) != 0
     if is_listed or is_skipped or not sizes.experts:
         return mlp(sizes, "mlp", sizes["intermediate_size"])
-    if not (shared := sizes.get("shared_expert_intermediate_size")):
-        return routed_experts(sizes)
-    return (
-        routed_experts(sizes)
-        | mlp(sizes, "mlp.shared_expert", shared)
-        | {"mlp.shared_expert_gate": (1, sizes["hidden_size"])}
-    )
+    parts = routed_experts(sizes)
+    if shared := sizes.get("shared_expert_intermediate_size"):
+        parts |= mlp(sizes, "mlp.shared_expert", shared) | {"mlp.shared_expert_gate": (1, sizes["hidden_size"])}
+    return parts
 
 
 def stream_mixers(sizes: Dimensions) -> Parts:
@@ -79,7 +79,7 @@ class Expected(NamedTuple):
 
 
 def expect(family: Family, config: Config, mtp_depth: int) -> Expected:
-    """Raises MissingDimension where the config lacks a dimension."""
+    """The modules and shapes that a family has with this config. Raises MissingDimension if the config lacks one."""
     sizes = Dimensions(text_settings(config))
     if max(sizes.layers, mtp_depth) > limits.LAYERS or sizes.layers * sizes.experts > limits.TENSORS // 3:
         raise DimensionsTooLarge(f"{max(sizes.layers, mtp_depth):,} layers of {sizes.experts:,} experts")

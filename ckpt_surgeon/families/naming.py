@@ -92,10 +92,7 @@ _OUTSIDE_LAYERS = re.compile(r"(.*\.(?=lm_head$)|(?:.*\.)?(?:model|language_mode
 
 
 def required_stack_form(config: Config) -> StackForm | None:
-    """How an architecture's 16-bit experts must be stacked.
-
-    None if they may be stored one by one, as far as is known.
-    """
+    """How an architecture's 16-bit experts must be stacked. None if they may be stored one by one."""
     return _STACK_FORMS.get(str(text_settings(config).get("model_type")))
 
 
@@ -104,7 +101,7 @@ def without_wrappers(name: str) -> str:
 
 
 def locate(name: str, first_mtp_layer: int | None = None, native: bool = False, list_name: str = "layers") -> Place:
-    """`first_mtp_layer` is for families that store the MTP head as trailing layers."""
+    """The place that a module's name shows. `first_mtp_layer` is for an MTP head that is stored as further layers."""
     if name.startswith(roles.ONLY_LAYER):
         name = f"layers.0.{name.removeprefix(roles.ONLY_LAYER)}"
     in_layer = _layer_pattern(list_name).match(name)

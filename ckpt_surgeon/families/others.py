@@ -33,7 +33,6 @@ _INNER_EXPERTS = re.compile(r"\.experts\.experts\.")
 
 class Llama(Family):
     name = "Llama-style"
-    model_types = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
     classes: ClassVar[Mapping[str, str]] = {
         "llama": "LlamaForCausalLM",
         "mistral": "MistralForCausalLM",
@@ -59,7 +58,6 @@ class Llama(Family):
 
 class Gemma4(Family):
     name = "Gemma 4"
-    model_types = ("gemma4", "gemma4_text")
     classes: ClassVar[Mapping[str, str]] = {
         "gemma4": "Gemma4ForConditionalGeneration",
         "gemma4_text": "Gemma4ForCausalLM",
@@ -135,7 +133,6 @@ def _own_settings(sizes: Dimensions, index: int) -> Config:
 
 class GptOss(Family):
     name = "gpt-oss"
-    model_types = ("gpt_oss",)
     classes: ClassVar[Mapping[str, str]] = {"gpt_oss": "GptOssForCausalLM"}
     names = (NameRule(r"self_attn\.sinks", roles.SINK), NameRule(r"mlp\.router", roles.ROUTER))
 
@@ -166,7 +163,6 @@ class GptOss(Family):
 
 class NemotronH(Family):
     name = "Nemotron-H"
-    model_types = ("nemotron_h",)
     classes: ClassVar[Mapping[str, str]] = {"nemotron_h": "NemotronHForCausalLM"}
     names = (
         NameRule(r"mixer\.[qkv]_proj", roles.ATTENTION, "qkv_proj"),

@@ -18,12 +18,11 @@ from ckpt_surgeon.families.family import (
     key_cache,
     state_bytes,
 )
-from ckpt_surgeon.families.layers import attention, norms, qwen_feed_forward
+from ckpt_surgeon.families.layers import attention, below, norms, qwen_feed_forward
 
 
 class Qwen35(Family):
     name = "Qwen3.5"
-    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
     classes: ClassVar[Mapping[str, str]] = {
         "qwen3_5": "Qwen3_5ForConditionalGeneration",
         "qwen3_5_text": "Qwen3_5ForCausalLM",
@@ -54,8 +53,7 @@ class Qwen35(Family):
 
     def _linear_attention(self, sizes: Dimensions) -> Parts:
         hidden, heads = sizes["hidden_size"], sizes["linear_num_value_heads"]
-        values = heads * sizes["linear_value_head_dim"]
-        qkv_size = 2 * sizes["linear_num_key_heads"] * sizes["linear_key_head_dim"] + values
+        values, qkv_size = _linear_widths(sizes)
         parts: Parts = {
             "out_proj": (hidden, values),
             "conv1d": (qkv_size, 1, sizes["linear_conv_kernel_dim"]),
@@ -64,7 +62,7 @@ class Qwen35(Family):
             "dt_bias": (heads,),
         }
         parts |= {path: (rows, hidden) for path, rows in self.input_projections(qkv_size, values, heads).items()}
-        return {f"linear_attn.{path}": shape for path, shape in parts.items()}
+        return below("linear_attn", parts)
 
     def input_projections(self, qkv_size: int, values: int, heads: int) -> dict[str, int]:
         """The input projections of linear attention, each with its number of outputs."""
@@ -73,15 +71,9 @@ class Qwen35(Family):
     def cache(self, sizes: Dimensions, index: int | None) -> Cache:
         if index is None or not _has_linear_attention(sizes, index):
             return key_cache(sizes, index)
-        key_size, values = (
-            sizes["linear_key_head_dim"],
-            sizes["linear_num_value_heads"] * sizes["linear_value_head_dim"],
-        )
-        return State(
-            values * key_size * state_bytes(sizes.settings.get("mamba_ssm_dtype")),
-            2 * sizes["linear_num_key_heads"] * key_size + values,
-            sizes["linear_conv_kernel_dim"],
-        )
+        values, qkv_size = _linear_widths(sizes)
+        matrix_bytes = values * sizes["linear_key_head_dim"] * state_bytes(sizes.settings.get("mamba_ssm_dtype"))
+        return State(matrix_bytes, qkv_size, sizes["linear_conv_kernel_dim"])
 
     def mtp_head(self, sizes: Dimensions, depth: int) -> HeadParts:
         head: HeadParts = {None: self.mtp_projection(sizes)}
@@ -121,16 +113,21 @@ def _has_linear_attention(sizes: Dimensions, index: int) -> bool:
     return bool(kind == "linear_attention")
 
 
+def _linear_widths(sizes: Dimensions) -> tuple[int, int]:
+    """The width of linear attention's values, and that of its queries, keys and values together."""
+    values = sizes["linear_num_value_heads"] * sizes["linear_value_head_dim"]
+    return values, 2 * sizes["linear_num_key_heads"] * sizes["linear_key_head_dim"] + values
+
+
 class Qwen3Next(Qwen35):
     name = "Qwen3-Next"
-    model_types = ("qwen3_next",)
     classes: ClassVar[Mapping[str, str]] = {"qwen3_next": "Qwen3NextForCausalLM"}
     names = (
         NameRule(r"linear_attn\.in_proj_qkvz", roles.LINEAR_ATTENTION),
         NameRule(r"linear_attn\.in_proj_ba", roles.RECURRENT_GATE),
     )
     stacks = False
-    reads_attention_bias = model_types
+    reads_attention_bias = ("qwen3_next",)
     mtp_key = None
 
     def input_projections(self, qkv_size: int, values: int, heads: int) -> dict[str, int]:
@@ -139,7 +136,6 @@ class Qwen3Next(Qwen35):
 
 class Qwen3Moe(Family):
     name = "Qwen3-MoE"
-    model_types = ("qwen3_moe", "qwen2_moe")
     classes: ClassVar[Mapping[str, str]] = {"qwen3_moe": "Qwen3MoeForCausalLM", "qwen2_moe": "Qwen2MoeForCausalLM"}
     takes_quantized_router = True
     reads_attention_bias = ("qwen3_moe",)

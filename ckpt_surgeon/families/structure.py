@@ -15,6 +15,7 @@ from math import prod
 from ckpt_surgeon.core import roles, stacks
 from ckpt_surgeon.core.config import Config, count, expert_count, text_settings
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import grouped
 from ckpt_surgeon.core.roles import Layout, Place
 from ckpt_surgeon.families import naming
 from ckpt_surgeon.families.naming import locate
@@ -199,11 +200,8 @@ def with_family_layout(stack: Module, config: Config) -> Module:
 
 def _with_blocks(layer: list[Module], hidden_size: int, is_transposed: bool) -> list[Module]:
     """A layer with the matrices of each block placed."""
-    blocks: dict[str, list[Module]] = {}
-    for module in layer:
-        blocks.setdefault(module.place.path.rpartition(".")[0], []).append(module)
     result = []
-    for name, block in blocks.items():
+    for name, block in grouped(layer, lambda module: module.place.path.rpartition(".")[0]).items():
         matrices = [module for module in block if _may_be_projection(module)]
         role = _first_match(_BLOCK_WORDS, [name, *(module.place.leaf for module in matrices)])
         if any(module.role == roles.RECURRENT_STATE for module in block):

@@ -25,6 +25,7 @@ FAMILIES: tuple[Family, ...] = (
     EAGLE3,  # for its names, which all drafters share
 )
 _NATIVE = MistralNative()
+_BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.classes}
 
 
 def family_of(config: Config) -> Family | None:
@@ -32,5 +33,4 @@ def family_of(config: Config) -> Family | None:
         return _NATIVE
     if drafter := drafter_of(config):
         return drafter
-    model_type = config.get("model_type") or text_settings(config).get("model_type")
-    return next((family for family in FAMILIES if model_type in family.model_types), None)
+    return _BY_MODEL_TYPE.get(str(config.get("model_type") or text_settings(config).get("model_type")))

@@ -181,10 +181,8 @@ class AdapterSettings:
 
     @property
     def predates_expert_layout(self) -> bool:
-        """Whether PEFT took the rows of stacked experts for the inputs, as it did before 0.19.
-
-        Before 0.18, it gave no version.
-        """
+        """Whether PEFT took the rows of stacked experts for the inputs, as it did before 0.19."""
+        # Before 0.18, PEFT recorded no version.
         version = re.match(r"([0-9]{1,4})\.([0-9]{1,4})", self.stored.peft_version or "")
         return version is None or (int(version[1]), int(version[2])) < (0, 19)
 

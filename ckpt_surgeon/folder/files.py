@@ -44,8 +44,5 @@ def with_settings(checkpoint: Checkpoint, name: str, content: Config) -> Checkpo
 
 
 def has_image_processor(checkpoint: Checkpoint) -> bool:
-    """Whether the folder has an image processor's settings.
-
-    transformers 5 stores them inside the processor's file, and earlier versions in a file of their own.
-    """
+    """Whether an image processor has settings: in their own file or, since transformers 5, the processor's."""
     return IMAGE_PROCESSOR in checkpoint.files or "image_processor" in settings(checkpoint, PROCESSOR)

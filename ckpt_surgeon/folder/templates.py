@@ -54,7 +54,7 @@ def templates_of(checkpoint: Checkpoint) -> list[Template]:
 
 
 def _by_name(stored: object) -> dict[str, str]:
-    """A JSON file holds one template, a list of named ones, or an object of them. Base models may state "" for none."""
+    """The templates in a JSON value: one, a list of named ones, or an object. Base models may state "" for none."""
     if isinstance(stored, list):
         stored = {str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)}
     named = stored if isinstance(stored, dict) else {DEFAULT: stored}

@@ -117,10 +117,7 @@ class Tokenizer:
 
 
 def with_stop_ids(checkpoint: Checkpoint, token_ids: list[int]) -> Checkpoint:
-    """The checkpoint with these ids added to the generation config, which every engine reads.
-
-    That is created if there is none.
-    """
+    """The checkpoint with these stop tokens added to the generation config, which is created if need be."""
     if files.GENERATION in checkpoint.files:
         generation = files.settings(checkpoint, files.GENERATION)
     else:

@@ -1,34 +1,40 @@
-"""The mends for the tokenizer, for faults that show only in values, and for a model saved with PEFT's wrappers."""
+"""The mends of `repair` for the tokenizer, for values, for PEFT's wrappers, and for misplaced weights."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.checks.arrangement import Experts, Reading, expert_layers
 from ckpt_surgeon.checks.check import check_small_files
+from ckpt_surgeon.checks.losses import TensorComparison
 from ckpt_surgeon.checks.magnitudes import fused_scale_sharers
 from ckpt_surgeon.checks.norms import Shift, mtp_shift
+from ckpt_surgeon.checks.twins import Twins, are_alike, turned_back
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import split_name
+from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.config import untied
-from ckpt_surgeon.core.dtypes import Array, from_float
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.module import Module
+from ckpt_surgeon.core.names import some
 from ckpt_surgeon.core.operations import Reciprocal, rewritten
-from ckpt_surgeon.core.tensor import Op, Tensor
+from ckpt_surgeon.core.roles import Layout
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.folder import adapter as peft
 from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.tokenizer import MAIN, Tokenizer, with_stop_ids
 from ckpt_surgeon.passes.merge_lora import merge_own_adapter
-from ckpt_surgeon.passes.modules import renamed
+from ckpt_surgeon.passes.modules import read_again, renamed
 
 _SAMPLED_MODULES = 64
 # The names under which loaders read an LM head. A torch Sequential around it adds a number.
 _LM_HEAD = re.compile(r"((?:.*\.)?(?:lm_head(?:\.decoder)?|predictions\.decoder|embed_out|proj_out)|output)(?:\.0)*")
+
+
+# The tokenizer
 
 
 def mend_tokenizer(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
@@ -83,6 +89,9 @@ def _mend_truncation(checkpoint: Checkpoint) -> Checkpoint:
     return mended.edit("mend_truncation")
 
 
+# Faults that show only in values
+
+
 def mend_values(checkpoint: Checkpoint, findings: list[Finding]) -> tuple[Checkpoint, list[Finding]]:
     """The mended checkpoint, and the findings that remain."""
     remaining = list(findings)
@@ -93,26 +102,13 @@ def mend_values(checkpoint: Checkpoint, findings: list[Finding]) -> tuple[Checkp
     return checkpoint, remaining
 
 
-def shifted_back(shift: Shift) -> list[Module]:
-    op = Subtract(shift.amount)
-    return [norm.with_parts(**{norm.weight_part: rewritten(norm.weight, op)}) for norm in shift.norms]
-
-
-@dataclass(frozen=True)
-class Subtract(Op):
-    amount: int
-
-    def rows(self, start: int, stop: int, inputs: tuple[Tensor, ...]) -> Array:
-        return from_float(inputs[0].floats(start, stop) - np.float32(self.amount), inputs[0].dtype)
-
-
 def _mend_trunk_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
-    return checkpoint.edit("mend_norms", put=shifted_back(Shift([checkpoint.modules[name] for name in names], 1)))
+    return checkpoint.edit("mend_norms", put=Shift([checkpoint.modules[name] for name in names], 1).undone())
 
 
 def _mend_mtp_norms(checkpoint: Checkpoint, names: list[str]) -> Checkpoint | None:
     shift = mtp_shift(checkpoint, checkpoint.mtp_modules)
-    return checkpoint.edit("mend_norms", put=shifted_back(shift)) if shift else None
+    return checkpoint.edit("mend_norms", put=shift.undone()) if shift else None
 
 
 def _mend_tied_lm_head(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
@@ -169,6 +165,9 @@ _MENDS: dict[str, Callable[[Checkpoint, list[str]], Checkpoint | None]] = {
 }
 
 
+# A model that was saved with PEFT's wrappers
+
+
 def mend_adapter(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
     """Merge the factors, unless merge_adapter() has added their product to the base layers already."""
     factors = [module for name, module in checkpoint.modules.items() if peft.parse(name).kind in peft.FACTORS]
@@ -203,3 +202,53 @@ def _holds_product(bare: Checkpoint, merged: Checkpoint, original: Checkpoint | 
         variance += np.square(base * product).sum()
     is_once = squares / 2 < overlap and (original is not None or overlap < 1.5 * squares)
     return bool(is_once and overlap > 5 * variance**0.5)
+
+
+# Trained values that are there, but not under the names and axes that loaders read
+
+
+def rearrange_experts(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
+    """Store each layer's experts as loaders read them. Those that cannot be read with certainty stay."""
+    twins = Twins(checkpoint, original) if original else None
+    put: list[Module] = []
+    drop: list[Module] = []
+    for experts, are_right in expert_layers(checkpoint, original):
+        reading = experts.reading_by_original(twins) if twins else None
+        if not reading and not are_right:
+            reading = experts.likely_reading()
+        if reading and (reading != experts.usual_reading or not are_right) and (mended := _laid_out(experts, reading)):
+            put += mended
+            drop += experts.held
+    return read_again(checkpoint.edit("mend_experts", put=put, drop=drop)) if put else checkpoint
+
+
+def _laid_out(experts: Experts, reading: Reading) -> list[Module]:
+    if experts.form and experts.form.layout == Layout.INTERLEAVED:
+        return []
+    singles = []
+    for (number, leaf), module in experts.matrices(reading).items():
+        place = module.place._replace(path=f"experts.*.{leaf}", expert=number)
+        singles.append(module._replace(name=experts.names[leaf].replace("*", str(number)), place=place))
+    can_stack = singles and not any(module.scheme.quantized for module in singles)
+    return stacks.stacked(singles, experts.form) if experts.form and can_stack else singles
+
+
+def rearrange_as_original(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
+    """Renames and transposes the modules that are the original's under another name, or with swapped axes."""
+    comparison, twins, names = TensorComparison(checkpoint, original), Twins(checkpoint, original), {}
+    for stray in comparison.added:
+        section = stray.place.section
+        lost = [m for m in comparison.lost if m.place.section == section and m.shape == stray.shape]
+        alike = {twin.name for twin in twins.modules(section) if are_alike(stray, twin)} if lost else set()
+        if len(meant := alike & {module.name for module in lost}) == 1:
+            names[stray.name] = meant.pop()
+    if names and len(set(names.values())) == len(names):
+        note = f"Renamed, with your values: {some([f'{old} to {new}' for old, new in names.items()])}."
+        checkpoint = renamed(checkpoint, names, "mend_names", {}).with_note(note)
+    if misnamed := TensorComparison(checkpoint, original).misnamed:
+        put = [own._replace(parts={twin.weight_part: own.weight}) for own, twin in misnamed]
+        checkpoint = read_again(checkpoint.edit("mend_names", put=put))
+    if turned := turned_back(checkpoint, original):
+        note = f"Transposed, with your values: {some([module.name for module in turned])}."
+        checkpoint = checkpoint.edit("mend_axes", put=turned).with_note(note)
+    return checkpoint

@@ -15,7 +15,6 @@ from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import Family, MissingDimension
-from ckpt_surgeon.passes.mends import shifted_back
 from ckpt_surgeon.passes.vetting import vetted_for_mtp
 
 
@@ -43,7 +42,7 @@ def graft_mtp(
     parameters: dict[str, object] = {"source": source_name, "replace": replace}
 
     if shift := mtp_shift(checkpoint, head):
-        converted = {module.name: module for module in shifted_back(shift)}
+        converted = {module.name: module for module in shift.undone()}
         head = [converted.get(module.name, module) for module in head]
         parameters["norms_lowered_by_one" if shift.amount > 0 else "norms_raised_by_one"] = list(converted)
         warning = f"The MTP head's norms held {shift.description}, while engines expect w."

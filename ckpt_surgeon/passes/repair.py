@@ -30,11 +30,16 @@ from ckpt_surgeon.families.family import Family, MissingDimension
 from ckpt_surgeon.folder.adapter import CONFIG_FILE
 from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
-from ckpt_surgeon.passes.mends import mend_adapter, mend_tokenizer, mend_values
+from ckpt_surgeon.passes.mends import (
+    mend_adapter,
+    mend_tokenizer,
+    mend_values,
+    rearrange_as_original,
+    rearrange_experts,
+)
 from ckpt_surgeon.passes.merge_lora import merge_lora
 from ckpt_surgeon.passes.modules import read_again, renamed
 from ckpt_surgeon.passes.mtp import drop_mtp
-from ckpt_surgeon.passes.rearrange import rearrange_as_original, rearrange_experts
 from ckpt_surgeon.storage.read.opening import all_equal
 
 _FILE_LOST = ("file-missing", "file-unreadable", "index-outside")

@@ -35,7 +35,6 @@ from ckpt_surgeon.folder import files, templates
 from ckpt_surgeon.folder.comparing import with_key
 from ckpt_surgeon.folder.tokenizer import Tokenizer, vocabulary_files, with_stop_ids
 from ckpt_surgeon.passes.config import shared_settings, with_renamed_targets
-from ckpt_surgeon.passes.mends import shifted_back
 from ckpt_surgeon.passes.modules import renamed
 from ckpt_surgeon.passes.mtp import can_graft, drop_mtp, graft_mtp
 from ckpt_surgeon.passes.quantize import FEWEST_BITS_WITHOUT_DATA
@@ -196,7 +195,7 @@ def restore_tensors(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
 
 def _shift_norms_back(comparison: Comparison) -> Checkpoint:
     shift = shift_from_original(comparison.tensors.pairs, comparison.original)
-    return comparison.checkpoint.edit("mend_norms", put=shifted_back(shift)) if shift else comparison.checkpoint
+    return comparison.checkpoint.edit("mend_norms", put=shift.undone()) if shift else comparison.checkpoint
 
 
 def _restore_parts(comparison: Comparison) -> Checkpoint:

@@ -64,7 +64,7 @@ def locations_of(texts: Texts, folder: Path = Path()) -> tuple[Location, ...]:
 
 
 def _is_name(text: str, folder: Path) -> bool:
-    """Whether it is no path. A mistyped path must not be sent to the Hub."""
+    """Whether it is a Hub id or a keyword, and no path. A mistyped path must not be sent to the Hub."""
     if text in (OWN_TEXT, NO_TEXT):
         return True
     is_file_name = _suffix(text) in (*_FORMATS, *_OTHER_STRUCTURES)
@@ -72,7 +72,7 @@ def _is_name(text: str, folder: Path) -> bool:
 
 
 def files_of(location: Location, warnings: list[str]) -> list[Location]:
-    """Paths, or addresses on the Hub."""
+    """The files of a text, as paths or as addresses on the Hub. Files that are left out add to `warnings`."""
     if location in (OWN_TEXT, NO_TEXT):
         raise SurgeonError(f"'{location}' goes only with `calibration`. Give a file of that name as ./{location}.")
     if isinstance(location, str):
@@ -159,7 +159,7 @@ def _rows(stream: IO[bytes], kind: str) -> Records:
 
 
 def _unpacked(value: Any, arrow_type: Any) -> Any:
-    """`datasets` stores values of mixed types as JSON text, in a type that says so."""
+    """The value with its JSON texts parsed. `datasets` stores values of mixed types so, in a type that says it."""
     if isinstance(value, dict):
         return {name: _unpacked(item, arrow_type.field(name).type) for name, item in value.items()}
     if isinstance(value, list) and hasattr(arrow_type, "value_type"):

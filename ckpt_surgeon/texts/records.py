@@ -78,7 +78,7 @@ def documents_of(record: Any, where: str, unread: set[str]) -> list[Document]:
 
 
 def _take_documents(fields: dict[str, Any], names: list[str], where: str) -> list[Document]:
-    """Removes the fields that it reads."""
+    """The documents of a record. The fields that are read are removed from `fields`."""
     is_chat = any(name in fields for name in _TURNS)
     has_question = any(name in names for name in _QUESTIONS)
     replies = _take(fields, _PAIR)
@@ -124,7 +124,7 @@ def _take_documents(fields: dict[str, Any], names: list[str], where: str) -> lis
 
 
 def _continued(opening: list[Message], reply: list[Message]) -> list[Message]:
-    """A reply may repeat the chat that leads to it, or end that chat already."""
+    """The chat with its reply. The reply may repeat the chat that leads to it, or may end that chat already."""
     if reply and reply[0]["role"] in ("system", "user"):
         if reply[0] in opening:
             return opening[: opening.index(reply[0])] + reply
@@ -135,7 +135,7 @@ def _continued(opening: list[Message], reply: list[Message]) -> list[Message]:
 
 
 def _history(value: Any) -> list[Message]:
-    """Alpaca's history is a list of questions, each with its answer."""
+    """The earlier turns of a chat. Alpaca's history is a list of questions, each with its answer."""
     if _holds_turns(value):
         return _messages(value)
     pairs = _listed(_decoded(value))
@@ -185,7 +185,7 @@ def _message(turn: Message) -> Message:
 
 
 def _call(value: Any) -> dict[str, Any]:
-    """OpenAI's format holds a call's arguments as JSON text. Templates expect an object, which vLLM makes of it too."""
+    """A tool call with its arguments as an object, as templates expect. OpenAI's format holds them as JSON text."""
     call = _tool(value)
     if isinstance(function := call.get("function"), dict):
         return call | {"function": function | {"arguments": _decoded(function.get("arguments") or {})}}
@@ -210,7 +210,7 @@ def _decoded(value: Any) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all others in its column, with null."""
+    """The value without keys that are null. Parquet gives each object the keys of all others in its column."""
     if isinstance(value, dict):
         return {str(key): _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list | tuple) else value
