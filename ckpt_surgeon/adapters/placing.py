@@ -272,7 +272,7 @@ class Tying:
         if not self.embedding:
             return self.base
         if not self.stays_tied and not self.is_tied_by_peft:
-            note = "The adapter parts the LM head from the embedding, so they are no longer tied."
+            note = "The adapter makes the LM head differ from the embedding, so they are no longer tied."
             return self.base.changed(config=untied(self.base.config)).with_note(note)
         embedding = merger.by_name[self.embedding.name]
         if not self.base.lm_head:

@@ -132,7 +132,7 @@ def remark_on_base(base: Checkpoint, settings: AdapterSettings, allow_different_
     if not named or not comparison or not comparison.samples:
         if _has_another_name(base, name):
             return Remark.warning(f"{said}, and {base.label} seems to be another model, going by the names.")
-        return Remark.note(f"{said}. That is not at hand, so only the shapes show that it fits {base.label}.")
+        return Remark.note(f"{said}. That is not available, so only the shapes show that it fits {base.label}.")
     if not comparison.differing:
         return Remark.note(f"{said}, whose sampled weights agree with those of {base.label}.")
     problem = (

@@ -57,7 +57,7 @@ def with_comparison(
     if all(finding.code != "experts-rearranged" for finding in findings):
         compared += comparison.expert_findings(values)
     if turned := tuple(m.name for m in turned_back(checkpoint, original, values) if m.role != roles.EXPERTS):
-        compared.append(Finding("error", "tensor-shape", "transposed, next to the original's", turned, RESTORE))
+        compared.append(Finding("error", "tensor-shape", "the transpose of the original's", turned, RESTORE))
         findings = [f for f in findings if f.code != "tensor-shape" or not set(f.subjects) <= set(turned)]
     # A module that has an error already needs no second finding.
     named = {name for f in (*findings, *compared) if f.severity == "error" for name in f.subjects}
@@ -270,7 +270,7 @@ class Comparison:
     def tensor_findings(self) -> Iterator[Finding]:
         yield from self.tensors.findings()
         if shift := shift_from_original(self.tensors.pairs, self.original):
-            text = f"norms that are 1 too {'high' if shift.amount > 0 else 'low'}, next to the original's"
+            text = f"norms that are 1 too {'high' if shift.amount > 0 else 'low'}, compared with the original's"
             for norm in shift.norms:
                 yield Finding("error", "norms-shifted", text, (norm.name,), RESTORE)
 

@@ -141,7 +141,7 @@ class Compressed(Dialect):
     def findings(self, checkpoint: Checkpoint) -> Iterator[Finding]:
         config, head, subject = checkpoint.config, checkpoint.lm_head, (checkpoint.base.config_name,)
         if head and head.scheme.quantized and not self._vllm_targets_lm_head(config):
-            text = "quantized, but no target matches it under vLLM's name"
+            text = "quantized, but none of the config's 'targets' matches vLLM's name for it"
             yield Finding("warning", "head-target", text, (head.name,))
         dtype = checkpoint.dtype
         for module in checkpoint.modules.values():
@@ -149,7 +149,8 @@ class Compressed(Dialect):
             if scales and module.scheme.codec.is_integer and {scales.dtype, dtype} == {"F16", "BF16"}:
                 yield Finding("warning", "scale-dtype", f"has {scales.dtype} scales in a {dtype} model", (module.name,))
             elif module.place.expert is None and self._is_unmentioned(module):
-                yield Finding("warning", "scheme-undeclared", "neither a target nor ignored", (module.name,))
+                text = "listed in the config neither under 'targets' nor under 'ignore'"
+                yield Finding("warning", "scheme-undeclared", text, (module.name,))
         status = self.config.get("quantization_status")
         if status != "compressed" and any("weight_packed" in module.parts for module in checkpoint.modules.values()):
             text = f"quantization_status is {status!r:.30}, but the weights are packed"

@@ -157,7 +157,7 @@ def put_tensors(
     # An unknown tensor may be meant, as a new buffer, but is more often misspelt.
     if unknown := [m.name for m in put if m.role == roles.UNKNOWN and m.name not in checkpoint.modules]:
         hint = suggestion(unknown[0], checkpoint.modules)
-        remarks.append(Remark.warning(f"{some(unknown)}: added with no known role, in place of nothing.{hint}"))
+        remarks.append(Remark.warning(f"{some(unknown)}: added as new, but no role is known for that name.{hint}"))
     config = None
     if checkpoint.is_tied and any(module.is_lm_head for module in put):
         config = untied(checkpoint.config)

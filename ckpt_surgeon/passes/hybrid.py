@@ -88,7 +88,7 @@ def hybrid(
     if mtp == "fp8" and result.mtp_modules and mtp_is_16_bit and not patched:
         result = quantize(result, "mtp", "fp8-block")
     elif mtp == "fp8" and result.mtp_modules and not mtp_source:
-        result = result.with_note("There is no donor's MTP head, so the base's stays.")
+        result = result.with_note("No donor has an MTP head, so the base keeps its own.")
     if fix_sigma and not any(module.role == roles.CONV1D for module in result.modules.values()):
         return result.with_note("This model has no conv1d weights, so there is no sigma to fix.")
     return rescale_conv1d(result) if fix_sigma else result
@@ -240,7 +240,9 @@ def fp8_dense(
             taken.append(weights.as_floats(twin, checkpoint.dtype))
     encoded = Encoded(stacks.split(plain), FP8_BLOCK, checkpoint.dtype)
     if ragged := [m.name for m in taken if m.scheme.in_blocks and m.shape[1] % m.scheme.block[1]]:
-        warning = f"{some(ragged, 2)}: the donor's blocks are ragged, which engines may refuse."
+        warning = (
+            f"{some(ragged, 2)}: in the donor, the last block of each row is incomplete, which engines may refuse."
+        )
         checkpoint = checkpoint.with_warning(warning)
     parameters = {"donor": donor and donor.base.source.name, "attention": attention, "shared_experts": shared_experts}
     put = taken + encoded.modules + by_rows.modules

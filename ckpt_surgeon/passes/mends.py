@@ -243,12 +243,13 @@ def rearrange_as_original(checkpoint: Checkpoint, original: Checkpoint) -> Check
         if len(meant := alike & {module.name for module in lost}) == 1:
             names[stray.name] = meant.pop()
     if names and len(set(names.values())) == len(names):
-        note = f"Renamed, with your values: {some([f'{old} to {new}' for old, new in names.items()])}."
+        changes = some([f"{old} to {new}" for old, new in names.items()])
+        note = f"Renamed as in the original, with your values kept: {changes}."
         checkpoint = renamed(checkpoint, names, "mend_names", {}).with_note(note)
     if misnamed := TensorComparison(checkpoint, original).misnamed:
         put = [own._replace(parts={twin.weight_part: own.weight}) for own, twin in misnamed]
         checkpoint = read_again(checkpoint.edit("mend_names", put=put))
     if turned := turned_back(checkpoint, original):
-        note = f"Transposed, with your values: {some([module.name for module in turned])}."
+        note = f"Transposed as in the original, with your values kept: {some([module.name for module in turned])}."
         checkpoint = checkpoint.edit("mend_axes", put=turned).with_note(note)
     return checkpoint

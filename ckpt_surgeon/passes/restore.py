@@ -63,7 +63,7 @@ def with_files_of(checkpoint: Checkpoint, original: Checkpoint, names: list[str]
     copies = {name: files.read(original, name) for name in names}
     result = _restored(files.changed(checkpoint, copies), original, "files", files=names)
     if replaced := [name for name in names if name in checkpoint.files]:
-        warning = f"{some(replaced)}: unreadable, and now the original's. Any change of yours is lost."
+        warning = f"{some(replaced)}: unreadable, and replaced with the original's. Any change of yours is lost."
         result = result.with_warning(warning)
     own_size, original_size = (count(model.settings, "vocab_size") for model in (checkpoint, original))
     if own_size and original_size and own_size != original_size and not vocabulary_files(original).isdisjoint(names):
@@ -222,7 +222,7 @@ def _restore_parts(comparison: Comparison) -> Checkpoint:
             tensor = casted(own, tensor.dtype)
         put[module.name] = put.get(module.name, module).with_parts(**{part: tensor})
     texts = {
-        "has the original's bias now. Whatever training changed in that is lost.": biases,
+        "given the original's bias. Whatever training changed in that bias is lost.": biases,
         "trained in fewer bits, so it keeps your values, in the original's dtype.": trained,
     }
     remarks = [Remark.warning(f"{some(names)}: {text}") for text, names in texts.items() if names]
@@ -297,7 +297,7 @@ def restore_modules(
             "as AWQ and SmoothQuant do, so the original's modules do not fit its norms."
         )
     put = dict(_with_sound_values(modules.get(name), twin, damaged, checkpoint.dtype) for name, twin in taken.items())
-    warning = f"{some(list(put))}: now the original's. Whatever training changed there is lost."
+    warning = f"{some(list(put))}: replaced with the original's. Whatever training changed there is lost."
     return _restored(checkpoint, original, "modules", put.values()).with_warning(warning), found
 
 
