@@ -35,4 +35,4 @@ def test_a_pipe_gets_progress_in_lines(capsys, monkeypatch):
     with console.share_done("eval") as advance, console.libraries_hushed():
         advance(0.25)
         advance(0.25)
-    assert capsys.readouterr() == ("", "eval: 25% done.\n")
+    assert capsys.readouterr() == ("", "eval: 25% done, about 0 s left.\n")

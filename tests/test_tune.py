@@ -276,6 +276,16 @@ def test_the_manifest_has_no_trace_of_the_text(tune, home, out):
     assert any("scores are too good" in warning for warning in warnings)
 
 
+def test_leaving_out_the_text_that_a_model_was_rounded_on_gets_a_warning(tune, home, tmp_path):
+    text, source = home / "text.txt", tmp_path / "int4"
+    cs.save(
+        cs.quantize(cs.open(home / "model"), "mlp", "int4", group_size=32, calibration=text, calibration_tokens=256),
+        source,
+    )
+    assert "can lose on it" in tune("--dry-run", source=source).out
+    assert "can lose on it" not in tune("--dry-run", "--calibration", text, source=source).out + tune("--dry-run").out
+
+
 def test_an_original_that_is_itself_rounded_gets_a_warning(tune, home, tmp_path):
     cs.save(cs.quantize(cs.open(home / "model"), "attention,mlp", "int6", group_size=32), tmp_path / "int6")
     assert "learns their errors" in tune("--dry-run", original=tmp_path / "int6").out

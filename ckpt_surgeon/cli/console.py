@@ -14,14 +14,14 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
 import click
 
 from ckpt_surgeon.errors import SurgeonError
 
-_SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 5, 30
+_SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 10, 60
 _own_streams: dict[str, TextIO] = {}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
@@ -127,42 +127,40 @@ def table(rows: Sequence[Sequence[str]], align: str, write: Callable[[str], None
 
 
 @contextmanager
-def progress(label: str, total: int, unit: str = "B") -> Iterator[Callable[[int], object]]:
-    """A bar with amount, rate and time left. It stays silent unless standard error is a terminal."""
-    from tqdm import tqdm
-
-    # Without tqdm's own thread, since work is given to processes only while there is no other thread.
-    tqdm.monitor_interval = 0
-    stream = _stream("stderr")
-    with tqdm(
-        desc=label, total=total, leave=False, file=stream, disable=None, unit=unit, unit_scale=unit == "B"
-    ) as bar:
-        yield bar.update
-
-
-@contextmanager
-def share_done(label: str) -> Iterator[Callable[[float], object]]:
-    """One bar for a whole run. A log or a pipe gets a line now and then instead."""
+def progress(label: str, total: float, unit: str = "B") -> Iterator[Callable[[float], object]]:
+    """A bar with the time left. A log or a pipe gets a line now and then instead. With a unit, it shows the rate."""
     from tqdm import tqdm
 
     stream = _stream("stderr")
     if not stream.isatty():
-        yield _progress_lines(label)
+        yield _progress_lines(label, total)
         return
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(desc=label, total=1.0, file=stream, bar_format=layout, disable=None, leave=False, smoothing=0) as bar:
-        yield lambda share: bar.update(min(share, 1 - bar.n))
+    # Without tqdm's own thread, since work is given to processes only while there is no other thread.
+    tqdm.monitor_interval = 0
+    layout = None if unit else "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(
+        None, label, total, leave=False, file=stream, unit=unit, unit_scale=unit == "B", bar_format=layout, smoothing=0
+    ) as bar:
+        yield lambda amount: bar.update(min(amount, total - bar.n))
 
 
-def _progress_lines(label: str) -> Callable[[float], None]:
-    done, due = 0.0, time.monotonic() + _SECONDS_TO_FIRST_LINE
+def share_done(label: str) -> AbstractContextManager[Callable[[float], object]]:
+    """The progress of work that reports shares of the whole."""
+    return progress(label, 1.0, unit="")
 
-    def advance(share: float) -> None:
+
+def _progress_lines(label: str, total: float) -> Callable[[float], None]:
+    done, started = 0.0, time.monotonic()
+    due = started + _SECONDS_TO_FIRST_LINE
+
+    def advance(amount: float) -> None:
         nonlocal done, due
-        done += share
-        if time.monotonic() >= due:
-            due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            note(f"{label}: {min(done, 1):.0%} done.")
+        done, now = done + amount, time.monotonic()
+        if now >= due and 0 < done < total:
+            due = now + _SECONDS_BETWEEN_LINES
+            left = (now - started) * (total - done) / done
+            time_left = f"{left / 60:,.0f} min" if left > 90 else f"{left:.0f} s"
+            note(f"{label}: {done / total:.0%} done, about {time_left} left.")
 
     return advance
 

@@ -24,6 +24,7 @@ from ckpt_surgeon.runtime.model import Model
 from ckpt_surgeon.runtime.resident import Room, find_room
 from ckpt_surgeon.runtime.source import dtype_of, open_runnable, require_finite
 from ckpt_surgeon.runtime.windows import Batch, batched, require_same_vocabulary
+from ckpt_surgeon.storage import manifest
 from ckpt_surgeon.tuning import gains
 from ckpt_surgeon.tuning.student import Score, Student
 from ckpt_surgeon.workers import AdvanceShare, ShareBar, scaled
@@ -93,6 +94,9 @@ def plan_job(checkpoint: Checkpoint, tuning: Tuning) -> Job:
     if rounded := [m for m in original.modules.values() if m.scheme.codec.is_integer and m.scheme.bits < 8]:
         text = f"The original, {original.label}, has {rounded[0].label} layers itself, and tuning learns their errors."
         remarks.append(Remark.warning(f"{text} Give the 16-bit or FP8 model, if there is one."))
+    if not sample.windows and any(facts.get("text_starts") for facts in manifest.calibrations(source)):
+        text = f"{source.label} was calibrated on a text. Tuning without that text gains on others, and can lose on it."
+        remarks.append(Remark.warning(f"{text} To keep both, give it as `calibration`, and `calibration=self` too."))
     if source.mtp_modules and not model.mtp_head:
         remarks.append(Remark.note(f"The MTP head is not tuned, because {model.why_no_drafts}."))
     return Job(teacher, sample, parts, needs.scratch + gains.BYTES_PER_GAIN * gain_count, remarks)
