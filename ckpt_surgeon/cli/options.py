@@ -12,7 +12,7 @@ from click.shell_completion import CompletionItem
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.cli.console import json_option
-from ckpt_surgeon.core.target import GPUS, MOST_RANKS, Target
+from ckpt_surgeon.core.target import GPU_NAMES, MOST_RANKS, Target
 from ckpt_surgeon.storage.paths import expand_home
 
 if TYPE_CHECKING:
@@ -80,10 +80,10 @@ def target_options(command: F) -> F:
         ),
         click.option(
             "--gpu",
-            metavar=f"[{'|'.join(GPUS)}]",
+            metavar="NAME",
             callback=_checked,
-            shell_complete=lambda ctx, param, start: [gpu for gpu in GPUS if gpu.startswith(start)],
-            help="The GPU to serve on. [default: any]",
+            shell_complete=lambda ctx, param, start: [gpu for gpu in GPU_NAMES if gpu.startswith(start)],
+            help="The GPU to serve on, such as spark, rtx4090, h100 or hopper. [default: any]",
         ),
         click.option(
             "--engine",

@@ -3,11 +3,12 @@
 import re
 from typing import NamedTuple
 
+from ckpt_surgeon.core.devices import DEVICES, GENERATIONS, Device
 from ckpt_surgeon.errors import SurgeonError, suggestion
 
 VLLM, SGLANG = "vllm", "sglang"
-GPUS = ("ampere", "ada", "hopper", "blackwell", "spark")
-_EXAMPLES = "ampere (A100, RTX 30), ada (L40S, RTX 40), hopper (H100, H200), blackwell (B200, RTX 50) or spark (GB10)"
+GPUS = GENERATIONS
+GPU_NAMES = tuple(dict.fromkeys([*DEVICES, *GENERATIONS]))
 MOST_RANKS = 1024
 MOST_DRAFTS = 16  # in a decoding step
 Version = tuple[int, ...]
@@ -16,8 +17,9 @@ Version = tuple[int, ...]
 class Target(NamedTuple):
     engine: str = VLLM
     version: Version | None = None  # None stands for the newest release that the rules know
-    gpu: str | None = None  # None stands for any
+    gpu: str | None = None  # the generation; None stands for any
     tp: int | None = None  # None stands for 1, which the user did not ask for
+    device: Device | None = None  # None if the user named only a generation, or nothing
 
     @property
     def ranks(self) -> int:
@@ -31,12 +33,9 @@ class Target(NamedTuple):
                 raise SurgeonError(f"`tp` must be a whole number from 1 to {MOST_RANKS}, not {tp!r:.40}.")
             target = target._replace(tp=tp)
         if gpu is not None:
-            name = str(gpu).lower()[:40]
-            if name not in GPUS:
-                raise SurgeonError(
-                    f"'{name}' is no known kind of GPU.{suggestion(name, GPUS)} Choose from {_EXAMPLES}."
-                )
-            target = target._replace(gpu=name)
+            name = _parse_gpu(str(gpu))
+            device = DEVICES.get(name)
+            target = target._replace(gpu=device.generation if device else name, device=device)
         if engine is not None:
             name, version = _parse_engine(str(engine))
             target = target._replace(engine=name, version=version)
@@ -49,7 +48,7 @@ class Target(NamedTuple):
         if self.tp:
             settings["tp"] = self.tp
         if self.gpu:
-            settings["gpu"] = self.gpu
+            settings["gpu"] = self.device.name if self.device else self.gpu
         if self.version:
             settings["engine"] = f"{self.engine}@{version_text(self.version)}"
         elif self.engine != VLLM:
@@ -62,6 +61,18 @@ ANY_TARGET = Target()
 
 def version_text(version: Version) -> str:
     return ".".join(map(str, version))
+
+
+def _parse_gpu(text: str) -> str:
+    """The name in the table, also for spellings such as "RTX 4090"."""
+    names = {name.replace("-", ""): name for name in GPU_NAMES}
+    text = text.lower()[:40]
+    if name := names.get(re.sub(r"[ _-]", "", text)):
+        return name
+    raise SurgeonError(
+        f"'{text}' is no known kind of GPU.{suggestion(text, GPU_NAMES)} Choose a device from {', '.join(DEVICES)}, "
+        f"or a generation from {', '.join(GENERATIONS)}."
+    )
 
 
 def _parse_engine(text: str) -> tuple[str, Version | None]:

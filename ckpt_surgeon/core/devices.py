@@ -1,0 +1,43 @@
+"""The common devices that people serve on."""
+
+from typing import NamedTuple
+
+SPARK = "spark"
+GENERATIONS = ("ampere", "ada", "hopper", "blackwell", SPARK)
+_GIB = 1 << 30
+
+
+class Device(NamedTuple):
+    name: str
+    generation: str
+    memory_gib: float  # what CUDA can use, which is less than the nominal size
+    bandwidth_gb: int  # a second, as the maker states it
+    safe_share: float = 0.9  # of the memory; vLLM's --gpu-memory-utilization
+
+    @property
+    def memory(self) -> int:
+        return round(self.memory_gib * _GIB)
+
+    @property
+    def safe_memory(self) -> int:
+        return int(self.memory * self.safe_share)
+
+
+_TABLE = (
+    # A Spark's operating system uses the same memory, and freezes when that runs out.
+    Device(SPARK, SPARK, 121.6, 273, 0.8),
+    Device("spark-64gb", SPARK, 57.6, 273, 0.75),
+    Device("rtx3060", "ampere", 11.6, 360),
+    Device("rtx3090", "ampere", 23.5, 936),
+    Device("a100", "ampere", 79.1, 2039),
+    Device("rtx4080", "ada", 15.6, 717),
+    Device("rtx4090", "ada", 23.5, 1008),
+    Device("l40s", "ada", 44.3, 864),
+    Device("h100", "hopper", 79.1, 3350),
+    Device("h200", "hopper", 139.7, 4800),
+    Device("rtx5080", "blackwell", 15.4, 960),
+    Device("rtx5090", "blackwell", 31.3, 1792),
+    Device("rtxpro6000", "blackwell", 94.9, 1792),
+    Device("b200", "blackwell", 178.3, 8000),
+)
+DEVICES = {device.name: device for device in _TABLE}
