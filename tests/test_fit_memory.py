@@ -65,13 +65,18 @@ def test_latent_attention_caches_its_latent_on_every_rank(made):
     assert (two["kv_cache"], two["allowance"]) == (2 * one["kv_cache"], 2 * one["allowance"])
 
 
+def _cache_of_a_stream(checkpoint, context, drafts):
+    """Without the null block, which vLLM's "maximum concurrency" does not set aside."""
+    one, two = (memory.serving_memory(checkpoint, context, streams, drafts).cache for streams in (1, 2))
+    return two - one
+
+
 @pytest.mark.parametrize(("drafts", "streams_in_a_gibibyte"), [(0, 113.75), (2, 65.0)])
 def test_the_cache_is_what_vllm_reports(shared, monkeypatch, drafts, streams_in_a_gibibyte):
     """The figures are the "maximum concurrency" that vLLM 0.32 logs on a CPU: 128 tokens a block, 2 states."""
     monkeypatch.setattr(Family, "paging", lambda *_: Paging(block_multiple=128))
     monkeypatch.setattr(memory, "_STATE_COPIES", 2)
-    found = cs.inspect(shared / "fixtures/tiny-moe/bf16", context=2048, drafts=drafts)["memory"]
-    cache = found["kv_cache"] + found["recurrent_state"] + found["padding"]
+    cache = _cache_of_a_stream(cs.open(shared / "fixtures/tiny-moe/bf16"), 2048, drafts)
     assert (1 << 30) / cache == pytest.approx(streams_in_a_gibibyte, rel=1e-3)
 
 
@@ -82,15 +87,32 @@ def test_the_cache_of_the_35b_shapes_is_what_cuda_vllm_reports(made):
     sizes |= {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "linear_key_head_dim": 128}
     sizes |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_value_head_dim": 128}
     config = checkpoint.config | {"text_config": checkpoint.settings | sizes}
-    found = memory.serving_memory(checkpoint.changed(config=config), context=32768, drafts=0, allowance=0)
-    assert (2 << 30) / found.beside_weights == pytest.approx(90_360 / 32_768, rel=1e-3)
+    cache = _cache_of_a_stream(checkpoint.changed(config=config), 32768, drafts=0)
+    assert (2 << 30) / cache == pytest.approx(90_360 / 32_768, rel=1e-3)
 
 
 def test_the_cache_of_flash_next_is_what_cuda_vllm_reports(released, monkeypatch):
     """Without prefix caching, vLLM 0.35 keeps one state, and logs that 256 MiB hold 80.25 such requests."""
     monkeypatch.setattr(memory, "_STATE_COPIES", 1)
-    found = memory.serving_memory(cs.open(released("plain", "flash_next")), context=256, drafts=2, allowance=0)
-    assert (256 << 20) / found.beside_weights == pytest.approx(80.25, rel=2e-3)
+    cache = _cache_of_a_stream(cs.open(released("plain", "flash_next")), 256, drafts=2)
+    assert (256 << 20) / cache == pytest.approx(80.25, rel=2e-3)
+
+
+@pytest.mark.parametrize("family", ["moe", "llama", "gemma4"])
+def test_the_longest_context_fits_and_one_token_more_does_not(made, family):
+    checkpoint = cs.open(made("bf16", family))
+    most = checkpoint.settings["max_position_embeddings"]
+    budget = memory.serving_memory(checkpoint, 40, streams=3).total
+    longest = memory.longest_context(checkpoint, budget, streams=3)
+    assert 40 <= longest < most and memory.serving_memory(checkpoint, longest + 1, streams=3).total > budget
+    assert memory.longest_context(checkpoint, budget, streams=3, fp8_cache=True) > longest
+    assert [memory.longest_context(checkpoint, budget) for budget in (checkpoint.nbytes, 1 << 50)] == [0, most]
+
+
+def test_what_the_engine_does_not_load_takes_no_memory(made):
+    checkpoint = cs.open(made())
+    lean = memory.serving_memory(checkpoint, drafts=0, text_only=True)
+    assert checkpoint.nbytes - lean.weights == sum(m.nbytes for m in checkpoint.select(["mtp", "vision"])) > 0
 
 
 def test_inspect_shows_the_memory_only_when_asked(cli, made):

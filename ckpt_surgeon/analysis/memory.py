@@ -1,21 +1,25 @@
-"""The memory that serving a checkpoint takes, from its headers and its config. docs/fit.md gives the method."""
+"""The memory that serving a checkpoint takes, from its headers and its config. docs/serving.md gives the method."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.target import MOST_DRAFTS, VLLM
 from ckpt_surgeon.engines.serve import MTP_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.families.family import Dimensions, Family, KeyCache, MissingDimension, Paging, State
+from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
+from ckpt_surgeon.families.family import VALUE_BYTES, Dimensions, Family, KeyCache, MissingDimension, Paging, State
 from ckpt_surgeon.units import ceil_div, round_up
 
 # For each GPU: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.
 ALLOWANCE = 4_000_000_000
 _BLOCK_TOKENS = 16
+_MOST_TOKENS = 1 << 32
 # With prefix caching, vLLM keeps the present state, that at the last block's end, and one from within the prompt.
 _STATE_COPIES = 3
 # A sliding window is trimmed only after a step, and two steps of 8,192 tokens can be under way.
@@ -28,21 +32,28 @@ class Memory(NamedTuple):
     context: int
     streams: int
     drafts: int
-    weights: int
+    weights: int  # that the engine loads
     kv_cache: int
     recurrent_state: int
-    padding: int  # what vLLM's pages add to those two
+    padding: int  # what vLLM's pages add to those two, and the one block that it keeps empty
     allowance: int
     in_host_memory: int = 0  # the part of the weights that takes none of the GPUs' memory
 
     @property
+    def cache(self) -> int:
+        return self.kv_cache + self.recurrent_state + self.padding
+
+    @property
     def beside_weights(self) -> int:
         """What the GPUs hold beyond the checkpoint's size."""
-        return self.kv_cache + self.recurrent_state + self.padding + self.allowance - self.in_host_memory
+        return self.cache + self.allowance - self.in_host_memory
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.beside_weights
 
     def as_json(self) -> dict[str, int]:
-        on_gpus = {"weights": self.weights - self.in_host_memory, "total": self.weights + self.beside_weights}
-        return self._asdict() | on_gpus
+        return self._asdict() | {"weights": self.weights - self.in_host_memory, "total": self.total}
 
 
 def draft_count(checkpoint: Checkpoint, drafts: int | None) -> int:
@@ -63,16 +74,21 @@ def serving_memory(
     streams: int | None = None,
     drafts: int | None = None,
     allowance: int | None = None,
+    fp8_cache: bool = False,
+    text_only: bool = False,
 ) -> Memory:
-    """The memory for serving `streams` requests of `context` tokens, by default one of the model's full length."""
+    """The memory for serving `streams` requests of `context` tokens, by default one of the model's full length.
+
+    Each stream has at least one block, which vLLM demands for each of `max_num_seqs` if a model has recurrent layers.
+    """
     for name, value in (("context", context), ("streams", streams)):
-        if value is not None and (type(value) is not int or not 1 <= value <= 1 << 32):
-            raise SurgeonError(f"`{name}` must be a whole number from 1 to {1 << 32:,}, not {value!r:.40}.")
+        if value is not None and (type(value) is not int or not 1 <= value <= _MOST_TOKENS):
+            raise SurgeonError(f"`{name}` must be a whole number from 1 to {_MOST_TOKENS:,}, not {value!r:.40}.")
     context, streams = context or count(checkpoint.settings, "max_position_embeddings"), streams or 1
     if not context:
         raise SurgeonError(f"The config of {checkpoint.label} states no longest context. Give `context`.")
     drafts, ranks = draft_count(checkpoint, drafts), checkpoint.target.ranks
-    caches = _caches(checkpoint, with_mtp=bool(drafts))
+    caches = _caches(checkpoint, bool(drafts), fp8_cache)
 
     kv_cache = state = 0
     for cache, layers in caches.items():
@@ -83,8 +99,27 @@ def serving_memory(
     paging = (checkpoint.family or Family()).paging(Dimensions(checkpoint.settings))
     padding = _in_pages(caches, paging, context, streams, drafts, ranks) - kv_cache - state
     allowance = ranks * (ALLOWANCE if allowance is None else allowance)
-    on_host = _in_host_memory(checkpoint)
-    return Memory(context, streams, drafts, checkpoint.nbytes, kv_cache, state, padding, allowance, on_host)
+    unloaded = [*(() if drafts else checkpoint.mtp_modules), *(vision_modules(checkpoint) if text_only else ())]
+    weights = checkpoint.nbytes - sum(module.nbytes for module in unloaded)
+    return Memory(context, streams, drafts, weights, kv_cache, state, padding, allowance, _in_host_memory(checkpoint))
+
+
+def longest_context(
+    checkpoint: Checkpoint,
+    budget: int,
+    streams: int | None = None,
+    drafts: int | None = None,
+    allowance: int | None = None,
+    fp8_cache: bool = False,
+    text_only: bool = False,
+) -> int:
+    """The most tokens, up to the model's own limit, that each stream can have in `budget` bytes on all GPUs, or 0."""
+
+    def needed(context: int) -> int:
+        return serving_memory(checkpoint, context, streams, drafts, allowance, fp8_cache, text_only).total
+
+    most = min(count(checkpoint.settings, "max_position_embeddings") or _MOST_TOKENS, _MOST_TOKENS)
+    return bisect_right(range(1, most + 1), budget, key=needed)
 
 
 def _in_host_memory(checkpoint: Checkpoint) -> int:
@@ -95,7 +130,7 @@ def _in_host_memory(checkpoint: Checkpoint) -> int:
     return sum(module.nbytes for module in checkpoint.modules.values() if module.holds_ngram_rows)
 
 
-def _caches(checkpoint: Checkpoint, with_mtp: bool) -> Counter[KeyCache | State]:
+def _caches(checkpoint: Checkpoint, with_mtp: bool, fp8: bool) -> Counter[KeyCache | State]:
     """Each kind of cache, with the number of layers that have it. An unknown family is taken for plain attention."""
     family, sizes = checkpoint.family or Family(), Dimensions(checkpoint.settings)
     mtp_layers = family.mtp_depth(checkpoint.mtp_modules) if with_mtp else 0
@@ -105,7 +140,16 @@ def _caches(checkpoint: Checkpoint, with_mtp: bool) -> Counter[KeyCache | State]
         caches = [family.cache(sizes, index) for index in (*range(sizes.layers), *[None] * mtp_layers)]
     except MissingDimension as error:
         raise SurgeonError(f"The config of {checkpoint.label} lacks {error}, which the cache's size needs.") from None
+    if fp8 and not isinstance(family, DeepSeekV4):  # whose cache is FP8 in any case
+        caches = [_in_fp8(cache, sizes) if isinstance(cache, KeyCache) else cache for cache in caches]
     return Counter(cache for cache in caches if cache)
+
+
+def _in_fp8(cache: KeyCache, sizes: Dimensions) -> KeyCache:
+    if cache.index_bytes and (rank := sizes.get("kv_lora_rank")):
+        # Sparse latent attention has a float32 scale for every 128 values, and keeps the rotated part in 16 bits.
+        return cache._replace(head_bytes=cache.head_bytes - rank + rank // 128 * 4)
+    return cache._replace(head_bytes=cache.head_bytes // VALUE_BYTES)
 
 
 def _token_bytes(cache: KeyCache, ranks: int) -> int:
@@ -123,7 +167,8 @@ def _in_pages(
     largest_state = max((cache.nbytes(drafts) for cache in caches if isinstance(cache, State)), default=0)
     page = widest * (round_up(ceil_div(largest_state, widest), paging.block_multiple) or _BLOCK_TOKENS)
     group, state_pages = _group_size(list(caches.values())), streams * (_STATE_COPIES + drafts)
-    total = (paging.further_states * state_pages + paging.single_pages * streams) * group * page
+    null_block = bool(caches)
+    total = (null_block + paging.further_states * state_pages + paging.single_pages * streams) * group * page
     for cache, layers in caches.items():
         if isinstance(cache, State):
             pages = state_pages
