@@ -38,6 +38,8 @@ def parse_size(value: object, name: str) -> int:
     if not match:
         raise SurgeonError(f"`{name}` must be a number of bytes, or a size such as 21GB or 20GiB, not {value!r:.40}.")
     number, prefix, is_binary = match.groups()
+    if not prefix and Decimal(number) % 1:
+        raise SurgeonError(f"`{name}` of {number} would be bytes. Add a unit, as in {number}GB.")
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(Decimal(number) * (1024 if is_binary else 1000) ** power)
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ckpt_surgeon.analysis.step_bytes import bytes_per_token
+from ckpt_surgeon.analysis.speed import bytes_per_token
 from ckpt_surgeon.checkpoint import Checkpoint, is_known_drafter
 from ckpt_surgeon.checks.other_kinds import is_adapter, is_mlx
 from ckpt_surgeon.codecs import pending

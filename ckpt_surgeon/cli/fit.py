@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from ckpt_surgeon.cli.options import (
     tune_option,
     writing_options,
 )
-from ckpt_surgeon.core.names import ranges
+from ckpt_surgeon.core.names import some
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.units import counted, size
@@ -33,15 +34,22 @@ if TYPE_CHECKING:
 
 
 _WINDOWS_FOR_A_SCORE = 10
-_BUDGETS = {"size": "of tensors", "memory": "of memory", "per_token": "read in a step"}
 _SMALL_KL = 1e-3
 
 
-@click.command("fit", short_help="Choose each layer's scheme by measurement, to fit a size or a machine's memory.")
+@click.command("fit", short_help="Choose each layer's scheme by measurement, to fit a size, a memory or a speed.")
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option("--size", metavar="BYTES", help="The most that the tensors may take, as in 21GB or 20GiB.")
 @click.option("--memory", metavar="BYTES", help="The most for the tensors, the cache and the engine, on all GPUs.")
 @click.option("--per-token", metavar="BYTES", help="The most that a decoding step may read, drafts included.")
+@click.option(
+    "--min-speed",
+    type=float,
+    metavar="TOKENS_PER_SECOND",
+    help="For one stream on --gpu, drafts included. 0 is any speed. [default: the plain hybrid's, with --gpu]",
+)
+@click.option("--text-only", is_flag=True, help="Drop the vision tower.")
+@click.option("--mtp", type=click.Choice(["auto", "none"]), default="auto", help="none drops the MTP head.")
 @memory_options
 @click.option(
     "--with",
@@ -67,6 +75,8 @@ def fit_command(
     source: str,
     releases: tuple[str, ...],
     keep: tuple[str, ...],
+    text_only: bool,
+    mtp: str,
     calibration: tuple[str, ...] | None,
     calibration_tokens: int | None,
     device: str,
@@ -86,6 +96,7 @@ def fit_command(
     \b
     Examples:
       ckpt-surgeon fit ./model --size 21GB --dry-run --plot sizes.png
+      ckpt-surgeon fit ./model --gpu spark --min-speed 120 --text-only -o ./fast
       ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 110GB --context 131072 \\
           --gpu spark --calibration chats.jsonl -o ./fitted
     """
@@ -93,9 +104,10 @@ def fit_command(
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
     from ckpt_surgeon.engines.serve import Load, context_cautions
+    from ckpt_surgeon.fitting.baselines import comparisons
     from ckpt_surgeon.fitting.budget import budget_of
     from ckpt_surgeon.fitting.fit import choose
-    from ckpt_surgeon.fitting.solver import comparisons
+    from ckpt_surgeon.fitting.recipe import applied, dropping_passes
     from ckpt_surgeon.passes.quantize import required_calibration
     from ckpt_surgeon.storage.read.opening import open_checkpoint
 
@@ -103,19 +115,22 @@ def fit_command(
     if not writing.output and not writing.dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.", click.get_current_context())
     checkpoint = writing.with_target(open_checkpoint(source))
-    budget = budget_of(checkpoint, **options)
+    dropping = dropping_passes(checkpoint, text_only, mtp)
+    budget = budget_of(applied(dropping, checkpoint), **options)
     donors = [open_checkpoint(release) for release in releases]
     data = required_calibration("fit", calibration, calibration_tokens, device)
     _require_places([checkpoint, *donors], writing, data.paths, measurements, plot)
     for caution in context_cautions(checkpoint, options["context"]):
         note(Remark.warning(caution))
     with libraries_hushed():
-        fitted = choose(
-            checkpoint, donors, listed(keep), budget, data, measurements, allow_different_model, tune, share_done
-        )
-    report = fitted.report | comparisons(fitted.menu, budget.limits.step, checkpoint, donors) | {"held_out": None}
+        settings = (data, measurements, allow_different_model, tune, share_done, dropping)
+        fitted = choose(checkpoint, donors, listed(keep), budget, *settings)
+    report = fitted.report | comparisons(fitted.menu, budget, checkpoint, donors) | {"held_out": None}
 
     if not writing.as_json:
+        if not writing.output:  # Otherwise the plan shows them.
+            _show_schemes(fitted.report["choices"])
+            say()
         show_choice(report)
         say()
     if plot:
@@ -198,25 +213,24 @@ def _score(
 
 
 def show_choice(report: dict[str, Any]) -> None:
+    from ckpt_surgeon.analysis.speed import drafts_in_words
     from ckpt_surgeon.cli.plots import release_title
 
-    _show_units(report["choices"])
+    own: dict[str, Any] = report | {"kl": report["predicted"]["kl"]}
+    points = [("This choice", own), ("The plain hybrid", report["hybrid"])]
+    if report["at_any_speed"]:
+        points.append(("With --min-speed 0", report["at_any_speed"]))
+    points += [(f"The {release_title(point)}", point) for point in report["releases"]]
+    rows = [["", "Size", "Predicted KL", "Step", "Tokens/s"]]
+    for name, point in points:
+        speed = [f"{point['step_ms']:.2f} ms", f"{point['tokens_per_second']:,.0f}"]
+        rows.append([name, size(point["bytes"]), f"{point['kl']:#.3g}", *speed])
+    table(rows, "<>>>>")
     say()
-    rows = [["", "Size", "Read in a step", "Predicted KL"]]
-    own: dict[str, Any] = report | {"name": "this choice", "kl": report["predicted"]["kl"]}
-    releases = [point | {"name": release_title(point)} for point in report["releases"]]
-    for point in (own, *report["fixed_recipes"], *releases):
-        rows.append([point["name"], size(point["bytes"]), size(point["bytes_per_step"]), f"{point['kl']:#.3g}"])
-    table(rows, "<>>>")
-    say()
-    budget = report["budget"]
-    limits = [f"{size(budget[key])} {name}" for key, name in _BUDGETS.items() if budget[key] is not None]
-    drafts = f"; the bytes of a step include {counted(budget['drafts'], 'draft')}" if budget["drafts"] else ""
-    lines = [["Budget", ", ".join(limits) + drafts], *(memory_lines(report["memory"]) if report["memory"] else [])]
+    lines = [["Speed", f"estimated for one stream on {report['gpu']}, {drafts_in_words(report['budget']['drafts'])}"]]
+    lines += memory_lines(report["memory"]) if report["memory"] else []
     lines.append(["Text", report["text_read_as"]])
-    lines.append(
-        ["Measurements", f"{'the new ones are kept in' if report['measured_now'] else 'from'} {report['measurements']}"]
-    )
+    lines.append(["Measurements", f"{'kept in' if report['measured_now'] else 'from'} {report['measurements']}"])
     used = {choice["from"] for choice in report["choices"]}
     if unused := [point["name"] for point in report["releases"] if point["name"] not in used]:
         lines.append(["Releases", f"nothing is taken from {', '.join(unused)}"])
@@ -225,19 +239,21 @@ def show_choice(report: dict[str, Any]) -> None:
     table(lines, "<<")
 
 
-def _show_units(choices: list[dict[str, Any]]) -> None:
-    """A line for each part of a layer and each scheme that it has somewhere."""
-    groups: dict[tuple[str, str], dict[str, list[dict[str, Any]]]] = {}
-    for choice in choices:
-        scheme = f"{choice['scheme']} from {choice['from']}" if choice["from"] else choice["scheme"]
-        groups.setdefault((choice["role"], choice["part"]), {}).setdefault(scheme, []).append(choice)
-    rows = [["Role", "Part", "Scheme", "Size", "KL", "Layers"]]
-    for (role, part), by_scheme in sorted(groups.items(), key=lambda item: (item[0][0].startswith("mtp"), item[0])):
-        for scheme, units in sorted(by_scheme.items()):
-            layers = ",".join(ranges(unit["layer"] for unit in units if unit["layer"] is not None))
-            kl = f"{sum(unit['kl'] for unit in units):.2g}" if "kl" in units[0] else ""
-            rows.append([role, part.rpartition(".")[2], scheme, size(sum(unit["bytes"] for unit in units)), kl, layers])
-    table(rows, "<<<>><")
+def _show_schemes(choices: list[dict[str, Any]]) -> None:
+    """A line for each role and one for the MTP head, with the schemes that hold most of their bytes."""
+    by_role: dict[str, list[dict[str, Any]]] = {}
+    for choice in sorted(choices, key=lambda choice: ("kl" not in choice, choice["role"])):
+        by_role.setdefault(choice["role"] if "kl" in choice else "MTP head", []).append(choice)
+    rows = [["Role", "Size", "KL", "Schemes, by their share of the size"]]
+    for role, units in by_role.items():
+        held = Counter[str]()
+        for unit in units:
+            held[f"{unit['scheme']} from {unit['from']}" if unit["from"] else unit["scheme"]] += unit["bytes"]
+        stored = held.total()
+        schemes = [f"{name} {part / stored:.0%}" if len(held) > 1 else name for name, part in held.most_common()]
+        kl = f"{sum(unit['kl'] for unit in units):.2g}" if "kl" in units[0] else ""
+        rows.append([role, size(stored), kl, some(schemes, 3)])
+    table(rows, "<>><")
 
 
 def show_score(report: dict[str, Any]) -> None:

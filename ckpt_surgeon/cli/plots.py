@@ -120,7 +120,7 @@ def draw_fit(report: dict[str, Any], path: Path) -> None:
         axes.set_yscale("log")
     shown = [(nbytes, kl) for nbytes, kl in curve if kl >= floor]
     handles = axes.plot([nbytes for nbytes, _ in shown], [kl for _, kl in shown], ".-", color="gray")
-    labels = ["the best choice at each size"]
+    labels = ["the least KL at each size"]
     for point, marker, points in marked:
         handles += axes.plot([point["bytes"]], [max(point["kl"], floor)], marker, markersize=points)
         labels.append(printable(point["name"])[-LONGEST_LABEL:] + ("" if point["kl"] else " (KL 0)"))

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ckpt_surgeon.analysis.step_bytes import bytes_per_token
+from ckpt_surgeon.analysis.memory import draft_count
+from ckpt_surgeon.analysis.speed import MEASURED_ON, bytes_per_token, step_time
 from ckpt_surgeon.analysis.summary import Change, changes_by_role
 from ckpt_surgeon.build import build
 from ckpt_surgeon.checkpoint import Checkpoint
@@ -25,6 +26,7 @@ from ckpt_surgeon.cli.console import (
     with_flags,
 )
 from ckpt_surgeon.cli.options import FILE, PATH, SRC, Writing
+from ckpt_surgeon.core.devices import DEVICES, SPARK
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.engines import serve
 from ckpt_surgeon.engines.serve import Requirements, Serving
@@ -49,7 +51,7 @@ def build_and_report(
 
     def show(plan: Plan) -> None:
         nonlocal started
-        facts.update(show_plan(plan, output, writing) | (extra or {}))
+        facts.update(show_plan(plan, output, writing, drafts=load.drafts if load else None) | (extra or {}))
         started = time.monotonic()
 
     with libraries_hushed() if checkpoint.calibration or checkpoint.tuning else nullcontext():
@@ -83,10 +85,15 @@ def _protect_arguments(output: Path) -> None:
                 destination.protect_file(Path(path), output)
 
 
-def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False) -> dict[str, Any]:
+def show_plan(
+    plan: Plan, output: Path, writing: Writing, in_place: bool = False, drafts: int | None = None
+) -> dict[str, Any]:
     result = plan.checkpoint
     changes, needs = changes_by_role(result), serve.requirements(result)
     per_token = {"before": bytes_per_token(result.original), "after": bytes_per_token(result)}
+    # Both make the same number of drafts, so that a longer step always means a slower model.
+    drafts = draft_count(result, drafts) if result.original.mtp_modules else 0
+    steps = _steps(result, drafts)
     reused, fetched = sum(bool(shard.reused) for shard in plan.shards), plan.bytes_to_fetch
     total = plan.shard_bytes + plan.other_bytes
     if not writing.as_json:
@@ -96,7 +103,8 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         lines = [["Added to" if in_place else "Output", f"{output}: {size(total)}, {shards}"]]
         if fetched:
             lines.append(["To fetch", size(fetched)])
-        lines.append(["Read per token", f"{size(per_token['before'])} -> {size(per_token['after'])} of weights"])
+        times = ", ".join("{before:.2f} -> {after:.2f} ms on {gpu}".format(**step) for step in steps)
+        lines.append(["Step", f"{times} (estimated, with {counted(drafts, 'draft') if drafts else 'no drafts'})"])
         lines.append(["Engine", f"{needs.engine} {needs.min_version} or later, {needs.reason}"])
         lines.append(["Tensor parallel", tp_sizes_in_words(needs)])
         for title, settings in (("Calibration", plan.calibration), ("Tuning", plan.tuning)):
@@ -118,6 +126,7 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         "shards_reused": reused,
         "bytes_to_fetch": fetched,
         "bytes_per_token": per_token,
+        "step_ms": steps,
         "min_version": needs.min_version,
         "target": result.target.settings,
         "tp_sizes": needs.tp_sizes,
@@ -126,6 +135,16 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         "calibration": plan.calibration,
         "tuning": plan.tuning,
     }
+
+
+def _steps(result: Checkpoint, drafts: int) -> list[dict[str, Any]]:
+    """The milliseconds of a step on the target's GPU, or else on one that bytes bind and one that kernels do."""
+    sides = {"before": replace(result.original, target=result.target), "after": result}
+    return [
+        {"gpu": device.name, "drafts": drafts}
+        | {side: step_time(checkpoint, drafts, device) / 1e6 for side, checkpoint in sides.items()}
+        for device in ([result.target.timed_device] if result.target.gpu else [DEVICES[SPARK], MEASURED_ON])
+    ]
 
 
 def _show_roles(changes: list[Change]) -> None:

@@ -41,3 +41,5 @@ _TABLE = (
     Device("b200", "blackwell", 178.3, 8000),
 )
 DEVICES = {device.name: device for device in _TABLE}
+# Whose speed is shown where only a generation is named.
+TYPICAL = {"ampere": "a100", "ada": "rtx4090", "hopper": "h100", "blackwell": "rtx5090", SPARK: SPARK}

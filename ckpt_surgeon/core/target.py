@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ckpt_surgeon.core.devices import DEVICES, GENERATIONS, Device
+from ckpt_surgeon.core.devices import DEVICES, GENERATIONS, SPARK, TYPICAL, Device
 from ckpt_surgeon.errors import SurgeonError, suggestion
 
 VLLM, SGLANG = "vllm", "sglang"
@@ -24,6 +24,11 @@ class Target(NamedTuple):
     @property
     def ranks(self) -> int:
         return self.tp or 1
+
+    @property
+    def timed_device(self) -> Device:
+        """The device that speeds are predicted for: the one that is named, or one of its generation, or a Spark."""
+        return self.device or DEVICES[TYPICAL[self.gpu or SPARK]]
 
     def updated(self, tp: int | None = None, gpu: str | None = None, engine: str | None = None) -> "Target":
         """The target with the settings that are given, as users spell them."""

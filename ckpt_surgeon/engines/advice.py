@@ -14,7 +14,7 @@ from ckpt_surgeon.core.target import GPUS, SGLANG, Target, Version, version_text
 from ckpt_surgeon.dialects.compressed import NEW_CONFIG, Compressed
 from ckpt_surgeon.engines.remedies import sglang_config, sixteen_bits
 from ckpt_surgeon.engines.rule import OLDEST, TRANSFORMERS, Deployment, Violation, Workaround, violations
-from ckpt_surgeon.engines.rules import RULES, layers, slow_kernels
+from ckpt_surgeon.engines.rules import RULES, layers
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.allow_list import layers_of, path_of
 
@@ -132,7 +132,7 @@ def unverified_layers(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> Violation | None:
-    """Why the target would refuse these modules under compressed-tensors, get them wrong, or run them slowly."""
+    """Why the target would refuse these modules under compressed-tensors, or might get them wrong."""
     drafts = bool(checkpoint.mtp_modules)
     deployment = Deployment(checkpoint, checkpoint.target, Compressed(NEW_CONFIG), kinds_of(group), drafts)
     on_default_engine = deployment.on(Target(tp=deployment.target.tp))
@@ -145,12 +145,7 @@ def reason_to_avoid(group: Sequence[Module], checkpoint: Checkpoint) -> Violatio
         for violation in found
         if violation.modules and violation.rule.is_fatal and violation.rule.remedy is not sglang_config
     ]
-    return next(iter(found + violations((layers.UNVERIFIED, *slow_kernels.RULES), deployment)), None)
-
-
-def is_only_slow_on_gpu(reason: Violation) -> bool:
-    """Whether the modules would be offered if the target named no GPU."""
-    return reason.rule in slow_kernels.RULES and bool(reason.rule.gpus)
+    return next(iter(found + violations([layers.UNVERIFIED], deployment)), None)
 
 
 def minimum_version(deployment: Deployment) -> tuple[Version, str]:

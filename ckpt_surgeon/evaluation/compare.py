@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.analysis.lineage import fingerprint
-from ckpt_surgeon.analysis.step_bytes import bytes_per_token
+from ckpt_surgeon.analysis.speed import bytes_per_token
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.schemes import scheme_findings
 from ckpt_surgeon.core.dtypes import TORCH_NAMES

@@ -1,42 +1,46 @@
-"""The user's budgets, as limits on the stored bytes and on the bytes that a decoding step reads."""
+"""The user's budgets, as limits on the stored bytes, and on the bytes and the time of a decoding step."""
 
+from math import floor, inf
 from typing import NamedTuple
 
 from ckpt_surgeon.analysis.memory import Memory, draft_count, serving_memory
+from ckpt_surgeon.analysis.speed import drafts_in_words, tokens_per_second
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.fitting.choices import WITHOUT_GPU, Bytes, Menu, total
+from ckpt_surgeon.fitting.choices import Menu, Usage, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, cheapest
 from ckpt_surgeon.units import counted, parse_size, size, size_at_least
 
 Size = int | str
+_FEWEST_MEANT_BYTES = 1000
 
 
 class Budget(NamedTuple):
     size: int | None
     memory: int | None
     per_token: int | None
+    min_speed: float | None  # tokens a second; 0 asks for the least KL at any speed
     serving: Memory | None  # what `memory` counts beside the weights
     drafts: int
 
-    def as_json(self) -> dict[str, int | None]:
-        return {"size": self.size, "memory": self.memory, "per_token": self.per_token, "drafts": self.drafts}
+    def as_json(self) -> dict[str, float | None]:
+        return {key: getattr(self, key) for key in ("size", "memory", "per_token", "min_speed", "drafts")}
 
     @property
-    def limits(self) -> Bytes:
+    def limits(self) -> Usage:
         stored = [UNLIMITED] if self.size is None else [self.size]
         if self.memory is not None and self.serving:
             stored.append(self.memory - self.serving.beside_weights)
-        return Bytes(min(stored), UNLIMITED if self.per_token is None else self.per_token)
+        time = min(UNLIMITED, tokens_per_second(1, self.drafts) / self.min_speed) if self.min_speed else UNLIMITED
+        return Usage(min(stored), UNLIMITED if self.per_token is None else self.per_token, floor(time))
 
     def require_reachable(self, menu: Menu) -> None:
         smallest = total(menu, {unit: unit.smallest for unit in menu.units})
-        advice = f" {WITHOUT_GPU}" if menu.lacks_slow_schemes else ""
         if menu.why_not_smaller and (self.limits.stored < smallest.stored or self.limits.step < smallest.step):
             left = size_at_least(smallest.stored)
             raise SurgeonError(f"{menu.why_not_smaller} That leaves at least {left}, which is too much.")
         if self.size is not None and self.size < smallest.stored:
-            raise _unreachable("size", self.size, smallest.stored, advice)
+            raise _unreachable("size", self.size, smallest.stored)
         if self.memory is not None and self.serving and self.memory < smallest.stored + self.serving.beside_weights:
             serving = self.serving
             load = f"{counted(serving.streams, 'stream')} of {counted(serving.context, 'token')}"
@@ -44,15 +48,22 @@ class Budget(NamedTuple):
                 f" That is {size(smallest.stored)} of weights, {size(serving.beside_weights - serving.allowance)} "
                 f"of cache for {load}, and {size(serving.allowance)} for the engine (`allowance` on each GPU)."
             )
-            raise _unreachable("memory", self.memory, smallest.stored + serving.beside_weights, parts + advice)
+            raise _unreachable("memory", self.memory, smallest.stored + serving.beside_weights, parts)
+        # A limit on bytes read pulls against the size only where a tied LM head can be stored again, in fewer bits.
+        others = self.limits._replace(step=UNLIMITED, time=UNLIMITED)
         if self.per_token is not None and self.per_token < smallest.step:
-            # The two limits pull apart only where a tied LM head can be stored a second time, in fewer bits.
-            fastest = {unit: min(unit.choices, key=lambda c: c.nbytes.step) for unit in menu.units}
-            if total(menu, fastest).stored > self.limits.stored:
-                fastest = cheapest(menu, self.limits._replace(step=UNLIMITED), lambda c: c.nbytes.step) or fastest
-            if self.per_token < (least := total(menu, fastest).step):
+            fewest = cheapest(menu, others, lambda choice: choice.usage.step)
+            if fewest and self.per_token < (least := total(menu, fewest).step):
                 drafts = f" That counts {counted(self.drafts, 'draft')}; see `drafts`." if self.drafts else ""
-                raise _unreachable("per_token", self.per_token, least, drafts + advice)
+                raise _unreachable("per_token", self.per_token, least, drafts)
+        if self.limits.time < smallest.time or (self.min_speed and self.per_token):
+            fastest = cheapest(menu, self.limits._replace(time=UNLIMITED), lambda choice: choice.usage.time)
+            if fastest and self.limits.time < (least := total(menu, fastest).time):
+                most = floor(10 * tokens_per_second(least, self.drafts)) / 10
+                raise SurgeonError(
+                    f"The `min_speed` of {self.min_speed:g} tokens a second cannot be met. "
+                    f"The most that can is {most}, at {least / 1e6:.2f} ms a step {drafts_in_words(self.drafts)}."
+                )
 
 
 def budget_of(
@@ -64,21 +75,29 @@ def budget_of(
     streams: int | None,
     drafts: int | None,
     allowance: Size | None,
+    min_speed: float | None = None,
 ) -> Budget:
     given = {"size": size, "memory": memory, "per_token": per_token, "allowance": allowance}
     sizes = {name: parse_size(value, name) for name, value in given.items() if value is not None}
-    if not sizes.keys() - {"allowance"}:
-        raise SurgeonError("fit needs a budget. Give `size`, `memory` or `per_token`.")
+    if min_speed is not None and (type(min_speed) not in (int, float) or not 0 <= min_speed < inf):
+        raise SurgeonError(f"`min_speed` must be a number of tokens a second, not {min_speed!r:.40}.")
+    if min_speed and not source.target.gpu:
+        raise SurgeonError("`min_speed` needs the `gpu` on which it is to be reached, such as `gpu=spark`.")
+    if not sizes.keys() - {"allowance"} and not min_speed:
+        raise SurgeonError("fit needs a budget. Give `size`, `memory`, `per_token` or `min_speed`.")
     serving = None
     if memory is not None:
         serving = serving_memory(source, context, streams, drafts, sizes.get("allowance"))
     for name, value in (("context", context), ("streams", streams), ("allowance", allowance)):
         if memory is None and value is not None:
             raise SurgeonError(f"`{name}` goes with `memory`, which also counts the cache.")
-    return Budget(sizes.get("size"), sizes.get("memory"), sizes.get("per_token"), serving, draft_count(source, drafts))
+    drafts = draft_count(source, drafts)
+    return Budget(sizes.get("size"), sizes.get("memory"), sizes.get("per_token"), min_speed, serving, drafts)
 
 
-def _unreachable(name: str, given: int, least: int, detail: str) -> SurgeonError:
+def _unreachable(name: str, given: int, least: int, detail: str = "") -> SurgeonError:
+    if given < _FEWEST_MEANT_BYTES:
+        detail += f" A number without a unit is bytes; for gigabytes, write {given}GB."
     return SurgeonError(
         f"The `{name}` of {size(given)} cannot be met. "
         f"The smallest that can is {least} bytes (rounded up, {size_at_least(least)}).{detail}"

@@ -1,11 +1,11 @@
-"""What each unit of a checkpoint may become on its target, and how many bytes it then has. Only headers are read."""
+"""What each unit of a checkpoint may become on its target, and the bytes and time that it takes, from headers."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from ckpt_surgeon.analysis.step_bytes import bytes_per_token, reads_in_step
+from ckpt_surgeon.analysis.speed import bytes_per_token, group_time, reads_in_step, step_time
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import ENCODINGS
@@ -17,25 +17,31 @@ from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.roles import Place
 from ckpt_surgeon.core.scheme import Block, has_whole_blocks
 from ckpt_surgeon.dialects.layout import declare, to_compressed
-from ckpt_surgeon.engines.advice import is_only_slow_on_gpu, reason_to_avoid
+from ckpt_surgeon.engines.advice import reason_to_avoid
 from ckpt_surgeon.engines.rule import KERNEL_GROUP_SIZES
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.passes.adapt import adapt
 from ckpt_surgeon.passes.modules import selected_groups, take, with_tied_lm_head
 
-WITHOUT_GPU = "Without `gpu`, the schemes that are slow there are offered too, for a smaller size or a lower KL."
 
+class Usage(NamedTuple):
+    """What budgets limit."""
 
-class Bytes(NamedTuple):
     stored: int
-    step: int  # read in one decoding step
+    step: int  # the bytes read in one decoding step
+    time: int  # the nanoseconds of that step, on the target's device
+
+
+def usage_of(checkpoint: Checkpoint, drafts: int) -> Usage:
+    time = step_time(checkpoint, drafts, checkpoint.target.timed_device)
+    return Usage(checkpoint.nbytes, bytes_per_token(checkpoint, drafts), time)
 
 
 class Choice(NamedTuple):
     """One way to store a unit. With neither a `scheme` nor a `donor`, it stays as it is."""
 
     label: str
-    nbytes: Bytes
+    usage: Usage
     scheme: str | None = None  # as `quantize` names it
     encoding: Encoding | None = None
     donor: int | None = None
@@ -69,7 +75,11 @@ class Unit:
 
     @property
     def smallest(self) -> Choice:
-        return min(self.choices, key=lambda choice: choice.nbytes)
+        return min(self.choices, key=lambda choice: choice.usage)
+
+    @property
+    def fastest(self) -> Choice:
+        return min(self.choices, key=lambda choice: (choice.usage.time, choice.usage))
 
     @property
     def encodings(self) -> list[Encoding]:
@@ -90,10 +100,9 @@ class Menu(NamedTuple):
     """All that `fit` can choose from."""
 
     units: list[Unit]
-    fixed: Bytes  # of all other modules
+    fixed: Usage  # of all other modules
     variants: list[Checkpoint]  # for each donor: the source with the donor's modules, as a build would store them
     remarks: list[Remark]
-    lacks_slow_schemes: bool = False  # that only the target's GPU rules out
     partial_donors: Collection[int] = ()  # those with modules that the target rules out
     why_not_smaller: str = ""  # says why much of the model has no smaller choice, if that is so
     noise_curve: Sequence[tuple[float, float]] = ()  # of `Noise`: second-order estimates of KL, each with the true KL
@@ -107,9 +116,8 @@ class Menu(NamedTuple):
 Allocation = dict[Unit, Choice]
 
 
-def total(menu: Menu, allocation: Allocation) -> Bytes:
-    sizes = [menu.fixed, *(choice.nbytes for choice in allocation.values())]
-    return Bytes(sum(each.stored for each in sizes), sum(each.step for each in sizes))
+def total(menu: Menu, allocation: Allocation) -> Usage:
+    return Usage(*map(sum, zip(menu.fixed, *(choice.usage for choice in allocation.values()), strict=True)))
 
 
 def unit_key(module: Module) -> tuple[object, ...]:
@@ -124,18 +132,27 @@ def groups_by_key(checkpoint: Checkpoint) -> dict[object, list[Module]]:
     return {unit_key(group[0]): group for group in fused_groups(modules)}
 
 
-def list_units(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, allow_different_model: bool) -> Menu:
+def list_units(
+    source: Checkpoint,
+    donors: Sequence[Checkpoint],
+    drafts: int,
+    allow_different_model: bool,
+    without_dropped: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint,
+) -> Menu:
     built = _as_built(source)
+    remaining = without_dropped(built)
     variants = [_as_built(_with_modules_of(source, donor, allow_different_model)) for donor in donors]
     offers = [_offers(donor, variant) for donor, variant in zip(donors, variants, strict=True)]
     pricing = _Pricing(source, drafts)
     as_built, units = groups_by_key(built), []
     for key, group in groups_by_key(source).items():
+        if group[0].place.mtp and not remaining.mtp_modules:
+            continue
         taken = (pricing.taken(offer[key], number) for number, offer in enumerate(offers) if key in offer)
         choices = [pricing.as_it_is(as_built[key]), *pricing.rounded(group), *filter(None, taken)]
         # No choice is closer to the source than the source, so another must save bytes.
-        present = choices[0].nbytes
-        smaller = [c for c in choices if c.nbytes.stored < present.stored or c.nbytes.step < present.step]
+        present = choices[0].usage
+        smaller = [c for c in choices if c.usage.stored < present.stored or c.usage.step < present.step]
         units.append(Unit(_unit_name(group[0]), group, [choices[0], *smaller]))
     if not units:
         text = f"{source.label} has no linear layers of a known role, so there is nothing to choose."
@@ -149,13 +166,10 @@ def list_units(source: Checkpoint, donors: Sequence[Checkpoint], drafts: int, al
             remarks.append(
                 Remark.note(f"Only part of {donor.label} can be taken. The rest is in schemes that are left out.")
             )
-    present_sizes = [unit.choices[0].nbytes for unit in units]
-    fixed = Bytes(
-        built.nbytes - sum(each.stored for each in present_sizes),
-        bytes_per_token(built, drafts) - sum(each.step for each in present_sizes),
-    )
+    in_units = map(sum, zip(*(unit.choices[0].usage for unit in units), strict=True))
+    fixed = Usage(*(whole - part for whole, part in zip(usage_of(remaining, drafts), in_units, strict=True)))
     cause = source.unplaced_cause() or _unsplittable_cause(units)
-    return Menu(units, fixed, variants, remarks, pricing.lacks_slow_schemes, pricing.partial_donors, cause)
+    return Menu(units, fixed, variants, remarks, pricing.partial_donors, cause)
 
 
 def _unsplittable_cause(units: list[Unit]) -> str:
@@ -210,13 +224,12 @@ def selected_units(menu: Menu, source: Checkpoint, select: Sequence[str]) -> tup
 
 
 class _Pricing:
-    """The bytes of choices. Groups that are alike, as most layers are, are worked out once."""
+    """The bytes and times of choices. Groups that are alike, as most layers are, are worked out once."""
 
     def __init__(self, source: Checkpoint, drafts: int) -> None:
         self._source, self._drafts = source, drafts
         self._known: dict[object, list[Choice]] = {}
         self._avoided: dict[str, list[Module]] = {}  # by reason, what it rules out
-        self.lacks_slow_schemes = False
         self.partial_donors: set[int] = set()
 
     def remarks(self) -> Iterator[Remark]:
@@ -224,21 +237,19 @@ class _Pricing:
             schemes = ", ".join(sorted({module.label for module in modules}))
             places = ", ".join(sorted({module.role for module in modules}))
             yield Remark.note(f"Not offered for {places}, since {why}: {schemes}.")
-        if self.lacks_slow_schemes:
-            yield Remark.note(WITHOUT_GPU)
 
     def as_it_is(self, group: list[Module]) -> Choice:
-        sizes = self._bytes(group[0], sum(module.nbytes for module in group))
+        usage = self._usage(group[0], sum(module.nbytes for module in group))
         if group[0].is_lm_head and self._source.lm_head is None:
-            sizes = sizes._replace(stored=0)  # It is the embedding, which stays.
-        return Choice(group[0].label, sizes)
+            usage = usage._replace(stored=0)  # It is the embedding, which stays.
+        return Choice(group[0].label, usage)
 
     def taken(self, group: list[Module], donor: int) -> Choice | None:
         if not self._is_allowed(group):
             self.partial_donors.add(donor)
             return None
-        sizes = self._bytes(group[0], sum(module.nbytes for module in group))
-        return Choice(group[0].label, sizes, donor=donor, example=group[0])
+        usage = self._usage(group[0], sum(module.nbytes for module in group))
+        return Choice(group[0].label, usage, donor=donor, example=group[0])
 
     def rounded(self, group: list[Module]) -> list[Choice]:
         kind = tuple(module.kind for module in group)
@@ -259,7 +270,7 @@ class _Pricing:
                     continue  # The format cannot hold these shapes.
                 if encoding.label != group[0].scheme.label and self._is_allowed(encoded):
                     stored = sum(module.nbytes for module in encoded) * (len(modules) // len(examples))
-                    yield Choice(encoding.label, self._bytes(group[0], stored), scheme, encoding, example=encoded[0])
+                    yield Choice(encoding.label, self._usage(encoded[0], stored), scheme, encoding, example=encoded[0])
                     # Above 4 bits, smaller groups are not worth their scales.
                     if encoding.block[1] and (encoding.bits > 4 or group[0].place.mtp):
                         break
@@ -269,11 +280,12 @@ class _Pricing:
         if reason:
             # Without the scheme's name, one line serves for all schemes.
             self._avoided.setdefault(reason.text.replace(group[0].label, "these"), []).append(group[0])
-            self.lacks_slow_schemes |= is_only_slow_on_gpu(reason)
         return not reason
 
-    def _bytes(self, example: Module, stored: int) -> Bytes:
-        return Bytes(stored, ceil(stored * reads_in_step(example, self._source, self._drafts)))
+    def _usage(self, example: Module, stored: int) -> Usage:
+        source, drafts = self._source, self._drafts
+        time = group_time(example, stored, source, drafts, source.target.timed_device)
+        return Usage(stored, ceil(stored * reads_in_step(example, source, drafts)), time)
 
 
 def _encodings(modules: list[Module]) -> Iterator[tuple[str, list[Encoding]]]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ckpt_surgeon.analysis.lineage import fingerprint
-from ckpt_surgeon.analysis.step_bytes import bytes_per_token
+from ckpt_surgeon.analysis.speed import tokens_per_second
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import selectors
 from ckpt_surgeon.core.finding import Remark
@@ -19,19 +19,30 @@ from ckpt_surgeon.core.text import Calibration, Texts
 from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting import recipe
+from ckpt_surgeon.fitting.baselines import plain_hybrid, point
 from ckpt_surgeon.fitting.budget import Budget, budget_of
 from ckpt_surgeon.fitting.choices import (
     Allocation,
-    Bytes,
     Menu,
+    Usage,
     groups_by_key,
     list_units,
     selected_units,
     total,
     unit_key,
+    usage_of,
 )
 from ckpt_surgeon.fitting.measurements import Measurements, open_measurements, usual_path, write_measurements
-from ckpt_surgeon.fitting.solver import allocate, assumed_losses, cost_of, predicted_kl, require_scipy
+from ckpt_surgeon.fitting.solver import (
+    UNLIMITED,
+    Aim,
+    allocate,
+    assumed_losses,
+    cost_of,
+    default_aim,
+    predicted_kl,
+    require_scipy,
+)
 from ckpt_surgeon.passes.adapt import adapt, require_runnable
 from ckpt_surgeon.passes.quantize import required_calibration
 from ckpt_surgeon.passes.tune import tune as tuned
@@ -61,6 +72,9 @@ def fit(
     size: int | str | None = None,
     memory: int | str | None = None,
     per_token: int | str | None = None,
+    min_speed: float | None = None,
+    text_only: bool = False,
+    mtp: Literal["auto", "none"] = "auto",
     releases: Sequence[Checkpoint] = (),
     keep: str | Sequence[str] = (),
     context: int | None = None,
@@ -80,14 +94,18 @@ def fit(
 
     Each part is rounded here, or taken from one of the `releases`. The model is run on the `calibration` text, unless
     the file of `measurements` has the costs already. Name the target here, since the choices depend on it.
+    `min_speed` is in tokens a second. `text_only` drops the vision tower, and `mtp="none"` the MTP head.
     """
     data = required_calibration("fit", calibration, calibration_tokens, device)
     if isinstance(releases, Checkpoint | str) or not all(isinstance(each, Checkpoint) for each in releases):
         raise SurgeonError("`releases` takes a list of opened checkpoints.")
     source = checkpoint.for_target(tp, gpu, engine)
-    budget = budget_of(source, size, memory, per_token, context, streams, drafts, allowance)
+    dropping = recipe.dropping_passes(source, text_only, mtp)
+    remaining = recipe.applied(dropping, source)
+    budget = budget_of(remaining, size, memory, per_token, context, streams, drafts, allowance, min_speed)
     path = None if measurements is None else user_path(measurements)
-    fitted = choose(source, releases, selectors.listed(keep), budget, data, path, allow_different_model, tune)
+    pinned = selectors.listed(keep)
+    fitted = choose(source, releases, pinned, budget, data, path, allow_different_model, tune, dropping=dropping)
     prediction = Remark.note(f"fit predicts a KL of {fitted.report['predicted']['kl']:.3g}. 'eval' measures it.")
     return fitted.checkpoint.with_remarks(prediction)
 
@@ -102,10 +120,11 @@ def choose(
     allow_different_model: bool,
     tune: bool,
     bar: ShareBar = no_bar,
+    dropping: Sequence[recipe.PlannedPass] = (),
 ) -> Fitted:
     """All of `fit` up to the build, for Python and the command line. Whatever can be refused early is."""
     # What each unit may become.
-    menu = list_units(source, donors, budget.drafts, allow_different_model)
+    menu = list_units(source, donors, budget.drafts, allow_different_model, partial(recipe.applied, dropping))
     kept, on_selection = selected_units(menu, source, keep)
     budget.require_reachable(menu.pinning(kept))
     require_runnable(adapt(declare(source)), in_place=False)
@@ -136,7 +155,15 @@ def choose(
 
     # The cheapest choices, and the passes that build them.
     rounding_data = calibration._replace(tokens=samples.tokens)
-    allocation, passes, result, used = _solve(menu, budget, source, donors, rounding_data, allow_different_model)
+    hybrid, closest = plain_hybrid(menu, source), allocate(menu, budget.limits)
+    aim = Aim(budget.limits)
+    if closest and budget.min_speed is None and budget.per_token is None:
+        aim = default_aim(menu, budget.limits, closest, hybrid, hold_speed=bool(source.target.gpu))
+
+    def passes_for(allocation: Allocation) -> list[recipe.PlannedPass]:
+        return [*recipe.passes_for(allocation, source, donors, rounding_data, allow_different_model), *dropping]
+
+    allocation, passes, result, used = _solve(menu, aim, budget.drafts, passes_for, source, donors)
     if result.calibration:
         written = tuple(tuple(window.tolist()) for window in samples.own_windows(samples.rounding))
         result = result.changed(calibration=result.calibration._replace(written=written))
@@ -148,6 +175,11 @@ def choose(
         },
         "bytes": used.stored,
         "bytes_per_step": used.step,
+        "gpu": source.target.timed_device.name,
+        "step_ms": used.time / 1e6,
+        "tokens_per_second": tokens_per_second(used.time, budget.drafts),
+        "hybrid": point(menu, hybrid, budget.drafts),
+        "at_any_speed": point(menu, closest, budget.drafts) if closest and aim.step_weight else None,
         "memory": budget.serving._replace(weights=used.stored).as_json() if budget.serving else None,
         "choices": list(_choices_as_json(allocation, donors, known)),
         "text_read_as": samples.rounding.text.read_as,
@@ -197,30 +229,30 @@ def _priced(
 
 def _solve(
     menu: Menu,
-    budget: Budget,
+    aim: Aim,
+    drafts: int,
+    passes_for: Callable[[Allocation], list[recipe.PlannedPass]],
     source: Checkpoint,
     donors: Sequence[Checkpoint],
-    calibration: Calibration,
-    allow_different_model: bool,
-) -> tuple[Allocation, list[recipe.PlannedPass], Checkpoint, Bytes]:
+) -> tuple[Allocation, list[recipe.PlannedPass], Checkpoint, Usage]:
     """Allocate, and try again with lower limits if the result is too large.
 
     The menu has the sizes under compressed-tensors, and a result in another layout may be a little larger.
     """
-    limits = wanted = budget.limits
+    limits = wanted = aim.limits
     for _ in range(_ATTEMPTS):
-        allocation = allocate(menu, limits)
+        allocation = allocate(menu, limits, aim.step_weight)
         if allocation is None:
             break
-        passes = recipe.passes_for(allocation, source, donors, calibration, allow_different_model)
+        passes = passes_for(allocation)
         result = recipe.applied(passes, source, donors)
         _require_as_chosen(result, allocation)
-        built = adapt(declare(result))
-        used = Bytes(built.nbytes, bytes_per_token(built, budget.drafts))
-        if used.stored <= wanted.stored and used.step <= wanted.step:
+        used = usage_of(adapt(declare(result)), drafts)
+        if all(real <= limit for real, limit in zip(used, wanted, strict=True)):
             return allocation, passes, result, used
         priced = total(menu, allocation)
-        limits = Bytes(*(limit - max(0, real - own) for limit, real, own in zip(wanted, used, priced, strict=True)))
+        excess = [max(0, real - own) for real, own in zip(used, priced, strict=True)]
+        limits = Usage(*(limit - over * (limit < UNLIMITED) for limit, over in zip(wanted, excess, strict=True)))
     raise SurgeonError("No choice of schemes was found that is within all budgets. Raise one of them a little.")
 
 
@@ -244,7 +276,7 @@ def _choices_as_json(allocation: Allocation, donors: Sequence[Checkpoint], known
             "part": unit.place.fused or unit.place.path,
             "scheme": choice.label,
             "from": None if choice.donor is None else donors[choice.donor].base.source.name,
-            "bytes": choice.nbytes.stored,
+            "bytes": choice.usage.stored,
             "acceptance_lost" if unit.place.mtp else "kl": None if is_assumed else choice.cost,
         }
 

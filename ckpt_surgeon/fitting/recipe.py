@@ -6,7 +6,7 @@ names stay in the user's cache. A name ends in a digest of the content, so it ha
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import ranges
 from ckpt_surgeon.core.roles import LAYER
@@ -21,12 +22,15 @@ from ckpt_surgeon.core.text import OWN_TEXT, Calibration
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.choices import Allocation, Choice, Unit, groups_by_key, unit_key
 from ckpt_surgeon.fitting.measurements import cache_folder
+from ckpt_surgeon.passes.config import text_only
 from ckpt_surgeon.passes.modules import take
+from ckpt_surgeon.passes.mtp import drop_mtp
 from ckpt_surgeon.passes.quantize import quantize
 from ckpt_surgeon.storage.write.stream import write_whole
 from ckpt_surgeon.texts.files import Location, locations_of
 
 _NAME = re.compile(r"@(model|text)-[0-9a-f]{16}")
+_PASSES: dict[str, Callable[..., Checkpoint]] = {"quantize": quantize, "drop_mtp": drop_mtp, "text_only": text_only}
 _HEADING = """\
 # What 'ckpt-surgeon fit' chose. To build it again: ckpt-surgeon run THIS_FILE -o OUT
 # A name with @ stands for a path, which only the machine that ran fit knows. Elsewhere, replace it with the path."""
@@ -83,6 +87,14 @@ def _rounding(choice: Choice, calibration: Calibration) -> dict[str, Any]:
     return settings
 
 
+def dropping_passes(source: Checkpoint, text_only: bool, mtp: str) -> list[PlannedPass]:
+    """They come last, so that the same measurements serve with and without them."""
+    if mtp not in ("auto", "none"):
+        raise SurgeonError(f"`mtp` must be auto or none, not {mtp!r:.40}.")
+    wanted = {"drop_mtp": mtp == "none" and source.mtp_modules, "text_only": text_only and vision_modules(source)}
+    return [PlannedPass(name, {}) for name, is_wanted in wanted.items() if is_wanted]
+
+
 def tuning_pass(calibration: Calibration) -> PlannedPass:
     return PlannedPass("tune", _text_settings(calibration))
 
@@ -109,10 +121,10 @@ def _selectors(groups: Iterable[list[Module]]) -> list[str]:
     return in_layers + selectors
 
 
-def applied(steps: Sequence[PlannedPass], source: Checkpoint, donors: Sequence[Checkpoint]) -> Checkpoint:
+def applied(steps: Sequence[PlannedPass], source: Checkpoint, donors: Sequence[Checkpoint] = ()) -> Checkpoint:
     result = source
     for name, settings, donor in steps:
-        result = take(result, donors[donor], **settings) if name == "take" else quantize(result, **settings)
+        result = take(result, donors[donor], **settings) if name == "take" else _PASSES[name](result, **settings)
     # A donor that gave nothing is still an input, and is protected as one.
     for unused in donors:
         result = result.with_source(unused)

@@ -16,7 +16,7 @@ from ckpt_surgeon.engines.rules import (
     versions,
 )
 
-# Builds apply the remedies in this order. `slow_kernels` is absent, since only `fit` asks about those.
+# Builds apply the remedies in this order.
 RULES = (
     *lm_head.RULES,
     *shapes.RULES,

@@ -1,0 +1,160 @@
+"""The bytes that one decoding step of one stream reads, and the time that it takes, from the headers.
+
+A step is the sum of its kernels' times and of fixed costs. docs/inspect.md has the method and the errors.
+"""
+
+from collections import Counter
+from statistics import median
+from typing import NamedTuple
+
+from ckpt_surgeon.checkpoint import Checkpoint, is_known_drafter
+from ckpt_surgeon.codecs.ngram_table import table_name
+from ckpt_surgeon.core import roles
+from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, count, expert_count
+from ckpt_surgeon.core.devices import DEVICES, Device
+from ckpt_surgeon.core.module import Module, kinds_of
+from ckpt_surgeon.core.scheme import Scheme
+from ckpt_surgeon.units import counted
+
+ACCEPTANCE = 0.7  # assumed of each draft, if those before it were accepted
+MEASURED_ON = DEVICES["h100"]
+
+
+class Kernel(NamedTuple):
+    microseconds: float  # for a call, whatever it reads
+    efficiency: float  # the share of the bandwidth at which it reads
+
+
+class Kernels(NamedTuple):
+    dense: Kernel  # one fused matrix, or the LM head
+    experts: Kernel  # all routed experts of a layer, with their routing
+    shared: Kernel  # what one matrix of the shared experts adds, which run beside the routed ones
+
+
+# vLLM 0.35 on an H100, as scripts/step_constants.py prints them.
+KERNELS = {
+    "bf16": Kernels(Kernel(4, 0.9), Kernel(25, 0.85), Kernel(1, 0.9)),
+    "fp8-block": Kernels(Kernel(6, 0.85), Kernel(25, 0.8), Kernel(1, 0.85)),
+    "fp8-channel": Kernels(Kernel(6, 0.85), Kernel(45, 0.8), Kernel(1, 0.85)),
+    "int2": Kernels(Kernel(7, 0.5), Kernel(23, 0.45), Kernel(3, 0.5)),
+    "int3": Kernels(Kernel(7, 0.6), Kernel(23, 0.6), Kernel(3, 0.6)),
+    "int4": Kernels(Kernel(12, 0.7), Kernel(23, 0.7), Kernel(8, 0.7)),
+    "int5": Kernels(Kernel(7, 0.7), Kernel(23, 0.7), Kernel(3, 0.7)),
+    "int6": Kernels(Kernel(7, 0.8), Kernel(23, 0.8), Kernel(3, 0.8)),
+    "int8": Kernels(Kernel(12, 0.8), Kernel(23, 0.8), Kernel(8, 0.8)),
+    "nvfp4": Kernels(Kernel(7, 0.7), Kernel(25, 0.7), Kernel(5, 0.7)),
+}
+# Microseconds for all else: norms, attention itself, activations and sampling.
+FIXED = {"step": 200, "draft": 200, "attention": 15, "linear-attention": 12, "feed-forward": 4, "draft state": 3}
+_BEST_EFFICIENCY = max(kernel.efficiency for kernels in KERNELS.values() for kernel in kernels)
+_USUAL_MICROSECONDS = [median(kernel.microseconds for kernel in kind) for kind in zip(*KERNELS.values(), strict=True)]
+_BLOCKS = {
+    roles.ATTENTION: "attention",
+    roles.LINEAR_ATTENTION: "linear-attention",
+    roles.MLP: "feed-forward",
+    roles.EXPERTS: "feed-forward",
+}
+
+
+def step_time(checkpoint: Checkpoint, drafts: int, device: Device) -> int:
+    """The nanoseconds of a step at a short context. With several GPUs it leaves out the traffic between them."""
+    fixed = sum(FIXED[name] * number for name, number in fixed_costs(checkpoint, drafts).items())
+    return round(1000 * fixed) + kernel_time(checkpoint, drafts, device)
+
+
+def tokens_per_second(nanoseconds: int, drafts: int) -> float:
+    return 1e9 * sum(ACCEPTANCE**accepted for accepted in range(drafts + 1)) / nanoseconds
+
+
+def drafts_in_words(drafts: int) -> str:
+    return f"with {counted(drafts, 'draft')} at {ACCEPTANCE:.0%} acceptance" if drafts else "without drafts"
+
+
+def fixed_costs(checkpoint: Checkpoint, drafts: int) -> Counter[str]:
+    """How often a step pays each entry of `FIXED`."""
+    places = {kind[0].place for kind in kinds_of(checkpoint.modules.values(), by_layer=True)}
+    blocks = {(place.mtp, place.prefix, place.layer, _BLOCKS[place.role]) for place in places if place.role in _BLOCKS}
+    counts = Counter(step=1, draft=drafts)
+    for is_mtp, _, _, name in blocks:
+        counts[name] += drafts if is_mtp else 1
+    counts["draft state"] = drafts * counts["linear-attention"]  # A recurrent layer saves its state after each draft.
+    return counts
+
+
+def kernel_time(checkpoint: Checkpoint, drafts: int, device: Device) -> int:
+    groups: dict[object, tuple[Module, int]] = {}
+    for kind in kinds_of(checkpoint.modules.values(), by_layer=True):
+        example, stored = groups.get(kind[0].group, (kind[0], 0))
+        groups[example.group] = example, stored + len(kind) * kind[0].nbytes
+    return sum(group_time(example, stored, checkpoint, drafts, device) for example, stored in groups.values())
+
+
+def group_time(example: Module, stored: int, checkpoint: Checkpoint, drafts: int, device: Device) -> int:
+    """The nanoseconds that a step spends on a fused group of `stored` bytes, whose modules are like the example."""
+    read = stored * reads_in_step(example, checkpoint, drafts) / checkpoint.target.ranks
+    kind = {roles.EXPERTS: 1, roles.SHARED: 2}.get(example.role, 0)
+    microseconds, efficiency = KERNELS[_kernel_name(example.scheme)][kind]
+    if device.generation != MEASURED_ON.generation:
+        microseconds = _USUAL_MICROSECONDS[kind]  # Other generations have other kernels, which were not timed.
+    calls = 0  # The fixed costs include norms, routers and gates.
+    if read and example.role in (roles.LM_HEAD, roles.EMBEDDING):
+        calls = 1 + drafts
+    elif read and len(example.shape) > 1 and example.role in (*roles.PROJECTIONS, roles.UNKNOWN):
+        calls = drafts if example.place.mtp else 1
+    # What a kernel takes beyond the best one is arithmetic, which does not slow down with the memory.
+    reading = read / (_BEST_EFFICIENCY * device.bandwidth_gb)
+    arithmetic = read * (1 / efficiency - 1 / _BEST_EFFICIENCY) / MEASURED_ON.bandwidth_gb
+    return round(1000 * microseconds * calls + reading + arithmetic)
+
+
+def _kernel_name(scheme: Scheme) -> str:
+    """A format that was not timed counts as the nearest that was."""
+    if not scheme.quantized:
+        return "bf16"
+    if scheme.codec.is_integer:
+        return f"int{scheme.bits}" if f"int{scheme.bits}" in KERNELS else "int8"
+    if scheme.bits <= 4:
+        return "nvfp4"
+    return "fp8-block" if scheme.in_blocks else "fp8-channel"
+
+
+def bytes_per_token(checkpoint: Checkpoint, drafts: int = 0) -> int:
+    """The weight bytes that one decoding step of one stream reads."""
+    kinds = kinds_of(checkpoint.modules.values(), by_layer=True)
+    return round(sum(len(kind) * kind[0].nbytes * reads_in_step(kind[0], checkpoint, drafts) for kind in kinds))
+
+
+def reads_in_step(module: Module, checkpoint: Checkpoint, drafts: int) -> float:
+    """How often a step reads this module, on average. Each draft runs the MTP head and the LM head once more."""
+    if module.holds_ngram_rows:
+        return (1 + drafts) * _share_of_ngram_rows(module, checkpoint)
+    is_table = module.role in (roles.EMBEDDING, roles.LM_HEAD)
+    if module.role == roles.VISION or _is_looked_up(module, checkpoint) or (is_table and module.place.mtp):
+        return 0
+    if is_table:
+        return 1 + drafts
+    settings = checkpoint.settings
+    experts, active = expert_count(settings), count(settings, *ACTIVE_EXPERT_KEYS)
+    share = active / experts if experts and active and module.role == roles.EXPERTS else 1
+    if module.place.mtp:
+        return share * drafts
+    # The trunk checks all drafts at once, and reads an expert once even if several of them are routed to it.
+    return 1 - (1 - share) ** (1 + drafts) if drafts else share
+
+
+def _share_of_ngram_rows(shard: Module, checkpoint: Checkpoint) -> float:
+    """The rows that a token reads, over all rows of the table."""
+    table, rows, number = table_name(shard), 0, 0
+    while sibling := checkpoint.modules.get(f"{table}.shard_{number}"):
+        rows, number = rows + sibling.weight.height, number + 1
+    read = checkpoint.family.ngram_rows_per_token(checkpoint.settings) if checkpoint.family else 0
+    return read / (rows or shard.shape[0])
+
+
+def _is_looked_up(module: Module, checkpoint: Checkpoint) -> bool:
+    """Whether a token reads only one row. An embedding that also serves as the LM head is read whole."""
+    if module.role == roles.EMBEDDING:
+        return checkpoint.lm_head is not None or is_known_drafter(checkpoint)
+    place, family = module.place, checkpoint.family
+    is_table = place.is_ple_table or place.role == roles.POSITIONS or place.path == "embed_tokens_per_layer"
+    return is_table or (family is not None and place.path in family.looked_up)
