@@ -6,8 +6,9 @@ from typing import Any
 
 from ckpt_surgeon.analysis import diff as differences
 from ckpt_surgeon.analysis import summary
+from ckpt_surgeon.analysis.capacity import memory_facts, speed_facts
 from ckpt_surgeon.analysis.memory import serving_memory
-from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter
 from ckpt_surgeon.checks.other_kinds import is_adapter
 from ckpt_surgeon.core.catalogue import as_json
 from ckpt_surgeon.core.finding import Finding
@@ -64,6 +65,7 @@ def inspect(
     tensors: str | None = None,
     serve: bool = False,
     drafter: Location | Checkpoint | None = None,
+    memory: int | str | None = None,
     context: int | None = None,
     streams: int | None = None,
     drafts: int | None = None,
@@ -75,17 +77,20 @@ def inspect(
     """What `ckpt-surgeon inspect --json` prints: an overview, or the matching `tensors`, or the `serve` command.
 
     With `context`, `streams`, `drafts` or `allowance`, the overview also has the `memory` that serving takes.
+    With a `gpu` or a budget of `memory`, it says whether the model `fits`, its `longest_context` and its
+    `tokens_per_second`.
     """
     wants_command = serve or bool(drafter)
     if tensors is not None and wants_command:
         raise SurgeonError("`tensors` does not go with `serve` or `drafter`.")
     wants_memory = any(value is not None for value in (context, streams, drafts, allowance))
-    if wants_memory and tensors is not None:
-        raise SurgeonError("`context`, `streams`, `drafts` and `allowance` do not go with `tensors`.")
+    budget = None if memory is None else parse_size(memory, "memory")
+    if (wants_memory or memory is not None) and tensors is not None:
+        raise SurgeonError("`memory`, `context`, `streams`, `drafts` and `allowance` do not go with `tensors`.")
     if wants_command and (streams, allowance) != (None, None):
         raise SurgeonError("`streams` and `allowance` go only with the overview, for its memory.")
     checkpoint = open_despite_damage(source).for_target(tp, gpu, engine)
-    if (wants_command or wants_memory) and is_adapter(checkpoint):
+    if (wants_command or wants_memory or memory is not None) and is_adapter(checkpoint):
         raise SurgeonError(f"{checkpoint.label} is an adapter, and no model. 'ckpt-surgeon merge-lora' makes one.")
     if wants_command or not checkpoint.modules:
         refuse_fatal(checkpoint.base)
@@ -98,9 +103,12 @@ def inspect(
         command = serving(checkpoint, location, _opened(drafter) if drafter else None, Load(context, drafts))
         return {"serve": asdict(command)}
     facts = summary.overview(checkpoint) | {"engine": asdict(requirements(checkpoint))}
+    allowed = None if allowance is None else parse_size(allowance, "allowance")
     if wants_memory:
-        allowed = None if allowance is None else parse_size(allowance, "allowance")
         facts["memory"] = serving_memory(checkpoint, context, streams, drafts, allowed).as_json()
+    if (checkpoint.target.gpu or budget is not None) and not (is_adapter(checkpoint) or is_any_drafter(checkpoint)):
+        facts |= memory_facts(checkpoint, budget, context, streams=streams, drafts=drafts, allowance=allowed)
+        facts |= speed_facts(checkpoint, drafts)
     return facts
 
 

@@ -4,41 +4,48 @@ import json
 import shlex
 from itertools import zip_longest
 from math import isnan
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table
+from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table, with_flags
 from ckpt_surgeon.cli.options import SRC, jobs_option, memory_options, target_options
 from ckpt_surgeon.units import counted, quantity, size
+
+if TYPE_CHECKING:
+    from ckpt_surgeon.checkpoint import Checkpoint
 
 _LAST_BUILDS = 5
 _MODULES_SHOWN = 40  # of an adapter
 _DIFFERENCES_SHOWN, _CONFIG_KEYS_SHOWN = 10, 20
 
 
-@click.command("inspect", short_help="Show what a checkpoint holds, by role and scheme.")
-@click.argument("source", type=SRC, metavar="SRC")
+@click.command("inspect", short_help="Show what checkpoints hold, whether they fit a GPU, and how fast they run.")
+@click.argument("sources", type=SRC, nargs=-1, required=True, metavar="SRC...")
 @click.option("--tensors", "glob", metavar="GLOB", help="List the matching tensors instead.")
 @click.option("--serve", is_flag=True, help="Print the command that serves it instead.")
 @click.option("--drafter", type=SRC, help="Print the serve command for this DFlash or EAGLE3 drafter, if it fits.")
+@click.option("--memory", metavar="BYTES", help="The memory to fit in, on all GPUs. [default: the safe share of --gpu]")
 @memory_options
 @target_options
 @json_option
 def inspect_command(
-    source: str, glob: str | None, serve: bool, drafter: str | None, as_json: bool, **options: Any
+    sources: tuple[str, ...], glob: str | None, serve: bool, drafter: str | None, as_json: bool, **options: Any
 ) -> None:
     """Show architecture, schemes, sizes, the MTP head and the history, from the headers alone.
 
+    With --gpu or --memory, also whether the model fits, its longest context and its speed. Several sources get
+    a row each.
+
     \b
     Examples:
+      ckpt-surgeon inspect Qwen/Qwen3.5-27B Qwen/Qwen3.5-35B-A3B-FP8 ./model --gpu rtx4090
       ckpt-surgeon inspect Qwen/Qwen3.5-35B-A3B-FP8
       ckpt-surgeon inspect ./model --tensors 'layers.0.linear_attn.*'
       ckpt-surgeon inspect ./model --context 131072 --streams 4
       ckpt-surgeon inspect ./model --serve --tp 2 --gpu hopper --context 32768
     """
     from ckpt_surgeon import commands
-    from ckpt_surgeon.checks.other_kinds import is_adapter
     from ckpt_surgeon.cli import report as rendering
     from ckpt_surgeon.core.finding import merged
     from ckpt_surgeon.engines.advice import findings as target_findings
@@ -46,15 +53,18 @@ def inspect_command(
 
     if glob is not None and (serve or drafter):
         raise click.UsageError("--tensors does not go with --serve or --drafter.")
-    checkpoint = commands.open_despite_damage(source)
+    if len(sources) > 1:
+        if glob is not None or serve or drafter:
+            raise click.UsageError("--tensors, --serve and --drafter take only one source.")
+        _compare(sources, as_json, options)
+        return
+    checkpoint = commands.open_despite_damage(sources[0])
     facts = commands.inspect(checkpoint, tensors=glob, serve=serve, drafter=drafter, **options)
     target = {key: options[key] for key in ("tp", "gpu", "engine")}
-    for finding in merged(checkpoint.base.findings)[:3]:
-        if finding.severity != "note" and not (finding.code == "config-missing" and is_adapter(checkpoint)):
-            note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
+    _warn_of_damage(checkpoint)
     advice = Serving(**facts["serve"]) if "serve" in facts else None
     if as_json:
-        say_json({"serve": rendering.serving_as_json(advice)} if advice else facts)
+        say_json({"serve": rendering.serving_as_json(advice)} if advice else _with_flags(facts))
     elif advice:
         rendering.show_serving(advice, advice.cautions)
         say(f"Tensor parallel: {rendering.tp_sizes_in_words(advice)}.")
@@ -64,12 +74,85 @@ def inspect_command(
         ]
         table([["Tensor", "Dtype", "Shape", "Size", "File"], *rows], "<<<><")
     elif "adapter" in facts:
-        _show_adapter(facts, source)
+        _show_adapter(facts, sources[0])
     else:
         _show(facts, rendering.tp_sizes_in_words(Requirements(**facts["engine"])))
+        if "fits" in facts:
+            say()
+            _show_capacity([{"source": sources[0]} | facts], options)
         for finding in merged(target_findings(checkpoint.for_target(**target))):
             if finding.severity != "note":
                 note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
+
+
+def _warn_of_damage(checkpoint: "Checkpoint", prefix: str = "") -> None:
+    from ckpt_surgeon.checks.other_kinds import is_adapter
+    from ckpt_surgeon.core.finding import merged
+
+    for finding in merged(checkpoint.base.findings)[:3]:
+        if finding.severity != "note" and not (finding.code == "config-missing" and is_adapter(checkpoint)):
+            note(f"warning: {prefix}{finding.message} See 'ckpt-surgeon check'.")
+
+
+def _with_flags(facts: dict[str, Any]) -> dict[str, Any]:
+    return facts | {"to_fit": list(map(with_flags, facts["to_fit"]))} if "to_fit" in facts else facts
+
+
+def _compare(sources: tuple[str, ...], as_json: bool, options: dict[str, Any]) -> None:
+    from ckpt_surgeon import commands
+
+    rows = []
+    for source in sources:
+        checkpoint = commands.open_despite_damage(source)
+        _warn_of_damage(checkpoint, f"{source}: ")
+        # Of several models, only some may have an MTP head.
+        own = options if checkpoint.mtp_modules else options | {"drafts": None}
+        rows.append({"source": source} | _with_flags(commands.inspect(checkpoint, **own)))
+    if as_json:
+        say_json({"sources": rows})
+    else:
+        _show_capacity(rows, options)
+
+
+def _show_capacity(sources: list[dict[str, Any]], options: dict[str, Any]) -> None:
+    """A row for each source, without the columns that are known for none."""
+    from ckpt_surgeon.analysis.capacity import SHORTEST_USEFUL_CONTEXT
+    from ckpt_surgeon.analysis.speed import ACCEPTANCE, MEASURED_ON
+
+    rows = [["Source", "Parameters", "Size", "Fits", "Longest context", "Tokens/s", "With drafts"]]
+    for facts in sources:
+        speed, longest = facts.get("speed"), facts.get("longest_context")
+        fits = {True: "yes", False: "no", None: "unknown" if facts.get("budget") else ""}[facts.get("fits")]
+        row = [facts["source"], quantity(facts["parameters"]), size(facts["bytes"]), fits]
+        row.append("" if longest is None else f"{longest:,}")
+        row.append(f"{speed['tokens_per_second_without_drafts']:,.0f}" if speed else "")
+        row.append(f"{facts['tokens_per_second']:,.0f}" if speed and speed["drafts"] else "")
+        rows.append(row)
+    shown = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    table(list(zip(*shown, strict=True)), "<" + ">" * (len(shown) - 1))
+    say()
+    if (budget := next((facts["budget"] for facts in sources if facts.get("budget") is not None), None)) is not None:
+        context = options["context"]
+        load = counted(context, "token") if context else f"{SHORTEST_USEFUL_CONTEXT:,} tokens or more"
+        whose = "" if options["memory"] else f", the safe share of {options['gpu']}"
+        say(f"To fit means {counted(options['streams'] or 1, 'stream')} of {load} in {size(budget)}{whose}.")
+    else:
+        say("To see what fits, give --memory, or a device such as --gpu rtx4090.")
+    if speeds := [facts["speed"] for facts in sources if facts.get("speed")]:
+        gpu = speeds[0]["gpu"]
+        basis = "predicted from its measured kernels" if gpu == MEASURED_ON.name else "estimated from its bandwidth"
+        traffic = ", without the traffic between GPUs" if (options["tp"] or 1) > 1 else ""
+        say(f"Speeds are for one stream at a short context on {gpu}, {basis}{traffic}.")
+        if drafts := sorted({speed["drafts"] for speed in speeds} - {0}):
+            say(f"With drafts means {' or '.join(map(str, drafts))} a step, at {ACCEPTANCE:.0%} acceptance.")
+    elif budget is not None and not options["gpu"]:
+        say("For speeds, give --gpu.")
+    for facts in sources:
+        if facts.get("fits") is False and facts["needed"]:
+            advice = " It would fit with any of these:" if facts["to_fit"] else " Only more memory helps."
+            say(f"{facts['source']} needs {size(facts['needed'])}.{advice}")
+            for way in facts["to_fit"]:
+                say(f"- {with_flags(way)}")
 
 
 def memory_lines(memory: dict[str, int]) -> list[list[str]]:
