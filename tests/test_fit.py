@@ -21,8 +21,7 @@ from ckpt_surgeon.analysis.lineage import fingerprint
 from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.calibration.sample import sample_of
 from ckpt_surgeon.core.text import Calibration
-from ckpt_surgeon.fitting import measurements, sensitivity, solver
-from ckpt_surgeon.fitting.choices import list_units
+from ckpt_surgeon.fitting import baselines, measurements, sensitivity
 from ckpt_surgeon.fitting.samples import divide_text
 
 RELEASED = Path(__file__).parent / "released"
@@ -53,7 +52,7 @@ def home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_cache_and_short_curve(home, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
-    monkeypatch.setattr(solver, "_CURVE_POINTS", 4)
+    monkeypatch.setattr(baselines, "_CURVE_POINTS", 4)
 
 
 @pytest.fixture
@@ -236,6 +235,11 @@ def test_refusals_come_before_the_model_runs(fit, home, tmp_path, monkeypatch):
         (["--dry-run"], "needs a budget"),
         (size, "Missing option '-o'"),
         (["--size", "big", "--dry-run"], "--size must be"),
+        (["--size", "4.4", "--dry-run"], "as in 4.4GB"),
+        (["--size", "21", "--dry-run"], "write 21GB"),
+        (["--min-speed", 50, "--dry-run"], "--min-speed needs the --gpu"),
+        (["--min-speed", "nan", "--gpu", "spark", "--dry-run"], "--min-speed must be"),
+        (["--min-speed", 0, "--dry-run"], "needs a budget"),
         ([*size, "--context", 64, "--dry-run"], "--context goes with --memory"),
         ([*size, "--keep", "atention", "--dry-run"], "Did you mean 'attention'"),
         ([*size, "--keep", "mlp", "--dry-run"], "cannot be met"),
@@ -388,28 +392,50 @@ def test_a_release_that_spoils_the_mtp_head_loses_acceptance_and_is_not_taken(cl
     assert [choice["from"] for choice in report["choices"] if choice["unit"] == name] == [None]
 
 
-def test_schemes_that_are_slow_on_hopper_are_left_out_only_there(made):
-    def offered(gpu):
-        menu = list_units(cs.open(made()).for_target(None, gpu, None), [], drafts=0, allow_different_model=False)
-        return {(unit.place.role, choice.label) for unit in menu.units for choice in unit.choices}
+def test_a_speed_is_a_budget_whose_refusal_names_the_most(fit, cli, home, out):
+    on_spark = ["--gpu", "spark", "--dry-run"]
+    error = fit("--min-speed", 1e6, *on_spark, status=2)
+    most = float(re.search(r"The most that can is ([0-9.]+),", error)[1])
+    assert "cannot be met" in fit("--min-speed", most + 0.2, *on_spark, status=2)
+    own = cs.inspect(home / "model", gpu="spark")["tokens_per_second"]
+    assert own < most <= fit("--min-speed", most, *on_spark)["tokens_per_second"]
+    wanted = (own + 3 * most) / 4
+    report = fit("--min-speed", wanted, "--gpu", "spark", "-o", out)
+    assert wanted <= report["tokens_per_second"] == cs.inspect(out, gpu="spark")["tokens_per_second"] < most
 
-    left_out = offered("spark") - offered("hopper")
-    assert {("routed-experts", "FP8 channel"), ("attention", "INT4 g64")} <= left_out
-    assert {("shared-experts", label) for label in ("INT4 g64", "INT8 channel", "NVFP4")} <= left_out
-    assert {("routed-experts", "FP8 block"), ("shared-experts", "FP8 block"), ("attention", "NVFP4")} <= offered(
-        "hopper"
-    )
+
+def test_with_a_gpu_the_default_is_no_slower_than_the_hybrid_and_says_what_that_costs(fit, cli, home):
+    options = ["--size", "1GB", "--gpu", "spark", "--dry-run"]
+    report = fit(*options)
+    assert report["step_ms"] <= report["hybrid"]["step_ms"] < report["at_any_speed"]["step_ms"]
+    assert report["hybrid"]["kl"] >= report["predicted"]["kl"] > report["at_any_speed"]["kl"] == 0
+    assert fit(*options, "--min-speed", 0)["bytes"] == cs.open(home / "model").nbytes
+    shown = cli("fit", home / "model", "--calibration", home / "text.txt", "--calibration-tokens", TOKENS, *options)
+    assert "The plain hybrid" in shown.out and "With --min-speed 0" in shown.out
+    assert len((shown.out + shown.err).splitlines()) <= 24
 
 
-def test_what_the_gpu_rules_out_is_said_with_the_workaround(cli, made, home):
-    source, release = cs.open(made()), cs.open(made("auto-round"))
-    for gpu, is_limited in (("hopper", True), (None, False)):
-        menu = list_units(source.for_target(None, gpu, None), [release], drafts=0, allow_different_model=False)
-        notes = " ".join(remark.text for remark in menu.remarks)
-        assert ("Without `gpu`" in notes) == ("Only part of" in notes) == (0 in menu.partial_donors) == is_limited
-    options = [made(), "--size", 1000, "--calibration", home / "text.txt", "--dry-run"]
-    assert "Without --gpu" in cli("fit", *options, "--gpu", "hopper").error
-    assert "Without --gpu" not in cli("fit", *options).error
+@pytest.mark.slow
+def test_dropping_the_tower_and_the_mtp_head_frees_their_bytes_with_the_same_measurements(cli, tmp_path, out):
+    source = scoring.write_tiny(tmp_path / "source", tiny.make("bf16", "moe"))
+    options = [source, "--calibration", write_text(tmp_path / "text.txt", 5000), "--calibration-tokens", 256, "--json"]
+    dropping = ["--text-only", "--mtp", "none"]
+    least, less = (smallest(cli("fit", *options, *more, "--size", 1, "--dry-run").error) for more in ([], dropping))
+    whole = cli("fit", *options, "--size", least, "--dry-run", status=0).json["fit"]
+    assert less < least - sum(module.nbytes for module in cs.open(source).select("vision"))
+
+    facts = cli("fit", *options, *dropping, "--size", least, "-o", out, status=0).json
+    report = facts["fit"]
+    assert not report["measured_now"] and report["predicted"]["kl"] < whole["predicted"]["kl"]
+    assert less < stored_bytes(out) == report["bytes"] <= least
+    assert not [name for name in tiny.load(out) if "visual" in name or "mtp" in name]
+    assert report["predicted"]["kl"] / 3 < report["held_out"]["kl"] < report["predicted"]["kl"] * 3
+    assert "--speculative" not in facts["serve"]["command"] and not cs.check(out)["findings"]
+    cli("run", out / "fit-recipe.toml", "-o", tmp_path / "again", status=0)
+    assert cs.diff(out, tmp_path / "again")["identical"]
+    settings = {"calibration": tmp_path / "text.txt", "calibration_tokens": 2048, "text_only": True, "mtp": "none"}
+    cs.save(cs.fit(cs.open(source), size=least, tune=True, **settings), tmp_path / "tuned")
+    assert stored_bytes(tmp_path / "tuned") == report["bytes"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

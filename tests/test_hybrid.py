@@ -84,9 +84,7 @@ def test_same_bytes_for_any_number_of_threads(build, out):
 def test_dry_run_shows_the_plan_and_writes_nothing(build, tmp_path):
     shown = build("--dry-run").out
     assert (
-        re.search(r"attention +INT4 g128 +FP8 block .* fp8", shown)
-        and "vLLM 0.23" in shown
-        and "Read per token" in shown
+        re.search(r"attention +INT4 g128 +FP8 block .* fp8", shown) and "vLLM 0.23" in shown and " ms on spark" in shown
     )
     assert not list(tmp_path.iterdir())
 
