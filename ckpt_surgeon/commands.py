@@ -7,13 +7,14 @@ from typing import Any
 from ckpt_surgeon.analysis import diff as differences
 from ckpt_surgeon.analysis import summary
 from ckpt_surgeon.analysis.memory import serving_memory
+from ckpt_surgeon.analysis.serve_limits import sized_serving
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.other_kinds import is_adapter
 from ckpt_surgeon.core.catalogue import as_json
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.text import Texts
 from ckpt_surgeon.dialects.layout import declare, dialect_of
-from ckpt_surgeon.engines.serve import Load, requirements, serving
+from ckpt_surgeon.engines.serve import Load, requirements
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import require_libraries
 from ckpt_surgeon.storage.paths import user_path
@@ -82,8 +83,7 @@ def inspect(
     wants_memory = any(value is not None for value in (context, streams, drafts, allowance))
     if wants_memory and tensors is not None:
         raise SurgeonError("`context`, `streams`, `drafts` and `allowance` do not go with `tensors`.")
-    if wants_command and (streams, allowance) != (None, None):
-        raise SurgeonError("`streams` and `allowance` go only with the overview, for its memory.")
+    allowed = None if allowance is None else parse_size(allowance, "allowance")
     checkpoint = open_despite_damage(source).for_target(tp, gpu, engine)
     if (wants_command or wants_memory) and is_adapter(checkpoint):
         raise SurgeonError(f"{checkpoint.label} is an adapter, and no model. 'ckpt-surgeon merge-lora' makes one.")
@@ -93,13 +93,13 @@ def inspect(
         return {"tensors": summary.tensor_list(checkpoint, tensors)}
     if wants_command:
         if wants_memory:
-            serving_memory(checkpoint, context, None, drafts)  # for its refusal of impossible numbers
+            serving_memory(checkpoint, context, streams, drafts)  # for its refusal of impossible numbers
         location = checkpoint.label if checkpoint.opened_as is None else "OUT"
-        command = serving(checkpoint, location, _opened(drafter) if drafter else None, Load(context, drafts))
+        load = Load(context, drafts, streams, allowance=allowed)
+        command = sized_serving(checkpoint, location, _opened(drafter) if drafter else None, load)
         return {"serve": asdict(command)}
     facts = summary.overview(checkpoint) | {"engine": asdict(requirements(checkpoint))}
     if wants_memory:
-        allowed = None if allowance is None else parse_size(allowance, "allowance")
         facts["memory"] = serving_memory(checkpoint, context, streams, drafts, allowed).as_json()
     return facts
 

@@ -10,7 +10,8 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ _NEED_A_GPU = (
     "model_executor.kernels.linear.cute_dsl.gemm_rs_ar",
     "model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90",
     "models.minimax_m3.nvidia.ops.index_decode_score",
+    "models.qwen4_exp.nvidia.ops.cute_dsl.hc_up_gate_mix_small_m",
     "vllm_flash_attn",
     "vllm_flash_attn.flash_attn_interface",
     "vllm_flash_attn.layers.rotary",
@@ -103,14 +105,26 @@ def in_own_process(function: Callable[..., None], cases: Iterable[tuple[Any, ...
     sys.exit(f"{failures} failed." if failures else None)
 
 
-def load(folder: Path, strict: bool = False) -> torch.nn.Module:
-    """The model, with NaN in every float that the checkpoint does not set. With `strict`, vLLM refuses those."""
+@contextmanager
+def building(config: Any) -> Iterator[None]:
+    """The state in which vLLM builds a model."""
     from vllm import distributed
     from vllm.config import set_current_vllm_config
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        if not distributed.model_parallel_is_initialized():
+            with tempfile.TemporaryDirectory() as scratch:
+                distributed.init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
+                distributed.initialize_model_parallel(1, 1)
+        yield
+
+
+def load(folder: Path, strict: bool = False) -> torch.nn.Module:
+    """The model, with NaN in every float that the checkpoint does not set. With `strict`, vLLM refuses those."""
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
     from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.utils.torch_utils import set_default_torch_dtype
 
     config = EngineArgs(
         model=str(folder),
@@ -125,11 +139,7 @@ def load(folder: Path, strict: bool = False) -> torch.nn.Module:
         model_loader_extra_config={"enable_weights_track": strict},
         use_tqdm_on_load=False,
     ).create_engine_config()
-    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-        if not distributed.model_parallel_is_initialized():
-            with tempfile.TemporaryDirectory() as scratch:
-                distributed.init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
-                distributed.initialize_model_parallel(1, 1)
+    with building(config):
         model = initialize_model(config)
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan if parameter.is_floating_point() else 0)

@@ -18,7 +18,7 @@ from ckpt_surgeon.units import ceil_div, round_up
 
 # For each GPU: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.
 ALLOWANCE = 4_000_000_000
-_BLOCK_TOKENS = 16
+_BLOCK_TOKENS = 64  # Some kernels take 16, which saves a little.
 _MOST_TOKENS = 1 << 32
 # With prefix caching, vLLM keeps the present state, that at the last block's end, and one from within the prompt.
 _STATE_COPIES = 3

@@ -86,13 +86,13 @@ def fit_command(
     \b
     Examples:
       ckpt-surgeon fit ./model --size 21GB --dry-run --plot sizes.png
-      ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 110GB --context 131072 \\
+      ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 100GB --context 131072 \\
           --gpu spark --calibration chats.jsonl -o ./fitted
     """
     from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
-    from ckpt_surgeon.engines.serve import Load, context_cautions
+    from ckpt_surgeon.engines.serve import context_cautions
     from ckpt_surgeon.fitting.budget import budget_of
     from ckpt_surgeon.fitting.fit import choose
     from ckpt_surgeon.fitting.solver import comparisons
@@ -131,7 +131,7 @@ def fit_command(
             writing,
             {"fit": report},
             after_writing=score,
-            load=Load(options["context"], budget.drafts),
+            load=budget.load,
         )
         return
     for remark in fitted.checkpoint.remarks:

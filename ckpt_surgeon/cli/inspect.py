@@ -57,7 +57,7 @@ def inspect_command(
         say_json({"serve": rendering.serving_as_json(advice)} if advice else facts)
     elif advice:
         rendering.show_serving(advice, advice.cautions)
-        say(f"Tensor parallel: {rendering.tp_sizes_in_words(advice)}.")
+        say(rendering.tp_sizes_in_words(advice))
     elif glob is not None:
         rows = [
             [row["name"], row["dtype"], str(row["shape"]), size(row["bytes"]), row["file"]] for row in facts["tensors"]

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from ckpt_surgeon.analysis.serve_limits import sized_serving
 from ckpt_surgeon.analysis.step_bytes import bytes_per_token
 from ckpt_surgeon.analysis.summary import Change, changes_by_role
 from ckpt_surgeon.build import build
@@ -152,7 +153,7 @@ def conclude(
 ) -> None:
     for remark in remarks:
         note(remark)
-    serving = serve.serving(plan.checkpoint, str(output), load=load)
+    serving = sized_serving(plan.checkpoint, str(output), load=load)
     if writing.as_json:
         status = {"written": not writing.dry_run, "dry_run": writing.dry_run}
         notes = [with_flags(str(remark)) for remark in plan.remarks + remarks]
@@ -179,16 +180,31 @@ def nothing_to_do(reason: str, writing: Writing, extra: dict[str, Any] | None = 
 
 def show_serving(serving: Serving, cautions: list[str]) -> None:
     say(f"  {serving.command}")
-    say(f"Needs {serving.engine} {serving.min_version} or later, {serving.reason}.")
+    say(f"It needs {serving.engine} {serving.min_version} or later, {serving.reason}.")
+    say(with_flags(serving.summary))
     for caution in cautions:
+        if caution not in serving.other_gpus:
+            say(f"- {with_flags(caution)}")
+    if serving.other_gpus:
+        say("Only for some GPUs:")
+    for caution in serving.other_gpus:
         say(f"- {with_flags(caution)}")
 
 
 def serving_as_json(serving: Serving) -> dict[str, Any]:
-    return asdict(serving) | {"cautions": [with_flags(caution) for caution in serving.cautions]}
+    lists = {key: [with_flags(text) for text in getattr(serving, key)] for key in ("cautions", "other_gpus")}
+    return asdict(serving) | lists | {"summary": with_flags(serving.summary)}
 
 
 def tp_sizes_in_words(needs: Requirements) -> str:
-    sizes, further = (", ".join(map(str, sizes)) for sizes in (needs.tp_sizes, needs.tp_sizes_after_rebuild))
-    text = f"right at TP {sizes}" if sizes else "right at no size without further flags"
-    return f"{text}; for {further}, build or repair with --tp" if further else text
+    text = "With the engine's default flags it fails or answers wrongly on any number of GPUs."
+    if needs.tp_sizes:
+        text = f"It runs on {_gpus(needs.tp_sizes)}."
+    if needs.tp_sizes_after_rebuild:
+        text += f" To adapt it to {_gpus(needs.tp_sizes_after_rebuild)}, build or repair it with --tp."
+    return text
+
+
+def _gpus(sizes: list[int]) -> str:
+    *smaller, largest = sizes
+    return f"{', '.join(map(str, smaller))} or {largest} GPUs" if smaller else counted(largest, "GPU")

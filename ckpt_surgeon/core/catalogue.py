@@ -96,7 +96,7 @@ CATALOGUE = {
     "router-unpruned": ("Loading fails on a size mismatch.", f"Keep the rows of the remaining experts: {RESTORE}"),
     "mtp-unpruned": ("Speculative decoding does not start.", f"Drop the head: {REPAIR}"),
     "surplus-module": ("vLLM stops on an unknown name; transformers ignores it.", RESTORE),
-    "vision-absent": ("Loading fails, or images give nonsense.", "vllm serve {source} --language-model-only"),
+    "vision-absent": ("Loading fails, or images give nonsense.", "Serve it with --language-model-only."),
     "tensor-shape": ("Loading fails on an assertion, or scales apply to the wrong weights.", _REPLACE),
     "tensor-parallel": ("The engine refuses to start at this size, or falls back on a slow kernel.", REPAIR),
     "marlin-scales": ("The engine starts without a word, and answers much worse. Few drafts are accepted.", REPAIR),
@@ -169,7 +169,7 @@ CATALOGUE = {
     "zero-stretch": ("The model loads cleanly and answers worse.", _DOWNLOAD),
     "zero-rows": ("None, if these rows are padding or unused.", _NOTHING),
     "zero-point": ("Kernels that read zero points give wrong output; the others do not.", REPAIR_VALUES),
-    "activation-order": ("vLLM 0.35 refuses the checkpoint.", "Use a release made with desc_act=false."),
+    "activation-order": ("vLLM 0.36 refuses the checkpoint.", "Use a release made with desc_act=false."),
     "hash-mismatch": ("Anything: the file is not what was written.", _DOWNLOAD),
     "checks-skipped": ("None.", _NOTHING),
 }

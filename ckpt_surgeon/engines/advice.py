@@ -218,38 +218,34 @@ def is_silent(violation: Violation) -> bool:
 
 
 def cautions(deployment: Deployment) -> list[Violation]:
-    """Their texts are sentences. Where the target names no GPU, those for certain GPUs are included, and say so."""
-    found = [
-        violation._replace(text=f"{violation.text[0].upper()}{violation.text[1:]}.")
-        for violation in violations(_CAUTION_RULES, deployment)
-    ]
-    return found if deployment.target.gpu else [*found, *_on_other_gpus(deployment)]
+    """Their texts are sentences."""
+    found = []
+    for violation in violations(_CAUTION_RULES, deployment):
+        text = f"{violation.text[0].upper()}{violation.text[1:]}."
+        if violation.workaround:
+            text = f"The command has {' '.join(violation.workaround.words)}, because {violation.text}."
+        found.append(violation._replace(text=text))
+    return found
 
 
-def _on_other_gpus(deployment: Deployment) -> Iterator[Violation]:
-    gpus: dict[str, dict[str, Violation]] = {}
-    for rule in RULES:
-        for gpu in rule.gpus:
-            on_gpu = deployment.on(deployment.target._replace(gpu=gpu))
-            for violation in violations([rule], on_gpu):
-                advice = f"; build it with `gpu={gpu}`" if rule.remedy else ""
-                if violation.workaround and (violation.workaround.environment or not rule.remedy):
-                    advice = ", and the command has it if `gpu` names such a GPU"
-                    advice = f"; {in_words(violation.workaround)}" if violation.workaround.flags else advice
-                gpus.setdefault(violation.text + advice, {})[_GPU_NAMES.get(gpu, gpu.title())] = violation
-    for text, by_gpu in gpus.items():
-        yield next(iter(by_gpu.values()))._replace(text=f"On {' or '.join(by_gpu)}, {text}.", workaround=None)
-
-
-def later_versions_by_gpu(deployment: Deployment) -> Iterator[str]:
-    """Where the target names no GPU: sentences on those that need a later release than the others."""
-    if deployment.target.gpu:
-        return
+def on_other_gpus(deployment: Deployment) -> Iterator[str]:
+    """Where the target names no GPU: sentences on what holds only for some."""
     usual, _ = minimum_version(deployment)
-    for gpu in dict.fromkeys(gpu for rule in _FAULT_RULES for gpu in rule.gpus):
-        version, reason = minimum_version(deployment.on(deployment.target._replace(gpu=gpu)))
+    gpus: dict[str, list[str]] = {}
+    for gpu in () if deployment.target.gpu else GPUS:
+        on_gpu, texts = deployment.on(deployment.target._replace(gpu=gpu)), []
+        version, reason = minimum_version(on_gpu)
         if version > usual:
-            yield f"It needs {deployment.engine_name} {version_text(version)} or later {reason}."
+            texts.append(f"the oldest {deployment.engine_name} that runs it is {version_text(version)}, {reason}.")
+        for violation in violations([rule for rule in RULES if rule.gpus], on_gpu):
+            advice = " Name the GPU with `gpu` when you build it." if violation.rule.remedy else ""
+            if violation.workaround:
+                advice = f" Serve it there with {' '.join(violation.workaround.words)}."
+            texts.append(f"{violation.text}.{advice}")
+        for text in texts:
+            gpus.setdefault(text, []).append(_GPU_NAMES.get(gpu, gpu.title()))
+    for text, names in gpus.items():
+        yield f"On {' or '.join(names)}, {text}"
 
 
 def transformers_limits(checkpoint: Checkpoint) -> list[str]:

@@ -21,7 +21,7 @@ SERVING_ENGINES = (VLLM, SGLANG)
 ENGINE_NAMES = {VLLM: "vLLM", SGLANG: "SGLang", TRANSFORMERS: "transformers"}
 # The releases whose source the rules were read from.
 OLDEST: dict[str, Version] = {VLLM: (0, 19), SGLANG: (1, 0, 1), TRANSFORMERS: (5, 27)}
-NEWEST: dict[str, Version] = {VLLM: (0, 35), SGLANG: (1, 0, 1), TRANSFORMERS: (5, 27)}
+NEWEST: dict[str, Version] = {VLLM: (0, 36), SGLANG: (1, 0, 1), TRANSFORMERS: (5, 27)}
 
 
 # A build asks about its result many times, and it may have 30,000 modules.
@@ -67,6 +67,10 @@ class Workaround(NamedTuple):
     environment: tuple[str, ...] = ()  # settings of variables, which stand before the command
     without_drafts: bool = False
     since: Version = ()  # the first vLLM that has the flags
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return (*self.environment, *self.flags)
 
 
 def no_drafts(module: Module, deployment: Deployment) -> Workaround:

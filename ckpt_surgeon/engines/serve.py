@@ -40,6 +40,7 @@ _MTP_FAULTS = ("mtp-incomplete", "mtp-undeclared")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")
 _PROCESSOR_FILES = (files.IMAGE_PROCESSOR, files.PROCESSOR)
 _LENIENT_SINCE = (0, 31)
+_SAMPLED_DRAFTS_SINCE = (0, 23)
 
 
 @dataclass
@@ -54,14 +55,31 @@ class Requirements:
 @dataclass
 class Serving(Requirements):
     command: str
+    summary: str  # of the command's limits
     cautions: list[str]
+    other_gpus: list[str]  # those of the cautions that hold only on GPUs that the target does not name
 
 
 class Load(NamedTuple):
-    """What a budget has counted on. None stands for the usual value."""
+    """What the server is to hold. None stands for the usual value."""
 
     context: int | None = None
     drafts: int | None = None
+    streams: int | None = None
+    memory: int | None = None  # the budget, on all GPUs
+    allowance: int | None = None
+    fp8_cache: bool = False
+    text_only: bool = False
+
+
+class Limits(NamedTuple):
+    """How the command bounds the engine. `analysis/serve_limits.py` works them out."""
+
+    sequences: int
+    share: float  # of each GPU's memory
+    cache_bytes: int | None = None  # on each GPU. vLLM then only checks that the share is free.
+    summary: str = ""
+    cautions: tuple[str, ...] = ()
 
 
 class _Location(NamedTuple):
@@ -122,24 +140,18 @@ def _lacks_processor(checkpoint: Checkpoint) -> bool:
     return is_multimodal and checkpoint.files.keys().isdisjoint(_PROCESSOR_FILES)
 
 
-def serving(
-    checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None, load: Load | None = None
-) -> Serving:
-    context, drafts = load or Load()
+def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None, load: Load, limits: Limits) -> Serving:
     deployment, is_sglang = Deployment.of(checkpoint), checkpoint.target.engine == SGLANG
     faults, cautioned = advice.faults(deployment), advice.cautions(deployment)
-    cautions = _damage(checkpoint) + missing_files(checkpoint)
-    cautions += _fault_sentences(faults, deployment)
-    cautions += [*advice.later_versions_by_gpu(deployment), *(violation.text for violation in cautioned)]
+    cautions = [*_damage(checkpoint), *missing_files(checkpoint), *limits.cautions]
+    cautions += context_cautions(checkpoint, load.context)
+    cautions += [*_fault_sentences(faults, deployment), *(violation.text for violation in cautioned)]
     workarounds = dict.fromkeys(violation.workaround for violation in faults + cautioned if violation.workaround)
 
     model = _model(checkpoint, location)
     is_drafter = is_known_drafter(checkpoint)
     served = _Location("MODEL", None) if is_drafter else model
-    words = _sglang_words(checkpoint, served) if is_sglang else _vllm_words(checkpoint, served)
-    if context:
-        words += ["--context-length" if is_sglang else "--max-model-len", str(context)]
-        cautions += context_cautions(checkpoint, context)
+    words = (_sglang_words if is_sglang else _vllm_words)(checkpoint, served, load, limits)
     words += [flag for workaround in workarounds for flag in workaround.flags]
     parsers, parser_cautions = parser_flags(checkpoint)
     words += parsers
@@ -154,27 +166,28 @@ def serving(
         cautions.append("MODEL is the model that it drafts for. 'inspect MODEL --drafter' gives the whole command.")
     elif checkpoint.mtp_modules and (problem := mtp_problem(checkpoint)):
         cautions.append(f"The command leaves MTP off: {problem}. See 'ckpt-surgeon check'.")
-    elif checkpoint.mtp_modules and drafts != 0 and not any(workaround.without_drafts for workaround in workarounds):
-        words += _mtp_words(checkpoint, model, drafts or MTP_DRAFTS)
+    elif checkpoint.mtp_modules and load.drafts != 0 and not any(way.without_drafts for way in workarounds):
+        words += _mtp_words(checkpoint, model, load.drafts or MTP_DRAFTS)
     environment = [setting for workaround in workarounds for setting in workaround.environment]
     command = " ".join([*environment, *map(shell_word, words)])
-    return Serving(**vars(requirements(checkpoint, drafter)), command=command, cautions=list(dict.fromkeys(cautions)))
+    other_gpus = list(advice.on_other_gpus(deployment))
+    cautions = list(dict.fromkeys(cautions + other_gpus))
+    needs = vars(requirements(checkpoint, drafter))
+    return Serving(**needs, command=command, summary=limits.summary, cautions=cautions, other_gpus=other_gpus)
 
 
 def _fault_sentences(faults: list[Violation], deployment: Deployment) -> Iterator[str]:
-    for finding in merged(
-        advice.as_finding(violation, deployment)
-        for violation in faults
-        if violation.workaround or not violation.rule.is_fatal
-    ):
-        yield finding.message
-    for finding in merged(
-        advice.as_finding(violation, deployment)
-        for violation in faults
-        if not violation.workaround and violation.rule.is_fatal
-    ):
-        fix = (finding.fix or usual_fix(finding.code)).format(source="SRC")
-        yield f"This command will not run it rightly. {finding.message} Fix: {fix}"
+    for violation in faults:
+        if way := violation.workaround:
+            change = "leaves MTP off" if way.without_drafts else f"has {' '.join(way.flags)}"
+            yield f"The command {change}, because {violation.text}."
+    for is_fatal in (False, True):
+        remaining = [fault for fault in faults if not fault.workaround and fault.rule.is_fatal == is_fatal]
+        for finding in merged(advice.as_finding(violation, deployment) for violation in remaining):
+            fix = (finding.fix or usual_fix(finding.code)).format(source="SRC")
+            yield (
+                f"This command fails or answers wrongly. {finding.message} Fix: {fix}" if is_fatal else finding.message
+            )
 
 
 def _damage(checkpoint: Checkpoint) -> list[str]:
@@ -193,7 +206,7 @@ def _model(checkpoint: Checkpoint, location: str) -> _Location:
     return _Location(f"./{location}" if location.startswith("-") else location, None)
 
 
-def _vllm_words(checkpoint: Checkpoint, model: _Location) -> list[str]:
+def _vllm_words(checkpoint: Checkpoint, model: _Location, load: Load, limits: Limits) -> list[str]:
     words = ["vllm", "serve", model.path_or_id]
     if model.revision:
         words += ["--revision", model.revision]
@@ -201,18 +214,28 @@ def _vllm_words(checkpoint: Checkpoint, model: _Location) -> list[str]:
         words += ["--tensor-parallel-size", str(checkpoint.target.ranks)]
     if checkpoint.base.native:
         words += ["--tokenizer-mode", "mistral", "--config-format", "mistral", "--load-format", "mistral"]
-    if ("vision_config" in checkpoint.config and not vision_modules(checkpoint)) or _lacks_processor(checkpoint):
+    lacks_tower = "vision_config" in checkpoint.config and not vision_modules(checkpoint)
+    if load.text_only or lacks_tower or _lacks_processor(checkpoint):
         words.append("--language-model-only")
-    return words
+    words += ["--max-model-len", str(load.context or "auto"), "--max-num-seqs", str(limits.sequences)]
+    words += ["--gpu-memory-utilization", str(limits.share)]
+    if limits.cache_bytes:
+        words += ["--kv-cache-memory-bytes", str(limits.cache_bytes)]
+    return [*words, "--kv-cache-dtype", "fp8"] if load.fp8_cache else words
 
 
-def _sglang_words(checkpoint: Checkpoint, model: _Location) -> list[str]:
+def _sglang_words(checkpoint: Checkpoint, model: _Location, load: Load, limits: Limits) -> list[str]:
     words = ["sglang", "serve", "--model-path", model.path_or_id]
     if model.revision:
         words += ["--revision", model.revision]
     if checkpoint.target.ranks > 1:
         words += ["--tp-size", str(checkpoint.target.ranks)]
-    return words
+    if load.text_only:
+        words.append("--language-model-only")
+    if load.context:
+        words += ["--context-length", str(load.context)]
+    words += ["--max-running-requests", str(limits.sequences), "--mem-fraction-static", str(limits.share)]
+    return [*words, "--kv-cache-dtype", "fp8_e4m3"] if load.fp8_cache else words
 
 
 def _mtp_words(checkpoint: Checkpoint, model: _Location, drafts: int) -> list[str]:
@@ -226,6 +249,8 @@ def _mtp_words(checkpoint: Checkpoint, model: _Location, drafts: int) -> list[st
         words += ["--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", str(drafts + 1)]
         return [*words, "--speculative-draft-model-revision", model.revision] if model.revision else words
     settings: dict[str, object] = {"method": draft.method, "num_speculative_tokens": draft.tokens or drafts}
+    if draft.method == "mtp" and Deployment.of(checkpoint).version >= _SAMPLED_DRAFTS_SINCE:
+        settings["draft_sample_method"] = "probabilistic"
     if model.revision:
         settings["revision"] = model.revision
     return ["--speculative-config", json.dumps(settings)]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ckpt_surgeon.analysis.memory import Memory, draft_count, serving_memory
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.engines.serve import Load
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.choices import WITHOUT_GPU, Bytes, Menu, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, cheapest
@@ -18,9 +19,17 @@ class Budget(NamedTuple):
     per_token: int | None
     serving: Memory | None  # what `memory` counts beside the weights
     drafts: int
+    allowance: int | None = None
 
     def as_json(self) -> dict[str, int | None]:
         return {"size": self.size, "memory": self.memory, "per_token": self.per_token, "drafts": self.drafts}
+
+    @property
+    def load(self) -> Load:
+        """What the serve command keeps to."""
+        if not (serving := self.serving):
+            return Load(drafts=self.drafts)
+        return Load(serving.context, self.drafts, serving.streams, self.memory, self.allowance)
 
     @property
     def limits(self) -> Bytes:
@@ -75,7 +84,10 @@ def budget_of(
     for name, value in (("context", context), ("streams", streams), ("allowance", allowance)):
         if memory is None and value is not None:
             raise SurgeonError(f"`{name}` goes with `memory`, which also counts the cache.")
-    return Budget(sizes.get("size"), sizes.get("memory"), sizes.get("per_token"), serving, draft_count(source, drafts))
+    drafts = draft_count(source, drafts)
+    return Budget(
+        sizes.get("size"), sizes.get("memory"), sizes.get("per_token"), serving, drafts, sizes.get("allowance")
+    )
 
 
 def _unreachable(name: str, given: int, least: int, detail: str) -> SurgeonError:

@@ -36,10 +36,7 @@ def _has_blocks_to_round_again(deployment: Deployment) -> str:
     in_blocks = [module for module in _one_of_each_scheme(deployment) if module.scheme.in_blocks]
     if all((np.frexp(_first_scales(module))[0] == 0.5).all() for module in in_blocks):
         return ""
-    return (
-        "DeepGEMM rounds FP8 blocks a second time, which raises their error from 2.6% to 3.7%; "
-        f"{_WITHOUT_DEEP_GEMM} avoids that"
-    )
+    return "DeepGEMM would round the FP8 blocks a second time, and raise their error from 2.6% to 3.7%"
 
 
 def _one_of_each_scheme(deployment: Deployment) -> Iterable[Module]:

@@ -51,12 +51,14 @@ RULES = (
     ),
     Rule(
         code="lm-head-unsupported",
+        fixed_in=(0, 36),
         families=(FlashNext,),
         only_with_drafts=True,
+        needs="for the quantized LM head with MTP",
         module_test=saying(_DRAFTER_HEAD_IS_16_BIT, is_quantized_head),
         remedy=remedies.sixteen_bits,
         workaround=no_drafts,
-        evidence="Read 0.35, Qwen4ExpMTP: its head gets no quant_config, and every lm_head tensor is loaded into it.",
+        evidence="Read Qwen4ExpMTP: in 0.35 it loads a 16-bit head of its own, and in 0.36 it takes the target's.",
     ),
     Rule(
         code="lm-head-unsupported",
@@ -100,7 +102,7 @@ RULES = (
         since=(0, 25),
         fixed_in=(0, 31),
         gpus=("ampere",),
-        needs="for an FP8 LM head on Ampere",
+        needs="for the FP8 LM head",
         module_test=saying(
             "this release fails on an FP8 LM head", lambda m: is_quantized_head(m) and not m.scheme.codec.is_packed
         ),

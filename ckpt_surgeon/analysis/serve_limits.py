@@ -1,0 +1,122 @@
+"""The limits in a serve command that make it start and keep it within a budget or a device's safe share."""
+
+from bisect import bisect_right
+from itertools import combinations
+from math import floor
+from typing import Any
+
+from ckpt_surgeon.analysis.memory import ALLOWANCE, Memory, longest_context, serving_memory
+from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter
+from ckpt_surgeon.core.config import count
+from ckpt_surgeon.core.devices import DEVICES, SPARK
+from ckpt_surgeon.core.target import SGLANG, Target
+from ckpt_surgeon.engines.serve import Limits, Load, Serving, serving
+from ckpt_surgeon.errors import SurgeonError
+from ckpt_surgeon.units import counted, size
+
+# vLLM's default of 256 or 1,024 needs more blocks, CUDA graphs and logits than a budget leaves room for.
+USUAL_SEQUENCES = 32
+_SHORTEST_USEFUL_CONTEXT = 4096
+# The part of the allowance that a process takes before vLLM begins to count.
+_CUDA_CONTEXT = 600_000_000
+_SAVINGS: dict[str, dict[str, Any]] = {
+    "keeps the cache in FP8": {"fp8_cache": True},
+    "serves text only": {"text_only": True},
+    "makes no drafts": {"drafts": 0},
+}
+
+
+def sized_serving(
+    checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None, load: Load | None = None
+) -> Serving:
+    """The serve command for `load.memory`, or else for the target's device, or else for any GPU."""
+    load, target = load or Load(), checkpoint.target
+    budget = load.memory or (target.ranks * target.device.safe_memory if target.device else 0)
+    limits = _memory_limits(checkpoint, load)
+    if budget and not is_any_drafter(checkpoint):
+        load, limits = _within(budget, checkpoint, drafter, load, limits)
+    summary = f"{limits.summary} It serves up to {counted(limits.sequences, 'request')} at once."
+    return serving(checkpoint, location, drafter, load, limits._replace(summary=summary))
+
+
+def _memory_limits(checkpoint: Checkpoint, load: Load) -> Limits:
+    target, cautions = checkpoint.target, tuple[str, ...]()
+    device, share = target.device, _safe_share(target)
+    summary = f"It takes {share:.0%} of a GPU's memory. Name your device with `gpu` to fit the command to it."
+    if device and load.memory and load.memory != target.ranks * device.safe_memory:
+        share = min(1, floor(1000 * (load.memory / target.ranks - _CUDA_CONTEXT) / device.memory) / 1000)
+        if share > device.safe_share:
+            effect = "its operating system may freeze" if device.generation == SPARK else "it may run out of memory"
+            safe = size(target.ranks * device.safe_memory)
+            cautions = (f"The budget is above the {safe} that are safe on this device, so {effect}.",)
+    if device:
+        summary = f"It takes up to {size(load.memory or target.ranks * device.safe_memory)} of memory."
+        if target.engine == SGLANG:  # Its share holds only the weights and the cache.
+            share = round(share - _allowance(load) / device.memory, 3)
+    return Limits(max(USUAL_SEQUENCES, load.streams or 1), max(share, 0.001), summary=summary, cautions=cautions)
+
+
+def _safe_share(target: Target) -> float:
+    """A GPU that is not named may be a Spark's."""
+    if target.gpu and not target.device:
+        return min(device.safe_share for device in DEVICES.values() if device.generation == target.gpu)
+    return (target.device or DEVICES[SPARK]).safe_share
+
+
+def _allowance(load: Load) -> int:
+    return ALLOWANCE if load.allowance is None else load.allowance
+
+
+def _within(
+    budget: int, checkpoint: Checkpoint, drafter: Checkpoint | None, load: Load, limits: Limits
+) -> tuple[Load, Limits]:
+    if drafter:
+        load = load._replace(drafts=0)  # It replaces the MTP head.
+    room = budget - (drafter.nbytes if drafter else 0)
+    try:
+        needed = _needed(checkpoint, load)
+    except SurgeonError as error:
+        return load, limits._replace(cautions=(*limits.cautions, f"It is not known whether the model fits. {error}"))
+    if needed.total > room:
+        savings, load = _savings(checkpoint, load, room)
+        caution = f"To fit in {size(budget)}, the command {' and '.join(savings)}."
+        if not savings:
+            caution = (
+                f"This command is not expected to start: with {counted(needed.context, 'token')} of context it needs "
+                f"{size(needed.total + budget - room)} of {size(budget)}. 'ckpt-surgeon fit' makes a model smaller."
+            )
+        limits, needed = limits._replace(cautions=(*limits.cautions, caution)), _needed(checkpoint, load)
+
+    cache = max(room - needed.total, 0) + needed.cache
+    shortest = load._replace(context=1)
+    sequences = bisect_right(
+        range(1, limits.sequences + 1), cache, key=lambda n: _needed(checkpoint, shortest._replace(streams=n)).cache
+    )
+    limits = limits._replace(sequences=max(sequences, 1))
+    if not checkpoint.target.device and checkpoint.target.engine != SGLANG:
+        # A share cannot be worked out without the size of the device.
+        summary = f"It takes up to {size(max(budget, needed.total))} of memory."
+        limits = limits._replace(cache_bytes=cache // checkpoint.target.ranks, summary=summary)
+    # Where the cache's layout or the model's limit is only a guess, vLLM finds the context better.
+    if not load.context and checkpoint.family and not drafter and count(checkpoint.settings, "max_position_embeddings"):
+        options = load.streams, load.drafts, load.allowance, load.fp8_cache, load.text_only
+        load = load._replace(context=longest_context(checkpoint, room, *options) or None)
+    return load, limits
+
+
+def _needed(checkpoint: Checkpoint, load: Load) -> Memory:
+    """The memory for the load's context, or else for the shortest that is worth serving."""
+    longest = count(checkpoint.settings, "max_position_embeddings") or _SHORTEST_USEFUL_CONTEXT
+    context = load.context or min(longest, _SHORTEST_USEFUL_CONTEXT)
+    options = load.streams, load.drafts, load.allowance, load.fp8_cache, load.text_only
+    return serving_memory(checkpoint, context, *options)
+
+
+def _savings(checkpoint: Checkpoint, load: Load, room: int) -> tuple[tuple[str, ...], Load]:
+    """The fewest savings with which the load fits, and the load with them. There are none if nothing helps."""
+    for number in range(1, len(_SAVINGS) + 1):
+        for savings in combinations(_SAVINGS, number):
+            changes = {key: value for saving in savings for key, value in _SAVINGS[saving].items()}
+            if _needed(checkpoint, lighter := load._replace(**changes)).total <= room:
+                return savings, lighter
+    return (), load
