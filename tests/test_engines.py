@@ -226,7 +226,7 @@ def test_the_target_is_the_same_in_a_command_a_recipe_and_python(cli, made, tmp_
         assert config_of(tmp_path / name) == config_of(tmp_path / "a")
 
 
-@pytest.mark.parametrize("settings", [{"tp": 0}, {"tp": "2"}, {"tp": True}, {"gpu": "h100"}, {"engine": "vllm@new"}])
+@pytest.mark.parametrize("settings", [{"tp": 0}, {"tp": "2"}, {"tp": True}, {"gpu": "h300"}, {"engine": "vllm@new"}])
 def test_a_wrong_target_is_refused(made, out, settings):
     with pytest.raises(surgeon.SurgeonError):
         surgeon.save(surgeon.open(made()), out, **settings)

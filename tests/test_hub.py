@@ -149,6 +149,12 @@ def test_opening_reads_headers_and_json_only(hub, folder, tmp_path, redirects):
     assert not (tmp_path / "home").exists()
 
 
+def test_fit_and_speed_are_known_from_the_headers(hub, folder, cli):
+    remote, local = cli("inspect", ID, folder, "--gpu", "rtx4090", "--json", status=0).json["sources"]
+    assert hub.sent < 150 * KB and remote["tokens_per_second"]
+    assert all(remote[key] == local[key] for key in ("fits", "longest_context", "tokens_per_second"))
+
+
 def test_files_are_described(hub, folder, content):
     hub.page_size = 2
     source = HubSource(ID)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ckpt_surgeon.analysis.memory import Memory, draft_count, serving_memory
 from ckpt_surgeon.analysis.speed import drafts_in_words, tokens_per_second
 from ckpt_surgeon.checkpoint import Checkpoint
+from ckpt_surgeon.engines.serve import Load
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.choices import Menu, Usage, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, cheapest
@@ -22,9 +23,17 @@ class Budget(NamedTuple):
     min_speed: float | None  # tokens a second; 0 asks for the least KL at any speed
     serving: Memory | None  # what `memory` counts beside the weights
     drafts: int
+    allowance: int | None = None
 
     def as_json(self) -> dict[str, float | None]:
         return {key: getattr(self, key) for key in ("size", "memory", "per_token", "min_speed", "drafts")}
+
+    @property
+    def load(self) -> Load:
+        """What the serve command keeps to."""
+        if not (serving := self.serving):
+            return Load(drafts=self.drafts)
+        return Load(serving.context, self.drafts, serving.streams, self.memory, self.allowance)
 
     @property
     def limits(self) -> Usage:
@@ -92,7 +101,8 @@ def budget_of(
         if memory is None and value is not None:
             raise SurgeonError(f"`{name}` goes with `memory`, which also counts the cache.")
     drafts = draft_count(source, drafts)
-    return Budget(sizes.get("size"), sizes.get("memory"), sizes.get("per_token"), min_speed, serving, drafts)
+    limits = sizes.get("size"), sizes.get("memory"), sizes.get("per_token"), min_speed
+    return Budget(*limits, serving, drafts, sizes.get("allowance"))
 
 
 def _unreachable(name: str, given: int, least: int, detail: str = "") -> SurgeonError:
