@@ -8,7 +8,7 @@ import pytest
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import ranges
 from ckpt_surgeon.families.naming import locate
-from ckpt_surgeon.fitting.choices import Usage, Choice, Menu, Unit, total
+from ckpt_surgeon.fitting.choices import Choice, Menu, Unit, Usage, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, allocate, cost_of, default_aim
 
 

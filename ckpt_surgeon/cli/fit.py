@@ -104,7 +104,7 @@ def fit_command(
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
     from ckpt_surgeon.engines.serve import context_cautions
-    from ckpt_surgeon.fitting.baselines import comparisons
+    from ckpt_surgeon.fitting.baselines import comparisons, curve
     from ckpt_surgeon.fitting.budget import budget_of
     from ckpt_surgeon.fitting.fit import choose
     from ckpt_surgeon.fitting.recipe import applied, dropping_passes
@@ -126,6 +126,8 @@ def fit_command(
         settings = (data, measurements, allow_different_model, tune, share_done, dropping)
         fitted = choose(checkpoint, donors, listed(keep), budget, *settings)
     report = fitted.report | comparisons(fitted.menu, budget, checkpoint, donors) | {"held_out": None}
+    if plot or writing.as_json:  # It takes seconds, and the text does not show it.
+        report["curve"] = curve(fitted.menu, budget)
 
     if not writing.as_json:
         if not writing.output:  # Otherwise the plan shows them.
@@ -243,7 +245,8 @@ def _show_schemes(choices: list[dict[str, Any]]) -> None:
     """A line for each role and one for the MTP head, with the schemes that hold most of their bytes."""
     by_role: dict[str, list[dict[str, Any]]] = {}
     for choice in sorted(choices, key=lambda choice: ("kl" not in choice, choice["role"])):
-        by_role.setdefault(choice["role"] if "kl" in choice else "MTP head", []).append(choice)
+        if choice["bytes"]:  # A tied LM head has none of its own.
+            by_role.setdefault(choice["role"] if "kl" in choice else "MTP head", []).append(choice)
     rows = [["Role", "Size", "KL", "Schemes, by their share of the size"]]
     for role, units in by_role.items():
         held = Counter[str]()

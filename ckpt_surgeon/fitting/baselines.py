@@ -57,15 +57,14 @@ def point(menu: Menu, allocation: Allocation, drafts: int) -> dict[str, Any]:
 
 
 def comparisons(menu: Menu, budget: Budget, source: Checkpoint, donors: Sequence[Checkpoint]) -> dict[str, Any]:
-    """The size, speed and predicted KL of the closest choice at other sizes, of the fixed recipes and of the donors."""
+    """The size, speed and predicted KL of the fixed recipes and of the donors."""
     return {
-        "curve": _curve(menu, budget),
         "fixed_recipes": _fixed_recipes(menu, source, budget.drafts),
         "releases": _releases(menu, donors, budget.drafts),
     }
 
 
-def _curve(menu: Menu, budget: Budget) -> list[dict[str, Any]]:
+def curve(menu: Menu, budget: Budget) -> list[dict[str, Any]]:
     """The least KL at many sizes. The points lie closer together at the small end, where KL changes fastest."""
     smallest = total(menu, {unit: unit.smallest for unit in menu.units})
     largest = total(menu, {unit: unit.choices[0] for unit in menu.units})
