@@ -66,11 +66,10 @@ class Case(NamedTuple):
     mix: str  # "hybrid", a scheme for all layers, or "SELECTOR=SCHEME"
     drafts: int = 0
     held_out: bool = False
-    compiled: bool = False  # with torch.compile, which vLLM does not use for Qwen3.5
 
     @property
     def name(self) -> str:
-        return f"{self.model}-{self.mix.replace('=', '-')}-{self.drafts}" + "-compiled" * self.compiled
+        return f"{self.model}-{self.mix.replace('=', '-')}-{self.drafts}"
 
 
 # They start in this order. The kernels' jobs follow the first few.
@@ -92,7 +91,6 @@ CASES = (
     Case("llama-8b", "int4", held_out=True),
     Case("qwen-27b", "int3", 2, held_out=True),
     Case("granite-1b", "bf16", held_out=True),
-    Case("llama-3b", "fp8-channel", compiled=True),
 )
 _BEFORE_THE_KERNELS = 4
 
@@ -178,7 +176,7 @@ def write_jobs(work: Path) -> None:
         # While a drafter loads, it has an embedding and an LM head of its own.
         copies = checkpoint.embedding.nbytes + checkpoint.lm_head.nbytes if case.drafts else 0
         memory = sum(m.nbytes for m in checkpoint.modules.values() if m.role != "vision") + copies + _ENGINE_BYTES
-        engines.append(job(case.name, checkpoint.config, memory, drafts=case.drafts, compiled=case.compiled))
+        engines.append(job(case.name, checkpoint.config, memory, drafts=case.drafts))
     kernels = [job(f"kernels-{s}", _kernel_config(s, work), _KERNEL_BYTES, scheme=s) for s in SCHEMES]
     jobs = engines[:_BEFORE_THE_KERNELS] + kernels + engines[_BEFORE_THE_KERNELS:]
     (work / "jobs" / "jobs.json").write_text(json.dumps(jobs, indent=1))

@@ -56,10 +56,10 @@ def compile_only_small_batches(most_tokens: int) -> None:
     HummingKernel._resolve_configs = staticmethod(fewer)
 
 
-def engine_options(drafts: int, compiled: bool) -> dict:
+def engine_options(drafts: int) -> dict:
     drafting = {"method": "mtp", "num_speculative_tokens": drafts, "attention_backend": "TRITON_ATTN"}
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sorted({1, drafts + 1})}
-    graphs |= {} if compiled else {"mode": 0}
+    graphs["mode"] = 0  # no torch.compile, which vLLM does not use for Qwen3.5 either
     return _OPTIONS | {"speculative_config": drafting if drafts else None, "compilation_config": graphs}
 
 
@@ -68,7 +68,7 @@ def time_engine(folder: Path, job: dict, alone: Alone) -> None:
     from vllm import LLM, SamplingParams
 
     compile_only_small_batches(_BATCH_TOKENS)
-    llm = LLM(str(folder), **engine_options(job["drafts"], job["compiled"]))
+    llm = LLM(str(folder), **engine_options(job["drafts"]))
 
     def drafted() -> int:
         return next((m.value for m in llm.get_metrics() if m.name == "vllm:spec_decode_num_drafts"), 0)
@@ -212,7 +212,7 @@ def time_kernels(folder: Path, job: dict, alone: Alone) -> None:
     from vllm.v1.worker.workspace import init_workspace_manager
 
     compile_only_small_batches(max(ROWS))
-    config = EngineArgs(model=str(folder), **engine_options(0, False)).create_engine_config()
+    config = EngineArgs(model=str(folder), **engine_options(0)).create_engine_config()
     device, store = torch.device(current_platform.device_type, 0), f"file://{tempfile.mkdtemp()}/store"
     with set_current_vllm_config(config):
         WorkerBase(config, 0, 0, store)

@@ -17,6 +17,7 @@ from flags import with_defaults
 from oracles import contents, decompressed
 
 import ckpt_surgeon as cs
+from ckpt_surgeon.analysis import speed
 from ckpt_surgeon.analysis.lineage import fingerprint
 from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.calibration.sample import sample_of
@@ -392,7 +393,18 @@ def test_a_release_that_spoils_the_mtp_head_loses_acceptance_and_is_not_taken(cl
     assert [choice["from"] for choice in report["choices"] if choice["unit"] == name] == [None]
 
 
-def test_a_speed_is_a_budget_whose_refusal_names_the_most(fit, cli, home, out):
+@pytest.fixture
+def instant_processor(monkeypatch):
+    """The processor decides the step of a model this small."""
+    monkeypatch.setitem(speed.PROCESSOR, "step", 0)
+
+
+def test_no_speed_is_bought_that_the_processor_cannot_deliver(fit, home):
+    assert "processor sets that limit" in fit("--min-speed", 1000, "--gpu", "spark", "--dry-run", status=2)
+    assert fit("--size", "1GB", "--gpu", "spark", "--dry-run")["bytes"] == cs.open(home / "model").nbytes
+
+
+def test_a_speed_is_a_budget_whose_refusal_names_the_most(fit, home, out, instant_processor):
     on_spark = ["--gpu", "spark", "--dry-run"]
     error = fit("--min-speed", 1e6, *on_spark, status=2)
     most = float(re.search(r"The most that can is ([0-9.]+),", error)[1])
@@ -404,7 +416,9 @@ def test_a_speed_is_a_budget_whose_refusal_names_the_most(fit, cli, home, out):
     assert wanted <= report["tokens_per_second"] == cs.inspect(out, gpu="spark")["tokens_per_second"] < most
 
 
-def test_with_a_gpu_the_default_is_no_slower_than_the_hybrid_and_says_what_that_costs(fit, cli, home):
+def test_with_a_gpu_the_default_is_no_slower_than_the_hybrid_and_says_what_that_costs(
+    fit, cli, home, instant_processor
+):
     options = ["--size", "1GB", "--gpu", "spark", "--dry-run"]
     report = fit(*options)
     assert report["step_ms"] <= report["hybrid"]["step_ms"] < report["at_any_speed"]["step_ms"]

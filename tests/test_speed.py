@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import ckpt_surgeon as cs
+from ckpt_surgeon.analysis import speed
 from ckpt_surgeon.dialects.layout import declare
 from ckpt_surgeon.fitting.baselines import plain_hybrid
 from ckpt_surgeon.fitting.choices import Usage, list_units, total, usage_of
@@ -100,7 +101,8 @@ def test_what_is_not_known_is_not_claimed(made, copy):
     assert [cs.inspect(folder, memory=memory)["fits"] for memory in ("10GB", "1kB")] == [None, False]
 
 
-def test_a_plan_shows_the_steps_that_inspect_predicts(cli, made, out):
+def test_a_plan_shows_the_steps_that_inspect_predicts(cli, made, out, monkeypatch):
+    monkeypatch.setattr(speed, "PROCESSOR", dict.fromkeys(speed.PROCESSOR, 0))  # It would decide both steps.
     options = [made(), "--select", "experts", "--scheme", "int4", "--group-size", 32, "-o", out]
     steps = cli("quantize", *options, "--json", status=0).json["step_ms"]
     assert [step["gpu"] for step in steps] == ["spark", "h100"]

@@ -1,9 +1,9 @@
 """The bytes that one decoding step of one stream reads, and the time that it takes, from the headers.
 
-A step is the sum of its kernels' times and of fixed costs. docs/inspect.md has the method and the errors.
+The GPU's time is the sum of its kernels' times and of fixed costs. The processor prepares the next step meanwhile, so
+the slower of the two decides. docs/inspect.md has the method and the errors.
 """
 
-from collections import Counter
 from statistics import median
 from typing import NamedTuple
 
@@ -33,33 +33,29 @@ class Kernels(NamedTuple):
 
 # vLLM 0.35 on an H100, as scripts/step_constants.py prints them.
 KERNELS = {
-    "bf16": Kernels(Kernel(4, 0.9), Kernel(25, 0.85), Kernel(1, 0.9)),
-    "fp8-block": Kernels(Kernel(6, 0.85), Kernel(25, 0.8), Kernel(1, 0.85)),
-    "fp8-channel": Kernels(Kernel(6, 0.85), Kernel(45, 0.8), Kernel(1, 0.85)),
-    "int2": Kernels(Kernel(7, 0.5), Kernel(23, 0.45), Kernel(3, 0.5)),
-    "int3": Kernels(Kernel(7, 0.6), Kernel(23, 0.6), Kernel(3, 0.6)),
-    "int4": Kernels(Kernel(12, 0.7), Kernel(23, 0.7), Kernel(8, 0.7)),
-    "int5": Kernels(Kernel(7, 0.7), Kernel(23, 0.7), Kernel(3, 0.7)),
-    "int6": Kernels(Kernel(7, 0.8), Kernel(23, 0.8), Kernel(3, 0.8)),
-    "int8": Kernels(Kernel(12, 0.8), Kernel(23, 0.8), Kernel(8, 0.8)),
-    "nvfp4": Kernels(Kernel(7, 0.7), Kernel(25, 0.7), Kernel(5, 0.7)),
+    "bf16": Kernels(Kernel(4.0, 0.89), Kernel(17.5, 0.82), Kernel(2.5, 0.89)),
+    "fp8-block": Kernels(Kernel(7.8, 0.92), Kernel(21.1, 0.91), Kernel(2.8, 0.92)),
+    "fp8-channel": Kernels(Kernel(5.8, 0.87), Kernel(50.6, 0.82), Kernel(2.1, 0.87)),
+    "int2": Kernels(Kernel(6.1, 0.55), Kernel(32.7, 0.66), Kernel(4.0, 0.55)),
+    "int3": Kernels(Kernel(6.5, 0.69), Kernel(33.5, 0.83), Kernel(2.7, 0.69)),
+    "int4": Kernels(Kernel(9.8, 0.8), Kernel(29.9, 0.92), Kernel(4.7, 0.8)),
+    "int5": Kernels(Kernel(6.7, 0.85), Kernel(33.8, 0.89), Kernel(2.6, 0.85)),
+    "int6": Kernels(Kernel(6.2, 0.88), Kernel(32.4, 0.92), Kernel(4.3, 0.88)),
+    "int8": Kernels(Kernel(10.6, 0.9), Kernel(35.1, 0.92), Kernel(4.1, 0.9)),
+    "nvfp4": Kernels(Kernel(6.4, 0.73), Kernel(34.8, 0.92), Kernel(4.0, 0.73)),
 }
-# Microseconds for all else: norms, attention itself, activations and sampling.
-FIXED = {"step": 200, "draft": 200, "attention": 15, "linear-attention": 12, "feed-forward": 4, "draft state": 3}
+# The GPU's microseconds in a block beside those kernels: norms, activations and attention itself.
+BLOCKS = {"attention": 18.0, "mlp": 20.0}
+# The processor's microseconds: for any step, more if the model has recurrent layers, and for each draft.
+PROCESSOR = {"step": 2054.0, "recurrent": 1273.0, "draft": 1077.0}
 _BEST_EFFICIENCY = max(kernel.efficiency for kernels in KERNELS.values() for kernel in kernels)
 _USUAL_MICROSECONDS = [median(kernel.microseconds for kernel in kind) for kind in zip(*KERNELS.values(), strict=True)]
-_BLOCKS = {
-    roles.ATTENTION: "attention",
-    roles.LINEAR_ATTENTION: "linear-attention",
-    roles.MLP: "feed-forward",
-    roles.EXPERTS: "feed-forward",
-}
+_BLOCK_NAMES = {roles.ATTENTION: "attention", roles.LINEAR_ATTENTION: "attention", roles.MLP: "mlp"}
 
 
 def step_time(checkpoint: Checkpoint, drafts: int, device: Device) -> int:
     """The nanoseconds of a step at a short context. With several GPUs it leaves out the traffic between them."""
-    fixed = sum(FIXED[name] * number for name, number in fixed_costs(checkpoint, drafts).items())
-    return round(1000 * fixed) + kernel_time(checkpoint, drafts, device)
+    return max(gpu_time(checkpoint, drafts, device), processor_time(checkpoint, drafts))
 
 
 def tokens_per_second(nanoseconds: int, drafts: int) -> float:
@@ -70,23 +66,21 @@ def drafts_in_words(drafts: int) -> str:
     return f"with {counted(drafts, 'draft')} at {ACCEPTANCE:.0%} acceptance" if drafts else "without drafts"
 
 
-def fixed_costs(checkpoint: Checkpoint, drafts: int) -> Counter[str]:
-    """How often a step pays each entry of `FIXED`."""
-    places = {kind[0].place for kind in kinds_of(checkpoint.modules.values(), by_layer=True)}
-    blocks = {(place.mtp, place.prefix, place.layer, _BLOCKS[place.role]) for place in places if place.role in _BLOCKS}
-    counts = Counter(step=1, draft=drafts)
-    for is_mtp, _, _, name in blocks:
-        counts[name] += drafts if is_mtp else 1
-    counts["draft state"] = drafts * counts["linear-attention"]  # A recurrent layer saves its state after each draft.
-    return counts
+def processor_time(checkpoint: Checkpoint, drafts: int) -> int:
+    """The nanoseconds below which no choice of schemes brings a step."""
+    is_recurrent = any(module.role == roles.LINEAR_ATTENTION for module in checkpoint.modules.values())
+    return round(1000 * (PROCESSOR["step"] + PROCESSOR["recurrent"] * is_recurrent + PROCESSOR["draft"] * drafts))
 
 
-def kernel_time(checkpoint: Checkpoint, drafts: int, device: Device) -> int:
+def gpu_time(checkpoint: Checkpoint, drafts: int, device: Device) -> int:
     groups: dict[object, tuple[Module, int]] = {}
     for kind in kinds_of(checkpoint.modules.values(), by_layer=True):
         example, stored = groups.get(kind[0].group, (kind[0], 0))
         groups[example.group] = example, stored + len(kind) * kind[0].nbytes
-    return sum(group_time(example, stored, checkpoint, drafts, device) for example, stored in groups.values())
+    places = [example.place for example, _ in groups.values() if example.role in _BLOCK_NAMES]
+    blocks = {(place.mtp, place.layer_name, _BLOCK_NAMES[place.role]) for place in places}
+    fixed = sum(round(1000 * BLOCKS[name]) * (drafts if is_mtp else 1) for is_mtp, _, name in blocks)
+    return fixed + sum(group_time(example, stored, checkpoint, drafts, device) for example, stored in groups.values())
 
 
 def group_time(example: Module, stored: int, checkpoint: Checkpoint, drafts: int, device: Device) -> int:

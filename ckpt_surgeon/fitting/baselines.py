@@ -10,7 +10,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.table import ENCODINGS
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.fitting.budget import Budget
-from ckpt_surgeon.fitting.choices import Allocation, Choice, Menu, Unit, total
+from ckpt_surgeon.fitting.choices import Allocation, Choice, Menu, Unit, step_of, total
 from ckpt_surgeon.fitting.solver import allocate, predicted_kl
 
 _CURVE_POINTS = 20
@@ -51,8 +51,8 @@ def _by_recipe(unit: Unit, schemes: dict[str, tuple[str, ...]], source: Checkpoi
 
 
 def point(menu: Menu, allocation: Allocation, drafts: int) -> dict[str, Any]:
-    used = total(menu, allocation)
-    speed = {"step_ms": used.time / 1e6, "tokens_per_second": tokens_per_second(used.time, drafts)}
+    used, time = total(menu, allocation), step_of(menu, allocation)
+    speed = {"step_ms": time / 1e6, "tokens_per_second": tokens_per_second(time, drafts)}
     return {"bytes": used.stored, "bytes_per_step": used.step, **speed, "kl": predicted_kl(menu, allocation)}
 
 

@@ -8,7 +8,7 @@ from ckpt_surgeon.analysis.speed import drafts_in_words, tokens_per_second
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.engines.serve import Load
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.fitting.choices import Menu, Usage, total
+from ckpt_surgeon.fitting.choices import Menu, Usage, step_of, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, cheapest
 from ckpt_surgeon.units import counted, parse_size, size, size_at_least
 
@@ -65,13 +65,14 @@ class Budget(NamedTuple):
             if fewest and self.per_token < (least := total(menu, fewest).step):
                 drafts = f" That counts {counted(self.drafts, 'draft')}; see `drafts`." if self.drafts else ""
                 raise _unreachable("per_token", self.per_token, least, drafts)
-        if self.limits.time < smallest.time or (self.min_speed and self.per_token):
+        if self.limits.time < max(smallest.time, menu.least_time) or (self.min_speed and self.per_token):
             fastest = cheapest(menu, self.limits._replace(time=UNLIMITED), lambda choice: choice.usage.time)
-            if fastest and self.limits.time < (least := total(menu, fastest).time):
+            if fastest and self.limits.time < (least := step_of(menu, fastest)):
                 most = floor(10 * tokens_per_second(least, self.drafts)) / 10
+                cause = " The engine's work on the processor sets that limit." if least == menu.least_time else ""
                 raise SurgeonError(
                     f"The `min_speed` of {self.min_speed:g} tokens a second cannot be met. "
-                    f"The most that can is {most}, at {least / 1e6:.2f} ms a step {drafts_in_words(self.drafts)}."
+                    f"The most that can is {most}, at {least / 1e6:.2f} ms a step {drafts_in_words(self.drafts)}.{cause}"
                 )
 
 

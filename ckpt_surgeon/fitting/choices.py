@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from ckpt_surgeon.analysis.speed import bytes_per_token, group_time, reads_in_step, step_time
+from ckpt_surgeon.analysis.speed import bytes_per_token, gpu_time, group_time, processor_time, reads_in_step
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import ENCODINGS
@@ -29,11 +29,11 @@ class Usage(NamedTuple):
 
     stored: int
     step: int  # the bytes read in one decoding step
-    time: int  # the nanoseconds of that step, on the target's device
+    time: int  # the nanoseconds that the target's GPU spends on that step
 
 
 def usage_of(checkpoint: Checkpoint, drafts: int) -> Usage:
-    time = step_time(checkpoint, drafts, checkpoint.target.timed_device)
+    time = gpu_time(checkpoint, drafts, checkpoint.target.timed_device)
     return Usage(checkpoint.nbytes, bytes_per_token(checkpoint, drafts), time)
 
 
@@ -105,6 +105,7 @@ class Menu(NamedTuple):
     remarks: list[Remark]
     partial_donors: Collection[int] = ()  # those with modules that the target rules out
     why_not_smaller: str = ""  # says why much of the model has no smaller choice, if that is so
+    least_time: int = 0  # of a step, however little its GPU has to do
     noise_curve: Sequence[tuple[float, float]] = ()  # of `Noise`: second-order estimates of KL, each with the true KL
 
     def pinning(self, names: Collection[str]) -> "Menu":
@@ -118,6 +119,11 @@ Allocation = dict[Unit, Choice]
 
 def total(menu: Menu, allocation: Allocation) -> Usage:
     return Usage(*map(sum, zip(menu.fixed, *(choice.usage for choice in allocation.values()), strict=True)))
+
+
+def step_of(menu: Menu, allocation: Allocation) -> int:
+    """The nanoseconds of a step."""
+    return max(total(menu, allocation).time, menu.least_time)
 
 
 def unit_key(module: Module) -> tuple[object, ...]:
@@ -169,7 +175,7 @@ def list_units(
     in_units = map(sum, zip(*(unit.choices[0].usage for unit in units), strict=True))
     fixed = Usage(*(whole - part for whole, part in zip(usage_of(remaining, drafts), in_units, strict=True)))
     cause = source.unplaced_cause() or _unsplittable_cause(units)
-    return Menu(units, fixed, variants, remarks, pricing.partial_donors, cause)
+    return Menu(units, fixed, variants, remarks, pricing.partial_donors, cause, processor_time(source, drafts))
 
 
 def _unsplittable_cause(units: list[Unit]) -> str:

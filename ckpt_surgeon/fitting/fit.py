@@ -167,6 +167,7 @@ def choose(
     if result.calibration:
         written = tuple(tuple(window.tolist()) for window in samples.own_windows(samples.rounding))
         result = result.changed(calibration=result.calibration._replace(written=written))
+    time = max(used.time, menu.least_time)
     report = {
         "budget": budget.as_json(),
         "predicted": {
@@ -176,8 +177,8 @@ def choose(
         "bytes": used.stored,
         "bytes_per_step": used.step,
         "gpu": source.target.timed_device.name,
-        "step_ms": used.time / 1e6,
-        "tokens_per_second": tokens_per_second(used.time, budget.drafts),
+        "step_ms": time / 1e6,
+        "tokens_per_second": tokens_per_second(time, budget.drafts),
         "hybrid": point(menu, hybrid, budget.drafts),
         "at_any_speed": point(menu, closest, budget.drafts) if closest and aim.step_weight else None,
         "memory": budget.serving._replace(weights=used.stored).as_json() if budget.serving else None,

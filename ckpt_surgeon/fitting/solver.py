@@ -47,7 +47,12 @@ def default_aim(menu: Menu, limits: Usage, closest: Allocation, hybrid: Allocati
 
     It gives up a negligible KL for speed. With `hold_speed` it is also no slower than the hybrid, if that is possible.
     """
-    hybrid_time, closest_time = total(menu, hybrid).time, total(menu, closest).time
+
+    def time_of(allocation: Allocation) -> int:
+        # The result is to be as fast also beside a processor of twice the measured speed.
+        return max(total(menu, allocation).time, menu.least_time // 2)
+
+    hybrid_time, closest_time = time_of(hybrid), time_of(closest)
     aim = Aim(limits, 1 / hybrid_time)
     if hold_speed and closest_time > hybrid_time:
         held = aim._replace(limits=limits._replace(time=hybrid_time))
@@ -55,7 +60,7 @@ def default_aim(menu: Menu, limits: Usage, closest: Allocation, hybrid: Allocati
         if (allocation := allocate(menu, *held)) and cost_of(allocation) <= most_kl:
             return held
     allocation = allocate(menu, *aim) or closest
-    is_worthwhile = closest_time > _NOTICEABLE_SLOWDOWN * total(menu, allocation).time
+    is_worthwhile = closest_time > _NOTICEABLE_SLOWDOWN * time_of(allocation)
     return aim if is_worthwhile else Aim(limits)
 
 
