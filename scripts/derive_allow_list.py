@@ -1,7 +1,7 @@
 """Write ckpt_surgeon/families/allow_list.json: the layers that vLLM and transformers load quantized, by architecture.
 
     python scripts/tiny_models.py MODELS                      # every architecture that transformers can generate with
-    python scripts/derive_allow_list.py vllm MODELS/*         # beside the official vLLM wheel; no GPU is needed
+    python scripts/derive_allow_list.py vllm MODELS/*         # beside the official vLLM 0.36; no GPU is needed
     python scripts/derive_allow_list.py transformers MODELS/*
 
 Each kind of layer is quantized as a build would do it, and loaded by the engine. It is allowed if the engine's weights

@@ -24,7 +24,7 @@ HIDDEN, MLP, EXPERT, EXPERTS, VOCABULARY, LAYERS = 128, 384, 256, 4, 1024, 3
 MOST_WEIGHTS = 5_000_000  # in one tensor
 Settings = dict[str, Any]
 
-# The model types that vLLM 0.35 knows too, under the names and settings that transformers saves.
+# The model types that vLLM 0.36 knows too, under the names and settings that transformers saves.
 ARCHITECTURES = """
 afmoe apertus arcee aria audioflamingo3 axk1 beam bloom cohere cohere2 cohere2_moe cohere2_vision cwm deepseek_v2
 deepseek_v3 deepseek_v32 deepseek_v4 diffusion_gemma ernie4_5 ernie4_5_moe exaone4 exaone4_5 exaone_moe falcon falcon_h1

@@ -2,7 +2,7 @@
 
     python scripts/vllm_loader.py ORIGINAL QUANTIZED [ORIGINAL QUANTIZED ...]
 
-It needs the official vLLM wheel and no GPU. Nothing is computed, so it shows nothing about kernels.
+It needs the official wheel of vLLM 0.36 and no GPU. Nothing is computed, so it shows nothing about kernels.
 """
 
 import gc

@@ -1,11 +1,15 @@
 """Confirms the output in a real vLLM, where one is installed: python -m pytest --noconftest tests/test_vllm.py
 
 It needs only ckpt-surgeon, pytest and vLLM. CKPT_SURGEON_MODEL names a checkpoint of your own to try as well, and
-CKPT_SURGEON_VLLM_OPTIONS holds more arguments for vllm.LLM, as JSON.
+CKPT_SURGEON_VLLM_OPTIONS holds more arguments for vllm.LLM, as JSON. With `-k without_a_gpu`, only the tests run that
+need no GPU. They need the official wheel of the newest release that the rules know.
 """
 
+import dataclasses
 import json
 import os
+import re
+import runpy
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -15,6 +19,8 @@ from statistics import fmean
 import pytest
 
 import ckpt_surgeon as surgeon
+from ckpt_surgeon.analysis.memory import ALLOWANCE, serving_memory
+from ckpt_surgeon.core.devices import DEVICES
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
 
@@ -35,6 +41,7 @@ result = {kind: counts.get(f"vllm:spec_decode_num_{kind}_tokens", 0) for kind in
 result["logprobs"] = [p[t].logprob for t, p in zip(scored.prompt_token_ids[1:], scored.prompt_logprobs[1:])]
 print("\\nRESULT", json.dumps(result), flush=True)
 """
+_SCRIPTS = Path(__file__).parents[1] / "scripts"
 _MTP = {"method": "mtp", "num_speculative_tokens": 2}
 _LARGEST_GAP = 0.1  # Misplaced scales give about 0.4.
 
@@ -61,8 +68,7 @@ def with_some_signs_flipped(rows):
 
 def test_a_hybrid_scores_like_its_decoded_twin(tmp_path):
     """The pair's experts are one group wide, which vLLM's Marlin kernel gets wrong unless the build regroups them."""
-    script = Path(__file__).parents[1] / "scripts/synthetic.py"
-    subprocess.run([sys.executable, script, tmp_path, "--size", "narrow"], check=True)
+    subprocess.run([sys.executable, _SCRIPTS / "synthetic.py", tmp_path, "--size", "narrow"], check=True)
     hybrid = surgeon.hybrid(surgeon.open(tmp_path / "int4"), surgeon.open(tmp_path / "fp8"))
     twin = surgeon.quantize(hybrid, "*", "bf16")
     surgeon.save(hybrid, tmp_path / "hybrid")
@@ -84,3 +90,56 @@ def test_your_checkpoint_reads_english_and_accepts_drafts():
     result = score(folder, text, has_head)
     assert -sum(result["logprobs"]) / len(result["logprobs"]) < 5
     assert not has_head or result["accepted"] > 0.2 * result["draft"]
+
+
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    """A small hybrid whose layers have the caches of Qwen3.5-35B-A3B."""
+    folder, synthetic = tmp_path_factory.mktemp("long"), runpy.run_path(_SCRIPTS / "synthetic.py")
+    size = dataclasses.replace(synthetic["SIZES"]["tiny"], heads=16, key_value_heads=2, linear_heads=32)
+    synthetic["write_pair"](folder, size)
+    hybrid = surgeon.hybrid(surgeon.open(folder / "int4"), surgeon.open(folder / "fp8"))
+    surgeon.save(surgeon.set_config(hybrid, {"max_position_embeddings": 262_144}), folder / "hybrid")
+    return surgeon.open(folder / "hybrid")
+
+
+def test_printed_commands_pass_the_parser_and_the_planner_without_a_gpu(long_model, tmp_path):
+    """The engine is taken to use 3.4 GB beside its CUDA context, less what rounding the share to 0.1% may lose."""
+    binding = serving_memory(long_model, 131_072).total
+    loads = [
+        {"gpu": "h100", "memory": binding, "context": 131_072},
+        {"gpu": "spark", "memory": binding},
+        {"gpu": "rtx4090", "memory": binding, "streams": 3, "drafts": 0},
+        {"gpu": "h100", "memory": binding, "context": 200_000},  # which fits only with an FP8 cache
+        {"memory": binding, "context": 131_072},
+        {"gpu": "spark"},
+        {},
+    ]
+    cases = []
+    for load in loads:
+        device = DEVICES[load.get("gpu", "h100")].memory
+        command = surgeon.inspect(long_model, serve=True, **load)["serve"]["command"]
+        taken = serving_memory(long_model, drafts=load.get("drafts"), allowance=0).weights + ALLOWANCE - 600_000_000
+        cases.append({"command": command, "device": device, "taken": taken - device // 1000})
+    controls = [re.sub(r"--max-num-seqs \d+", "", cases[0]["command"]), cases[0]["command"].replace("131072", "150000")]
+    (tmp_path / "cases.json").write_text(json.dumps(cases + [cases[0] | {"command": each} for each in controls]))
+    planner = [sys.executable, _SCRIPTS / "vllm_planner.py", tmp_path / "cases.json"]
+    done = subprocess.run(planner, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    *plans, without_sequences, longer = map(json.loads, re.findall(r"(?m)^RESULT (.*)", done.stdout))
+
+    assert "max_num_seqs (1024) exceeds" in without_sequences["refused"] and "max seq len" in longer["refused"]
+    for load, case, plan in zip(loads, cases, plans, strict=True):
+        assert "refused" not in plan, (case["command"], plan)
+        fp8 = "--kv-cache-dtype" in case["command"]
+        ours = serving_memory(long_model, plan["context"], drafts=load.get("drafts"), fp8_cache=fp8)
+        assert plan["cache_for_one_stream"] == ours.cache
+        assert plan["cache"] + case["taken"] + 600_000_000 <= load.get("memory", 0.8 * case["device"] + 600_000_000)
+    assert [plan["context"] for plan in plans[-2:]] == [262_144, 262_144]
+
+
+def test_a_hybrid_loads_with_the_weights_of_its_twin_without_a_gpu(long_model, tmp_path):
+    surgeon.save(surgeon.quantize(long_model, "*", "bf16"), tmp_path / "twin")
+    loader = [sys.executable, _SCRIPTS / "vllm_loader.py", tmp_path / "twin", long_model.label]
+    done = subprocess.run(loader, capture_output=True, text=True)
+    assert done.returncode == 0 and ": right" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]

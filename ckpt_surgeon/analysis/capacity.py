@@ -62,20 +62,20 @@ def memory_facts(checkpoint: Checkpoint, memory: int | None, context: int | None
 
 def _other_ways(checkpoint: Checkpoint, budget: int, context: int, load: dict[str, Any]) -> list[str]:
     needed = serving_memory(checkpoint, context, **load).total
-    return [*_savings(checkpoint, budget, context, load), *_smaller_weights(checkpoint, budget, context, needed)]
+    return [*savings(checkpoint, budget, context, load), *_smaller_weights(checkpoint, budget, context, needed)]
 
 
-def _savings(checkpoint: Checkpoint, budget: int, context: int, load: dict[str, Any]) -> list[str]:
-    """Each way to fit with the fewest of the engine's options."""
+def savings(checkpoint: Checkpoint, budget: int, context: int, load: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each way to fit with the fewest of the engine's options: its words, and the load with it."""
     for number in range(1, len(_SAVINGS) + 1):
-        ways = []
-        for savings in combinations(_SAVINGS, number):
-            lighter = load | {key: value for saving in savings for key, value in _SAVINGS[saving].items()}
+        ways = {}
+        for chosen in combinations(_SAVINGS, number):
+            lighter = load | {key: value for saving in chosen for key, value in _SAVINGS[saving].items()}
             if serving_memory(checkpoint, context, **lighter).total <= budget:
-                ways.append(" and ".join(savings))
+                ways[" and ".join(chosen)] = lighter
         if ways:
             return ways
-    return []
+    return {}
 
 
 def _smaller_weights(checkpoint: Checkpoint, budget: int, context: int, needed: int) -> Iterator[str]:

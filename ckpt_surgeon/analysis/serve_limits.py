@@ -1,10 +1,10 @@
 """The limits in a serve command that make it start and keep it within a budget or a device's safe share."""
 
 from bisect import bisect_right
-from itertools import combinations
 from math import floor
 from typing import Any
 
+from ckpt_surgeon.analysis.capacity import SHORTEST_USEFUL_CONTEXT, savings
 from ckpt_surgeon.analysis.memory import ALLOWANCE, Memory, longest_context, serving_memory
 from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter
 from ckpt_surgeon.core.config import count
@@ -16,14 +16,8 @@ from ckpt_surgeon.units import counted, size
 
 # vLLM's default of 256 or 1,024 needs more blocks, CUDA graphs and logits than a budget leaves room for.
 USUAL_SEQUENCES = 32
-_SHORTEST_USEFUL_CONTEXT = 4096
 # The part of the allowance that a process takes before vLLM begins to count.
 _CUDA_CONTEXT = 600_000_000
-_SAVINGS: dict[str, dict[str, Any]] = {
-    "keeps the cache in FP8": {"fp8_cache": True},
-    "serves text only": {"text_only": True},
-    "makes no drafts": {"drafts": 0},
-}
 
 
 def sized_serving(
@@ -78,13 +72,13 @@ def _within(
     except SurgeonError as error:
         return load, limits._replace(cautions=(*limits.cautions, f"It is not known whether the model fits. {error}"))
     if needed.total > room:
-        savings, load = _savings(checkpoint, load, room)
-        caution = f"To fit in {size(budget)}, the command {' and '.join(savings)}."
-        if not savings:
-            caution = (
-                f"This command is not expected to start: with {counted(needed.context, 'token')} of context it needs "
-                f"{size(needed.total + budget - room)} of {size(budget)}. 'ckpt-surgeon fit' makes a model smaller."
-            )
+        caution = (
+            f"This command is not expected to start: with {counted(needed.context, 'token')} of context it needs "
+            f"{size(needed.total + budget - room)} of {size(budget)}. 'ckpt-surgeon inspect' says what would fit."
+        )
+        if ways := savings(checkpoint, room, needed.context, _options(load)):
+            words, options = next(iter(ways.items()))
+            caution, load = f"To fit in {size(budget)}, the command has {words}.", load._replace(**options)
         limits, needed = limits._replace(cautions=(*limits.cautions, caution)), _needed(checkpoint, load)
 
     cache = max(room - needed.total, 0) + needed.cache
@@ -99,24 +93,16 @@ def _within(
         limits = limits._replace(cache_bytes=cache // checkpoint.target.ranks, summary=summary)
     # Where the cache's layout or the model's limit is only a guess, vLLM finds the context better.
     if not load.context and checkpoint.family and not drafter and count(checkpoint.settings, "max_position_embeddings"):
-        options = load.streams, load.drafts, load.allowance, load.fp8_cache, load.text_only
-        load = load._replace(context=longest_context(checkpoint, room, *options) or None)
+        load = load._replace(context=longest_context(checkpoint, room, **_options(load)) or None)
     return load, limits
 
 
 def _needed(checkpoint: Checkpoint, load: Load) -> Memory:
     """The memory for the load's context, or else for the shortest that is worth serving."""
-    longest = count(checkpoint.settings, "max_position_embeddings") or _SHORTEST_USEFUL_CONTEXT
-    context = load.context or min(longest, _SHORTEST_USEFUL_CONTEXT)
-    options = load.streams, load.drafts, load.allowance, load.fp8_cache, load.text_only
-    return serving_memory(checkpoint, context, *options)
+    longest = count(checkpoint.settings, "max_position_embeddings") or SHORTEST_USEFUL_CONTEXT
+    return serving_memory(checkpoint, load.context or min(longest, SHORTEST_USEFUL_CONTEXT), **_options(load))
 
 
-def _savings(checkpoint: Checkpoint, load: Load, room: int) -> tuple[tuple[str, ...], Load]:
-    """The fewest savings with which the load fits, and the load with them. There are none if nothing helps."""
-    for number in range(1, len(_SAVINGS) + 1):
-        for savings in combinations(_SAVINGS, number):
-            changes = {key: value for saving in savings for key, value in _SAVINGS[saving].items()}
-            if _needed(checkpoint, lighter := load._replace(**changes)).total <= room:
-                return savings, lighter
-    return (), load
+def _options(load: Load) -> dict[str, Any]:
+    """What `serving_memory` takes of the load, beside its context."""
+    return {key: value for key, value in load._asdict().items() if key not in ("context", "memory")}

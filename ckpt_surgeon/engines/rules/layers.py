@@ -8,7 +8,7 @@ from ckpt_surgeon.engines.remedies import sixteen_bits
 from ckpt_surgeon.engines.rule import SERVING_ENGINES, Deployment, Rule, saying
 from ckpt_surgeon.families.allow_list import FORMS, layers_of, path_of
 
-_EVIDENCE = "Ran 0.35's loader, by scripts/derive_allow_list.py."
+_EVIDENCE = "Ran 0.36's loader, by scripts/derive_allow_list.py."
 # The script cannot try these, since transformers lacks them or saves them in another form than their releases.
 _WITH_OWN_CODE_FOR_EXPERTS = ("step3_text", "minicpm", "ernie4_5_moe_vl", "ernie4_5_vl_moe_text")
 

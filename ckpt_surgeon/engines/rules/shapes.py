@@ -160,11 +160,11 @@ def _whole_experts(module: Module, deployment: Deployment) -> Workaround | None:
 
 def _triton_kernel(module: Module, deployment: Deployment) -> Workaround | None:
     triton = Workaround(("--moe-backend", "triton"), since=(0, 27) if module.scheme.symmetric else (0, 29))
-    return triton if triton.since <= deployment.version else _whole_experts(module, deployment)
+    return triton if triton.since <= deployment.version else None
 
 
-def _marlin(module: Module, deployment: Deployment) -> Workaround:
-    return Workaround(("--moe-backend", "marlin"))
+def _marlin(module: Module, deployment: Deployment) -> Workaround | None:
+    return None if _weighs_inputs(module, deployment) else Workaround(("--moe-backend", "marlin"))
 
 
 def _whole_experts_or_humming(module: Module, deployment: Deployment) -> Workaround | None:
@@ -225,7 +225,7 @@ RULES = (
         module_test=_slice_is_one_group,
         remedy=remedies.smaller_groups,
         remedy_for_all=True,
-        workaround=_triton_kernel,
+        workaround=lambda module, deployment: _triton_kernel(module, deployment) or _whole_experts(module, deployment),
         evidence="Ran 0.35 on Hopper. _process_weights_marlin permutes the scales of gate and up by the slice's width.",
     ),
     Rule(
@@ -272,10 +272,18 @@ RULES = (
     ),
     Rule(
         code="scheme-unsupported",
+        dialects=(COMPRESSED,),
         module_test=_only_for_humming(_weighs_inputs, False),
-        workaround=lambda module, deployment: Workaround(("--moe-backend", "triton"), since=(0, 27)),
-        evidence="Ran 0.35 with Marlin, which was wrong: no_dp_ep.py and marlin_moe.py both apply the weights. "
-        "Read triton_moe.py, which does not.",
+        workaround=_triton_kernel,
+        evidence="Ran 0.35 with Marlin, which was wrong. Read 0.36: no_dp_ep.py and marlin_moe.py both apply the "
+        "weights, and triton_moe.py does not.",
+    ),
+    Rule(
+        code="scheme-unsupported",
+        dialects=_GPTQ_LIKE,
+        module_test=_only_for_humming(_weighs_inputs, False),
+        remedy=remedies.compressed_tensors,
+        evidence="Read 0.36, int_wna16.py: the Triton back end refuses these dialects.",
     ),
     Rule(
         code="group-size",
