@@ -149,7 +149,7 @@ def test_the_printed_fix_works(cli, made, out, flags):
 
 def test_a_size_that_the_heads_forbid_is_one_finding(cli, serve, made):
     (finding,) = cli("check", made("fp8"), "--tp", 4, "--json", status=1).json["findings"]
-    assert "allow TP 1, 2" in finding["fix"] and "will not run" in serve(made("fp8"), "--tp", 4)["text"]
+    assert "allow TP 1, 2" in finding["fix"] and "fails or answers" in serve(made("fp8"), "--tp", 4)["text"]
 
 
 def test_a_short_last_group_is_divided_at_tp_1(cli, found, tmp_path, out):
@@ -177,7 +177,7 @@ def test_a_fused_layer_needs_whole_blocks_at_tp_1(cli, found, made, out):
 
 def test_a_build_says_at_which_sizes_it_is_right(cli, made, out):
     arguments = ["hybrid", "--int4", made("auto-round"), "--fp8", made("fp8"), "-o", out, "--dry-run"]
-    assert "right at TP 1; for 2, build or repair with --tp" in cli(*arguments, status=0).out
+    assert "It runs on 1 GPU. To adapt it to 2 GPUs, build or repair it with --tp." in cli(*arguments, status=0).out
     assert cli(*arguments, "--tp", 2, "--json", status=0).json["tp_sizes"] == [1, 2]
     assert "num_attention_heads is 2" in (error := cli(*arguments, "--tp", 4).error) and "allow TP 1, 2." in error
 
@@ -249,12 +249,13 @@ def test_qwen3_next_keeps_a_16_bit_head(cli, found, made, out):
     assert label(out, "lm_head") == "BF16" and not found(out)
 
 
-def test_flash_nexts_drafter_needs_one_too(found, serve, copy):
-    folder = copy("ct", **WITH_HEAD)
+def test_flash_nexts_drafter_needs_one_too_before_0_36(found, serve, copy):
+    folder, older = copy("ct", **WITH_HEAD), ("--engine", "vllm@0.35")
     with editing(folder / "config.json") as config:
         config["model_type"] = "qwen4_exp"
-    assert "without MTP" in found(folder)["lm-head-unsupported"][1]
-    assert "--speculative-config" not in serve(folder)["words"] and serve(folder)["min_version"] == "0.35"
+    assert "without MTP" in found(folder, *older)["lm-head-unsupported"][1]
+    assert "The command leaves MTP off, because" in serve(folder, *older)["text"]
+    assert "lm-head-unsupported" not in found(folder) and serve(folder)["min_version"] == "0.36"
 
 
 def test_a_head_in_blocks_becomes_rows(cli, found, made, out):

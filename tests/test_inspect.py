@@ -33,11 +33,13 @@ def serve_words(cli, *arguments):
 
 
 def test_speculation_only_with_a_head_that_engines_will_find(cli, made, copy):
-    assert json.loads(serve_words(cli, made("fp8"))[-1]) == {"method": "mtp", "num_speculative_tokens": 2}
+    drafting = {"method": "mtp", "num_speculative_tokens": 2}
+    assert json.loads(serve_words(cli, made("fp8"))[-1]) == drafting | {"draft_sample_method": "probabilistic"}
+    assert json.loads(serve_words(cli, made("fp8"), "--engine", "vllm@0.20")[-1]) == drafting
     with editing((undeclared := copy("fp8")) / "config.json") as config:
         del config["text_config"]["mtp_num_hidden_layers"]
     for folder in (made("fp8", mtp=False), made("fp8", sidecar="unindexed"), undeclared):
-        assert serve_words(cli, folder) == ["vllm", "serve", str(folder)]
+        assert "--speculative-config" not in serve_words(cli, folder)
 
 
 @pytest.mark.parametrize("name", ["it's $(a) `b`", "modèle\n;x"])

@@ -131,6 +131,11 @@ def test_llama_4_keeps_its_experts_off_humming_and_marlin(tmp_path):
     int4 = cs.quantize(source, "routed-experts", "int4", group_size=32)
     for gpu in (None, "hopper", "spark"):
         assert "--moe-backend triton" in cs.inspect(int4, serve=True, gpu=gpu)["serve"]["command"]
+    # Triton's kernel came in 0.27, and expert parallelism is no help.
+    older = cs.inspect(int4, serve=True, engine="vllm@0.26", tp=2)["serve"]
+    assert "--moe-backend" not in older["command"] and "fails or answers wrongly" in " ".join(older["cautions"])
+    by_rows = cs.quantize(source, "routed-experts", "int4", group_size=-1)
+    assert "marlin" not in cs.inspect(by_rows, serve=True, gpu="hopper")["serve"]["command"]
 
 
 def test_repair_does_not_round_a_lost_layer_to_three_bits_without_data(made, tmp_path, out):

@@ -123,8 +123,8 @@ def test_a_hybrid_decodes_to_its_sources(cli, released, out, family):
         wanted = (base if ".experts." in name or re.match(r"mtp|.*layers\.4\.", name) else donor)[name].float()
         is_as_in_base = tiny.same(values, base[name]) and not re.search(r"shared_exp|q_b_proj|\.attn\.wq_b", name)
         assert is_as_in_base or (values.float() - wanted).norm() <= tolerance * wanted.norm(), name
-    # vLLM takes a quantized head only in GLM.
-    assert any(name.endswith("head.weight_scale") for name in tiny.load(out)) == (family == "glm5")
+    # vLLM takes a quantized head except in DeepSeek-V4.
+    assert any(name.endswith("head.weight_scale") for name in tiny.load(out)) == (family in ("glm5", "flash_next"))
 
 
 @pytest.mark.parametrize("family", WITH_HEAD)

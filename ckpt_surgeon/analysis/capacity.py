@@ -19,6 +19,7 @@ _SAVINGS: dict[str, dict[str, Any]] = {
     "an FP8 cache (--kv-cache-dtype fp8)": {"fp8_cache": True},
     "no vision tower (--language-model-only)": {"text_only": True},
     "no MTP head (`drafts=0`)": {"drafts": 0},
+    "the n-gram table on disk (--engram-config, from vLLM 0.35)": {"table_on_disk": True},
 }
 
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
@@ -20,6 +20,7 @@ from ckpt_surgeon.units import ceil_div, round_up
 ALLOWANCE = 4_000_000_000
 _BLOCK_TOKENS = 64  # Some kernels take 16, which saves a little.
 _MOST_TOKENS = 1 << 32
+_TABLE_ON_DISK_SINCE = (0, 35)
 # With prefix caching, vLLM keeps the present state, that at the last block's end, and one from within the prompt.
 _STATE_COPIES = 3
 # A sliding window is trimmed only after a step, and two steps of 8,192 tokens can be under way.
@@ -76,6 +77,7 @@ def serving_memory(
     allowance: int | None = None,
     fp8_cache: bool = False,
     text_only: bool = False,
+    table_on_disk: bool = False,
 ) -> Memory:
     """The memory for serving `streams` requests of `context` tokens, by default one of the model's full length.
 
@@ -101,31 +103,26 @@ def serving_memory(
     allowance = ranks * (ALLOWANCE if allowance is None else allowance)
     unloaded = [*(() if drafts else checkpoint.mtp_modules), *(vision_modules(checkpoint) if text_only else ())]
     weights = checkpoint.nbytes - sum(module.nbytes for module in unloaded)
-    return Memory(context, streams, drafts, weights, kv_cache, state, padding, allowance, _in_host_memory(checkpoint))
+    on_host = _in_host_memory(checkpoint, table_on_disk)
+    return Memory(context, streams, drafts, weights, kv_cache, state, padding, allowance, on_host)
 
 
-def longest_context(
-    checkpoint: Checkpoint,
-    budget: int,
-    streams: int | None = None,
-    drafts: int | None = None,
-    allowance: int | None = None,
-    fp8_cache: bool = False,
-    text_only: bool = False,
-) -> int:
-    """The most tokens, up to the model's own limit, that each stream can have in `budget` bytes on all GPUs, or 0."""
+def longest_context(checkpoint: Checkpoint, budget: int, **load: Any) -> int:
+    """The most tokens, up to the model's own limit, that each stream can have in `budget` bytes on all GPUs, or 0.
 
-    def needed(context: int) -> int:
-        return serving_memory(checkpoint, context, streams, drafts, allowance, fp8_cache, text_only).total
-
+    `load` goes to `serving_memory`.
+    """
     most = min(count(checkpoint.settings, "max_position_embeddings") or _MOST_TOKENS, _MOST_TOKENS)
-    return bisect_right(range(1, most + 1), budget, key=needed)
+    return bisect_right(
+        range(1, most + 1), budget, key=lambda context: serving_memory(checkpoint, context, **load).total
+    )
 
 
-def _in_host_memory(checkpoint: Checkpoint) -> int:
-    """The bytes of Flash-Next's n-gram table, unless the GPU may be a Spark's, which has no memory of its own."""
+def _in_host_memory(checkpoint: Checkpoint, on_disk: bool) -> int:
+    """The bytes of Flash-Next's n-gram table. A Spark's GPU has no memory of its own, so there it must stay on disk."""
     target = checkpoint.target
-    if target.engine != VLLM or target.gpu in (None, "spark"):
+    on_disk = on_disk and (target.version or _TABLE_ON_DISK_SINCE) >= _TABLE_ON_DISK_SINCE
+    if target.engine != VLLM or (target.gpu in (None, "spark") and not on_disk):
         return 0
     return sum(module.nbytes for module in checkpoint.modules.values() if module.holds_ngram_rows)
 

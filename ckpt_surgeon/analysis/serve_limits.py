@@ -25,29 +25,30 @@ def sized_serving(
 ) -> Serving:
     """The serve command for `load.memory`, or else for the target's device, or else for any GPU."""
     load, target = load or Load(), checkpoint.target
-    budget = load.memory or (target.ranks * target.device.safe_memory if target.device else 0)
-    limits = _memory_limits(checkpoint, load)
-    if budget and not is_any_drafter(checkpoint):
+    budget = load.memory
+    if device := target.device:
+        budget = target.ranks * device.safe_memory if budget is None else min(budget, target.ranks * device.memory)
+    limits = _memory_limits(target, budget, load)
+    if budget is not None and not is_any_drafter(checkpoint):
         load, limits = _within(budget, checkpoint, drafter, load, limits)
-    summary = f"{limits.summary} It serves up to {counted(limits.sequences, 'request')} at once."
+    summary = f"It serves up to {counted(limits.sequences, 'request')} at once, {limits.summary}"
     return serving(checkpoint, location, drafter, load, limits._replace(summary=summary))
 
 
-def _memory_limits(checkpoint: Checkpoint, load: Load) -> Limits:
-    target, cautions = checkpoint.target, tuple[str, ...]()
-    device, share = target.device, _safe_share(target)
-    summary = f"It takes {share:.0%} of a GPU's memory. Name your device with `gpu` to fit the command to it."
-    if device and load.memory and load.memory != target.ranks * device.safe_memory:
-        share = min(1, floor(1000 * (load.memory / target.ranks - _CUDA_CONTEXT) / device.memory) / 1000)
-        if share > device.safe_share:
-            effect = "its operating system may freeze" if device.generation == SPARK else "it may run out of memory"
-            safe = size(target.ranks * device.safe_memory)
-            cautions = (f"The budget is above the {safe} that are safe on this device, so {effect}.",)
-    if device:
-        summary = f"It takes up to {size(load.memory or target.ranks * device.safe_memory)} of memory."
-        if target.engine == SGLANG:  # Its share holds only the weights and the cache.
-            share = round(share - _allowance(load) / device.memory, 3)
-    return Limits(max(USUAL_SEQUENCES, load.streams or 1), max(share, 0.001), summary=summary, cautions=cautions)
+def _memory_limits(target: Target, budget: int | None, load: Load) -> Limits:
+    device, share, sequences = target.device, _safe_share(target), max(USUAL_SEQUENCES, load.streams or 1)
+    if not device or budget is None:
+        summary = f"in {share:.0%} of each GPU's memory. With a device's name as `gpu`, it is sized for that device."
+        return Limits(sequences, share, summary=summary)
+    safe, cautions = target.ranks * device.safe_memory, tuple[str, ...]()
+    if budget != safe:
+        share = floor(1000 * (budget / target.ranks - _CUDA_CONTEXT) / device.memory) / 1000
+    if share > device.safe_share:
+        effect = "its operating system may freeze" if device.generation == SPARK else "it may run out of memory"
+        cautions = (f"The budget is above the {size(safe)} that are safe on this device, so {effect}.",)
+    if target.engine == SGLANG:  # Its share holds only the weights and the cache.
+        share = round(share - (ALLOWANCE if load.allowance is None else load.allowance) / device.memory, 3)
+    return Limits(sequences, max(share, 0.001), summary=f"in {size(budget)} of memory.", cautions=cautions)
 
 
 def _safe_share(target: Target) -> float:
@@ -55,10 +56,6 @@ def _safe_share(target: Target) -> float:
     if target.gpu and not target.device:
         return min(device.safe_share for device in DEVICES.values() if device.generation == target.gpu)
     return (target.device or DEVICES[SPARK]).safe_share
-
-
-def _allowance(load: Load) -> int:
-    return ALLOWANCE if load.allowance is None else load.allowance
 
 
 def _within(
@@ -89,7 +86,7 @@ def _within(
     limits = limits._replace(sequences=max(sequences, 1))
     if not checkpoint.target.device and checkpoint.target.engine != SGLANG:
         # A share cannot be worked out without the size of the device.
-        summary = f"It takes up to {size(max(budget, needed.total))} of memory."
+        summary = f"in {size(max(budget, needed.total))} of memory."
         limits = limits._replace(cache_bytes=cache // checkpoint.target.ranks, summary=summary)
     # Where the cache's layout or the model's limit is only a guess, vLLM finds the context better.
     if not load.context and checkpoint.family and not drafter and count(checkpoint.settings, "max_position_embeddings"):

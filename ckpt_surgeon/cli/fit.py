@@ -97,7 +97,7 @@ def fit_command(
     Examples:
       ckpt-surgeon fit ./model --size 21GB --dry-run --plot sizes.png
       ckpt-surgeon fit ./model --gpu spark --min-speed 120 --text-only -o ./fast
-      ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 100GB --context 131072 \\
+      ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 104GB --context 131072 \\
           --gpu spark --calibration chats.jsonl -o ./fitted
     """
     from ckpt_surgeon.cli.report import build_and_report

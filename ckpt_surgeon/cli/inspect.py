@@ -66,8 +66,7 @@ def inspect_command(
     if as_json:
         say_json({"serve": rendering.serving_as_json(advice)} if advice else _with_flags(facts))
     elif advice:
-        rendering.show_serving(advice, advice.cautions)
-        say(rendering.tp_sizes_in_words(advice))
+        rendering.show_serving(advice, [*advice.cautions, rendering.tp_sizes_in_words(advice)])
     elif glob is not None:
         rows = [
             [row["name"], row["dtype"], str(row["shape"]), size(row["bytes"]), row["file"]] for row in facts["tensors"]

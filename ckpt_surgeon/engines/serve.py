@@ -40,7 +40,7 @@ _MTP_FAULTS = ("mtp-incomplete", "mtp-undeclared")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")
 _PROCESSOR_FILES = (files.IMAGE_PROCESSOR, files.PROCESSOR)
 _LENIENT_SINCE = (0, 31)
-_SAMPLED_DRAFTS_SINCE = (0, 23)
+_SAMPLED_DRAFTS_SINCE = (0, 21)
 
 
 @dataclass
@@ -70,6 +70,7 @@ class Load(NamedTuple):
     allowance: int | None = None
     fp8_cache: bool = False
     text_only: bool = False
+    table_on_disk: bool = False  # Flash-Next's
 
 
 class Limits(NamedTuple):
@@ -87,10 +88,14 @@ class _Location(NamedTuple):
     revision: str | None
 
 
-def requirements(checkpoint: Checkpoint, drafter: Checkpoint | None = None) -> Requirements:
+def requirements(
+    checkpoint: Checkpoint, drafter: Checkpoint | None = None, samples_drafts: bool = False
+) -> Requirements:
     deployment = Deployment.of(checkpoint)
     served = [deployment, Deployment.of(drafter)] if drafter else [deployment]
     version, reason = _minimum_version(served, checkpoint.target)
+    if samples_drafts and version < _SAMPLED_DRAFTS_SINCE:
+        version, reason = _SAMPLED_DRAFTS_SINCE, "for draft_sample_method"
     if integer.needs_patch(checkpoint, deployment.dialect):
         version = OLDEST[VLLM]
         reason = "in the community's patched image only"
@@ -172,7 +177,7 @@ def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None, l
     command = " ".join([*environment, *map(shell_word, words)])
     other_gpus = list(advice.on_other_gpus(deployment))
     cautions = list(dict.fromkeys(cautions + other_gpus))
-    needs = vars(requirements(checkpoint, drafter))
+    needs = vars(requirements(checkpoint, drafter, samples_drafts="draft_sample_method" in words[-1]))
     return Serving(**needs, command=command, summary=limits.summary, cautions=cautions, other_gpus=other_gpus)
 
 
@@ -219,6 +224,8 @@ def _vllm_words(checkpoint: Checkpoint, model: _Location, load: Load, limits: Li
         words.append("--language-model-only")
     words += ["--max-model-len", str(load.context or "auto"), "--max-num-seqs", str(limits.sequences)]
     words += ["--gpu-memory-utilization", str(limits.share)]
+    if load.table_on_disk:
+        words += ["--engram-config", json.dumps({"disk_offload": True})]
     if limits.cache_bytes:
         words += ["--kv-cache-memory-bytes", str(limits.cache_bytes)]
     return [*words, "--kv-cache-dtype", "fp8"] if load.fp8_cache else words

@@ -1,0 +1,97 @@
+"""The limits in the serve command. tests/test_vllm.py puts such commands through vLLM's own parser and planner."""
+
+import json
+import shlex
+from itertools import pairwise
+
+import pytest
+
+import ckpt_surgeon as cs
+from ckpt_surgeon.analysis.memory import serving_memory
+from ckpt_surgeon.core.devices import DEVICES
+
+# Of Qwen3.5-35B-A3B at 131,072 tokens with two drafts, as vLLM 0.36 plans them.
+CACHE, FP8_CACHE, BLOCK = 3_357_933_568, 1_887_305_728, 1088 * 2048 * 11
+
+
+@pytest.fixture
+def model(made):
+    """Tiny weights with the caches of Qwen3.5-35B-A3B."""
+    checkpoint = cs.open(made("fp8"))
+    sizes = {"num_hidden_layers": 40, "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "linear_key_head_dim": 128}
+    sizes |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_value_head_dim": 128}
+    sizes |= {"max_position_embeddings": 262_144, "mamba_ssm_dtype": "float32"}
+    return checkpoint.changed(config=checkpoint.config | {"text_config": checkpoint.settings | sizes})
+
+
+def serve(source, **options):
+    result = cs.inspect(source, serve=True, **options)["serve"]
+    return result | dict(pairwise(shlex.split(result["command"]))) | {"text": " ".join(result["cautions"])}
+
+
+def test_the_cache_is_what_vllm_plans(model):
+    assert [serving_memory(model, 131_072, fp8_cache=fp8).cache for fp8 in (False, True)] == [CACHE, FP8_CACHE]
+
+
+@pytest.mark.parametrize("gpu", ["h100", "spark", "rtx4090"])
+@pytest.mark.parametrize("streams", [1, 40])
+def test_a_budget_that_binds_has_a_block_for_each_sequence(model, gpu, streams):
+    needed = serving_memory(model, 2048, streams)
+    found = serve(model, gpu=gpu, memory=needed.total, context=2048, streams=streams)
+    assert streams <= int(found["--max-num-seqs"]) <= needed.cache // BLOCK and "fit" not in found["text"]
+    assert 0.6e9 <= needed.total - float(found["--gpu-memory-utilization"]) * DEVICES[gpu].memory < 0.8e9
+
+
+@pytest.mark.parametrize(
+    ("gpu", "share", "context"),
+    [(None, "0.8", "auto"), ("hopper", "0.9", "auto"), ("spark", "0.8", "262144"), ("spark-64gb", "0.75", "262144")],
+)
+def test_without_a_budget_the_share_is_safe(model, gpu, share, context):
+    found = serve(model, gpu=gpu)
+    assert (found["--gpu-memory-utilization"], found["--max-model-len"]) == (share, context)
+    assert found["--max-num-seqs"] == "32" and "freeze" not in found["text"]
+
+
+def test_the_context_is_the_longest_that_inspect_names(model):
+    longest = cs.inspect(model, gpu="rtx3060", streams=2)["longest_context"]
+    assert int(serve(model, gpu="rtx3060", streams=2)["--max-model-len"]) == longest < 262_144
+
+
+def test_a_budget_without_a_device_fixes_the_cache_of_each_gpu(model):
+    budget = model.nbytes + 2 * 4_000_000_000 + CACHE
+    assert int(serve(model, memory=budget, context=131_072, tp=2)["--kv-cache-memory-bytes"]) == CACHE // 2
+
+
+def test_a_budget_above_a_sparks_safe_share_is_warned_of(model):
+    assert "may freeze" in serve(model, gpu="spark", memory="110GB")["text"]
+    assert float(serve(model, gpu="spark", memory="1TB")["--gpu-memory-utilization"]) < 1
+
+
+def test_the_command_saves_memory_only_where_it_must_and_says_so(model):
+    beside_cache = model.nbytes + 4_000_000_000
+    roomy, tight, hopeless = (
+        serve(model, gpu="h100", context=131_072, memory=beside_cache + cache) for cache in (CACHE, CACHE - 1, 1)
+    )
+    assert "--kv-cache-dtype" not in roomy.keys() | hopeless.keys() and "not expected to start" in hopeless["text"]
+    assert tight["--kv-cache-dtype"] == "fp8" and "has an FP8 cache" in tight["text"]
+
+
+def test_flash_nexts_table_stays_on_disk_if_a_spark_cannot_hold_it(released):
+    model = cs.open(released("plain", "flash_next")).for_target(gpu="spark")
+    budget = serving_memory(model, 64, drafts=0, fp8_cache=True, text_only=True).total - 1
+    assert json.loads(serve(model, memory=budget, context=64)["--engram-config"]) == {"disk_offload": True}
+    assert "not expected to start" in serve(model, memory=budget, context=64, engine="vllm@0.32")["text"]
+
+
+def test_sglangs_share_leaves_the_allowance_free(model):
+    found = serve(model, gpu="spark", engine="sglang")
+    assert (found["--mem-fraction-static"], found["--max-running-requests"]) == ("0.769", "32")
+
+
+def test_advice_for_gpus_that_were_not_named_comes_last(cli, made):
+    usual, _, others = cli("inspect", made("fp8"), "--serve", status=0).out.partition("Only for some GPUs:")
+    assert "DeepGEMM" not in usual and others.startswith("\n- On Hopper, DeepGEMM")
+    assert "It needs vLLM 0.21 or later, for draft_sample_method." in usual
+    named = serve(made("fp8"), gpu="h100")
+    assert named["other_gpus"] == [] and "The command has VLLM_USE_DEEP_GEMM=0, because" in named["text"]
