@@ -60,7 +60,7 @@ def test_the_context_is_the_longest_that_inspect_names(model):
 
 def test_a_budget_without_a_device_fixes_the_cache_of_each_gpu(model):
     budget = model.nbytes + 2 * 4_000_000_000 + CACHE
-    assert int(serve(model, memory=budget, context=131_072, tp=2)["--kv-cache-memory-bytes"]) == CACHE // 2
+    assert int(serve(model, memory=budget, context=131_072, tp=2)["--kv-cache-memory-bytes"]) == CACHE // 2 + 80_000_000
 
 
 def test_a_budget_above_a_sparks_safe_share_is_warned_of(model):

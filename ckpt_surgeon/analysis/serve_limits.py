@@ -18,6 +18,8 @@ from ckpt_surgeon.units import counted, size
 USUAL_SEQUENCES = 32
 # The part of the allowance that a process takes before vLLM begins to count.
 _CUDA_CONTEXT = 600_000_000
+# A cache of fixed size gets this part of the allowance, since some families take a block or two more than we count.
+_SPARE_SHARE = 0.02
 
 
 def sized_serving(
@@ -87,7 +89,11 @@ def _within(
     if not checkpoint.target.device and checkpoint.target.engine != SGLANG:
         # A share cannot be worked out without the size of the device.
         summary = f"in {size(max(budget, needed.total))} of memory."
+        cache += round(_SPARE_SHARE * needed.allowance)
         limits = limits._replace(cache_bytes=cache // checkpoint.target.ranks, summary=summary)
+    if load.context and not checkpoint.family:
+        caution = "The cache of this architecture is taken for plain attention. If it needs more, shorten the context."
+        limits = limits._replace(cautions=(*limits.cautions, caution))
     # Where the cache's layout or the model's limit is only a guess, vLLM finds the context better.
     if not load.context and checkpoint.family and not drafter and count(checkpoint.settings, "max_position_embeddings"):
         load = load._replace(context=longest_context(checkpoint, room, **_options(load)) or None)
