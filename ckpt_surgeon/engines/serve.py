@@ -6,6 +6,7 @@ The parsers for thinking and tool calls go by the chat template, since a fine-tu
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter, is_known_drafter
@@ -17,7 +18,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import usual_fix
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import merged
-from ckpt_surgeon.core.target import SGLANG, VLLM, Target, Version, version_text
+from ckpt_surgeon.core.target import SGLANG, VLLM, version_text
 from ckpt_surgeon.dialects import integer
 from ckpt_surgeon.dialects.dialect import agrees
 from ckpt_surgeon.dialects.layout import dialect_of
@@ -93,7 +94,7 @@ def requirements(
 ) -> Requirements:
     deployment = Deployment.of(checkpoint)
     served = [deployment, Deployment.of(drafter)] if drafter else [deployment]
-    version, reason = _minimum_version(served, checkpoint.target)
+    version, reason = max((advice.minimum_version(each.on(checkpoint.target)) for each in served), key=itemgetter(0))
     if samples_drafts and version < _SAMPLED_DRAFTS_SINCE:
         version, reason = _SAMPLED_DRAFTS_SINCE, "for draft_sample_method"
     if integer.needs_patch(checkpoint, deployment.dialect):
@@ -102,10 +103,6 @@ def requirements(
     sizes = advice.right_tp_sizes(deployment)
     further = [size for size in advice.buildable_tp_sizes(deployment) if size not in sizes]
     return Requirements(deployment.engine_name, version_text(version), reason, sizes, further)
-
-
-def _minimum_version(served: list[Deployment], target: Target) -> tuple[Version, str]:
-    return max((advice.minimum_version(deployment.on(target)) for deployment in served), key=lambda need: need[0])
 
 
 def missing_files(checkpoint: Checkpoint) -> list[str]:
@@ -190,9 +187,8 @@ def _fault_sentences(faults: list[Violation], deployment: Deployment) -> Iterato
         remaining = [fault for fault in faults if not fault.workaround and fault.rule.is_fatal == is_fatal]
         for finding in merged(advice.as_finding(violation, deployment) for violation in remaining):
             fix = (finding.fix or usual_fix(finding.code)).format(source="SRC")
-            yield (
-                f"This command fails or answers wrongly. {finding.message} Fix: {fix}" if is_fatal else finding.message
-            )
+            failure = f"This command fails or answers wrongly. {finding.message} Fix: {fix}"
+            yield failure if is_fatal else finding.message
 
 
 def _damage(checkpoint: Checkpoint) -> list[str]:
@@ -250,31 +246,31 @@ def _mtp_words(checkpoint: Checkpoint, model: _Location, drafts: int) -> list[st
     assert checkpoint.family
     draft = checkpoint.family.draft(checkpoint.settings)
     if checkpoint.target.engine == SGLANG:
-        if draft.method != "mtp":
-            return []  # What SGLang needs for such a head is not known.
-        words = ["--speculative-algorithm", "NEXTN", "--speculative-num-steps", str(drafts)]
-        words += ["--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", str(drafts + 1)]
-        return [*words, "--speculative-draft-model-revision", model.revision] if model.revision else words
+        # What SGLang needs for another kind of head is not known.
+        return _sglang_drafting("NEXTN", drafts, model.revision) if draft.method == "mtp" else []
     settings: dict[str, object] = {"method": draft.method, "num_speculative_tokens": draft.tokens or drafts}
     if draft.method == "mtp" and Deployment.of(checkpoint).version >= _SAMPLED_DRAFTS_SINCE:
         settings["draft_sample_method"] = "probabilistic"
-    if model.revision:
-        settings["revision"] = model.revision
-    return ["--speculative-config", json.dumps(settings)]
+    return _vllm_drafting(settings, model.revision)
 
 
 def _drafter_words(drafter: Checkpoint, location: _Location, is_sglang: bool) -> list[str]:
-    method, tokens, _ = drafting(drafter)
+    (method, tokens, _), (path, revision) = drafting(drafter), location
     if is_sglang:
-        words = ["--speculative-algorithm", method.upper(), "--speculative-draft-model-path", location.path_or_id]
-        if method != DFLASH.method:
-            words += ["--speculative-num-steps", str(tokens), "--speculative-eagle-topk", "1"]
-            words += ["--speculative-num-draft-tokens", str(tokens + 1)]
-        return [*words, "--speculative-draft-model-revision", location.revision] if location.revision else words
-    settings: dict[str, object] = {"method": method, "model": location.path_or_id}
-    if location.revision:
-        settings["revision"] = location.revision
-    return ["--speculative-config", json.dumps(settings | {"num_speculative_tokens": tokens})]
+        return _sglang_drafting(method.upper(), tokens, revision, "--speculative-draft-model-path", path)
+    return _vllm_drafting({"method": method, "model": path, "num_speculative_tokens": tokens}, revision)
+
+
+def _vllm_drafting(settings: dict[str, object], revision: str | None) -> list[str]:
+    return ["--speculative-config", json.dumps(settings | ({"revision": revision} if revision else {}))]
+
+
+def _sglang_drafting(algorithm: str, drafts: int, revision: str | None, *more: str) -> list[str]:
+    words = ["--speculative-algorithm", algorithm, *more]
+    if algorithm != DFLASH.method.upper():
+        words += ["--speculative-num-steps", str(drafts), "--speculative-eagle-topk", "1"]
+        words += ["--speculative-num-draft-tokens", str(drafts + 1)]
+    return [*words, "--speculative-draft-model-revision", revision] if revision else words
 
 
 def _drafter_cautions(drafter: Checkpoint, model: Checkpoint) -> list[str]:

@@ -226,7 +226,9 @@ def calibration_of(text: Texts | None, tokens: int | None, device: str) -> Calib
             raise SurgeonError(f"`{'device' if tokens is None else 'calibration_tokens'}` goes with `calibration`.")
         return None
     if absent := [each for each in locations if isinstance(each, Path) and not each.exists()]:
-        raise SurgeonError(f"{absent[0]}: no such file or folder. With `calibration={OWN_TEXT}`, the model writes a text.")
+        raise SurgeonError(
+            f"{absent[0]}: no such file or folder. With `calibration={OWN_TEXT}`, the model writes a text."
+        )
     if tokens is not None and (type(tokens) is not int or tokens < 2):
         raise SurgeonError(f"`calibration_tokens` must be a whole number of at least 2, not {tokens!r}.")
     return Calibration(locations, tokens, device)

@@ -1,6 +1,7 @@
 """Cautions that are printed under the serve command. They have no code, and `check` does not report them."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 
@@ -14,8 +15,6 @@ from ckpt_surgeon.engines.rule import SERVING_ENGINES, Deployment, Rule, saying
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.flash_next import FlashNext
 from ckpt_surgeon.families.qwen import Qwen35
-
-_WITHOUT_DEEP_GEMM = "VLLM_USE_DEEP_GEMM=0"
 
 
 def _has_negative_scales(deployment: Deployment) -> str:
@@ -49,6 +48,7 @@ def _first_scales(module: Module) -> Array:
     return scales.floats(0, 1 if module.scheme.in_blocks else min(scales.height, 32))
 
 
+_DEEP_GEMM = partial(Rule, code="", model_test=_has_blocks_to_round_again, environment=("VLLM_USE_DEEP_GEMM=0",))
 RULES = (
     Rule(
         code="",
@@ -58,30 +58,21 @@ RULES = (
         evidence="Read 0.35, EngramConfig: the table lies in host memory, which on a Spark is the GPU's too.",
     ),
     # DeepSeek-V4 is left out of the next two, since its FP8 wo_a runs only on DeepGEMM.
-    Rule(
-        code="",
+    _DEEP_GEMM(
         gpus=("hopper",),
         except_families=(DeepSeekV4,),
-        model_test=_has_blocks_to_round_again,
-        environment=(_WITHOUT_DEEP_GEMM,),
-        evidence="Read 0.35, deepgemm_post_process_fp8_weight_block. The errors are those of normal weights.",
+        evidence="Read 0.36, deepgemm_post_process_fp8_weight_block. The errors are those of normal weights.",
     ),
-    Rule(
-        code="",
+    _DEEP_GEMM(
         gpus=("blackwell", "spark"),
         except_families=(Qwen35, DeepSeekV4),
-        model_test=_has_blocks_to_round_again,
-        environment=(_WITHOUT_DEEP_GEMM,),
-        evidence="Read 0.35, should_auto_disable_deep_gemm: on these GPUs it is off for Qwen3.5 alone.",
+        evidence="Read 0.36, should_auto_disable_deep_gemm: on these GPUs it is off for Qwen3.5 alone.",
     ),
-    Rule(
-        code="",
+    _DEEP_GEMM(
         since=(0, 25),
         fixed_in=(0, 31),
         gpus=("spark",),
         families=(Qwen35,),
-        model_test=_has_blocks_to_round_again,
-        environment=(_WITHOUT_DEEP_GEMM,),
         evidence="Read 0.23 to 0.31: DeepGEMM came to this GPU in 0.25, and by 0.31 was off again for Qwen3.5.",
     ),
     Rule(

@@ -30,17 +30,10 @@ def _is_head_of_moe(module: Module, deployment: Deployment) -> str:
 RULES = (
     Rule(
         code="lm-head-unsupported",
-        families=(DeepSeekV4, GptOss),
+        families=(DeepSeekV4, GptOss, Qwen3Next),
         module_test=_HEAD_IS_16_BIT,
         remedy=remedies.sixteen_bits,
-        evidence="Read 0.35: these classes give their head no quant_config. Ran its loader for DeepSeek-V4.",
-    ),
-    Rule(
-        code="lm-head-unsupported",
-        families=(Qwen3Next,),
-        module_test=_HEAD_IS_16_BIT,
-        remedy=remedies.sixteen_bits,
-        evidence="Ran 0.35's loader: Qwen3NextForCausalLM has no parameter lm_head.weight_scale.",
+        evidence="Read 0.35: these give their head no quant_config. Ran its loader for DeepSeek-V4 and Qwen3-Next.",
     ),
     Rule(
         code="lm-head-unsupported",
@@ -58,7 +51,7 @@ RULES = (
         module_test=saying(_DRAFTER_HEAD_IS_16_BIT, is_quantized_head),
         remedy=remedies.sixteen_bits,
         workaround=no_drafts,
-        evidence="Read Qwen4ExpMTP: in 0.35 it loads a 16-bit head of its own, and in 0.36 it takes the target's.",
+        evidence="Read 0.35, Qwen4ExpMTP: it loads a 16-bit head of its own. Ran 0.36's loader, which skips that.",
     ),
     Rule(
         code="lm-head-unsupported",

@@ -24,10 +24,6 @@ def _is_text_only_qwen(deployment: Deployment) -> str:
     return "this release knows Qwen3.5 only as a multimodal model" if is_text_only else ""
 
 
-def _is_unknown(deployment: Deployment) -> str:
-    return "this release does not know the architecture"
-
-
 RULES = (
     Rule(
         code="engine-version",
@@ -83,29 +79,16 @@ RULES = (
         model_test=_is_text_only_qwen,
         evidence="Read 0.19 to 0.27, registry.py.",
     ),
-    Rule(
-        code="engine-version",
-        fixed_in=(0, 29),
-        families=(FlashNext,),
-        needs="for this architecture",
-        model_test=_is_unknown,
-        evidence="Read 0.28 and 0.29, registry.py.",
-    ),
-    Rule(
-        code="engine-version",
-        fixed_in=(0, 30),
-        families=(Glm5Flash,),
-        needs="for this architecture",
-        model_test=_is_unknown,
-        evidence="Read 0.29 and 0.30, registry.py.",
-    ),
-    Rule(
-        code="engine-version",
-        fixed_in=(0, 20),
-        families=(DeepSeekV4,),
-        needs="for this architecture",
-        model_test=_is_unknown,
-        evidence="Read 0.19 and 0.20, registry.py.",
+    *(
+        Rule(
+            code="engine-version",
+            fixed_in=first,
+            families=(family,),
+            needs="for this architecture",
+            model_test=lambda deployment: "this release does not know the architecture",
+            evidence="Read registry.py in that release and in the one before.",
+        )
+        for family, first in ((FlashNext, (0, 29)), (Glm5Flash, (0, 30)), (DeepSeekV4, (0, 20)))
     ),
     Rule(
         code="engine-version",
