@@ -12,7 +12,7 @@ from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.dtypes import FLOATS
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.names import some, starred
-from ckpt_surgeon.core.tensor import Tensor, band_rows, spans
+from ckpt_surgeon.core.tensor import Tensor
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.naming import locate
 from ckpt_surgeon.folder import adapter
@@ -90,8 +90,7 @@ def _absent(listed: Iterable[str], in_base: list[str], in_adapter: list[str]) ->
 
 
 def _is_zero(tensor: Tensor) -> bool:
-    bands = spans(tensor.height, band_rows(tensor.width))
-    return tensor.dtype in FLOATS and not any(tensor.floats(start, stop).any() for start, stop in bands)
+    return tensor.dtype in FLOATS and not any(band.any() for band in tensor.float_bands())
 
 
 def open_named_base(adapter: Checkpoint) -> Checkpoint:
@@ -133,7 +132,7 @@ def remark_on_base(base: Checkpoint, settings: AdapterSettings, allow_different_
     if not named or not comparison or not comparison.samples:
         if _has_another_name(base, name):
             return Remark.warning(f"{said}, and {base.label} seems to be another model, going by the names.")
-        return Remark.note(f"{said}. That is not at hand, so only the shapes show that it fits {base.label}.")
+        return Remark.note(f"{said}. That is not available, so only the shapes show that it fits {base.label}.")
     if not comparison.differing:
         return Remark.note(f"{said}, whose sampled weights agree with those of {base.label}.")
     problem = (
@@ -148,7 +147,7 @@ def remark_on_base(base: Checkpoint, settings: AdapterSettings, allow_different_
 
 
 def _has_another_name(base: Checkpoint, name: str) -> bool:
-    """A folder's name counts only if it starts like the named model's, as Qwen3-8B-Base does beside Qwen3-8B."""
+    """Whether the names show two models. A folder's counts only if it starts alike, as Qwen3-8B-Base does."""
 
     def words(text: str) -> list[str]:
         pieces = re.split(r"[-_ ]+", text.rstrip("/").rpartition("/")[2].lower())

@@ -54,9 +54,8 @@ class Mxfp4Codec(Codec):
         if "_scales" not in parts:
             return Reading(STACK, stack_shape, Flaw("tensor-missing", "lacks its scales"))
         if parts["_scales"].dtype not in ("U8", _EXPONENTS):
-            return Reading(
-                STACK, stack_shape, Flaw("tensor-shape", f"its scales are {parts['_scales'].dtype}, expected U8")
-            )
+            text = f"its scales are {parts['_scales'].dtype}, expected U8"
+            return Reading(STACK, stack_shape, Flaw("tensor-shape", text))
         return Reading(STACK, stack_shape, misshapen(parts, {"_scales": blocks.shape[:3]}))
 
     def agrees(self, stored: Scheme, declared: Scheme) -> bool:
@@ -82,7 +81,7 @@ class Mxfp4Codec(Codec):
         return concatenated(matrices, module.shape)
 
     def _exponents(self, module: Module) -> Tensor:
-        return module.parts[self.scale_part(list(module.parts)) or ""]._replace(dtype=_EXPONENTS)
+        return module.parts[self.scale_part(module.parts) or ""]._replace(dtype=_EXPONENTS)
 
     def usual_error(self, bits: int) -> float:
         return 0.2
@@ -92,7 +91,7 @@ class Mxfp4Codec(Codec):
         return _EXPONENTS if part in self.scale_parts and dtype == "U8" else dtype
 
     def weight_bound(self, module: Module, peaks: Peaks) -> float:
-        return MAGNITUDES[-1] * peaks.get(self.scale_part(list(module.parts)) or "", 0)
+        return MAGNITUDES[-1] * peaks.get(self.scale_part(module.parts) or "", 0)
 
 
 MXFP4 = Mxfp4Codec()

@@ -16,10 +16,6 @@ PROCESSOR = "processor_config.json"
 PROCESSOR_FILES = (IMAGE_PROCESSOR, VIDEO_PROCESSOR, PROCESSOR)
 
 
-def names(checkpoint: Checkpoint) -> set[str]:
-    return set(checkpoint.files)
-
-
 def read(checkpoint: Checkpoint, name: str) -> bytes | None:
     """A small file's content, or None if it is absent. Raises Unreadable if it is past the size limit."""
     file = checkpoint.files.get(name)
@@ -48,8 +44,5 @@ def with_settings(checkpoint: Checkpoint, name: str, content: Config) -> Checkpo
 
 
 def has_image_processor(checkpoint: Checkpoint) -> bool:
-    """Whether the folder has an image processor's settings.
-
-    transformers 5 stores them inside the processor's file, and earlier versions in a file of their own.
-    """
-    return IMAGE_PROCESSOR in names(checkpoint) or "image_processor" in settings(checkpoint, PROCESSOR)
+    """Whether an image processor has settings: in their own file or, since transformers 5, the processor's."""
+    return IMAGE_PROCESSOR in checkpoint.files or "image_processor" in settings(checkpoint, PROCESSOR)

@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 def templates_of(checkpoint: Checkpoint) -> list[Template]:
     """All chat templates of a folder. Of several with one name, the tokenizer uses the first."""
     found = []
-    for file in sorted(files.names(checkpoint), key=lambda name: (name != MAIN, name)):
+    for file in sorted(checkpoint.files, key=lambda name: (name != MAIN, name)):
         further = _FURTHER.fullmatch(file)
         if file == MAIN or further:
             text = (files.read(checkpoint, file) or b"").decode(errors="surrogateescape")
@@ -54,7 +54,7 @@ def templates_of(checkpoint: Checkpoint) -> list[Template]:
 
 
 def _by_name(stored: object) -> dict[str, str]:
-    """A JSON file holds one template, a list of named ones, or an object of them. Base models may state "" for none."""
+    """The templates in a JSON value: one, a list of named ones, or an object. Base models may state "" for none."""
     if isinstance(stored, list):
         stored = {str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)}
     named = stored if isinstance(stored, dict) else {DEFAULT: stored}

@@ -10,7 +10,6 @@ from typing import Any
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import SPECULATORS_KEY, Config, quantization_of, with_quantization
-from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError, suggestion
 from ckpt_surgeon.families.family import MULTIMODAL_PREFIXES
@@ -25,8 +24,9 @@ _TOP_LEVEL_KEY = re.compile(
     r"|(mm|draft|eagle|target)_\w+|\w*(image|video|vision|audio|projector|speculators)\w*"
 )
 _LANGUAGE_KEY = re.compile(r"rope|rotary|window|position|attention|attn|hidden|layer|head|expert|moe|vocab|norm|logit")
+_ROPE_HOLDERS = ("rope_scaling", "rope_parameters")
 # A multimodal config may state these for its language model at the top level.
-SHARED_KEYS = (
+_SHARED_KEYS = (
     "bos_token_id",
     "dtype",
     "eos_token_id",
@@ -64,7 +64,7 @@ def set_config(
     if not is_config and file not in editable:
         raise SurgeonError(f"`file` must be config.json or one of {', '.join(editable)}, not '{file:.60}'.")
     content = deepcopy(checkpoint.config) if is_config else files.settings(checkpoint, file)
-    if not content and file in files.names(checkpoint) and (files.read(checkpoint, file) or b"").strip() != b"{}":
+    if not content and file in checkpoint.files and (files.read(checkpoint, file) or b"").strip() != b"{}":
         raise SurgeonError(f"{checkpoint.label}: {file} cannot be read. See 'ckpt-surgeon check'.")
     for key in removed:
         _remove(content, key, file)
@@ -74,11 +74,11 @@ def set_config(
     parameters = {"file": file, "values": values, "remove": removed}
     result = checkpoint.edit("set_config", config=content if is_config else None, parameters=parameters)
     if new_keys:
-        result = result.with_remarks(Remark.note(f"New in {file}: {', '.join(new_keys)}."))
+        result = result.with_note(f"New in {file}: {', '.join(new_keys)}.")
     for key in new_keys:
         last_key = key.rpartition(".")[2][:100]
         if last_key not in known_keys and (similar := get_close_matches(last_key, known_keys, n=1, cutoff=0.9)):
-            result = result.with_remarks(Remark.warning(f"'{last_key}' is a new key. Did you mean '{similar[0]}'?"))
+            result = result.with_warning(f"'{last_key}' is a new key. Did you mean '{similar[0]}'?")
     return result if is_config else files.with_settings(result, file, content)
 
 
@@ -119,25 +119,27 @@ def _as_named_in(content: Config, key: str, value: object) -> str:
         return key
     if name in ("dtype", "torch_dtype"):
         return nest + next((known for known in ("dtype", "torch_dtype") if known in level), name)
-    holder = next((known for known in ("rope_scaling", "rope_parameters") if level.get(known)), None)
+    holder = next((known for known in _ROPE_HOLDERS if level.get(known)), None)
     if not holder or not isinstance(rope := level[holder], dict):
         return key
     if name in ("rope_theta", "partial_rotary_factor") and (name in rope or holder == "rope_parameters"):
-        rest = f".{name}"
-    elif name not in ("rope_scaling", "rope_parameters") or not rest:
+        inner_key = name
+    elif name in _ROPE_HOLDERS and rest:
+        inner_key = rest.removeprefix(".")
+    else:
         return key
     kinds = [kind for kind, inner in rope.items() if isinstance(inner, dict)]
-    if kinds and rest.count(".") == 1:
-        raise SurgeonError(f"{holder} has settings for each kind of layer. Name one, as in {holder}.{kinds[-1]}{rest}.")
-    if rest == ".type" and "rope_type" in rope:
-        rest = ".rope_type"
-    return nest + (
-        rest[1:] if rest[1:] in level and rest[1:] not in rope and holder == "rope_scaling" else holder + rest
-    )
+    if kinds and "." not in inner_key:
+        example = f"{holder}.{kinds[-1]}.{inner_key}"
+        raise SurgeonError(f"{holder} has settings for each kind of layer. Name one, as in {example}.")
+    if inner_key == "type" and "rope_type" in rope:
+        inner_key = "rope_type"
+    stands_beside_holder = holder == "rope_scaling" and inner_key in level and inner_key not in rope
+    return nest + (inner_key if stands_beside_holder else f"{holder}.{inner_key}")
 
 
 def _set(content: Config, key: str, value: object) -> bool:
-    """Says whether the key was there before."""
+    """Set the key, and return whether it was there before."""
     path, was_there = key.split("."), False
     for level in _levels(content, path[0]):
         for parent in path[:-1]:
@@ -170,14 +172,14 @@ def text_only(checkpoint: Checkpoint) -> Checkpoint:
         raise SurgeonError(
             f"{checkpoint.label} has no text_config, so it is text-only already or of an unknown layout."
         )
-    family = family_of(settings)
-    model_type = str(settings.get("model_type"))
+    family, model_type = family_of(settings), str(settings.get("model_type"))
     model_class = family.classes.get(model_type) if family else None
     classes = [model_class] if model_class else settings.get("architectures")
     if not classes:
         raise SurgeonError(f"{checkpoint.label}: the class of a text-only '{model_type:.60}' model is not known.")
-    new_config = settings | {key: config[key] for key in SHARED_KEYS if config.get(key) is not None}
-    new_config |= {"architectures": classes, "tie_word_embeddings": checkpoint.is_tied}
+    new_config = (
+        settings | shared_settings(config) | {"architectures": classes, "tie_word_embeddings": checkpoint.is_tied}
+    )
     for prefix in MULTIMODAL_PREFIXES:
         new_config = with_renamed_targets(new_config, prefix, "model.")
     new_config = with_renamed_targets(new_config, "language_model.lm_head", "lm_head")
@@ -187,6 +189,10 @@ def text_only(checkpoint: Checkpoint) -> Checkpoint:
     names = {module.name for module in kept}
     gone = [module for name, module in checkpoint.modules.items() if name not in names]
     return _without_processor(checkpoint.edit("text_only", put=moved, drop=gone, config=new_config))
+
+
+def shared_settings(config: Config) -> Config:
+    return {key: config[key] for key in _SHARED_KEYS if config.get(key) is not None}
 
 
 def _under_text_only_name(module: Module) -> Module:
@@ -214,7 +220,7 @@ def with_renamed_targets(config: Config, old: str, new: str) -> Config:
 
 def _without_processor(checkpoint: Checkpoint) -> Checkpoint:
     template = templates.default_template(checkpoint)
-    removed = sorted(files.names(checkpoint) & {*files.PROCESSOR_FILES, templates.LEGACY})
+    removed = sorted(checkpoint.files.keys() & {*files.PROCESSOR_FILES, templates.LEGACY})
     result = files.changed(checkpoint, dict.fromkeys(removed))
     if template and template.file in removed:
         result = templates.with_template(result, templates.as_own_file(template))

@@ -9,39 +9,37 @@ from ckpt_surgeon.checkpoint import Checkpoint, is_unknown_drafter
 from ckpt_surgeon.checks import other_kinds
 from ckpt_surgeon.checks.against import with_comparison
 from ckpt_surgeon.checks.check import check, check_model, check_small_files, true_class
-from ckpt_surgeon.checks.counts import corrected_counts
 from ckpt_surgeon.checks.dimensions import ModuleCensus
 from ckpt_surgeon.checks.norms import mtp_norm_findings
 from ckpt_surgeon.checks.other_kinds import true_lm_head_rows
+from ckpt_surgeon.checks.peers import corrected_counts
 from ckpt_surgeon.checks.schemes import misdeclared, mixed_groups, quantized_routers, scheme_findings, surplus_experts
 from ckpt_surgeon.checks.settings import misreadings
-from ckpt_surgeon.checks.structure import (
-    has_text_only_names,
-    malformed_sizes,
-    multimodal_names,
-    surplus_prefixes,
-    wrapper_renames,
-)
+from ckpt_surgeon.checks.structure import has_text_only_names, malformed_sizes, multimodal_names, surplus_prefixes
 from ckpt_surgeon.codecs import weights
 from ckpt_surgeon.codecs.table import without_stale_parts
 from ckpt_surgeon.core import stacks
 from ckpt_surgeon.core.catalogue import REPAIR, REPAIR_VALUES, RESTORE, beyond_repair, usual_fix
 from ckpt_surgeon.core.config import Config, quantization_of, untied, with_dtype, with_quantization, with_settings
-from ckpt_surgeon.core.finding import Finding, Remark, merged
+from ckpt_surgeon.core.finding import Finding, merged
 from ckpt_surgeon.dialects.layout import declare, dialect_of
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.drafters import VOCABULARY_KEY
 from ckpt_surgeon.families.family import Family, MissingDimension
-from ckpt_surgeon.folder import files
 from ckpt_surgeon.folder.adapter import CONFIG_FILE
 from ckpt_surgeon.passes import restore
 from ckpt_surgeon.passes.adapt import adapt
-from ckpt_surgeon.passes.mends import mend_adapter, mend_tokenizer, mend_values
+from ckpt_surgeon.passes.mends import (
+    mend_adapter,
+    mend_tokenizer,
+    mend_values,
+    rearrange_as_original,
+    rearrange_experts,
+)
 from ckpt_surgeon.passes.merge_lora import merge_lora
-from ckpt_surgeon.passes.modules import renamed
+from ckpt_surgeon.passes.modules import read_again, renamed
 from ckpt_surgeon.passes.mtp import drop_mtp
-from ckpt_surgeon.passes.rearrange import read_again, rearrange_as_original, rearrange_experts
 from ckpt_surgeon.storage.read.opening import all_equal
 
 _FILE_LOST = ("file-missing", "file-unreadable", "index-outside")
@@ -65,6 +63,7 @@ _MENDED_BY_SAVING = {
 _VALUES_LOST = ("not-finite", "zero-scale", "zero-stretch", "weight-huge", "fp8-unscaled", "routing-table")
 _MODULES_LOST = ("module-missing", "mtp-incomplete", "tensor-missing", "tensor-shape", "routing-table")
 _NOT_FROM_ORIGINAL = "The original cannot mend this. Download or export the checkpoint again."
+_AFTER_OTHERS = "'repair' mends this once the errors that it cannot mend are gone."
 _CONFIG_FAULTS = {"mtp-undeclared", "config-tied", "config-dtype", "config-status", "architecture-stale"}
 
 
@@ -75,7 +74,7 @@ class Repair(NamedTuple):
 
 
 def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoint | None = None) -> Repair:
-    """`in_values` is from `check_values`. With `original`, what the checkpoint lost comes back from there."""
+    """Mend what can be mended. `in_values` is from `check_values`. What was lost comes back from an `original`."""
     in_headers = _faults(check(checkpoint))
     found = _faults(with_comparison(in_headers, checkpoint, original, values=True)) if original else list(in_headers)
     found += _faults(in_values)
@@ -89,9 +88,8 @@ def repair(checkpoint: Checkpoint, in_values: list[Finding], original: Checkpoin
 
     # The findings on files describe the folder as it was opened. All others can be made again from the result.
     repeatable = {*check_model(checkpoint), *check_small_files(checkpoint), *restorable}
-    checkpoint, in_files = _mend_files(
-        checkpoint, [finding for finding in in_headers if finding not in repeatable], found
-    )
+    in_files = [finding for finding in in_headers if finding not in repeatable]
+    checkpoint, in_files = _mend_files(checkpoint, in_files, found)
     shifted = _errors(in_headers, "norms-shifted")
     if shifted and not in_values:
         in_values = list(mtp_norm_findings(checkpoint))
@@ -142,20 +140,12 @@ def _with_tried_fix(
     try:
         remaining = repair(checkpoint, in_values, original).remaining
     except SurgeonError as error:
-        refusal = f"'repair' refuses it: {error}".replace("{", "{{").replace("}", "}}")
-        return [finding._replace(fix=refusal) if finding in advising else finding for finding in findings]
-    lasting, is_refused = {f.code for f in remaining}, any(f.severity == "error" for f in remaining)
-
-    def tried(finding: Finding) -> Finding:
-        if finding.code in lasting:
-            return finding._replace(fix=_NOT_FROM_ORIGINAL if original else beyond_repair(finding.code))
-        return (
-            finding._replace(fix="'repair' mends this once the errors that it cannot mend are gone.")
-            if is_refused
-            else finding
-        )
-
-    return [tried(finding) if finding in advising else finding for finding in findings]
+        fixes = dict.fromkeys(advising, f"'repair' refuses it: {error}".replace("{", "{{").replace("}", "}}"))
+    else:
+        is_refused, lasting = any(f.severity == "error" for f in remaining), {f.code for f in remaining}
+        fixes = dict.fromkeys(advising, _AFTER_OTHERS) if is_refused else {}
+        fixes |= {f: _NOT_FROM_ORIGINAL if original else beyond_repair(f.code) for f in advising if f.code in lasting}
+    return [finding._replace(fix=fixes.get(finding, finding.fix)) for finding in findings]
 
 
 def _faults(findings: Iterable[Finding]) -> list[Finding]:
@@ -169,7 +159,7 @@ def _errors(findings: Iterable[Finding], *codes: str) -> list[Finding]:
 def _mend_files(
     checkpoint: Checkpoint, in_files: list[Finding], found: list[Finding]
 ) -> tuple[Checkpoint, list[Finding]]:
-    """Records the faults that saving will mend, and returns the others."""
+    """Record the faults of files that saving will mend, and return the others."""
     inventory, mendable = checkpoint.base, set(_MENDED_BY_SAVING)
     undecided = inventory.undecided_duplicates()
     if not all(all_equal(inventory.tensors[name], inventory.duplicates[name]) for name in undecided):
@@ -186,7 +176,7 @@ def _restorable_files(findings: list[Finding], checkpoint: Checkpoint, original:
     """The findings on JSON files that are absent or do not parse, where the original has the file."""
     if not original:
         return []
-    available = files.names(original) - checkpoint.base.quantization_copies.keys()
+    available = original.files.keys() - checkpoint.base.quantization_copies.keys()
     if checkpoint.config:
         available.discard(checkpoint.base.config_name)
     return [finding for finding in _errors(findings, *_SETTINGS_LOST) if available >= set(finding.subjects)]
@@ -212,9 +202,9 @@ def _with_restored_values(
 
 
 def _mend_model(checkpoint: Checkpoint, original: Checkpoint | None) -> Checkpoint:
-    """Names first, since the config can be judged only by the right ones, and schemes last."""
+    """Mend the modules and the config. Names come first, since the config can be judged only by the right ones."""
     if any(other_kinds.unmerged_findings(checkpoint)):
-        if CONFIG_FILE not in files.names(checkpoint):
+        if CONFIG_FILE not in checkpoint.files:
             return checkpoint
         checkpoint = mend_adapter(checkpoint, original)
     if other_kinds.is_mlx(checkpoint):
@@ -241,7 +231,7 @@ def _subjects(checkpoint: Checkpoint, *codes: str) -> list[str]:
 def _mend_unpruned_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.mtp_modules or not _subjects(checkpoint, "mtp-unpruned"):
         return checkpoint
-    return drop_mtp(checkpoint).with_remarks(Remark.warning("The MTP head is dropped, since it was not pruned."))
+    return drop_mtp(checkpoint).with_warning("The MTP head is dropped, since it was not pruned.")
 
 
 def _mend_method(checkpoint: Checkpoint) -> Checkpoint:
@@ -254,14 +244,14 @@ def _mend_method(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _mend_misread_settings(checkpoint: Checkpoint) -> Checkpoint:
-    """One at a time, since each correction is a whole config."""
+    """Correct the settings that loaders misread, one at a time, since each correction is a whole config."""
     while config := next((found.corrected for found in misreadings(checkpoint) if found.corrected), None):
         checkpoint = checkpoint.edit("mend_config", config=config, parameters={"findings": ["setting-misread"]})
     return checkpoint
 
 
 def _mend_prefixes(checkpoint: Checkpoint) -> Checkpoint:
-    names = wrapper_renames(checkpoint) if is_unknown_drafter(checkpoint) else surplus_prefixes(checkpoint)
+    names = surplus_prefixes(checkpoint)
     final_names = {names.get(name, name) for name in checkpoint.modules}
     # Where two modules would get one name, neither can be called the right one.
     if not names or len(final_names) < len(checkpoint.modules):
@@ -270,13 +260,8 @@ def _mend_prefixes(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _mend_text_only_names(checkpoint: Checkpoint) -> Checkpoint:
-    if (
-        not has_text_only_names(checkpoint)
-        or surplus_prefixes(checkpoint)
-        or not (names := multimodal_names(checkpoint))
-    ):
-        return checkpoint
-    return read_again(renamed(checkpoint, names, "mend_prefixes", {}))
+    names = multimodal_names(checkpoint) if has_text_only_names(checkpoint) and not surplus_prefixes(checkpoint) else {}
+    return read_again(renamed(checkpoint, names, "mend_prefixes", {})) if names else checkpoint
 
 
 def _mend_stale_tensors(checkpoint: Checkpoint) -> Checkpoint:
@@ -337,7 +322,7 @@ def _mend_routers(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _mend_fused_groups(checkpoint: Checkpoint) -> Checkpoint:
-    """Decoding is the one way to a common scheme that changes no value."""
+    """Decode the fused groups of mixed schemes. That is the one way to a common scheme that changes no value."""
     groups = [group for group in mixed_groups(checkpoint) if all(map(weights.decodable, group))]
     decoded = [weights.as_floats(m, checkpoint.dtype) for group in groups for m in group if m.scheme.quantized]
     return checkpoint.edit("mend_fused_groups", put=decoded) if decoded else checkpoint
@@ -352,7 +337,7 @@ def _mend_schemes(checkpoint: Checkpoint) -> Checkpoint:
     wrong = [module for name, module in checkpoint.modules.items() if name in names]
     put = [module.scheme.codec.with_loadable_scales(module, checkpoint.dtype) for module in wrong]
     to_split = []
-    has_single_experts = any(m.place.expert is not None and not m.place.mtp for m in checkpoint.modules.values())
+    has_single_experts = any(module.place.expert is not None for module in checkpoint.trunk_modules)
     if has_single_experts and dialect_of(checkpoint).needs_all_experts_unstacked:
         to_split = [module for module in put if stacks.splittable(module)]
     put = [module for module in put if module not in to_split] + stacks.split(to_split)

@@ -7,7 +7,6 @@ from ckpt_surgeon.analysis import lineage
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs.weights import MapRows
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.errors import SurgeonError
 
@@ -33,12 +32,10 @@ def vetted(
     problem = _why_not_the_same(comparison, names)
     result = _admitted(checkpoint, donor, problem, allow_different_model)
     if comparison.differing and not problem:
-        result = result.with_remarks(
-            Remark.warning(
-                f"{names} look like a fine-tune and its base: {len(comparison.differing)} of "
-                f"{len(comparison.samples)} sampled modules differ, such as {comparison.differing[0].name}. "
-                "The swap undoes part of the tuning."
-            )
+        result = result.with_warning(
+            f"{names} look like a fine-tune and its base: {len(comparison.differing)} of "
+            f"{len(comparison.samples)} sampled modules differ, such as {comparison.differing[0].name}. "
+            "The swap undoes part of the tuning."
         )
     return result.changed(same_model_sources=(*checkpoint.same_model_sources, donor.base))
 
@@ -97,7 +94,7 @@ def _require_same_layout(checkpoint: Checkpoint, donor: Checkpoint) -> None:
 
 
 def _require_same_submodels(checkpoint: Checkpoint, donor: Checkpoint, modules: Sequence[Module]) -> None:
-    """Where layer numbers occur twice, only the prefix says which layer is meant, so both sides must have it."""
+    """Refuse modules of a stack of layers that one side lacks. Where there are several, the prefix decides."""
     if len(checkpoint.submodels) <= 1 and len(donor.submodels) <= 1:
         return
     for module in modules:
@@ -135,24 +132,19 @@ def vetted_for_mtp(checkpoint: Checkpoint, source: Checkpoint, allow_different_m
         with suppress(SurgeonError):
             comparison = lineage.compare(checkpoint, source.open_parent_folder())
     if comparison.cosine is None:
-        remark = Remark.note(
-            f"{source.label} has no trunk to compare, so only the shapes show that its head belongs here."
-        )
-        return checkpoint.with_source(source).with_remarks(remark)
-    problem = None
-    if comparison.unrelated:
-        problem = (
-            f"{source.label} is unrelated to {checkpoint.label}: "
-            f"the cosine of their weights is {comparison.cosine:.2f}."
-        )
+        note = f"{source.label} has no trunk to compare, so only the shapes show that its head belongs here."
+        return checkpoint.with_source(source).with_note(note)
+    reason = f"the cosine of their weights is {comparison.cosine:.2f}"
+    problem = f"{source.label} is unrelated to {checkpoint.label}: {reason}." if comparison.unrelated else None
     return _admitted(checkpoint, source, problem, allow_different_model)
 
 
 def _admitted(checkpoint: Checkpoint, donor: Checkpoint, problem: str | None, allowed: bool) -> Checkpoint:
+    """The checkpoint with the donor as a source. A problem is refused, or if it is `allowed`, warned of."""
     if problem and not allowed:
         raise SurgeonError(f"{problem} `allow_different_model` overrides this.")
     result = checkpoint.with_source(donor)
-    return result.with_remarks(Remark.warning(problem)) if problem else result
+    return result.with_warning(problem) if problem else result
 
 
 def counterpart(module: Module, donor: Checkpoint) -> Module:
