@@ -11,7 +11,7 @@ import click
 
 from ckpt_surgeon.analysis.memory import draft_count
 from ckpt_surgeon.analysis.serve_limits import sized_serving
-from ckpt_surgeon.analysis.speed import MEASURED_ON, bytes_per_token, step_time
+from ckpt_surgeon.analysis.speed import MEASURED_ON, bytes_per_token, processor_time, step_time
 from ckpt_surgeon.analysis.summary import Change, changes_by_role
 from ckpt_surgeon.build import build
 from ckpt_surgeon.checkpoint import Checkpoint
@@ -106,6 +106,8 @@ def show_plan(
             lines.append(["To fetch", size(fetched)])
         times = ", ".join("{before:.2f} -> {after:.2f} ms on {gpu}".format(**step) for step in steps)
         lines.append(["Step", f"{times} (estimated, with {counted(drafts, 'draft') if drafts else 'no drafts'})"])
+        if bound := [step["gpu"] for step in steps if step["after"] == processor_time(result, drafts) / 1e6]:
+            lines.append(["", f"On {' and '.join(bound)}, the processor allows no shorter step."])
         lines.append(["Engine", f"{needs.engine} {needs.min_version} or later, {needs.reason}"])
         lines.append(["Tensor parallel", tp_sizes_in_words(needs)])
         for title, settings in (("Calibration", plan.calibration), ("Tuning", plan.tuning)):
