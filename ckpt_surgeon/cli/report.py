@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ckpt_surgeon.analysis.step_bytes import bytes_per_token
+from ckpt_surgeon.analysis.memory import draft_count
+from ckpt_surgeon.analysis.serve_limits import sized_serving
+from ckpt_surgeon.analysis.speed import MEASURED_ON, bytes_per_token, processor_time, step_time
 from ckpt_surgeon.analysis.summary import Change, changes_by_role
 from ckpt_surgeon.build import build
 from ckpt_surgeon.checkpoint import Checkpoint
@@ -25,6 +27,7 @@ from ckpt_surgeon.cli.console import (
     with_flags,
 )
 from ckpt_surgeon.cli.options import FILE, PATH, SRC, Writing
+from ckpt_surgeon.core.devices import DEVICES, SPARK
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.engines import serve
 from ckpt_surgeon.engines.serve import Requirements, Serving
@@ -49,7 +52,7 @@ def build_and_report(
 
     def show(plan: Plan) -> None:
         nonlocal started
-        facts.update(show_plan(plan, output, writing) | (extra or {}))
+        facts.update(show_plan(plan, output, writing, drafts=load.drafts if load else None) | (extra or {}))
         started = time.monotonic()
 
     with libraries_hushed() if checkpoint.calibration or checkpoint.tuning else nullcontext():
@@ -83,10 +86,15 @@ def _protect_arguments(output: Path) -> None:
                 destination.protect_file(Path(path), output)
 
 
-def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False) -> dict[str, Any]:
+def show_plan(
+    plan: Plan, output: Path, writing: Writing, in_place: bool = False, drafts: int | None = None
+) -> dict[str, Any]:
     result = plan.checkpoint
     changes, needs = changes_by_role(result), serve.requirements(result)
     per_token = {"before": bytes_per_token(result.original), "after": bytes_per_token(result)}
+    # Both make the same number of drafts, so that a longer step always means a slower model.
+    drafts = draft_count(result, drafts) if result.original.mtp_modules else 0
+    steps = _steps(result, drafts)
     reused, fetched = sum(bool(shard.reused) for shard in plan.shards), plan.bytes_to_fetch
     total = plan.shard_bytes + plan.other_bytes
     if not writing.as_json:
@@ -96,7 +104,10 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         lines = [["Added to" if in_place else "Output", f"{output}: {size(total)}, {shards}"]]
         if fetched:
             lines.append(["To fetch", size(fetched)])
-        lines.append(["Read per token", f"{size(per_token['before'])} -> {size(per_token['after'])} of weights"])
+        times = ", ".join("{before:.2f} -> {after:.2f} ms on {gpu}".format(**step) for step in steps)
+        lines.append(["Step", f"{times} (estimated, with {counted(drafts, 'draft') if drafts else 'no drafts'})"])
+        if bound := [step["gpu"] for step in steps if step["after"] == processor_time(result, drafts) / 1e6]:
+            lines.append(["", f"On {' and '.join(bound)}, the processor allows no shorter step."])
         lines.append(["Engine", f"{needs.engine} {needs.min_version} or later, {needs.reason}"])
         lines.append(["Tensor parallel", tp_sizes_in_words(needs)])
         for title, settings in (("Calibration", plan.calibration), ("Tuning", plan.tuning)):
@@ -118,6 +129,7 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         "shards_reused": reused,
         "bytes_to_fetch": fetched,
         "bytes_per_token": per_token,
+        "step_ms": steps,
         "min_version": needs.min_version,
         "target": result.target.settings,
         "tp_sizes": needs.tp_sizes,
@@ -126,6 +138,16 @@ def show_plan(plan: Plan, output: Path, writing: Writing, in_place: bool = False
         "calibration": plan.calibration,
         "tuning": plan.tuning,
     }
+
+
+def _steps(result: Checkpoint, drafts: int) -> list[dict[str, Any]]:
+    """The milliseconds of a step on the target's GPU, or else on one that bytes bind and one that kernels do."""
+    sides = {"before": replace(result.original, target=result.target), "after": result}
+    return [
+        {"gpu": device.name, "drafts": drafts}
+        | {side: step_time(checkpoint, drafts, device) / 1e6 for side, checkpoint in sides.items()}
+        for device in ([result.target.timed_device] if result.target.gpu else [DEVICES[SPARK], MEASURED_ON])
+    ]
 
 
 def _show_roles(changes: list[Change]) -> None:
@@ -152,7 +174,7 @@ def conclude(
 ) -> None:
     for remark in remarks:
         note(remark)
-    serving = serve.serving(plan.checkpoint, str(output), load=load)
+    serving = sized_serving(plan.checkpoint, str(output), load=load)
     if writing.as_json:
         status = {"written": not writing.dry_run, "dry_run": writing.dry_run}
         notes = [with_flags(str(remark)) for remark in plan.remarks + remarks]
@@ -179,16 +201,31 @@ def nothing_to_do(reason: str, writing: Writing, extra: dict[str, Any] | None = 
 
 def show_serving(serving: Serving, cautions: list[str]) -> None:
     say(f"  {serving.command}")
-    say(f"Needs {serving.engine} {serving.min_version} or later, {serving.reason}.")
+    say(f"It needs {serving.engine} {serving.min_version} or later, {serving.reason}.")
+    say(with_flags(serving.summary))
     for caution in cautions:
+        if caution not in serving.other_gpus:
+            say(f"- {with_flags(caution)}")
+    if serving.other_gpus:
+        say("Only for some GPUs:")
+    for caution in serving.other_gpus:
         say(f"- {with_flags(caution)}")
 
 
 def serving_as_json(serving: Serving) -> dict[str, Any]:
-    return asdict(serving) | {"cautions": [with_flags(caution) for caution in serving.cautions]}
+    lists = {key: [with_flags(text) for text in getattr(serving, key)] for key in ("cautions", "other_gpus")}
+    return asdict(serving) | lists | {"summary": with_flags(serving.summary)}
 
 
 def tp_sizes_in_words(needs: Requirements) -> str:
-    sizes, further = (", ".join(map(str, sizes)) for sizes in (needs.tp_sizes, needs.tp_sizes_after_rebuild))
-    text = f"right at TP {sizes}" if sizes else "right at no size without further flags"
-    return f"{text}; for {further}, build or repair with --tp" if further else text
+    text = "With the engine's default flags it fails or answers wrongly on any number of GPUs."
+    if needs.tp_sizes:
+        text = f"It runs on {_gpus(needs.tp_sizes)}."
+    if needs.tp_sizes_after_rebuild:
+        text += f" To adapt it to {_gpus(needs.tp_sizes_after_rebuild)}, build or repair it with --tp."
+    return text
+
+
+def _gpus(sizes: list[int]) -> str:
+    *smaller, largest = sizes
+    return f"{', '.join(map(str, smaller))} or {largest} GPUs" if smaller else counted(largest, "GPU")

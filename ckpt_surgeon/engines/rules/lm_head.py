@@ -30,17 +30,10 @@ def _is_head_of_moe(module: Module, deployment: Deployment) -> str:
 RULES = (
     Rule(
         code="lm-head-unsupported",
-        families=(DeepSeekV4, GptOss),
+        families=(DeepSeekV4, GptOss, Qwen3Next),
         module_test=_HEAD_IS_16_BIT,
         remedy=remedies.sixteen_bits,
-        evidence="Read 0.35: these classes give their head no quant_config. Ran its loader for DeepSeek-V4.",
-    ),
-    Rule(
-        code="lm-head-unsupported",
-        families=(Qwen3Next,),
-        module_test=_HEAD_IS_16_BIT,
-        remedy=remedies.sixteen_bits,
-        evidence="Ran 0.35's loader: Qwen3NextForCausalLM has no parameter lm_head.weight_scale.",
+        evidence="Read 0.35: these give their head no quant_config. Ran its loader for DeepSeek-V4 and Qwen3-Next.",
     ),
     Rule(
         code="lm-head-unsupported",
@@ -51,12 +44,14 @@ RULES = (
     ),
     Rule(
         code="lm-head-unsupported",
+        fixed_in=(0, 36),
         families=(FlashNext,),
         only_with_drafts=True,
+        needs="for the quantized LM head with MTP",
         module_test=saying(_DRAFTER_HEAD_IS_16_BIT, is_quantized_head),
         remedy=remedies.sixteen_bits,
         workaround=no_drafts,
-        evidence="Read 0.35, Qwen4ExpMTP: its head gets no quant_config, and every lm_head tensor is loaded into it.",
+        evidence="Read 0.35, Qwen4ExpMTP: it loads a 16-bit head of its own. Ran 0.36's loader, which skips that.",
     ),
     Rule(
         code="lm-head-unsupported",
@@ -100,7 +95,7 @@ RULES = (
         since=(0, 25),
         fixed_in=(0, 31),
         gpus=("ampere",),
-        needs="for an FP8 LM head on Ampere",
+        needs="for the FP8 LM head",
         module_test=saying(
             "this release fails on an FP8 LM head", lambda m: is_quantized_head(m) and not m.scheme.codec.is_packed
         ),
