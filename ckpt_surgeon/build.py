@@ -68,7 +68,7 @@ def save(
     output = user_path(folder)
     aimed = checkpoint.for_target(tp, gpu, engine)
     if aimed.target != checkpoint.target and any(step.name == "fit" for step in checkpoint.steps):
-        raise SurgeonError("Another target could break the budget. Give `tp`, `gpu` and `engine` to fit itself.")
+        raise SurgeonError("Give `tp`, `gpu` and `engine` to fit itself, since other ones could break the budget.")
     plan, remarks = build(aimed, output, force, link, jobs, byte_bar=lambda label, total: nullcontext(progress))
     return [str(remark) for remark in plan.remarks + remarks]
 
@@ -195,7 +195,7 @@ def _plan_files(checkpoint: Checkpoint, remarks: list[Remark], job: Job | None, 
     files[card.NAME] = card.with_limits(card_text, limits)
     for reason in dict.fromkeys(left_behind.values()):
         names = [name for name, why in left_behind.items() if why == reason]
-        remark = Remark.warning if reason == extras.EMPTIED else Remark.note
+        remark = {extras.EMPTIED: Remark.warning, extras.SECOND_CONFIG: Remark.detail}.get(reason, Remark.note)
         remarks.append(remark(f"Not carried over ({reason}): {some(names, 20)}."))
     accounts = {"tensors": account(checkpoint), "files_left_behind": left_behind}
     return Plan(
@@ -255,7 +255,7 @@ def _target_warnings(result: Checkpoint, in_place: bool) -> Iterator[Remark]:
     for finding in merged(advice.findings(result)):
         if finding.severity != "note":
             way_out = (
-                " 'ckpt-surgeon repair' with the same target mends it." if in_place and finding.is_for_repair else ""
+                " 'ckpt-surgeon repair' with the same options mends it." if in_place and finding.is_for_repair else ""
             )
             yield Remark.warning(finding.message + way_out)
     if result.config:

@@ -140,6 +140,10 @@ class Change:
     bytes: int = 0
     changed: bool = False
 
+    @property
+    def is_mtp(self) -> bool:
+        return self.role.startswith("mtp")
+
 
 def changes_by_role(result: Checkpoint) -> list[Change]:
     """Per role: the schemes before and after, and where the result's weights come from."""

@@ -159,7 +159,7 @@ def _summed(by_stage: list[Tally]) -> dict[str, Any]:
 
 
 def _remarks_on(report: dict[str, Any]) -> Iterator[Remark]:
-    yield Remark.note(f"Calibrated: {', '.join(report['output_error'])}. To score that, run 'eval' on another text.")
+    yield Remark.detail(f"Calibrated: {', '.join(report['output_error'])}. To score that, run 'eval' on another text.")
     if report["never_run"]:
         yield Remark.warning(
             f"Rounded without data, since the text never reached them: {some(report['never_run'], 2)}."
@@ -167,5 +167,5 @@ def _remarks_on(report: dict[str, Any]) -> Iterator[Remark]:
     if report["experts"]:
         few, none = report["experts_with_few_tokens"], report["experts_without_tokens"]
         text = f"Of {counted(report['experts'], 'expert')}, {few:,} saw few tokens and {none:,} saw none."
-        advice = " Those gain less. A longer or more varied text helps, with higher `calibration_tokens`."
-        yield Remark.note(text + (advice if few or none else ""))
+        advice = "More `calibration_tokens` of varied text would round those better."
+        yield Remark.note(f"{text} {advice}") if few or none else Remark.detail(text)

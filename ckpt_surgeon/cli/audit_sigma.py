@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ckpt_surgeon.cli.console import note, say, say_json, table
+from ckpt_surgeon.cli.console import is_verbose, note, say, say_json, table
+from ckpt_surgeon.cli.help import command, options_of, other_option
 from ckpt_surgeon.cli.options import PATH, SRC, Writing, writing_options
 from ckpt_surgeon.units import counted
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 
 _BAR_WIDTH = 30
+_MOST_ROWS = 16  # Of more tensors, only those that stand out are listed.
+_rule_option = options_of("What counts as an outlier")
 
 
 def _layer_list(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
@@ -31,15 +34,17 @@ def _layer_list(ctx: click.Context, param: click.Parameter, text: str | None) ->
     return sorted(layers)
 
 
-@click.command("audit-sigma", short_help="Report, or rescale, conv1d weights whose sigma is an outlier.")
+@command("audit-sigma", short_help="Report, or rescale, conv1d weights whose sigma is an outlier.")
 @click.argument("source", type=SRC, metavar="SRC")
-@click.option("--threshold", type=float, default=1.5, show_default=True, help="Flag a ratio above this.")
-@click.option("--match", metavar="SELECTOR", help="Audit these modules instead of conv1d, as in quantize --select.")
-@click.option("--reference", type=SRC, help="Measure against the same layers of this checkpoint, not the median.")
+@_rule_option(
+    "--threshold", type=float, default=1.5, show_default=True, help="Flag a sigma above this multiple of the median."
+)
+@_rule_option("--match", metavar="SELECTOR", help="Audit these modules instead of conv1d, as in quantize --select.")
+@_rule_option("--reference", type=SRC, help="Measure against the same layers of this checkpoint, not the median.")
 @click.option("--plot", type=PATH, metavar="FILE", help="Draw sigma against depth, as .png or .svg.")
-@click.option("--fix", is_flag=True, help="Rescale the flagged tensors. Needs -o.")
-@click.option("--layers", callback=_layer_list, metavar="LIST", help="Rescale these layers instead, such as 36,37.")
-@click.option("--target-sigma", type=float, help="Rescale to this. [default: the median, or the reference's]")
+@click.option("--fix", is_flag=True, help="Rescale the flagged tensors. This needs -o.")
+@other_option("--layers", callback=_layer_list, metavar="LIST", help="Rescale these layers instead, such as 36,37.")
+@other_option("--target-sigma", type=float, help="The sigma to rescale to. [default: the median, or the reference's]")
 @writing_options("The folder that --fix writes.")
 def audit_sigma_command(
     source: str,
@@ -128,8 +133,8 @@ def _verdict(entry: Measurement) -> str:
 
 def _show(audit: Audit) -> None:
     for pattern, entries in audit.peer_groups.items():
-        against = "the reference" if audit.against_reference else f"the median {entries[0].baseline:.4g}"
-        say(f"{pattern}: ratio to {against}")
+        against = "that of the reference" if audit.against_reference else f"the median, {entries[0].baseline:.4g}"
+        say(f"{pattern}: the ratio is sigma divided by {against}.")
         longest = max(entry.sigma for entry in entries) or 1
         rows = [
             [
@@ -140,8 +145,10 @@ def _show(audit: Audit) -> None:
                 _verdict(entry),
             ]
             for entry in entries
+            if _verdict(entry) or is_verbose() or len(audit.entries) <= _MOST_ROWS
         ]
-        table([["Layer", "Sigma", "Ratio", "", ""], *rows], ">>><<")
+        if rows:
+            table([["Layer", "Sigma", "Ratio", "", ""], *rows], ">>><<")
         say()
     flagged = sum(entry.flagged for entry in audit.entries)
     say(f"{counted(flagged, 'outlier')} among {len(audit.entries):,}, at a threshold of {audit.threshold:g}.")

@@ -9,14 +9,17 @@ from typing import Any
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table, with_flags
-from ckpt_surgeon.cli.options import FILE
+from ckpt_surgeon.cli.console import note, progress, say, say_json, table, with_flags
+from ckpt_surgeon.cli.help import command, options_of, other_option
+from ckpt_surgeon.cli.options import FILE, json_option
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.units import counted
 
 # The keys of bench.prompts.TASKS. They are repeated here so that --help need not import the library.
 PROMPTS = ("prose", "code", "json")
+_workload_option = options_of("The requests")
+_saving_option = options_of("Saving and comparing")
 CASE_HEADINGS = ["prompt", "depth", "streams"]
 # Each metric's heading, and the factor that converts its values to the heading's unit.
 COLUMNS = {"ttft_s": ("first token ms", 1000), "decode_tok_s": ("decode tok/s", 1), "total_tok_s": ("total tok/s", 1)}
@@ -38,10 +41,10 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
         raise click.BadParameter("expected a JSON object, such as '{\"temperature\": 0.7}'.") from None
 
 
-@click.command("bench", short_help="Measure the speed and draft acceptance of a running server.")
+@command("bench", short_help="Measure the speed and draft acceptance of a running server.")
 @click.argument("url")
-@click.option("--model", metavar="NAME", help="The served model, if the server has several.")
-@click.option(
+@other_option("--model", metavar="NAME", help="The served model, if the server has several.")
+@_workload_option(
     "--prompts",
     metavar="KIND,...",
     multiple=True,
@@ -62,20 +65,23 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
     callback=_list_of(click.IntRange(0, 10**7)),
     help="Tokens of context before the task.  [default: 0]",
 )
-@click.option("--max-tokens", metavar="N", type=click.IntRange(2), help="The most tokens in a reply.  [default: 256]")
-@click.option("--runs", metavar="N", type=click.IntRange(1), default=5, show_default=True, help="Runs of each case.")
-@click.option(
+@_workload_option(
+    "--max-tokens", metavar="N", type=click.IntRange(2), help="The most tokens in a reply.  [default: 256]"
+)
+@_workload_option(
+    "--runs", metavar="N", type=click.IntRange(1), default=5, show_default=True, help="Runs of each case."
+)
+@_workload_option(
     "--warmup", metavar="N", type=click.IntRange(0), default=1, show_default=True, help="Untimed runs before those."
 )
-@click.option("--extra", metavar="JSON", callback=_json_object, help="More fields for every request.")
-@click.option(
+@_workload_option("--extra", metavar="JSON", callback=_json_object, help="More fields for every request.")
+@other_option(
     "--api-key",
     metavar="KEY",
     envvar="VLLM_API_KEY",
-    show_envvar=True,
-    help="The server's key. It is never saved or printed.",
+    help="The server's key. It is never saved or printed. [default: $VLLM_API_KEY]",
 )
-@click.option(
+@other_option(
     "--timeout",
     metavar="SECONDS",
     type=click.IntRange(1, 86_400),
@@ -83,11 +89,13 @@ def _json_object(ctx: click.Context, param: click.Parameter, text: str | None) -
     show_default=True,
     help="How long to wait for a server that sends nothing.",
 )
-@click.option("--label", help="A name for this run.  [default: the served checkpoint]")
-@click.option("--save", "-o", type=FILE, help="Write the run to this file.")
-@click.option("--compare", "earlier", type=FILE, help="Compare with this saved run. Its workload becomes the default.")
-@click.option("--force", is_flag=True, help="Replace an existing saved run.")
-@click.option("--dry-run", is_flag=True, help="List the cases; send and write nothing.")
+@_saving_option("--label", help="A name for this run.  [default: the served checkpoint]")
+@_saving_option("--save", "-o", type=FILE, help="Write the run to this file.")
+@_saving_option(
+    "--compare", "earlier", type=FILE, help="Compare with this saved run. Its workload becomes the default."
+)
+@_saving_option("--force", is_flag=True, help="Replace an existing saved run.")
+@other_option("--dry-run", is_flag=True, help="List the cases; send and write nothing.")
 @json_option
 def bench_command(
     url: str,

@@ -7,11 +7,13 @@ from typing import Any
 
 import click
 
-from ckpt_surgeon.cli.console import ignore_signals, note, progress
+from ckpt_surgeon.cli.console import ignore_signals, progress, show_remarks
+from ckpt_surgeon.cli.help import command, options_of, other_option
 from ckpt_surgeon.cli.options import (
     PATH,
     SRC,
     Writing,
+    calibration_option,
     calibration_options,
     different_model_option,
     text_option,
@@ -20,69 +22,83 @@ from ckpt_surgeon.cli.options import (
 )
 from ckpt_surgeon.storage.paths import real_path
 
-_INTEGERS = ["int2", "int3", "int4", "int5", "int6", "int8"]
 _ROUND_WITH_DATA = (
-    "Round with data, which is slower, far more exact, and needs the eval extra. With self, the model writes the text. "
-    "That is the default below 4 bits and with --tune. The value 'none' rounds without data."
+    "Use a text to round far more exactly. With 'self' the model writes one, which is the default below 4 bits and "
+    "with --tune. With 'none' no text is used."
 )
+_part_option = options_of("What each part of the model becomes")
+_INTEGERS = ["int2", "int3", "int4", "int5", "int6", "int8"]
 _KEEP = click.Choice(["fp8", "keep"])
 
 
-@click.command("hybrid", short_help="Build INT4 experts + FP8 dense layers + MTP, for stock engines.")
-@click.option("--int4", "--gptq-dir", "base", type=SRC, help="The INT4 checkpoint: the base.")
-@click.option("--bf16", type=SRC, help="A 16-bit model, in place of --int4. Its experts are quantized here.")
-@click.option(
-    "--experts", type=click.Choice(_INTEGERS), default="int4", show_default=True, help="Their scheme, with --bf16."
+@command(
+    "hybrid", short_help="Combine INT4 experts with FP8 attention and an MTP head.", first=["--calibration", "--gpu"]
 )
-@click.option("--fp8", "--fp8-repo", "donor", type=SRC, help="The FP8 or 16-bit release of the same model: the donor.")
+@click.option("--int4", "--gptq-dir", "base", type=SRC, help="The INT4 release to start from, called the base.")
+@click.option("--bf16", type=SRC, help="A 16-bit model to start from, in place of --int4.")
+@_part_option(
+    "--experts",
+    type=click.Choice(_INTEGERS),
+    default="int4",
+    show_default=True,
+    help="What the experts of --bf16 are rounded to.",
+)
 @click.option(
+    "--fp8", "--fp8-repo", "donor", type=SRC, help="The FP8 or 16-bit release of the same model, called the donor."
+)
+@_part_option(
     "--attention",
     type=_KEEP,
     default="fp8",
     show_default=True,
-    help="keep leaves it as the base has it. INT4 has fewer bytes, is less precise, and is no faster on an H100.",
+    help="With 'keep', attention stays as the base has it. INT4 is smaller and less exact than FP8.",
 )
-@click.option(
-    "--shared-experts", type=_KEEP, default="fp8", show_default=True, help="keep leaves them as the base has them."
+@_part_option(
+    "--shared-experts",
+    type=_KEEP,
+    default="fp8",
+    show_default=True,
+    help="With 'keep', the shared experts stay as the base has them.",
 )
-@click.option(
+@_part_option(
     "--lm-head",
     type=click.Choice(["fp8", "int4", "keep"]),
     default="fp8",
     show_default=True,
-    help="int4 reads the fewest bytes, and the head is read once more for every draft.",
+    help="With 'int4', drafting is faster and less exact, since each draft reads the LM head.",
 )
-@click.option(
+@_part_option(
     "--mtp",
     type=click.Choice(["auto", "fp8", "none"]),
     default="auto",
     show_default=True,
-    help="auto prefers the base's MTP head, fp8 the donor's, or makes that of --bf16 FP8; none removes it.",
+    help="With 'auto', the MTP head is the base's, or the donor's if the base has none. With 'fp8', it is the donor's, "
+    "or else that of --bf16, in FP8. With 'none', it is removed.",
 )
-@click.option("--fix-sigma", is_flag=True, help="Also rescale conv1d outliers, as 'audit-sigma --fix' does. Disputed.")
-@click.option(
+@_part_option("--fix-sigma", is_flag=True, help="Also do what 'audit-sigma --fix' does. Its benefit is disputed.")
+@other_option(
     "--layout",
     type=click.Choice(["compressed-tensors", "patched-vllm"]),
     default="compressed-tensors",
     show_default=True,
-    help="patched-vllm is for the community's patched image only.",
+    help="Only the community's patched vLLM image runs 'patched-vllm'.",
 )
 @calibration_options(_ROUND_WITH_DATA)
 @tune_option
 @different_model_option
-@writing_options("The folder to write. [default: ./<model>-int4fp8, or as --experts says]")
+@writing_options("The folder to write. [default: ./MODEL-int4fp8]")
 def hybrid_command(base: str | None, bf16: str | None, donor: str | None, tune: bool, **options: Any) -> None:
     """Build a hybrid: the base's INT4 experts, with FP8 attention, shared experts and LM head, and an MTP head.
 
     Without a donor, the layers that the base holds in 16 bits are quantized here. With --bf16, the experts are
-    too: give --calibration self, or a text, which makes them far more exact.
+    quantized here too, and --calibration makes them far more exact. Calibration needs the 'eval' extra.
 
     \b
     Examples:
       ckpt-surgeon hybrid --int4 ./model-int4 --fp8 Qwen/Qwen3.5-35B-A3B-FP8
       ckpt-surgeon hybrid --bf16 ./finetune --calibration chats.jsonl
       ckpt-surgeon hybrid --bf16 ./model --experts int3 --tune
-      ckpt-surgeon hybrid --int4 ./model-int4 --fp8 ./model-fp8 --tp 4 --gpu hopper --dry-run
+      ckpt-surgeon hybrid --int4 ./model-int4 --fp8 ./model-fp8 --tp 4 --gpu h100 --dry-run
     """
     from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.passes.hybrid import hybrid
@@ -129,29 +145,46 @@ def default_output(source_name: str, experts: str = "int4") -> Path:
     return Path(f"{model}-{experts}fp8")
 
 
-@click.command("quantize", short_help="Quantize chosen layers, with or without calibration, or decode them.")
+@command(
+    "quantize",
+    short_help="Quantize chosen layers, with or without calibration, or decode them.",
+    first=["--calibration"],
+)
 @click.argument("source", type=SRC, metavar="SRC")
-@click.option("--select", multiple=True, required=True, metavar="SELECTOR", help="Repeat it, or join with commas.")
+@click.option(
+    "--select",
+    multiple=True,
+    required=True,
+    metavar="SELECTOR",
+    help="The layers to quantize. Repeat the option, or join selectors with commas.",
+)
 @click.option(
     "--scheme",
     type=click.Choice(["fp8-block", "fp8-channel", *_INTEGERS, "nvfp4", "bf16"]),
     required=True,
-    help="bf16 decodes.",
+    metavar="SCHEME",
+    help="One of fp8-block, fp8-channel, int2, int3, int4, int5, int6, int8 and nvfp4, or bf16 to decode.",
 )
-@click.option("--group-size", type=int, default=128, show_default=True, help="For integers; -1 is one group a row.")
-@click.option("--untie", is_flag=True, help="Store a tied LM head on its own, so that it can be quantized.")
+@other_option(
+    "--group-size",
+    type=int,
+    default=128,
+    show_default=True,
+    help="The weights that share a scale, for integers. -1 means a whole row.",
+)
+@other_option("--untie", is_flag=True, help="Store a tied LM head on its own, so that it can be quantized.")
 @calibration_options(_ROUND_WITH_DATA)
 @tune_option
-@click.option("--weights-only", is_flag=True, help="Leave the activations of calibrated NVFP4 in 16 bits.")
+@calibration_option("--weights-only", is_flag=True, help="Leave the activations of calibrated NVFP4 in 16 bits.")
 @writing_options(required=True)
 def quantize_command(source: str, tune: bool, **options: Any) -> None:
-    """Round linear layers to FP8, integers of 2 to 8 bits or NVFP4, or decode them to BF16. Reports the error per role.
+    """Round linear layers to FP8, integers of 2 to 8 bits or NVFP4, or decode them to BF16.
 
-    Integers and NVFP4 can be calibrated on a text. A run that was stopped resumes when it is started again.
+    A selector is a role that 'inspect' shows, such as routed-experts, attention, mlp or lm-head. Roles leave out the
+    MTP head, which 'mtp' and 'mtp:ROLE' select. A selector can also be a glob on names, a range such as 'layers.4-7'
+    or 'layers.4-7:attention', or an exclusion such as '!mtp'.
 
-    Roles are those that 'inspect' shows, such as routed-experts, attention, mlp and lm-head. They mean the trunk;
-    'mtp' and 'mtp:ROLE' select in the MTP head. A selector can also be a glob on names, a range such as
-    'layers.4-7' or 'layers.4-7:attention', or an exclusion such as '!mtp'.
+    Integers and NVFP4 can be calibrated, which needs the 'eval' extra.
 
     \b
     Examples:
@@ -173,10 +206,12 @@ def quantize_command(source: str, tune: bool, **options: Any) -> None:
     build_and_report(tuned(result, checkpoint, **tuning) if tune else result, writing)
 
 
-@click.command("tune", short_help="Win back part of what quantization lost. Size, format and speed stay.")
+@command(
+    "tune", short_help="Win back part of what quantization lost. Size, format and speed stay.", first=["--calibration"]
+)
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option("--from", "original", type=SRC, required=True, help="The 16-bit or FP8 model that SRC was made from.")
-@calibration_options("What to train on. The default is self, which the model writes.", "262,144 on a GPU, else 32,768")
+@calibration_options("The text to train on. By default the model writes one.", "262,144 on a GPU, else 32,768")
 @different_model_option
 @writing_options(required=True)
 def tune_command(source: str, original: str, **options: Any) -> None:
@@ -199,7 +234,7 @@ def tune_command(source: str, original: str, **options: Any) -> None:
     build_and_report(result, writing)
 
 
-@click.command("add-mtp", short_help="Graft a multi-token-prediction head onto a checkpoint.")
+@command("add-mtp", short_help="Add a multi-token-prediction (MTP) head to a checkpoint.")
 @click.option("--target", type=SRC, required=True, help="The checkpoint that lacks the head.")
 @click.option(
     "--source",
@@ -207,17 +242,17 @@ def tune_command(source: str, original: str, **options: Any) -> None:
     "--fp8-repo",
     "source",
     type=SRC,
-    help="Where the head is. [default: the target's own unindexed head]",
+    help="The checkpoint or file that has the head. [default: a head in --target that its index omits]",
 )
-@click.option("--replace", is_flag=True, help="Replace a head that the target has. Needs -o.")
+@click.option("--replace", is_flag=True, help="Replace the head that is there. This needs -o.")
 @different_model_option
-@writing_options("Write a new folder. [default: add to the target]")
+@writing_options("Write a new folder. [default: add to the folder of --target]")
 def add_mtp_command(
     target: str, source: str | None, replace: bool, allow_different_model: bool, **options: Any
 ) -> None:
     """Give a checkpoint a complete MTP head that its config declares.
 
-    Without -o, the target folder gets one new shard and new JSON files; no stored tensor is touched.
+    Without -o, the folder of --target gets one new shard and new JSON files. No stored tensor is touched.
 
     \b
     Examples:
@@ -232,16 +267,13 @@ def add_mtp_command(
 
     writing = Writing(**options)
     with inplace.guarded(None if writing.output else Path(target), writing.dry_run) as remarks:
-        for remark in remarks:
-            note(remark)
+        show_remarks(remarks)
         checkpoint = writing.with_target(open_checkpoint(target))
         has_donor = source is not None and real_path(source) != real_path(target)
         donor = open_checkpoint(source) if source is not None and has_donor else None
         result = graft_mtp(checkpoint, donor, replace=replace, allow_different_model=allow_different_model)
         if changes_nothing(checkpoint, result):
-            for remark in build.checked(checkpoint, in_place=True)[1]:
-                if remark.severity == "warning":
-                    note(remark)
+            show_remarks(each for each in build.checked(checkpoint, in_place=True)[1] if each.severity == "warning")
             report.nothing_to_do(f"{target} has a complete MTP head, and its config declares it.", writing)
         elif writing.output:
             report.build_and_report(result, writing)
@@ -256,7 +288,7 @@ def add_mtp_command(
             report.conclude(plan, Path(target), writing, facts, [], started)
 
 
-@click.command("merge-lora", short_help="Merge a PEFT LoRA adapter into its base, keeping the MTP head.")
+@command("merge-lora", short_help="Merge a PEFT LoRA adapter into its base, keeping the MTP head.")
 @click.option("--base", type=SRC, help="The model that the adapter was trained on. [default: the one that it names]")
 @click.option("--adapter", type=SRC, required=True, help="The folder or Hub id with adapter_config.json.")
 @different_model_option
@@ -281,14 +313,14 @@ def merge_lora_command(base: str | None, adapter: str, allow_different_model: bo
     build_and_report(merge_lora(model, lora, allow_different_model=allow_different_model), Writing(**options))
 
 
-@click.command("trim-drafter", short_help="Trim a drafter's head to the tokens most frequent in a text.")
+@command("trim-drafter", short_help="Trim a drafter's head to the tokens most frequent in a text.")
 @click.argument("source", type=SRC, metavar="DRAFTER")
 @text_option("--text", "The replies whose tokens are counted.", required=True)
 @click.option("--tokens", type=int, default=32_000, show_default=True, metavar="N", help="How many tokens to keep.")
 @click.option(
-    "--model", type=SRC, help="The drafter's target, for its tokenizer, and its head if the drafter has none."
+    "--model", type=SRC, help="The model that it drafts for, which gives the tokenizer and any missing LM head."
 )
-@text_option("--held-out", "What to measure on, in place of a tenth of --text.")
+@text_option("--held-out", "The text to measure on. By default a tenth of --text is set aside.")
 @writing_options(required=True)
 def trim_drafter_command(
     source: str, text: tuple[str, ...], tokens: int, model: str | None, held_out: tuple[str, ...] | None, **options: Any
@@ -311,7 +343,7 @@ def trim_drafter_command(
     build_and_report(trimmed, Writing(**options), {"vocabulary": trimmed.steps[-1].parameters})
 
 
-@click.command("run", short_help="Run a recipe: any chain of passes, in one read and one write.")
+@command("run", short_help="Run a recipe: any chain of passes, in one read and one write.")
 @click.argument("path", type=PATH, metavar="RECIPE.toml")
 @writing_options("The folder to write. [default: the recipe's 'output']")
 def run_command(path: Path, **options: Any) -> None:

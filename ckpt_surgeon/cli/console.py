@@ -13,18 +13,18 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
 import click
 
+from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.errors import SurgeonError
 
 _SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 10, 60
 _own_streams: dict[str, TextIO] = {}
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 _PARAMETER = re.compile(r"`(\w+)(?:=([\w.@-]+))?`")
 _flags: dict[str, str] = {}
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -102,6 +102,16 @@ def say(line: str = "") -> None:
 def note(line: object) -> None:
     """Print a note, a warning or an error to standard error."""
     print_to_stderr(printable(with_flags(str(line))))
+
+
+def is_verbose() -> bool:
+    return bool(click.get_current_context().meta.get("verbose"))
+
+
+def show_remarks(remarks: Iterable[Remark]) -> None:
+    for remark in remarks:
+        if is_verbose() or not remark.is_detail:
+            note(remark)
 
 
 def say_json(value: dict[str, Any]) -> None:

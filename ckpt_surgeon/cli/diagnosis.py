@@ -5,8 +5,17 @@ from typing import Any
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json
-from ckpt_surgeon.cli.options import SRC, Writing, jobs_option, target_options, writing_options
+from ckpt_surgeon.cli.console import is_verbose, note, progress, say, say_json
+from ckpt_surgeon.cli.help import command
+from ckpt_surgeon.cli.options import (
+    SRC,
+    Writing,
+    jobs_option,
+    json_option,
+    target_options,
+    verbose_option,
+    writing_options,
+)
 from ckpt_surgeon.core.catalogue import fix_for, symptom_of
 from ckpt_surgeon.core.finding import SEVERITIES, Finding
 from ckpt_surgeon.units import counted
@@ -16,23 +25,22 @@ _BESIDE_THE_MODEL = (
     *("tokenizer-absent", "processor-absent", "tokens-past-embedding", "template-broken"),
     "generation-setting",
 )
-_MOST_OF_A_CODE = 8
+_MOST_OF_A_CODE = 4
 
 
-@click.command("check", short_help="Diagnose a checkpoint in seconds, before an engine fails on it.")
+@command("check", short_help="Diagnose a checkpoint in seconds, before an engine fails on it.")
 @click.argument("source", type=SRC, metavar="SRC")
-@click.option(
-    "--values", is_flag=True, help="Also stream the data: NaN, scales, norms, unwritten stretches, zero points, hashes."
-)
+@click.option("--values", is_flag=True, help="Also read all weights, to find damaged downloads, NaN and wrong scales.")
 @click.option(
     "--against",
     "original",
     type=SRC,
     metavar="ORIGINAL",
-    help="Also say what SRC lost or changed, next to the model that it was made from.",
+    help="The model that SRC was made from. The report then says what SRC has lost or changed.",
 )
 @target_options
 @jobs_option
+@verbose_option
 @json_option
 def check_command(
     source: str,
@@ -71,10 +79,10 @@ def check_command(
     return int(any(finding.severity == "error" for finding in findings))
 
 
-@click.command("repair", short_help="Mend what 'check' finds and bring back what a fine-tune lost.")
+@command("repair", short_help="Mend what 'check' finds and bring back what a fine-tune lost.")
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option(
-    "--values", is_flag=True, help="Also stream the data, and mend norms, scales, zero points and a tied head."
+    "--values", is_flag=True, help="Also read all weights, and mend norms, scales, zero points and a tied LM head."
 )
 @click.option(
     "--from",
@@ -139,10 +147,11 @@ def _show_findings(
     for finding in findings:
         by_code.setdefault((finding.severity, finding.code), []).append(finding)
     for (severity, code), group in by_code.items():
-        for finding in group[:_MOST_OF_A_CODE]:
+        shown = group if is_verbose() else group[:_MOST_OF_A_CODE]
+        for finding in shown:
             say(f"{severity} [{code}] {finding.message}")
-        if len(group) > _MOST_OF_A_CODE:
-            say(f"{severity} [{code}] And {len(group) - _MOST_OF_A_CODE:,} more; --json lists them.")
+        if len(shown) < len(group):
+            say(f"{severity} [{code}] There are {len(group) - len(shown):,} more, which --verbose lists.")
         if severity != "note":
             say(f"  Symptom: {symptom_of(code)}")
             for fix in dict.fromkeys(fix_for(finding, source, after_repair, original) for finding in group):

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ckpt_surgeon.cli.console import (
-    json_option,
+    is_verbose,
     libraries_hushed,
     note,
     printable,
@@ -19,7 +19,8 @@ from ckpt_surgeon.cli.console import (
     table,
     with_flags,
 )
-from ckpt_surgeon.cli.options import FILE, SRC, text_option
+from ckpt_surgeon.cli.help import command, options_of
+from ckpt_surgeon.cli.options import FILE, SRC, json_option, text_option, verbose_option
 from ckpt_surgeon.core.target import MOST_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import require_libraries
@@ -41,50 +42,53 @@ _COMPARING = ("perplexity_change", "kl", "top1")
 _LONGEST_NUMBER = 10
 _PROMPT_CHARACTERS, _COLUMNS = 200, 3
 Report = dict[str, Any]
+_scoring_option = options_of("How it is scored")
+_more_option = options_of("Further results")
 
 
-@click.command("eval", short_help="Measure the quality of checkpoints against a reference.")
+@command("eval", short_help="Measure the quality of checkpoints against a reference.")
 @click.argument("reference", type=SRC)
 @click.argument("candidates", metavar="CANDIDATE...", nargs=-1, type=SRC)
-@text_option("--text", "What to predict, in place of prose, code and chats made from Python's own library.")
-@click.option(
+@text_option("--text", "The text to score on. By default it is prose, code and chats from Python's library.")
+@_scoring_option(
     "--score",
     type=click.Choice(["replies", "all"]),
     help="Which tokens of a chat count: the assistant's, or also the prompts and the template.  [default: replies]",
 )
 @click.option("--max-kl", metavar="X", type=float, help="Exit with status 1 if a candidate's mean KL is above X.")
-@click.option(
+@_more_option(
     "--samples",
     metavar="N",
     type=int,
     default=0,
     help="Show each model's answers to N prompts. Each must fit in memory.",
 )
-@click.option(
+@_scoring_option(
     "--context",
     metavar="N",
     type=click.IntRange(2),
     help="Use windows of N tokens, and show the results by position.  [default: 512]",
 )
 @click.option("--max-tokens", metavar="N", type=click.IntRange(2), help="Use only the first N tokens of the text.")
-@click.option(
+@_scoring_option(
     "--device", default="auto", show_default=True, help="cpu, cuda or cuda:N; auto uses a GPU if there is one."
 )
-@click.option(
+@_scoring_option(
     "--dtype",
     type=click.Choice(["bfloat16", "float16", "float32"]),
     help="The arithmetic of all models.  [default: the reference's]",
 )
-@click.option("--weights-only", is_flag=True, help="Leave activations unrounded, even where a config declares it.")
+@_scoring_option("--weights-only", is_flag=True, help="Leave activations unrounded, even where a config declares it.")
 @click.option(
     "--drafts",
     metavar="K",
     type=click.IntRange(1, MOST_DRAFTS),
     help="Also run each MTP head with K drafts a step, and show how many are accepted.",
 )
-@click.option("--by-layer", is_flag=True, help="Show in which layer each candidate parts from the reference.")
-@click.option("--plot", type=FILE, help="Draw that, and KL against size, in a .png or .svg file.")
-@click.option("--save-reference", type=FILE, help="Keep the reference's results in a file, to use as REFERENCE later.")
+@_more_option("--by-layer", is_flag=True, help="Show how far each candidate is from the reference after each layer.")
+@_more_option("--plot", type=FILE, help="Draw the errors by layer, and KL against size, in a .png or .svg file.")
+@_more_option("--save-reference", type=FILE, help="Keep the reference's results in a file, to use as REFERENCE later.")
+@verbose_option
 @json_option
 def eval_command(
     reference: str,
@@ -157,6 +161,8 @@ def eval_command(
         note(f"Saved the plot in {plot}.")
     for result in failed:
         note(f"{result['source']} fails: its KL of {result['kl']:#.3g} is above {max_kl:g}.")
+    if max_kl is not None and not failed:
+        note(f"Every candidate passes: no KL is above {max_kl:g}.")
     if failed:
         click.get_current_context().exit(1)
 
@@ -203,11 +209,13 @@ def _show_method(report: Report) -> None:
         f"The text is {report['text']}, read as {report['text_read_as']}.",
         f"{report['tokens']:,} of its {counted(report['text_tokens'], 'token')} were scored,",
         f"in {counted(report['windows'], 'window')} of up to {report['context']:,}, in {report['dtype']}.",
-        "'per token' is the weights read for one token, 'change' is that of the perplexity, and KL is in nats.",
-        "One token in a hundred has a KL above 'KL p99'.",
     ]
     if report["score"] == "replies":
-        sentences.insert(3, "Of chats, only the assistant's replies count.")
+        sentences.append("Of chats, only the assistant's replies count.")
+    sentences.append("A KL of 0 means the reference's predictions.")
+    if is_verbose():
+        sentences.append("'per token' is the weights read for one token, and 'change' is that of the perplexity.")
+        sentences.append("KL is in nats, and one token in a hundred has a KL above 'KL p99'.")
     if reference["saved_from"]:
         sentences.insert(0, f"{reference['source']} was saved from {reference['saved_from']}.")
     _paragraph(" ".join(sentences))
@@ -252,7 +260,9 @@ def show_layers(report: Report) -> None:
             _paragraph(f"{result['source']} has the reference's hidden states after every layer.")
             continue
         first, largest = _stage_name(result["first_difference"]), _stage_name(result["largest_increase"])
-        _paragraph(f"{result['source']} first parts from the reference in {first}. Its error grows most in {largest}.")
+        _paragraph(
+            f"{result['source']} first differs from the reference in {first}. Its error grows most in {largest}."
+        )
         rows = [["after layer", "increase", "error", ""]]
         for row in result["by_layer"]:
             bar = "#" * round(_BAR_WIDTH * row["error"] / worst)

@@ -10,12 +10,24 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ckpt_surgeon.cli.console import libraries_hushed, note, say, say_json, share_done, table, with_flags
+from ckpt_surgeon.cli.console import (
+    is_verbose,
+    libraries_hushed,
+    note,
+    say,
+    say_json,
+    share_done,
+    show_remarks,
+    table,
+    with_flags,
+)
+from ckpt_surgeon.cli.help import command, options_of, other_option
 from ckpt_surgeon.cli.inspect import memory_lines
 from ckpt_surgeon.cli.options import (
     PATH,
     SRC,
     Writing,
+    calibration_option,
     calibration_options,
     different_model_option,
     memory_options,
@@ -35,40 +47,49 @@ if TYPE_CHECKING:
 
 _WINDOWS_FOR_A_SCORE = 10
 _SMALL_KL = 1e-3
+_choice_option = options_of("What may be chosen")
 
 
-@click.command("fit", short_help="Choose each layer's scheme by measurement, to fit a size, a memory or a speed.")
+@command(
+    "fit",
+    short_help="Choose each layer's scheme by measurement, to fit a size, a memory or a speed.",
+    first=["--gpu", "--context", "--calibration"],
+)
 @click.argument("source", type=SRC, metavar="SRC")
-@click.option("--size", metavar="BYTES", help="The most that the tensors may take, as in 21GB or 20GiB.")
-@click.option("--memory", metavar="BYTES", help="The most for the tensors, the cache and the engine, on all GPUs.")
-@click.option("--per-token", metavar="BYTES", help="The most that a decoding step may read, drafts included.")
+@click.option("--size", metavar="BYTES", help="The largest size of the weights, as in 21GB or 20GiB.")
+@click.option("--memory", metavar="BYTES", help="The most memory that the server may take on all GPUs, cache included.")
+@other_option("--per-token", metavar="BYTES", help="The most weights that one decoding step may read.")
 @click.option(
     "--min-speed",
     type=float,
     metavar="TOKENS_PER_SECOND",
-    help="For one stream on --gpu, drafts included. 0 is any speed. [default: the plain hybrid's, with --gpu]",
+    help="The lowest speed of one stream on --gpu. 0 allows any. [default: that of the plain hybrid]",
 )
-@click.option("--text-only", is_flag=True, help="Drop the vision tower.")
-@click.option("--mtp", type=click.Choice(["auto", "none"]), default="auto", help="none drops the MTP head.")
+@_choice_option("--text-only", is_flag=True, help="Drop the vision tower, so that the model takes no images.")
+@_choice_option(
+    "--mtp", type=click.Choice(["auto", "none"]), default="auto", help="With 'none', the MTP head is dropped."
+)
 @memory_options
-@click.option(
+@_choice_option(
     "--with",
     "releases",
     type=SRC,
     multiple=True,
     metavar="RELEASE",
-    help="A quantized release to take modules from. Repeatable.",
+    help="A quantized release whose layers may be taken. The option can be repeated.",
 )
-@click.option("--keep", multiple=True, metavar="SELECTOR", help="Modules to leave as they are. Repeatable.")
-@calibration_options("What to measure, round and score on. The default is self, which the model writes.")
+@_choice_option(
+    "--keep", multiple=True, metavar="SELECTOR", help="Layers to leave as they are. The option can be repeated."
+)
+@calibration_options("The text to measure, round and score on. By default the model writes one.")
 @tune_option
-@click.option(
+@calibration_option(
     "--measurements",
     type=PATH,
     metavar="FILE",
     help="The file that keeps the measurements. [default: in ~/.cache/ckpt-surgeon]",
 )
-@click.option("--plot", type=PATH, metavar="FILE", help="Draw KL against size in a .png or .svg file.")
+@other_option("--plot", type=PATH, metavar="FILE", help="Draw KL against size in a .png or .svg file.")
 @different_model_option
 @writing_options("The folder to write. A dry run needs none.")
 def fit_command(
@@ -88,10 +109,8 @@ def fit_command(
 ) -> None:
     """Build the checkpoint that is closest to SRC within a budget. This needs the 'eval' extra.
 
-    Each fused group, each layer's experts and the LM head may become integers of 2 to 8 bits, NVFP4 or FP8, come from
-    a release, or stay. What each choice costs is measured once and kept, so another budget is planned in seconds. A dry
-    run writes only those measurements and the plot. The output has a recipe that 'run' rebuilds, and is scored on a
-    part of the text that was held out.
+    Give at least one budget: --size, --memory, --min-speed or --per-token. Each layer may become integers of 2 to 8
+    bits, NVFP4 or FP8. What each choice loses is measured once and kept, so another budget is planned in seconds.
 
     \b
     Examples:
@@ -133,7 +152,7 @@ def fit_command(
         if not writing.output:  # Otherwise the plan shows them.
             _show_schemes(fitted.report["choices"])
             say()
-        show_choice(report)
+        show_choice(report, with_details=is_verbose() or not writing.output)
         say()
     if plot:
         from ckpt_surgeon.cli.plots import draw_fit
@@ -151,8 +170,7 @@ def fit_command(
             load=budget.load,
         )
         return
-    for remark in fitted.checkpoint.remarks:
-        note(remark)
+    show_remarks(fitted.checkpoint.remarks)
     if writing.as_json:
         notes = [with_flags(str(remark)) for remark in fitted.checkpoint.remarks]
         say_json({"written": False, "dry_run": True, "fit": report, "notes": notes})
@@ -204,17 +222,15 @@ def _score(
         plan.remarks.append(Remark.warning(f"The output was not scored. {error}"))
         note(plan.remarks[-1])
         return {}
-    if len(fitted.samples.held_out.planned) < _WINDOWS_FOR_A_SCORE:
+    if is_rough := len(fitted.samples.held_out.planned) < _WINDOWS_FOR_A_SCORE:
         text = "The held-out score is rough, since it is from few tokens. 'eval' on a longer text gives a closer one."
         plan.remarks.append(Remark.note(text))
-        note(plan.remarks[-1])
     if not writing.as_json:
-        say()
-        show_score(report)
+        show_score(report, is_rough)
     return {"fit": report}
 
 
-def show_choice(report: dict[str, Any]) -> None:
+def show_choice(report: dict[str, Any], with_details: bool) -> None:
     from ckpt_surgeon.analysis.speed import drafts_in_words
     from ckpt_surgeon.cli.plots import release_title
 
@@ -223,20 +239,20 @@ def show_choice(report: dict[str, Any]) -> None:
     if report["at_any_speed"]:
         points.append(("With --min-speed 0", report["at_any_speed"]))
     points += [(f"The {release_title(point)}", point) for point in report["releases"]]
-    rows = [["", "Size", "Predicted KL", "Step", "Tokens/s"]]
+    rows = [["", "Size", "Predicted KL", "Step", f"Tokens/s on {report['gpu']}"]]
     for name, point in points:
         speed = [f"{point['step_ms']:.2f} ms", f"{point['tokens_per_second']:,.0f}"]
         rows.append([name, size(point["bytes"]), f"{point['kl']:#.3g}", *speed])
     table(rows, "<>>>>")
-    say()
-    lines = [["Speed", f"estimated for one stream on {report['gpu']}, {drafts_in_words(report['budget']['drafts'])}"]]
-    lines += memory_lines(report["memory"]) if report["memory"] else []
-    lines.append(["Text", report["text_read_as"]])
-    lines.append(["Measurements", f"{'kept in' if report['measured_now'] else 'from'} {report['measurements']}"])
+    lines = memory_lines(report["memory"]) if report["memory"] else []
     used = {choice["from"] for choice in report["choices"]}
     if unused := [point["name"] for point in report["releases"] if point["name"] not in used]:
         lines.append(["Releases", f"nothing is taken from {', '.join(unused)}"])
-    if 0 < own["kl"] < _SMALL_KL:
+    if with_details:
+        lines.append(["Speed", f"estimated for one stream, {drafts_in_words(report['budget']['drafts'])}"])
+        lines.append(["Text", report["text_read_as"]])
+        lines.append(["Measurements", f"{'kept in' if report['measured_now'] else 'from'} {report['measurements']}"])
+    if with_details and 0 < own["kl"] < _SMALL_KL:
         lines.append(["Prediction", "leaves out the noise of 16-bit arithmetic, which can be most of a KL this small"])
     table(lines, "<<")
 
@@ -259,14 +275,12 @@ def _show_schemes(choices: list[dict[str, Any]]) -> None:
     table(rows, "<>><")
 
 
-def show_score(report: dict[str, Any]) -> None:
-    predicted, scored = report["predicted"], report["held_out"]
+def show_score(report: dict[str, Any], is_rough: bool) -> None:
+    scored = report["held_out"]
     interval = " ({:#.3g} to {:#.3g})".format(*scored["kl_interval"]) if scored["kl_interval"] else ""
-    rows = [["", "Predicted", f"On {counted(scored['tokens'], 'held-out token')}"]]
-    rows.append(["KL", f"{predicted['kl']:#.3g}", f"{scored['kl']:#.3g}{interval}"])
-    rows.append(["Top-1 agreement", "", f"{scored['top1']:.1%}"])
-    lost, before, after = predicted["mtp_acceptance_lost"], scored["mtp_acceptance_of_source"], scored["mtp_acceptance"]
-    if None not in (lost, before, after):
-        measured = f"{100 * (after - before):+.1f} points (from {before:.1%} to {after:.1%})"
-        rows.append(["Change in MTP acceptance", f"{0 - 100 * lost:+.1f} points", measured])
-    table(rows, "<<<")
+    tokens = ("only " if is_rough else "") + counted(scored["tokens"], "held-out token")
+    text = f"On {tokens}, KL is {scored['kl']:#.3g}{interval}"
+    before, after = scored["mtp_acceptance_of_source"], scored["mtp_acceptance"]
+    if None not in (before, after):
+        text += f", and MTP acceptance went from {before:.1%} to {after:.1%}"
+    say(f"{text}.")

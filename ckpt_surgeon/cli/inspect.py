@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json, table, with_flags
-from ckpt_surgeon.cli.options import SRC, jobs_option, memory_options, target_options
+from ckpt_surgeon.cli.console import is_verbose, note, progress, say, say_json, table, with_flags
+from ckpt_surgeon.cli.help import command, other_option
+from ckpt_surgeon.cli.options import SRC, jobs_option, json_option, memory_options, target_options, verbose_option
 from ckpt_surgeon.units import counted, quantity, size
 
 if TYPE_CHECKING:
@@ -17,17 +18,22 @@ if TYPE_CHECKING:
 
 _LAST_BUILDS = 5
 _MODULES_SHOWN = 40  # of an adapter
-_DIFFERENCES_SHOWN, _CONFIG_KEYS_SHOWN = 10, 20
+_FEW_DIFFERENCES, _MANY_DIFFERENCES = 3, 30  # without and with --verbose
 
 
-@click.command("inspect", short_help="Show what checkpoints hold, whether they fit a GPU, and how fast they run.")
+@command(
+    "inspect",
+    short_help="Show what checkpoints hold, whether they fit a GPU, and how fast they run.",
+    first=["--gpu", "--context"],
+)
 @click.argument("sources", type=SRC, nargs=-1, required=True, metavar="SRC...")
-@click.option("--tensors", "glob", metavar="GLOB", help="List the matching tensors instead.")
+@other_option("--tensors", "glob", metavar="GLOB", help="List the matching tensors instead.")
 @click.option("--serve", is_flag=True, help="Print the command that serves it instead.")
-@click.option("--drafter", type=SRC, help="Print the serve command for this DFlash or EAGLE3 drafter, if it fits.")
+@other_option("--drafter", type=SRC, help="Print the serve command for this DFlash or EAGLE3 drafter, if it fits.")
 @click.option("--memory", metavar="BYTES", help="The memory to fit in, on all GPUs. [default: the safe share of --gpu]")
 @memory_options
 @target_options
+@verbose_option
 @json_option
 def inspect_command(
     sources: tuple[str, ...], glob: str | None, serve: bool, drafter: str | None, as_json: bool, **options: Any
@@ -166,14 +172,14 @@ def memory_lines(memory: dict[str, int]) -> list[list[str]]:
         "allowance": "allowance for the engine",
     }
     parts = ", ".join(f"{size(memory[key])} {name}" for key, name in names.items() if memory[key])
-    return [["Memory", f"{size(memory['total'])} for {load}"], ["", parts]]
+    return [["Memory", f"{size(memory['total'])} for {load}"], *([["", parts]] if is_verbose() else [])]
 
 
 def _drafter_in_words(drafter: dict[str, Any]) -> str:
     block = f" (blocks of {drafter['block_size']})" if drafter["block_size"] else ""
     text = f"{counted(drafter['drafts'], 'draft')} a step{block}, "
     text += f"from {drafter['draft_vocabulary']:,} of {drafter['vocabulary']:,} tokens"
-    return f"{text}; borrows the target's {' and '.join(drafter['borrows'])}" if drafter["borrows"] else text
+    return f"{text}; borrows the model's {' and '.join(drafter['borrows'])}" if drafter["borrows"] else text
 
 
 def _show_adapter(facts: dict[str, Any], source: str) -> None:
@@ -191,48 +197,43 @@ def _show_adapter(facts: dict[str, Any], source: str) -> None:
 
 
 def _show(facts: dict[str, Any], tp_sizes: str) -> None:
-    mtp = facts["mtp"]
-    head = f"{counted(mtp['tensors'], 'tensor')}, {size(mtp['bytes'])}" if mtp["present"] else "none stored"
+    from ckpt_surgeon.cli.report import schemes_in_words
+
+    mtp, in_mtp = facts["mtp"], [role for role in facts["roles"] if role["role"].startswith("mtp")]
+    head = (
+        f"{size(mtp['bytes'])} of {schemes_in_words(r['scheme'] for r in in_mtp)}" if mtp["present"] else "none stored"
+    )
     if mtp["problem"]:
         head += f"; {mtp['problem']}"
-    layout = []
-    if facts["layers"]:
-        layout.append(counted(facts["layers"], "layer"))
-    if facts["experts"]:
-        layout.append(counted(facts["experts"], "expert"))
-    contents = (
-        f"{quantity(facts['parameters'])} parameters, {size(facts['bytes'])}, {counted(facts['tensors'], 'tensor')}"
-    )
+    layout = [counted(facts[f"{part}s"], part) for part in ("layer", "expert") if facts[f"{part}s"]]
+    dialect = "" if facts["dialect"] == "none" else f", in the format of {facts['dialect']:.60}"
     lines = [
         ["Architecture", ", ".join([f"{facts['architecture']:.60} ({facts['family'] or 'unknown family'})", *layout])],
-        ["Weights", f"{contents} in {counted(facts['shards'], 'shard')}"],
-        ["Config dialect", facts["dialect"][:60]],
+        ["Weights", f"{quantity(facts['parameters'])} parameters, {size(facts['bytes'])}{dialect}"],
         ["Drafter", _drafter_in_words(facts["drafter"])] if "drafter" in facts else ["MTP head", head],
-        ["Read per token", f"{size(facts['bytes_per_token'])} of weights"],
         ["Engine", "{engine} {min_version} or later, {reason}".format(**facts["engine"])],
-        ["Tensor parallel", tp_sizes],
+        ["GPUs", tp_sizes],
+        *(memory_lines(facts["memory"]) if "memory" in facts else ()),
     ]
-    if "memory" in facts:
-        lines += memory_lines(facts["memory"])
+    if is_verbose():
+        lines.append(["Files", f"{counted(facts['tensors'], 'tensor')} in {counted(facts['shards'], 'shard')}"])
+        lines.append(["Read per token", f"{size(facts['bytes_per_token'])} of weights"])
+    for build in facts["history"][-(_LAST_BUILDS if is_verbose() else 1) :]:
+        passes, sources = (", ".join(item["name"] for item in build[key]) for key in ("passes", "sources"))
+        lines.append(["Built from", f"{sources}, by the passes {passes or '(none)'}" if is_verbose() else sources])
     table(lines, "<<")
-    say()
-    rows = [
-        [r["role"], r["scheme"], f"{r['modules']:,}", quantity(r["parameters"]), size(r["bytes"])]
-        for r in facts["roles"]
-    ]
-    table([["Role", "Scheme", "Modules", "Parameters", "Size"], *rows], "<<>>>")
-    if history := list(enumerate(facts["history"], 1)):
+    if is_verbose() or "fits" not in facts:
+        shown = [role for role in facts["roles"] if is_verbose() or role not in in_mtp]
+        rows = [[role["role"], role["scheme"], quantity(role["parameters"]), size(role["bytes"])] for role in shown]
         say()
-        say("History")
-        for number, build in history[-_LAST_BUILDS:]:
-            passes, sources = (", ".join(item["name"] for item in build[key]) for key in ("passes", "sources"))
-            say(f"  {number}. {passes or 'copy'} (from {sources})")
+        table([["Role", "Scheme", "Parameters", "Size"], *rows], "<<>>")
 
 
-@click.command("diff", short_help="Compare two checkpoints module by module, across formats.")
+@command("diff", short_help="Compare two checkpoints module by module, across formats.")
 @click.argument("a", type=SRC, metavar="A")
 @click.argument("b", type=SRC, metavar="B")
 @jobs_option
+@verbose_option
 @json_option
 def diff_command(a: str, b: str, jobs: int | None, as_json: bool) -> int:
     """Show what was added, removed or changed from A to B, with the relative error of the decoded values.
@@ -265,6 +266,7 @@ def _percent(error: float | None) -> str:
 
 
 def _show_differences(report: dict[str, Any]) -> None:
+    most = _MANY_DIFFERENCES if is_verbose() else _FEW_DIFFERENCES
     rows = [
         [
             row["role"],
@@ -275,18 +277,21 @@ def _show_differences(report: dict[str, Any]) -> None:
             _percent(row["worst_error"]),
         ]
         for row in report["roles"]
+        if is_verbose() or row["status"] != "identical"
     ]
-    table([["Role", "Status", "A", "B", "Modules", "Worst error"], *rows], "<<<<>>")
-    modules, config = report["modules"], report["config"]
+    if rows:
+        table([["Role", "Status", "A", "B", "Modules", "Worst error"], *rows], "<<<<>>")
+    modules = report["modules"]
     measured = [[module["name"], _percent(module["error"])] for module in modules if module["error"]]
     unmatched = [[module["name"], module["status"]] for module in modules if module["error"] is None]
     for title, lines in (("Worst modules", measured), ("Not comparable", unmatched)):
-        if shown := lines[:_DIFFERENCES_SHOWN]:
+        if shown := lines[:most]:
             say()
             table([[f"{title} ({len(shown)} of {len(lines):,})", ""], *shown], "<>")
-    if config:
+    # The table of roles says more than the keys of two quantization configs.
+    config = sorted(report["config"], key=lambda entry: entry["key"].startswith("quantization_config"))
+    if rows := [[entry["key"], _short(entry["a"]), _short(entry["b"])] for entry in config[:most]]:
         say()
-        rows = [[entry["key"], _short(entry["a"]), _short(entry["b"])] for entry in config[:_CONFIG_KEYS_SHOWN]]
         table([[f"Config ({len(rows)} of {len(config):,})", "A", "B"], *rows], "<<<")
     if report["identical"]:
         say("The checkpoints are identical.")

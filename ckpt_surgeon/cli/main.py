@@ -89,11 +89,11 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(VERSION, prog_name="ckpt-surgeon")
 def cli() -> None:
-    """Surgery on LLM checkpoints, at the speed of a copy and without harming an input.
+    """Make LLM checkpoints smaller, faster and servable, without changing the files that you have.
 
-    SRC is a folder, a .safetensors file or a Hub id (org/model[@revision]).
+    A checkpoint, called SRC in each command's help, is a folder, a .safetensors file or a Hub id such as org/model.
 
-    Exit status: 0 done or at most warnings, 1 found errors, differences or outliers, 2 refused or could not run.
+    The exit status is 0 for success, 1 if errors or differences were found, and 2 if the command could not run.
     """
 
 

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import click
 
-from ckpt_surgeon.cli.console import json_option, note, progress, say, say_json
-from ckpt_surgeon.cli.options import PATH, jobs_option
+from ckpt_surgeon.cli.console import note, progress, say, say_json
+from ckpt_surgeon.cli.help import command
+from ckpt_surgeon.cli.options import PATH, jobs_option, json_option
 from ckpt_surgeon.units import counted
 
 
-@click.command("seal", short_help="Record your edits of an output's card or template in its manifest.")
+@command("seal", short_help="Record your edits of an output's card or template in its manifest.")
 @click.argument("folder", type=PATH)
 @jobs_option
 @json_option
@@ -45,7 +46,7 @@ def seal_command(folder: Path, jobs: int | None, as_json: bool) -> None:
         say(f"Sealed {folder}.")
 
 
-@click.command("verify", short_help="Compare a folder with its manifest.")
+@command("verify", short_help="Compare a folder with its manifest.")
 @click.argument("folder", type=PATH)
 @jobs_option
 @json_option

@@ -1,7 +1,7 @@
 """What every writing command prints: the plan before, and the serve command after."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,18 +11,20 @@ import click
 
 from ckpt_surgeon.analysis.memory import draft_count
 from ckpt_surgeon.analysis.serve_limits import sized_serving
-from ckpt_surgeon.analysis.speed import MEASURED_ON, bytes_per_token, processor_time, step_time
+from ckpt_surgeon.analysis.speed import MEASURED_ON, bytes_per_token, processor_time, step_time, tokens_per_second
 from ckpt_surgeon.analysis.summary import Change, changes_by_role
 from ckpt_surgeon.build import build
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.cli.console import (
     ignore_signals,
+    is_verbose,
     libraries_hushed,
     note,
     progress,
     say,
     say_json,
     share_done,
+    show_remarks,
     table,
     with_flags,
 )
@@ -45,14 +47,19 @@ def build_and_report(
     after_writing: Callable[[Plan], dict[str, Any]] | None = None,
     load: serve.Load | None = None,
 ) -> None:
-    """Build, and show the plan, the progress and the result. `after_writing` gives more facts for the report."""
+    """Build, and show the plan, the progress and the result. `after_writing` gives more facts for the report.
+
+    Only `fit` gives a `load`, and it has shown the speed itself.
+    """
     output, facts, started = writing.output, dict[str, Any](), time.monotonic()
     assert output
     _protect_arguments(output)
 
     def show(plan: Plan) -> None:
         nonlocal started
-        facts.update(show_plan(plan, output, writing, drafts=load.drafts if load else None) | (extra or {}))
+        facts.update(
+            show_plan(plan, output, writing, drafts=load.drafts if load else None, shows_speed=not load) | (extra or {})
+        )
         started = time.monotonic()
 
     with libraries_hushed() if checkpoint.calibration or checkpoint.tuning else nullcontext():
@@ -87,40 +94,40 @@ def _protect_arguments(output: Path) -> None:
 
 
 def show_plan(
-    plan: Plan, output: Path, writing: Writing, in_place: bool = False, drafts: int | None = None
+    plan: Plan,
+    output: Path,
+    writing: Writing,
+    in_place: bool = False,
+    drafts: int | None = None,
+    shows_speed: bool = True,
 ) -> dict[str, Any]:
     result = plan.checkpoint
     changes, needs = changes_by_role(result), serve.requirements(result)
     per_token = {"before": bytes_per_token(result.original), "after": bytes_per_token(result)}
-    # Both make the same number of drafts, so that a longer step always means a slower model.
-    drafts = draft_count(result, drafts) if result.original.mtp_modules else 0
     steps = _steps(result, drafts)
     reused, fetched = sum(bool(shard.reused) for shard in plan.shards), plan.bytes_to_fetch
     total = plan.shard_bytes + plan.other_bytes
     if not writing.as_json:
-        _show_roles(changes)
-        say()
-        shards = counted(len(plan.shards), "shard") + (f" ({reused} reused)" if reused else "")
-        lines = [["Added to" if in_place else "Output", f"{output}: {size(total)}, {shards}"]]
-        if fetched:
-            lines.append(["To fetch", size(fetched)])
-        times = ", ".join("{before:.2f} -> {after:.2f} ms on {gpu}".format(**step) for step in steps)
-        lines.append(["Step", f"{times} (estimated, with {counted(drafts, 'draft') if drafts else 'no drafts'})"])
-        if bound := [step["gpu"] for step in steps if step["after"] == processor_time(result, drafts) / 1e6]:
-            lines.append(["", f"On {' and '.join(bound)}, the processor allows no shorter step."])
-        lines.append(["Engine", f"{needs.engine} {needs.min_version} or later, {needs.reason}"])
-        lines.append(["Tensor parallel", tp_sizes_in_words(needs)])
+        _show_roles(changes, result)
+        lines = [["Size", f"{size(result.original.nbytes)} -> {size(result.nbytes)}"]]
+        lines += _speed_lines(result, steps, drafts) if shows_speed else []
+        lines += _mtp_lines(changes, result)
+        lines.append(["GPUs", tp_sizes_in_words(needs)])
         for title, settings in (("Calibration", plan.calibration), ("Tuning", plan.tuning)):
             if settings:
-                lines.append([title, "{text_read_as}; {tokens:,} tokens on {device}".format(**settings)])
-        if plan.scratch_bytes:
-            lines.append(["Scratch space", size(plan.scratch_bytes)])
-        for account in plan.accounts["tensors"]:
+                lines.append([title, "{tokens:,} tokens from {text_read_as}, on {device}".format(**settings)])
+        if fetched:
+            lines.append(["To fetch", size(fetched)])
+        if writing.dry_run or is_verbose():
+            shards = counted(len(plan.shards), "shard") + (f" ({reused} reused)" if reused else "")
+            scratch = f", and {size(plan.scratch_bytes)} while it is built" if plan.scratch_bytes else ""
+            lines.append(["Added to" if in_place else "Output", f"{output}: {size(total)}, {shards}{scratch}"])
+            lines.append(["Engine", f"{needs.engine} {needs.min_version} or later, {needs.reason}"])
+        for account in plan.accounts["tensors"] if is_verbose() else ():
             fates = ", ".join(f"{number:,} {fate}" for fate, number in account.items() if isinstance(number, int))
             lines.append(["Tensors", f"{account['source']}: {fates}"])
         table(lines, "<<")
-    for remark in plan.remarks:
-        note(remark)
+    show_remarks(plan.remarks)
     return {
         "output": str(output),
         "roles": [asdict(change) for change in changes],
@@ -140,27 +147,72 @@ def show_plan(
     }
 
 
-def _steps(result: Checkpoint, drafts: int) -> list[dict[str, Any]]:
-    """The milliseconds of a step on the target's GPU, or else on one that bytes bind and one that kernels do."""
+def _steps(result: Checkpoint, drafts: int | None) -> list[dict[str, Any]]:
+    """The milliseconds of a step, before and after. Both make the same number of drafts, so that they compare."""
+    drafts = draft_count(result, drafts) if result.original.mtp_modules else 0
     sides = {"before": replace(result.original, target=result.target), "after": result}
+    # Unless one is named: a GPU on which bytes decide, and one on which kernels do.
+    devices = [result.target.timed_device] if result.target.gpu else [DEVICES[SPARK], MEASURED_ON]
     return [
         {"gpu": device.name, "drafts": drafts}
         | {side: step_time(checkpoint, drafts, device) / 1e6 for side, checkpoint in sides.items()}
-        for device in ([result.target.timed_device] if result.target.gpu else [DEVICES[SPARK], MEASURED_ON])
+        for device in devices
     ]
 
 
-def _show_roles(changes: list[Change]) -> None:
-    """A line for each role that changes, and one for all the others."""
+def _speed_lines(result: Checkpoint, steps: list[dict[str, Any]], drafts: int | None) -> Iterator[list[str]]:
+    """Tokens a second count the drafts that each side can make, so they show what an MTP head is worth."""
+    sides = (replace(result.original, target=result.target), result)
+    counts = [draft_count(side, drafts) if side.mtp_modules else 0 for side in sides]
+    for step in steps:
+        device = DEVICES[step["gpu"]]
+        before, after = (
+            tokens_per_second(step_time(side, count, device), count) for side, count in zip(sides, counts, strict=True)
+        )
+        text = f"about {before:,.0f} -> {after:,.0f} tokens a second"
+        if counts[0] == counts[1]:
+            text += " ({before:.2f} -> {after:.2f} ms a step)".format(**step)
+        if step["after"] == processor_time(result, step["drafts"]) / 1e6:
+            text += ", which the CPU limits"
+        yield [f"Speed on {device.name}", text]
+
+
+def _show_roles(changes: list[Change], result: Checkpoint) -> None:
+    """A line for each role that changes. The MTP head has a line of its own in the plan."""
+    measured = [step.parameters.get("relative_error") for step in result.steps]
+    errors = {role: error for by_role in measured if isinstance(by_role, dict) for role, error in by_role.items()}
     rows = [["Role", "Before", "After", "Size", "From"]]
     for change in changes:
-        if change.changed:
-            before, after = " + ".join(change.before) or "-", " + ".join(change.after) or "removed"
-            rows.append([change.role, before, after, size(change.bytes), "; ".join(change.source)])
-    if kept := [change for change in changes if not change.changed]:
-        label = counted(len(kept), "other role" if len(rows) > 1 else "role")
-        rows.append([label, "", "unchanged", size(sum(change.bytes for change in kept)), kept[0].source[0]])
-    table(rows, "<<<><")
+        if is_verbose() or (change.changed and not change.is_mtp):
+            before, after = schemes_in_words(change.before) or "-", schemes_in_words(change.after) or "removed"
+            source = "; ".join(change.source) + ("" if change.changed else ", unchanged")
+            if change.role in errors and len(change.after) == len(change.source) == 1 and source.endswith("quantized"):
+                source += f" with an error of {errors[change.role]:.1%}"
+            rows.append([change.role, before, after, size(change.bytes), source])
+    if len(rows) > 1:
+        table(rows, "<<<><")
+        say()
+
+
+def schemes_in_words(labels: Iterable[str]) -> str:
+    """Of more than two schemes, only the number formats are named."""
+    labels = list(dict.fromkeys(labels))
+    return " + ".join(labels if len(labels) <= 2 or is_verbose() else sorted({label.split()[0] for label in labels}))
+
+
+def _mtp_lines(changes: list[Change], result: Checkpoint) -> Iterator[list[str]]:
+    own = [change for change in changes if change.is_mtp]
+    schemes = schemes_in_words(label for change in own for label in change.after)
+    if not own and result.family and result.family.has_mtp:
+        yield ["MTP head", "none, so nothing drafts. 'ckpt-surgeon add-mtp' adds one."]
+    elif own and not schemes:
+        yield ["MTP head", "removed"]
+    elif own:
+        sources = dict.fromkeys(source.split(", ")[0] for change in own for source in change.source)
+        fate = "changed" if any(change.before for change in own) else "added"
+        fate = fate if any(change.changed for change in own) else "kept"
+        nbytes = sum(change.bytes for change in own)
+        yield ["MTP head", f"{fate}: {size(nbytes)} of {schemes}, from {' and '.join(sources)}"]
 
 
 def conclude(
@@ -172,8 +224,7 @@ def conclude(
     started: float,
     load: serve.Load | None = None,
 ) -> None:
-    for remark in remarks:
-        note(remark)
+    show_remarks(remarks)
     serving = sized_serving(plan.checkpoint, str(output), load=load)
     if writing.as_json:
         status = {"written": not writing.dry_run, "dry_run": writing.dry_run}
@@ -184,7 +235,7 @@ def conclude(
     else:
         say()
         say(f"Wrote {output} in {time.monotonic() - started:.1f} s. Serve it with:")
-        # The plan has shown the sizes, and the warnings among the cautions.
+        # The plan has shown the warnings among the cautions.
         warned = " ".join(remark.text for remark in plan.remarks)
         show_serving(serving, [caution for caution in serving.cautions if caution not in warned])
 
@@ -201,15 +252,11 @@ def nothing_to_do(reason: str, writing: Writing, extra: dict[str, Any] | None = 
 
 def show_serving(serving: Serving, cautions: list[str]) -> None:
     say(f"  {serving.command}")
-    say(f"It needs {serving.engine} {serving.min_version} or later, {serving.reason}.")
-    say(with_flags(serving.summary))
+    reason = f", {serving.reason}" if is_verbose() else ""
+    say(f"That needs {serving.engine} {serving.min_version} or later{reason}. {with_flags(serving.summary)}")
     for caution in cautions:
-        if caution not in serving.other_gpus:
+        if is_verbose() or caution not in serving.other_gpus:
             say(f"- {with_flags(caution)}")
-    if serving.other_gpus:
-        say("Only for some GPUs:")
-    for caution in serving.other_gpus:
-        say(f"- {with_flags(caution)}")
 
 
 def serving_as_json(serving: Serving) -> dict[str, Any]:
@@ -218,11 +265,11 @@ def serving_as_json(serving: Serving) -> dict[str, Any]:
 
 
 def tp_sizes_in_words(needs: Requirements) -> str:
-    text = "With the engine's default flags it fails or answers wrongly on any number of GPUs."
+    text = "On any number of GPUs, it fails or answers wrongly unless the engine gets further flags."
     if needs.tp_sizes:
         text = f"It runs on {_gpus(needs.tp_sizes)}."
     if needs.tp_sizes_after_rebuild:
-        text += f" To adapt it to {_gpus(needs.tp_sizes_after_rebuild)}, build or repair it with --tp."
+        text += f" For {_gpus(needs.tp_sizes_after_rebuild)}, give that number as --tp when you build or repair it."
     return text
 
 

@@ -14,6 +14,11 @@ class Remark(NamedTuple):
 
     severity: Severity
     text: str
+    is_detail: bool = False  # The terminal shows it only with --verbose.
+
+    @classmethod
+    def detail(cls, text: str) -> "Remark":
+        return cls("note", text, is_detail=True)
 
     @classmethod
     def note(cls, text: str) -> "Remark":

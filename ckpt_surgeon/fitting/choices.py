@@ -242,7 +242,7 @@ class _Pricing:
         for why, modules in self._avoided.items():
             schemes = ", ".join(sorted({module.label for module in modules}))
             places = ", ".join(sorted({module.role for module in modules}))
-            yield Remark.note(f"Not offered for {places}, since {why}: {schemes}.")
+            yield Remark.detail(f"Not offered for {places}, since {why}: {schemes}.")
 
     def as_it_is(self, group: list[Module]) -> Choice:
         usage = self._usage(group[0], sum(module.nbytes for module in group))

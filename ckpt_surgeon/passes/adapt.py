@@ -32,7 +32,7 @@ def _for_every_tp(deployment: Deployment) -> Checkpoint:
         for violation in found if all(map(advice.is_silent, found)) else ():
             assert violation.rule.remedy
             if mended := violation.rule.remedy(
-                violation.modules, f"{violation.text} (a build with `tp` suits that size alone)", at_size
+                violation.modules, f"{violation.text}. A build with `tp=1` leaves them as they are", at_size
             ):
                 deployment = Deployment.of(mended.checkpoint.with_remarks(*mended.remarks))
                 at_size = deployment.on(at_size.target)

@@ -83,7 +83,7 @@ def quantize(
     head = Encoded(heads, per_channel(wanted), checkpoint.dtype, bool(data), not weights_only)
     put = layers.modules + head.modules
     if heads and per_channel(wanted) != wanted:
-        remarks.append(Remark.note("The LM head is FP8 per channel, since vLLM cannot load one in blocks."))
+        remarks.append(Remark.detail("The LM head is FP8 per channel, since vLLM cannot load one in blocks."))
     if any(module.scheme.activations == "static" for module in put):
         remarks.append(Remark.note("Activations get scales for 4 bits too. `weights_only` leaves them in 16 bits."))
     if not data and wanted.bits < FEWEST_BITS_WITHOUT_DATA:
@@ -191,13 +191,14 @@ class Encoded:
             self.modules += encoded
             by_role.setdefault(group[0].place.title, []).extend(zip(group, encoded, strict=True))
         self.errors = {role: sampled_error(pairs) for role, pairs in by_role.items()}
-        notes = []
+        self.remarks = []
         for role, pairs in by_role.items():
             labels = " and ".join(sorted({new.label for _, new in pairs}))
-            notes.append(f"{role}: quantized here to {labels}, relative error {100 * self.errors[role]:#.3g}%.")
+            text = f"{role}: quantized here to {labels}, relative error {100 * self.errors[role]:#.3g}%."
+            self.remarks.append(Remark.detail(text))
         if ragged:
-            notes.append(f"{some(ragged, 2)}: FP8 per channel, since the shape is no multiple of 128.")
-        self.remarks = list(map(Remark.note, notes))
+            text = f"{some(ragged, 2)}: FP8 per channel, since the shape is no multiple of 128."
+            self.remarks.append(Remark.note(text))
 
     @property
     def parameters(self) -> dict[str, object]:

@@ -39,7 +39,7 @@ def rescale(
 ) -> Checkpoint:
     """Rescale what an audit has flagged, or the given layers."""
     if target_sigma is not None and not (isfinite(target_sigma) and target_sigma > 0):
-        raise SurgeonError(f"The target sigma must be a positive number, not {target_sigma}.")
+        raise SurgeonError(f"`target_sigma` must be a positive number, not {target_sigma}.")
     # The MTP head numbers its layers from 0 too.
     numbered = [entry for entry in audit.entries if not entry.module.name.startswith("mtp.")] or audit.entries
     present = sorted({entry.layer for entry in numbered if entry.layer is not None})

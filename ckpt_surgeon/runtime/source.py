@@ -38,9 +38,7 @@ def open_runnable(source: str | os.PathLike[str] | Checkpoint) -> Checkpoint:
     checkpoint.require_not_tuned()
     name, model_type = checkpoint.label, checkpoint.config.get("model_type")
     if is_known_drafter(checkpoint):
-        raise SurgeonError(
-            f"{name} is a drafter, which runs only beside its target. It cannot be scored or calibrated."
-        )
+        raise SurgeonError(f"{name} is a drafter, which runs only beside its model. It cannot be scored or calibrated.")
     for module in checkpoint.modules.values():
         if module.flaw and not module.place.mtp:
             raise SurgeonError(f"{name}: {module.name}: {module.flaw.text}. Run 'ckpt-surgeon check' on it.")

@@ -33,7 +33,7 @@ def _layers_differ(deployment: Deployment) -> str:
     if not path:
         return ""
     return (
-        f"the scheme of {path} differs between this drafter's layers. vLLM numbers them on from its target's last, "
+        f"the scheme of {path} differs between this drafter's layers. vLLM numbers them on from the model's last, "
         "so the config cannot tell them apart. Give all layers the same schemes"
     )
 

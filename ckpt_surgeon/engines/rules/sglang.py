@@ -21,7 +21,7 @@ def _lacks_sglang_names(module: Module, deployment: Deployment) -> str:
         return "SGLang calls the MTP layer model.decoder, which the config does not"
     by_class = dialect.scheme_of_class(CLASS_TARGET)
     if module.scheme.in_blocks and not (by_class and by_class.block == module.scheme.block):
-        return f"SGLang looks for the size of FP8 blocks only under the target {CLASS_TARGET}"
+        return f"SGLang looks for the size of FP8 blocks only under the config's 'targets' entry {CLASS_TARGET}"
     # It tries the class before the names of a fused layer's parts.
     return _lacks_fused_name(module, deployment) if by_class else ""
 
@@ -29,7 +29,7 @@ def _lacks_sglang_names(module: Module, deployment: Deployment) -> str:
 def _lacks_fused_name(module: Module, deployment: Deployment) -> str:
     fused = as_fused(module)
     if fused and module.scheme.quantized and not _is_declared(fused, deployment):
-        return "SGLang looks for the name of the fused layer, which is no target"
+        return "SGLang looks for the name of the fused layer, which the config's 'targets' lack"
     return ""
 
 

@@ -21,6 +21,7 @@ from ckpt_surgeon.engines.rule import (
     needs_humming,
 )
 from ckpt_surgeon.families.deepseek import MistralNative
+from ckpt_surgeon.units import counted
 
 _GPTQ_LIKE = (AutoRound.name, GptqDialect.name, AwqDialect.name)
 _HUMMING_FIRST = (0, 32)  # From this release on, Hopper runs all integer experts on Humming.
@@ -114,7 +115,7 @@ def _slice_is_one_group(module: Module, deployment: Deployment) -> str:
     if not runs_on_marlin or cut.width != size or hidden == size:
         return ""
     return (
-        f"at TP {cut.ranks} a slice of these experts is one group ({size}) wide, "
+        f"on {counted(cut.ranks, 'GPU')}, each GPU's part of these experts is one group ({size}) wide, "
         f"so {deployment.engine_name}'s Marlin kernel puts their scales on the wrong rows"
     )
 

@@ -21,6 +21,7 @@ from ckpt_surgeon.storage.write import card
 from ckpt_surgeon.storage.write.plan import PlannedShard
 
 RECIPE = "fit-recipe.toml"
+SECOND_CONFIG = "a second quantization config"
 EMPTIED = "private; if a loader needs the value, give it to set_config"
 _NO_PART = "no part of the model"
 _SETTINGS = re.compile(r"(.*config.*|params|(.*_)?args)\.json")
@@ -203,7 +204,7 @@ def _reason_to_leave(name: str, file: File, is_named: bool) -> str | None:
     if name == RECIPE:
         return None if isinstance(file, MemoryFile) else "about the old weights"
     if name in COPIES:
-        return "a second quantization config"
+        return SECOND_CONFIG
     if name in ("params.json", "config.json"):
         return "the config of another set of weights"
     if reason := next((reason for pattern, reason in _LEFT_BEHIND if pattern.fullmatch(name)), None):
