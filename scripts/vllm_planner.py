@@ -1,4 +1,4 @@
-"""Put serve commands, as printed, through vLLM's own argument parser and cache planner, on a CPU.
+"""Put serve commands, as printed, through vLLM's own argument parser, cache planner and scheduler, on a CPU.
 
     python scripts/vllm_planner.py CASES.json
 
@@ -11,11 +11,14 @@ import json
 import os
 import shlex
 import sys
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import torch
 import vllm_loader
+
+_ANSWER_TOKENS, _MOST_STEPS = 16, 2000
 
 
 def engine_config(command: str) -> Any:
@@ -64,13 +67,53 @@ def planned(command: str, device: int, taken: int) -> dict[str, Any]:
         config.compilation_config.resolve_cudagraph_mode_and_sizes(
             AttentionCGSupport.ALWAYS, None, kv_cache_config=plan, max_num_reqs=config.scheduler_config.max_num_seqs
         )
+        preemptions = preemptions_of_longest_request(config, plan)
     concurrency = kv_cache_utils.get_max_concurrency_for_kv_cache_config(config, plan)
     block = plan.pipeline_stages[0].bytes_per_block
     return {
         "context": config.model_config.max_model_len,
+        "preemptions": preemptions,
         "cache": plan.num_blocks * block,
         "cache_for_one_stream": (round(plan.num_blocks / concurrency) + 1) * block,  # with the null block
     }
+
+
+def preemptions_of_longest_request(config: Any, plan: Any) -> int:
+    """How often vLLM's scheduler begins a request of the full context again. The model's outputs are made up."""
+    from vllm import SamplingParams
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core import kv_cache_utils
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
+    from vllm.v1.structured_output import StructuredOutputManager
+
+    if config.model_config.multimodal_config:  # `vllm_loader` has no processor for images.
+        config.model_config.multimodal_config.language_model_only = True
+    config.cache_config.num_gpu_blocks = plan.num_blocks
+    block, hashed = kv_cache_utils.resolve_kv_cache_block_sizes(plan, config)
+    plan.hash_block_size = hashed
+    plan.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(plan, config, block, hashed)
+    scheduler = config.scheduler_config.get_scheduler_cls()(
+        config, plan, StructuredOutputManager(config), block, hashed
+    )
+    kv_cache_utils.init_none_hash(sha256)
+    hasher = kv_cache_utils.get_request_block_hasher(hashed, sha256, config.num_hash_lookahead_tokens)
+    prompt = [1] * (config.model_config.max_model_len - _ANSWER_TOKENS)
+    request = Request(
+        "0", prompt, SamplingParams(max_tokens=_ANSWER_TOKENS, ignore_eos=True), None, block_hasher=hasher
+    )
+    scheduler.add_request(request)
+    under_way: deque[tuple[Any, Any]] = deque()
+    for _ in range(_MOST_STEPS):
+        step = scheduler.schedule()
+        ids = list(step.num_scheduled_tokens)
+        tokens = [[1] if request.num_computed_tokens >= len(prompt) else [] for _ in ids]
+        under_way.append((step, ModelRunnerOutput(req_ids=ids, sampled_token_ids=tokens)))
+        if len(under_way) == config.max_concurrent_batches:
+            scheduler.update_from_output(*under_way.popleft())
+        if request.is_finished():
+            return int(request.num_preemptions)
+    raise RuntimeError(f"The request has not ended after {_MOST_STEPS} steps.")
 
 
 def _report(case: dict[str, Any]) -> None:

@@ -66,7 +66,7 @@ def test_latent_attention_caches_its_latent_on_every_rank(made):
 
 
 def _cache_of_a_stream(checkpoint, context, drafts):
-    """Without the null block, which vLLM's "maximum concurrency" does not set aside."""
+    """Without the null block and the spare state, which vLLM's "maximum concurrency" does not set aside."""
     one, two = (memory.serving_memory(checkpoint, context, streams, drafts).cache for streams in (1, 2))
     return two - one
 

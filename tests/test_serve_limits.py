@@ -10,8 +10,10 @@ import ckpt_surgeon as cs
 from ckpt_surgeon.analysis.memory import serving_memory
 from ckpt_surgeon.core.devices import DEVICES
 
-# Of Qwen3.5-35B-A3B at 131,072 tokens with two drafts, as vLLM 0.36 plans them.
-CACHE, FP8_CACHE, BLOCK = 3_357_933_568, 1_887_305_728, 1088 * 2048 * 11
+# Of Qwen3.5-35B-A3B at 131,072 tokens with two drafts: vLLM 0.36 plans 137 blocks, or 77 in FP8.
+# Its scheduler needs 3 more to finish the longest prompt at the first attempt.
+BLOCK, FP8_BLOCK = 1088 * 2048 * 11, 2176 * 1024 * 11
+CACHE, FP8_CACHE = (137 + 3) * BLOCK, (77 + 3) * FP8_BLOCK
 
 
 @pytest.fixture
@@ -30,7 +32,7 @@ def serve(source, **options):
     return result | dict(pairwise(shlex.split(result["command"]))) | {"text": " ".join(result["cautions"])}
 
 
-def test_the_cache_is_what_vllm_plans(model):
+def test_the_cache_is_what_vllm_needs(model):
     assert [serving_memory(model, 131_072, fp8_cache=fp8).cache for fp8 in (False, True)] == [CACHE, FP8_CACHE]
 
 
@@ -55,7 +57,8 @@ def test_without_a_budget_the_share_is_safe(model, gpu, share, context):
 
 def test_the_context_is_the_longest_that_inspect_names(model):
     longest = cs.inspect(model, gpu="rtx3060", streams=2)["longest_context"]
-    assert int(serve(model, gpu="rtx3060", streams=2)["--max-model-len"]) == longest < 262_144
+    found = serve(model, gpu="rtx3060", streams=2)
+    assert int(found["--max-model-len"]) == longest < 262_144 and found["--max-num-seqs"] == "8"
 
 
 def test_a_budget_without_a_device_fixes_the_cache_of_each_gpu(model):

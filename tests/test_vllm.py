@@ -112,6 +112,7 @@ def test_printed_commands_pass_the_parser_and_the_planner_without_a_gpu(long_mod
         {"gpu": "rtx4090", "memory": binding, "streams": 3, "drafts": 0},
         {"gpu": "h100", "memory": binding, "context": 200_000},  # which fits only with an FP8 cache
         {"memory": binding, "context": 131_072},
+        {"memory": binding - ALLOWANCE, "context": 131_072, "allowance": 0},  # which leaves no block to spare
         {"gpu": "spark"},
         {},
     ]
@@ -119,21 +120,28 @@ def test_printed_commands_pass_the_parser_and_the_planner_without_a_gpu(long_mod
     for load in loads:
         device = DEVICES[load.get("gpu", "h100")].memory
         command = surgeon.inspect(long_model, serve=True, **load)["serve"]["command"]
-        taken = serving_memory(long_model, drafts=load.get("drafts"), allowance=0).weights + ALLOWANCE - 600_000_000
-        cases.append({"command": command, "device": device, "taken": taken - device // 1000})
-    controls = [re.sub(r"--max-num-seqs \d+", "", cases[0]["command"]), cases[0]["command"].replace("131072", "150000")]
+        engine = load.get("allowance", ALLOWANCE) - 600_000_000 - device // 1000
+        taken = serving_memory(long_model, drafts=load.get("drafts")).weights + engine
+        cases.append({"command": command, "device": device, "taken": taken})
+    by_share, by_bytes = cases[0]["command"], cases[5]["command"]
+    controls = [
+        re.sub(r"--max-num-seqs \d+", "", by_share),
+        by_share.replace("131072", "150000"),
+        re.sub(r"(?<=-bytes )\d+", lambda cache: str(int(cache[0]) - 1), by_bytes),
+    ]
     (tmp_path / "cases.json").write_text(json.dumps(cases + [cases[0] | {"command": each} for each in controls]))
     planner = [sys.executable, _SCRIPTS / "vllm_planner.py", tmp_path / "cases.json"]
     done = subprocess.run(planner, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    *plans, without_sequences, longer = map(json.loads, re.findall(r"(?m)^RESULT (.*)", done.stdout))
+    *plans, without_sequences, longer, smaller = map(json.loads, re.findall(r"(?m)^RESULT (.*)", done.stdout))
 
     assert "max_num_seqs (1024) exceeds" in without_sequences["refused"] and "max seq len" in longer["refused"]
+    assert smaller["preemptions"] > 0
     for load, case, plan in zip(loads, cases, plans, strict=True):
-        assert "refused" not in plan, (case["command"], plan)
+        assert plan.get("preemptions") == 0, (case["command"], plan)
         fp8 = "--kv-cache-dtype" in case["command"]
         ours = serving_memory(long_model, plan["context"], drafts=load.get("drafts"), fp8_cache=fp8)
-        assert plan["cache_for_one_stream"] == ours.cache
+        assert plan["cache_for_one_stream"] < ours.cache < 1.05 * plan["cache_for_one_stream"]
         assert plan["cache"] + case["taken"] + 600_000_000 <= load.get("memory", 0.8 * case["device"] + 600_000_000)
     assert [plan["context"] for plan in plans[-2:]] == [262_144, 262_144]
 

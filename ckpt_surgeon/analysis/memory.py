@@ -36,7 +36,7 @@ class Memory(NamedTuple):
     weights: int  # that the engine loads
     kv_cache: int
     recurrent_state: int
-    padding: int  # what vLLM's pages add to those two, and the one block that it keeps empty
+    padding: int  # what vLLM's pages add to those two, with its empty block and one spare state
     allowance: int
     in_host_memory: int = 0  # the part of the weights that takes none of the GPUs' memory
 
@@ -163,7 +163,8 @@ def _in_pages(
     widest = max((_token_bytes(cache, ranks) for cache in caches if isinstance(cache, KeyCache)), default=1) or 1
     largest_state = max((cache.nbytes(drafts) for cache in caches if isinstance(cache, State)), default=0)
     page = widest * (round_up(ceil_div(largest_state, widest), paging.block_multiple) or _BLOCK_TOKENS)
-    group, state_pages = _group_size(list(caches.values())), streams * (_STATE_COPIES + drafts)
+    # The end of a long prompt takes one state more than vLLM's planner counts. Without it, the prompt starts over.
+    group, state_pages = _group_size(list(caches.values())), streams * (_STATE_COPIES + drafts) + 1
     null_block = bool(caches)
     total = (null_block + paging.further_states * state_pages + paging.single_pages * streams) * group * page
     for cache, layers in caches.items():

@@ -15,7 +15,9 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import counted, size
 
 # vLLM's default of 256 or 1,024 needs more blocks, CUDA graphs and logits than a budget leaves room for.
-USUAL_SEQUENCES = 32
+# The allowance was measured with few sequences. The usual number is taken only if each GPU has these bytes to spare.
+_FEW_SEQUENCES, _USUAL_SEQUENCES = 8, 32
+_BYTES_FOR_USUAL_SEQUENCES = 1_000_000_000
 # The part of the allowance that a process takes before vLLM begins to count.
 _CUDA_CONTEXT = 600_000_000
 # A cache of fixed size gets this part of the allowance, since some families take a block or two more than we count.
@@ -38,9 +40,9 @@ def sized_serving(
 
 
 def _memory_limits(target: Target, budget: int | None, load: Load) -> Limits:
-    device, share, sequences = target.device, _safe_share(target), max(USUAL_SEQUENCES, load.streams or 1)
+    device, share, sequences = target.device, _safe_share(target), max(_USUAL_SEQUENCES, load.streams or 1)
     if not device or budget is None:
-        summary = f"in {share:.0%} of each GPU's memory. With a device's name as `gpu`, it is sized for that device."
+        summary = f"in {share:.0%} of each GPU's memory. Name your device with --gpu to size it for that."
         return Limits(sequences, share, summary=summary)
     safe, cautions = target.ranks * device.safe_memory, tuple[str, ...]()
     if budget != safe:
@@ -78,26 +80,35 @@ def _within(
         if ways := savings(checkpoint, room, needed.context, _options(load)):
             words, options = next(iter(ways.items()))
             caution, load = f"To fit in {size(budget)}, the command has {words}.", load._replace(**options)
-        limits, needed = limits._replace(cautions=(*limits.cautions, caution)), _needed(checkpoint, load)
-
-    cache = max(room - needed.total, 0) + needed.cache
-    shortest = load._replace(context=1)
-    sequences = bisect_right(
-        range(1, limits.sequences + 1), cache, key=lambda n: _needed(checkpoint, shortest._replace(streams=n)).cache
-    )
-    limits = limits._replace(sequences=max(sequences, 1))
-    if not checkpoint.target.device and checkpoint.target.engine != SGLANG:
-        # A share cannot be worked out without the size of the device.
-        summary = f"in {size(max(budget, needed.total))} of memory."
-        cache += round(_SPARE_SHARE * needed.allowance)
-        limits = limits._replace(cache_bytes=cache // checkpoint.target.ranks, summary=summary)
+        limits = limits._replace(cautions=(*limits.cautions, caution))
     if load.context and not checkpoint.family:
         caution = "The cache of this architecture is taken for plain attention. If it needs more, shorten the context."
         limits = limits._replace(cautions=(*limits.cautions, caution))
     # Where the cache's layout or the model's limit is only a guess, vLLM finds the context better.
     if not load.context and checkpoint.family and not drafter and count(checkpoint.settings, "max_position_embeddings"):
         load = load._replace(context=longest_context(checkpoint, room, **_options(load)) or None)
-    return load, limits
+    return load, _with_cache(checkpoint, load, limits, budget, room)
+
+
+def _with_cache(checkpoint: Checkpoint, load: Load, limits: Limits, budget: int, room: int) -> Limits:
+    """The limits, with as many sequences as the cache holds that fits in `room` beside the weights."""
+    target, needed = checkpoint.target, _needed(checkpoint, load)
+    spare, most = max(room - needed.total, 0), limits.sequences
+    if spare >= (reserve := target.ranks * _BYTES_FOR_USUAL_SEQUENCES):
+        spare -= reserve
+    else:
+        most = max(_FEW_SEQUENCES, needed.streams)
+    cache = needed.cache + spare
+
+    def cache_of_short_requests(streams: int) -> int:
+        return _needed(checkpoint, load._replace(context=1, streams=streams)).cache
+
+    limits = limits._replace(sequences=bisect_right(range(1, most + 1), cache, key=cache_of_short_requests))
+    if target.device or target.engine == SGLANG:
+        return limits
+    # A share cannot be worked out without the size of the device.
+    cache_bytes = round(cache + _SPARE_SHARE * needed.allowance) // target.ranks
+    return limits._replace(cache_bytes=cache_bytes, summary=f"in {size(max(budget, needed.total))} of memory.")
 
 
 def _needed(checkpoint: Checkpoint, load: Load) -> Memory:

@@ -202,7 +202,7 @@ def nothing_to_do(reason: str, writing: Writing, extra: dict[str, Any] | None = 
 def show_serving(serving: Serving, cautions: list[str]) -> None:
     say(f"  {serving.command}")
     say(f"It needs {serving.engine} {serving.min_version} or later, {serving.reason}.")
-    say(with_flags(serving.summary))
+    say(serving.summary)
     for caution in cautions:
         if caution not in serving.other_gpus:
             say(f"- {with_flags(caution)}")
@@ -214,7 +214,7 @@ def show_serving(serving: Serving, cautions: list[str]) -> None:
 
 def serving_as_json(serving: Serving) -> dict[str, Any]:
     lists = {key: [with_flags(text) for text in getattr(serving, key)] for key in ("cautions", "other_gpus")}
-    return asdict(serving) | lists | {"summary": with_flags(serving.summary)}
+    return asdict(serving) | lists
 
 
 def tp_sizes_in_words(needs: Requirements) -> str:
