@@ -253,7 +253,7 @@ def nothing_to_do(reason: str, writing: Writing, extra: dict[str, Any] | None = 
 def show_serving(serving: Serving, cautions: list[str]) -> None:
     say(f"  {serving.command}")
     reason = f", {serving.reason}" if is_verbose() else ""
-    say(f"That needs {serving.engine} {serving.min_version} or later{reason}. {with_flags(serving.summary)}")
+    say(f"That needs {serving.engine} {serving.min_version} or later{reason}. {serving.summary}")
     for caution in cautions:
         if is_verbose() or caution not in serving.other_gpus:
             say(f"- {with_flags(caution)}")
@@ -261,7 +261,7 @@ def show_serving(serving: Serving, cautions: list[str]) -> None:
 
 def serving_as_json(serving: Serving) -> dict[str, Any]:
     lists = {key: [with_flags(text) for text in getattr(serving, key)] for key in ("cautions", "other_gpus")}
-    return asdict(serving) | lists | {"summary": with_flags(serving.summary)}
+    return asdict(serving) | lists
 
 
 def tp_sizes_in_words(needs: Requirements) -> str:
