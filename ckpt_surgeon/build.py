@@ -61,7 +61,7 @@ def save(
 ) -> list[str]:
     """Write the checkpoint to a new folder, and return the notes and warnings that the command line would print.
 
-    The output is adapted to the target that `tp`, `gpu` and `engine` name. `force` replaces an earlier output, `link`
+    The output is adapted to the machine that `tp`, `gpu` and `engine` name. `force` replaces an earlier output, `link`
     allows hard links to unchanged shards, and `progress` is called with each number of bytes written.
     """
     jobs = thread_count(jobs)

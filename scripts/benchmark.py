@@ -1,7 +1,8 @@
 """Time the commands on synthetic checkpoints with the shapes of Qwen3.5-35B-A3B, beside their baselines.
 
 It needs Linux, torch, and 50 GB in FOLDER, on a file system with direct I/O. Each suite frees its space when it ends.
-docs/performance.md explains the method and the rows.
+Each command starts with its inputs out of the page cache, and its time includes the flush to disk. Memory is the peak
+of all its processes together. A disk's speed drifts, so compare times only within one run.
 """
 
 import argparse

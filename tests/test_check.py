@@ -10,7 +10,6 @@ from oracles import config_of, contents, editing
 from tiny import INDEX, LAYERS
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.core.catalogue import CATALOGUE
 
 DIALECTS = ["auto-round", "gptq", "awq", "fp8", "ct", "ct-fp8", "nvfp4", "modelopt"]
 SHARD, OTHER_SHARD = "model-00002-of-00003.safetensors", "model-00001-of-00003.safetensors"
@@ -402,11 +401,6 @@ def test_tensor_parallelism(faults, made):
 
 def test_nothing_to_mend(cli, made, out):
     assert "Nothing to do" in cli("repair", made("fp8"), "-o", out, status=0).out and not out.exists()
-
-
-def test_the_manual_lists_every_code(request):
-    manual = (request.config.rootpath / "docs/diagnose.md").read_text()
-    assert [code for code in CATALOGUE if f"`{code}`" not in manual] == []
 
 
 def test_a_duplicate_that_the_index_does_not_settle_is_not_guessed_at(cli, copy, out):

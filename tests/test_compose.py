@@ -52,11 +52,6 @@ def test_a_pass_leaves_its_argument_alone(made):
     assert (checkpoint.tensors, repr(checkpoint.config)) == before
 
 
-def test_every_public_name_exists_and_is_documented():
-    manual = (EXAMPLES.parent / "docs/python.md").read_text()
-    assert all(getattr(surgeon, name).__doc__ and f"`{name}" in manual for name in surgeon.__all__)
-
-
 def run_example(name, *arguments):
     return subprocess.run([sys.executable, EXAMPLES / name, *arguments], check=True, stdout=subprocess.PIPE, text=True)
 

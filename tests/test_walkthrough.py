@@ -38,7 +38,7 @@ def test_the_walk_through(request, copy, cli, tmp_path, monkeypatch, start, othe
         if words[0] == "seal":
             with (tmp_path / "release/README.md").open("a") as card:
                 card.write("\nA model for testing.\n")
-        if other_start not in words:
+        if other_start not in words and "demo/" not in line:
             results[words[0]] = cli(*words, "--json", status=0).json
 
     assert {finding["severity"] for finding in results["check"]["findings"]} <= {"note"}

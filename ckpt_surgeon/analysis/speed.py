@@ -1,7 +1,7 @@
 """The bytes that one decoding step of one stream reads, and the time that it takes, from the headers.
 
 The GPU's time is the sum of its kernels' times and of fixed costs. The processor prepares the next step meanwhile, so
-the slower of the two decides. docs/inspect.md has the method and the errors.
+the slower of the two decides. docs/methods.md has the method and the errors.
 """
 
 from statistics import median

@@ -1,6 +1,7 @@
 """Norms that hold the gain 1 + w, as MLX and GGUF store it, in a family whose engines add the 1 themselves.
 
-A head may also have had the 1 subtracted twice. Only means are judged. docs/diagnose.md gives the thresholds' reasons.
+A head may also have had the 1 subtracted twice. Only means are judged. The thresholds rest on tiny trained models,
+and on MLX projects' reports of -0.7 to -0.2 for the two `pre_fc_norm`s of the 27B and 35B heads.
 """
 
 from collections.abc import Iterable, Iterator

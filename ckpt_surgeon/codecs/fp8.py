@@ -38,6 +38,8 @@ _USUAL_BLOCKS = (BLOCK, (64, 64), (32, 32), (256, 256))
 
 
 class Fp8Codec(Codec):
+    """FP8 by block, row or tensor, from Qwen, DeepSeek, Mistral, ModelOpt and compressed-tensors."""
+
     weight_parts = ("weight",)
     # All multiply, whatever the name says.
     scale_parts = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")

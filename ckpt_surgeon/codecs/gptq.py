@@ -36,6 +36,8 @@ _SWAPS = ((16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F))
 
 
 class GptqCodec(IntegerCodec):
+    """Integers of 2 to 8 bits, as GPTQ v1 and v2 and AutoRound pack them."""
+
     weight_parts = ("qweight",)
     scale_parts = ("scales",)
     zero_part = "qzeros"
@@ -300,6 +302,8 @@ GPTQ = GptqCodec()
 
 
 class AwqCodec(GptqCodec):
+    """Integers in AWQ's GEMM packing, which AutoRound also writes."""
+
     usual_packing = "awq"
     widths = tuple(_ORDER)
 

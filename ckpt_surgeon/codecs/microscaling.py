@@ -21,6 +21,8 @@ _EXPONENTS = "F8_E8M0"
 
 
 class Mxfp4Codec(Codec):
+    """The MXFP4 experts of gpt-oss and DeepSeek-V4."""
+
     is_packed = True
     weight_parts = ("_blocks", "weight")
     scale_parts = ("_scales", "scale", "weight_scale_inv")
@@ -100,6 +102,8 @@ MATRIX = Scheme(MXFP4, 4, "deepseek", (1, GROUP))
 
 
 class Mxfp8Codec(Codec):
+    """MXFP8 from ModelOpt and compressed-tensors."""
+
     weight_parts = ("weight",)
     scale_parts = ("weight_scale",)
     compressed_format = "mxfp8-quantized"

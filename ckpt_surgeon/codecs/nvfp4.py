@@ -70,6 +70,8 @@ def _takes_unused_input_scale(packing: str, role: str) -> bool:
 
 
 class Nvfp4Codec(Codec):
+    """NVFP4 from compressed-tensors and ModelOpt."""
+
     is_packed = True
     weight_parts = ("weight_packed", "weight")
     scale_parts = ("weight_scale",)

@@ -57,6 +57,8 @@ _CALIBRATED_PEAK_LEVELS = {
 
 
 class PackedIntCodec(IntegerCodec):
+    """Integers of 2 to 8 bits from compressed-tensors, with or without zero points."""
+
     weight_parts = ("weight_packed",)
     scale_parts = ("weight_scale",)
     zero_part = "weight_zero_point"

@@ -1,4 +1,4 @@
-"""The stable codes of findings, each with its symptom and its fix. docs/diagnose.md lists them too."""
+"""The stable codes of findings, each with its symptom and its fix."""
 
 from typing import Any
 

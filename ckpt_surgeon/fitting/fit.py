@@ -93,7 +93,7 @@ def fit(
     """The checkpoint that is predicted to be closest to this one within the budgets, ready to save.
 
     Each part is rounded here, or taken from one of the `releases`. The model is run on the `calibration` text, unless
-    the file of `measurements` has the costs already. Name the target here, since the choices depend on it.
+    the file of `measurements` has the costs already. Give `tp`, `gpu` and `engine` here: the choices depend on them.
     `min_speed` is in tokens a second. `text_only` drops the vision tower, and `mtp="none"` the MTP head.
     """
     data = required_calibration("fit", calibration, calibration_tokens, device)

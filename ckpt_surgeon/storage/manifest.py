@@ -1,4 +1,4 @@
-"""An unsigned in-toto Statement with the SLSA v1 provenance predicate. See docs/manifest.md."""
+"""An unsigned in-toto Statement with the SLSA v1 provenance predicate. See docs/safety.md."""
 
 import re
 from collections.abc import Iterable
