@@ -172,7 +172,7 @@ def test_a_head_is_not_trimmed_by_offsets_of_another_length(cli, model, text, tm
 
 def test_a_drafter_is_not_run_as_a_model(cli, drafter, text, out):
     flags = ("--select", "mlp", "--scheme", "int4", "--calibration", text, "-o", out)
-    assert "runs only beside its target" in cli("quantize", drafter("eagle3"), *flags).error
+    assert "runs only beside its model" in cli("quantize", drafter("eagle3"), *flags).error
 
 
 def test_schemes_that_differ_between_layers_are_refused(cli, drafter, out):

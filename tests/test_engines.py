@@ -177,7 +177,7 @@ def test_a_fused_layer_needs_whole_blocks_at_tp_1(cli, found, made, out):
 
 def test_a_build_says_at_which_sizes_it_is_right(cli, made, out):
     arguments = ["hybrid", "--int4", made("auto-round"), "--fp8", made("fp8"), "-o", out, "--dry-run"]
-    assert "It runs on 1 GPU. To adapt it to 2 GPUs, build or repair it with --tp." in cli(*arguments, status=0).out
+    assert "It runs on 1 GPU. For 2 GPUs, give that number as --tp" in cli(*arguments, status=0).out
     assert cli(*arguments, "--tp", 2, "--json", status=0).json["tp_sizes"] == [1, 2]
     assert "num_attention_heads is 2" in (error := cli(*arguments, "--tp", 4).error) and "allow TP 1, 2." in error
 
@@ -510,12 +510,12 @@ def test_a_default_hybrid_is_right_at_each_size_at_which_it_starts(cli, found, m
     assert (label(out, UP), label(tmp_path / "one", UP)) == ("INT4 g32", "INT4 g64")
 
 
-def test_the_plan_lists_what_changes_and_sums_up_the_rest(cli, made, out):
+def test_the_plan_lists_what_changes_and_with_verbose_the_rest(cli, made, out):
     arguments = ["quantize", made(), "--select", "attention", "--scheme", "fp8-channel", "-o", out, "--dry-run"]
-    heading, changed, rest = cli(*arguments, status=0).out.partition("\n\n")[0].splitlines()
+    heading, changed = cli(*arguments, status=0).out.partition("\n\n")[0].splitlines()
     roles = cli(*arguments, "--json").json["roles"]
     assert heading.startswith("Role") and changed.startswith("attention")
-    assert rest.startswith(f"{len(roles) - 1} other roles")
+    assert cli(*arguments, "--verbose").out.count("unchanged") == len(roles) - 1
 
 
 def test_the_ngram_table_takes_gpu_memory_only_on_a_spark(cli, released):

@@ -83,9 +83,8 @@ def test_same_bytes_for_any_number_of_threads(build, out):
 
 def test_dry_run_shows_the_plan_and_writes_nothing(build, tmp_path):
     shown = build("--dry-run").out
-    assert (
-        re.search(r"attention +INT4 g128 +FP8 block .* fp8", shown) and "vLLM 0.23" in shown and " ms on spark" in shown
-    )
+    assert re.search(r"attention +INT4 g128 +FP8 block .* fp8", shown)
+    assert "vLLM 0.23" in shown and "Speed on spark" in shown
     assert not list(tmp_path.iterdir())
 
 
@@ -260,7 +259,7 @@ def test_carries_what_belongs_and_reports_the_rest(build, copy, out):
     (base / "README.md").write_bytes(b"---\r\nlicense: mit\r\n---\r\n# Caf\xe9\r\n")
     with editing(base / "config.json") as config:
         config["dtype"] = "float16"
-    notes = build(base=base).err
+    notes = build("--verbose", base=base).err
     assert all((out / name).read_text() == name for name in kept) and (out / "LICENSE").exists()
     assert all(not (out / name).exists() and name in notes for name in [*stale, "quantization_config.json"])
     card = (out / "README.md").read_bytes()

@@ -92,9 +92,9 @@ def test_sglangs_share_leaves_the_allowance_free(model):
     assert (found["--mem-fraction-static"], found["--max-running-requests"]) == ("0.769", "32")
 
 
-def test_advice_for_gpus_that_were_not_named_comes_last(cli, made):
-    usual, _, others = cli("inspect", made("fp8"), "--serve", status=0).out.partition("Only for some GPUs:")
-    assert "DeepGEMM" not in usual and others.startswith("\n- On Hopper, DeepGEMM")
-    assert "It needs vLLM 0.21 or later, for draft_sample_method." in usual
+def test_advice_for_gpus_that_were_not_named_waits_for_verbose(cli, made):
+    usual, verbose = (cli("inspect", made("fp8"), "--serve", *more, status=0).out for more in ([], ["--verbose"]))
+    assert "DeepGEMM" not in usual and "- On Hopper, DeepGEMM" in verbose
+    assert "needs vLLM 0.21 or later." in usual and "for draft_sample_method" in verbose
     named = serve(made("fp8"), gpu="h100")
     assert named["other_gpus"] == [] and "The command has VLLM_USE_DEEP_GEMM=0, because" in named["text"]

@@ -110,7 +110,7 @@ def test_a_plan_shows_the_steps_that_inspect_predicts(cli, made, out, monkeypatc
         wanted = [cs.inspect(folder, gpu=step["gpu"])["speed"]["step_ms"] for folder in (made(), out)]
         assert [step["before"], step["after"]] == wanted
     shown = cli("quantize", *options, "--force", "--dry-run", "--gpu", "rtx5090", status=0).out
-    assert re.search(r"Step +[0-9.]+ -> [0-9.]+ ms on rtx5090 \(estimated, with 2 drafts\)", shown)
+    assert re.search(r"Speed on rtx5090 .* tokens a second \([0-9.]+ -> [0-9.]+ ms a step\)", shown)
 
 
 def menu_with_costly_dense_layers(source):

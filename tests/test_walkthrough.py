@@ -72,7 +72,7 @@ def test_sealing_records_the_edits_and_writes_only_the_manifest(build, cli, out,
     first, second = history(out)
     assert (first["name"], second["name"]) == ("quantize", "seal")
     assert second["parameters"] == {"changed": ["README.md"], "added": ["chat_template.jinja"], "removed": ["LICENSE"]}
-    assert "seal" in cli("inspect", out, status=0).out
+    assert "seal" in cli("inspect", out, "--verbose", status=0).out
     build("--force")
     assert (tmp_path / "out.edited/README.md").read_text() == "Mine.\n"
 

@@ -185,7 +185,8 @@ def _show_roles(changes: list[Change], result: Checkpoint) -> None:
     for change in changes:
         if is_verbose() or (change.changed and not change.is_mtp):
             before, after = schemes_in_words(change.before) or "-", schemes_in_words(change.after) or "removed"
-            source = "; ".join(change.source) + ("" if change.changed else ", unchanged")
+            sources = [each.rpartition("/")[2] for each in change.source]  # without a Hub id's owner
+            source = "; ".join(sources) + ("" if change.changed else ", unchanged")
             if change.role in errors and len(change.after) == len(change.source) == 1 and source.endswith("quantized"):
                 source += f" with an error of {errors[change.role]:.1%}"
             rows.append([change.role, before, after, size(change.bytes), source])

@@ -1,12 +1,16 @@
 """The last step of every build: changing what the chosen engine would refuse or get wrong."""
 
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.core.finding import merged
+from ckpt_surgeon.core.finding import Remark, merged
 from ckpt_surgeon.core.target import Target
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.engines.rule import Deployment, Violation, violations
 from ckpt_surgeon.engines.rules import RULES
 from ckpt_surgeon.errors import SurgeonError
+
+_FOR_EVERY_TP = Remark.note(
+    "The experts get smaller groups, so that vLLM is right on several GPUs too. `tp=1` saves those bytes."
+)
 
 
 def adapt(checkpoint: Checkpoint) -> Checkpoint:
@@ -31,10 +35,9 @@ def _for_every_tp(deployment: Deployment) -> Checkpoint:
         found = advice.tp_faults(at_size)
         for violation in found if all(map(advice.is_silent, found)) else ():
             assert violation.rule.remedy
-            if mended := violation.rule.remedy(
-                violation.modules, f"{violation.text}. A build with `tp=1` leaves them as they are", at_size
-            ):
-                deployment = Deployment.of(mended.checkpoint.with_remarks(*mended.remarks))
+            if mended := violation.rule.remedy(violation.modules, violation.text, at_size):
+                reasons = (Remark.detail(remark.text) for remark in mended.remarks)
+                deployment = Deployment.of(mended.checkpoint.with_remarks(_FOR_EVERY_TP, *reasons))
                 at_size = deployment.on(at_size.target)
     return deployment.checkpoint
 
