@@ -15,7 +15,7 @@ from ckpt_surgeon.core.catalogue import as_json
 from ckpt_surgeon.core.finding import Finding
 from ckpt_surgeon.core.text import Texts
 from ckpt_surgeon.dialects.layout import declare, dialect_of
-from ckpt_surgeon.engines.serve import Load, requirements
+from ckpt_surgeon.engines.serve import Load, mtp_problem, requirements
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import require_libraries
 from ckpt_surgeon.storage.paths import user_path
@@ -86,6 +86,8 @@ def inspect(
         raise SurgeonError("`tensors` does not go with `serve` or `drafter`.")
     wants_memory = any(value is not None for value in (context, streams, drafts, allowance))
     budget = None if memory is None else parse_size(memory, "memory")
+    if budget is not None and budget < 1000:
+        raise SurgeonError(f"`memory` of {budget} would be bytes. Add a unit, as in {budget}GB.")
     if (wants_memory or memory is not None) and tensors is not None:
         raise SurgeonError("`memory`, `context`, `streams`, `drafts` and `allowance` do not go with `tensors`.")
     allowed = None if allowance is None else parse_size(allowance, "allowance")
@@ -100,9 +102,10 @@ def inspect(
         if wants_memory:
             serving_memory(checkpoint, context, streams, drafts)  # for its refusal of impossible numbers
         location = checkpoint.label if checkpoint.opened_as is None else "OUT"
-        load = Load(context, drafts, streams, budget, allowed)
-        command = sized_serving(checkpoint, location, _opened(drafter) if drafter else None, load)
-        return {"serve": asdict(command)}
+        load = Load(context, drafts, streams, budget, allowed, drafter=_opened(drafter) if drafter else None)
+        return {"serve": asdict(sized_serving(checkpoint, location, load))}
+    if drafts is None and checkpoint.mtp_modules and mtp_problem(checkpoint):
+        drafts = 0  # as in the serve command
     facts = summary.overview(checkpoint) | {"engine": asdict(requirements(checkpoint))}
     if wants_memory:
         facts["memory"] = serving_memory(checkpoint, context, streams, drafts, allowed).as_json()

@@ -65,4 +65,4 @@ def test_the_plan_says_what_became_of_the_mtp_head(cli, made, out, tmp_path):
     assert fate("add-mtp", "--target", out, "--source", made("fp8"), *dry_run) == "added"
     assert fate("quantize", out, "--select", "lm-head", "--scheme", "bf16", *dry_run) == "none"
     assert fate("quantize", made("bf16"), "--select", "attention", "--scheme", "int4", *dry_run) == "kept"
-    assert fate("quantize", made("bf16"), "--select", "mtp", "--scheme", "int4", *dry_run) == "changed"
+    assert fate("quantize", made("bf16"), "--select", "mtp", "--scheme", "int4", *dry_run) == "quantized"

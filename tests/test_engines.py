@@ -177,7 +177,7 @@ def test_a_fused_layer_needs_whole_blocks_at_tp_1(cli, found, made, out):
 
 def test_a_build_says_at_which_sizes_it_is_right(cli, made, out):
     arguments = ["hybrid", "--int4", made("auto-round"), "--fp8", made("fp8"), "-o", out, "--dry-run"]
-    assert "It runs on 1 GPU. For 2 GPUs, give that number as --tp" in cli(*arguments, status=0).out
+    assert "It runs on 1 GPU. For 2 GPUs, build or repair it with --tp." in cli(*arguments, status=0).out
     assert cli(*arguments, "--tp", 2, "--json", status=0).json["tp_sizes"] == [1, 2]
     assert "num_attention_heads is 2" in (error := cli(*arguments, "--tp", 4).error) and "allow TP 1, 2." in error
 
@@ -502,9 +502,9 @@ def test_a_default_hybrid_is_right_at_each_size_at_which_it_starts(cli, found, m
     )
     cli("quantize", source, "--select", "lm-head", "--scheme", "fp8-channel", "-o", tmp_path / "chosen", status=0)
     card = (tmp_path / "chosen" / "README.md").read_text()
-    assert "(TP 2), vLLM starts, and answers wrongly without `--moe-backend triton`" in card
+    assert "On 2 GPUs, vLLM starts, and answers wrongly without `--moe-backend triton`" in card
     cli("hybrid", "--int4", source, *kept, "-o", out, status=0)
-    assert not found(out, "--tp", 2) and "TP 2" not in (out / "README.md").read_text()
+    assert not found(out, "--tp", 2) and "On 2 GPUs" not in (out / "README.md").read_text()
     assert_same_values(source, out, "routed-experts")
     cli("hybrid", "--int4", source, *kept, "--tp", 1, "-o", tmp_path / "one", status=0)
     assert (label(out, UP), label(tmp_path / "one", UP)) == ("INT4 g32", "INT4 g64")

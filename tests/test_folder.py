@@ -182,9 +182,11 @@ def test_an_absent_processor_or_tokenizer(write, only_fault, faults):
     only_fault(folder, "processor-absent", "warning")
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": chat.PROCESSOR}))
     assert faults(folder) == []
-    for path in folder.glob("tokenizer*"):
-        path.unlink()
-    only_fault(folder, "tokenizer-absent", "warning")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
+        only_fault(folder, "tokenizer-absent", "warning")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "ByT5Tokenizer"}))
+    assert faults(folder) == []
 
 
 @pytest.mark.parametrize(

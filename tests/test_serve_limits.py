@@ -4,11 +4,13 @@ import json
 import shlex
 from itertools import pairwise
 
+import drafters
 import pytest
 
 import ckpt_surgeon as cs
 from ckpt_surgeon.analysis.memory import serving_memory
 from ckpt_surgeon.core.devices import DEVICES
+from ckpt_surgeon.engines.drafting import drafting
 
 # Of Qwen3.5-35B-A3B at 131,072 tokens with two drafts: vLLM 0.36 plans 137 blocks, or 77 in FP8.
 # Its scheduler needs 3 more to finish the longest prompt at the first attempt.
@@ -68,7 +70,38 @@ def test_a_budget_without_a_device_fixes_the_cache_of_each_gpu(model):
 
 def test_a_budget_above_a_sparks_safe_share_is_warned_of(model):
     assert "may freeze" in serve(model, gpu="spark", memory="110GB")["text"]
-    assert float(serve(model, gpu="spark", memory="1TB")["--gpu-memory-utilization"]) < 1
+    assert "may freeze" in serve(model, memory="120GB")["text"]
+    assert "only if" in serve(model, memory="24GB", engine="sglang")["text"]
+
+
+def test_a_budget_above_the_device_is_kept_and_warned_of(model):
+    found = serve(model, gpu="rtx4090", memory="48GB")
+    assert "can hold" in found["text"] and 40e9 < int(found["--kv-cache-memory-bytes"]) < 44.1e9
+
+
+def test_a_drafter_counts_with_its_drafts_and_its_own_cache(model, tmp_path):
+    drafter = cs.open(drafters.make("dflash").write(tmp_path / "drafter"))
+    own, drafts = serving_memory(model, 32_768, drafter=drafter), drafting(drafter).tokens
+    with_head = serving_memory(model, 32_768, drafts=drafts)
+    assert own.drafts == drafts and own.recurrent_state == with_head.recurrent_state
+    assert own.kv_cache > serving_memory(model, 32_768, drafts=0).kv_cache
+    assert own.weights == model.nbytes + drafter.nbytes - sum(module.nbytes for module in model.mtp_modules)
+
+
+def test_what_cannot_run_is_not_said_to_fit(cli, model, copy):
+    assert cs.inspect(model, gpu="h100", tp=3)["fits"] is False
+    too_long = cs.inspect(model, gpu="rtx3060", context=300_000)
+    assert too_long["to_fit"] == [f"a context of {too_long['longest_context']:,} tokens"]
+    folder = copy("fp8")
+    next(folder.glob("model*.safetensors")).write_bytes(b"cut")
+    assert cs.inspect(folder, gpu="h100")["fits"] is None
+    assert "24GB" in cli("inspect", folder, "--memory", 24).error
+
+
+def test_a_head_that_the_command_leaves_off_adds_no_speed(made):
+    checkpoint = cs.open(made("bf16"))
+    assert cs.inspect(checkpoint, gpu="h100")["speed"]["drafts"] == 2
+    assert cs.inspect(cs.drop(checkpoint, "mtp.fc"), gpu="h100")["speed"]["drafts"] == 0
 
 
 def test_the_command_saves_memory_only_where_it_must_and_says_so(model):

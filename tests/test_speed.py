@@ -73,8 +73,9 @@ def test_the_longest_context_is_the_last_that_fits(hollow):
 
 def test_a_way_to_fit_is_named_only_if_it_suffices(cli, hollow):
     source = hollow("qwen-27b")
-    to_quantize, more_gpus = cli("inspect", source, "--gpu", "RTX 4090", "--json", status=0).json["to_fit"]
-    assert "ckpt-surgeon fit --memory 22709MB" in to_quantize and more_gpus == "4 GPUs (--tp 4)"
+    to_quantize, both, more_gpus = cli("inspect", source, "--gpu", "RTX 4090", "--json", status=0).json["to_fit"]
+    assert to_quantize.endswith(f"ckpt-surgeon fit {source} --gpu rtx4090 --memory 22709MB --context 4096 -o OUT")
+    assert both.startswith("2 GPUs and about") and "--tp 2 " in both and more_gpus == "4 GPUs (--tp 4)"
     assert [cs.inspect(source, gpu="rtx4090", tp=tp)["fits"] for tp in (2, 4)] == [False, True]
     assert "Only more memory helps" in cli("inspect", source, "--memory", "12GB", status=0).out
 
@@ -110,7 +111,7 @@ def test_a_plan_shows_the_steps_that_inspect_predicts(cli, made, out, monkeypatc
         wanted = [cs.inspect(folder, gpu=step["gpu"])["speed"]["step_ms"] for folder in (made(), out)]
         assert [step["before"], step["after"]] == wanted
     shown = cli("quantize", *options, "--force", "--dry-run", "--gpu", "rtx5090", status=0).out
-    assert re.search(r"Speed on rtx5090 .* tokens a second \([0-9.]+ -> [0-9.]+ ms a step\)", shown)
+    assert re.search(r"Speed on rtx5090 .* tokens a second with drafts \([0-9.]+ -> [0-9.]+ ms a step\)", shown)
 
 
 def menu_with_costly_dense_layers(source):

@@ -9,9 +9,13 @@ from ckpt_surgeon.analysis.speed import ACCEPTANCE, step_time, tokens_per_second
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count
-from ckpt_surgeon.engines.serve import requirements
+from ckpt_surgeon.core.target import Target
+from ckpt_surgeon.engines import advice
+from ckpt_surgeon.engines.rule import Deployment
+from ckpt_surgeon.engines.serve import context_cautions, requirements
 from ckpt_surgeon.errors import SurgeonError
-from ckpt_surgeon.units import counted
+from ckpt_surgeon.storage.read.opening import FATAL
+from ckpt_surgeon.units import counted, shell_word
 
 SHORTEST_USEFUL_CONTEXT = 4096
 _FEWEST_BITS = 2.125  # INT2 with a scale for 128 weights
@@ -34,18 +38,30 @@ def speed_facts(checkpoint: Checkpoint, drafts: int | None) -> dict[str, Any]:
     return {"tokens_per_second": tokens_per_second(time, drafts), "speed": speed}
 
 
-def memory_facts(checkpoint: Checkpoint, memory: int | None, context: int | None, **load: Any) -> dict[str, Any]:
-    """Whether `context` tokens fit, or else the fewest that are worth serving. None stands for what is not known.
+def budget_for(target: Target, memory: int | None) -> int | None:
+    """The user's budget, or else the safe share of the devices, if those are named."""
+    return memory if memory is not None or not target.device else target.ranks * target.device.safe_memory
 
-    The budget is `memory`, or else the safe share of the target's devices. `load` goes to `serving_memory`.
+
+def shortest_context(checkpoint: Checkpoint) -> int:
+    """The fewest tokens that are worth serving."""
+    return min(
+        count(checkpoint.settings, "max_position_embeddings") or SHORTEST_USEFUL_CONTEXT, SHORTEST_USEFUL_CONTEXT
+    )
+
+
+def memory_facts(checkpoint: Checkpoint, memory: int | None, context: int | None, **load: Any) -> dict[str, Any]:
+    """Whether `context` tokens fit, or else the shortest context. None stands for what is not known.
+
+    `load` goes to `serving_memory`.
     """
-    target = checkpoint.target
-    budget = memory if memory is not None or not target.device else target.ranks * target.device.safe_memory
+    budget = budget_for(checkpoint.target, memory)
     facts: dict[str, Any] = {"fits": None, "longest_context": None, "budget": budget, "needed": None, "to_fit": []}
-    if budget is None:
+    if budget is None or any(finding.code in FATAL for finding in checkpoint.base.findings):
         return facts
-    most = count(checkpoint.settings, "max_position_embeddings") or SHORTEST_USEFUL_CONTEXT
-    context = context or min(most, SHORTEST_USEFUL_CONTEXT)
+    if any(fault.rule.depends_on_tp and not fault.rule.remedy for fault in advice.faults(Deployment.of(checkpoint))):
+        return facts | {"fits": False, "longest_context": 0}  # The model cannot be divided among that many GPUs.
+    context = context or shortest_context(checkpoint)
     try:
         needed = serving_memory(checkpoint, context, **load).total
     except SurgeonError:  # The config does not show the cache's size.
@@ -54,10 +70,12 @@ def memory_facts(checkpoint: Checkpoint, memory: int | None, context: int | None
     facts |= {"fits": context <= longest, "longest_context": longest, "needed": needed}
     if context > longest:
         ways = [f"a context of {counted(longest, 'token')}"] if longest else []
-        ways += _other_ways(checkpoint, budget, context, load) if needed > budget else []
+        if context_cautions(checkpoint, context) and longest:  # More memory does not lift the model's own limit.
+            return facts | {"to_fit": ways}
+        ways += _other_ways(checkpoint, budget, context, load)
         if not ways and context > (short := SHORTEST_USEFUL_CONTEXT):
             ways = [f"{short:,} tokens of context and {way}" for way in _other_ways(checkpoint, budget, short, load)]
-        facts["to_fit"] = ways + (_more_gpus(checkpoint, context, load) if memory is None and needed > budget else [])
+        facts["to_fit"] = ways + (_more_gpus(checkpoint, context, load) if memory is None else [])
     return facts
 
 
@@ -84,14 +102,20 @@ def _smaller_weights(checkpoint: Checkpoint, budget: int, context: int, needed: 
     room = budget - needed + sum(module.nbytes for module in layers)
     bits = 8 * room / (sum(module.parameters for module in layers) or 1)
     if bits >= _FEWEST_BITS:
-        source = " on its 16-bit or FP8 release" if any(module.scheme.codec.is_packed for module in layers) else ""
-        command = f"ckpt-surgeon fit --memory {budget // 10**6}MB --context {context}"
-        yield f"about {bits:.1f} bits a weight, from '{command}'{source}"
+        is_packed = any(module.scheme.codec.is_packed for module in layers)
+        path = "ORIGINAL" if is_packed else shell_word(checkpoint.label)
+        machine = "".join(f" --{key} {value}" for key, value in checkpoint.target.settings.items())
+        command = f"ckpt-surgeon fit {path}{machine} --memory {budget // 10**6}MB --context {context} -o OUT"
+        yield f"about {bits:.1f} bits a weight{', from its 16-bit or FP8 original' if is_packed else ''}: {command}"
 
 
 def _more_gpus(checkpoint: Checkpoint, context: int, load: dict[str, Any]) -> list[str]:
-    device, needs = checkpoint.target.timed_device, requirements(checkpoint)
-    for ranks in sorted({*needs.tp_sizes, *needs.tp_sizes_after_rebuild}):
-        if serving_memory(checkpoint.for_target(tp=ranks), context, **load).total <= ranks * device.safe_memory:
-            return [f"{counted(ranks, 'GPU')} (`tp={ranks}`)"]
-    return []
+    """The fewest GPUs that hold it as it is, and before that the fewest that hold it in fewer bits."""
+    device, needs, smaller = checkpoint.target.timed_device, requirements(checkpoint), list[str]()
+    for ranks in sorted({*needs.tp_sizes, *needs.tp_sizes_after_rebuild} - {1, checkpoint.target.ranks}):
+        on_more, budget = checkpoint.for_target(tp=ranks), ranks * device.safe_memory
+        if (needed := serving_memory(on_more, context, **load).total) <= budget:
+            return [*smaller[:1], f"{ranks} GPUs (`tp={ranks}`)"]
+        if ranks > checkpoint.target.ranks:
+            smaller += [f"{ranks} GPUs and {way}" for way in _smaller_weights(on_more, budget, context, needed)]
+    return smaller[:1]

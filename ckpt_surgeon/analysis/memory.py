@@ -1,4 +1,4 @@
-"""The memory that serving a checkpoint takes, from its headers and its config. docs/serving.md gives the method."""
+"""The memory that serving a checkpoint takes, from its headers and its config."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -10,6 +10,7 @@ from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.target import MOST_DRAFTS, VLLM
+from ckpt_surgeon.engines.drafting import drafting
 from ckpt_surgeon.engines.serve import MTP_DRAFTS
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
@@ -60,8 +61,9 @@ class Memory(NamedTuple):
 def draft_count(checkpoint: Checkpoint, drafts: int | None) -> int:
     """The drafts of a step. The default is that of the serve command."""
     if drafts is None:
-        only = checkpoint.family.draft(checkpoint.settings).tokens if checkpoint.family else 0
-        return (only or MTP_DRAFTS) if checkpoint.mtp_modules else 0
+        if not (checkpoint.mtp_modules and checkpoint.family and checkpoint.family.has_mtp):
+            return 0
+        return checkpoint.family.draft(checkpoint.settings).tokens or MTP_DRAFTS
     if type(drafts) is not int or not 0 <= drafts <= MOST_DRAFTS:
         raise SurgeonError(f"`drafts` must be a whole number up to {MOST_DRAFTS}, not {drafts!r:.40}.")
     if drafts and not checkpoint.mtp_modules:
@@ -78,6 +80,7 @@ def serving_memory(
     fp8_cache: bool = False,
     text_only: bool = False,
     table_on_disk: bool = False,
+    drafter: Checkpoint | None = None,
 ) -> Memory:
     """The memory for serving `streams` requests of `context` tokens, by default one of the model's full length.
 
@@ -89,8 +92,11 @@ def serving_memory(
     context, streams = context or count(checkpoint.settings, "max_position_embeddings"), streams or 1
     if not context:
         raise SurgeonError(f"The config of {checkpoint.label} states no longest context. Give `context`.")
-    drafts, ranks = draft_count(checkpoint, drafts), checkpoint.target.ranks
-    caches = _caches(checkpoint, bool(drafts), fp8_cache)
+    drafts, ranks = drafting(drafter).tokens if drafter else draft_count(checkpoint, drafts), checkpoint.target.ranks
+    runs_mtp_head = bool(drafts) and not drafter
+    caches = _caches(checkpoint, runs_mtp_head, fp8_cache)
+    if drafter:
+        caches += _caches(drafter, False, fp8_cache)
 
     kv_cache = state = 0
     for cache, layers in caches.items():
@@ -101,8 +107,8 @@ def serving_memory(
     paging = (checkpoint.family or Family()).paging(Dimensions(checkpoint.settings))
     padding = _in_pages(caches, paging, context, streams, drafts, ranks) - kv_cache - state
     allowance = ranks * (ALLOWANCE if allowance is None else allowance)
-    unloaded = [*(() if drafts else checkpoint.mtp_modules), *(vision_modules(checkpoint) if text_only else ())]
-    weights = checkpoint.nbytes - sum(module.nbytes for module in unloaded)
+    unloaded = [*(() if runs_mtp_head else checkpoint.mtp_modules), *(vision_modules(checkpoint) if text_only else ())]
+    weights = checkpoint.nbytes + (drafter.nbytes if drafter else 0) - sum(module.nbytes for module in unloaded)
     on_host = _in_host_memory(checkpoint, table_on_disk)
     return Memory(context, streams, drafts, weights, kv_cache, state, padding, allowance, on_host)
 

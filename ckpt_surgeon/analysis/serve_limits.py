@@ -4,7 +4,7 @@ from bisect import bisect_right
 from math import floor
 from typing import Any
 
-from ckpt_surgeon.analysis.capacity import SHORTEST_USEFUL_CONTEXT, savings
+from ckpt_surgeon.analysis.capacity import budget_for, savings, shortest_context
 from ckpt_surgeon.analysis.memory import ALLOWANCE, Memory, longest_context, serving_memory
 from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter
 from ckpt_surgeon.core.config import count
@@ -24,35 +24,46 @@ _CUDA_CONTEXT = 600_000_000
 _SPARE_SHARE = 0.02
 
 
-def sized_serving(
-    checkpoint: Checkpoint, location: str, drafter: Checkpoint | None = None, load: Load | None = None
-) -> Serving:
+def sized_serving(checkpoint: Checkpoint, location: str, load: Load | None = None) -> Serving:
     """The serve command for `load.memory`, or else for the target's device, or else for any GPU."""
     load, target = load or Load(), checkpoint.target
-    budget = load.memory
-    if device := target.device:
-        budget = target.ranks * device.safe_memory if budget is None else min(budget, target.ranks * device.memory)
-    limits = _memory_limits(target, budget, load)
+    budget, cautions = budget_for(target, load.memory), budget_cautions(target, load.memory)
+    if target.device and budget and budget > target.ranks * target.device.memory:
+        target = target._replace(device=None)  # So it is another card of that generation.
+    limits = _memory_limits(target, budget, load)._replace(cautions=cautions)
     if budget is not None and not is_any_drafter(checkpoint):
-        load, limits = _within(budget, checkpoint, drafter, load, limits)
+        load, limits = _within(budget, checkpoint, load, limits, is_size_known=bool(target.device))
     summary = f"It serves up to {counted(limits.sequences, 'request')} at once, {limits.summary}"
-    return serving(checkpoint, location, drafter, load, limits._replace(summary=summary))
+    return serving(checkpoint, location, load, limits._replace(summary=summary))
+
+
+def budget_cautions(target: Target, memory: int | None) -> tuple[str, ...]:
+    if memory is None:
+        return ()
+    if not (device := target.device):
+        if target.engine == SGLANG:
+            return ("SGLang keeps to the budget only if `gpu` names a device.",)
+        on_spark = target.ranks * DEVICES[SPARK].safe_memory
+        if not target.gpu and memory > on_spark:
+            return (f"A DGX Spark may freeze with this budget. At most {size(on_spark)} are safe there.",)
+        return ()
+    if memory > (whole := target.ranks * device.memory):
+        return (f"The budget is above the {size(whole)} that {counted(target.ranks, 'GPU')} of this kind can hold.",)
+    if memory > (safe := target.ranks * device.safe_memory) + _CUDA_CONTEXT:
+        effect = "its operating system may freeze" if device.generation == SPARK else "it may run out of memory"
+        return (f"The budget is above the {size(safe)} that are safe on this device, so {effect}.",)
+    return ()
 
 
 def _memory_limits(target: Target, budget: int | None, load: Load) -> Limits:
     device, share, sequences = target.device, _safe_share(target), max(_USUAL_SEQUENCES, load.streams or 1)
     if not device or budget is None:
-        summary = f"in {share:.0%} of each GPU's memory. Name your device with --gpu to size it for that."
-        return Limits(sequences, share, summary=summary)
-    safe, cautions = target.ranks * device.safe_memory, tuple[str, ...]()
-    if budget != safe:
+        return Limits(sequences, share, summary=f"in {share:.0%} of each GPU's memory.")
+    if budget != budget_for(target, None):
         share = floor(1000 * (budget / target.ranks - _CUDA_CONTEXT) / device.memory) / 1000
-    if share > device.safe_share:
-        effect = "its operating system may freeze" if device.generation == SPARK else "it may run out of memory"
-        cautions = (f"The budget is above the {size(safe)} that are safe on this device, so {effect}.",)
     if target.engine == SGLANG:  # Its share holds only the weights and the cache.
         share = round(share - (ALLOWANCE if load.allowance is None else load.allowance) / device.memory, 3)
-    return Limits(sequences, max(share, 0.001), summary=f"in {size(budget)} of memory.", cautions=cautions)
+    return Limits(sequences, max(share, 0.001), summary=f"in {size(budget)} of memory.")
 
 
 def _safe_share(target: Target) -> float:
@@ -63,21 +74,18 @@ def _safe_share(target: Target) -> float:
 
 
 def _within(
-    budget: int, checkpoint: Checkpoint, drafter: Checkpoint | None, load: Load, limits: Limits
+    budget: int, checkpoint: Checkpoint, load: Load, limits: Limits, is_size_known: bool
 ) -> tuple[Load, Limits]:
-    if drafter:
-        load = load._replace(drafts=0)  # It replaces the MTP head.
-    room = budget - (drafter.nbytes if drafter else 0)
     try:
         needed = _needed(checkpoint, load)
     except SurgeonError as error:
         return load, limits._replace(cautions=(*limits.cautions, f"It is not known whether the model fits. {error}"))
-    if needed.total > room:
+    if needed.total > budget:
         caution = (
             f"This command is not expected to start: with {counted(needed.context, 'token')} of context it needs "
-            f"{size(needed.total + budget - room)} of {size(budget)}. 'ckpt-surgeon inspect' says what would fit."
+            f"{size(needed.total)} of {size(budget)}. 'ckpt-surgeon inspect' says what would fit."
         )
-        if ways := savings(checkpoint, room, needed.context, _options(load)):
+        if ways := savings(checkpoint, budget, needed.context, _options(load)):
             words, options = next(iter(ways.items()))
             caution, load = f"To fit in {size(budget)}, the command has {words}.", load._replace(**options)
         limits = limits._replace(cautions=(*limits.cautions, caution))
@@ -85,15 +93,20 @@ def _within(
         caution = "The cache of this architecture is taken for plain attention. If it needs more, shorten the context."
         limits = limits._replace(cautions=(*limits.cautions, caution))
     # Where the cache's layout or the model's limit is only a guess, vLLM finds the context better.
-    if not load.context and checkpoint.family and not drafter and count(checkpoint.settings, "max_position_embeddings"):
-        load = load._replace(context=longest_context(checkpoint, room, **_options(load)) or None)
-    return load, _with_cache(checkpoint, load, limits, budget, room)
+    if (
+        not load.context
+        and checkpoint.family
+        and not load.drafter
+        and count(checkpoint.settings, "max_position_embeddings")
+    ):
+        load = load._replace(context=longest_context(checkpoint, budget, **_options(load)) or None)
+    return load, _with_cache(checkpoint, load, limits, budget, is_size_known)
 
 
-def _with_cache(checkpoint: Checkpoint, load: Load, limits: Limits, budget: int, room: int) -> Limits:
-    """The limits, with as many sequences as the cache holds that fits in `room` beside the weights."""
+def _with_cache(checkpoint: Checkpoint, load: Load, limits: Limits, budget: int, is_size_known: bool) -> Limits:
+    """The limits, with as many sequences as the cache holds that fits in the budget beside the weights."""
     target, needed = checkpoint.target, _needed(checkpoint, load)
-    spare, most = max(room - needed.total, 0), limits.sequences
+    spare, most = max(budget - needed.total, 0), limits.sequences
     if spare >= (reserve := target.ranks * _BYTES_FOR_USUAL_SEQUENCES):
         spare -= reserve
     else:
@@ -104,7 +117,7 @@ def _with_cache(checkpoint: Checkpoint, load: Load, limits: Limits, budget: int,
         return _needed(checkpoint, load._replace(context=1, streams=streams)).cache
 
     limits = limits._replace(sequences=bisect_right(range(1, most + 1), cache, key=cache_of_short_requests))
-    if target.device or target.engine == SGLANG:
+    if is_size_known or target.engine == SGLANG:
         return limits
     # A share cannot be worked out without the size of the device.
     cache_bytes = round(cache + _SPARE_SHARE * needed.allowance) // target.ranks
@@ -113,8 +126,7 @@ def _with_cache(checkpoint: Checkpoint, load: Load, limits: Limits, budget: int,
 
 def _needed(checkpoint: Checkpoint, load: Load) -> Memory:
     """The memory for the load's context, or else for the shortest that is worth serving."""
-    longest = count(checkpoint.settings, "max_position_embeddings") or SHORTEST_USEFUL_CONTEXT
-    return serving_memory(checkpoint, load.context or min(longest, SHORTEST_USEFUL_CONTEXT), **_options(load))
+    return serving_memory(checkpoint, load.context or shortest_context(checkpoint), **_options(load))
 
 
 def _options(load: Load) -> dict[str, Any]:

@@ -49,7 +49,9 @@ BLOCKS = {"attention": 18.0, "mlp": 20.0}
 # The processor's microseconds: for any step, more if the model has recurrent layers, and for each draft.
 PROCESSOR = {"step": 2054.0, "recurrent": 1273.0, "draft": 1077.0}
 _BEST_EFFICIENCY = max(kernel.efficiency for kernels in KERNELS.values() for kernel in kernels)
-_USUAL_MICROSECONDS = [median(kernel.microseconds for kernel in kind) for kind in zip(*KERNELS.values(), strict=True)]
+_USUAL_MICROSECONDS = {
+    kind: median(getattr(each, kind).microseconds for each in KERNELS.values()) for kind in Kernels._fields
+}
 _BLOCK_NAMES = {roles.ATTENTION: "attention", roles.LINEAR_ATTENTION: "attention", roles.MLP: "mlp"}
 
 
@@ -86,8 +88,9 @@ def gpu_time(checkpoint: Checkpoint, drafts: int, device: Device) -> int:
 def group_time(example: Module, stored: int, checkpoint: Checkpoint, drafts: int, device: Device) -> int:
     """The nanoseconds that a step spends on a fused group of `stored` bytes, whose modules are like the example."""
     read = stored * reads_in_step(example, checkpoint, drafts) / checkpoint.target.ranks
-    kind = {roles.EXPERTS: 1, roles.SHARED: 2}.get(example.role, 0)
-    microseconds, efficiency = KERNELS[_kernel_name(example.scheme)][kind]
+    kind = {roles.EXPERTS: "experts", roles.SHARED: "shared"}.get(example.role, "dense")
+    kernel: Kernel = getattr(KERNELS[_kernel_name(example.scheme)], kind)
+    microseconds, efficiency = kernel
     if device.generation != MEASURED_ON.generation:
         microseconds = _USUAL_MICROSECONDS[kind]  # Other generations have other kernels, which were not timed.
     calls = 0  # The fixed costs include norms, routers and gates.

@@ -138,6 +138,7 @@ class Change:
     after: list[str] = field(default_factory=list)
     source: list[str] = field(default_factory=list)
     bytes: int = 0
+    bytes_before: int = 0
     changed: bool = False
 
     @property
@@ -152,7 +153,8 @@ def changes_by_role(result: Checkpoint) -> list[Change]:
     before, after = _counted_kinds(result.original), _counted_kinds(result)
     titles = [module.place.title for module, _ in sorted(before + after, key=lambda pair: _table_order(pair[0]))]
     rows = {title: Change(title) for title in titles}
-    for module, _ in before:
+    for module, number in before:
+        rows[module.place.title].bytes_before += number * module.nbytes
         _append_once(rows[module.place.title].before, module.label)
     for module, number in after:
         row = rows[module.place.title]

@@ -81,7 +81,10 @@ class Writer:
     def write(self, parts: Sequence[range], bar: ShareBar) -> list[list[torch.Tensor]]:
         """The windows of these numbers. Each range has batches of its own, so that no other changes its rounding."""
         written, total = [], sum(map(len, parts))
-        with bar("Writing text") as advance, self._generator.loaded(scaled(advance, _LOADING_SHARE)):
+        with (
+            bar(f"Writing {total * self._context:,} tokens") as advance,
+            self._generator.loaded(scaled(advance, _LOADING_SHARE)),
+        ):
             for numbers in parts:
                 draws = torch.empty(len(numbers), self._context)
                 for number, row in zip(numbers, draws, strict=True):

@@ -9,7 +9,7 @@ from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core.config import GENERATING_CLASS, count
 from ckpt_surgeon.core.finding import Finding, Severity
 from ckpt_surgeon.folder import files, templates
-from ckpt_surgeon.folder.tokenizer import MAIN, Tokenizer, tokenizer_files
+from ckpt_surgeon.folder.tokenizer import MAIN, SETTINGS, Tokenizer, vocabulary_files
 
 
 def tokenizer_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -32,10 +32,11 @@ def _generates_text(checkpoint: Checkpoint) -> bool:
 
 
 def _absent_files(checkpoint: Checkpoint) -> Iterator[Finding]:
-    # A tokenizer_config.json alone may do: a tokenizer of bytes has no vocabulary. An unknown architecture may
-    # keep its tokenizer in files of any name.
-    if checkpoint.family and not tokenizer_files(checkpoint):
-        yield Finding("warning", "tokenizer-absent", "is absent, and so is every other tokenizer file", (MAIN,))
+    # A tokenizer of bytes has no vocabulary. An unknown architecture may keep its own in files of any name.
+    settings = files.settings(checkpoint, SETTINGS)
+    needs_none = "auto_map" in settings or str(settings.get("tokenizer_class")).startswith(("ByT5", "Perceiver"))
+    if checkpoint.family and not needs_none and not vocabulary_files(checkpoint):
+        yield Finding("warning", "tokenizer-absent", "is absent, and so is every other vocabulary", (MAIN,))
     has_tower = bool(vision_modules(checkpoint))
     if has_tower and checkpoint.config.get("vision_config") and not files.has_image_processor(checkpoint):
         text = "is absent, so the vision model has no settings for its image processor"

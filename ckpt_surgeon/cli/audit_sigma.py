@@ -85,7 +85,7 @@ def audit_sigma_command(
     factors = result.steps[-1].parameters["factors"] if result.steps else {}
     after = {name: change["sigma_after"] for name, change in factors.items()}
     if not writing.as_json:
-        _show(audit)
+        _show(audit, lists_all=is_verbose() or (not fix and len(audit.entries) <= _MOST_ROWS))
     flagged = any(entry.flagged for entry in audit.entries)
     for remark in audit.remarks:
         if remark not in result.remarks:  # The plan shows those.
@@ -131,7 +131,7 @@ def _verdict(entry: Measurement) -> str:
     return "borderline" if entry.borderline else ""
 
 
-def _show(audit: Audit) -> None:
+def _show(audit: Audit, lists_all: bool) -> None:
     for pattern, entries in audit.peer_groups.items():
         against = "that of the reference" if audit.against_reference else f"the median, {entries[0].baseline:.4g}"
         say(f"{pattern}: the ratio is sigma divided by {against}.")
@@ -145,7 +145,7 @@ def _show(audit: Audit) -> None:
                 _verdict(entry),
             ]
             for entry in entries
-            if _verdict(entry) or is_verbose() or len(audit.entries) <= _MOST_ROWS
+            if lists_all or _verdict(entry)
         ]
         if rows:
             table([["Layer", "Sigma", "Ratio", "", ""], *rows], ">>><<")

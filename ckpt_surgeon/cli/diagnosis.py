@@ -73,6 +73,8 @@ def check_command(
         _show_findings(findings, source, original=original)
         if origin is None and any(finding.code in ("mtp-absent", "processor-absent") for finding in findings):
             say("A fine-tune may have lost more: add --against ORIGINAL to see what.")
+        elif origin is None and values and not checkpoint.base.manifest:
+            say("A lost chat template or settings file shows only with --against ORIGINAL, which may be a Hub id.")
         if tp and all(finding.code not in ("tensor-parallel", "marlin-scales") for finding in findings):
             say(f"The shapes divide for --tp {tp}.")
         say(f"{source}: {_tally(findings)}.")
@@ -121,9 +123,9 @@ def repair_command(source: str, values: bool, original: str | None, **options: A
         if writing.as_json:
             say_json({"written": False, "dry_run": writing.dry_run} | facts)
         else:
-            _show_findings(remaining, source, after_repair=True)
-            means = "The folder and the original" if origin else "The folder alone"
-            say(f"{means} cannot mend this, so {writing.output} was not written.")
+            _show_findings(remaining, source, after_repair=True, original=original)
+            advice = "" if origin else " With --from ORIGINAL, it can replace damaged layers, though not whole files."
+            say(f"'repair' cannot mend this, so {writing.output} was not written.{advice}")
         return 1
     for finding in remaining:
         fix = catalogue.fix_for(finding, str(writing.output) if mended else source, after_repair=True)

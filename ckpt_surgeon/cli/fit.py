@@ -57,13 +57,17 @@ _choice_option = options_of("What may be chosen")
 )
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option("--size", metavar="BYTES", help="The largest size of the weights, as in 21GB or 20GiB.")
-@click.option("--memory", metavar="BYTES", help="The most memory that the server may take on all GPUs, cache included.")
+@click.option(
+    "--memory",
+    metavar="BYTES",
+    help="The most that the server may take on all GPUs: the weights, the cache, and 4GB on each for the engine.",
+)
 @other_option("--per-token", metavar="BYTES", help="The most weights that one decoding step may read.")
 @click.option(
     "--min-speed",
     type=float,
     metavar="TOKENS_PER_SECOND",
-    help="The lowest speed of one stream on --gpu. 0 allows any. [default: that of the plain hybrid]",
+    help="The lowest speed of one stream on --gpu. 0 allows any. [default: with --gpu, that of what 'hybrid' builds]",
 )
 @_choice_option("--text-only", is_flag=True, help="Drop the vision tower, so that the model takes no images.")
 @_choice_option(
@@ -119,6 +123,7 @@ def fit_command(
       ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 104GB --context 131072 \\
           --gpu spark --calibration chats.jsonl -o ./fitted
     """
+    from ckpt_surgeon.analysis.serve_limits import budget_cautions
     from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
@@ -139,7 +144,10 @@ def fit_command(
     donors = [open_checkpoint(release) for release in releases]
     data = required_calibration("fit", calibration, calibration_tokens, device)
     _require_places([checkpoint, *donors], writing, data.paths, measurements, plot)
-    for caution in context_cautions(checkpoint, options["context"]):
+    for caution in (
+        *context_cautions(checkpoint, options["context"]),
+        *budget_cautions(checkpoint.target, budget.memory),
+    ):
         note(Remark.warning(caution))
     with libraries_hushed():
         settings = (data, measurements, allow_different_model, tune, share_done, dropping)
@@ -235,11 +243,12 @@ def show_choice(report: dict[str, Any], with_details: bool) -> None:
     from ckpt_surgeon.cli.plots import release_title
 
     own: dict[str, Any] = report | {"kl": report["predicted"]["kl"]}
-    points = [("This choice", own), ("The plain hybrid", report["hybrid"])]
+    points = [("This choice", own), ("What 'hybrid' builds", report["hybrid"])]
     if report["at_any_speed"]:
         points.append(("With --min-speed 0", report["at_any_speed"]))
     points += [(f"The {release_title(point)}", point) for point in report["releases"]]
-    rows = [["", "Size", "Predicted KL", "Step", f"Tokens/s on {report['gpu']}"]]
+    with_drafts = ", with drafts" if report["budget"]["drafts"] else ""
+    rows = [["", "Size", "Predicted KL", "Step", f"Tokens/s on {report['gpu']}{with_drafts}"]]
     for name, point in points:
         speed = [f"{point['step_ms']:.2f} ms", f"{point['tokens_per_second']:,.0f}"]
         rows.append([name, size(point["bytes"]), f"{point['kl']:#.3g}", *speed])

@@ -53,8 +53,6 @@ def inspect_command(
     """
     from ckpt_surgeon import commands
     from ckpt_surgeon.cli import report as rendering
-    from ckpt_surgeon.core.finding import merged
-    from ckpt_surgeon.engines.advice import findings as target_findings
     from ckpt_surgeon.engines.serve import Requirements, Serving
 
     if glob is not None and (serve or drafter):
@@ -66,7 +64,6 @@ def inspect_command(
         return
     checkpoint = commands.open_despite_damage(sources[0])
     facts = commands.inspect(checkpoint, tensors=glob, serve=serve, drafter=drafter, **options)
-    target = {key: options[key] for key in ("tp", "gpu", "engine")}
     _warn_of_damage(checkpoint)
     advice = Serving(**facts["serve"]) if "serve" in facts else None
     if as_json:
@@ -85,9 +82,17 @@ def inspect_command(
         if "fits" in facts:
             say()
             _show_capacity([{"source": sources[0]} | facts], options)
-        for finding in merged(target_findings(checkpoint.for_target(**target))):
-            if finding.severity != "note":
-                note(f"warning: {finding.message} See 'ckpt-surgeon check'.")
+        _warn_of_engine(checkpoint, options)
+
+
+def _warn_of_engine(checkpoint: "Checkpoint", options: dict[str, Any], prefix: str = "") -> None:
+    from ckpt_surgeon.core.finding import merged
+    from ckpt_surgeon.engines.advice import findings
+
+    faults = merged(findings(checkpoint.for_target(options["tp"], options["gpu"], options["engine"])))
+    for fault in faults:
+        if fault.severity != "note":
+            note(f"warning: {prefix}{fault.message} See 'ckpt-surgeon check'.")
 
 
 def _warn_of_damage(checkpoint: "Checkpoint", prefix: str = "") -> None:
@@ -110,6 +115,7 @@ def _compare(sources: tuple[str, ...], as_json: bool, options: dict[str, Any]) -
     for source in sources:
         checkpoint = commands.open_despite_damage(source)
         _warn_of_damage(checkpoint, f"{source}: ")
+        _warn_of_engine(checkpoint, options, f"{source}: ")
         # Of several models, only some may have an MTP head.
         own = options if checkpoint.mtp_modules else options | {"drafts": None}
         rows.append({"source": source} | _with_flags(commands.inspect(checkpoint, **own)))
@@ -139,7 +145,7 @@ def _show_capacity(sources: list[dict[str, Any]], options: dict[str, Any]) -> No
     if (budget := next((facts["budget"] for facts in sources if facts.get("budget") is not None), None)) is not None:
         context = options["context"]
         load = counted(context, "token") if context else f"{SHORTEST_USEFUL_CONTEXT:,} tokens or more"
-        whose = "" if options["memory"] else f", the safe share of {options['gpu']}"
+        whose = "" if options["memory"] else f", which is safe to use on {options['tp'] or 1} x {options['gpu']}"
         say(f"To fit means {counted(options['streams'] or 1, 'stream')} of {load} in {size(budget)}{whose}.")
     else:
         say("To see what fits, give --memory, or a device such as --gpu rtx4090.")
@@ -153,11 +159,17 @@ def _show_capacity(sources: list[dict[str, Any]], options: dict[str, Any]) -> No
     elif budget is not None and not options["gpu"]:
         say("For speeds, give --gpu.")
     for facts in sources:
-        if facts.get("fits") is False and facts["needed"]:
-            advice = " It would fit with any of these:" if facts["to_fit"] else " Only more memory helps."
+        if facts.get("fits") and not facts["family"]:
+            say(f"The cache of {facts['source']} is taken for plain attention, since its architecture is not listed.")
+        if facts.get("fits") is False and facts["needed"] and facts["needed"] <= facts["budget"]:
+            say(
+                f"{facts['source']} fits in memory, but its own longest context is {facts['longest_context']:,} tokens."
+            )
+        elif facts.get("fits") is False and facts["needed"]:
+            advice = " It would fit with:" if facts["to_fit"] else " Only more memory helps."
             say(f"{facts['source']} needs {size(facts['needed'])}.{advice}")
-            for way in facts["to_fit"]:
-                say(f"- {with_flags(way)}")
+            for number, way in enumerate(facts["to_fit"]):
+                say(f"- {'or ' if number else ''}{with_flags(way)}")
 
 
 def memory_lines(memory: dict[str, int]) -> list[list[str]]:

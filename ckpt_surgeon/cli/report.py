@@ -169,7 +169,7 @@ def _speed_lines(result: Checkpoint, steps: list[dict[str, Any]], drafts: int | 
         before, after = (
             tokens_per_second(step_time(side, count, device), count) for side, count in zip(sides, counts, strict=True)
         )
-        text = f"about {before:,.0f} -> {after:,.0f} tokens a second"
+        text = f"about {before:,.0f} -> {after:,.0f} tokens a second{' with drafts' if counts[1] else ''}"
         if counts[0] == counts[1]:
             text += " ({before:.2f} -> {after:.2f} ms a step)".format(**step)
         if step["after"] == processor_time(result, step["drafts"]) / 1e6:
@@ -178,15 +178,20 @@ def _speed_lines(result: Checkpoint, steps: list[dict[str, Any]], drafts: int | 
 
 
 def _show_roles(changes: list[Change], result: Checkpoint) -> None:
-    """A line for each role that changes. The MTP head has a line of its own in the plan."""
+    """A line for each role that changes in more than its names. The MTP head has a line of its own in the plan."""
     measured = [step.parameters.get("relative_error") for step in result.steps]
     errors = {role: error for by_role in measured if isinstance(by_role, dict) for role, error in by_role.items()}
-    rows = [["Role", "Before", "After", "Size", "From"]]
+    base, rows = result.base.source.name, [["Role", "Before", "After", "Size", "From"]]
     for change in changes:
-        if is_verbose() or (change.changed and not change.is_mtp):
+        is_like_before = (change.before, change.bytes_before, [base]) == (change.after, change.bytes, change.source)
+        if is_verbose() or (change.changed and not change.is_mtp and not is_like_before):
             before, after = schemes_in_words(change.before) or "-", schemes_in_words(change.after) or "removed"
             sources = [each.rpartition("/")[2] for each in change.source]  # without a Hub id's owner
-            source = "; ".join(sources) + ("" if change.changed else ", unchanged")
+            source = (
+                ("partly " if len(sources) > 1 else "")
+                + "; partly ".join(sources)
+                + ("" if change.changed else ", unchanged")
+            )
             if change.role in errors and len(change.after) == len(change.source) == 1 and source.endswith("quantized"):
                 source += f" with an error of {errors[change.role]:.1%}"
             rows.append([change.role, before, after, size(change.bytes), source])
@@ -210,8 +215,12 @@ def _mtp_lines(changes: list[Change], result: Checkpoint) -> Iterator[list[str]]
         yield ["MTP head", "removed"]
     elif own:
         sources = dict.fromkeys(source.split(", ")[0] for change in own for source in change.source)
-        fate = "changed" if any(change.before for change in own) else "added"
-        fate = fate if any(change.changed for change in own) else "kept"
+        treatments = {word for change in own for source in change.source for word in source.split(", ")[1:]}
+        fate = " and ".join(sorted(treatments)) or "changed"
+        if not any(change.before for change in own):
+            fate = "added"
+        elif not any(change.changed for change in own):
+            fate = "kept"
         nbytes = sum(change.bytes for change in own)
         yield ["MTP head", f"{fate}: {size(nbytes)} of {schemes}, from {' and '.join(sources)}"]
 
@@ -258,6 +267,8 @@ def show_serving(serving: Serving, cautions: list[str]) -> None:
     for caution in cautions:
         if is_verbose() or caution not in serving.other_gpus:
             say(f"- {with_flags(caution)}")
+    if serving.other_gpus and not is_verbose():
+        say("- Some GPUs need another command or build. Name yours with --gpu, or see all with --verbose.")
 
 
 def serving_as_json(serving: Serving) -> dict[str, Any]:
@@ -270,7 +281,7 @@ def tp_sizes_in_words(needs: Requirements) -> str:
     if needs.tp_sizes:
         text = f"It runs on {_gpus(needs.tp_sizes)}."
     if needs.tp_sizes_after_rebuild:
-        text += f" For {_gpus(needs.tp_sizes_after_rebuild)}, give that number as --tp when you build or repair it."
+        text += f" For {_gpus(needs.tp_sizes_after_rebuild)}, build or repair it with --tp."
     return text
 
 

@@ -212,6 +212,8 @@ def fix_for(finding: Finding, source: str, after_repair: bool = False, original:
     if after_repair and (not finding.fix or finding.is_for_repair):
         fix = beyond_repair(finding.code)
     words = {"ORIGINAL": _as_argument(original)} if original else {}
+    if len(finding.subjects) == 1 and finding.code in ("file-missing", "file-unreadable", "hash-mismatch"):
+        words["FILE"] = _as_argument(finding.subjects[0])
     return " ".join(words.get(word) or word.format(source=_as_argument(source)) for word in fix.split(" "))
 
 

@@ -76,7 +76,7 @@ def _parse_gpu(text: str) -> str:
         return name
     raise SurgeonError(
         f"'{text}' is no known kind of GPU.{suggestion(text, GPU_NAMES)} Choose a device from {', '.join(DEVICES)}, "
-        f"or a generation from {', '.join(GENERATIONS)}."
+        f"or a generation from {', '.join(GENERATIONS)} with the card's size as `memory`."
     )
 
 

@@ -166,7 +166,7 @@ def minimum_version(deployment: Deployment) -> tuple[Version, str]:
 def _reason_for_oldest(deployment: Deployment) -> str:
     if deployment.target.engine == SGLANG:
         return "the only release that the rules were read from"
-    return "the oldest release that the rules cover" if deployment.checkpoint.family else "if it knows the architecture"
+    return "since older releases are not checked" if deployment.checkpoint.family else "if it knows the architecture"
 
 
 def right_tp_sizes(deployment: Deployment) -> list[int]:
@@ -198,8 +198,8 @@ def tp_limits(checkpoint: Checkpoint) -> Iterator[str]:
             sizes.setdefault(effect if None in ways else f"{effect} without `{flags}`", []).append(str(size))
     for effect, numbers in sizes.items():
         yield (
-            f"With tensor parallelism (TP {', '.join(numbers)}), {deployment.engine_name} {effect}. "
-            "`ckpt-surgeon repair --tp N` rebuilds it for a size."
+            f"On {' or '.join(numbers)} GPUs, {deployment.engine_name} {effect}. "
+            "`ckpt-surgeon repair --tp N` adapts it to N GPUs."
         )
 
 

@@ -72,6 +72,7 @@ class Load(NamedTuple):
     fp8_cache: bool = False
     text_only: bool = False
     table_on_disk: bool = False  # Flash-Next's
+    drafter: Checkpoint | None = None  # in place of the MTP head
 
 
 class Limits(NamedTuple):
@@ -142,7 +143,8 @@ def _lacks_processor(checkpoint: Checkpoint) -> bool:
     return is_multimodal and checkpoint.files.keys().isdisjoint(_PROCESSOR_FILES)
 
 
-def serving(checkpoint: Checkpoint, location: str, drafter: Checkpoint | None, load: Load, limits: Limits) -> Serving:
+def serving(checkpoint: Checkpoint, location: str, load: Load, limits: Limits) -> Serving:
+    drafter = load.drafter
     deployment, is_sglang = Deployment.of(checkpoint), checkpoint.target.engine == SGLANG
     faults, cautioned = advice.faults(deployment), advice.cautions(deployment)
     cautions = [*_damage(checkpoint), *missing_files(checkpoint), *limits.cautions]
@@ -352,8 +354,8 @@ def parser_flags(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     is_lenient = not is_sglang and (checkpoint.target.version or _LENIENT_SINCE) >= _LENIENT_SINCE
     if family in _QWEN and is_lenient and not (reasoning and tools):
         cautions.append(
-            "The chat template lacks this family's thinking or tool calls. "
-            "If the tokenizer lacks their tokens too, vLLM before 0.31 refuses the parsers: leave them out."
+            "The chat template has no thinking or no tool calls. "
+            "If vLLM before 0.31 refuses the command for that, leave out the flags that name a parser."
         )
         if not reasoning:
             # Or the parser would take every reply for thinking.

@@ -69,10 +69,10 @@ class Budget(NamedTuple):
             fastest = cheapest(menu, self.limits._replace(time=UNLIMITED), lambda choice: choice.usage.time)
             if fastest and self.limits.time < (least := step_of(menu, fastest)):
                 most = floor(10 * tokens_per_second(least, self.drafts)) / 10
-                cause = " The engine's work on the processor sets that limit." if least == menu.least_time else ""
+                cause = " The engine's work on the CPU sets that limit." if least == menu.least_time else ""
                 raise SurgeonError(
-                    f"The `min_speed` of {self.min_speed:g} tokens a second cannot be met. The most that can is "
-                    f"{most}, at {least / 1e6:.2f} ms a step {drafts_in_words(self.drafts)}.{cause}"
+                    f"The `min_speed` of {self.min_speed:g} tokens a second cannot be met. The highest possible is "
+                    f"{most} tokens a second, at {least / 1e6:.2f} ms a step {drafts_in_words(self.drafts)}.{cause}"
                 )
 
 

@@ -131,7 +131,7 @@ def _divided(sample: Sample) -> tuple[list[int], list[int]]:
     if len(numbers) < _FEWEST_WINDOWS:
         raise SurgeonError(
             f"Tuning needs at least {_FEWEST_WINDOWS} windows of text, to hold one out, and has {len(numbers)}. "
-            "Give more `calibration_tokens`, or `calibration=self`."
+            "A window has up to 512 tokens. Give more `calibration_tokens`, or `calibration=self`."
         )
     Random(0).shuffle(numbers)
     held = max(1, min(len(numbers) // 8, len(numbers) * _MOST_HELD_OUT // sample.tokens))

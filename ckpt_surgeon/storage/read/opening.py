@@ -75,6 +75,8 @@ def _local_source(path: Path, label: str) -> LocalSource | None:
 def _no_such_path(path: Path, label: str) -> str:
     if path.is_symlink():
         return f"{label}: no such file or folder. It is a link to {path.readlink()}, which does not exist."
+    if label.startswith(("http://", "https://")):
+        return f"{label}: no such file or folder. Give a model on the Hub by its id, as in org/model."
     siblings = []
     with suppress(OSError):
         siblings = [entry.name for entry in path.parent.iterdir()]

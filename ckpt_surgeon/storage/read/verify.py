@@ -36,7 +36,9 @@ def listed_files(folder: Path) -> dict[str, manifest.Digest]:
     if not folder.is_dir():
         raise SurgeonError(f"{folder}: no such folder.")
     if not path.is_file():
-        raise SurgeonError(f"{folder} has no {MANIFEST}. For checkpoints from elsewhere, use 'check --values'.")
+        raise SurgeonError(
+            f"{folder} has no {MANIFEST}, so it is no output of this tool. Test it with 'check --values'."
+        )
     try:
         listed = manifest.subjects(read_manifest(folder))
     except Unreadable as error:
