@@ -60,7 +60,7 @@ def step_time(checkpoint: Checkpoint, drafts: int, device: Device) -> int:
     return max(gpu_time(checkpoint, drafts, device), processor_time(checkpoint, drafts))
 
 
-def tokens_per_second(nanoseconds: int, drafts: int) -> float:
+def tokens_per_second(nanoseconds: float, drafts: int) -> float:
     return 1e9 * sum(ACCEPTANCE**accepted for accepted in range(drafts + 1)) / nanoseconds
 
 

@@ -168,4 +168,4 @@ def _remarks_on(report: dict[str, Any]) -> Iterator[Remark]:
         few, none = report["experts_with_few_tokens"], report["experts_without_tokens"]
         text = f"Of {counted(report['experts'], 'expert')}, {few:,} saw few tokens and {none:,} saw none."
         advice = "More `calibration_tokens` of varied text would round those better."
-        yield Remark.note(f"{text} {advice}") if few or none else Remark.detail(text)
+        yield Remark.note(f"{text} {advice}") if none else Remark.detail(text)

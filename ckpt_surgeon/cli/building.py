@@ -261,6 +261,7 @@ def add_mtp_command(
     """
     from ckpt_surgeon import build
     from ckpt_surgeon.cli import report
+    from ckpt_surgeon.cli.plan import show_plan
     from ckpt_surgeon.passes.mtp import changes_nothing, graft_mtp
     from ckpt_surgeon.storage.read.opening import open_checkpoint
     from ckpt_surgeon.storage.write import inplace
@@ -280,7 +281,7 @@ def add_mtp_command(
         else:
             plan = inplace.plan_addition(*build.checked(result, in_place=True))
             inplace.preflight(plan)
-            facts, started = report.show_plan(plan, Path(target), writing, in_place=True), time.monotonic()
+            facts, started = show_plan(plan, Path(target), writing, in_place=True), time.monotonic()
             if not writing.dry_run:
                 total_bytes = plan.shard_bytes + sum(file.size for file in inplace.files_to_hash(plan))
                 with progress("Adding", total_bytes) as advance:

@@ -53,6 +53,7 @@ def inspect_command(
     """
     from ckpt_surgeon import commands
     from ckpt_surgeon.cli import report as rendering
+    from ckpt_surgeon.cli.plan import tp_sizes_in_words
     from ckpt_surgeon.engines.serve import Requirements, Serving
 
     if glob is not None and (serve or drafter):
@@ -69,7 +70,7 @@ def inspect_command(
     if as_json:
         say_json({"serve": rendering.serving_as_json(advice)} if advice else _with_flags(facts))
     elif advice:
-        rendering.show_serving(advice, [*advice.cautions, rendering.tp_sizes_in_words(advice)])
+        rendering.show_serving(advice, [*advice.cautions, tp_sizes_in_words(advice)])
     elif glob is not None:
         rows = [
             [row["name"], row["dtype"], str(row["shape"]), size(row["bytes"]), row["file"]] for row in facts["tensors"]
@@ -78,7 +79,7 @@ def inspect_command(
     elif "adapter" in facts:
         _show_adapter(facts, sources[0])
     else:
-        _show(facts, rendering.tp_sizes_in_words(Requirements(**facts["engine"])))
+        _show(facts, tp_sizes_in_words(Requirements(**facts["engine"])))
         if "fits" in facts:
             say()
             _show_capacity([{"source": sources[0]} | facts], options)
@@ -209,7 +210,7 @@ def _show_adapter(facts: dict[str, Any], source: str) -> None:
 
 
 def _show(facts: dict[str, Any], tp_sizes: str) -> None:
-    from ckpt_surgeon.cli.report import schemes_in_words
+    from ckpt_surgeon.cli.plan import schemes_in_words
 
     mtp, in_mtp = facts["mtp"], [role for role in facts["roles"] if role["role"].startswith("mtp")]
     head = (

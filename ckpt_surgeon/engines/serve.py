@@ -58,7 +58,7 @@ class Serving(Requirements):
     command: str
     summary: str  # of the command's limits
     cautions: list[str]
-    other_gpus: list[str]  # those of the cautions that hold only on GPUs that the target does not name
+    other_gpus: list[str]  # those of the cautions that hold only on GPUs or releases that the user has not named
 
 
 class Load(NamedTuple):
@@ -159,7 +159,6 @@ def serving(checkpoint: Checkpoint, location: str, load: Load, limits: Limits) -
     words += [flag for workaround in workarounds for flag in workaround.flags]
     parsers, parser_cautions = parser_flags(checkpoint)
     words += parsers
-    cautions += parser_cautions
     if drafter:
         require_matching_drafter(checkpoint, drafter)
         words += _drafter_words(drafter, _model(drafter, drafter.label), is_sglang)
@@ -174,7 +173,7 @@ def serving(checkpoint: Checkpoint, location: str, load: Load, limits: Limits) -
         words += _mtp_words(checkpoint, model, load.drafts or MTP_DRAFTS)
     environment = [setting for workaround in workarounds for setting in workaround.environment]
     command = " ".join([*environment, *map(shell_word, words)])
-    other_gpus = list(advice.on_other_gpus(deployment))
+    other_gpus = [*parser_cautions, *advice.on_other_gpus(deployment)]
     cautions = list(dict.fromkeys(cautions + other_gpus))
     needs = vars(requirements(checkpoint, drafter, samples_drafts="draft_sample_method" in words[-1]))
     return Serving(**needs, command=command, summary=limits.summary, cautions=cautions, other_gpus=other_gpus)
