@@ -400,14 +400,14 @@ def instant_processor(monkeypatch):
 
 
 def test_no_speed_is_bought_that_the_processor_cannot_deliver(fit, home):
-    assert "processor sets that limit" in fit("--min-speed", 1000, "--gpu", "spark", "--dry-run", status=2)
+    assert "CPU sets that limit" in fit("--min-speed", 1000, "--gpu", "spark", "--dry-run", status=2)
     assert fit("--size", "1GB", "--gpu", "spark", "--dry-run")["bytes"] == cs.open(home / "model").nbytes
 
 
 def test_a_speed_is_a_budget_whose_refusal_names_the_most(fit, home, out, instant_processor):
     on_spark = ["--gpu", "spark", "--dry-run"]
     error = fit("--min-speed", 1e6, *on_spark, status=2)
-    most = float(re.search(r"The most that can is ([0-9.]+),", error)[1])
+    most = float(re.search(r"The highest possible is ([0-9.]+) tokens", error)[1])
     assert "cannot be met" in fit("--min-speed", most + 0.2, *on_spark, status=2)
     own = cs.inspect(home / "model", gpu="spark")["tokens_per_second"]
     assert own < most <= fit("--min-speed", most, *on_spark)["tokens_per_second"]
@@ -425,7 +425,7 @@ def test_with_a_gpu_the_default_is_no_slower_than_the_hybrid_and_says_what_that_
     assert report["hybrid"]["kl"] >= report["predicted"]["kl"] > report["at_any_speed"]["kl"] == 0
     assert fit(*options, "--min-speed", 0)["bytes"] == cs.open(home / "model").nbytes
     shown = cli("fit", home / "model", "--calibration", home / "text.txt", "--calibration-tokens", TOKENS, *options)
-    assert "The plain hybrid" in shown.out and "With --min-speed 0" in shown.out
+    assert "What 'hybrid' builds" in shown.out and "With --min-speed 0" in shown.out
     assert len((shown.out + shown.err).splitlines()) <= 24
 
 
