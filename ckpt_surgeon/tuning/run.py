@@ -243,6 +243,7 @@ def report(scratch: Scratch) -> tuple[dict[str, Any], list[Remark]]:
     text = (
         f"Tuning lowered the held-out KL by {1 - after.kl / before.kl:.0%}, from {before.kl:#.3g} to {after.kl:#.3g}."
     )
+    text += " Another kind of text may gain less."
     if before.acceptance is not None and after.acceptance is not None:
         text += f" MTP acceptance went from {before.acceptance:.1%} to {after.acceptance:.1%}."
     return facts, [Remark.note(text)]
