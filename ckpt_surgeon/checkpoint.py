@@ -15,7 +15,7 @@ from ckpt_surgeon.core.config import Config, count, is_tied, text_settings, with
 from ckpt_surgeon.core.dtypes import TORCH_NAMES
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.inventory import Inventory
-from ckpt_surgeon.core.module import Module, tensor_name
+from ckpt_surgeon.core.module import Module, kinds_of, tensor_name
 from ckpt_surgeon.core.names import grouped
 from ckpt_surgeon.core.roles import EMBEDDING, LM_HEAD, UNKNOWN, Section
 from ckpt_surgeon.core.target import ANY_TARGET, Target
@@ -275,6 +275,11 @@ class Checkpoint:
     @cached_property
     def mtp_modules(self) -> list[Module]:
         return [module for module in self.modules.values() if module.place.mtp]
+
+    @cached_property
+    def kinds_by_layer(self) -> list[list[Module]]:
+        """Each layer's modules that differ only in their expert, so that one stands for all."""
+        return kinds_of(self.modules.values(), by_layer=True)
 
     @cached_property
     def trunk_modules(self) -> list[Module]:

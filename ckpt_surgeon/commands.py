@@ -20,7 +20,7 @@ from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.runtime import require_libraries
 from ckpt_surgeon.storage.paths import user_path
 from ckpt_surgeon.storage.read.opening import open_checkpoint, refuse_fatal, take_inventory, tolerant_checkpoint
-from ckpt_surgeon.units import parse_size
+from ckpt_surgeon.units import FEWEST_MEANT_BYTES, parse_size
 from ckpt_surgeon.workers import ByteBar, no_bar
 
 Location = str | os.PathLike[str]
@@ -86,7 +86,7 @@ def inspect(
         raise SurgeonError("`tensors` does not go with `serve` or `drafter`.")
     wants_memory = any(value is not None for value in (context, streams, drafts, allowance))
     budget = None if memory is None else parse_size(memory, "memory")
-    if budget is not None and budget < 1000:
+    if budget is not None and budget < FEWEST_MEANT_BYTES:
         raise SurgeonError(f"`memory` of {budget} would be bytes. Add a unit, as in {budget}GB.")
     if (wants_memory or memory is not None) and tensors is not None:
         raise SurgeonError("`memory`, `context`, `streams`, `drafts` and `allowance` do not go with `tensors`.")

@@ -7,6 +7,7 @@ from decimal import Decimal
 from ckpt_surgeon.errors import SurgeonError
 
 _UNITS = (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
+FEWEST_MEANT_BYTES = 1000  # A smaller budget has lost its unit.
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{0,18})?(?:e\+?[0-9]{1,2})?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 
 

@@ -12,7 +12,7 @@ from ckpt_surgeon.codecs.ngram_table import table_name
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import ACTIVE_EXPERT_KEYS, count, expert_count
 from ckpt_surgeon.core.devices import DEVICES, Device
-from ckpt_surgeon.core.module import Module, kinds_of
+from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.scheme import Scheme
 from ckpt_surgeon.units import counted
 
@@ -70,13 +70,13 @@ def drafts_in_words(drafts: int) -> str:
 
 def processor_time(checkpoint: Checkpoint, drafts: int) -> int:
     """The nanoseconds below which no choice of schemes brings a step."""
-    is_recurrent = any(module.role == roles.LINEAR_ATTENTION for module in checkpoint.modules.values())
+    is_recurrent = any(kind[0].role == roles.LINEAR_ATTENTION for kind in checkpoint.kinds_by_layer)
     return round(1000 * (PROCESSOR["step"] + PROCESSOR["recurrent"] * is_recurrent + PROCESSOR["draft"] * drafts))
 
 
 def gpu_time(checkpoint: Checkpoint, drafts: int, device: Device) -> int:
     groups: dict[object, tuple[Module, int]] = {}
-    for kind in kinds_of(checkpoint.modules.values(), by_layer=True):
+    for kind in checkpoint.kinds_by_layer:
         example, stored = groups.get(kind[0].group, (kind[0], 0))
         groups[example.group] = example, stored + len(kind) * kind[0].nbytes
     places = [example.place for example, _ in groups.values() if example.role in _BLOCK_NAMES]
@@ -117,7 +117,7 @@ def _kernel_name(scheme: Scheme) -> str:
 
 def bytes_per_token(checkpoint: Checkpoint, drafts: int = 0) -> int:
     """The weight bytes that one decoding step of one stream reads."""
-    kinds = kinds_of(checkpoint.modules.values(), by_layer=True)
+    kinds = checkpoint.kinds_by_layer
     return round(sum(len(kind) * kind[0].nbytes * reads_in_step(kind[0], checkpoint, drafts) for kind in kinds))
 
 

@@ -9,7 +9,7 @@ from ckpt_surgeon.checks.other_kinds import is_adapter, is_mlx
 from ckpt_surgeon.codecs import pending
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count, expert_count
-from ckpt_surgeon.core.module import Module, kinds_of
+from ckpt_surgeon.core.module import Module
 from ckpt_surgeon.core.names import glob_matcher, natural, starred
 from ckpt_surgeon.core.tensor import Stored
 from ckpt_surgeon.dialects.layout import dialect_of
@@ -38,7 +38,7 @@ def _table_order(module: Module) -> tuple[bool, int]:
 
 def _counted_kinds(checkpoint: Checkpoint) -> list[tuple[Module, int]]:
     """One module of each kind in each layer, with the number of its kind, in the order of the tables."""
-    kinds = kinds_of(checkpoint.modules.values(), by_layer=True)
+    kinds = checkpoint.kinds_by_layer
     return sorted(((kind[0], len(kind)) for kind in kinds), key=lambda pair: _table_order(pair[0]))
 
 

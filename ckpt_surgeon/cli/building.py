@@ -28,6 +28,7 @@ _ROUND_WITH_DATA = (
 )
 _part_option = options_of("What each part of the model becomes")
 _INTEGERS = ["int2", "int3", "int4", "int5", "int6", "int8"]
+_SCHEMES = ["fp8-block", "fp8-channel", *_INTEGERS, "nvfp4"]
 _KEEP = click.Choice(["fp8", "keep"])
 
 
@@ -160,10 +161,10 @@ def default_output(source_name: str, experts: str = "int4") -> Path:
 )
 @click.option(
     "--scheme",
-    type=click.Choice(["fp8-block", "fp8-channel", *_INTEGERS, "nvfp4", "bf16"]),
+    type=click.Choice([*_SCHEMES, "bf16"]),
     required=True,
     metavar="SCHEME",
-    help="One of fp8-block, fp8-channel, int2, int3, int4, int5, int6, int8 and nvfp4, or bf16 to decode.",
+    help=f"One of {', '.join(_SCHEMES[:-1])} and {_SCHEMES[-1]}, or bf16 to decode.",
 )
 @other_option(
     "--group-size",

@@ -148,9 +148,17 @@ def progress(label: str, total: float, unit: str = "B") -> Iterator[Callable[[fl
     # Without tqdm's own thread, since work is given to processes only while there is no other thread.
     tqdm.monitor_interval = 0
     layout = None if unit else "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(
-        None, label, total, leave=False, file=stream, unit=unit, unit_scale=unit == "B", bar_format=layout, smoothing=0
-    ) as bar:
+    bar = tqdm(
+        desc=label,
+        total=total,
+        unit=unit,
+        unit_scale=unit == "B",
+        bar_format=layout,
+        file=stream,
+        leave=False,
+        smoothing=0,
+    )
+    with bar:
         yield lambda amount: bar.update(min(amount, total - bar.n))
 
 

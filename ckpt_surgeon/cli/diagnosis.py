@@ -18,6 +18,7 @@ from ckpt_surgeon.cli.options import (
 )
 from ckpt_surgeon.core.catalogue import fix_for, symptom_of
 from ckpt_surgeon.core.finding import SEVERITIES, Finding
+from ckpt_surgeon.core.names import grouped
 from ckpt_surgeon.units import counted
 
 # Sound releases have these warnings too, so they alone do not make the command fail.
@@ -145,10 +146,7 @@ def repair_command(source: str, values: bool, original: str | None, **options: A
 def _show_findings(
     findings: list[Finding], source: str, after_repair: bool = False, original: str | None = None
 ) -> None:
-    by_code: dict[tuple[str, str], list[Finding]] = {}
-    for finding in findings:
-        by_code.setdefault((finding.severity, finding.code), []).append(finding)
-    for (severity, code), group in by_code.items():
+    for (severity, code), group in grouped(findings, lambda finding: (finding.severity, finding.code)).items():
         shown = group if is_verbose() else group[:_MOST_OF_A_CODE]
         for finding in shown:
             say(f"{severity} [{code}] {finding.message}")

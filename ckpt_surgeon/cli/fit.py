@@ -34,7 +34,7 @@ from ckpt_surgeon.cli.options import (
     tune_option,
     writing_options,
 )
-from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.names import grouped, some
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.paths import real_path
 from ckpt_surgeon.units import counted, size
@@ -268,10 +268,9 @@ def show_choice(report: dict[str, Any], with_details: bool) -> None:
 
 def _show_schemes(choices: list[dict[str, Any]]) -> None:
     """A line for each role and one for the MTP head, with the schemes that hold most of their bytes."""
-    by_role: dict[str, list[dict[str, Any]]] = {}
-    for choice in sorted(choices, key=lambda choice: ("kl" not in choice, choice["role"])):
-        if choice["bytes"]:  # A tied LM head has none of its own.
-            by_role.setdefault(choice["role"] if "kl" in choice else "MTP head", []).append(choice)
+    with_bytes = (choice for choice in choices if choice["bytes"])  # A tied LM head has none of its own.
+    ordered = sorted(with_bytes, key=lambda choice: ("kl" not in choice, choice["role"]))
+    by_role = grouped(ordered, lambda choice: choice["role"] if "kl" in choice else "MTP head")
     rows = [["Role", "Size", "KL", "Schemes, by their share of the size"]]
     for role, units in by_role.items():
         held = Counter[str]()

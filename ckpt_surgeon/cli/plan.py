@@ -25,6 +25,7 @@ def show_plan(
     """Print the plan, unless JSON is wanted, and return its facts."""
     result = plan.checkpoint
     changes, needs = changes_by_role(result), requirements(result)
+    sides = {"before": replace(result.original, target=result.target), "after": result}
     facts = {
         "output": str(output),
         "roles": [asdict(change) for change in changes],
@@ -32,8 +33,8 @@ def show_plan(
         "shards": len(plan.shards),
         "shards_reused": sum(bool(shard.reused) for shard in plan.shards),
         "bytes_to_fetch": plan.bytes_to_fetch,
-        "bytes_per_token": {"before": bytes_per_token(result.original), "after": bytes_per_token(result)},
-        "step_ms": list(_steps(result, load)),
+        "bytes_per_token": {name: bytes_per_token(side) for name, side in sides.items()},
+        "step_ms": list(_steps(sides, load)),
         "min_version": needs.min_version,
         "target": result.target.settings,
         "tp_sizes": needs.tp_sizes,
@@ -55,9 +56,9 @@ def show_plan(
     return facts
 
 
-def _steps(result: Checkpoint, load: Load | None) -> Iterator[dict[str, Any]]:
+def _steps(sides: dict[str, Checkpoint], load: Load | None) -> Iterator[dict[str, Any]]:
     """The milliseconds of a step before and after, each with the drafts that it makes."""
-    sides = {"before": replace(result.original, target=result.target), "after": result}
+    result = sides["after"]
     wanted = load.drafts if load and result.mtp_modules else None
     drafts = {name: draft_count(side, wanted) if side.mtp_modules else 0 for name, side in sides.items()}
     # Without a GPU or a budget, a Spark shows where bytes decide, and an H100 where kernels do.

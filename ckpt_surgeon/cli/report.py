@@ -92,13 +92,14 @@ def conclude(
     load: serve.Load | None = None,
 ) -> None:
     show_remarks(remarks)
+    if writing.dry_run and not writing.as_json:
+        note("Dry run: nothing was written.")
+        return
     serving = sized_serving(plan.checkpoint, str(output), load=load)
     if writing.as_json:
         status = {"written": not writing.dry_run, "dry_run": writing.dry_run}
         notes = [with_flags(str(remark)) for remark in plan.remarks + remarks]
         say_json(status | facts | {"notes": notes, "serve": serving_as_json(serving)})
-    elif writing.dry_run:
-        note("Dry run: nothing was written.")
     else:
         say()
         say(f"Wrote {output} in {time.monotonic() - started:.1f} s. Serve it with:")

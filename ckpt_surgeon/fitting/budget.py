@@ -10,10 +10,9 @@ from ckpt_surgeon.engines.serve import Load
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.fitting.choices import Menu, Usage, step_of, total
 from ckpt_surgeon.fitting.solver import UNLIMITED, cheapest
-from ckpt_surgeon.units import counted, parse_size, size, size_at_least
+from ckpt_surgeon.units import FEWEST_MEANT_BYTES, counted, parse_size, size, size_at_least
 
 Size = int | str
-_FEWEST_MEANT_BYTES = 1000
 
 
 class Budget(NamedTuple):
@@ -107,7 +106,7 @@ def budget_of(
 
 
 def _unreachable(name: str, given: int, least: int, detail: str = "") -> SurgeonError:
-    if given < _FEWEST_MEANT_BYTES:
+    if given < FEWEST_MEANT_BYTES:
         detail += f" A number without a unit is bytes; for gigabytes, write {given}GB."
     return SurgeonError(
         f"The `{name}` of {size(given)} cannot be met. "
