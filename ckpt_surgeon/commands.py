@@ -98,20 +98,20 @@ def inspect(
         refuse_fatal(checkpoint.base)
     if tensors is not None:
         return {"tensors": summary.tensor_list(checkpoint, tensors)}
+    load = Load(context, drafts, streams, budget, allowed)
     if wants_command:
         if wants_memory:
-            serving_memory(checkpoint, context, streams, drafts)  # for its refusal of impossible numbers
+            serving_memory(checkpoint, load)  # for its refusal of impossible numbers
         location = checkpoint.label if checkpoint.opened_as is None else "OUT"
-        load = Load(context, drafts, streams, budget, allowed, drafter=_opened(drafter) if drafter else None)
+        load = load._replace(drafter=_opened(drafter) if drafter else None)
         return {"serve": asdict(sized_serving(checkpoint, location, load))}
     if drafts is None and checkpoint.mtp_modules and mtp_problem(checkpoint):
-        drafts = 0  # as in the serve command
+        load = load._replace(drafts=0)  # as in the serve command
     facts = summary.overview(checkpoint) | {"engine": asdict(requirements(checkpoint))}
     if wants_memory:
-        facts["memory"] = serving_memory(checkpoint, context, streams, drafts, allowed).as_json()
+        facts["memory"] = serving_memory(checkpoint, load).as_json()
     if (checkpoint.target.gpu or budget is not None) and not (is_adapter(checkpoint) or is_any_drafter(checkpoint)):
-        facts |= memory_facts(checkpoint, budget, context, streams=streams, drafts=drafts, allowance=allowed)
-        facts |= speed_facts(checkpoint, drafts)
+        facts |= memory_facts(checkpoint, load) | speed_facts(checkpoint, load.drafts)
     return facts
 
 

@@ -15,7 +15,9 @@ from typing import NamedTuple
 from synthetic import TOKEN_IDS, VISION_TOKENS, write_side_files
 
 import ckpt_surgeon as surgeon
+from ckpt_surgeon.core.text import Calibration
 from ckpt_surgeon.dialects.layout import declare
+from ckpt_surgeon.fitting import baselines, budget, choices, recipe, solver
 
 SCHEMES = ("bf16", "fp8-block", "fp8-channel", "int4", "int3", "int2", "int8", "nvfp4", "int5", "int6")
 _ENGINE_BYTES, _KERNEL_BYTES = 2e9, 3e9
@@ -63,7 +65,7 @@ MODELS = {
 
 class Case(NamedTuple):
     model: str
-    mix: str  # "hybrid", a scheme for all layers, or "SELECTOR=SCHEME"
+    mix: str  # "hybrid", a scheme for all layers, "SELECTOR=SCHEME", or "fit=FACTOR" for a speed above the hybrid's
     drafts: int = 0
     held_out: bool = False
 
@@ -91,6 +93,7 @@ CASES = (
     Case("llama-8b", "int4", held_out=True),
     Case("qwen-27b", "int3", 2, held_out=True),
     Case("granite-1b", "bf16", held_out=True),
+    Case("qwen-27b", "fit=1.3", 2, held_out=True),
 )
 _BEFORE_THE_KERNELS = 4
 
@@ -136,11 +139,27 @@ def checkpoint_of(case: Case, work: Path) -> surgeon.Checkpoint:
     if case.mix == "hybrid":
         return declare(surgeon.hybrid(source, quantize_experts=True))
     select, _, scheme = case.mix.rpartition("=")
+    if select == "fit":
+        return declare(_fitted(source, case.drafts, float(scheme)))
     if scheme == "bf16":
         return source
     layers = {f"mtp:{m.role}" if m.place.mtp else m.role for m in source.modules.values() if _is_layer(m)}
     data = {"calibration": "none"} if scheme.startswith("int") else {}
     return declare(surgeon.quantize(source, select or sorted(layers), scheme, **data))
+
+
+def _fitted(source: surgeon.Checkpoint, drafts: int, factor: float) -> surgeon.Checkpoint:
+    """What `fit --min-speed` chooses if all weights matter alike, and each bit divides their cost by four."""
+
+    def with_costs(unit: choices.Unit) -> choices.Unit:
+        weights = sum(module.parameters for module in unit.modules)
+        return unit.with_costs([1e-9 * weights / 4 ** (8 * each.usage.stored / weights) for each in unit.choices])
+
+    menu = choices.list_units(source, [], drafts, False, lambda checkpoint: checkpoint)
+    menu = menu._replace(units=list(map(with_costs, menu.units)))
+    speed = factor * baselines.point(menu, baselines.plain_hybrid(menu, source), drafts)["tokens_per_second"]
+    allocation = solver.allocate(menu, budget.Budget(None, None, None, speed, None, drafts).limits)
+    return recipe.applied(recipe.passes_for(allocation, source, [], Calibration(("self",)), False), source)
 
 
 def _is_layer(module: surgeon.Module) -> bool:

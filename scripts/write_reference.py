@@ -69,14 +69,19 @@ def architectures() -> list[str]:
 
 def devices() -> list[str]:
     rows = [
-        (f"`{each.name}`", each.generation, size(each.memory), size(each.safe_memory), f"{each.bandwidth_gb:,}")
-        for each in DEVICES.values()
+        (
+            f"`{name}`",
+            each.generation,
+            *map(size, (each.memory, each.safe_memory, each.allowance)),
+            f"{each.bandwidth_gb:,}",
+        )
+        for name, each in DEVICES.items()
     ]
     typical = ", ".join(f"`{name}` that of `{device}`" for name, device in TYPICAL.items() if name != device)
     return [
         "# Devices",
         "The memory sizes are approximate. The small Spark's assumes that it reserves as much as the large one.",
-        _table(["`--gpu`", "Generation", "Usable memory", "Safe share", "GB a second"], rows),
+        _table(["`--gpu`", "Generation", "Usable memory", "Safe share", "For the engine", "GB a second"], rows),
         f"A generation gives no budget, and has a device's speed: {typical}.",
     ]
 

@@ -7,6 +7,7 @@ import pytest
 import ckpt_surgeon as cs
 from ckpt_surgeon.analysis import memory
 from ckpt_surgeon.analysis.summary import bytes_per_token
+from ckpt_surgeon.engines.serve import Load
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.family import Draft, Family, Paging
 from ckpt_surgeon.units import parse_size, size_at_least
@@ -67,7 +68,7 @@ def test_latent_attention_caches_its_latent_on_every_rank(made):
 
 def _cache_of_a_stream(checkpoint, context, drafts):
     """Without the null block and the spare state, which vLLM's "maximum concurrency" does not set aside."""
-    one, two = (memory.serving_memory(checkpoint, context, streams, drafts).cache for streams in (1, 2))
+    one, two = (memory.serving_memory(checkpoint, Load(context, drafts, streams)).cache for streams in (1, 2))
     return two - one
 
 
@@ -102,16 +103,16 @@ def test_the_cache_of_flash_next_is_what_cuda_vllm_reports(released, monkeypatch
 def test_the_longest_context_fits_and_one_token_more_does_not(made, family):
     checkpoint = cs.open(made("bf16", family))
     most = checkpoint.settings["max_position_embeddings"]
-    budget = memory.serving_memory(checkpoint, 40, streams=3).total
-    longest = memory.longest_context(checkpoint, budget, streams=3)
-    assert 40 <= longest < most and memory.serving_memory(checkpoint, longest + 1, streams=3).total > budget
-    assert memory.longest_context(checkpoint, budget, streams=3, fp8_cache=True) > longest
-    assert [memory.longest_context(checkpoint, budget) for budget in (checkpoint.nbytes, 1 << 50)] == [0, most]
+    budget = memory.serving_memory(checkpoint, Load(40, streams=3)).total
+    longest = memory.longest_context(checkpoint, budget, Load(streams=3))
+    assert 40 <= longest < most and memory.serving_memory(checkpoint, Load(longest + 1, streams=3)).total > budget
+    assert memory.longest_context(checkpoint, budget, Load(streams=3, fp8_cache=True)) > longest
+    assert [memory.longest_context(checkpoint, budget, Load()) for budget in (checkpoint.nbytes, 1 << 50)] == [0, most]
 
 
 def test_what_the_engine_does_not_load_takes_no_memory(made):
     checkpoint = cs.open(made())
-    lean = memory.serving_memory(checkpoint, drafts=0, text_only=True)
+    lean = memory.serving_memory(checkpoint, Load(drafts=0, text_only=True))
     assert checkpoint.nbytes - lean.weights == sum(m.nbytes for m in checkpoint.select(["mtp", "vision"])) > 0
 
 

@@ -16,6 +16,7 @@ from releases import TABLE
 
 import ckpt_surgeon as surgeon
 from ckpt_surgeon.analysis.memory import serving_memory
+from ckpt_surgeon.engines.serve import Load
 
 RECIPE = Path(__file__).parents[1] / "examples/qwen3.8-flash-next-spark.toml"
 SHARDS = [f"{TABLE}.shard_{number}" for number in range(3)]
@@ -223,5 +224,5 @@ def test_the_recipe_fits_a_spark_at_the_real_shapes(cli, monkeypatch, tmp_path):
     sizes = {row["role"]: row["bytes"] for row in plan["roles"]}
     # 320 million rows of 160 values at 4.5 bits, and 66 MB of projections.
     assert sizes["ple"] == pytest.approx(28.87e9, rel=0.001)
-    beside_weights = serving_memory(surgeon.open(source), context=262_144).beside_weights
+    beside_weights = serving_memory(surgeon.open(source), Load(262_144, text_only=True)).beside_weights
     assert sum(sizes.values()) + beside_weights < 120e9

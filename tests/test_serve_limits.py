@@ -11,6 +11,7 @@ import ckpt_surgeon as cs
 from ckpt_surgeon.analysis.memory import serving_memory
 from ckpt_surgeon.core.devices import DEVICES
 from ckpt_surgeon.engines.drafting import drafting
+from ckpt_surgeon.engines.serve import Load
 
 # Of Qwen3.5-35B-A3B at 131,072 tokens with two drafts: vLLM 0.36 plans 137 blocks, or 77 in FP8.
 # Its scheduler needs 3 more to finish the longest prompt at the first attempt.
@@ -35,13 +36,13 @@ def serve(source, **options):
 
 
 def test_the_cache_is_what_vllm_needs(model):
-    assert [serving_memory(model, 131_072, fp8_cache=fp8).cache for fp8 in (False, True)] == [CACHE, FP8_CACHE]
+    assert [serving_memory(model, Load(131_072, fp8_cache=fp8)).cache for fp8 in (False, True)] == [CACHE, FP8_CACHE]
 
 
 @pytest.mark.parametrize("gpu", ["h100", "spark", "rtx4090"])
 @pytest.mark.parametrize("streams", [1, 40])
 def test_a_budget_that_binds_has_a_block_for_each_sequence(model, gpu, streams):
-    needed = serving_memory(model, 2048, streams)
+    needed = serving_memory(model.for_target(gpu=gpu), Load(2048, streams=streams))
     found = serve(model, gpu=gpu, memory=needed.total, context=2048, streams=streams)
     assert streams <= int(found["--max-num-seqs"]) <= needed.cache // BLOCK and "fit" not in found["text"]
     assert 0.6e9 <= needed.total - float(found["--gpu-memory-utilization"]) * DEVICES[gpu].memory < 0.8e9
@@ -64,8 +65,20 @@ def test_the_context_is_the_longest_that_inspect_names(model):
 
 
 def test_a_budget_without_a_device_fixes_the_cache_of_each_gpu(model):
-    budget = model.nbytes + 2 * 4_000_000_000 + CACHE
-    assert int(serve(model, memory=budget, context=131_072, tp=2)["--kv-cache-memory-bytes"]) == CACHE // 2 + 80_000_000
+    found = serve(model, memory=model.nbytes + 2 * 4_000_000_000 + CACHE, context=131_072, tp=2, allowance="4GB")
+    assert int(found["--kv-cache-memory-bytes"]) == CACHE // 2 + 80_000_000
+
+
+def test_the_engine_gets_more_memory_for_large_batches_and_for_images(model):
+    """With batches of 8,192 tokens on an H100, vLLM took 5.3 GB beside the 35B's weights and cache."""
+
+    def allowance(gpu, **load):
+        return serving_memory(model.for_target(gpu=gpu), Load(**load)).allowance
+
+    tower = sum(module.nbytes for module in model.modules.values() if module.role == "vision")
+    assert allowance("h100", text_only=True) > 5.3e9 > allowance("spark", text_only=True)
+    assert allowance("h100") - allowance("h100", text_only=True) == 2 * tower > 0
+    assert allowance("h100", allowance=5) == 5
 
 
 def test_a_budget_above_a_sparks_safe_share_is_warned_of(model):
@@ -81,10 +94,10 @@ def test_a_budget_above_the_device_is_kept_and_warned_of(model):
 
 def test_a_drafter_counts_with_its_drafts_and_its_own_cache(model, tmp_path):
     drafter = cs.open(drafters.make("dflash").write(tmp_path / "drafter"))
-    own, drafts = serving_memory(model, 32_768, drafter=drafter), drafting(drafter).tokens
-    with_head = serving_memory(model, 32_768, drafts=drafts)
+    own, drafts = serving_memory(model, Load(32_768, drafter=drafter)), drafting(drafter).tokens
+    with_head = serving_memory(model, Load(32_768, drafts=drafts))
     assert own.drafts == drafts and own.recurrent_state == with_head.recurrent_state
-    assert own.kv_cache > serving_memory(model, 32_768, drafts=0).kv_cache
+    assert own.kv_cache > serving_memory(model, Load(32_768, drafts=0)).kv_cache
     assert own.weights == model.nbytes + drafter.nbytes - sum(module.nbytes for module in model.mtp_modules)
 
 
@@ -105,7 +118,7 @@ def test_a_head_that_the_command_leaves_off_adds_no_speed(made):
 
 
 def test_the_command_saves_memory_only_where_it_must_and_says_so(model):
-    beside_cache = model.nbytes + 4_000_000_000
+    beside_cache = model.nbytes + serving_memory(model.for_target(gpu="h100"), Load()).allowance
     roomy, tight, hopeless = (
         serve(model, gpu="h100", context=131_072, memory=beside_cache + cache) for cache in (CACHE, CACHE - 1, 1)
     )
@@ -115,7 +128,7 @@ def test_the_command_saves_memory_only_where_it_must_and_says_so(model):
 
 def test_flash_nexts_table_stays_on_disk_if_a_spark_cannot_hold_it(released):
     model = cs.open(released("plain", "flash_next")).for_target(gpu="spark")
-    budget = serving_memory(model, 64, drafts=0, fp8_cache=True, text_only=True).total - 1
+    budget = serving_memory(model, Load(64, drafts=0, fp8_cache=True, text_only=True)).total - 1
     assert json.loads(serve(model, memory=budget, context=64)["--engram-config"]) == {"disk_offload": True}
     assert "not expected to start" in serve(model, memory=budget, context=64, engine="vllm@0.32")["text"]
 

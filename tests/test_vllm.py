@@ -19,8 +19,9 @@ from statistics import fmean
 import pytest
 
 import ckpt_surgeon as surgeon
-from ckpt_surgeon.analysis.memory import ALLOWANCE, serving_memory
-from ckpt_surgeon.core.devices import DEVICES
+from ckpt_surgeon.analysis.memory import serving_memory
+from ckpt_surgeon.core.devices import ALLOWANCE, DEVICES
+from ckpt_surgeon.engines.serve import Load
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
 
@@ -105,7 +106,7 @@ def long_model(tmp_path_factory):
 
 def test_printed_commands_pass_the_parser_and_the_planner_without_a_gpu(long_model, tmp_path):
     """The engine is taken to use 3.4 GB beside its CUDA context, less what rounding the share to 0.1% may lose."""
-    binding = serving_memory(long_model, 131_072).total
+    binding = serving_memory(long_model, Load(131_072, allowance=ALLOWANCE)).total
     loads = [
         {"gpu": "h100", "memory": binding, "context": 131_072},
         {"gpu": "spark", "memory": binding},
@@ -119,9 +120,9 @@ def test_printed_commands_pass_the_parser_and_the_planner_without_a_gpu(long_mod
     cases = []
     for load in loads:
         device = DEVICES[load.get("gpu", "h100")].memory
-        command = surgeon.inspect(long_model, serve=True, **load)["serve"]["command"]
+        command = surgeon.inspect(long_model, serve=True, **{"allowance": ALLOWANCE} | load)["serve"]["command"]
         engine = load.get("allowance", ALLOWANCE) - 600_000_000 - device // 1000
-        taken = serving_memory(long_model, drafts=load.get("drafts")).weights + engine
+        taken = serving_memory(long_model, Load(drafts=load.get("drafts"))).weights + engine
         cases.append({"command": command, "device": device, "taken": taken})
     by_share, by_bytes = cases[0]["command"], cases[5]["command"]
     controls = [
@@ -140,7 +141,7 @@ def test_printed_commands_pass_the_parser_and_the_planner_without_a_gpu(long_mod
     for load, case, plan in zip(loads, cases, plans, strict=True):
         assert plan.get("preemptions") == 0, (case["command"], plan)
         fp8 = "--kv-cache-dtype" in case["command"]
-        ours = serving_memory(long_model, plan["context"], drafts=load.get("drafts"), fp8_cache=fp8)
+        ours = serving_memory(long_model, Load(plan["context"], drafts=load.get("drafts"), fp8_cache=fp8))
         assert plan["cache_for_one_stream"] < ours.cache < 1.05 * plan["cache_for_one_stream"]
         assert plan["cache"] + case["taken"] + 600_000_000 <= load.get("memory", 0.8 * case["device"] + 600_000_000)
     assert [plan["context"] for plan in plans[-2:]] == [262_144, 262_144]

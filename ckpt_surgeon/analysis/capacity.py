@@ -12,7 +12,7 @@ from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.target import Target
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.engines.rule import Deployment
-from ckpt_surgeon.engines.serve import context_cautions, requirements
+from ckpt_surgeon.engines.serve import Load, context_cautions, requirements
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.read.opening import FATAL
 from ckpt_surgeon.units import counted, shell_word
@@ -43,79 +43,75 @@ def budget_for(target: Target, memory: int | None) -> int | None:
     return memory if memory is not None or not target.device else target.ranks * target.device.safe_memory
 
 
-def shortest_context(checkpoint: Checkpoint) -> int:
-    """The fewest tokens that are worth serving."""
-    return min(
-        count(checkpoint.settings, "max_position_embeddings") or SHORTEST_USEFUL_CONTEXT, SHORTEST_USEFUL_CONTEXT
-    )
+def with_context(checkpoint: Checkpoint, load: Load) -> Load:
+    """The load with its own context, or else with the shortest that is worth serving."""
+    longest = count(checkpoint.settings, "max_position_embeddings") or SHORTEST_USEFUL_CONTEXT
+    return load._replace(context=load.context or min(longest, SHORTEST_USEFUL_CONTEXT))
 
 
-def memory_facts(checkpoint: Checkpoint, memory: int | None, context: int | None, **load: Any) -> dict[str, Any]:
-    """Whether `context` tokens fit, or else the shortest context. None stands for what is not known.
-
-    `load` goes to `serving_memory`.
-    """
-    budget = budget_for(checkpoint.target, memory)
+def memory_facts(checkpoint: Checkpoint, load: Load) -> dict[str, Any]:
+    """Whether the load's context fits, or else the shortest. None stands for what is not known."""
+    budget = budget_for(checkpoint.target, load.memory)
     facts: dict[str, Any] = {"fits": None, "longest_context": None, "budget": budget, "needed": None, "to_fit": []}
     if budget is None or any(finding.code in FATAL for finding in checkpoint.base.findings):
         return facts
     if any(fault.rule.depends_on_tp and not fault.rule.remedy for fault in advice.faults(Deployment.of(checkpoint))):
         return facts | {"fits": False, "longest_context": 0}  # The model cannot be divided among that many GPUs.
-    context = context or shortest_context(checkpoint)
+    load = with_context(checkpoint, load)
     try:
-        needed = serving_memory(checkpoint, context, **load).total
+        needed = serving_memory(checkpoint, load)
     except SurgeonError:  # The config does not show the cache's size.
         return facts | ({"fits": False, "longest_context": 0} if checkpoint.nbytes > budget else {})
-    longest = longest_context(checkpoint, budget, **load)
-    facts |= {"fits": context <= longest, "longest_context": longest, "needed": needed}
-    if context > longest:
-        ways = [f"a context of {counted(longest, 'token')}"] if longest else []
-        if context_cautions(checkpoint, context) and longest:  # More memory does not lift the model's own limit.
-            return facts | {"to_fit": ways}
-        ways += _other_ways(checkpoint, budget, context, load)
-        if not ways and context > (short := SHORTEST_USEFUL_CONTEXT):
-            ways = [f"{short:,} tokens of context and {way}" for way in _other_ways(checkpoint, budget, short, load)]
-        facts["to_fit"] = ways + (_more_gpus(checkpoint, context, load) if memory is None else [])
-    return facts
+    longest = longest_context(checkpoint, budget, load)
+    facts |= {"fits": needed.context <= longest, "longest_context": longest, "needed": needed.total}
+    if facts["fits"]:
+        return facts
+    ways = [f"a context of {counted(longest, 'token')}"] if longest else []
+    if longest and context_cautions(checkpoint, load.context):  # More memory does not lift the model's own limit.
+        return facts | {"to_fit": ways}
+    ways += _other_ways(checkpoint, budget, load)
+    if not ways and needed.context > SHORTEST_USEFUL_CONTEXT:
+        short = load._replace(context=SHORTEST_USEFUL_CONTEXT)
+        ways = [f"{short.context:,} tokens of context and {way}" for way in _other_ways(checkpoint, budget, short)]
+    return facts | {"to_fit": ways + (_more_gpus(checkpoint, load) if load.memory is None else [])}
 
 
-def _other_ways(checkpoint: Checkpoint, budget: int, context: int, load: dict[str, Any]) -> list[str]:
-    needed = serving_memory(checkpoint, context, **load).total
-    return [*savings(checkpoint, budget, context, load), *_smaller_weights(checkpoint, budget, context, needed)]
+def _other_ways(checkpoint: Checkpoint, budget: int, load: Load) -> list[str]:
+    return [*savings(checkpoint, budget, load), *_smaller_weights(checkpoint, budget, load)]
 
 
-def savings(checkpoint: Checkpoint, budget: int, context: int, load: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def savings(checkpoint: Checkpoint, budget: int, load: Load) -> dict[str, Load]:
     """Each way to fit with the fewest of the engine's options: its words, and the load with it."""
     for number in range(1, len(_SAVINGS) + 1):
         ways = {}
         for chosen in combinations(_SAVINGS, number):
-            lighter = load | {key: value for saving in chosen for key, value in _SAVINGS[saving].items()}
-            if serving_memory(checkpoint, context, **lighter).total <= budget:
+            lighter = load._replace(**{key: value for saving in chosen for key, value in _SAVINGS[saving].items()})
+            if serving_memory(checkpoint, with_context(checkpoint, lighter)).total <= budget:
                 ways[" and ".join(chosen)] = lighter
         if ways:
             return ways
     return {}
 
 
-def _smaller_weights(checkpoint: Checkpoint, budget: int, context: int, needed: int) -> Iterator[str]:
+def _smaller_weights(checkpoint: Checkpoint, budget: int, load: Load) -> Iterator[str]:
     layers = [module for module in checkpoint.modules.values() if module.role in roles.PROJECTIONS or module.is_lm_head]
-    room = budget - needed + sum(module.nbytes for module in layers)
+    room = budget - serving_memory(checkpoint, load).total + sum(module.nbytes for module in layers)
     bits = 8 * room / (sum(module.parameters for module in layers) or 1)
     if bits >= _FEWEST_BITS:
         is_packed = any(module.scheme.codec.is_packed for module in layers)
         path = "ORIGINAL" if is_packed else shell_word(checkpoint.label)
         machine = "".join(f" --{key} {value}" for key, value in checkpoint.target.settings.items())
-        command = f"ckpt-surgeon fit {path}{machine} --memory {budget // 10**6}MB --context {context} -o OUT"
+        command = f"ckpt-surgeon fit {path}{machine} --memory {budget // 10**6}MB --context {load.context} -o OUT"
         yield f"about {bits:.1f} bits a weight{', from its 16-bit or FP8 original' if is_packed else ''}: {command}"
 
 
-def _more_gpus(checkpoint: Checkpoint, context: int, load: dict[str, Any]) -> list[str]:
+def _more_gpus(checkpoint: Checkpoint, load: Load) -> list[str]:
     """The fewest GPUs that hold it as it is, and before that the fewest that hold it in fewer bits."""
     device, needs, smaller = checkpoint.target.timed_device, requirements(checkpoint), list[str]()
     for ranks in sorted({*needs.tp_sizes, *needs.tp_sizes_after_rebuild} - {1, checkpoint.target.ranks}):
         on_more, budget = checkpoint.for_target(tp=ranks), ranks * device.safe_memory
-        if (needed := serving_memory(on_more, context, **load).total) <= budget:
+        if serving_memory(on_more, load).total <= budget:
             return [*smaller[:1], f"{ranks} GPUs (`tp={ranks}`)"]
         if ranks > checkpoint.target.ranks:
-            smaller += [f"{ranks} GPUs and {way}" for way in _smaller_weights(on_more, budget, context, needed)]
+            smaller += [f"{ranks} GPUs and {way}" for way in _smaller_weights(on_more, budget, load)]
     return smaller[:1]

@@ -3,22 +3,23 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
-from ckpt_surgeon.checks.vision import vision_modules
+from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count
+from ckpt_surgeon.core.devices import ALLOWANCE
 from ckpt_surgeon.core.target import MOST_DRAFTS, VLLM
 from ckpt_surgeon.engines.drafting import drafting
-from ckpt_surgeon.engines.serve import MTP_DRAFTS
+from ckpt_surgeon.engines.serve import MTP_DRAFTS, Load
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.family import VALUE_BYTES, Dimensions, Family, KeyCache, MissingDimension, Paging, State
 from ckpt_surgeon.units import ceil_div, round_up
 
-# For each GPU: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.
-ALLOWANCE = 4_000_000_000
+# vLLM keeps room to encode the largest image. For Qwen3.5 that is about twice the size of the vision tower.
+_IMAGE_BYTES_PER_TOWER_BYTE = 2
 _BLOCK_TOKENS = 64  # Some kernels take 16, which saves a little.
 _MOST_TOKENS = 1 << 32
 _TABLE_ON_DISK_SINCE = (0, 35)
@@ -71,32 +72,23 @@ def draft_count(checkpoint: Checkpoint, drafts: int | None) -> int:
     return drafts
 
 
-def serving_memory(
-    checkpoint: Checkpoint,
-    context: int | None = None,
-    streams: int | None = None,
-    drafts: int | None = None,
-    allowance: int | None = None,
-    fp8_cache: bool = False,
-    text_only: bool = False,
-    table_on_disk: bool = False,
-    drafter: Checkpoint | None = None,
-) -> Memory:
-    """The memory for serving `streams` requests of `context` tokens, by default one of the model's full length.
+def serving_memory(checkpoint: Checkpoint, load: Load) -> Memory:
+    """The memory for serving the load's streams, by default one of the model's full length.
 
     Each stream has at least one block, which vLLM demands for each of `max_num_seqs` if a model has recurrent layers.
     """
-    for name, value in (("context", context), ("streams", streams)):
+    for name, value in (("context", load.context), ("streams", load.streams)):
         if value is not None and (type(value) is not int or not 1 <= value <= _MOST_TOKENS):
             raise SurgeonError(f"`{name}` must be a whole number from 1 to {_MOST_TOKENS:,}, not {value!r:.40}.")
-    context, streams = context or count(checkpoint.settings, "max_position_embeddings"), streams or 1
+    context = load.context or count(checkpoint.settings, "max_position_embeddings")
     if not context:
         raise SurgeonError(f"The config of {checkpoint.label} states no longest context. Give `context`.")
-    drafts, ranks = drafting(drafter).tokens if drafter else draft_count(checkpoint, drafts), checkpoint.target.ranks
+    streams, drafter, ranks = load.streams or 1, load.drafter, checkpoint.target.ranks
+    drafts = drafting(drafter).tokens if drafter else draft_count(checkpoint, load.drafts)
     runs_mtp_head = bool(drafts) and not drafter
-    caches = _caches(checkpoint, runs_mtp_head, fp8_cache)
+    caches = _caches(checkpoint, runs_mtp_head, load.fp8_cache)
     if drafter:
-        caches += _caches(drafter, False, fp8_cache)
+        caches += _caches(drafter, False, load.fp8_cache)
 
     kv_cache = state = 0
     for cache, layers in caches.items():
@@ -106,22 +98,36 @@ def serving_memory(
             state += layers * streams * (_STATE_COPIES + drafts) * cache.nbytes(drafts)
     paging = (checkpoint.family or Family()).paging(Dimensions(checkpoint.settings))
     padding = _in_pages(caches, paging, context, streams, drafts, ranks) - kv_cache - state
-    allowance = ranks * (ALLOWANCE if allowance is None else allowance)
-    unloaded = [*(() if runs_mtp_head else checkpoint.mtp_modules), *(vision_modules(checkpoint) if text_only else ())]
-    weights = checkpoint.nbytes + (drafter.nbytes if drafter else 0) - sum(module.nbytes for module in unloaded)
-    on_host = _in_host_memory(checkpoint, table_on_disk)
+
+    weights = checkpoint.nbytes + (drafter.nbytes if drafter else 0)
+    if not runs_mtp_head:
+        weights -= sum(module.nbytes for module in checkpoint.mtp_modules)
+    if load.text_only:
+        weights -= _tower_bytes(checkpoint)
+    allowance, on_host = ranks * allowance_of(checkpoint, load), _in_host_memory(checkpoint, load.table_on_disk)
     return Memory(context, streams, drafts, weights, kv_cache, state, padding, allowance, on_host)
 
 
-def longest_context(checkpoint: Checkpoint, budget: int, **load: Any) -> int:
-    """The most tokens, up to the model's own limit, that each stream can have in `budget` bytes on all GPUs, or 0.
+def allowance_of(checkpoint: Checkpoint, load: Load) -> int:
+    """The bytes that the engine itself takes on each GPU."""
+    if load.allowance is not None:
+        return load.allowance
+    for_text = checkpoint.target.device.allowance if checkpoint.target.device else ALLOWANCE
+    return for_text + (0 if load.text_only else _IMAGE_BYTES_PER_TOWER_BYTE * _tower_bytes(checkpoint))
 
-    `load` goes to `serving_memory`.
-    """
+
+def longest_context(checkpoint: Checkpoint, budget: int, load: Load) -> int:
+    """The most tokens, up to the model's own limit, that each stream can have in `budget` bytes on all GPUs, or 0."""
+
+    def needed(context: int) -> int:
+        return serving_memory(checkpoint, load._replace(context=context)).total
+
     most = min(count(checkpoint.settings, "max_position_embeddings") or _MOST_TOKENS, _MOST_TOKENS)
-    return bisect_right(
-        range(1, most + 1), budget, key=lambda context: serving_memory(checkpoint, context, **load).total
-    )
+    return bisect_right(range(1, most + 1), budget, key=needed)
+
+
+def _tower_bytes(checkpoint: Checkpoint) -> int:
+    return sum(len(kind) * kind[0].nbytes for kind in checkpoint.kinds_by_layer if kind[0].role == roles.VISION)
 
 
 def _in_host_memory(checkpoint: Checkpoint, on_disk: bool) -> int:

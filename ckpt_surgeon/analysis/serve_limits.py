@@ -2,10 +2,9 @@
 
 from bisect import bisect_right
 from math import floor
-from typing import Any
 
-from ckpt_surgeon.analysis.capacity import budget_for, savings, shortest_context
-from ckpt_surgeon.analysis.memory import ALLOWANCE, Memory, longest_context, serving_memory
+from ckpt_surgeon.analysis.capacity import budget_for, savings, with_context
+from ckpt_surgeon.analysis.memory import allowance_of, longest_context, serving_memory
 from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter
 from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.devices import DEVICES, SPARK
@@ -30,7 +29,7 @@ def sized_serving(checkpoint: Checkpoint, location: str, load: Load | None = Non
     budget, cautions = budget_for(target, load.memory), budget_cautions(target, load.memory)
     if target.device and budget and budget > target.ranks * target.device.memory:
         target = target._replace(device=None)  # So it is another card of that generation.
-    limits = _memory_limits(target, budget, load)._replace(cautions=cautions)
+    limits = _memory_limits(target, budget, load.streams, allowance_of(checkpoint, load))._replace(cautions=cautions)
     if budget is not None and not is_any_drafter(checkpoint):
         load, limits = _within(budget, checkpoint, load, limits, is_size_known=bool(target.device))
     summary = f"It serves up to {counted(limits.sequences, 'request')} at once, {limits.summary}"
@@ -55,14 +54,14 @@ def budget_cautions(target: Target, memory: int | None) -> tuple[str, ...]:
     return ()
 
 
-def _memory_limits(target: Target, budget: int | None, load: Load) -> Limits:
-    device, share, sequences = target.device, _safe_share(target), max(_USUAL_SEQUENCES, load.streams or 1)
+def _memory_limits(target: Target, budget: int | None, streams: int | None, allowance: int) -> Limits:
+    device, share, sequences = target.device, _safe_share(target), max(_USUAL_SEQUENCES, streams or 1)
     if not device or budget is None:
         return Limits(sequences, share, summary=f"in {share:.0%} of each GPU's memory.")
     if budget != budget_for(target, None):
         share = floor(1000 * (budget / target.ranks - _CUDA_CONTEXT) / device.memory) / 1000
     if target.engine == SGLANG:  # Its share holds only the weights and the cache.
-        share = round(share - (ALLOWANCE if load.allowance is None else load.allowance) / device.memory, 3)
+        share = round(share - allowance / device.memory, 3)
     return Limits(sequences, max(share, 0.001), summary=f"in {size(budget)} of memory.")
 
 
@@ -77,7 +76,7 @@ def _within(
     budget: int, checkpoint: Checkpoint, load: Load, limits: Limits, is_size_known: bool
 ) -> tuple[Load, Limits]:
     try:
-        needed = _needed(checkpoint, load)
+        needed = serving_memory(checkpoint, with_context(checkpoint, load))
     except SurgeonError as error:
         return load, limits._replace(cautions=(*limits.cautions, f"It is not known whether the model fits. {error}"))
     if needed.total > budget:
@@ -85,27 +84,23 @@ def _within(
             f"This command is not expected to start: with {counted(needed.context, 'token')} of context it needs "
             f"{size(needed.total)} of {size(budget)}. 'ckpt-surgeon inspect' says what would fit."
         )
-        if ways := savings(checkpoint, budget, needed.context, _options(load)):
-            words, options = next(iter(ways.items()))
-            caution, load = f"To fit in {size(budget)}, the command has {words}.", load._replace(**options)
+        if ways := savings(checkpoint, budget, load):
+            words, load = next(iter(ways.items()))
+            caution = f"To fit in {size(budget)}, the command has {words}."
         limits = limits._replace(cautions=(*limits.cautions, caution))
     if load.context and not checkpoint.family:
         caution = "The cache of this architecture is taken for plain attention. If it needs more, shorten the context."
         limits = limits._replace(cautions=(*limits.cautions, caution))
     # Where the cache's layout or the model's limit is only a guess, vLLM finds the context better.
-    if (
-        not load.context
-        and checkpoint.family
-        and not load.drafter
-        and count(checkpoint.settings, "max_position_embeddings")
-    ):
-        load = load._replace(context=longest_context(checkpoint, budget, **_options(load)) or None)
+    is_known = checkpoint.family and not load.drafter and count(checkpoint.settings, "max_position_embeddings")
+    if is_known and not load.context:
+        load = load._replace(context=longest_context(checkpoint, budget, load) or None)
     return load, _with_cache(checkpoint, load, limits, budget, is_size_known)
 
 
 def _with_cache(checkpoint: Checkpoint, load: Load, limits: Limits, budget: int, is_size_known: bool) -> Limits:
     """The limits, with as many sequences as the cache holds that fits in the budget beside the weights."""
-    target, needed = checkpoint.target, _needed(checkpoint, load)
+    target, needed = checkpoint.target, serving_memory(checkpoint, with_context(checkpoint, load))
     spare, most = max(budget - needed.total, 0), limits.sequences
     if spare >= (reserve := target.ranks * _BYTES_FOR_USUAL_SEQUENCES):
         spare -= reserve
@@ -114,7 +109,7 @@ def _with_cache(checkpoint: Checkpoint, load: Load, limits: Limits, budget: int,
     cache = needed.cache + spare
 
     def cache_of_short_requests(streams: int) -> int:
-        return _needed(checkpoint, load._replace(context=1, streams=streams)).cache
+        return serving_memory(checkpoint, load._replace(context=1, streams=streams)).cache
 
     limits = limits._replace(sequences=bisect_right(range(1, most + 1), cache, key=cache_of_short_requests))
     if is_size_known or target.engine == SGLANG:
@@ -122,13 +117,3 @@ def _with_cache(checkpoint: Checkpoint, load: Load, limits: Limits, budget: int,
     # A share cannot be worked out without the size of the device.
     cache_bytes = round(cache + _SPARE_SHARE * needed.allowance) // target.ranks
     return limits._replace(cache_bytes=cache_bytes, summary=f"in {size(max(budget, needed.total))} of memory.")
-
-
-def _needed(checkpoint: Checkpoint, load: Load) -> Memory:
-    """The memory for the load's context, or else for the shortest that is worth serving."""
-    return serving_memory(checkpoint, load.context or shortest_context(checkpoint), **_options(load))
-
-
-def _options(load: Load) -> dict[str, Any]:
-    """What `serving_memory` takes of the load, beside its context."""
-    return {key: value for key, value in load._asdict().items() if key not in ("context", "memory")}

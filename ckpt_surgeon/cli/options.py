@@ -118,7 +118,11 @@ def memory_options(command: Callable[..., Any]) -> Callable[..., Any]:
             metavar="K",
             help="The tokens that the MTP head drafts in a step. [default: 2 with an MTP head]",
         ),
-        _load_option("--allowance", metavar="BYTES", help="Memory for the engine itself, on each GPU. [default: 4GB]"),
+        _load_option(
+            "--allowance",
+            metavar="BYTES",
+            help="Memory for the engine itself, on each GPU. [default: 4GB, and more for images or a large GPU]",
+        ),
     ]
     return _with_options(command, options)
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 SPARK = "spark"
 GENERATIONS = ("ampere", "ada", "hopper", "blackwell", SPARK)
 _GIB = 1 << 30
+# For the engine on each GPU: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.
+ALLOWANCE = 4_000_000_000
 
 
 class Device(NamedTuple):
@@ -13,6 +15,7 @@ class Device(NamedTuple):
     memory_gib: float  # what CUDA can use, which is less than the nominal size
     bandwidth_gb: int  # a second, as the maker states it
     safe_share: float = 0.9  # of the memory; vLLM's --gpu-memory-utilization
+    allowance: int = ALLOWANCE  # more where vLLM takes batches of 8,192 or 16,384 tokens, in place of 2,048
 
     @property
     def memory(self) -> int:
@@ -33,12 +36,12 @@ _TABLE = (
     Device("rtx4080", "ada", 15.6, 717),
     Device("rtx4090", "ada", 23.5, 1008),
     Device("l40s", "ada", 44.3, 864),
-    Device("h100", "hopper", 79.1, 3350),
-    Device("h200", "hopper", 139.7, 4800),
+    Device("h100", "hopper", 79.1, 3350, allowance=6_000_000_000),
+    Device("h200", "hopper", 139.7, 4800, allowance=6_000_000_000),
     Device("rtx5080", "blackwell", 15.4, 960),
     Device("rtx5090", "blackwell", 31.3, 1792),
-    Device("rtxpro6000", "blackwell", 94.9, 1792),
-    Device("b200", "blackwell", 178.3, 8000),
+    Device("rtxpro6000", "blackwell", 94.9, 1792, allowance=6_000_000_000),
+    Device("b200", "blackwell", 178.3, 8000, allowance=9_000_000_000),
 )
 DEVICES = {device.name: device for device in _TABLE}
 # Whose speed is shown where only a generation is named.

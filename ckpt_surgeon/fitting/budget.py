@@ -96,7 +96,7 @@ def budget_of(
         raise SurgeonError("fit needs a budget. Give `size`, `memory`, `per_token` or `min_speed`.")
     serving = None
     if memory is not None:
-        serving = serving_memory(source, context, streams, drafts, sizes.get("allowance"))
+        serving = serving_memory(source, Load(context, drafts, streams, allowance=sizes.get("allowance")))
     for name, value in (("context", context), ("streams", streams), ("allowance", allowance)):
         if memory is None and value is not None:
             raise SurgeonError(f"`{name}` goes with `memory`, which also counts the cache.")

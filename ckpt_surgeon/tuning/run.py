@@ -31,8 +31,12 @@ from ckpt_surgeon.workers import AdvanceShare, ShareBar, scaled
 
 STAGE = "tuned"
 _TOKENS = {"cpu": 32_768, "cuda": 262_144}  # by default
+# Each doubling of the text takes about 4% more off the KL, and a GPU has the time for that if the model is small.
+_SMALL_MODEL_BYTES, _TOKENS_FOR_SMALL_MODEL = 4 << 30, 1_048_576
 _TOKENS_IN_STEP = (512, 4096)
-_STEPS = 64  # if the tokens in a step allow it
+_STEPS = 64  # in a pass over the text, if the tokens in a step allow it
+# A second pass gains nearly as much as twice the text, which takes longer to write. Further ones gain little.
+_PASSES = 2
 _ROUNDS = 4
 _MOST_HELD_OUT = 8192  # tokens
 _FEWEST_WINDOWS = 4
@@ -63,7 +67,7 @@ class Job(NamedTuple):
     @property
     def settings(self) -> dict[str, Any]:
         """All that decides the result, beside the two checkpoints."""
-        method = {"method": "scales, norms and routers by KL", "method_version": 1, "rates": gains.RATES}
+        method = {"method": "scales, norms and routers by KL", "method_version": 2, "rates": gains.RATES}
         original = {"original": self.teacher.checkpoint.base.source.name}
         return method | original | self.sample.facts | run_facts(self.teacher.arithmetic)
 
@@ -77,7 +81,9 @@ def plan_job(checkpoint: Checkpoint, tuning: Tuning) -> Job:
     if not isinstance(model, Model):
         raise SurgeonError(f"{source.label} has a format that is not decoded here, so it cannot be tuned.")
     require_same_vocabulary(source, original)
-    sample = sample_of(original, tuning.data, tuning.data.tokens or _TOKENS[device.type])
+    has_time = arithmetic.on_gpu and original.nbytes <= _SMALL_MODEL_BYTES
+    usual_tokens = _TOKENS_FOR_SMALL_MODEL if has_time else _TOKENS[device.type]
+    sample = sample_of(original, tuning.data, tuning.data.tokens or usual_tokens)
     sample = sample._replace(own=range(_FIRST_OWN_WINDOW, _FIRST_OWN_WINDOW + len(sample.own)))
     training, _ = _divided(sample)
 
@@ -138,11 +144,12 @@ def _divided(sample: Sample) -> tuple[list[int], list[int]]:
     return numbers[held:], numbers[:held]
 
 
-def _batches(windows: Sequence[torch.Tensor], numbers: Sequence[int]) -> list[Batch]:
+def _batches(windows: Sequence[torch.Tensor], numbers: Sequence[int], seed: int = 0) -> list[Batch]:
     """In a random order. Each batch knows its windows by their numbers among all."""
+    numbers = Random(seed).sample(numbers, len(numbers))
     chosen, (fewest, most) = [windows[number] for number in numbers], _TOKENS_IN_STEP
     batches = batched(chosen, min(most, max(fewest, sum(map(len, chosen)) // _STEPS)))
-    Random(0).shuffle(batches)
+    Random(seed).shuffle(batches)
     return [batch._replace(windows=[numbers[index] for index in batch.windows]) for batch in batches]
 
 
@@ -154,7 +161,9 @@ def tune(job: Job, checkpoint: Checkpoint, scratch: Scratch, bar: ShareBar) -> N
     if job.sample.own:
         writer = Writer(job.teacher.checkpoint, arithmetic.device, len(job.sample.own), checkpoint)
         windows = windows + own_windows(writer, job.sample.own, scratch, bar)
-    training, held_out = (_batches(windows, numbers) for numbers in _divided(job.sample))
+    to_train_on, to_hold_out = _divided(job.sample)
+    training = [batch for seed in range(_PASSES) for batch in _batches(windows, to_train_on, seed)]
+    held_out = _batches(windows, to_hold_out)
     with bar("Running the original") as advance:
         teacher = predict(job.teacher, windows, advance=advance)
 
