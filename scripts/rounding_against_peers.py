@@ -6,8 +6,8 @@ All get the same tokens, and round attention and MLP, or only the experts, to sy
 llmcompressor and auto-round. The texts come from Python's library, and stay in WORK with each finished result. Each
 method runs in a process of its own, and OMP_NUM_THREADS sets the threads of all.
 
-With --tune, the tokens are the model's own writing, ours is also tuned, and the peers read them in windows of 2,048.
-With --tokens 262144, those are auto-round's default settings.
+With --tune, the text is the model's own writing. Ours is rounded and tuned at its defaults, and the peers read --tokens
+in windows of 2,048. With --tokens 262144, those are auto-round's default settings.
 """
 
 import argparse
@@ -133,10 +133,11 @@ def compare(arguments: argparse.Namespace) -> None:
 
     ours = [sys.executable, "-m", "ckpt_surgeon", "quantize", model, "--scheme", f"int{arguments.bits}", "--force"]
     ours += ["--select", "experts" if arguments.experts else "attention,mlp", "--group-size", arguments.group_size]
-    text = "self" if arguments.tune else work / "calibration.txt"
-    data = ["--calibration", text, "--calibration-tokens", arguments.tokens]
-    options = {"tuned": [*data, "--tune"]} if arguments.tune else {}
-    options |= {"calibrated": data, "no-data": ["--calibration", "none"]}
+    if arguments.tune:
+        options = {"tuned": ["--tune"], "calibrated": ["--calibration", "self"]}
+    else:
+        options = {"calibrated": ["--calibration", work / "calibration.txt", "--calibration-tokens", arguments.tokens]}
+    options["no-data"] = ["--calibration", "none"]
     commands = {name: [*ours, *own, "-o", work / name] for name, own in options.items()}
     for peer in PEERS:
         commands[peer] = [arguments.peers_python, *common, "--only", peer]

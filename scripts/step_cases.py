@@ -1,6 +1,6 @@
 """The checkpoints whose steps `step_times.py` times. They have headers and a config, and their weights are holes.
 
-    python scripts/step_cases.py WORK
+    python scripts/step_cases.py WORK [GPU]
 
 This writes the 16-bit models under WORK/models, and under WORK/jobs the config.json of each case and a list of jobs.
 Most MoEs have only 16 experts, of which a token reads the usual number. That keeps the step, and saves memory.
@@ -131,11 +131,11 @@ def write_hollow(folder: Path, settings: dict) -> None:
         file.truncate(8 + len(text) + end)
 
 
-def checkpoint_of(case: Case, work: Path) -> surgeon.Checkpoint:
+def checkpoint_of(case: Case, work: Path, gpu: str = "h100") -> surgeon.Checkpoint:
     folder = work / "models" / case.model
     if not folder.exists():
         write_hollow(folder, MODELS[case.model])
-    source = surgeon.open(folder).for_target(gpu="h100")
+    source = surgeon.open(folder).for_target(gpu=gpu)
     if case.mix == "hybrid":
         return declare(surgeon.hybrid(source, quantize_experts=True))
     select, _, scheme = case.mix.rpartition("=")
@@ -180,7 +180,7 @@ def _kernel_config(scheme: str, work: Path) -> dict:
     return checkpoint_of(Case("qwen3-30b", "bf16"), work).config | {"quantization_config": quantization}
 
 
-def write_jobs(work: Path) -> None:
+def write_jobs(work: Path, gpu: str = "h100") -> None:
     def job(name: str, config: dict, memory: float, **settings: object) -> dict:
         folder = work / "jobs" / name
         folder.mkdir(parents=True, exist_ok=True)
@@ -191,7 +191,7 @@ def write_jobs(work: Path) -> None:
 
     engines = []
     for case in CASES:
-        checkpoint = checkpoint_of(case, work)
+        checkpoint = checkpoint_of(case, work, gpu)
         # While a drafter loads, it has an embedding and an LM head of its own.
         copies = checkpoint.embedding.nbytes + checkpoint.lm_head.nbytes if case.drafts else 0
         memory = sum(m.nbytes for m in checkpoint.modules.values() if m.role != "vision") + copies + _ENGINE_BYTES
@@ -202,4 +202,4 @@ def write_jobs(work: Path) -> None:
 
 
 if __name__ == "__main__":
-    write_jobs(Path(sys.argv[1]))
+    write_jobs(Path(sys.argv[1]), *sys.argv[2:])

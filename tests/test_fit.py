@@ -422,6 +422,7 @@ def test_with_a_gpu_the_default_is_no_slower_than_the_hybrid_and_says_what_that_
     options = ["--size", "1GB", "--gpu", "spark", "--dry-run"]
     report = fit(*options)
     assert report["step_ms"] <= report["hybrid"]["step_ms"] < report["at_any_speed"]["step_ms"]
+    assert report["hybrid"]["bytes"] in [each["bytes"] for each in report["fixed_recipes"]]
     assert report["hybrid"]["kl"] >= report["predicted"]["kl"] > report["at_any_speed"]["kl"] == 0
     assert fit(*options, "--min-speed", 0)["bytes"] == cs.open(home / "model").nbytes
     shown = cli("fit", home / "model", "--calibration", home / "text.txt", "--calibration-tokens", TOKENS, *options)

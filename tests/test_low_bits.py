@@ -12,6 +12,7 @@ from compressed_tensors.quantization import QuantizationConfig, QuantizationSche
 from compressed_tensors.quantization.utils import calculate_qparams
 
 import ckpt_surgeon as cs
+from ckpt_surgeon.codecs.weights import decode
 from ckpt_surgeon.core import tensor
 from ckpt_surgeon.core.dtypes import pack, unpack
 from ckpt_surgeon.runtime import decoding
@@ -145,3 +146,20 @@ def test_repair_does_not_round_a_lost_layer_to_three_bits_without_data(made, tmp
     damaged = tiny.Model(tensors, oracles.config_of(tmp_path / "whole")).write(tmp_path / "damaged")
     cs.save(cs.repair(damaged, original=source), out)
     assert cs.open(out).modules[DOWN].label == "BF16"
+
+
+def test_llama_4s_gptq_experts_move_to_the_dialect_that_triton_takes(tmp_path, out):
+    options = {"num_local_experts": 2, "hidden_size": 64, "intermediate_size": 128, "intermediate_size_mlp": 64}
+    source = cs.open(scoring.write_model(tmp_path / "in", kind="llama4_text", dtype=torch.bfloat16, **options))
+    stored = {name: each.torch() for name, each in source.tensors.items()}
+    tensors = tiny.split_experts({name: t.mT.contiguous() if t.ndim == 3 else t for name, t in stored.items()})
+    gptq = tiny.quantized(tensors, source.config, "gptq", pattern=r"\.experts\.", group=32)
+    cs.save(cs.repair(gptq.write(tmp_path / "gptq")), out)
+    repacked = cs.open(out)
+    assert repacked.config["quantization_config"]["quant_method"] == "compressed-tensors"
+    assert "--moe-backend triton" in cs.inspect(repacked, serve=True)["serve"]["command"]
+    experts = repacked.select("routed-experts")
+    assert len(experts) == 3 * 2 * source.config["num_hidden_layers"]
+    for module in experts:
+        wanted = gptq.values[f"{module.name}.weight"].float().numpy()
+        np.testing.assert_allclose(decode(module).floats(), wanted, rtol=0.01)

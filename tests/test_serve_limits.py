@@ -64,6 +64,12 @@ def test_the_context_is_the_longest_that_inspect_names(model):
     assert int(found["--max-model-len"]) == longest < 262_144 and found["--max-num-seqs"] == "8"
 
 
+@pytest.mark.parametrize("machine", [{}, {"gpu": "h100"}, {"memory": "40GB"}])
+def test_a_context_that_vllm_would_refuse_gives_way_to_the_models_own(model, machine):
+    found = serve(model, context=300_000, **machine)
+    assert found["--max-model-len"] == "262144" and "300,000 tokens is longer" in found["text"]
+
+
 def test_a_budget_without_a_device_fixes_the_cache_of_each_gpu(model):
     found = serve(model, memory=model.nbytes + 2 * 4_000_000_000 + CACHE, context=131_072, tp=2, allowance="4GB")
     assert int(found["--kv-cache-memory-bytes"]) == CACHE // 2 + 80_000_000

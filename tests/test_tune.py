@@ -155,6 +155,18 @@ def test_training_that_only_harms_leaves_the_values_as_they_were(tune, home, out
     assert cs.diff(home / "int3", out)["identical"]
 
 
+def test_a_second_pass_sees_the_same_windows_in_other_batches_and_gains_more(tune, tmp_path, monkeypatch):
+    once = tune("--calibration-tokens", 4096, output=tmp_path / "once").json["tuning"]
+    batches, step = [], Student.step
+    monkeypatch.setitem(run._PASSES, "cpu", 2)
+    monkeypatch.setattr(Student, "step", lambda *given: batches.append(given[1].windows) or step(*given))
+    twice = tune("--calibration-tokens", 4096).json["tuning"]
+    first, second = batches[: len(batches) // 2], batches[len(batches) // 2 :]
+    assert sorted(np.concatenate(first)) == sorted(np.concatenate(second))
+    assert set(first[0]) not in map(set, second)
+    assert twice["kl_before"] == once["kl_before"] and twice["kl_after"] < once["kl_after"]
+
+
 def test_a_round_that_costs_acceptance_is_not_kept():
     start = Score(kl=0.1, acceptance=0.6)
     assert run._is_better(Score(0.08, 0.6), run.Progress(start, start))

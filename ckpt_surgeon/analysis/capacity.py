@@ -12,7 +12,7 @@ from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.target import Target
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.engines.rule import Deployment
-from ckpt_surgeon.engines.serve import Load, context_cautions, requirements
+from ckpt_surgeon.engines.serve import Load, requirements
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.storage.read.opening import FATAL
 from ckpt_surgeon.units import counted, shell_word
@@ -47,6 +47,16 @@ def with_context(checkpoint: Checkpoint, load: Load) -> Load:
     """The load with its own context, or else with the shortest that is worth serving."""
     longest = count(checkpoint.settings, "max_position_embeddings") or SHORTEST_USEFUL_CONTEXT
     return load._replace(context=load.context or min(longest, SHORTEST_USEFUL_CONTEXT))
+
+
+def context_cautions(checkpoint: Checkpoint, context: int | None) -> tuple[str, ...]:
+    longest = count(checkpoint.settings, "max_position_embeddings")
+    if not context or not 0 < longest < context:
+        return ()
+    return (
+        f"The context of {context:,} tokens is longer than the model's {longest:,}, so the serve command has that. "
+        "For more, set RoPE scaling and max_position_embeddings in the config.",
+    )
 
 
 def memory_facts(checkpoint: Checkpoint, load: Load) -> dict[str, Any]:

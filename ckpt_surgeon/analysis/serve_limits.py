@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from math import floor
 
-from ckpt_surgeon.analysis.capacity import budget_for, savings, with_context
+from ckpt_surgeon.analysis.capacity import budget_for, context_cautions, savings, with_context
 from ckpt_surgeon.analysis.memory import allowance_of, longest_context, serving_memory
 from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter
 from ckpt_surgeon.core.config import count
@@ -27,6 +27,9 @@ def sized_serving(checkpoint: Checkpoint, location: str, load: Load | None = Non
     """The serve command for `load.memory`, or else for the target's device, or else for any GPU."""
     load, target = load or Load(), checkpoint.target
     budget, cautions = budget_for(target, load.memory), budget_cautions(target, load.memory)
+    if too_long := context_cautions(checkpoint, load.context):
+        load = load._replace(context=count(checkpoint.settings, "max_position_embeddings"))
+        cautions += too_long
     if target.device and budget and budget > target.ranks * target.device.memory:
         target = target._replace(device=None)  # So it is another card of that generation.
     limits = _memory_limits(target, budget, load.streams, allowance_of(checkpoint, load))._replace(cautions=cautions)

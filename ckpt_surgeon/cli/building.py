@@ -3,7 +3,7 @@
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -20,6 +20,7 @@ from ckpt_surgeon.cli.options import (
     tune_option,
     writing_options,
 )
+from ckpt_surgeon.core.scheme import IntegerName
 from ckpt_surgeon.storage.paths import real_path
 
 _ROUND_WITH_DATA = (
@@ -27,7 +28,7 @@ _ROUND_WITH_DATA = (
     "with --tune. With 'none' no text is used."
 )
 _part_option = options_of("What each part of the model becomes")
-_INTEGERS = ["int2", "int3", "int4", "int5", "int6", "int8"]
+_INTEGERS = get_args(IntegerName)
 _SCHEMES = ["fp8-block", "fp8-channel", *_INTEGERS, "nvfp4"]
 _KEEP = click.Choice(["fp8", "keep"])
 
@@ -212,7 +213,7 @@ def quantize_command(source: str, tune: bool, **options: Any) -> None:
 )
 @click.argument("source", type=SRC, metavar="SRC")
 @click.option("--from", "original", type=SRC, required=True, help="The 16-bit or FP8 model that SRC was made from.")
-@calibration_options("The text to train on. By default the model writes one.", "262,144 on a GPU, else 32,768")
+@calibration_options("The text to train on. By default the model writes one.", "32,768 on a CPU, else 262,144 or more")
 @different_model_option
 @writing_options(required=True)
 def tune_command(source: str, original: str, **options: Any) -> None:

@@ -123,11 +123,11 @@ def fit_command(
       ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 104GB --context 131072 \\
           --gpu spark --calibration chats.jsonl -o ./fitted
     """
+    from ckpt_surgeon.analysis.capacity import context_cautions
     from ckpt_surgeon.analysis.serve_limits import budget_cautions
     from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
-    from ckpt_surgeon.engines.serve import context_cautions
     from ckpt_surgeon.fitting.baselines import comparisons, curve
     from ckpt_surgeon.fitting.budget import budget_of
     from ckpt_surgeon.fitting.fit import choose

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ckpt_surgeon.units import ceil_div
 
@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 COMPRESSED = "compressed-tensors"
 MODELOPT = "modelopt"
+# As users name the schemes that can be written.
+IntegerName = Literal["int2", "int3", "int4", "int5", "int6", "int8"]
+SchemeName = Literal["fp8-block", "fp8-channel", IntegerName, "nvfp4", "bf16"]
 # The rows and columns that share a scale; 0 stands for all of them.
 Block = tuple[int, int]
 WHOLE = (0, 0)

@@ -16,7 +16,6 @@ from ckpt_surgeon.checks.structure import structure_findings
 from ckpt_surgeon.checks.vision import vision_modules
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.catalogue import usual_fix
-from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.finding import merged
 from ckpt_surgeon.core.target import SGLANG, VLLM, version_text
 from ckpt_surgeon.dialects import integer
@@ -126,16 +125,6 @@ def missing_files(checkpoint: Checkpoint) -> list[str]:
     return sentences
 
 
-def context_cautions(checkpoint: Checkpoint, context: int | None) -> list[str]:
-    longest = count(checkpoint.settings, "max_position_embeddings")
-    if not context or not 0 < longest < context:
-        return []
-    return [
-        f"The context of {context:,} tokens is longer than the model's {longest:,}. "
-        "An engine refuses that, unless RoPE scaling in the config reaches it."
-    ]
-
-
 def _lacks_processor(checkpoint: Checkpoint) -> bool:
     is_multimodal = (
         "vision_config" in checkpoint.config and not checkpoint.base.native and bool(vision_modules(checkpoint))
@@ -148,7 +137,6 @@ def serving(checkpoint: Checkpoint, location: str, load: Load, limits: Limits) -
     deployment, is_sglang = Deployment.of(checkpoint), checkpoint.target.engine == SGLANG
     faults, cautioned = advice.faults(deployment), advice.cautions(deployment)
     cautions = [*_damage(checkpoint), *missing_files(checkpoint), *limits.cautions]
-    cautions += context_cautions(checkpoint, load.context)
     cautions += [*_fault_sentences(faults, deployment), *(violation.text for violation in cautioned)]
     workarounds = dict.fromkeys(violation.workaround for violation in faults + cautioned if violation.workaround)
 

@@ -16,22 +16,20 @@ from ckpt_surgeon.fitting.solver import allocate, predicted_kl
 _CURVE_POINTS = 20
 _FP8 = ("fp8-block", "fp8-channel")
 _ATTENTION = dict.fromkeys((roles.ATTENTION, roles.LINEAR_ATTENTION), _FP8)
-_INT4: dict[str, tuple[str, ...]] = dict.fromkeys(roles.PROJECTIONS, ("int4",))
-# By recipe and role, the schemes in the order of preference. A role that is not listed stays as it is.
-_RECIPES: dict[str, dict[str, tuple[str, ...]]] = {
+# By role, the schemes in the order of preference. A role that is not listed stays as it is.
+_Recipe = dict[str, tuple[str, ...]]
+_INT4: _Recipe = dict.fromkeys(roles.PROJECTIONS, ("int4",))
+_RECIPES: dict[str, _Recipe] = {
     "INT3": dict.fromkeys(roles.PROJECTIONS, ("int3",)),
     "INT4": _INT4,
     "INT4, FP8 attention": {**_INT4, **_ATTENTION},
-    "hybrid": {**_INT4, **_ATTENTION, roles.SHARED: _FP8, roles.LM_HEAD: _FP8},
     "FP8": dict.fromkeys(roles.PROJECTIONS, _FP8),
 }
 
 
 def plain_hybrid(menu: Menu, source: Checkpoint) -> Allocation:
     """The choices of the command `hybrid`, which takes its 4-bit experts and its FP8 layers from releases if it can."""
-    present = {unit.place.role for unit in menu.units if not unit.place.mtp}
-    packed = next((role for role in (roles.EXPERTS, roles.MLP, roles.LINEAR_ATTENTION) if role in present), "")
-    schemes = {**_ATTENTION, roles.SHARED: _FP8, roles.LM_HEAD: _FP8, packed: ("int4",)}
+    schemes = _hybrid_recipe(menu)
     allocation = {}
     for unit in menu.units:
         wanted = ("int4",) if unit.place.mtp else schemes.get(unit.place.role, ())
@@ -41,7 +39,13 @@ def plain_hybrid(menu: Menu, source: Checkpoint) -> Allocation:
     return allocation
 
 
-def _by_recipe(unit: Unit, schemes: dict[str, tuple[str, ...]], source: Checkpoint) -> Choice | None:
+def _hybrid_recipe(menu: Menu) -> _Recipe:
+    present = {unit.place.role for unit in menu.units if not unit.place.mtp}
+    packed = next((role for role in (roles.EXPERTS, roles.MLP, roles.LINEAR_ATTENTION) if role in present), "")
+    return {**_ATTENTION, roles.SHARED: _FP8, roles.LM_HEAD: _FP8, packed: ("int4",)}
+
+
+def _by_recipe(unit: Unit, schemes: _Recipe, source: Checkpoint) -> Choice | None:
     """None if the target rules the recipe's schemes out. The MTP head and a tied LM head stay as they are."""
     stays = unit.place.mtp or not unit.has_alternatives or (unit.place.role == roles.LM_HEAD and source.is_tied)
     wanted = () if stays else schemes.get(unit.place.role, ())
@@ -78,9 +82,8 @@ def curve(menu: Menu, budget: Budget) -> list[dict[str, Any]]:
 
 def _fixed_recipes(menu: Menu, source: Checkpoint, drafts: int) -> list[dict[str, Any]]:
     """The recipes that the target allows, each once."""
-    found: list[dict[str, Any]] = []
-    seen = [{unit: unit.choices[0] for unit in menu.units}]
-    for name, schemes in _RECIPES.items():
+    found, seen = [], [{unit: unit.choices[0] for unit in menu.units}]
+    for name, schemes in (_RECIPES | {"hybrid": _hybrid_recipe(menu)}).items():
         allocation = {unit: choice for unit in menu.units if (choice := _by_recipe(unit, schemes, source))}
         if len(allocation) == len(menu.units) and allocation not in seen:
             seen.append(allocation)

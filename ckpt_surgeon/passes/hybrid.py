@@ -13,6 +13,7 @@ from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
+from ckpt_surgeon.core.scheme import IntegerName
 from ckpt_surgeon.core.text import NO_TEXT, Calibration, Texts
 from ckpt_surgeon.dialects.integer import AutoRound
 from ckpt_surgeon.dialects.layout import dialect_of, to_compressed, unify
@@ -24,7 +25,6 @@ from ckpt_surgeon.passes.quantize import Encoded, calibration_of, quantize, text
 from ckpt_surgeon.passes.rescale_conv1d import rescale_conv1d
 from ckpt_surgeon.passes.vetting import counterpart, vetted
 
-ExpertScheme = Literal["int2", "int3", "int4", "int5", "int6", "int8"]
 DenseChoice = Literal["fp8", "keep"]
 LmHeadChoice = Literal["fp8", "int4", "keep"]
 MtpChoice = Literal["auto", "fp8", "none"]
@@ -43,7 +43,7 @@ def hybrid(
     layout: Layout = "compressed-tensors",
     allow_different_model: bool = False,
     quantize_experts: bool = False,
-    experts: ExpertScheme = "int4",
+    experts: IntegerName = "int4",
     calibration: Texts | None = None,
     calibration_tokens: int | None = None,
     device: str = "auto",
@@ -53,7 +53,7 @@ def hybrid(
     With `quantize_experts`, the checkpoint is a 16-bit model whose experts are rounded here, to the scheme `experts`.
     Another scheme than int4 implies that, as does a `calibration` text, which serves for all integers.
     """
-    require_choice(experts, get_args(ExpertScheme))
+    require_choice(experts, get_args(IntegerName))
     require_choice(attention, get_args(DenseChoice))
     require_choice(shared_experts, get_args(DenseChoice))
     require_choice(lm_head, get_args(LmHeadChoice))
@@ -107,7 +107,7 @@ def _rounds_experts(checkpoint: Checkpoint, asked: bool, data: Calibration | Non
     return True
 
 
-def _with_rounded_experts(checkpoint: Checkpoint, scheme: ExpertScheme, data: Calibration | None) -> Checkpoint:
+def _with_rounded_experts(checkpoint: Checkpoint, scheme: IntegerName, data: Calibration | None) -> Checkpoint:
     experts = experts_or_mlp(checkpoint)
     group_size = largest_group_size({module.shape[-1] for module in stacks.split(experts) if module.shape}) or -1
     text, tokens, device, _ = data or Calibration((NO_TEXT,))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.codecs import weights
@@ -15,7 +15,7 @@ from ckpt_surgeon.core.config import untied
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.module import Module, fused_groups
 from ckpt_surgeon.core.names import some
-from ckpt_surgeon.core.scheme import CHANNEL, has_whole_blocks
+from ckpt_surgeon.core.scheme import CHANNEL, SchemeName, has_whole_blocks
 from ckpt_surgeon.core.text import NO_TEXT, OWN_TEXT, Calibration, Texts
 from ckpt_surgeon.dialects.layout import unify
 from ckpt_surgeon.engines.advice import objections_to
@@ -24,7 +24,6 @@ from ckpt_surgeon.passes.modules import selected_groups, with_stacked_experts
 from ckpt_surgeon.passes.quantize_ngram_table import with_selected_table
 from ckpt_surgeon.texts.files import locations_of
 
-SchemeName = Literal["fp8-block", "fp8-channel", "int2", "int3", "int4", "int5", "int6", "int8", "nvfp4", "bf16"]
 # Below this, rounding without data ruins a model.
 FEWEST_BITS_WITHOUT_DATA = 4
 

@@ -31,12 +31,12 @@ from ckpt_surgeon.workers import AdvanceShare, ShareBar, scaled
 
 STAGE = "tuned"
 _TOKENS = {"cpu": 32_768, "cuda": 262_144}  # by default
-# Each doubling of the text takes about 4% more off the KL, and a GPU has the time for that if the model is small.
+# Each doubling of the text takes about 3% more off the KL, and a GPU has the time for that if the model is small.
 _SMALL_MODEL_BYTES, _TOKENS_FOR_SMALL_MODEL = 4 << 30, 1_048_576
 _TOKENS_IN_STEP = (512, 4096)
 _STEPS = 64  # in a pass over the text, if the tokens in a step allow it
-# A second pass gains nearly as much as twice the text, which takes longer to write. Further ones gain little.
-_PASSES = 2
+# A second pass gains nearly as much as twice the text, which takes longer to write. A CPU lacks the time for it.
+_PASSES = {"cpu": 1, "cuda": 2}
 _ROUNDS = 4
 _MOST_HELD_OUT = 8192  # tokens
 _FEWEST_WINDOWS = 4
@@ -68,6 +68,7 @@ class Job(NamedTuple):
     def settings(self) -> dict[str, Any]:
         """All that decides the result, beside the two checkpoints."""
         method = {"method": "scales, norms and routers by KL", "method_version": 2, "rates": gains.RATES}
+        method["passes"] = _PASSES[self.teacher.arithmetic.device.type]
         original = {"original": self.teacher.checkpoint.base.source.name}
         return method | original | self.sample.facts | run_facts(self.teacher.arithmetic)
 
@@ -162,7 +163,8 @@ def tune(job: Job, checkpoint: Checkpoint, scratch: Scratch, bar: ShareBar) -> N
         writer = Writer(job.teacher.checkpoint, arithmetic.device, len(job.sample.own), checkpoint)
         windows = windows + own_windows(writer, job.sample.own, scratch, bar)
     to_train_on, to_hold_out = _divided(job.sample)
-    training = [batch for seed in range(_PASSES) for batch in _batches(windows, to_train_on, seed)]
+    passes = range(_PASSES[arithmetic.device.type])
+    training = [batch for seed in passes for batch in _batches(windows, to_train_on, seed)]
     held_out = _batches(windows, to_hold_out)
     with bar("Running the original") as advance:
         teacher = predict(job.teacher, windows, advance=advance)
