@@ -72,12 +72,12 @@ def _fix(violation: Violation, deployment: Deployment) -> str:
 
 
 def fatal_findings(checkpoint: Checkpoint, with_workarounds: bool) -> list[Finding]:
-    """What `repair` deals with. The other rules only warn, and have no remedy."""
+    """What `repair` deals with. The other rules only warn, or ask only for a flag in the serve command."""
     deployment = Deployment.of(checkpoint)
     fatal = [
         violation if with_workarounds else violation._replace(workaround=None)
         for violation in faults(deployment)
-        if violation.rule.is_fatal
+        if violation.rule.is_fatal and (violation.rule.remedy or not violation.workaround)
     ]
     return merged(as_finding(violation, deployment) for violation in fatal)
 
