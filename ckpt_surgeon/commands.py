@@ -6,8 +6,8 @@ from typing import Any
 
 from ckpt_surgeon.analysis import diff as differences
 from ckpt_surgeon.analysis import summary
-from ckpt_surgeon.analysis.capacity import memory_facts, speed_facts
-from ckpt_surgeon.analysis.memory import serving_memory
+from ckpt_surgeon.analysis.capacity import budget_for, memory_facts, speed_facts, with_context
+from ckpt_surgeon.analysis.memory import context_limit, serving_memory
 from ckpt_surgeon.analysis.serve_limits import sized_serving
 from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter
 from ckpt_surgeon.checks.other_kinds import is_adapter
@@ -109,7 +109,9 @@ def inspect(
         load = load._replace(drafts=0)  # as in the serve command
     facts = summary.overview(checkpoint) | {"engine": asdict(requirements(checkpoint))}
     if wants_memory:
-        facts["memory"] = serving_memory(checkpoint, load).as_json()
+        # A config may state no longest context, which is no reason to leave open whether the model fits.
+        is_unstated = budget_for(checkpoint.target, budget) is not None and not context_limit(checkpoint)
+        facts["memory"] = serving_memory(checkpoint, with_context(checkpoint, load) if is_unstated else load).as_json()
     if (checkpoint.target.gpu or budget is not None) and not (is_adapter(checkpoint) or is_any_drafter(checkpoint)):
         facts |= memory_facts(checkpoint, load) | speed_facts(checkpoint, load.drafts)
     return facts

@@ -6,8 +6,8 @@ All get the same tokens, and round attention and MLP, or only the experts, to sy
 llmcompressor and auto-round. The texts come from Python's library, and stay in WORK with each finished result. Each
 method runs in a process of its own, and OMP_NUM_THREADS sets the threads of all.
 
-With --tune, the text is the model's own writing. Ours is rounded and tuned at its defaults, and the peers read --tokens
-in windows of 2,048. With --tokens 262144, those are auto-round's default settings.
+With --tune, the text is the model's own writing, and the amounts differ. Ours is rounded and tuned at its defaults, and
+the peers read --tokens in windows of 2,048. With --tokens 262144, those are auto-round's default settings.
 """
 
 import argparse
@@ -134,7 +134,7 @@ def compare(arguments: argparse.Namespace) -> None:
     ours = [sys.executable, "-m", "ckpt_surgeon", "quantize", model, "--scheme", f"int{arguments.bits}", "--force"]
     ours += ["--select", "experts" if arguments.experts else "attention,mlp", "--group-size", arguments.group_size]
     if arguments.tune:
-        options = {"tuned": ["--tune"], "calibrated": ["--calibration", "self"]}
+        options = {"tuned": ["--tune"], "calibrated": ["--calibration", "self", "--calibration-tokens", 32_768]}
     else:
         options = {"calibrated": ["--calibration", work / "calibration.txt", "--calibration-tokens", arguments.tokens]}
     options["no-data"] = ["--calibration", "none"]

@@ -158,7 +158,8 @@ def _fitted(source: surgeon.Checkpoint, drafts: int, factor: float) -> surgeon.C
     menu = choices.list_units(source, [], drafts, False, lambda checkpoint: checkpoint)
     menu = menu._replace(units=list(map(with_costs, menu.units)))
     speed = factor * baselines.point(menu, baselines.plain_hybrid(menu, source), drafts)["tokens_per_second"]
-    allocation = solver.allocate(menu, budget.Budget(None, None, None, speed, None, drafts).limits)
+    limits = budget.budget_of(source, None, None, None, None, None, drafts, None, min_speed=speed).limits
+    allocation = solver.allocate(menu, limits)
     return recipe.applied(recipe.passes_for(allocation, source, [], Calibration(("self",)), False), source)
 
 

@@ -2,9 +2,9 @@
 
     python scripts/vllm_serve.py CHECKPOINT --gpu h100 --memory 28GB
 
-The arguments go to `inspect`. The server gets a chat, as many requests at once as it allows, and a prompt that fills
-its context. One line of JSON gives the times, the preemptions, and the most GPU memory that it took. Nothing else may
-take or free memory on that GPU meanwhile.
+The arguments go to `inspect`, and the engine must be vLLM. The server gets a chat, as many requests at once as it
+allows, and a prompt that fills its context. One line of JSON gives the times, the preemptions, and the most GPU memory
+that it took. Nothing else may take or free memory on that GPU meanwhile.
 """
 
 import json
@@ -26,9 +26,8 @@ _ANSWER_TOKENS = 32
 
 
 def printed_command(arguments: list[str]) -> str:
-    command = [sys.executable, "-m", "ckpt_surgeon", "inspect", *arguments, "--serve"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return next(line.strip() for line in output.splitlines() if "vllm serve " in line)
+    command = [sys.executable, "-m", "ckpt_surgeon", "inspect", *arguments, "--serve", "--json"]
+    return json.loads(subprocess.check_output(command))["serve"]["command"]
 
 
 def used_memory() -> int:
@@ -61,6 +60,9 @@ def preemptions() -> float:
 
 
 def under_load(command: str) -> dict[str, object]:
+    with suppress(OSError):
+        ask("/health")
+        sys.exit(f"Another server answers at {_ADDRESS}.")
     readings, began = [used_memory()], time.monotonic()
     server = subprocess.Popen(command, shell=True, stdout=sys.stderr, start_new_session=True)
 

@@ -524,4 +524,5 @@ def test_the_ngram_table_takes_gpu_memory_only_on_a_spark(cli, released):
     spark, hopper = (
         cli("inspect", folder, "--context", 64, "--gpu", gpu, "--json").json["memory"] for gpu in ("spark", "hopper")
     )
-    assert spark["total"] - hopper["total"] == spark["weights"] - hopper["weights"] == table > 0
+    assert spark["weights"] - hopper["weights"] == table > 0
+    assert spark["total"] - hopper["total"] == table + spark["allowance"] - hopper["allowance"]

@@ -23,6 +23,8 @@ from ckpt_surgeon.analysis.summary import bytes_per_token
 from ckpt_surgeon.calibration.sample import sample_of
 from ckpt_surgeon.core.text import Calibration
 from ckpt_surgeon.fitting import baselines, measurements, sensitivity
+from ckpt_surgeon.fitting.budget import budget_of
+from ckpt_surgeon.fitting.choices import list_units
 from ckpt_surgeon.fitting.samples import divide_text
 
 RELEASED = Path(__file__).parent / "released"
@@ -326,6 +328,7 @@ def test_a_context_beyond_the_models_is_warned_of(cli, tmp_path, out, monkeypatc
     result = cli("fit", source, *text, "--memory", "10GB", "--context", context, "-o", out, "--dry-run", "--json")
     for shown in (result.err, " ".join(result.json["serve"]["cautions"])):
         assert ("longer than the model's 64" in shown) == is_too_long
+    assert result.json["fit"]["memory"]["context"] == 64 and "--max-model-len 64 " in result.json["serve"]["command"]
 
 
 def test_a_released_file_of_measurements_opens(tmp_path):
@@ -416,13 +419,19 @@ def test_a_speed_is_a_budget_whose_refusal_names_the_most(fit, home, out, instan
     assert wanted <= report["tokens_per_second"] == cs.inspect(out, gpu="spark")["tokens_per_second"] < most
 
 
+def test_the_hybrid_among_the_fixed_recipes_is_the_plain_one_where_layers_are_dense_too(made):
+    source = cs.open(made("bf16", "deepseek"))
+    menu, budget = list_units(source, [], 0, False), budget_of(source, "1GB", None, None, None, None, 0, None)
+    plain = baselines.point(menu, baselines.plain_hybrid(menu, source), 0)
+    assert {"name": "hybrid", **plain} in baselines.comparisons(menu, budget, source, [])["fixed_recipes"]
+
+
 def test_with_a_gpu_the_default_is_no_slower_than_the_hybrid_and_says_what_that_costs(
     fit, cli, home, instant_processor
 ):
     options = ["--size", "1GB", "--gpu", "spark", "--dry-run"]
     report = fit(*options)
     assert report["step_ms"] <= report["hybrid"]["step_ms"] < report["at_any_speed"]["step_ms"]
-    assert report["hybrid"]["bytes"] in [each["bytes"] for each in report["fixed_recipes"]]
     assert report["hybrid"]["kl"] >= report["predicted"]["kl"] > report["at_any_speed"]["kl"] == 0
     assert fit(*options, "--min-speed", 0)["bytes"] == cs.open(home / "model").nbytes
     shown = cli("fit", home / "model", "--calibration", home / "text.txt", "--calibration-tokens", TOKENS, *options)

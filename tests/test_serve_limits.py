@@ -84,7 +84,26 @@ def test_the_engine_gets_more_memory_for_large_batches_and_for_images(model):
     tower = sum(module.nbytes for module in model.modules.values() if module.role == "vision")
     assert allowance("h100", text_only=True) > 5.3e9 > allowance("spark", text_only=True)
     assert allowance("h100") - allowance("h100", text_only=True) == 2 * tower > 0
-    assert allowance("h100", allowance=5) == 5
+    assert allowance("h100", allowance=5) == 5 and allowance("hopper") == allowance("h100")
+
+
+def test_a_tower_that_is_not_served_takes_no_memory(model):
+    text_only = serving_memory(model.for_target(gpu="h100"), Load(131_072, text_only=True))
+    without_processor = model.changed(file_changes={"preprocessor_config.json": None})
+    found = serve(without_processor, gpu="h100", context=131_072, memory=text_only.total)
+    assert "--language-model-only" in found and "fit" not in found["text"]
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("linear", 524_288), ("dynamic", 524_288), ("yarn", 262_144)])
+def test_rope_scaling_lifts_the_limit_where_it_does_in_vllm(model, kind, limit):
+    settings = model.settings | {"rope_parameters": {"rope_type": kind, "factor": 2.0}}
+    scaled = model.changed(config=model.config | {"text_config": settings})
+    assert serve(scaled, gpu="h100", context=600_000)["--max-model-len"] == str(limit)
+
+
+def test_inspect_warns_of_a_budget_that_the_device_cannot_give(cli, made):
+    assert "may freeze" in cli("inspect", made(), "--gpu", "spark", "--memory", "128GB", "--streams", 2, status=0).err
+    assert "warning" not in cli("inspect", made(), "--gpu", "spark", status=0).err
 
 
 def test_a_budget_above_a_sparks_safe_share_is_warned_of(model):
@@ -110,7 +129,7 @@ def test_a_drafter_counts_with_its_drafts_and_its_own_cache(model, tmp_path):
 def test_what_cannot_run_is_not_said_to_fit(cli, model, copy):
     assert cs.inspect(model, gpu="h100", tp=3)["fits"] is False
     too_long = cs.inspect(model, gpu="rtx3060", context=300_000)
-    assert too_long["to_fit"] == [f"a context of {too_long['longest_context']:,} tokens"]
+    assert too_long["to_fit"] == ["a context of 262,144 tokens (the model's own limit is 262,144)"]
     folder = copy("fp8")
     next(folder.glob("model*.safetensors")).write_bytes(b"cut")
     assert cs.inspect(folder, gpu="h100")["fits"] is None
@@ -129,6 +148,7 @@ def test_the_command_saves_memory_only_where_it_must_and_says_so(model):
         serve(model, gpu="h100", context=131_072, memory=beside_cache + cache) for cache in (CACHE, CACHE - 1, 1)
     )
     assert "--kv-cache-dtype" not in roomy.keys() | hopeless.keys() and "not expected to start" in hopeless["text"]
+    assert hopeless["summary"] == "The model does not fit." and "It serves" in tight["summary"]
     assert tight["--kv-cache-dtype"] == "fp8" and "has an FP8 cache" in tight["text"]
 
 
@@ -142,6 +162,10 @@ def test_flash_nexts_table_stays_on_disk_if_a_spark_cannot_hold_it(released):
 def test_sglangs_share_leaves_the_allowance_free(model):
     found = serve(model, gpu="spark", engine="sglang")
     assert (found["--mem-fraction-static"], found["--max-running-requests"]) == ("0.769", "32")
+    needed = serving_memory(model.for_target(gpu="h100"), Load(131_072))
+    tight = serve(model, gpu="h100", engine="sglang", context=131_072, memory=needed.total)
+    held = float(tight["--mem-fraction-static"]) * DEVICES["h100"].memory
+    assert held == pytest.approx(needed.weights + needed.cache, abs=0.0005 * DEVICES["h100"].memory)
 
 
 def test_advice_for_gpus_that_were_not_named_waits_for_verbose(cli, made):

@@ -167,6 +167,17 @@ def test_a_second_pass_sees_the_same_windows_in_other_batches_and_gains_more(tun
     assert twice["kl_before"] == once["kl_before"] and twice["kl_after"] < once["kl_after"]
 
 
+def test_only_a_small_models_own_text_gets_more_tokens_on_a_gpu(home, monkeypatch):
+    def usual(device, **options):
+        tuning = cs.tune(cs.open(home / "int3"), cs.open(home / "model"), **options).tuning
+        return run._usual_tokens(tuning, torch.device(device))
+
+    assert [usual("cuda"), usual("cpu")] == [1_048_576, 32_768]
+    assert usual("cuda", calibration=[home / "text.txt", "self"]) == 262_144
+    monkeypatch.setattr(run, "_SMALL_MODEL_BYTES", 1000)
+    assert usual("cuda") == 262_144
+
+
 def test_a_round_that_costs_acceptance_is_not_kept():
     start = Score(kl=0.1, acceptance=0.6)
     assert run._is_better(Score(0.08, 0.6), run.Progress(start, start))

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
-from ckpt_surgeon.analysis.memory import draft_count, longest_context, serving_memory
+from ckpt_surgeon.analysis.memory import context_limit, draft_count, longest_context, serving_memory
 from ckpt_surgeon.analysis.speed import ACCEPTANCE, step_time, tokens_per_second
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
-from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.target import Target
 from ckpt_surgeon.engines import advice
 from ckpt_surgeon.engines.rule import Deployment
@@ -20,8 +19,8 @@ from ckpt_surgeon.units import counted, shell_word
 SHORTEST_USEFUL_CONTEXT = 4096
 _FEWEST_BITS = 2.125  # INT2 with a scale for 128 weights
 _SAVINGS: dict[str, dict[str, Any]] = {
-    "an FP8 cache (--kv-cache-dtype fp8)": {"fp8_cache": True},
-    "no vision tower (--language-model-only)": {"text_only": True},
+    "an FP8 cache (vLLM's --kv-cache-dtype fp8)": {"fp8_cache": True},
+    "no vision tower (vLLM's --language-model-only)": {"text_only": True},
     "no MTP head (`drafts=0`)": {"drafts": 0},
     "the n-gram table on disk (--engram-config, from vLLM 0.35)": {"table_on_disk": True},
 }
@@ -45,18 +44,20 @@ def budget_for(target: Target, memory: int | None) -> int | None:
 
 def with_context(checkpoint: Checkpoint, load: Load) -> Load:
     """The load with its own context, or else with the shortest that is worth serving."""
-    longest = count(checkpoint.settings, "max_position_embeddings") or SHORTEST_USEFUL_CONTEXT
+    longest = context_limit(checkpoint) or SHORTEST_USEFUL_CONTEXT
     return load._replace(context=load.context or min(longest, SHORTEST_USEFUL_CONTEXT))
 
 
-def context_cautions(checkpoint: Checkpoint, context: int | None) -> tuple[str, ...]:
-    longest = count(checkpoint.settings, "max_position_embeddings")
-    if not context or not 0 < longest < context:
-        return ()
-    return (
-        f"The context of {context:,} tokens is longer than the model's {longest:,}, so the serve command has that. "
-        "For more, set RoPE scaling and max_position_embeddings in the config.",
+def within_context_limit(checkpoint: Checkpoint, load: Load) -> tuple[Load, tuple[str, ...]]:
+    """The load with a context that an engine accepts, and a caution if that is shorter than its own."""
+    limit = context_limit(checkpoint)
+    if type(load.context) is not int or not 0 < limit < load.context:
+        return load, ()
+    caution = (
+        f"The context of {load.context:,} tokens is longer than the model's {limit:,}, so {limit:,} are served. "
+        "For more, set RoPE scaling and max_position_embeddings in the config."
     )
+    return load._replace(context=limit), (caution,)
 
 
 def memory_facts(checkpoint: Checkpoint, load: Load) -> dict[str, Any]:
@@ -77,8 +78,8 @@ def memory_facts(checkpoint: Checkpoint, load: Load) -> dict[str, Any]:
     if facts["fits"]:
         return facts
     ways = [f"a context of {counted(longest, 'token')}"] if longest else []
-    if longest and context_cautions(checkpoint, load.context):  # More memory does not lift the model's own limit.
-        return facts | {"to_fit": ways}
+    if longest and 0 < (limit := context_limit(checkpoint)) < needed.context:  # More memory does not lift that.
+        return facts | {"to_fit": [f"{ways[0]} (the model's own limit is {limit:,})"]}
     ways += _other_ways(checkpoint, budget, load)
     if not ways and needed.context > SHORTEST_USEFUL_CONTEXT:
         short = load._replace(context=SHORTEST_USEFUL_CONTEXT)

@@ -9,13 +9,13 @@ from ckpt_surgeon import limits
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.core import roles
 from ckpt_surgeon.core.config import count
-from ckpt_surgeon.core.devices import ALLOWANCE
 from ckpt_surgeon.core.target import MOST_DRAFTS, VLLM
 from ckpt_surgeon.engines.drafting import drafting
 from ckpt_surgeon.engines.serve import MTP_DRAFTS, Load
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.families.deepseek_v4 import DeepSeekV4
 from ckpt_surgeon.families.family import VALUE_BYTES, Dimensions, Family, KeyCache, MissingDimension, Paging, State
+from ckpt_surgeon.folder.comparing import rope_of
 from ckpt_surgeon.units import ceil_div, round_up
 
 # vLLM keeps room to encode the largest image. For Qwen3.5 that is about twice the size of the vision tower.
@@ -72,6 +72,16 @@ def draft_count(checkpoint: Checkpoint, drafts: int | None) -> int:
     return drafts
 
 
+def context_limit(checkpoint: Checkpoint) -> int:
+    """The longest context that vLLM accepts, or 0 if the config states none."""
+    settings, rope = checkpoint.settings, rope_of(checkpoint.settings)
+    # With any other kind of scaling, and in Gemma 3, the stated context includes the factor.
+    is_scaled = rope.get("rope_type") in ("linear", "dynamic") and "gemma3" not in str(settings.get("model_type"))
+    factor = rope.get("factor") if is_scaled else 1
+    stated = min(count(settings, "max_position_embeddings"), _MOST_TOKENS)
+    return int(stated * factor) if isinstance(factor, int | float) and 1 <= factor <= _MOST_TOKENS else stated
+
+
 def serving_memory(checkpoint: Checkpoint, load: Load) -> Memory:
     """The memory for serving the load's streams, by default one of the model's full length.
 
@@ -80,7 +90,7 @@ def serving_memory(checkpoint: Checkpoint, load: Load) -> Memory:
     for name, value in (("context", load.context), ("streams", load.streams)):
         if value is not None and (type(value) is not int or not 1 <= value <= _MOST_TOKENS):
             raise SurgeonError(f"`{name}` must be a whole number from 1 to {_MOST_TOKENS:,}, not {value!r:.40}.")
-    context = load.context or count(checkpoint.settings, "max_position_embeddings")
+    context = load.context or context_limit(checkpoint)
     if not context:
         raise SurgeonError(f"The config of {checkpoint.label} states no longest context. Give `context`.")
     streams, drafter, ranks = load.streams or 1, load.drafter, checkpoint.target.ranks
@@ -112,7 +122,7 @@ def allowance_of(checkpoint: Checkpoint, load: Load) -> int:
     """The bytes that the engine itself takes on each GPU."""
     if load.allowance is not None:
         return load.allowance
-    for_text = checkpoint.target.device.allowance if checkpoint.target.device else ALLOWANCE
+    for_text = checkpoint.target.timed_device.allowance
     return for_text + (0 if load.text_only else _IMAGE_BYTES_PER_TOWER_BYTE * _tower_bytes(checkpoint))
 
 
@@ -122,7 +132,7 @@ def longest_context(checkpoint: Checkpoint, budget: int, load: Load) -> int:
     def needed(context: int) -> int:
         return serving_memory(checkpoint, load._replace(context=context)).total
 
-    most = min(count(checkpoint.settings, "max_position_embeddings") or _MOST_TOKENS, _MOST_TOKENS)
+    most = min(context_limit(checkpoint) or _MOST_TOKENS, _MOST_TOKENS)
     return bisect_right(range(1, most + 1), budget, key=needed)
 
 

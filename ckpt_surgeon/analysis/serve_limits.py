@@ -3,13 +3,12 @@
 from bisect import bisect_right
 from math import floor
 
-from ckpt_surgeon.analysis.capacity import budget_for, context_cautions, savings, with_context
-from ckpt_surgeon.analysis.memory import allowance_of, longest_context, serving_memory
+from ckpt_surgeon.analysis.capacity import budget_for, savings, with_context, within_context_limit
+from ckpt_surgeon.analysis.memory import allowance_of, context_limit, longest_context, serving_memory
 from ckpt_surgeon.checkpoint import Checkpoint, is_any_drafter
-from ckpt_surgeon.core.config import count
 from ckpt_surgeon.core.devices import DEVICES, SPARK
 from ckpt_surgeon.core.target import SGLANG, Target
-from ckpt_surgeon.engines.serve import Limits, Load, Serving, serving
+from ckpt_surgeon.engines.serve import Limits, Load, Serving, lacks_processor, serving
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.units import counted, size
 
@@ -25,18 +24,24 @@ _SPARE_SHARE = 0.02
 
 def sized_serving(checkpoint: Checkpoint, location: str, load: Load | None = None) -> Serving:
     """The serve command for `load.memory`, or else for the target's device, or else for any GPU."""
-    load, target = load or Load(), checkpoint.target
-    budget, cautions = budget_for(target, load.memory), budget_cautions(target, load.memory)
-    if too_long := context_cautions(checkpoint, load.context):
-        load = load._replace(context=count(checkpoint.settings, "max_position_embeddings"))
-        cautions += too_long
+    load, cautions = within_context_limit(checkpoint, load or Load())
+    if lacks_processor(checkpoint) and checkpoint.target.engine != SGLANG:
+        load = load._replace(text_only=True)
+    target, budget = checkpoint.target, budget_for(checkpoint.target, load.memory)
+    cautions += budget_cautions(target, load.memory)
     if target.device and budget and budget > target.ranks * target.device.memory:
         target = target._replace(device=None)  # So it is another card of that generation.
-    limits = _memory_limits(target, budget, load.streams, allowance_of(checkpoint, load))._replace(cautions=cautions)
+
+    fits = None
     if budget is not None and not is_any_drafter(checkpoint):
-        load, limits = _within(budget, checkpoint, load, limits, is_size_known=bool(target.device))
-    summary = f"It serves up to {counted(limits.sequences, 'request')} at once, {limits.summary}"
-    return serving(checkpoint, location, load, limits._replace(summary=summary))
+        load, fits, on_fitting = _within(budget, checkpoint, load)
+        cautions += on_fitting
+    limits = _memory_limits(target, budget, load.streams, allowance_of(checkpoint, load))
+    if budget is not None and fits is not None:
+        limits = _with_cache(checkpoint, load, limits, budget, is_size_known=bool(target.device))
+    summary = f"It serves up to {counted(limits.sequences, 'short request')} at once, {limits.summary}"
+    limits = limits._replace(summary="The model does not fit." if fits is False else summary, cautions=cautions)
+    return serving(checkpoint, location, load, limits)
 
 
 def budget_cautions(target: Target, memory: int | None) -> tuple[str, ...]:
@@ -61,10 +66,10 @@ def _memory_limits(target: Target, budget: int | None, streams: int | None, allo
     device, share, sequences = target.device, _safe_share(target), max(_USUAL_SEQUENCES, streams or 1)
     if not device or budget is None:
         return Limits(sequences, share, summary=f"in {share:.0%} of each GPU's memory.")
-    if budget != budget_for(target, None):
-        share = floor(1000 * (budget / target.ranks - _CUDA_CONTEXT) / device.memory) / 1000
     if target.engine == SGLANG:  # Its share holds only the weights and the cache.
-        share = round(share - allowance / device.memory, 3)
+        share = round((budget / target.ranks - allowance) / device.memory, 3)
+    elif budget != budget_for(target, None):
+        share = floor(1000 * (budget / target.ranks - _CUDA_CONTEXT) / device.memory) / 1000
     return Limits(sequences, max(share, 0.001), summary=f"in {size(budget)} of memory.")
 
 
@@ -75,30 +80,30 @@ def _safe_share(target: Target) -> float:
     return (target.device or DEVICES[SPARK]).safe_share
 
 
-def _within(
-    budget: int, checkpoint: Checkpoint, load: Load, limits: Limits, is_size_known: bool
-) -> tuple[Load, Limits]:
+def _within(budget: int, checkpoint: Checkpoint, load: Load) -> tuple[Load, bool | None, tuple[str, ...]]:
+    """The load with the savings that it needs and the context that it can have, whether that fits, and cautions."""
     try:
         needed = serving_memory(checkpoint, with_context(checkpoint, load))
     except SurgeonError as error:
-        return load, limits._replace(cautions=(*limits.cautions, f"It is not known whether the model fits. {error}"))
-    if needed.total > budget:
-        caution = (
+        return load, None, (f"It is not known whether the model fits. {error}",)
+    fits, cautions = needed.total <= budget, []
+    if not fits and (ways := savings(checkpoint, budget, load)):
+        words, load = next(iter(ways.items()))
+        fits = True
+        cautions.append(f"To fit in {size(budget)}, the command has {words}.")
+    elif not fits:
+        cautions.append(
             f"This command is not expected to start: with {counted(needed.context, 'token')} of context it needs "
             f"{size(needed.total)} of {size(budget)}. 'ckpt-surgeon inspect' says what would fit."
         )
-        if ways := savings(checkpoint, budget, load):
-            words, load = next(iter(ways.items()))
-            caution = f"To fit in {size(budget)}, the command has {words}."
-        limits = limits._replace(cautions=(*limits.cautions, caution))
     if load.context and not checkpoint.family:
-        caution = "The cache of this architecture is taken for plain attention. If it needs more, shorten the context."
-        limits = limits._replace(cautions=(*limits.cautions, caution))
+        cautions.append(
+            "The cache of this architecture is taken for plain attention. If it needs more, shorten the context."
+        )
     # Where the cache's layout or the model's limit is only a guess, vLLM finds the context better.
-    is_known = checkpoint.family and not load.drafter and count(checkpoint.settings, "max_position_embeddings")
-    if is_known and not load.context:
+    if not load.context and checkpoint.family and not load.drafter and context_limit(checkpoint):
         load = load._replace(context=longest_context(checkpoint, budget, load) or None)
-    return load, _with_cache(checkpoint, load, limits, budget, is_size_known)
+    return load, fits, tuple(cautions)
 
 
 def _with_cache(checkpoint: Checkpoint, load: Load, limits: Limits, budget: int, is_size_known: bool) -> Limits:

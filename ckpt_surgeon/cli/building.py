@@ -219,8 +219,9 @@ def quantize_command(source: str, tune: bool, **options: Any) -> None:
 def tune_command(source: str, original: str, **options: Any) -> None:
     """Train the scales, norms and routers of a quantized checkpoint, so that it predicts more like its original.
 
-    Size and format stay. SRC must fit in memory, and the original need not. If held-out text gains nothing, the output
-    has the values of SRC. A run that was stopped resumes when it is started again. This needs the 'eval' extra.
+    Size and format stay, unless the engine would compute SRC wrongly. SRC must fit in memory, and the original need
+    not. If held-out text gains nothing, the output has the values of SRC. A run that was stopped resumes when it is
+    started again. This needs the 'eval' extra.
 
     \b
     Example:

@@ -60,7 +60,7 @@ _choice_option = options_of("What may be chosen")
 @click.option(
     "--memory",
     metavar="BYTES",
-    help="The most that the server may take on all GPUs: the weights, the cache, and 4GB on each for the engine.",
+    help="The most that the server may take on all GPUs: the weights, the cache, and --allowance for the engine.",
 )
 @other_option("--per-token", metavar="BYTES", help="The most weights that one decoding step may read.")
 @click.option(
@@ -123,8 +123,6 @@ def fit_command(
       ckpt-surgeon fit ./model --with ./model-int4 --with ./model-fp8 --memory 104GB --context 131072 \\
           --gpu spark --calibration chats.jsonl -o ./fitted
     """
-    from ckpt_surgeon.analysis.capacity import context_cautions
-    from ckpt_surgeon.analysis.serve_limits import budget_cautions
     from ckpt_surgeon.cli.report import build_and_report
     from ckpt_surgeon.core.finding import Remark
     from ckpt_surgeon.core.selectors import listed
@@ -144,10 +142,7 @@ def fit_command(
     donors = [open_checkpoint(release) for release in releases]
     data = required_calibration("fit", calibration, calibration_tokens, device)
     _require_places([checkpoint, *donors], writing, data.paths, measurements, plot)
-    for caution in (
-        *context_cautions(checkpoint, options["context"]),
-        *budget_cautions(checkpoint.target, budget.memory),
-    ):
+    for caution in budget.cautions:
         note(Remark.warning(caution))
     with libraries_hushed():
         settings = (data, measurements, allow_different_model, tune, share_done, dropping)

@@ -129,7 +129,9 @@ def _compare(sources: tuple[str, ...], as_json: bool, options: dict[str, Any]) -
 def _show_capacity(sources: list[dict[str, Any]], options: dict[str, Any]) -> None:
     """A row for each source, without the columns that are known for none."""
     from ckpt_surgeon.analysis.capacity import SHORTEST_USEFUL_CONTEXT
+    from ckpt_surgeon.analysis.serve_limits import budget_cautions
     from ckpt_surgeon.analysis.speed import ACCEPTANCE, MEASURED_ON
+    from ckpt_surgeon.core.target import Target
 
     rows = [["Source", "Parameters", "Size", "Fits", "Longest context", "Tokens/s", "With drafts"]]
     for facts in sources:
@@ -148,6 +150,8 @@ def _show_capacity(sources: list[dict[str, Any]], options: dict[str, Any]) -> No
         load = counted(context, "token") if context else f"{SHORTEST_USEFUL_CONTEXT:,} tokens or more"
         whose = "" if options["memory"] else f", which is safe to use on {options['tp'] or 1} x {options['gpu']}"
         say(f"To fit means {counted(options['streams'] or 1, 'stream')} of {load} in {size(budget)}{whose}.")
+        for caution in budget_cautions(Target().updated(options["tp"], options["gpu"]), budget):
+            note(f"warning: {caution}")
     else:
         say("To see what fits, give --memory, or a device such as --gpu rtx4090.")
     if speeds := [facts["speed"] for facts in sources if facts.get("speed")]:
@@ -167,7 +171,7 @@ def _show_capacity(sources: list[dict[str, Any]], options: dict[str, Any]) -> No
                 f"{facts['source']} fits in memory, but its own longest context is {facts['longest_context']:,} tokens."
             )
         elif facts.get("fits") is False and facts["needed"]:
-            advice = " It would fit with:" if facts["to_fit"] else " Only more memory helps."
+            advice = " It would fit with:" if facts["to_fit"] else " Even 2 bits a weight would not fit."
             say(f"{facts['source']} needs {size(facts['needed'])}.{advice}")
             for number, way in enumerate(facts["to_fit"]):
                 say(f"- {'or ' if number else ''}{with_flags(way)}")

@@ -116,7 +116,7 @@ def missing_files(checkpoint: Checkpoint) -> list[str]:
             "There is no tokenizer (such as tokenizer.json), so the server will not start. "
             f"Copy the original model's, or serve with {flag} ORIGINAL."
         )
-    if _lacks_processor(checkpoint):
+    if lacks_processor(checkpoint):
         effect = "the server will not start" if is_sglang else "the command serves text only"
         sentences.append(
             f"There is a vision tower but no processor config (preprocessor_config.json), so {effect}. "
@@ -125,7 +125,7 @@ def missing_files(checkpoint: Checkpoint) -> list[str]:
     return sentences
 
 
-def _lacks_processor(checkpoint: Checkpoint) -> bool:
+def lacks_processor(checkpoint: Checkpoint) -> bool:
     is_multimodal = (
         "vision_config" in checkpoint.config and not checkpoint.base.native and bool(vision_modules(checkpoint))
     )
@@ -205,7 +205,7 @@ def _vllm_words(checkpoint: Checkpoint, model: _Location, load: Load, limits: Li
     if checkpoint.base.native:
         words += ["--tokenizer-mode", "mistral", "--config-format", "mistral", "--load-format", "mistral"]
     lacks_tower = "vision_config" in checkpoint.config and not vision_modules(checkpoint)
-    if load.text_only or lacks_tower or _lacks_processor(checkpoint):
+    if load.text_only or lacks_tower:
         words.append("--language-model-only")
     words += ["--max-model-len", str(load.context or "auto"), "--max-num-seqs", str(limits.sequences)]
     words += ["--gpu-memory-utilization", str(limits.share)]

@@ -3,7 +3,9 @@
 from math import floor, inf
 from typing import NamedTuple
 
+from ckpt_surgeon.analysis.capacity import within_context_limit
 from ckpt_surgeon.analysis.memory import Memory, draft_count, serving_memory
+from ckpt_surgeon.analysis.serve_limits import budget_cautions
 from ckpt_surgeon.analysis.speed import drafts_in_words, tokens_per_second
 from ckpt_surgeon.checkpoint import Checkpoint
 from ckpt_surgeon.engines.serve import Load
@@ -17,22 +19,19 @@ Size = int | str
 
 class Budget(NamedTuple):
     size: int | None
-    memory: int | None
     per_token: int | None
     min_speed: float | None  # tokens a second; 0 asks for the least KL at any speed
-    serving: Memory | None  # what `memory` counts beside the weights
     drafts: int
-    allowance: int | None = None
+    load: Load  # what the serve command keeps to
+    serving: Memory | None  # what `memory` counts beside the weights
+    cautions: tuple[str, ...] = ()
+
+    @property
+    def memory(self) -> int | None:
+        return self.load.memory
 
     def as_json(self) -> dict[str, float | None]:
         return {key: getattr(self, key) for key in ("size", "memory", "per_token", "min_speed", "drafts")}
-
-    @property
-    def load(self) -> Load:
-        """What the serve command keeps to."""
-        if not (serving := self.serving):
-            return Load(drafts=self.drafts)
-        return Load(serving.context, self.drafts, serving.streams, self.memory, self.allowance)
 
     @property
     def limits(self) -> Usage:
@@ -94,15 +93,17 @@ def budget_of(
         raise SurgeonError("`min_speed` needs the `gpu` on which it is to be reached, such as `gpu=spark`.")
     if not sizes.keys() - {"allowance"} and not min_speed:
         raise SurgeonError("fit needs a budget. Give `size`, `memory`, `per_token` or `min_speed`.")
-    serving = None
-    if memory is not None:
-        serving = serving_memory(source, Load(context, drafts, streams, allowance=sizes.get("allowance")))
     for name, value in (("context", context), ("streams", streams), ("allowance", allowance)):
         if memory is None and value is not None:
             raise SurgeonError(f"`{name}` goes with `memory`, which also counts the cache.")
     drafts = draft_count(source, drafts)
-    limits = sizes.get("size"), sizes.get("memory"), sizes.get("per_token"), min_speed
-    return Budget(*limits, serving, drafts, sizes.get("allowance"))
+    load = Load(context, drafts, streams, sizes.get("memory"), sizes.get("allowance"))
+    served, cautions = within_context_limit(source, load)
+    serving = None if memory is None else serving_memory(source, served)
+    if serving:
+        load = load._replace(context=context or serving.context)
+    cautions += budget_cautions(source.target, load.memory)
+    return Budget(sizes.get("size"), sizes.get("per_token"), min_speed, drafts, load, serving, cautions)
 
 
 def _unreachable(name: str, given: int, least: int, detail: str = "") -> SurgeonError:

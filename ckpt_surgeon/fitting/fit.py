@@ -107,7 +107,7 @@ def fit(
     pinned = selectors.listed(keep)
     fitted = choose(source, releases, pinned, budget, data, path, allow_different_model, tune, dropping=dropping)
     prediction = Remark.note(f"fit predicts a KL of {fitted.report['predicted']['kl']:.3g}. 'eval' measures it.")
-    return fitted.checkpoint.with_remarks(prediction)
+    return fitted.checkpoint.with_remarks(*map(Remark.warning, budget.cautions), prediction)
 
 
 def choose(

@@ -16,6 +16,7 @@ from ckpt_surgeon.calibration.scratch import Scratch
 from ckpt_surgeon.checkpoint import Checkpoint, Tuning
 from ckpt_surgeon.core.finding import Remark
 from ckpt_surgeon.core.operations import from_array
+from ckpt_surgeon.core.text import OWN_TEXT
 from ckpt_surgeon.errors import SurgeonError
 from ckpt_surgeon.evaluation.prediction import AnyModel, Prediction, batches_for, model_for, predict
 from ckpt_surgeon.runtime.device import choose_device, fastest_arithmetic, run_facts
@@ -82,9 +83,7 @@ def plan_job(checkpoint: Checkpoint, tuning: Tuning) -> Job:
     if not isinstance(model, Model):
         raise SurgeonError(f"{source.label} has a format that is not decoded here, so it cannot be tuned.")
     require_same_vocabulary(source, original)
-    has_time = arithmetic.on_gpu and original.nbytes <= _SMALL_MODEL_BYTES
-    usual_tokens = _TOKENS_FOR_SMALL_MODEL if has_time else _TOKENS[device.type]
-    sample = sample_of(original, tuning.data, tuning.data.tokens or usual_tokens)
+    sample = sample_of(original, tuning.data, tuning.data.tokens or _usual_tokens(tuning, device))
     sample = sample._replace(own=range(_FIRST_OWN_WINDOW, _FIRST_OWN_WINDOW + len(sample.own)))
     training, _ = _divided(sample)
 
@@ -107,6 +106,13 @@ def plan_job(checkpoint: Checkpoint, tuning: Tuning) -> Job:
     if source.mtp_modules and not model.mtp_head:
         remarks.append(Remark.note(f"The MTP head is not tuned, because {model.why_no_drafts}."))
     return Job(teacher, sample, parts, needs.scratch + gains.BYTES_PER_GAIN * gain_count, remarks)
+
+
+def _usual_tokens(tuning: Tuning, device: torch.device) -> int:
+    """More of the model's own text would leave a user's text beside it too small a share."""
+    if device.type == "cuda" and tuning.original.nbytes <= _SMALL_MODEL_BYTES and tuning.data.text == (OWN_TEXT,):
+        return _TOKENS_FOR_SMALL_MODEL
+    return _TOKENS[device.type]
 
 
 def _tuned_parts(model: Model) -> Iterator[tuple[str, str]]:
@@ -138,7 +144,7 @@ def _divided(sample: Sample) -> tuple[list[int], list[int]]:
     if len(numbers) < _FEWEST_WINDOWS:
         raise SurgeonError(
             f"Tuning needs at least {_FEWEST_WINDOWS} windows of text, to hold one out, and has {len(numbers)}. "
-            "A window has up to 512 tokens. Give more `calibration_tokens`, or `calibration=self`."
+            "Give `calibration_tokens=2048` or more, and a text of that length or `calibration=self`."
         )
     Random(0).shuffle(numbers)
     held = max(1, min(len(numbers) // 8, len(numbers) * _MOST_HELD_OUT // sample.tokens))
