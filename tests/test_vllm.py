@@ -20,7 +20,7 @@ import pytest
 
 import ckpt_surgeon as surgeon
 from ckpt_surgeon.analysis.memory import serving_memory
-from ckpt_surgeon.core.devices import ALLOWANCE, DEVICES
+from ckpt_surgeon.core.devices import DEVICES
 from ckpt_surgeon.engines.serve import Load
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
@@ -105,23 +105,26 @@ def long_model(tmp_path_factory):
 
 
 def test_printed_commands_pass_the_parser_and_the_planner_without_a_gpu(long_model, tmp_path):
-    """The engine is taken to use 3.4 GB beside its CUDA context, less what rounding the share to 0.1% may lose."""
-    binding = serving_memory(long_model, Load(131_072, allowance=ALLOWANCE)).total
+    """The engine is taken to use all of its allowance, less what rounding the share to 0.1% may lose."""
+
+    def binding(gpu=None):
+        return serving_memory(long_model.for_target(gpu=gpu), Load(131_072))
+
     loads = [
-        {"gpu": "h100", "memory": binding, "context": 131_072},
-        {"gpu": "spark", "memory": binding},
-        {"gpu": "rtx4090", "memory": binding, "streams": 3, "drafts": 0},
-        {"gpu": "h100", "memory": binding, "context": 200_000},  # which fits only with an FP8 cache
-        {"memory": binding, "context": 131_072},
-        {"memory": binding - ALLOWANCE, "context": 131_072, "allowance": 0},  # which leaves no block to spare
+        {"gpu": "h100", "memory": binding("h100").total, "context": 131_072},
+        {"gpu": "spark", "memory": binding().total},
+        {"gpu": "rtx4090", "memory": binding().total, "streams": 3, "drafts": 0},
+        {"gpu": "h100", "memory": binding("h100").total, "context": 200_000},  # which fits only with an FP8 cache
+        {"memory": binding().total, "context": 131_072},
+        {"memory": binding().total - binding().allowance, "context": 131_072, "allowance": 0},  # no block to spare
         {"gpu": "spark"},
         {},
     ]
     cases = []
     for load in loads:
         device = DEVICES[load.get("gpu", "h100")].memory
-        command = surgeon.inspect(long_model, serve=True, **{"allowance": ALLOWANCE} | load)["serve"]["command"]
-        engine = load.get("allowance", ALLOWANCE) - 600_000_000 - device // 1000
+        command = surgeon.inspect(long_model, serve=True, **load)["serve"]["command"]
+        engine = load.get("allowance", binding(load.get("gpu")).allowance) - 600_000_000 - device // 1000
         taken = serving_memory(long_model, Load(drafts=load.get("drafts"))).weights + engine
         cases.append({"command": command, "device": device, "taken": taken})
     by_share, by_bytes = cases[0]["command"], cases[5]["command"]
