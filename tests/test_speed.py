@@ -68,7 +68,8 @@ def test_the_longest_context_is_the_last_that_fits(hollow):
     ways = " ".join(beyond["to_fit"])
     assert all(way in ways for way in ("FP8 cache", "no vision tower", "no MTP head", f"{longest:,} tokens", "fit"))
     assert cs.inspect(source, memory="18GB", context=longest + 1, drafts=0)["fits"]
-    assert cs.inspect(source, gpu="h200", context=262_145)["to_fit"] == ["a context of 262,144 tokens"]
+    (way,) = cs.inspect(source, gpu="h200", context=262_145)["to_fit"]
+    assert way == "a context of 262,144 tokens (the model's own limit is 262,144)"
 
 
 def test_a_way_to_fit_is_named_only_if_it_suffices(cli, hollow):
@@ -77,7 +78,7 @@ def test_a_way_to_fit_is_named_only_if_it_suffices(cli, hollow):
     assert to_quantize.endswith(f"ckpt-surgeon fit {source} --gpu rtx4090 --memory 22709MB --context 4096 -o OUT")
     assert both.startswith("2 GPUs and about") and "--tp 2 " in both and more_gpus == "4 GPUs (--tp 4)"
     assert [cs.inspect(source, gpu="rtx4090", tp=tp)["fits"] for tp in (2, 4)] == [False, True]
-    assert "Only more memory helps" in cli("inspect", source, "--memory", "12GB", status=0).out
+    assert "Even 2 bits a weight would not fit" in cli("inspect", source, "--memory", "12GB", status=0).out
 
 
 def test_several_sources_get_a_row_each(cli, hollow, made):
