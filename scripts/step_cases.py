@@ -155,7 +155,7 @@ def _fitted(source: surgeon.Checkpoint, drafts: int, factor: float) -> surgeon.C
         weights = sum(module.parameters for module in unit.modules)
         return unit.with_costs([1e-9 * weights / 4 ** (8 * each.usage.stored / weights) for each in unit.choices])
 
-    menu = choices.list_units(source, [], drafts, False, lambda checkpoint: checkpoint)
+    menu = choices.list_units(source, [], drafts, allow_different_model=False)
     menu = menu._replace(units=list(map(with_costs, menu.units)))
     speed = factor * baselines.point(menu, baselines.plain_hybrid(menu, source), drafts)["tokens_per_second"]
     limits = budget.budget_of(source, None, None, None, None, None, drafts, None, min_speed=speed).limits

@@ -5,8 +5,6 @@ from typing import NamedTuple
 SPARK = "spark"
 GENERATIONS = ("ampere", "ada", "hopper", "blackwell", SPARK)
 _GIB = 1 << 30
-# For the engine on each GPU: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.
-ALLOWANCE = 4_000_000_000
 
 
 class Device(NamedTuple):
@@ -15,7 +13,9 @@ class Device(NamedTuple):
     memory_gib: float  # what CUDA can use, which is less than the nominal size
     bandwidth_gb: int  # a second, as the maker states it
     safe_share: float = 0.9  # of the memory; vLLM's --gpu-memory-utilization
-    allowance: int = ALLOWANCE  # more where vLLM takes batches of 8,192 or 16,384 tokens, in place of 2,048
+    # For the engine itself: the CUDA context, the activations of a batch, CUDA graphs and the kernels' workspaces.
+    # It is more where vLLM takes batches of 8,192 or 16,384 tokens, in place of 2,048.
+    allowance: int = 4_000_000_000
 
     @property
     def memory(self) -> int:
